@@ -1,0 +1,1 @@
+"""What runs in worker processes. Never imports the gateway."""

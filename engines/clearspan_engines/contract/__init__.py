@@ -1,0 +1,1 @@
+"""What the gateway and its workers share: tensors, frames, events and findings."""

@@ -1,0 +1,1 @@
+"""Faults that can be known from a repository's files."""

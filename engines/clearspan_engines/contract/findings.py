@@ -1,0 +1,111 @@
+"""A finding: the one value that becomes a client's error, a span event and a log line."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+from typing import Any, Literal
+
+from msgspec import Struct
+
+Severity = Literal["info", "warning", "error"]
+# Triton's error codes, which the front ends turn into HTTP and gRPC statuses, and two of ours.
+Status = Literal[
+    "UNKNOWN",
+    "INTERNAL",
+    "NOT_FOUND",
+    "INVALID_ARG",
+    "UNAVAILABLE",
+    "UNSUPPORTED",
+    "ALREADY_EXISTS",
+    "CANCELLED",
+    "TOO_LARGE",
+    "UNAUTHENTICATED",
+]
+
+_MAX_MESSAGE_CHARS = 4000
+_MAX_CONTEXT_CHARS = 500
+
+
+class Finding(Struct, omit_defaults=True):
+    """One fault, blamed on its cause.
+
+    `message` stands alone: it names the model and both sides of the disagreement. `context` holds
+    the evidence as JSON values. Its keys `model`, `version`, `tensor` and `where` (`file:line`)
+    say which findings are repeats of one another.
+    """
+
+    code: str
+    severity: Severity
+    status: Status
+    message: str
+    hint: str
+    context: dict[str, Any]
+    # These quote the model's code, so /debug shows them only to a caller that has the token.
+    source: str = ""  # the text of the line that `where` points at
+    traceback: str = ""
+
+    @property
+    def key(self) -> tuple[str, ...]:
+        facts = (self.context.get(name, "") for name in ("model", "version", "tensor", "where"))
+        return (self.code, *map(str, facts))
+
+
+class Code(Struct, frozen=True):
+    """An entry of the catalogue. Calling it makes a finding."""
+
+    name: str
+    severity: Severity
+    status: Status
+    summary: str
+    explanation: str
+
+    def __call__(self, message: str, hint: str, /, **context: Any) -> Finding:
+        evidence = {
+            key: _bounded(value) for key, value in context.items() if value not in (None, "")
+        }
+        return Finding(
+            self.name,
+            self.severity,
+            self.status,
+            clip(message, _MAX_MESSAGE_CHARS),
+            clip(hint, _MAX_MESSAGE_CHARS),
+            evidence,
+        )
+
+
+class Fault(Exception):
+    """Carries a finding up to the code that reports it."""
+
+    def __init__(self, finding: Finding) -> None:
+        super().__init__(finding.message)
+        self.finding = finding
+
+
+def clip(text: str, limit: int) -> str:
+    """Bound users' text, and make it encodable: a lone surrogate would break a frame."""
+    if len(text) > limit:
+        text = text[: limit - 3] + "..."
+    return text if text.isascii() else text.encode(errors="backslashreplace").decode()
+
+
+def _bounded(value: Any) -> Any:
+    if isinstance(value, str):
+        return clip(value, _MAX_CONTEXT_CHARS)
+    if isinstance(value, (list, tuple)):
+        return [_bounded(item) for item in value[:64]]
+    if isinstance(value, int) and not -(2**63) <= value < 2**64:  # more than msgpack holds
+        return f"about 2^{value.bit_length()}"
+    return value
+
+
+def near_match(name: str, candidates: Iterable[str]) -> str | None:
+    """The candidate that `name` is most likely a misspelling of."""
+    by_folded = {candidate.lower(): candidate for candidate in candidates}
+    matches = get_close_matches(name[:200].lower(), by_folded, n=1)
+    return by_folded[matches[0]] if matches else None
+
+
+def name_list(names: Iterable[str], limit: int = 12) -> str:
+    """Names as a message shows them."""
+    quoted = [f"`{name}`" for name in names]
+    more = f" and {len(quoted) - limit} more" if len(quoted) > limit else ""
+    return ", ".join(quoted[:limit]) + more or "none"

@@ -1,0 +1,1 @@
+"""Runs a `model.onnx` under ONNX Runtime."""

@@ -1,0 +1,1 @@
+"""An observability-first gateway for Triton model repositories."""

@@ -1,0 +1,1 @@
+"""The HTTP, gRPC and debug front ends: wire formats in and out."""

@@ -1,0 +1,7 @@
+"""The `clearspan` command: one module for each subcommand."""
+
+
+def main() -> None:
+    from .app import app
+
+    app()

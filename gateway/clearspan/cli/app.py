@@ -1,0 +1,10 @@
+"""Gathers the subcommands. Each imports its heavy parts when it runs, so --help is quick."""
+
+import typer
+
+app = typer.Typer(
+    help="Serve a Triton model repository, trace every request, and explain what went wrong.",
+    no_args_is_help=True,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+)

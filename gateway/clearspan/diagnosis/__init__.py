@@ -1,0 +1,1 @@
+"""Detectors and explanations: pure functions over tensors and records."""

@@ -1,0 +1,1 @@
+"""Model statistics and Prometheus collectors."""

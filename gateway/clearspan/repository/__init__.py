@@ -1,0 +1,1 @@
+"""Model repositories: reading, checking, loading and unloading."""

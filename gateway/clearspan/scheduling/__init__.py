@@ -1,0 +1,1 @@
+"""Calls, queues, batchers and ensembles: logic with no I/O."""

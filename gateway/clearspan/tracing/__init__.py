@@ -1,0 +1,1 @@
+"""Records every request, and stores and finds the records."""
