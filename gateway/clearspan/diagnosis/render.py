@@ -1,0 +1,98 @@
+"""A finding as a terminal shows it. Users' text is never markup, and never moves the cursor."""
+
+import json
+import re
+import unicodedata
+from collections.abc import Iterator
+from typing import Any
+
+from rich.cells import cell_len
+from rich.text import Text
+
+from clearspan_engines.contract.findings import Finding
+
+_SEVERITY_STYLES = {"error": "bold red", "warning": "bold yellow", "info": "bold cyan"}
+_MARGIN_STYLE = "bold blue"
+_EXCERPT_CHARS = 110
+# Controls, invisible formatting (bidi overrides among it), surrogates, and line separators.
+_HIDDEN_CATEGORIES = {"Cc", "Cf", "Cs", "Zl", "Zp"}
+_JOINERS = "\u200c\u200d"  # ordinary spelling in Persian, in Indic scripts and in emoji
+_SHOWN_ELSEWHERE = {"where", "line", "column"}
+
+
+def printable(text: str) -> str:
+    """Turn whatever could act on a terminal, or hide in it, into a visible escape."""
+    if text.isprintable():
+        return text
+    return "".join(
+        character.encode("unicode_escape").decode()
+        if unicodedata.category(character) in _HIDDEN_CATEGORIES and character not in _JOINERS
+        else character
+        for character in text
+    )
+
+
+def render_finding(finding: Finding) -> Text:
+    """The headline, the place with its excerpt, notes, then help. There is no final newline."""
+    style = _SEVERITY_STYLES.get(finding.severity, "bold")
+    headline = f"{finding.severity}[{finding.code}]"
+    lines = [
+        Text.assemble((printable(headline), style), (f": {printable(finding.message)}", "bold"))
+    ]
+    where = str(finding.context.get("where", ""))
+    numbered = re.search(r":(\d+)$", where)
+    number = numbered[1] if numbered and finding.source else ""
+    margin = " " * max(len(number), 2)
+    column = finding.context.get("column")
+    column = column if isinstance(column, int) and column > 0 else None
+    if where:
+        place = f"{where}:{column}" if numbered and column else where
+        lines.append(Text.assemble((f"{margin}--> ", _MARGIN_STYLE), printable(place)))
+    if finding.source:
+        excerpt, offset = _excerpt(finding.source, column)
+        lines.append(Text.assemble((f"{number:>{len(margin)}} | ", _MARGIN_STYLE), excerpt))
+        if offset is not None:
+            lines.append(Text.assemble((f"{margin} | ", _MARGIN_STYLE), " " * offset, ("^", style)))
+    remarks = [("note", note) for note in _notes(finding)]
+    if finding.hint:
+        remarks.append(("help", finding.hint))
+    for label, remark in remarks:
+        prefix = Text.assemble((f"{margin} = ", _MARGIN_STYLE), (f"{label}: ", "bold"))
+        lines.append(Text.assemble(prefix, printable(remark)))
+    return Text("\n").join(lines)
+
+
+def _excerpt(source: str, column: int | None) -> tuple[str, int | None]:
+    """The part of a line around `column`, and how many cells come before that column."""
+    line = source.replace("\t", " ").rstrip()
+    if column is None or column > len(line) + 1:
+        line, column = line.lstrip(), None
+    at = column - 1 if column else 0
+    before, after = line[:at].lstrip(), line[at:]
+    if len(before) + len(after) > _EXCERPT_CHARS:
+        if len(before) > _EXCERPT_CHARS // 2:
+            before = "..." + before[-(_EXCERPT_CHARS // 2) :]
+        if len(after) > (room := _EXCERPT_CHARS - len(before)):
+            after = after[:room] + "..."
+    before = printable(before)
+    return before + printable(after), cell_len(before) if column else None
+
+
+def _notes(finding: Finding) -> Iterator[str]:
+    """The context that the message, the place and the hint do not already give."""
+    said = f"{finding.message}\n{finding.hint}\n{finding.context.get('where', '')}"
+    for key, value in finding.context.items():
+        shown = _shown(value)
+        if key in _SHOWN_ELSEWHERE or not shown:
+            continue
+        if not re.search(rf"(?<!\w){re.escape(shown)}(?!\w)", said):
+            label = key.replace("_", " ")
+            yield f"{label} {shown}" if key.endswith("_at") else f"{label}: {shown}"
+
+
+def _shown(value: Any) -> str:
+    if isinstance(value, str):
+        return value
+    if isinstance(value, (list, tuple)) and value and all(isinstance(item, str) for item in value):
+        return ", ".join(value)
+    return json.dumps(value, ensure_ascii=False, default=str)

@@ -1,0 +1,205 @@
+"""The folders and files that a model needs."""
+
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from clearspan_engines.contract.catalogue.configs import (
+    CONFIG_INVALID,
+    CONFIG_MISSING,
+    CONFIG_TEMPLATE,
+    FILE_INVALID,
+    FILE_MISSING,
+    VERSION_MISSING,
+)
+from clearspan_engines.contract.findings import Code, Finding, name_list, near_match
+from clearspan_engines.contract.tensors import byte_size
+
+from .. import layout
+from ..model_source import ModelSource
+from ..schema import FieldPath, Message, protocol_type
+
+_LFS_POINTER = b"version https://git-lfs"
+_MODEL_DIRECTORY = "$$TRITON_MODEL_DIRECTORY/"
+_TEMPLATE_NAME = re.compile(r"templ|tmpl|tpl|jinja|example|sample|\.(j2|in)$", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class _Needed:
+    role: str
+    folder: str  # within the model's
+    name: str
+    field: FieldPath
+    min_bytes: int = 0
+    may_be_folder: bool = False
+
+
+def absent_config(source: ModelSource) -> Finding | None:
+    """What to say of a model that has no config file, if it cannot do without."""
+    model = f"model `{source.name}`"
+    describes_itself = bool(source.engine) and source.provisional
+    for name in layout.config_lookalikes(source.directory)[:1]:
+        template = _TEMPLATE_NAME.search(name)
+        return source.finding(
+            CONFIG_TEMPLATE if template else CONFIG_MISSING,
+            (),
+            f"{model} has no config.pbtxt, only {'the template ' if template else ''}`{name}`",
+            "fill it in and save it as config.pbtxt" if template else "rename it to config.pbtxt",
+            severity="warning" if describes_itself else "error",
+        )
+    if not source.versions and not any(
+        name.startswith("model.") for name in layout.names_in(source.directory)
+    ):
+        nested = [
+            name
+            for name in layout.names_in(source.directory)
+            if layout.looks_like_model(source.directory / name)
+        ]
+        hint = "add them, or move the folder out of the repository"
+        if nested:
+            hint = f"it holds the models {name_list(nested)}, so use it as the repository"
+        message = f"folder `{source.name}` has neither a config.pbtxt nor a version folder"
+        return source.finding(CONFIG_MISSING, (), message, hint)
+    if not source.options.auto_complete:
+        message = f"{model} has no config.pbtxt, and auto-complete is switched off"
+        hint = "add a config.pbtxt, or leave out --disable-auto-complete-config"
+        return source.finding(CONFIG_MISSING, (), message, hint)
+    if source.engine and not describes_itself:
+        message = f"{model} has neither config.pbtxt nor `auto_complete_config`, so no tensors"
+        hint = "add a config.pbtxt that lists its inputs and outputs"
+        return source.finding(CONFIG_MISSING, (), message, hint, severity="warning")
+    return None
+
+
+def check_versions(source: ModelSource) -> Iterator[Finding]:
+    on_disk = layout.versions_on_disk(source.directory)
+    policy, model = source.config.version_policy, f"model `{source.name}`"
+    if not on_disk:
+        # An unreadable config may be an ensemble's, which needs no folder.
+        if source.engine != "ensemble" and (source.legible or source.config.backend):
+            message = f"{model} has no version folder, such as {source.label}/1"
+            yield VERSION_MISSING(
+                message, _version_hint(source), model=source.name, where=source.label
+            )
+    elif not source.legible:
+        return
+    elif absent := sorted(set(policy.specific.versions) - set(on_disk)):
+        yield source.finding(
+            VERSION_MISSING,
+            ("version_policy", "specific", "versions"),
+            f"the version_policy of {model} lists {absent}, but its version folders are {on_disk}",
+            "add the folders, or take those versions out of the policy",
+            severity="warning" if source.versions else "error",
+        )
+    elif not source.versions:
+        message = f"the version_policy of {model} serves none of its versions {on_disk}"
+        hint = "set `num_versions` or `versions`, or remove the policy to serve the latest"
+        yield source.finding(VERSION_MISSING, ("version_policy",), message, hint)
+
+
+def _version_hint(source: ModelSource) -> str:
+    names = layout.names_in(source.directory)
+    filename = source.config.default_model_filename or next(
+        (name for name in names if name.startswith("model.")), "model.py"
+    )
+    if filename in names:
+        return f"move {filename} into a numbered folder: {source.label}/1/{filename}"
+    for name in names:
+        number = re.fullmatch(r"(?:v|version)?[ _-]?([0-9]{1,9})(?:\.0)*", name, re.IGNORECASE)
+        if number and layout.is_folder(source.directory / name):
+            return f"rename `{name}` to `{int(number[1])}`: a version folder is a plain number"
+    return f"put the model in a numbered folder: {source.label}/1/{filename}"
+
+
+def check_files(source: ModelSource) -> Iterator[Finding]:
+    for needed in _needed_files(source):
+        if fault := _fault(source, needed):
+            code, problem, hint = fault
+            shown = "/".join(part for part in (source.label, needed.folder, needed.name) if part)
+            message = f"the {needed.role} of model `{source.name}`, {shown}, {problem}"
+            version = needed.folder if needed.folder.isdigit() else ""
+            yield source.finding(code, needed.field, message, hint, file=shown, version=version)
+
+
+def _needed_files(source: ModelSource) -> Iterator[_Needed]:
+    config = source.config
+    for index, output in enumerate(config.output):
+        if output.label_filename:
+            field: FieldPath = ("output", index, "label_filename")
+            yield _Needed("label file", "", output.label_filename, field)
+    if source.engine in ("", "ensemble"):
+        return
+    if filename := config.default_model_filename:
+        field = ("default_model_filename",)
+        for version in source.versions:
+            # An ONNX model with external weights is a folder.
+            yield _Needed("model file", str(version), filename, field, 0, source.engine == "onnx")
+    for index, sample in enumerate(config.model_warmup):
+        for name, tensor in sorted(sample.inputs.items()):
+            if sample.batch_size and tensor.HasField("input_data_file"):
+                field = ("model_warmup", index, "inputs", name, "input_data_file")
+                yield _Needed(
+                    "warm-up data", "warmup", tensor.input_data_file, field, _size(tensor)
+                )
+    for index, state in enumerate(config.sequence_batching.state):
+        for first in state.initial_state[:1]:
+            if first.HasField("data_file"):
+                field = ("sequence_batching", "state", index, "initial_state", 0, "data_file")
+                yield _Needed(
+                    "initial state", "initial_state", first.data_file, field, _size(first)
+                )
+    if source.engine == "python" and "EXECUTION_ENV_PATH" in config.parameters:
+        # A path elsewhere may exist only on the machine that serves.
+        path = config.parameters["EXECUTION_ENV_PATH"].string_value
+        name = path.removeprefix(_MODEL_DIRECTORY).lstrip("/")
+        if path.startswith(_MODEL_DIRECTORY) and ".." not in name:
+            field = ("parameters", "EXECUTION_ENV_PATH")
+            yield _Needed("Python environment", "", name, field, may_be_folder=True)
+
+
+def _size(tensor: Message) -> int:
+    return byte_size(protocol_type(tensor.data_type), tensor.dims) or 0
+
+
+def _fault(source: ModelSource, needed: _Needed) -> tuple[Code, str, str] | None:
+    # A load request can supply the config, and must not be a way to read the machine's files.
+    if os.path.normpath(Path("model", needed.folder, needed.name)).split("/")[0] in ("", ".."):
+        return (
+            CONFIG_INVALID,
+            "is outside the repository",
+            "copy or link it into the model's folder",
+        )
+    path = source.directory / needed.folder / needed.name
+    try:
+        if needed.may_be_folder and path.is_dir():
+            return None
+        if not path.is_file():
+            return FILE_MISSING, *_why_absent(source, needed, path)
+        with path.open("rb") as file:
+            start = file.read(len(_LFS_POINTER))
+        size = path.stat().st_size
+    except OSError as error:
+        return FILE_INVALID, f"cannot be read: {error.strerror}", "check its name and permissions"
+    if start == _LFS_POINTER:
+        return FILE_INVALID, "is only a Git LFS pointer", "run `git lfs pull`"
+    if size < needed.min_bytes:
+        problem = f"has {size} bytes, but its type and dims need {needed.min_bytes}"
+        return FILE_INVALID, problem, "write the raw elements in row-major order, or correct `dims`"
+    return None
+
+
+def _why_absent(source: ModelSource, needed: _Needed, path: Path) -> tuple[str, str]:
+    if path.is_symlink() and not path.exists():
+        return "is a broken link", "restore its target; in a container, mount the target too"
+    if path.exists():
+        return "is not a file", "put the file itself there"
+    if needed.folder and layout.exists(source.directory / needed.name):
+        return "does not exist", f"move {source.label}/{needed.name} into `{needed.folder}`"
+    beside = layout.names_in(path.parent)
+    alike = [name for name in beside if path.suffix and name.endswith(path.suffix)]
+    if guess := near_match(path.name, alike) or near_match(path.name, beside) or "".join(alike[:1]):
+        setting = needed.field[-1]
+        return "does not exist", f"the folder has `{guess}`: rename it, or name it in `{setting}`"
+    return "does not exist", "add the file"

@@ -1,0 +1,78 @@
+"""Which folders of a repository are models, and which folders of a model are versions."""
+
+import os
+import re
+from pathlib import Path
+
+from .schema import ModelConfig
+
+_STRAY_FOLDERS = {
+    "__pycache__",
+    "__MACOSX",
+    "lost+found",
+    "@eaDir",
+    "$RECYCLE.BIN",
+    "System Volume Information",
+}
+_VERSION = re.compile(r"0|[1-9][0-9]{0,17}")
+
+
+def model_directories(repository: Path) -> list[Path]:
+    """The model folders, by name. Raises OSError if the repository cannot be listed."""
+    return [
+        path
+        for path in sorted(repository.iterdir())
+        if not path.name.startswith(".") and path.name not in _STRAY_FOLDERS and is_folder(path)
+    ]
+
+
+def label_of(directory: Path) -> str:
+    """A model's folder as messages show it. The rest of the path is not for clients to see."""
+    # Not resolve(): the model's name is that of the link, not of its target.
+    absolute = Path(os.path.normpath(directory.absolute()))
+    return f"{absolute.parent.name}/{absolute.name}"
+
+
+def names_in(directory: Path) -> list[str]:
+    """What a folder holds; nothing, if it cannot be listed."""
+    try:
+        return sorted(path.name for path in directory.iterdir())
+    except (OSError, ValueError):
+        return []
+
+
+def is_folder(path: Path) -> bool:
+    return os.path.isdir(path)  # noqa: PTH112 - Path.is_dir raises on a forbidden or long path
+
+
+def exists(path: Path) -> bool:
+    return os.path.exists(path)  # noqa: PTH110 - as above
+
+
+def versions_on_disk(directory: Path) -> list[int]:
+    names = (name for name in names_in(directory) if _VERSION.fullmatch(name))
+    return sorted(int(name) for name in names if is_folder(directory / name))
+
+
+def served_versions(config: ModelConfig, on_disk: list[int]) -> list[int]:
+    policy = config.version_policy
+    if policy.HasField("all"):
+        return on_disk
+    if policy.HasField("specific"):
+        return [version for version in on_disk if version in policy.specific.versions]
+    count = policy.latest.num_versions if policy.HasField("latest") else 1
+    return on_disk[-count:] if count else []
+
+
+def config_lookalikes(directory: Path) -> list[str]:
+    """Files such as config.pbtxt.template, config_template.pbtxt or Config.pbtxt."""
+    return [name for name in names_in(directory) if ".pbtx" in name.lower() and name[0] != "."]
+
+
+def looks_like_model(directory: Path) -> bool:
+    """Whether a folder is one model's, rather than a repository or something else."""
+    return bool(config_lookalikes(directory)) or any(
+        name.startswith("model.")
+        for version in versions_on_disk(directory)
+        for name in names_in(directory / str(version))
+    )

@@ -1,0 +1,88 @@
+"""A model as its files describe it, and the means to point a finding at one of its fields."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from clearspan_engines.contract.findings import Code, Finding, Severity, clip
+
+from .schema import FieldPath, ModelConfig
+
+_MAX_EXCERPT_CHARS = 2000
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    config_name: str = ""  # prefer configs/NAME.pbtxt to config.pbtxt
+    auto_complete: bool = True
+    gpus: int = 0  # on this machine
+    require_gpu: bool = False
+
+
+@dataclass(frozen=True)
+class ConfigText:
+    """Where a config came from."""
+
+    label: str
+    lines: list[str] = field(default_factory=list)
+    field_lines: dict[FieldPath, int] = field(default_factory=dict)
+
+    def line_of(self, path: FieldPath) -> int | None:
+        """The line of a field, or else of the nearest field that encloses it."""
+        if path and path not in self.field_lines:
+            items = [line for known, line in self.field_lines.items() if known[:-1] == path]
+            if items:
+                return min(items)
+        while path and path not in self.field_lines:
+            path = path[:-1]
+        return self.field_lines.get(path)
+
+    def place(self, line: int | None) -> str:
+        return f"{self.label}:{line}" if line else self.label
+
+    def excerpt(self, line: int | None) -> str:
+        return clip(self.lines[line - 1].rstrip(), _MAX_EXCERPT_CHARS) if line else ""
+
+
+@dataclass
+class ModelSource:
+    name: str
+    directory: Path
+    label: str  # the folder as messages show it: "models/chat"
+    config: ModelConfig  # with Triton's defaults filled in
+    text: ConfigText
+    options: ReadOptions
+    versions: list[int] = field(default_factory=list)  # those served, ascending
+    engine: str = ""  # empty if we have none for it
+    findings: list[Finding] = field(default_factory=list)
+    # False if part of the config was unreadable, so that its absence must not be reported too.
+    legible: bool = True
+    # Whether auto-complete may yet change the tensors, the batch size or the transaction policy.
+    provisional: bool = False
+
+    @property
+    def failed(self) -> bool:
+        return any(finding.severity == "error" for finding in self.findings)
+
+    def where(self, *path: str | int) -> str:
+        """The `file:line` of a field such as ("input", 0, "dims") or ("parameters", "KEY")."""
+        return self.text.place(self.text.line_of(path))
+
+    def finding(
+        self,
+        code: Code,
+        path: FieldPath,
+        message: str,
+        hint: str,
+        /,
+        *,
+        severity: Severity | None = None,
+        **context: Any,
+    ) -> Finding:
+        """A finding about this model that points at a field of its config."""
+        line = self.text.line_of(path)
+        place = {"model": self.name, "where": self.text.place(line)}
+        finding = code(message, hint, **(place | context))
+        finding.source = self.text.excerpt(line)
+        finding.severity = severity or code.severity
+        return finding

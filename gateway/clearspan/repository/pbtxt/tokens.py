@@ -1,0 +1,57 @@
+"""From a file's bytes to tokens that know their line and column."""
+
+import codecs
+import re
+from typing import NamedTuple
+
+_TOKEN = re.compile(
+    r"""
+      (?P<blank>[\s\ufeff\u200b]+|\#[^\n]*)
+    | (?P<foreign_comment>//[^\n]*|/\*(?s:.*?)(?:\*/|\Z))
+    | (?P<placeholder>\$\{[^}\n]{0,200}\}|\$\([^)\n]{0,200}\)|\$[A-Za-z_]\w*
+        |\{\{[^{}:\n]{1,200}\}\})
+    | (?P<string>"(?:[^"\\\n]|\\.)*+"|'(?:[^'\\\n]|\\.)*+')
+    | (?P<open_string>["'][^\n]*)
+    | (?P<word>[\w.]+(?:(?<=[\d.][eE])[+-]\w+)?)
+    | (?P<mark>.)
+    """,
+    re.VERBOSE,
+)
+
+
+class Token(NamedTuple):
+    kind: str  # a group of _TOKEN, or "end"
+    text: str
+    line: int
+    column: int
+
+    def __str__(self) -> str:
+        if self.kind == "end":
+            return "the end of the file"
+        return f"`{self.text if len(self.text) <= 60 else self.text[:57] + '...'}`"
+
+
+def decode(data: bytes) -> str:
+    """Text with plain line ends. Bytes that are not UTF-8 are kept, as comments may hold any."""
+    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        text = data.decode("utf-32", errors="replace")
+    elif data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):  # PowerShell's `>`
+        text = data.decode("utf-16", errors="replace")
+    else:
+        text = data.decode("utf-8-sig", errors="surrogateescape")
+    return text.replace("\r\n", "\n") if "\n" in text else text.replace("\r", "\n")
+
+
+def tokenize(text: str) -> list[Token]:
+    """Every token but blanks and `#` comments, then an "end" token just after the last."""
+    tokens = []
+    line, line_start = 1, 0
+    for match in _TOKEN.finditer(text):
+        if match.lastgroup != "blank":
+            column = match.start() - line_start + 1
+            tokens.append(Token(str(match.lastgroup), match[0], line, column))
+        if "\n" in match[0]:
+            line += match[0].count("\n")
+            line_start = match.start() + match[0].rindex("\n") + 1
+    last = tokens[-1] if tokens else Token("end", "", 1, 1)
+    return [*tokens, Token("end", "", last.line, last.column + len(last.text))]
