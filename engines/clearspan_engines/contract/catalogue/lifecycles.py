@@ -58,6 +58,14 @@ BAD_EXECUTE_RETURN = Code(
     "under dynamic batching there are several. A decoupled model returns None, and answers "
     "through its senders.",
 )
+BLS_ERROR_IGNORED = Code(
+    "bls_error_ignored",
+    "warning",
+    "INTERNAL",
+    "A model dropped the response of a failed call without looking at its error.",
+    "`exec` and `async_exec` do not raise. They return a response with an error and no tensors, "
+    "which tends to surface later as an error about None.",
+)
 BLS_DEADLOCK = Code(
     "bls_deadlock",
     "error",

@@ -1,0 +1,105 @@
+"""The memory that the gateway shares with one worker.
+
+It is an anonymous file, so nothing is left in /dev/shm, and only the pages in use take memory.
+It holds the number of the batch that the worker began last, and a pool of blocks for large
+tensors in each direction. The sender takes a block and sets its first byte. The receiver clears
+that byte when its last view of the block is collected, so freeing needs no message.
+"""
+
+import mmap
+import os
+import struct
+import threading
+import weakref
+from typing import Any
+
+import numpy as np
+from msgspec.msgpack import Ext
+
+from .tensors import Array
+
+# Below this, a copy through the socket is cheaper than a block.
+MIN_BLOCK_BYTES = 128 << 10
+POOL_BYTES = 128 << 20
+_PAGE = mmap.ALLOCATIONGRANULARITY
+_HEADER_BYTES = 64  # keeps the data aligned for vector instructions
+_BLOCK = struct.Struct("<QQ")
+_TOTAL_BYTES = _PAGE + 2 * POOL_BYTES
+
+
+def create_file() -> int:
+    descriptor = os.memfd_create("clearspan")
+    os.ftruncate(descriptor, _TOTAL_BYTES)
+    return descriptor
+
+
+def data_size(data: bytes | memoryview | Ext) -> int:
+    return int(_BLOCK.unpack(data.data)[1]) if isinstance(data, Ext) else len(data)
+
+
+class SharedMemory:
+    """One side's view. The two sides send through different pools."""
+
+    def __init__(self, descriptor: int, *, is_worker: bool) -> None:
+        self._memory = mmap.mmap(descriptor, _TOTAL_BYTES)
+        self._start = _PAGE + (POOL_BYTES if is_worker else 0)
+        self._lent: list[tuple[int, int]] = []  # (start, stop), in order
+        self._touched_up_to = self._start
+        self._used_lately = False
+        self._lock = threading.Lock()
+        self._pid = os.getpid()
+        # [0] is the batch, and [1] the time at which it began.
+        self.begun = memoryview(self._memory)[:16].cast("Q")
+
+    def share(self, array: Array) -> Ext | None:
+        """Copy an array into a block, and give what stands for it in a frame. None if dry."""
+        start = self._take(_HEADER_BYTES + array.nbytes)
+        if start is None:
+            return None
+        block: Array = np.ndarray(array.shape, array.dtype, self._memory, start + _HEADER_BYTES)
+        np.copyto(block, array)
+        return Ext(1, _BLOCK.pack(start, array.nbytes))
+
+    def open_block(self, _code: int, reference: memoryview) -> memoryview:
+        """The decoder's hook: a writable view that holds the block for as long as it lives."""
+        start, size = _BLOCK.unpack(reference)
+        block: Any = np.frombuffer(self._memory, np.uint8, size, start + _HEADER_BYTES)
+        weakref.finalize(block, self._release, start).atexit = False
+        return memoryview(block)
+
+    def trim(self) -> None:
+        """Give the free end of the pool back to the system, if it went unused since last time."""
+        with self._lock:
+            idle, self._used_lately = not self._used_lately, False
+            if idle and self._touched_up_to > self._start:
+                self._forget_released()
+                free = self._lent[-1][1] if self._lent else self._start
+                if free < self._touched_up_to:
+                    self._memory.madvise(mmap.MADV_REMOVE, free, self._touched_up_to - free)
+                    self._touched_up_to = free
+
+    def _take(self, size: int) -> int | None:
+        size = -(-size // _PAGE) * _PAGE
+        with self._lock:
+            self._forget_released()
+            # The first gap that fits, which keeps reusing pages that are already mapped.
+            start, position = self._start, 0
+            for lent_start, lent_stop in self._lent:
+                if lent_start - start >= size:
+                    break
+                start, position = lent_stop, position + 1
+            if start + size > self._start + POOL_BYTES:
+                return None
+            self._memory[start] = 1
+            self._lent.insert(position, (start, start + size))
+            self._touched_up_to = max(self._touched_up_to, start + size)
+            self._used_lately = True
+            return start
+
+    def _forget_released(self) -> None:
+        self._lent = [block for block in self._lent if self._memory[block[0]]]
+
+    def _release(self, start: int) -> None:
+        # A model's forked child collects its own copies of the views, while the parent's live on.
+        if os.getpid() == self._pid:
+            self._memory[start] = 0

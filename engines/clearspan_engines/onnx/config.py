@@ -1,0 +1,119 @@
+"""Holds a config up against the graph of an ONNX model."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from ..contract.findings import name_list, near_match
+from ..contract.signature import Signature, TensorSpec, fits
+from ..contract.tensors import Shape, describe
+
+_DATATYPES = {"float": "FP32", "float16": "FP16", "double": "FP64", "bfloat16": "BF16"}
+_DATATYPES["string"] = "BYTES"
+_DEFAULT_MAX_BATCH_SIZE = 4  # Triton's
+_SCHEDULERS = ("dynamic_batching", "sequence_batching")
+
+
+class Port(NamedTuple):
+    datatype: str
+    shape: Shape
+
+
+class Graph(NamedTuple):
+    inputs: dict[str, Port]
+    outputs: dict[str, Port]
+    overridable: dict[str, Port]  # initializers that a request may replace
+
+
+class Disagreement(NamedTuple):
+    message: str
+    hint: str
+    tensor: str
+    where: str = ""
+
+
+def read_graph(session: Any) -> Graph:
+    def ports(arguments: Any) -> dict[str, Port]:
+        return {
+            argument.name: Port(
+                _DATATYPES.get(kind := argument.type[len("tensor(") : -1], kind.upper()),
+                tuple(size if isinstance(size, int) else -1 for size in argument.shape),
+            )
+            for argument in arguments
+            if argument.type.startswith("tensor(")
+        }
+
+    return Graph(
+        ports(session.get_inputs()),
+        ports(session.get_outputs()),
+        ports(session.get_overridable_initializers()),
+    )
+
+
+def complete(config: dict[str, Any], graph: Graph) -> dict[str, Any]:
+    """Fill in the tensors, types and dims that a config leaves out."""
+    ports = {"input": graph.inputs, "output": graph.outputs}
+    if not config["max_batch_size"] and _means_to_batch(config, ports):
+        config["max_batch_size"] = _DEFAULT_MAX_BATCH_SIZE
+        if not any(scheduler in config for scheduler in _SCHEDULERS):
+            config["dynamic_batching"] = {}
+    for kind, declared in ports.items():
+        config[kind] = config[kind] or [{"name": name} for name in declared]
+        for tensor in config[kind]:
+            if port := declared.get(tensor["name"]):
+                _fill(tensor, port, config["max_batch_size"] > 0)
+    return config
+
+
+def _means_to_batch(config: dict[str, Any], ports: dict[str, dict[str, Port]]) -> bool:
+    """Every tensor starts with a free dimension, and no written `dims` includes it."""
+    return all(
+        port.shape[:1] == (-1,) for declared in ports.values() for port in declared.values()
+    ) and all(
+        len(tensor["dims"]) in (0, len(declared[tensor["name"]].shape) - 1)
+        and "reshape" not in tensor
+        for kind, declared in ports.items()
+        for tensor in config[kind]
+        if tensor["name"] in declared
+    )
+
+
+def _fill(tensor: dict[str, Any], port: Port, batched: bool) -> None:
+    if tensor.get("data_type", "TYPE_INVALID") == "TYPE_INVALID":
+        tensor["data_type"] = f"TYPE_{port.datatype.replace('BYTES', 'STRING')}"
+    if not tensor.get("dims"):
+        tensor["dims"] = list(port.shape[batched:])
+        if not tensor["dims"]:  # a config cannot have empty dims
+            tensor |= {"dims": [1], "reshape": {"shape": []}}
+
+
+def disagreements(signature: Signature, graph: Graph, supplied: set[str]) -> Iterator[Disagreement]:
+    """`supplied` names the inputs that the scheduler adds: controls and state."""
+    for kind, specs, ports in (
+        ("input", signature.inputs, graph.inputs | graph.overridable),
+        ("output", signature.outputs, graph.outputs),
+    ):
+        for spec in specs.values():
+            if problem := _compare(kind, spec, ports):
+                yield Disagreement(*problem, spec.name, spec.where)
+    for name in graph.inputs.keys() - signature.inputs.keys() - supplied:
+        message = f"the ONNX graph needs the input `{name}`, which the config lacks"
+        yield Disagreement(message, f"declare it as {describe(*graph.inputs[name])}", name)
+
+
+def _compare(kind: str, spec: TensorSpec, ports: dict[str, Port]) -> tuple[str, str] | None:
+    port = ports.get(spec.name)
+    if port is None:
+        meant = near_match(spec.name, ports)
+        return (
+            f"the ONNX graph has no {kind} `{spec.name}`; it has {name_list(ports)}",
+            f"rename it to `{meant}`" if meant else "use one of the graph's names",
+        )
+    shape = spec.shape if spec.reshape is None else spec.reshape
+    # ONNX Runtime gives an unknown rank as an empty shape.
+    if port.datatype == spec.datatype and (not port.shape or fits(shape, port.shape)):
+        return None
+    return (
+        f"{kind} `{spec.name}` is {describe(spec.datatype, shape)} in the config, but "
+        f"{describe(*port)} in the ONNX graph",
+        "match the graph; `max_batch_size` above 0 puts a -1 in front of `dims`",
+    )

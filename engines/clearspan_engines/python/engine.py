@@ -1,0 +1,142 @@
+"""Drives a TritonPythonModel, and holds it to the rules for what `execute` returns."""
+
+import asyncio
+import inspect
+import json
+import sys
+from collections.abc import Awaitable
+from pathlib import Path
+from time import monotonic_ns
+from typing import Any
+
+from ..contract.catalogue.lifecycles import BAD_EXECUTE_RETURN
+from ..contract.catalogue.workers import LOAD_FAILED
+from ..contract.findings import Fault, name_list
+from ..worker.calls import Call
+from ..worker.desk import Desk
+from ..worker.engine import Engine
+from . import pb_utils
+from .importing import import_model
+from .pb_utils import InferenceRequest, InferenceResponse, _state
+from .pb_utils._request import received_request
+
+
+class PythonEngine(Engine):
+    def __init__(self, desk: Desk) -> None:
+        super().__init__(desk)
+        _state.desk = desk
+        sys.modules["triton_python_backend_utils"] = pb_utils
+        module = import_model(self.model_file, Path(desk.load.directory), desk.load.version)
+        self._class: Any = getattr(module, "TritonPythonModel", None)
+        if not callable(getattr(self._class, "execute", None)):
+            classes = [name for name, value in vars(module).items() if inspect.isclass(value)]
+            raise Fault(
+                desk.finding(
+                    LOAD_FAILED,
+                    f"model `{desk.model}` failed to load: {self.model_file.name} has no class "
+                    f"TritonPythonModel with an `execute` method (it has {name_list(classes)})",
+                    "name the class TritonPythonModel, and define `execute(self, requests)`",
+                    where=desk.places.show((str(self.model_file), 1)),
+                )
+            )
+        self._model: Any = None
+
+    def complete_config(self, config: dict[str, Any]) -> dict[str, Any] | None:
+        if not hasattr(self._class, "auto_complete_config"):
+            return None
+        given = pb_utils.ModelConfig(json.dumps(config))
+        completed: dict[str, Any] = json.loads(
+            str(self._class.auto_complete_config(given) or given)
+        )
+        return completed
+
+    def initialize(self, config: dict[str, Any]) -> None:
+        load = self.desk.load
+        self._model = self._class()
+        arguments = {
+            "model_config": json.dumps(config),
+            "model_instance_kind": load.device_kind,
+            "model_instance_name": load.instance,
+            "model_instance_device_id": str(load.device_id),
+            "model_repository": load.directory,
+            "model_version": load.version,
+            "model_name": load.model,
+        }
+        self._call_hook("initialize", arguments)
+
+    def execute(self, calls: list[Call]) -> Awaitable[None] | None:
+        requests = [received_request(call) for call in calls]
+        calls[0].batch.called_ns = monotonic_ns()
+        returned = self._model.execute(requests.copy())  # a model may sort or empty its list
+        if type(returned) is not list and inspect.isawaitable(returned):
+            return self._settle_later(calls, requests, returned)
+        self._settle(calls, requests, returned)
+        return None
+
+    def has_readiness_check(self) -> bool:
+        return hasattr(self._class, "is_ready")
+
+    def is_ready(self) -> bool:
+        ready = self._call_hook("is_ready")
+        if not isinstance(ready, bool):
+            raise TypeError(f"`is_ready` must return a bool, not {type(ready).__name__}")
+        return ready
+
+    def finalize(self) -> None:
+        self._call_hook("finalize")
+
+    def _call_hook(self, name: str, *arguments: Any) -> Any:
+        hook = getattr(self._model, name, None)
+        result = hook(*arguments) if hook else None
+        if inspect.iscoroutine(result):
+            return asyncio.run_coroutine_threadsafe(result, self.desk.loop.get()).result()
+        return result
+
+    async def _settle_later(
+        self, calls: list[Call], requests: list[InferenceRequest], pending: Awaitable[Any]
+    ) -> None:
+        self._settle(calls, requests, await pending)
+
+    def _settle(self, calls: list[Call], requests: list[InferenceRequest], returned: Any) -> None:
+        calls[0].batch.returned_ns = monotonic_ns()
+        if returned is None or (self.desk.signature.decoupled and _only_nones(returned)):
+            returned = [None] * len(calls)
+        elif problem := self._fault_in(returned, len(calls)):
+            raise self._bad_return(problem, len(calls))
+        for call, request, response in zip(calls, requests, returned, strict=True):
+            if response is not None:
+                call.answer(response._tensors, response._finding(), response._parameters)
+            elif not call.ended:
+                call.watch(request._sender, None)
+
+    def _fault_in(self, returned: Any, count: int) -> str:
+        if self.desk.signature.decoupled:
+            return f"a {type(returned).__name__}, but the model is decoupled"
+        if not isinstance(returned, (list, tuple)):
+            return f"a bare {type(returned).__name__}, not a list of responses"
+        if len(returned) != count:
+            return f"{len(returned)} response(s) for a batch of {count} request(s)"
+        for item in returned:
+            if item is not None and not isinstance(item, InferenceResponse):
+                return f"a list that holds a {type(item).__name__}, not an InferenceResponse"
+        return ""
+
+    def _bad_return(self, problem: str, count: int) -> Fault:
+        desk = self.desk
+        finding = desk.finding(
+            BAD_EXECUTE_RETURN,
+            f"`execute` of model `{desk.model}` returned {problem}",
+            "send each response through `request.get_response_sender()`, and return None"
+            if desk.signature.decoupled
+            else "return a list with one InferenceResponse for each request, in their order",
+            batch_size=count,
+        )
+        code = getattr(inspect.unwrap(self._class.execute), "__code__", None)
+        return Fault(desk.places.point(finding, code and (code.co_filename, code.co_firstlineno)))
+
+
+def _only_nones(returned: Any) -> bool:
+    return isinstance(returned, (list, tuple)) and all(item is None for item in returned)
+
+
+create = PythonEngine

@@ -1,0 +1,41 @@
+"""Imports a model's code as Triton does, so that sibling and relative imports both work."""
+
+import importlib.util
+import sys
+from importlib import machinery
+from pathlib import Path
+from types import CodeType, ModuleType
+from typing import Any
+
+
+class _UncachedLoader(machinery.SourceFileLoader):
+    """Leaves no __pycache__ in the repository, where it could also outlive a quick edit."""
+
+    def get_code(self, fullname: str) -> CodeType:
+        return self.source_to_code(self.get_data(self.path), self.path)
+
+
+def import_model(file: Path, model_directory: Path, version: str) -> ModuleType:
+    version_directory = model_directory / version
+
+    def find_in_repository(entry: str) -> Any:
+        if not Path(entry).is_relative_to(model_directory) or "site-packages" in entry:
+            raise ImportError(entry)  # which leaves the entry to the next hook
+        return machinery.FileFinder(
+            entry,
+            (machinery.ExtensionFileLoader, machinery.EXTENSION_SUFFIXES),
+            (_UncachedLoader, machinery.SOURCE_SUFFIXES),
+            (machinery.SourcelessFileLoader, machinery.BYTECODE_SUFFIXES),
+        )
+
+    sys.path_hooks.insert(0, find_in_repository)
+    sys.path += [str(version_directory), str(model_directory)]
+    # The version's folder is the package, which gives `from .sibling import x` its meaning.
+    name = ".".join(file.relative_to(model_directory).with_suffix("").parts)
+    importlib.import_module(name.rpartition(".")[0])
+    spec = importlib.util.spec_from_loader(name, _UncachedLoader(name, str(file)))
+    if spec is None or spec.loader is None:
+        raise ImportError(f"cannot import {file}")
+    sys.modules[name] = module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module

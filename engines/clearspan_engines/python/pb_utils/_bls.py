@@ -1,0 +1,85 @@
+"""The responses that a model gets from calling another."""
+
+from collections.abc import Iterator
+
+from ...contract.catalogue.lifecycles import BLS_ERROR_IGNORED
+from ...contract.findings import Finding
+from ...contract.frames import Response
+from ...contract.tensors import to_array
+from ...worker.outcalls import Outcall
+from . import _state
+from ._errors import TritonError, error_from_finding
+from ._response import InferenceResponse
+from ._tensor import Tensor, received_tensor
+
+
+class _FailedResponse(InferenceResponse):
+    """Notices if it is dropped before the model has looked at its error."""
+
+    __slots__ = ("_cause", "_outcall", "_seen")
+
+    def __init__(self, outcall: Outcall, cause: Finding) -> None:
+        super().__init__(error=error_from_finding(cause))
+        self._outcall = outcall
+        self._cause = cause
+        self._seen = cause.status == "CANCELLED"
+
+    def error(self) -> TritonError | None:
+        self._seen = True
+        return self._error
+
+    def output_tensors(self) -> list[Tensor]:
+        if batch := self._outcall.batch:
+            batch.clue = f"the response has no tensors, because {self._cause.message}"
+        return []
+
+    def __del__(self) -> None:
+        if self._seen:
+            return
+        desk, future = _state.desk, self._outcall.future
+        finding = desk.finding(
+            BLS_ERROR_IGNORED,
+            f"model `{desk.model}` never checked its failed call to `{future.name}`: "
+            f"{self._cause.message}",
+            "a failed call does not raise: test `response.has_error()` after each one",
+            cause=self._cause.code,
+        )
+        desk.soon(lambda: desk.report(desk.places.point(finding, future.place), future.calls))
+
+
+def to_response(outcall: Outcall, frame: Response) -> InferenceResponse:
+    if frame.error is not None:
+        return _FailedResponse(outcall, frame.error)
+    tensors = []
+    for tensor in frame.outputs or ():
+        array = to_array(tensor)
+        tensors.append(
+            received_tensor(tensor.name, array if array.flags.writeable else array.copy())
+        )
+    return InferenceResponse(tensors, parameters=frame.parameters)
+
+
+class ResponseIterator:
+    """As in Triton, a FINAL flag that came alone shows as a last response with no tensors."""
+
+    def __init__(self, outcall: Outcall) -> None:
+        self._outcall = outcall
+        self._ended = False
+
+    def __iter__(self) -> Iterator[InferenceResponse]:
+        return self
+
+    def __next__(self) -> InferenceResponse:
+        if self._ended:
+            raise StopIteration
+        frame = _state.desk.outcalls.next_response(self._outcall)
+        self._ended = frame.final
+        return to_response(self._outcall, frame)
+
+    def cancel(self) -> None:
+        _state.desk.outcalls.cancel(self._outcall)
+
+    def __del__(self) -> None:
+        if not self._ended:
+            desk, outcall = _state.desk, self._outcall
+            desk.soon(lambda: desk.outcalls.discard(outcall))

@@ -1,0 +1,80 @@
+"""TritonError and TritonModelException."""
+
+from enum import IntEnum
+from typing import Any, cast
+
+from ...contract.catalogue.lifecycles import MODEL_ERROR
+from ...contract.findings import Finding, Status
+from . import _state
+
+
+class TritonModelException(Exception):
+    def message(self) -> str:
+        return str(self)
+
+
+class ErrorCode(IntEnum):
+    UNKNOWN = 0
+    INTERNAL = 1
+    NOT_FOUND = 2
+    INVALID_ARG = 3
+    UNAVAILABLE = 4
+    UNSUPPORTED = 5
+    ALREADY_EXISTS = 6
+    CANCELLED = 7
+
+
+class TritonError:
+    UNKNOWN = ErrorCode.UNKNOWN
+    INTERNAL = ErrorCode.INTERNAL
+    NOT_FOUND = ErrorCode.NOT_FOUND
+    INVALID_ARG = ErrorCode.INVALID_ARG
+    UNAVAILABLE = ErrorCode.UNAVAILABLE
+    UNSUPPORTED = ErrorCode.UNSUPPORTED
+    ALREADY_EXISTS = ErrorCode.ALREADY_EXISTS
+    CANCELLED = ErrorCode.CANCELLED
+
+    def __init__(self, message: object, code: ErrorCode = ErrorCode.INTERNAL) -> None:
+        self._message = message.decode(errors="replace") if type(message) is bytes else str(message)
+        self._code = ErrorCode(code)
+        self._made_at = _state.desk.places.caller()
+        self._finding: Finding | None = None
+
+    def message(self) -> str:
+        return self._message
+
+    def code(self) -> ErrorCode:
+        return self._code
+
+    def __str__(self) -> str:
+        return self._message
+
+
+def error_from_finding(finding: Finding) -> TritonError:
+    """A called model's error. If the caller passes it on, it still blames the called model."""
+    error = TritonError(finding.message, ErrorCode.__members__.get(finding.status, ErrorCode(1)))
+    error._finding = finding
+    return error
+
+
+def finding_from_error(error: TritonError) -> Finding:
+    if error._finding is not None:
+        return error._finding
+    desk = _state.desk
+    finding = desk.finding(
+        MODEL_ERROR,
+        f"model `{desk.model}` answered with an error: {error._message}",
+        "the model chose to fail; see the line that made the error for its condition",
+    )
+    finding.status = cast(Status, error._code.name)
+    if error._code is ErrorCode.CANCELLED:
+        finding.severity = "info"
+    return desk.places.point(finding, error._made_at)
+
+
+def ask_gateway(topic: str, **arguments: Any) -> Any:
+    """The gateway's answer, or its refusal as the exception that Triton raises."""
+    answer = _state.desk.outcalls.ask(topic, **arguments)
+    if answer.error:
+        raise TritonModelException(answer.error)
+    return answer.value

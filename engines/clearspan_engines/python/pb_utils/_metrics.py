@@ -1,0 +1,68 @@
+"""Custom metrics. The gateway holds the values, so all instances add to the same ones."""
+
+from collections.abc import Sequence
+from enum import IntEnum
+from typing import Any
+
+from . import _state
+from ._errors import TritonModelException, ask_gateway
+
+
+class MetricKind(IntEnum):
+    COUNTER = 0
+    GAUGE = 1
+    HISTOGRAM = 2
+
+
+class Metric:
+    def __init__(self, name: str, kind: MetricKind, series: int) -> None:
+        self._name = name
+        self._kind = kind
+        self._series = series
+
+    def increment(self, value: float) -> None:
+        if self._kind is MetricKind.COUNTER and not value >= 0:
+            raise TritonModelException(f"counter `{self._name}` cannot be incremented by {value}")
+        self._change("increment", value, MetricKind.COUNTER, MetricKind.GAUGE)
+
+    def set(self, value: float) -> None:
+        self._change("set", value, MetricKind.GAUGE)
+
+    def observe(self, value: float) -> None:
+        self._change("observe", value, MetricKind.HISTOGRAM)
+
+    def value(self) -> float:
+        self._require("value", MetricKind.COUNTER, MetricKind.GAUGE)
+        return float(ask_gateway("metric_value", series=self._series))
+
+    def _change(self, action: str, value: float, *kinds: MetricKind) -> None:
+        self._require(action, *kinds)
+        outcalls = _state.desk.outcalls
+        outcalls.tell("metric_change", series=self._series, action=action, value=float(value))
+
+    def _require(self, action: str, *kinds: MetricKind) -> None:
+        if self._kind not in kinds:
+            raise TritonModelException(f"{self._kind.name} `{self._name}` has no `{action}`")
+
+
+class MetricFamily:
+    COUNTER = MetricKind.COUNTER
+    GAUGE = MetricKind.GAUGE
+    HISTOGRAM = MetricKind.HISTOGRAM
+
+    def __init__(self, name: str, description: str, kind: MetricKind) -> None:
+        self._name = str(name)
+        self._kind = MetricKind(kind)
+        kind_name = self._kind.name.lower()
+        ask_gateway("metric_family", name=self._name, description=str(description), kind=kind_name)
+
+    def Metric(
+        self, labels: dict[str, Any] | None = None, buckets: Sequence[float] | None = None
+    ) -> Metric:
+        series = ask_gateway(
+            "metric_series",
+            name=self._name,
+            labels={str(key): str(value) for key, value in (labels or {}).items()},
+            buckets=None if buckets is None else [float(bound) for bound in buckets],
+        )
+        return Metric(self._name, self._kind, series)

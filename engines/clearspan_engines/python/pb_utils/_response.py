@@ -1,0 +1,95 @@
+"""InferenceResponse, and the sender through which a model streams them."""
+
+import json
+import sys
+from typing import Any
+
+from ...contract.findings import Finding
+from ...contract.frames import Parameters
+from ...worker.calls import Call, Refusal
+from ...worker.failures import Holder
+from ._errors import TritonError, TritonModelException, finding_from_error
+from ._tensor import Tensor, check_tensors
+
+TRITONSERVER_RESPONSE_COMPLETE_FINAL = 1
+
+
+class SenderClosed(TritonModelException, Refusal):
+    pass
+
+
+class InferenceResponse:
+    __slots__ = ("_error", "_parameters", "_tensors")
+
+    def __init__(self, output_tensors: Any = (), error: Any = None, parameters: Any = None) -> None:
+        self._tensors = check_tensors(output_tensors or (), "output_tensors")
+        self._error: TritonError | None = error
+        if error is not None and not isinstance(error, TritonError):
+            self._error = TritonError(error)
+        self._parameters = None if parameters is None else check_parameters(parameters)
+
+    def output_tensors(self) -> list[Tensor]:
+        return self._tensors.copy()
+
+    def has_error(self) -> bool:
+        return self.error() is not None
+
+    def error(self) -> TritonError | None:
+        return self._error
+
+    def parameters(self) -> str:
+        return json.dumps(self._parameters) if self._parameters else ""
+
+    def _finding(self) -> Finding | None:
+        error = self.error()
+        return None if error is None else finding_from_error(error)
+
+
+class InferenceResponseSender(Holder):
+    __slots__ = ("__weakref__", "_call")
+
+    def __init__(self, call: Call) -> None:
+        self._call = call
+
+    def send(self, response: InferenceResponse | None = None, flags: int = 0) -> None:
+        caller = sys._getframe(1)
+        place = (caller.f_code.co_filename, caller.f_lineno)
+        final = bool(flags & TRITONSERVER_RESPONSE_COMPLETE_FINAL)
+        try:
+            if isinstance(response, InferenceResponse):
+                error = response._finding()
+                self._call.send(response._tensors, error, response._parameters, final, place)
+            elif response is None and final:
+                self._call.send(None, None, None, final, place)
+            else:
+                raise TritonModelException(
+                    "`send` takes an InferenceResponse, the FINAL flag or both, but got "
+                    f"{type(response).__name__} and flags={flags}"
+                )
+        except Refusal as refusal:
+            raise SenderClosed(str(refusal)) from None
+
+    def is_cancelled(self) -> bool:
+        return self._call.cancelled
+
+    def held_call(self) -> Call:
+        return self._call
+
+
+def get_output_tensor_by_name(inference_response: InferenceResponse, name: str) -> Tensor | None:
+    for tensor in inference_response.output_tensors():
+        if tensor.label == name:
+            return tensor
+    return None
+
+
+def check_parameters(parameters: Any) -> Parameters:
+    checked = dict(json.loads(parameters or "{}") if isinstance(parameters, str) else parameters)
+    for key, value in checked.items():
+        fits = not isinstance(value, int) or -(2**63) <= value < 2**63
+        if type(key) is not str or type(value) not in (bool, int, float, str) or not fits:
+            raise TritonModelException(
+                f"parameter {key!r} must have a str key, and a bool, int64, float or str value"
+            )
+    json.dumps(checked, ensure_ascii=False).encode()  # raises on text that no frame could hold
+    return checked

@@ -1,0 +1,315 @@
+"""A request inside the worker: its inputs, and the one way to answer it."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Sequence
+from time import monotonic_ns
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ..contract.catalogue import lifecycles as codes
+from ..contract.findings import Fault, Finding
+from ..contract.frames import Begun, Parameters, Request, Response
+from ..contract.signature import recast
+from ..contract.tensors import DTYPES, Array, Tensor, to_array, to_bytes
+from .outputs import NamedArray
+
+if TYPE_CHECKING:
+    from .desk import Desk
+    from .failures import Failure
+    from .growth import SizeSeries
+    from .ledger import Future
+    from .places import Place
+
+
+class Refusal(Exception):
+    """Raised into the model to stop it. What went wrong has been reported already."""
+
+    reported = True
+
+
+class Batch:
+    """One call of the engine's `execute`, and all that it sets going."""
+
+    __slots__ = (
+        "announced",
+        "begun_ns",
+        "called_ns",
+        "calls",
+        "clue",
+        "executing",
+        "failure",
+        "future_count",
+        "id",
+        "ids",
+        "live",
+        "progress_ns",
+        "returned",
+        "returned_ns",
+        "stalled",
+        "waits",
+    )
+
+    def __init__(self, id: int, begun_ns: int) -> None:
+        self.id = id
+        self.calls: list[Call] = []  # those still open
+        self.ids: tuple[int, ...] = ()
+        self.begun_ns = self.called_ns = self.progress_ns = begun_ns
+        self.returned_ns = 0
+        self.executing = True
+        self.announced = False
+        self.returned: list[Response] = []
+        self.live: dict[int, Future] = {}
+        self.future_count = 0
+        self.failure: Failure | None = None
+        self.waits = 0  # calls to other models that are under way
+        self.stalled = False
+        self.clue = ""  # why something that the model looked up was None
+
+    def is_idle(self) -> bool:
+        return not self.executing and not self.live
+
+    def is_active(self) -> bool:
+        return self.executing or bool(self.calls) or monotonic_ns() - self.progress_ns < 10**9
+
+    def announce(self, desk: Desk) -> None:
+        if not self.announced:
+            self.announced = True
+            desk.link.post(Begun(self.id, self.begun_ns, self.called_ns))
+
+
+class Call:
+    __slots__ = (
+        "_desk",
+        "_held",
+        "_series",
+        "_watch",
+        "batch",
+        "buffered_bytes",
+        "cancelled",
+        "ended",
+        "failure",
+        "finalized",
+        "id",
+        "inputs",
+        "kept_sender",
+        "last_sent_at",
+        "options",
+        "paused",
+        "rescheduled",
+        "response_count",
+        "rows",
+        "sender",
+        "wanted",
+    )
+
+    def __init__(self, desk: Desk, batch: Batch, request: Request) -> None:
+        self._desk = desk
+        self.id = request.call
+        self.cancelled = self.paused = False
+        self.ended = False  # the gateway has been told
+        self.finalized = False  # the model has sent FINAL
+        self.response_count = self.buffered_bytes = 0
+        self.sender: Future | None = None
+        self.failure: Failure | None = None
+        self.last_sent_at: Place | None = None
+        self.kept_sender: Any = None  # between the iterations of a rescheduled request
+        self._held: Response | None = None
+        self._series: dict[str, SizeSeries] | None = {} if desk.signature.decoupled else None
+        self._watch: weakref.ref[Any] | None = None
+        self.join(batch, request)
+
+    def join(self, batch: Batch, request: Request) -> None:
+        """A call that was rescheduled joins a batch for each iteration."""
+        self.batch = batch
+        self.inputs = request.inputs
+        self.wanted = request.outputs
+        self.options = request.options
+        self.rescheduled = False
+        batched = self._desk.signature.max_batch_size and request.inputs
+        self.rows = request.inputs[0].shape[0] if batched else 0
+        batch.calls.append(self)
+
+    def take_inputs(self) -> list[tuple[str, Array]]:
+        """The inputs as private, writable arrays, in the shapes that the model expects."""
+        specs = self._desk.signature.inputs
+        arrays: list[tuple[str, Array]] = []
+        for tensor in self.inputs:
+            shape, data = tensor.shape, tensor.data
+            spec = specs.get(tensor.name)
+            if spec is not None and spec.reshape is not None:
+                shape = recast(shape, spec.shape, spec.reshape)
+            if tensor.datatype == "BYTES":
+                array = to_array(tensor).reshape(shape)
+            else:
+                buffer = bytearray(data) if type(data) is bytes else data
+                array = np.ndarray(shape, DTYPES[tensor.datatype], buffer)
+            arrays.append((tensor.name, array))
+        self.inputs = []
+        return arrays
+
+    def answer(
+        self,
+        outputs: Sequence[NamedArray],
+        error: Finding | None = None,
+        parameters: Parameters | None = None,
+    ) -> None:
+        """Give the one response that `execute` returns. It leaves when `execute` is over."""
+        if self.response_count or self.finalized:
+            self._refuse_second_response(None)
+        elif not self.ended:
+            try:
+                response = self._response(outputs, error, parameters, True)
+            except Fault as fault:
+                response = Response(self.id, None, fault.finding, True, monotonic_ns())
+            self._close("failed" if response.error else "done")
+            if self.batch.executing:
+                response.at_ns = self.batch.returned_ns or response.at_ns
+                self.batch.returned.append(response)
+            else:
+                self._desk.link.send(response)
+
+    def send(
+        self,
+        outputs: Sequence[NamedArray] | None,
+        error: Finding | None,
+        parameters: Parameters | None,
+        final: bool,
+        place: Place | None,
+    ) -> None:
+        """Send a response, the end, or both, from any thread. May wait, or raise Refusal."""
+        desk = self._desk
+        if self.finalized:
+            raise self._refuse_after_final(place)
+        self.finalized = final
+        self.last_sent_at = place
+        shared_thread = desk.pacing.note_sender(self)
+        response = None
+        if outputs is not None or error is not None:
+            if self.response_count and not desk.signature.decoupled:
+                raise self._refuse_second_response(place)
+            self.response_count += 1
+            try:
+                response = self._response(outputs or (), error, parameters, final)
+            except Fault as fault:
+                # An exception would end a shared thread's other requests too. Such a thread
+                # first gets the chance to see that this one is cancelled.
+                spare = shared_thread and not self.ended
+                self.fail(fault.finding)
+                if spare:
+                    return
+                raise Refusal(fault.finding.message) from None
+        if final:
+            response = response or self._held or Response(self.id, None)
+            response.final, response.at_ns = True, monotonic_ns()
+            self._end(response, "done")
+        elif response is None or self.ended:
+            return
+        elif not desk.signature.decoupled:
+            self._held = response  # its client gets one reply, when FINAL follows
+        elif not self.cancelled:
+            self._emit(response)
+            if self.paused:
+                desk.pacing.hold_back(self, response)
+
+    def fail(self, finding: Finding) -> None:
+        """End the request on the model's behalf. To the model, it looks cancelled."""
+        self.cancelled = True
+        self._end(Response(self.id, None, finding, True, monotonic_ns()), "failed")
+
+    def abandon(self, finding: Finding) -> None:
+        """End a request whose sender is gone."""
+        if self.cancelled:
+            self._end(Response(self.id, None), "cancelled")
+            return
+        response = self._held or Response(self.id, None, finding)
+        if self._held:  # the answer is whole, so the client may as well have it
+            finding.severity = "warning"
+            response.warnings = [*(response.warnings or ()), finding]
+        response.final, response.at_ns = True, monotonic_ns()
+        self._end(response, "leaked")
+
+    def watch(self, sender: object, taken_at: Place | None) -> None:
+        """Enter the sender in the ledger, held weakly: if it is collected, nobody can answer."""
+        if self.sender is None and not self.ended:
+            desk = self._desk
+            self.sender = desk.ledger.open("sender", "response sender", taken_at, self)
+            # The collector may run in any thread at any point, so it only leaves word.
+            self._watch = weakref.ref(
+                sender, lambda _: desk.soon(lambda: desk.failures.sender_collected(self))
+            )
+        elif self.sender is not None and self.sender.place is None:
+            self.sender.place = taken_at
+
+    def _response(
+        self,
+        outputs: Sequence[NamedArray],
+        error: Finding | None,
+        parameters: Parameters | None,
+        final: bool,
+    ) -> Response:
+        if error is not None:
+            return Response(self.id, None, error, final, monotonic_ns(), parameters)
+        desk = self._desk
+        warnings: list[Finding] = []
+        tensors = desk.checker.check(outputs, self.wanted, self.rows, self._series, warnings)
+        # Only a response that is sure to be sent may take a block of shared memory.
+        leaves_now = not self.cancelled and (final or desk.signature.decoupled)
+        _copy_data(tensors, desk.link.copy_out if leaves_now else to_bytes)
+        now_ns = monotonic_ns()
+        return Response(self.id, tensors, None, final, now_ns, parameters, warnings or None)
+
+    def _emit(self, response: Response) -> None:
+        self.batch.progress_ns = self._desk.progress_ns = response.at_ns
+        self.batch.announce(self._desk)
+        self._desk.link.send(response)
+
+    def _end(self, response: Response, state: Any) -> None:
+        if self._close(state):
+            self._emit(response)
+
+    def _close(self, state: Any) -> bool:
+        desk = self._desk
+        if desk.calls.pop(self.id, None) is None:  # atomic, so only one thread gets to end it
+            return False
+        self.ended = True
+        self.batch.calls.remove(self)
+        self._watch = self._held = self.failure = self.kept_sender = None
+        if self.sender is not None:
+            desk.ledger.close(self.sender, state)
+        return True
+
+    def _refuse_after_final(self, place: Place | None) -> Refusal:
+        desk = self._desk
+        finding = desk.finding(
+            codes.SEND_AFTER_FINAL,
+            f"model `{desk.model}` used a response sender after the FINAL flag, so its client "
+            f"got a stream that was closed after {self.response_count} of its responses",
+            "set FINAL only on the last response, or send it alone at the end",
+            final_sent_at=desk.places.show(self.last_sent_at),
+        )
+        desk.report(desk.places.point(finding, place), (self.id,))
+        return Refusal(finding.message)
+
+    def _refuse_second_response(self, place: Place | None) -> Refusal:
+        desk = self._desk
+        finding = desk.finding(
+            codes.TOO_MANY_RESPONSES,
+            f"model `{desk.model}` gave more than one response to a request, but is not decoupled",
+            "to stream, add `model_transaction_policy { decoupled: true }` to its config.pbtxt; "
+            "otherwise either send one response or return it",
+        )
+        desk.places.point(finding, place or self.last_sent_at)
+        if self.ended:
+            desk.report(finding, (self.id,))
+        self.fail(finding)
+        return Refusal(finding.message)
+
+
+def _copy_data(tensors: list[Tensor], copy: Any) -> None:
+    """Models reuse their output buffers, so the data is copied before `send` returns."""
+    for tensor in tensors:
+        if tensor.datatype != "BYTES":
+            tensor.data = copy(tensor.data, tensor.datatype)

@@ -1,0 +1,71 @@
+"""What the parts of a worker share: its open calls, its ledger, and its way to report."""
+
+from collections.abc import Callable
+from queue import SimpleQueue
+from time import monotonic_ns
+from typing import Any
+
+from ..contract.events import LogLevel
+from ..contract.findings import Code, Finding, clip
+from ..contract.frames import Load, Logged, Reported
+from ..contract.signature import Signature
+from .calls import Batch, Call
+from .failures import Failures
+from .ledger import Ledger, active_batch, current_batch
+from .link import Link
+from .loop import LoopThread
+from .outcalls import Outcalls
+from .outputs import OutputChecker
+from .pacing import Pacing
+from .places import Places, summarize
+
+_MAX_LOG_CHARS = 64 << 10
+
+
+class Desk:
+    def __init__(self, link: Link, load: Load) -> None:
+        self.link = link
+        self.load = load
+        self.model = load.model
+        self.limits = load.limits
+        self.places = Places(load.directory, load.label)
+        self.ledger = Ledger(link, self.places)
+        self.failures = Failures(self)
+        self.loop = LoopThread()
+        self.pacing = Pacing(self)
+        self.outcalls = Outcalls(self)
+        self.calls: dict[int, Call] = {}
+        self.executing: Batch | None = None
+        self.loading = True
+        self.progress_ns = monotonic_ns()
+        # The watchdog runs these. SimpleQueue is safe to use even from a finalizer.
+        self.chores: SimpleQueue[Callable[[], object]] = SimpleQueue()
+        self.soon = self.chores.put
+        self.adopt(Signature(load.model, load.version, {}, {}))
+
+    def adopt(self, signature: Signature) -> None:
+        self.signature = signature
+        self.checker = OutputChecker(signature, self.limits, self.places)
+
+    def finding(self, code: Code, message: str, hint: str, **context: Any) -> Finding:
+        return code(message, hint, model=self.model, version=self.load.version, **context)
+
+    def explain(
+        self, code: Code, error: BaseException, lead: str, hint: str, **context: Any
+    ) -> Finding:
+        """A finding for an exception. `lead` is the message up to the exception."""
+        message = f"{lead} {summarize(error)}"
+        batch = current_batch.get()
+        if batch and batch.clue and "NoneType" in message:
+            message += f"; {batch.clue}"
+            hint = "test for that case before using the value"
+        return self.places.blame(self.finding(code, message, hint, **context), error)
+
+    def report(self, finding: Finding, calls: tuple[int, ...] = ()) -> None:
+        self.link.send(Reported(calls, finding))
+
+    def log(self, level: LogLevel, source: str, text: str) -> None:
+        # Sent at once: the last line before a crash is the one that matters.
+        batch = active_batch()
+        calls = batch.ids if batch else ()
+        self.link.send(Logged(calls, monotonic_ns(), level, source, clip(text, _MAX_LOG_CHARS)))

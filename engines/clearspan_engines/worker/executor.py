@@ -1,0 +1,143 @@
+"""Runs batches: on the main thread, or on the worker's event loop if `execute` is async."""
+
+import asyncio
+import threading
+import weakref
+from collections.abc import Awaitable
+from time import monotonic_ns
+
+from ..contract.catalogue.lifecycles import EXECUTE_RAISED
+from ..contract.findings import Fault
+from ..contract.frames import Execute, Executed, Request, Response
+from .calls import Batch, Call
+from .desk import Desk
+from .engine import Engine
+from .ledger import Future, current_batch
+from .places import summarize
+
+
+class Executor:
+    def __init__(self, desk: Desk) -> None:
+        self._desk = desk
+        self._cancelled_early: set[int] = set()
+        self._paused_early: set[int] = set()
+        self._last_call = 0
+        self._admitting = threading.Lock()
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    def run(self, engine: Engine, frame: Execute) -> None:
+        desk = self._desk
+        batch = Batch(frame.batch, monotonic_ns())
+        begun = desk.link.memory.begun
+        begun[1], begun[0] = batch.begun_ns, batch.id
+        with self._admitting:
+            for request in frame.requests:
+                self._admit(batch, request)
+        frame.requests.clear()
+        if batch.calls:
+            calls = batch.calls.copy()
+            batch.ids = tuple([call.id for call in calls])
+            desk.executing = batch
+            current_batch.set(batch)
+            try:
+                if (awaitable := engine.execute(calls)) is not None:
+                    self._run_async(batch, awaitable)
+            except BaseException as error:  # SystemExit too: one request must not end the worker
+                self._fail(batch, error)
+            current_batch.set(None)
+            desk.executing = None
+        batch.executing = False
+        ended_ns = batch.progress_ns = desk.progress_ns = monotonic_ns()
+        rescheduled = [call.id for call in batch.calls if call.rescheduled] if batch.calls else []
+        returned, batch.returned = batch.returned, []
+        batch.announced = True
+        times = (batch.begun_ns, batch.called_ns, batch.returned_ns or ended_ns, ended_ns)
+        desk.link.send(Executed(batch.id, *times, returned, rescheduled))
+
+    def cancel(self, id: int) -> None:
+        """A request may be cancelled while it is still in the socket, behind another batch."""
+        with self._admitting:
+            if call := self._desk.calls.get(id):
+                call.cancelled = True
+            elif id > self._last_call:
+                self._cancelled_early.add(id)
+        if call and call.rescheduled:  # it will not be queued again
+            call.send(None, None, None, True, None)
+        self._desk.pacing.wake()
+
+    def pause(self, id: int, paused: bool) -> None:
+        with self._admitting:
+            if call := self._desk.calls.get(id):
+                call.paused, call.buffered_bytes = paused, 0
+            elif paused and id > self._last_call:
+                self._paused_early.add(id)
+            else:
+                self._paused_early.discard(id)
+        self._desk.pacing.wake()
+
+    def _admit(self, batch: Batch, request: Request) -> None:
+        desk, id = self._desk, request.call
+        if id <= self._last_call:  # another iteration of a rescheduled request
+            if call := desk.calls.get(id):
+                call.batch.calls.remove(call)
+                call.join(batch, request)
+            return
+        self._last_call = id
+        paused = id in self._paused_early
+        self._paused_early.discard(id)
+        if id in self._cancelled_early:
+            self._cancelled_early.remove(id)
+            batch.returned.append(Response(id, None))
+        else:
+            call = desk.calls[id] = Call(desk, batch, request)
+            call.paused = paused
+
+    def _run_async(self, batch: Batch, awaitable: Awaitable[None]) -> None:
+        future = self._desk.ledger.open("execute", "async execute", None)
+        # A decoupled model takes further requests while this one awaits, as in Triton.
+        over = None if self._desk.signature.decoupled else threading.Event()
+        loop = self._desk.loop.get()
+
+        def start() -> None:
+            # Made directly, since the ledger has it already and the hook would add it again.
+            task = asyncio.Task(self._await(batch, future, awaitable, over), loop=loop)
+            future.task = weakref.ref(task)
+            self._tasks.add(task)
+            task.add_done_callback(self._tasks.discard)
+
+        loop.call_soon_threadsafe(start)
+        if over:
+            over.wait()
+
+    async def _await(
+        self, batch: Batch, future: Future, awaitable: Awaitable[None], over: threading.Event | None
+    ) -> None:
+        ledger = self._desk.ledger
+        ledger.start(future)
+        try:
+            await awaitable
+        except BaseException as error:
+            self._fail(batch, error)
+            ledger.close(future, "failed", summarize(error))
+        finally:
+            ledger.close(future, "done")
+            if over:
+                over.set()
+
+    def _fail(self, batch: Batch, error: BaseException) -> None:
+        desk = self._desk
+        if isinstance(error, Fault):
+            finding = error.finding
+        else:
+            finding = desk.explain(
+                EXECUTE_RAISED,
+                error,
+                f"model `{desk.model}` raised",
+                "fix that line, or catch the exception and answer with a TritonError",
+                batch_size=len(batch.ids) if len(batch.ids) > 1 else None,
+            )
+        open_calls = batch.calls.copy()
+        for call in open_calls:
+            call.fail(finding)
+        if not open_calls and not getattr(error, "reported", False):
+            desk.report(finding, batch.ids)

@@ -1,0 +1,176 @@
+"""Ends the requests that can never be answered: their future died, or their sender is gone.
+
+An exception in a task is not a fault if the model awaits it, and a request is not lost while
+other code may still answer it. So a failure is only a suspect until one of these is certain:
+
+- its request's sender has been collected;
+- nothing handled it, and nothing of its batch is still running;
+- nothing at all is running in this worker.
+"""
+
+from __future__ import annotations
+
+import itertools
+import traceback
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterator
+from time import monotonic_ns
+from typing import TYPE_CHECKING, Any
+
+from ..contract.catalogue import lifecycles as codes
+from ..contract.findings import Finding
+from .ledger import Future
+from .places import summarize
+
+if TYPE_CHECKING:
+    from .calls import Call
+    from .desk import Desk
+
+# A pool job's result may be read at any time, and nothing records that it was.
+_JOB_GRACE_NS = 1_000_000_000
+_MAX_SUSPECTS = 4096
+
+
+class Holder:
+    """An object through which the model can answer a call: its request, or its sender."""
+
+    __slots__ = ()
+
+    def held_call(self) -> Call | None:
+        raise NotImplementedError
+
+
+class Failure:
+    def __init__(self, future: Future, finding: Finding, calls: list[Call], task: Any) -> None:
+        self.future = future
+        self.finding = finding
+        self.calls = calls  # those whose sender it held
+        self.at_ns = monotonic_ns()
+        self.is_models = bool(calls) or "where" in finding.context  # and not some library's
+        self.unhandled = False
+        self.reported = False
+        self._task: Callable[[], Any] | None = weakref.ref(task) if task else None
+
+    def is_unseen(self) -> bool:
+        if self.future.kind == "job":
+            return bool(self.calls) and monotonic_ns() - self.at_ns > _JOB_GRACE_NS
+        task = self._task() if self._task else None
+        return self.unhandled or bool(task is not None and task._log_traceback)
+
+
+class Failures:
+    def __init__(self, desk: Desk) -> None:
+        self._desk = desk
+        self._suspects: deque[Failure] = deque(maxlen=_MAX_SUSPECTS)
+        # A shared thread that died: requests that are handed to it later are lost too.
+        self._dead_server: Failure | None = None
+
+    def add(
+        self, future: Future, error: BaseException, *, task: Any = None, unhandled: bool = False
+    ) -> Failure:
+        """Note that a future raised. Call this where it ran, while its frames are there."""
+        desk = self._desk
+        finding = desk.explain(
+            codes.FUTURE_FAILED,
+            error,
+            f"{future.kind} `{future.name}` of model `{desk.model}` died of",
+            "catch the exception there, and send it as an error with the FINAL flag",
+            created_at=desk.places.show(future.place),
+        )
+        failure = Failure(future, finding, list(dict.fromkeys(_held_calls(error))), task)
+        failure.unhandled = unhandled
+        failure.reported = getattr(error, "reported", False)
+        for call in failure.calls:
+            call.failure = failure
+        if future.batch:
+            future.batch.failure = failure
+        shared = future.batch is None or any(call not in future.calls for call in future.served)
+        if unhandled and shared and (future.served or failure.calls):
+            self._dead_server = failure
+        self._suspects.append(failure)
+        desk.ledger.close(future, "failed", summarize(error))
+        desk.soon(self.review)
+        return failure
+
+    def confirm_unhandled(self, failure: Failure) -> None:
+        failure.unhandled = True
+        if failure not in self._suspects:
+            self._suspects.append(failure)
+        self._desk.soon(self.review)
+
+    def review(self) -> None:
+        for _ in range(len(self._suspects)):
+            failure = self._suspects.popleft()
+            if not self._settle(failure):
+                self._suspects.append(failure)
+        if self._dead_server and not self._desk.ledger.live:
+            for call in list(self._desk.calls.values()):
+                if call.batch.is_idle() and not call.rescheduled:
+                    self._end(call, self._dead_server)
+
+    def sender_collected(self, call: Call) -> None:
+        if call.ended:
+            return
+        failure = call.failure or call.batch.failure or self._dead_server
+        if failure and not call.cancelled:
+            self._end(call, failure)
+        else:
+            call.abandon(self._dropped(call))
+
+    def _settle(self, failure: Failure) -> bool:
+        batch = failure.future.batch
+        idle = batch is None or batch.is_idle()
+        if stranded := [call for call in failure.calls if not call.ended]:
+            nothing_runs = not self._desk.ledger.live and not self._desk.executing
+            if not (idle and (failure.is_unseen() or nothing_runs)):
+                return False
+            for call in stranded:
+                self._end(call, failure)
+        elif failure.future.kind != "job" and failure.is_unseen():
+            if not (idle or failure.unhandled):
+                return False
+            if failure.is_models and not failure.reported:
+                failure.reported = True
+                self._desk.report(failure.finding, failure.future.calls)
+        return True
+
+    def _end(self, call: Call, failure: Failure) -> None:
+        failure.reported = True
+        call.fail(failure.finding)
+
+    def _dropped(self, call: Call) -> Finding:
+        desk = self._desk
+        taken_at = call.sender.place if call.sender else None
+        if taken_at is None and not desk.signature.decoupled:
+            return desk.finding(
+                codes.BAD_EXECUTE_RETURN,
+                f"`execute` of model `{desk.model}` returned None in place of a response",
+                "return a list with one InferenceResponse for each request",
+            )
+        count = call.response_count
+        finding = desk.finding(
+            codes.SENDER_DROPPED,
+            f"model `{desk.model}` dropped a response sender without the FINAL flag, after "
+            f"{count} response{'' if count == 1 else 's'}, so the request could never end",
+            "on every path, early returns too, end with "
+            "`sender.send(flags=pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL)`",
+            responses=count,
+            last_sent_at=desk.places.show(call.last_sent_at),
+        )
+        return desk.places.point(finding, taken_at)
+
+
+def _held_calls(error: BaseException) -> Iterator[Call]:
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        yield from _calls_among(list(frame.f_locals.values()), depth=3)
+
+
+def _calls_among(values: Any, depth: int) -> Iterator[Call]:
+    for value in itertools.islice(values, 256):
+        kind = type(value)
+        if issubclass(kind, Holder):
+            if call := value.held_call():
+                yield call
+        elif depth > 1 and kind in (list, tuple, dict):
+            yield from _calls_among(list(value.values()) if kind is dict else value, depth - 1)

@@ -1,0 +1,65 @@
+"""A worker's entry point. It is run by path, under this interpreter or the model's own.
+
+Usage: launch.py WORK_FD SIDE_FD MEMORY_FD DUMP_FD LIFELINE_FD [MSGSPEC_FOLDER]
+"""
+
+import fcntl
+import importlib.util
+import os
+import signal
+import sys
+from pathlib import Path
+
+
+def _die_with_gateway(lifeline: int) -> None:
+    """Have the kernel kill this process group when the gateway's end of the pipe closes.
+
+    That takes the model's children too, and works while the model holds the GIL.
+    """
+    fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpgrp())
+    fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
+    fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+
+
+def _outlast_stop_signals() -> None:
+    """The gateway drains first, and then says when to stop. A model's children stay killable."""
+    stop_signals = (signal.SIGTERM, signal.SIGINT)
+    for number in stop_signals:
+        signal.signal(number, lambda *_: None)  # SIG_IGN would pass through exec
+
+    def restore() -> None:
+        for number in stop_signals:
+            signal.signal(number, signal.SIG_DFL)
+
+    os.register_at_fork(after_in_child=restore)
+
+
+def _import_package(folder: Path) -> None:
+    """Import one package of the gateway's install, and expose none of the others beside it."""
+    spec = importlib.util.spec_from_file_location(folder.name, folder / "__init__.py")
+    if spec is None or spec.loader is None:
+        raise ImportError(f"no package in {folder}")
+    sys.modules[folder.name] = module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+
+
+def _launch() -> None:
+    here = Path(__file__).resolve().parent
+    sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() != here]
+    descriptors = [int(argument) for argument in sys.argv[1:6]]
+    for descriptor in descriptors:
+        os.set_inheritable(descriptor, False)
+    _die_with_gateway(descriptors.pop())
+    _outlast_stop_signals()
+    if sys.argv[6:] and importlib.util.find_spec("msgspec") is None:
+        _import_package(Path(sys.argv[6]))
+    _import_package(here.parent)
+    del sys.argv[1:]  # a model's libraries may parse them
+
+    from clearspan_engines.worker.main import run
+
+    run(*descriptors)
+
+
+if __name__ == "__main__":
+    _launch()

@@ -1,0 +1,63 @@
+"""The worker's end of its sockets and shared memory."""
+
+import socket
+import threading
+from collections import deque
+from collections.abc import Iterator
+from typing import Any
+
+from ..contract.frames import Frame, SideFrame, WorkFrame
+from ..contract.packets import Unpacker, pack
+from ..contract.shared_memory import MIN_BLOCK_BYTES, SharedMemory
+from ..contract.tensors import Array, to_bytes
+
+
+class Link:
+    """Any thread may send. Frames leave in the order in which they were posted."""
+
+    def __init__(self, work_fd: int, side_fd: int, memory_fd: int) -> None:
+        self.memory = SharedMemory(memory_fd, is_worker=True)
+        self._work = socket.socket(fileno=work_fd)
+        self._side = socket.socket(fileno=side_fd)
+        self._outbox: deque[Frame] = deque()
+        self._lock = threading.RLock()
+        self._writing = False
+        self.post = self._outbox.append
+
+    def send(self, frame: Frame) -> None:
+        self._outbox.append(frame)
+        self.flush()
+
+    def flush(self) -> None:
+        outbox = self._outbox
+        with self._lock:
+            # A finalizer or a signal handler may print in the middle of a write. The loop below
+            # picks its frame up.
+            if self._writing:
+                return
+            self._writing = True
+            try:
+                while outbox:
+                    self._work.sendall(pack([outbox.popleft() for _ in range(len(outbox))]))
+            finally:
+                self._writing = False
+
+    def copy_out(self, array: Array, datatype: str) -> Any:
+        """A tensor's data for a frame. The frame must then be sent, or its block is never freed."""
+        if array.nbytes >= MIN_BLOCK_BYTES and datatype != "BYTES" and array.dtype.isnative:
+            return self.memory.share(array) or array.tobytes()
+        return to_bytes(array, datatype)
+
+    def work_frames(self) -> Iterator[WorkFrame]:
+        return self._read(self._work, WorkFrame)
+
+    def side_frames(self) -> Iterator[SideFrame]:
+        return self._read(self._side, SideFrame)
+
+    def _read(self, source: socket.socket, frame_type: Any) -> Iterator[Any]:
+        unpacker = Unpacker(frame_type, self.memory.open_block)
+        while data := source.recv(1 << 16):
+            # Popped one by one, so that nothing here holds the block of a request that is done.
+            frames = deque(unpacker.feed(data))
+            while frames:
+                yield frames.popleft()

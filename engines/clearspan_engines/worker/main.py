@@ -1,0 +1,132 @@
+"""The worker's life: load the model, run batches, stop."""
+
+import atexit
+import faulthandler
+import os
+import sys
+from collections.abc import Iterator
+from functools import partial
+from time import monotonic_ns
+from typing import Any, NoReturn
+
+from ..contract import frames
+from ..contract.catalogue.workers import LOAD_FAILED
+from ..contract.findings import Fault
+from . import hooks
+from .capture import capture_output
+from .desk import Desk
+from .engine import Engine, open_engine
+from .executor import Executor
+from .link import Link
+from .places import summarize
+from .threads import start_own_thread
+from .watchdog import Watchdog
+
+
+class Worker:
+    def __init__(self, link: Link, load: frames.Load, dump_fd: int) -> None:
+        self._link = link
+        self._desk = Desk(link, load)
+        self._executor = Executor(self._desk)
+        self._watchdog = Watchdog(self._desk, dump_fd)
+        self._engine: Engine | None = None
+
+    def serve(self, work: Iterator[frames.WorkFrame]) -> None:
+        desk = self._desk
+        for hook in (hooks.hook_tasks, hooks.hook_threads, hooks.hook_pools):
+            hook(desk.ledger, desk.failures, desk.places)
+        capture_output(desk)
+        start_own_thread("side", self._read_side)
+        start_own_thread("watchdog", self._watchdog.run)
+        engine = self._engine = self._load(work)
+        if engine is None:
+            return
+        for frame in work:
+            if not isinstance(frame, frames.Execute):
+                break
+            count = len(frame.requests)
+            self._executor.run(engine, frame)
+            self._watchdog.count_requests(count)
+        try:
+            engine.finalize()
+        except BaseException as error:
+            desk.log("error", "worker", f"finalize raised {summarize(error)}")
+
+    def _load(self, work: Iterator[frames.WorkFrame]) -> Engine | None:
+        desk, load = self._desk, self._desk.load
+        stage = "while it was being imported"
+        try:
+            engine = open_engine(desk)
+            stage = "while completing its config"
+            config = engine.complete_config(load.config) if load.complete_config else None
+            self._link.send(frames.Imported(config))
+            desk.loading = False  # waiting for the gateway is no stall
+            order = next(work, None)
+            if not isinstance(order, frames.Initialize):
+                return None
+            stage = "in `initialize`"
+            desk.progress_ns, desk.loading = monotonic_ns(), True
+            desk.adopt(order.signature)
+            engine.initialize(order.config)
+        except Fault as fault:
+            self._link.send(frames.LoadFailed(fault.finding))
+            return None
+        except BaseException as error:
+            lead = f"model `{desk.model}` failed to load: {stage}, it raised"
+            finding = desk.explain(LOAD_FAILED, error, lead, _load_hint(error))
+            self._link.send(frames.LoadFailed(finding))
+            return None
+        desk.loading = False
+        self._link.send(frames.Ready(engine.has_readiness_check()))
+        return engine
+
+    def _read_side(self) -> None:
+        for frame in self._link.side_frames():
+            match frame:
+                case frames.Response():
+                    self._desk.outcalls.deliver(frame)
+                case frames.Cancel():
+                    self._executor.cancel(frame.call)
+                case frames.Pause():
+                    self._executor.pause(frame.call, frame.paused)
+                case frames.Answer():
+                    self._desk.outcalls.answer(frame)
+                case frames.Ask():  # on a thread of its own, since `is_ready` is the model's code
+                    start_own_thread("answer", partial(self._answer, frame))
+            del frame
+
+    def _answer(self, ask: frames.Ask) -> None:
+        try:
+            value: Any
+            if ask.topic == "calls":
+                value = self._watchdog.describe_calls()
+            else:
+                value = self._engine is not None and self._engine.is_ready()
+            self._link.send(frames.Answer(ask.id, value))
+        except Exception as error:
+            self._link.send(frames.Answer(ask.id, error=summarize(error)))
+
+
+def _load_hint(error: BaseException) -> str:
+    if isinstance(error, ModuleNotFoundError):
+        return (
+            f"install `{error.name}` for the worker's Python ({sys.executable}) or, if it is your "
+            "own module, put it beside model.py"
+        )
+    if isinstance(error, FileNotFoundError):
+        return "put the file there; `pb_utils.get_model_dir()` is the version's folder"
+    return "fix that line, then load the model again"
+
+
+def run(work_fd: int, side_fd: int, memory_fd: int, dump_fd: int) -> NoReturn:
+    faulthandler.enable(dump_fd)
+    link = Link(work_fd, side_fd, memory_fd)
+    work = link.work_frames()
+    load = next(work, None)
+    if isinstance(load, frames.Load):
+        Worker(link, load, dump_fd).serve(work)
+    atexit._run_exitfuncs()
+    for stream in (sys.stdout, sys.stderr):
+        stream.flush()
+    link.flush()
+    os._exit(0)  # a thread that the model left running must not keep the process alive

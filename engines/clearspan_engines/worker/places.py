@@ -1,0 +1,108 @@
+"""Finds the model's own line in a stack, a coroutine or an exception."""
+
+import linecache
+import sys
+import traceback
+from collections.abc import Iterable, Iterator
+from types import FrameType
+from typing import Any
+
+from ..contract.findings import Finding, clip
+
+Place = tuple[str, int]  # file and line
+_MAX_TRACEBACK_CHARS = 16_000
+
+
+class Places:
+    def __init__(self, directory: str, label: str) -> None:
+        self._root = directory.rstrip("/") + "/"
+        self._label = label
+
+    def show(self, place: Place | None) -> str:
+        if place is None:
+            return ""
+        file, line = place
+        if file.startswith(self._root):
+            file = f"{self._label}/{file[len(self._root) :]}"
+        return f"{file}:{line}"
+
+    def point(self, finding: Finding, place: Place | None) -> Finding:
+        if place is not None:
+            finding.context["where"] = self.show(place)
+            finding.source = clip(linecache.getline(*place).strip(), 300)
+        return finding
+
+    def blame(self, finding: Finding, error: BaseException) -> Finding:
+        """Point a finding at the line that raised, and give it the traceback."""
+        root = root_cause(error)
+        finding.context["exception"] = type(error).__name__
+        if root is not error:
+            finding.context["root_cause"] = summarize(root)
+        finding.traceback = _format_traceback(error)
+        return self.point(finding, self.raised_at(root) or self.raised_at(error))
+
+    def raised_at(self, error: BaseException) -> Place | None:
+        if isinstance(error, SyntaxError) and self._is_models(error.filename or ""):
+            return (error.filename or "", error.lineno or 1)
+        return self._innermost(reversed(list(traceback.walk_tb(error.__traceback__))))
+
+    def caller(self) -> Place | None:
+        return self.in_stack(sys._getframe(1))
+
+    def in_stack(self, frame: FrameType | None) -> Place | None:
+        while frame is not None:
+            if self._is_models(frame.f_code.co_filename):
+                return (frame.f_code.co_filename, frame.f_lineno)
+            frame = frame.f_back
+        return None
+
+    def in_coroutine(self, coroutine: Any) -> Place | None:
+        return self._innermost(reversed(list(_awaiting_frames(coroutine))))
+
+    def _innermost(self, frames: Iterable[tuple[FrameType, int]]) -> Place | None:
+        for frame, line in frames:
+            if self._is_models(frame.f_code.co_filename):
+                return (frame.f_code.co_filename, line)
+        return None
+
+    def _is_models(self, file: str) -> bool:
+        # The folder may also hold the model's environment.
+        return file.startswith(self._root) and "/lib/python" not in file[len(self._root) - 1 :]
+
+
+def _awaiting_frames(coroutine: Any) -> Iterator[tuple[FrameType, int]]:
+    while frame := getattr(coroutine, "cr_frame", None):
+        yield frame, frame.f_lineno
+        coroutine = coroutine.cr_await
+
+
+def root_cause(error: BaseException) -> BaseException:
+    """The start of a `raise ... from` chain, or the first member of an exception group."""
+    for _ in range(32):  # a chain can be a loop
+        members = getattr(error, "exceptions", None)
+        cause = members[0] if isinstance(members, tuple) and members else error.__cause__
+        if not isinstance(cause, BaseException):
+            break
+        error = cause
+    return error
+
+
+def summarize(error: BaseException) -> str:
+    """`KeyError: 'formula'`, followed by the root cause if that is another exception."""
+    try:
+        text = clip(str(error), 1500)
+    except Exception:
+        text = "(its __str__ raised)"
+    summary = f"{type(error).__name__}: {text}" if text else type(error).__name__
+    root = root_cause(error)
+    if root is error or root_cause(root) is not root:
+        return summary
+    return f"{summary} (caused by {summarize(root)})"
+
+
+def _format_traceback(error: BaseException) -> str:
+    frames = error.__traceback__
+    while frames and frames.tb_frame.f_globals.get("__name__", "").startswith("clearspan_engines"):
+        frames = frames.tb_next
+    text = "".join(traceback.format_exception(type(error), error, frames or error.__traceback__))
+    return clip(text[-_MAX_TRACEBACK_CHARS:], _MAX_TRACEBACK_CHARS)
