@@ -53,7 +53,7 @@ def check_backend(source: ModelSource) -> Iterator[Finding]:
             yield invalid("platform", f"has steps, but the platform `{config.platform}`", hint)
         elif not config.ensemble_scheduling.step:
             hint = "list them in `ensemble_scheduling { step [ ... ] }`"
-            yield invalid("ensemble_scheduling", "is an ensemble with no steps", hint)
+            yield invalid("platform", "is an ensemble with no steps", hint)
     elif backend and backend.engine:
         if backend.platform not in ("", config.platform):
             problem = f"has backend `{backend.name}`, but the platform `{config.platform}`"

@@ -1,0 +1,69 @@
+"""An ensemble as lines of text: its steps in running order, and the tensors between them."""
+
+from collections.abc import Iterator, Sequence
+from graphlib import CycleError
+
+from clearspan_engines.contract.signature import Signature, TensorSpec
+
+from ..scheduling.graph import Node, Streams, in_running_order, producers, trace_streams
+from .source import ModelSource, signature_of
+from .wiring import nodes_of
+
+
+def draw_ensemble(source: ModelSource, steps: Sequence[Signature | None]) -> Iterator[str]:
+    """Faulty wiring is drawn too, since that is when a drawing helps most."""
+    own, nodes = signature_of(source, version=0), nodes_of(source, steps)
+    streams: dict[Node, Streams] = {}
+    try:
+        streams, _ = trace_streams(nodes)
+        nodes = in_running_order(nodes)
+    except CycleError:
+        pass
+    titles = {node.position: f"[{node.position + 1}] {node.signature.model}" for node in nodes}
+    origins = {tensor: titles[node.position] for tensor, node in producers(nodes).items()}
+    origins |= dict.fromkeys(own.inputs, "the request")
+
+    def origin(tensor: str) -> str:
+        return f"from {origins.get(tensor, 'NOWHERE')}"
+
+    yield f"ensemble {source.name}"
+    yield "  request"
+    yield from _table([("->", name, _type(spec), "") for name, spec in own.inputs.items()])
+    for node in nodes:
+        remarks = [f"version {node.version}"] if node.version else []
+        if above := streams.get(node):
+            remarks.append(f"runs for each response of {titles[above[-1]]}")
+        if node.signature.decoupled:
+            remarks.append("streams")
+        if steps[node.position] is None:
+            remarks.append("its files do not give its tensors")
+        yield f"  {titles[node.position]}" + (f"  ({'; '.join(remarks)})" if remarks else "")
+        reads = [
+            ("<-", _alias(tensor, key), _type(node.signature.inputs.get(key)), origin(tensor))
+            for key, tensor in node.input_map.items()
+        ]
+        arrow = "=>" if node.signature.decoupled else "->"
+        writes = [
+            (arrow, _alias(tensor, key), _type(node.signature.outputs.get(key)), "")
+            for key, tensor in node.output_map.items()
+        ]
+        yield from _table(reads + writes)
+    yield "  responses (a stream)" if any(n.signature.decoupled for n in nodes) else "  response"
+    yield from _table(
+        [("<-", name, _type(spec), origin(name)) for name, spec in own.outputs.items()]
+    )
+
+
+def _alias(tensor: str, key: str) -> str:
+    return tensor if key == tensor else f"{tensor} (as {key})"
+
+
+def _type(spec: TensorSpec | None) -> str:
+    return "?" if spec is None else f"{spec}{' optional' if spec.optional else ''}"
+
+
+def _table(rows: Sequence[tuple[str, str, str, str]]) -> Iterator[str]:
+    name_width = max((len(row[1]) for row in rows), default=0)
+    type_width = max((len(row[2]) for row in rows), default=0)
+    for arrow, name, datatype, origin in rows:
+        yield f"      {arrow} {name:<{name_width}}  {datatype:<{type_width}}  {origin}".rstrip()

@@ -1,0 +1,119 @@
+"""Every fault of a whole repository that can be known without running a model."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import msgspec
+
+from clearspan_engines.contract.catalogue.configs import FILE_INVALID
+from clearspan_engines.contract.findings import Finding, clip
+from clearspan_engines.contract.signature import Signature
+
+from .backends import parse_python
+from .source import ModelSource, ReadOptions, model_directories, read_model, signature_of
+from .wiring import check_wiring, ensemble_cycle, missing_step
+
+
+@dataclass
+class Survey:
+    models: dict[str, ModelSource]
+    # For each ensemble that could be read, its steps' signatures; None where files do not say.
+    steps: dict[str, list[Signature | None]] = field(default_factory=dict)
+
+    @property
+    def findings(self) -> list[Finding]:
+        """By model, and within a model by line."""
+        return [
+            finding
+            for source in self.models.values()
+            for finding in sorted(source.findings, key=_line)
+        ]
+
+
+def survey_repository(repository: Path, options: ReadOptions) -> Survey:
+    """Raises OSError if the repository cannot be listed."""
+    sources = [read_model(directory, options) for directory in model_directories(repository)]
+    survey = Survey({source.name: source for source in sources})
+    for source in sources:
+        source.findings += _check_python(source)
+        _check_ensembles_under(survey, source)
+    return survey
+
+
+def _check_ensembles_under(survey: Survey, top: ModelSource) -> None:
+    """Inner ensembles come first, since whether one streams depends on its steps."""
+    chain = [top.name] if _is_unchecked(survey, top.name) else []
+    while chain:
+        source = survey.models[chain[-1]]
+        names = dict.fromkeys(step.model_name for step in source.config.ensemble_scheduling.step)
+        inner = next((n for n in names if n not in chain and _is_unchecked(survey, n)), None)
+        if inner is not None:
+            chain.append(inner)
+            continue
+        source.findings += [
+            ensemble_cycle(source, chain[chain.index(name) :]) for name in names if name in chain
+        ]
+        _check_ensemble(survey, source)
+        chain.pop()
+
+
+def _is_unchecked(survey: Survey, name: str) -> bool:
+    source = survey.models.get(name)
+    is_ensemble = source is not None and source.engine == "ensemble" and source.legible
+    return is_ensemble and name not in survey.steps
+
+
+def _check_ensemble(survey: Survey, source: ModelSource) -> None:
+    signatures: list[Signature | None] = []
+    for position, step in enumerate(source.config.ensemble_scheduling.step):
+        model = survey.models.get(step.model_name)
+        signatures.append(_known_signature(survey, model) if model else None)
+        if model is None:
+            source.findings.append(missing_step(source, position, survey.models, None))
+        # A model with no versions at all has a finding of its own.
+        elif model.legible and model.versions and step.model_version not in (-1, *model.versions):
+            source.findings.append(missing_step(source, position, survey.models, model.versions))
+    if signatures:
+        source.findings += check_wiring(source, signatures)
+    survey.steps[source.name] = signatures
+
+
+def _known_signature(survey: Survey, model: ModelSource) -> Signature | None:
+    if model.provisional or not model.legible or _is_unchecked(survey, model.name):
+        return None
+    signature = signature_of(model, max(model.versions, default=1))
+    if model.name not in survey.steps:
+        return signature
+    streams = any(step and step.decoupled for step in survey.steps[model.name])
+    return msgspec.structs.replace(signature, decoupled=streams)
+
+
+def _check_python(source: ModelSource) -> Iterator[Finding]:
+    """A server leaves this to the worker. A model's own interpreter may know newer syntax."""
+    if source.engine != "python" or "EXECUTION_ENV_PATH" in source.config.parameters:
+        return
+    for version in source.versions:
+        filename = f"{version}/{source.config.default_model_filename}"
+        shown = f"{source.label}/{filename}"
+        if any(finding.context.get("file") == shown for finding in source.findings):
+            continue
+        try:
+            parse_python(source.directory / filename)
+        except OSError:
+            continue  # read_model reports it
+        except SyntaxError as error:
+            finding = FILE_INVALID(
+                f"{filename} of model `{source.name}` is not valid Python: {error.msg}",
+                "correct the line; if it needs a newer Python, set EXECUTION_ENV_PATH",
+                model=source.name,
+                where=f"{shown}:{error.lineno}" if error.lineno else shown,
+                column=error.offset,
+            )
+            finding.source = clip((error.text or "").partition("\n")[0], 500)
+            yield finding
+
+
+def _line(finding: Finding) -> int:
+    line = str(finding.context.get("where", "")).rpartition(":")[2]
+    return int(line) if line.isdecimal() else 0

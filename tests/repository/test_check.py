@@ -1,0 +1,120 @@
+"""`clearspan check`, and how findings look in a terminal."""
+
+import json
+
+import pytest
+import typer
+from typer.testing import CliRunner
+
+from clearspan.cli.check import check
+from clearspan.diagnosis.render import printable, render_finding
+from clearspan.repository import gpus
+from clearspan_engines.contract.catalogue.configs import CONFIG_SYNTAX
+
+GOOD = 'input { name: "IN" data_type: TYPE_FP32 dims: 1 }\n'
+
+
+@pytest.fixture
+def run(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    monkeypatch.delenv("FORCE_COLOR", raising=False)
+    app = typer.Typer()
+    app.command()(check)
+    return lambda *arguments: CliRunner().invoke(app, [str(word) for word in arguments])
+
+
+def test_sound_repository_passes_without_running_any_model(run, repository):
+    repository.add("m", GOOD, {"1/model.py": "raise SystemExit(9)"})
+    result = run(repository.path)
+    assert (result.exit_code, result.output) == (0, "Checked 1 model: no faults.\n")
+
+
+def test_faults_of_all_models_are_shown_with_excerpts_and_no_colour(run, repository):
+    repository.add("a", GOOD.replace("TYPE_", ""))
+    repository.add("b", GOOD, {"1/model.py": "x = 1\ndef execute(:\n"})
+    result = run(repository.path)
+    assert result.exit_code == 1
+    assert result.output.splitlines()[1:5] == [
+        "  --> models/a/config.pbtxt:1:31",
+        ' 1 | input { name: "IN" data_type: FP32 dims: 1 }',
+        "   |                               ^",
+        "   = help: write `TYPE_FP32`",
+    ]
+    assert "--> models/b/1/model.py:2" in result.output
+    assert result.output.endswith("Checked 2 models: 2 errors.\n")
+    assert "\x1b" not in result.output
+
+
+def test_json_has_the_promised_fields_and_a_warning_passes(run, repository):
+    repository.add("m", GOOD + "instance_group { kind: KIND_GPU }")
+    result = run(repository.path, "--json")
+    document = json.loads(result.output)
+    (finding,) = document["findings"]
+    assert (result.exit_code, document["schema"]) == (0, 1)
+    assert list(finding) == ["code", "severity", "message", "hint", "context"]
+    assert finding["context"] == {"model": "m", "where": "models/m/config.pbtxt:2"}
+    assert run(repository.path, "--require-gpu").exit_code == 1
+
+
+def test_graph_is_drawn_even_when_the_wiring_is_faulty(run, repository):
+    maps = 'input_map { key: "IN" value: "lost" } output_map { key: "OUT" value: "lost" }'
+    repository.add("e", f'ensemble_scheduling {{ step {{ model_name: "gone" {maps} }} }}', {})
+    result = run(repository.path, "--graph")
+    assert result.exit_code == 1
+    assert "[1] gone" in result.output
+
+
+@pytest.mark.parametrize(
+    ("path", "words"),
+    [
+        ("absent", "does not exist"),
+        ("m/1", "holds no models"),
+        ("m", "one model's folder"),
+        ("m/config.pbtxt", "a file of one model"),
+        ("m/1/model.py", "is not a folder"),
+    ],
+)
+def test_what_is_not_a_repository_gets_one_sentence(run, repository, path, words):
+    repository.add("m", GOOD)
+    result = run(repository.path / path)
+    assert result.exit_code == 2
+    assert words in result.output
+
+
+def test_printable_shows_what_would_act_on_a_terminal():
+    assert printable("a\x1b[2J\n\u202eé\udc80日") == "a\\x1b[2J\\n\\u202eé\\udc80日"
+
+
+def test_users_text_is_not_markup_and_notes_repeat_nothing():
+    finding = CONFIG_SYNTAX(
+        "[red]m[/red]\nhas 4", "[b]", model="m", size=4, rows=[1], made_at="f:2"
+    )
+    assert render_finding(finding).plain.splitlines() == [
+        "error[config_syntax]: [red]m[/red]\\nhas 4",
+        "   = note: rows: [1]",
+        "   = note: made at f:2",
+        "   = help: [b]",
+    ]
+
+
+def test_caret_stays_under_its_column_in_a_long_line():
+    finding = CONFIG_SYNTAX("m", "h", where="f:1", column=302)
+    finding.source = "\t" + "a" * 300 + "X" + "b" * 300
+    excerpt, caret = render_finding(finding).plain.splitlines()[2:4]
+    assert excerpt.index("X") == caret.index("^")
+    assert len(excerpt) < 130
+
+
+@pytest.mark.parametrize(
+    ("visible", "count"),
+    [(None, 3), ("", 0), ("-1", 0), ("2", 1), ("0, 2", 2), ("0,7,1", 1), ("GPU-8f3a", 1)],
+)
+def test_gpus_are_counted_as_cuda_would(tmp_path, monkeypatch, visible, count):
+    program = tmp_path / "nvidia-smi"
+    program.write_text('#!/bin/sh\nfor n in 0 1 2; do echo "GPU $n: Card"; done\n')
+    program.chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    if visible is not None:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    assert gpus.count_gpus() == count
