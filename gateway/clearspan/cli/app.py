@@ -2,9 +2,12 @@
 
 import typer
 
+from .check import check
+
 app = typer.Typer(
     help="Serve a Triton model repository, trace every request, and explain what went wrong.",
     no_args_is_help=True,
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
 )
+app.command()(check)

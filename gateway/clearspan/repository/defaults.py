@@ -37,7 +37,9 @@ def fill_defaults(config: ModelConfig, name: str, gpus: int) -> None:
             sequences.max_sequence_idle_microseconds = _SEQUENCE_IDLE_MICROSECONDS
         if sequences.HasField("oldest"):
             _prefer_full_batches(sequences.oldest, config.max_batch_size)
-    if config.platform != "ensemble":
+    if config.platform == "ensemble":
+        config.model_transaction_policy.SetInParent()  # its steps decide `decoupled`, at load
+    else:
         for pinned in ("input_pinned_memory", "output_pinned_memory"):
             if not config.optimization.HasField(pinned):
                 getattr(config.optimization, pinned).enable = True
