@@ -7,7 +7,7 @@ from typing import Any, Literal
 from msgspec import Struct
 
 Severity = Literal["info", "warning", "error"]
-# Triton's error codes, which the front ends turn into HTTP and gRPC statuses, and two of ours.
+# Triton's error codes, which the front ends turn into HTTP and gRPC statuses, and three of ours.
 Status = Literal[
     "UNKNOWN",
     "INTERNAL",
@@ -19,6 +19,7 @@ Status = Literal[
     "CANCELLED",
     "TOO_LARGE",
     "UNAUTHENTICATED",
+    "FORBIDDEN",
 ]
 
 _MAX_MESSAGE_CHARS = 4000

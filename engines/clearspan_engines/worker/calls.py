@@ -12,6 +12,7 @@ import numpy as np
 from ..contract.catalogue import lifecycles as codes
 from ..contract.findings import Fault, Finding
 from ..contract.frames import Begun, Parameters, Request, Response
+from ..contract.places import Place
 from ..contract.signature import recast
 from ..contract.tensors import DTYPES, Array, Tensor, to_array, to_bytes
 from .outputs import NamedArray
@@ -21,7 +22,6 @@ if TYPE_CHECKING:
     from .failures import Failure
     from .growth import SizeSeries
     from .ledger import Future
-    from .places import Place
 
 
 class Refusal(Exception):

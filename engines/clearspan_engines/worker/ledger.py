@@ -15,8 +15,9 @@ from typing import TYPE_CHECKING, Any
 from ..contract.events import Event, FutureKind, FutureState
 from ..contract.findings import clip
 from ..contract.frames import Noted
+from ..contract.places import Place
 from .link import Link
-from .places import Place, Places
+from .places import Places
 
 if TYPE_CHECKING:
     from .calls import Batch, Call

@@ -100,6 +100,8 @@ class Worker:
             value: Any
             if ask.topic == "calls":
                 value = self._watchdog.describe_calls()
+            elif ask.topic == "executing":
+                value = self._watchdog.executing_line()
             else:
                 value = self._engine is not None and self._engine.is_ready()
             self._link.send(frames.Answer(ask.id, value))

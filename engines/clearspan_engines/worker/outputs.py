@@ -8,10 +8,11 @@ from ..contract.catalogue import tensors as codes
 from ..contract.findings import Code, Fault, Finding, name_list, near_match
 from ..contract.frames import Limits
 from ..contract.mismatch import find_mismatch
+from ..contract.places import Place
 from ..contract.signature import Signature, TensorSpec, fits, recast
 from ..contract.tensors import FLOAT_TYPES, Array, Shape, Tensor, datatype_of, has_nan, to_bytes
 from .growth import SizeSeries
-from .places import Place, Places
+from .places import Places
 
 _MAX_REMEMBERED_SHAPES = 1024
 

@@ -1,5 +1,6 @@
 """Finds the model's own line in a stack, a coroutine or an exception."""
 
+import functools
 import linecache
 import sys
 import traceback
@@ -8,23 +9,19 @@ from types import FrameType
 from typing import Any
 
 from ..contract.findings import Finding, clip
+from ..contract.places import Place, is_models_file, show_place
 
-Place = tuple[str, int]  # file and line
 _MAX_TRACEBACK_CHARS = 16_000
 
 
 class Places:
     def __init__(self, directory: str, label: str) -> None:
-        self._root = directory.rstrip("/") + "/"
+        self._directory = directory
         self._label = label
+        self._is_models = functools.cache(lambda file: is_models_file(file, directory))
 
     def show(self, place: Place | None) -> str:
-        if place is None:
-            return ""
-        file, line = place
-        if file.startswith(self._root):
-            file = f"{self._label}/{file[len(self._root) :]}"
-        return f"{file}:{line}"
+        return show_place(place, self._directory, self._label) if place else ""
 
     def point(self, finding: Finding, place: Place | None) -> Finding:
         if place is not None:
@@ -64,10 +61,6 @@ class Places:
             if self._is_models(frame.f_code.co_filename):
                 return (frame.f_code.co_filename, line)
         return None
-
-    def _is_models(self, file: str) -> bool:
-        # The folder may also hold the model's environment.
-        return file.startswith(self._root) and "/lib/python" not in file[len(self._root) - 1 :]
 
 
 def _awaiting_frames(coroutine: Any) -> Iterator[tuple[FrameType, int]]:

@@ -15,10 +15,10 @@ from typing import Any
 
 from ..contract.catalogue.workers import MEMORY_GROWTH, STALL
 from ..contract.findings import clip
+from ..contract.places import Place
 from .calls import Batch
 from .desk import Desk
 from .growth import MemorySeries
-from .places import Place
 
 _TICK_SECS = 0.25
 _TICKS_BETWEEN_TRIMS = 8
@@ -84,6 +84,11 @@ class Watchdog:
             {"call": call.id, "where": desk.places.show(self._locate(call.batch, frames)[1])}
             for call in list(desk.calls.values())
         ]
+
+    def executing_line(self) -> str:
+        desk = self._desk
+        batch = desk.executing or next((call.batch for call in list(desk.calls.values())), None)
+        return desk.places.show(self._locate(batch, sys._current_frames())[1]) if batch else ""
 
     def _tick(self, now_ns: int) -> None:
         desk = self._desk

@@ -2,7 +2,6 @@
 
 import json
 import re
-import unicodedata
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,25 +10,12 @@ from rich.text import Text
 
 from clearspan_engines.contract.findings import Finding
 
+from .text import printable
+
 _SEVERITY_STYLES = {"error": "bold red", "warning": "bold yellow", "info": "bold cyan"}
 _MARGIN_STYLE = "bold blue"
 _EXCERPT_CHARS = 110
-# Controls, invisible formatting (bidi overrides among it), surrogates, and line separators.
-_HIDDEN_CATEGORIES = {"Cc", "Cf", "Cs", "Zl", "Zp"}
-_JOINERS = "\u200c\u200d"  # ordinary spelling in Persian, in Indic scripts and in emoji
 _SHOWN_ELSEWHERE = {"where", "line", "column"}
-
-
-def printable(text: str) -> str:
-    """Turn whatever could act on a terminal, or hide in it, into a visible escape."""
-    if text.isprintable():
-        return text
-    return "".join(
-        character.encode("unicode_escape").decode()
-        if unicodedata.category(character) in _HIDDEN_CATEGORIES and character not in _JOINERS
-        else character
-        for character in text
-    )
 
 
 def render_finding(finding: Finding) -> Text:

@@ -74,6 +74,14 @@ BLS_DEADLOCK = Code(
     "A model that calls itself, directly or through others, needs a free instance. The call fails "
     "at once, because that wait could never end.",
 )
+BLS_TOO_DEEP = Code(
+    "bls_too_deep",
+    "error",
+    "INTERNAL",
+    "Calls from model to model nest deeper than `--max-call-depth`.",
+    "Async models can call one another without end and without deadlock. Ensemble steps count "
+    "towards the depth too.",
+)
 READER_TOO_SLOW = Code(
     "reader_too_slow",
     "error",

@@ -75,6 +75,14 @@ REQUEST_TOO_LARGE = Code(
     "The request is past a size limit.",
     "The message names the limit and its value.",
 )
+SERVER_STOPPING = Code(
+    "server_stopping",
+    "error",
+    "UNAVAILABLE",
+    "The server shut down while the request was open.",
+    "After SIGTERM or SIGINT, open requests get `--exit-timeout-secs` to finish. A second signal "
+    "ends them at once.",
+)
 QUEUE_FULL = Code(
     "queue_full",
     "error",

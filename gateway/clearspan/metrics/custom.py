@@ -1,0 +1,113 @@
+"""The metrics that models make with `pb_utils.MetricFamily`."""
+
+import bisect
+import itertools
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from .text import Family, Sample
+
+_NAME = re.compile(r"[a-zA-Z_:][a-zA-Z0-9_:]*")
+_LABEL = re.compile(r"(?!__)[a-zA-Z_][a-zA-Z0-9_]*")
+_RESERVED = ("nv_inference_", "nv_cache_", "nv_cpu_", "nv_gpu_", "nv_model_", "clearspan_")
+_MAX_SERIES = 10_000
+
+
+@dataclass
+class _Series:
+    labels: dict[str, str]
+    buckets: list[float]
+    counts: list[int]  # one for each bucket, and one beyond them
+    value: float = 0.0  # a histogram's sum
+    owners: set[object] = field(default_factory=set)
+
+
+@dataclass
+class _Family:
+    description: str
+    kind: str
+    series: dict[frozenset[tuple[str, str]], int] = field(default_factory=dict)
+    owners: set[object] = field(default_factory=set)
+
+
+class CustomMetrics:
+    """A metric lasts for as long as a worker that made it does."""
+
+    def __init__(self) -> None:
+        self._families: dict[str, _Family] = {}
+        self._series: dict[int, _Series] = {}
+        self._ids = itertools.count(1)
+
+    def handle(self, owner: object, topic: str, arguments: dict[str, Any]) -> Any:
+        """Raises ValueError, for the model to see."""
+        if topic == "metric_family":
+            return self._add_family(owner, **arguments)
+        if topic == "metric_series":
+            return self._add_series(owner, **arguments)
+        series = self._series[arguments["series"]]
+        if topic == "metric_change":
+            action, value = arguments["action"], arguments["value"]
+            series.value = value if action == "set" else series.value + value
+            if action == "observe":
+                series.counts[bisect.bisect_left(series.buckets, value)] += 1
+        return series.value
+
+    def release(self, owner: object) -> None:
+        for name, family in list(self._families.items()):
+            for labels, id in list(family.series.items()):
+                self._series[id].owners.discard(owner)
+                if not self._series[id].owners:
+                    del self._series[id], family.series[labels]
+            family.owners.discard(owner)
+            if not family.owners:
+                del self._families[name]
+
+    def families(self) -> Iterator[Family]:
+        for name, family in self._families.items():
+            samples = [
+                sample
+                for id in family.series.values()
+                for sample in _samples(self._series[id], family.kind)
+            ]
+            yield Family(name, family.kind, family.description, samples)
+
+    def _add_family(self, owner: object, name: str, description: str, kind: str) -> None:
+        if not _NAME.fullmatch(name) or name.startswith(_RESERVED):
+            raise ValueError(f"`{name}` is not a valid metric name, or is one of the server's")
+        family = self._families.setdefault(name, _Family(description, kind))
+        if family.kind != kind:
+            raise ValueError(f"the metric `{name}` exists already, as a {family.kind}")
+        family.owners.add(owner)
+
+    def _add_series(
+        self, owner: object, name: str, labels: dict[str, str], buckets: list[float] | None
+    ) -> int:
+        family = self._families[name]
+        if bad := [label for label in labels if not _LABEL.fullmatch(label) or label == "le"]:
+            raise ValueError(f"`{bad[0]}` is not a valid label name")
+        if (family.kind == "histogram") != (buckets is not None):
+            raise ValueError(f"`{name}` is a {family.kind}, and only a histogram needs `buckets`")
+        bounds = [bound for bound in buckets or () if bound != float("inf")]
+        if bounds != sorted(set(bounds)):
+            raise ValueError(f"the buckets of `{name}` must rise")
+        key = frozenset(labels.items())
+        if key not in family.series:
+            if len(family.series) >= _MAX_SERIES:
+                raise ValueError(f"`{name}` has reached the limit of {_MAX_SERIES} label sets")
+            family.series[key] = id = next(self._ids)
+            self._series[id] = _Series(labels, bounds, [0] * (len(bounds) + 1))
+        self._series[family.series[key]].owners.add(owner)
+        return family.series[key]
+
+
+def _samples(series: _Series, kind: str) -> Iterator[Sample]:
+    if kind != "histogram":
+        yield Sample(series.labels, series.value)
+        return
+    bounds = [*map(str, series.buckets), "+Inf"]
+    for bound, count in zip(bounds, itertools.accumulate(series.counts), strict=True):
+        yield Sample(series.labels | {"le": bound}, count, "_bucket")
+    yield Sample(series.labels, sum(series.counts), "_count")
+    yield Sample(series.labels, series.value, "_sum")

@@ -1,0 +1,25 @@
+"""Quantiles over the latest observations, which prometheus-client's Summary does not offer."""
+
+import math
+from collections import deque
+from collections.abc import Sequence
+
+_WINDOW = 2048
+
+
+class RecentQuantiles:
+    def __init__(self) -> None:
+        self._recent: deque[int] = deque(maxlen=_WINDOW)
+        self.count = 0
+        self.total = 0
+
+    def add(self, value: int) -> None:
+        self._recent.append(value)
+        self.count += 1
+        self.total += value
+
+    def at(self, quantiles: Sequence[float]) -> list[float]:
+        ordered = sorted(self._recent)
+        if not ordered:
+            return [math.nan] * len(quantiles)
+        return [ordered[max(0, math.ceil(q * len(ordered)) - 1)] for q in quantiles]

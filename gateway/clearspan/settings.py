@@ -1,0 +1,187 @@
+"""Everything that `clearspan serve` can be told. Each field is the flag of the same name."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from clearspan_engines.contract.frames import Limits
+
+_DEFAULT_LIMITS = Limits()
+_SIZE = re.compile(r"(\d+(?:\.\d+)?) *(?:([kmg])i?)?b?", re.IGNORECASE)
+
+
+def boolean(text: str) -> bool:
+    if text.lower() in ("true", "1", "on", "yes"):
+        return True
+    if text.lower() in ("false", "0", "off", "no"):
+        return False
+    raise ValueError("expected true or false")
+
+
+def size(text: str) -> int:
+    match = _SIZE.fullmatch(text.strip())
+    if not match or not float(match[1]):
+        raise ValueError("expected a number of bytes above 0, such as 1048576 or 64MiB")
+    return int(float(match[1]) * 1024 ** " kmg".index((match[2] or " ").lower()))
+
+
+def seconds(text: str) -> float:
+    if not 0 < float(text) < 10**8:
+        raise ValueError("expected a number of seconds above 0")
+    return float(text)
+
+
+def count(text: str) -> int:
+    if not text.isdigit():
+        raise ValueError("expected a whole number")
+    return int(text)
+
+
+def positive(text: str) -> int:
+    if not count(text):
+        raise ValueError("expected a whole number above 0")
+    return int(text)
+
+
+def port(text: str) -> int:
+    if not text.isdigit() or int(text) > 65535:
+        raise ValueError("expected a port from 0 to 65535")
+    return int(text)
+
+
+def regex(text: str) -> re.Pattern[str]:
+    # RE2, which Triton uses, spells "mind the case" like this.
+    minds_case = text.startswith("(?-i)")
+    try:
+        return re.compile(text.removeprefix("(?-i)"), 0 if minds_case else re.IGNORECASE)
+    except re.error as error:
+        raise ValueError(f"not a regular expression: {error}") from None
+
+
+def one_of(*choices: str) -> Callable[[str], str]:
+    def choice(text: str) -> str:
+        for known in choices:
+            if known.lower() == text.lower():
+                return known
+        raise ValueError(f"expected one of {', '.join(choices)}")
+
+    choice.__name__ = "|".join(choices)
+    return choice
+
+
+def _triton(default: Any, parse: Callable[[str], Any], help: str, **extra: Any) -> Any:
+    """A flag of tritonserver's. With a tuple as its default, it may be repeated."""
+    return field(default=default, metadata={"parse": parse, "help": help, **extra})
+
+
+def _ours(default: Any, parse: Callable[[str], Any], help: str, **extra: Any) -> Any:
+    """A flag of our own, which is also read from CLEARSPAN_NAME."""
+    return _triton(default, parse, help, ours=True, **extra)
+
+
+@dataclass(frozen=True)
+class Settings:
+    model_repository: tuple[Path, ...] = _triton(
+        (), Path, "A folder of models. May be repeated.", alias="--model-store"
+    )
+    model_control_mode: str = _triton(
+        "none", one_of("none", "explicit", "poll"), "How models are loaded and unloaded."
+    )
+    load_model: tuple[str, ...] = _triton((), str, "A model to load in explicit mode, or *.")
+    repository_poll_secs: int = _triton(15, count, "Time between scans in poll mode.")
+    model_config_name: str = _triton("", str, "Prefer configs/NAME.pbtxt to config.pbtxt.")
+    model_load_thread_count: int = _triton(4, positive, "How many models load at once.")
+    model_load_retry_count: int = _triton(0, count, "How often a failed load is tried again.")
+    disable_auto_complete_config: bool = _triton(
+        False, boolean, "Take configs as they are written.", alias="--strict-model-config"
+    )
+    exit_on_error: bool = _triton(True, boolean, "Exit if a model fails to load at the start.")
+    strict_readiness: bool = _triton(True, boolean, "Be ready only while every model is.")
+    exit_timeout_secs: int = _triton(30, count, "How long requests get to finish at shutdown.")
+    id: str = _triton("clearspan", str, "The server's name in its metadata.")
+
+    allow_http: bool = _triton(True, boolean, "Serve HTTP, which includes the debug API.")
+    http_address: str = _triton("0.0.0.0", str, "The address to serve HTTP on.")
+    http_port: int = _triton(8000, port, "The port to serve HTTP on.")
+    reuse_http_port: bool = _triton(False, boolean, "Share the HTTP port with other servers.")
+    http_header_forward_pattern: re.Pattern[str] | None = _triton(
+        None, regex, "HTTP headers that become request parameters."
+    )
+    allow_grpc: bool = _triton(True, boolean, "Serve gRPC.")
+    grpc_address: str = _triton("0.0.0.0", str, "The address to serve gRPC on.")
+    grpc_port: int = _triton(8001, port, "The port to serve gRPC on.")
+    reuse_grpc_port: bool = _triton(False, boolean, "Share the gRPC port with other servers.")
+    grpc_header_forward_pattern: re.Pattern[str] | None = _triton(
+        None, regex, "gRPC metadata that becomes request parameters."
+    )
+    grpc_infer_response_compression_level: str = _triton(
+        "none", one_of("none", "low", "medium", "high"), "Compress gRPC responses."
+    )
+    grpc_keepalive_time: int | None = _triton(None, count, "Milliseconds between pings.")
+    grpc_keepalive_timeout: int | None = _triton(None, count, "Milliseconds to wait for a pong.")
+    grpc_keepalive_permit_without_calls: bool | None = _triton(
+        None, boolean, "Allow pings on idle connections."
+    )
+    grpc_http2_max_pings_without_data: int | None = _triton(None, count, "Pings with no data.")
+    grpc_http2_min_recv_ping_interval_without_data: int | None = _triton(
+        None, count, "The least milliseconds between a client's pings."
+    )
+    grpc_http2_max_ping_strikes: int | None = _triton(None, count, "Bad pings before closing.")
+    grpc_max_connection_age: int | None = _triton(None, count, "A connection's milliseconds.")
+    grpc_max_connection_age_grace: int | None = _triton(
+        None, count, "Milliseconds for its calls to finish after that."
+    )
+
+    allow_metrics: bool = _triton(True, boolean, "Serve Prometheus metrics.")
+    allow_cpu_metrics: bool = _triton(True, boolean, "Include the nv_cpu_* metrics.")
+    metrics_address: str = _triton("", str, "The address for metrics. Default: the HTTP one.")
+    metrics_port: int = _triton(8002, port, "The port to serve metrics on.")
+    metrics_config: tuple[str, ...] = _triton((), str, "SETTING=VALUE, as summary_latencies=true.")
+    cache_config: tuple[str, ...] = _triton((), str, "local,size=BYTES turns the cache on.")
+    backend_config: tuple[str, ...] = _triton((), str, "Accepted with a warning.")
+    trace_config: tuple[str, ...] = _triton((), str, "What the trace settings API reports.")
+    log_verbose: int = _triton(0, count, "Above 0, also log debug lines.")
+    log_info: bool = _triton(True, boolean, "Log info lines.")
+    log_warning: bool = _triton(True, boolean, "Log warnings.")
+    log_error: bool = _triton(True, boolean, "Log errors.")
+    log_file: Path | None = _triton(None, Path, "Append the log to this file, not to stderr.")
+    log_format: str = _triton("default", one_of("default", "ISO8601"), "Both give ISO 8601 times.")
+
+    state_dir: Path = _ours(Path(".clearspan"), Path, "Where traces are kept.")
+    max_store_bytes: int = _ours(512 << 20, size, "The size of the trace store.")
+    debug_token: str = _ours("", str, "The debug API's token. Default: one made for this user.")
+    stall_secs: float = _ours(
+        _DEFAULT_LIMITS.stall_secs, seconds, "Warn of a model that makes no progress this long."
+    )
+    abandon_secs: float = _ours(
+        15.0, seconds, "Replace a worker that is stuck this long on requests that were given up."
+    )
+    require_gpu: bool = _ours(False, boolean, "Refuse to run KIND_GPU models on the CPU.")
+    max_request_bytes: int = _ours(
+        1 << 30, size, "The largest HTTP body or gRPC message.", alias="--http-max-input-size"
+    )
+    max_decompressed_bytes: int = _ours(128 << 20, size, "The most that an HTTP body unpacks to.")
+    half_sent_secs: float = _ours(60.0, seconds, "Drop an HTTP request that stops arriving.")
+    max_call_depth: int = _ours(32, positive, "How deep models' calls to models may nest.")
+    max_response_bytes: int = _ours(
+        _DEFAULT_LIMITS.max_response_bytes, size, "The largest single response."
+    )
+    max_runaway_bytes: int = _ours(
+        _DEFAULT_LIMITS.max_runaway_bytes, size, "The limit for a tensor that keeps doubling."
+    )
+    max_stream_buffer_bytes: int = _ours(
+        _DEFAULT_LIMITS.max_stream_buffer_bytes,
+        size,
+        "How far a reader may fall behind a model that cannot wait for it.",
+    )
+
+    @property
+    def worker_limits(self) -> Limits:
+        return Limits(**{name: getattr(self, name) for name in Limits.__struct_fields__})
+
+
+def pairs(entries: tuple[str, ...]) -> dict[str, str]:
+    """Flags such as `--cache-config local,size=1`, as {"local,size": "1"}. The last one wins."""
+    return {key.strip(): value for key, _, value in (entry.partition("=") for entry in entries)}

@@ -1,0 +1,80 @@
+"""The JSON that the debug API serves and the CLI reads. It only ever gains fields."""
+
+from typing import Any
+
+from clearspan_engines.contract.findings import Finding
+
+from .queries import Match
+from .records import Record
+from .spans import spans_of
+from .tally import Entry
+
+SCHEMA = 1
+Document = dict[str, Any]
+
+
+def finding_document(finding: Finding, *, private: bool) -> Document:
+    document = {
+        "code": finding.code,
+        "severity": finding.severity,
+        "message": finding.message,
+        "hint": finding.hint,
+        "context": finding.context,
+    }
+    if private:
+        document |= {"source": finding.source, "traceback": finding.traceback}
+    return document
+
+
+def tally_document(entries: list[Entry], *, private: bool) -> Document:
+    return {
+        "schema": SCHEMA,
+        "findings": [
+            finding_document(entry.finding, private=private)
+            | {
+                "count": entry.count,
+                "trace_id": entry.trace_id,
+                "span_id": entry.span_id,
+                "first_ns": entry.first_wall_ns,
+                "last_ns": entry.last_wall_ns,
+            }
+            for entry in entries
+        ],
+    }
+
+
+def summary_document(record: Record, now_ns: int = 0) -> Document:
+    """`now_ns` is the monotonic time, for the age of a record that is still running."""
+    return {
+        "span_id": record.span_id,
+        "trace_id": record.trace_id,
+        "request_id": record.request_id,
+        "kind": record.kind,
+        "route": record.route,
+        "model": record.model,
+        "status": record.outcome,
+        "code": record.error.code if record.error else None,
+        "codes": list(dict.fromkeys(finding.code for finding in record.findings or ())),
+        "start_ns": record.wall_ns,
+        "duration_ns": (record.end_ns or now_ns) - record.start_ns,
+        "responses": record.steps[0].response_count if record.steps else 0,
+    }
+
+
+def list_document(records: list[Record], now_ns: int = 0) -> Document:
+    return {"schema": SCHEMA, "traces": [summary_document(record, now_ns) for record in records]}
+
+
+def trace_document(match: Match, *, private: bool, now_ns: int = 0) -> Document:
+    record = match.record
+    # What ended the request comes first.
+    findings = [record.error] if record.error else []
+    findings += (f for f in record.findings or () if not record.error or f.key != record.error.key)
+    return {
+        "schema": SCHEMA,
+        **summary_document(record, now_ns),
+        "more_matches": match.more,
+        "private": private,
+        "findings": [finding_document(finding, private=private) for finding in findings],
+        "spans": spans_of(record, private=private),
+    }

@@ -1,0 +1,33 @@
+"""Trace and span ids, and the W3C `traceparent` header."""
+
+import re
+from hashlib import blake2b
+from typing import NamedTuple
+
+_TRACEPARENT = re.compile(r"(?!ff)([0-9a-f]{2})-([0-9a-f]{32})-([0-9a-f]{16})-([0-9a-f]{2})(-.*)?")
+
+
+class Parent(NamedTuple):
+    trace_id: str
+    span_id: str
+    sampled: bool
+
+
+def parse_traceparent(header: str) -> Parent | None:
+    """None if it is not valid, in which case the standard says to start a new trace."""
+    match = _TRACEPARENT.fullmatch(header.strip())
+    if match is None:
+        return None
+    version, trace_id, span_id, flags, rest = match.groups()
+    if (version == "00" and rest) or not trace_id.strip("0") or not span_id.strip("0"):
+        return None
+    return Parent(trace_id, span_id, bool(int(flags, 16) & 1))
+
+
+def format_traceparent(parent: Parent) -> str:
+    return f"00-{parent.trace_id}-{parent.span_id}-{parent.sampled:02x}"
+
+
+def inner_span_id(root_span_id: str, step_number: int, role: str = "model") -> str:
+    """Spans below the root get their ids when they are read, so recording pays nothing for them."""
+    return blake2b(f"{root_span_id}/{step_number}/{role}".encode(), digest_size=8).hexdigest()

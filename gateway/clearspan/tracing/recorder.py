@@ -1,0 +1,110 @@
+"""Begins and ends each request's record, and takes its findings. This is the hot path."""
+
+import random
+import traceback
+from collections.abc import Callable
+from time import monotonic_ns, time_ns
+
+from clearspan_engines.contract.catalogue.workers import INTERNAL_ERROR
+from clearspan_engines.contract.events import Event
+from clearspan_engines.contract.findings import Finding, clip
+
+from .folding import add_event
+from .ids import Parent
+from .log import Log
+from .records import Kind, Record, Step
+from .tally import Tally
+
+_MAX_FINDINGS_PER_RECORD = 32
+# The module's own generator would follow any library's call to `random.seed`.
+_random_bytes = random.Random().randbytes
+
+
+def internal_error(error: BaseException) -> Finding:
+    finding = INTERNAL_ERROR(
+        f"clearspan failed with {type(error).__name__}: {error}",
+        "this is a bug in clearspan; report it with the trace",
+    )
+    if frames := traceback.extract_tb(error.__traceback__):
+        finding.context["where"] = f"{frames[-1].filename.rpartition('/')[2]}:{frames[-1].lineno}"
+    finding.traceback = clip("".join(traceback.format_exception(error)), 16_000)
+    return finding
+
+
+class Recorder:
+    def __init__(self, log: Log, keep: Callable[[Record], None]) -> None:
+        self.log = log
+        self.tally = Tally()
+        self.running: dict[str, Record] = {}
+        self._keep = keep
+
+    def begin(self, kind: Kind, route: str, model: str, parent: Parent | None = None) -> Record:
+        ids = _random_bytes(24).hex()
+        record = Record(ids[:16], ids[16:], kind, route, model, time_ns(), monotonic_ns(), [])
+        if parent is not None:
+            record.trace_id, record.parent_id, record.sampled = parent
+        self.running[record.span_id] = record
+        return record
+
+    def end(self, record: Record, status: str, error: Finding | None = None) -> None:
+        if self.running.pop(record.span_id, None) is None:
+            return
+        if error is not None:
+            self.report(error, record)
+            record.error = error
+        record.status = status
+        record.end_ns = monotonic_ns()
+        self._keep(record)
+
+    def amend(self, record: Record) -> None:
+        """Say that a record has changed. If it was stored already, the new copy replaces it."""
+        if record.stored:
+            record.stored = False
+            self._keep(record)
+
+    def report(self, finding: Finding, record: Record, step: Step | None = None) -> None:
+        """A finding that rises through steps, or recurs along a stream, counts once."""
+        if step is not None and finding.severity != "info":
+            step.flagged = True
+        findings = record.findings = record.findings or []
+        key = finding.key
+        for position, known in enumerate(findings):
+            if known is finding or known.key == key:
+                if finding.severity == "error" and known.severity != "error":
+                    findings[position] = finding  # a warning has had consequences
+                    break
+                return
+        else:
+            if len(findings) >= _MAX_FINDINGS_PER_RECORD:
+                return
+            findings.append(finding)
+        attributes = {"code": finding.code, "severity": finding.severity}
+        add_event(step or record, Event(monotonic_ns(), "finding", attributes))
+        self._count(finding, record)
+        self.amend(record)
+
+    def report_alone(self, finding: Finding) -> None:
+        """A finding with no request. The first of its kind gets a record, so `why` can find it."""
+        if finding in self.tally:
+            self._count(finding, None)
+            return
+        record = self.begin("event", finding.code, str(finding.context.get("model", "")))
+        self.report(finding, record)
+        self.end(record, "", finding if finding.severity == "error" else None)
+
+    def report_bug(self, error: BaseException) -> Finding:
+        finding = internal_error(error)
+        self.report_alone(finding)
+        return finding
+
+    def _count(self, finding: Finding, record: Record | None) -> None:
+        if self.tally.add(finding, record, time_ns()):
+            context = finding.context
+            self.log.write(
+                "debug" if finding.severity == "info" else finding.severity,
+                finding.code,
+                message=finding.message,
+                **{key: context[key] for key in ("model", "where") if key in context},
+                hint=finding.hint,
+                span_id=record.span_id if record else "",
+            )

@@ -1,0 +1,211 @@
+"""Turns a record into spans. Every span, event and attribute name is spelled here."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from clearspan_engines.contract.events import Event
+
+from .ids import inner_span_id, parse_traceparent
+from .records import BatchFact, Record, Source, Step, TensorFact
+
+Span = dict[str, Any]
+_SPAN_ID_CHARS = 16
+
+
+def spans_of(record: Record, *, private: bool) -> list[Span]:
+    """Parents come before their children. `private` adds what models printed or logged."""
+    return list(_Spans(record, private).all())
+
+
+def tensor_document(fact: TensorFact, source: Source | None = None) -> dict[str, Any]:
+    name, datatype, shape, size = fact
+    document = {"name": name, "datatype": datatype, "shape": list(shape), "bytes": size}
+    if source is not None:
+        document |= {"producer": source.model or None, "producer_tensor": source.tensor}
+    return document
+
+
+class _Spans:
+    def __init__(self, record: Record, private: bool) -> None:
+        self._record = record
+        self._private = private
+        self._to_wall_ns = record.wall_ns - record.start_ns
+
+    def all(self) -> Iterator[Span]:
+        record = self._record
+        links = []
+        if stream := parse_traceparent(record.link):
+            links.append({"trace_id": stream.trace_id, "span_id": stream.span_id})
+        yield self._span(
+            (record.span_id, record.parent_id),
+            f"POST {record.route}" if record.kind == "http" else record.route,
+            (record.start_ns, record.end_ns),
+            record.error.code if record.error else "",
+            self._root_attributes(),
+            self._events(record.events),
+            links,
+        )
+        for step in record.steps:
+            yield from self._step(step, record.span_id)
+
+    def _root_attributes(self) -> dict[str, Any]:
+        record = self._record
+        attributes: dict[str, Any] = {
+            "clearspan.span.kind": "request",
+            "clearspan.request.kind": record.kind,
+            "clearspan.request.model": record.model,
+            "clearspan.request.id": record.request_id,
+            "clearspan.request.outcome": record.outcome,
+            "clearspan.request.captured": record.captured or None,
+        }
+        if record.kind == "http":
+            attributes |= {"http.request.method": "POST", "http.route": record.route}
+            if record.status.isdigit():
+                attributes["http.response.status_code"] = int(record.status)
+        elif record.kind in ("grpc", "grpc_stream"):
+            attributes |= {"rpc.system.name": "grpc", "rpc.method": record.route}
+            attributes["rpc.status_code"] = record.status
+        return attributes
+
+    def _step(self, step: Step, parent_id: str) -> Iterator[Span]:
+        span_id = self._id(step, "model")
+        events = self._events(step.events) + [
+            {
+                "name": "response",
+                "time_ns": response.at_ns + self._to_wall_ns,
+                "attributes": {
+                    "index": response.index,
+                    "outputs": [tensor_document(fact) for fact in response.outputs],
+                    "bytes": sum(fact[3] for fact in response.outputs),
+                    "codes": list(response.codes),
+                },
+            }
+            for response in step.responses
+        ]
+        events.sort(key=lambda event: event["time_ns"])
+        times = (step.start_ns, step.end_ns)
+        attributes = _model_attributes(step)
+        yield self._span((span_id, parent_id), step.model, times, step.error, attributes, events)
+        if step.queued:
+            yield from self._stages(step, span_id)
+        for child in step.children or ():
+            yield from self._step(child, span_id)
+
+    def _stages(self, step: Step, parent_id: str) -> Iterator[Span]:
+        waited_until_ns = step.begun_ns or step.end_ns
+        waits = {"clearspan.span.kind": "queue", "clearspan.queue.batching_ns": step.batching_ns}
+        if waited_until_ns:
+            busy_ns = waited_until_ns - step.start_ns - step.batching_ns
+            waits["clearspan.queue.busy_ns"] = max(0, busy_ns)
+        ids = (self._id(step, "queue"), parent_id)
+        error = "" if step.begun_ns else step.error
+        yield self._span(ids, "queue", (step.start_ns, waited_until_ns), error, waits)
+        if not step.begun_ns or step.batch is None:
+            return
+        # A decoupled model works on after `execute` has returned.
+        last_ns = step.responses[-1].at_ns if step.responses else 0
+        worked_ns = max(step.returned_ns + step.output_ns, last_ns)
+        if step.error or step.response_count != 1 or not step.returned_ns:
+            worked_ns = step.end_ns
+        yield self._span(
+            (self._id(step, "execute"), parent_id),
+            "execute",
+            (step.begun_ns, step.end_ns and max(step.begun_ns, min(worked_ns, step.end_ns))),
+            step.error,
+            {
+                "clearspan.span.kind": "execute",
+                "clearspan.batch.id": step.batch.id,
+                "clearspan.batch.size": step.batch.size,
+                "clearspan.batch.rows": step.batch.rows,
+                "clearspan.batch.reason": step.batch.reason,
+                "clearspan.execute.input_ns": max(0, step.called_ns - step.begun_ns),
+                "clearspan.execute.output_ns": step.output_ns,
+            },
+            links=[{"span_id": id} for id in batch_mates(step.batch, self._record.span_id)],
+        )
+
+    def _events(self, events: list[Event] | None) -> list[dict[str, Any]]:
+        return [
+            {
+                "name": event.name,
+                "time_ns": event.at_ns + self._to_wall_ns,
+                "attributes": event.attributes | ({"shared": True} if event.shared else {}),
+            }
+            for event in events or ()
+            if self._private or event.name != "log"
+        ]
+
+    def _id(self, step: Step, role: str) -> str:
+        return inner_span_id(self._record.span_id, step.number, role)
+
+    def _span(
+        self,
+        ids: tuple[str, str],
+        name: str,
+        times: tuple[int, int],
+        error: str,
+        attributes: dict[str, Any],
+        events: list[dict[str, Any]] | None = None,
+        links: list[dict[str, Any]] | None = None,
+    ) -> Span:
+        start_ns, end_ns = times
+        attributes["error.type"] = error
+        return {
+            "span_id": ids[0],
+            "parent_id": ids[1] or None,
+            "name": name,
+            "start_ns": start_ns + self._to_wall_ns,
+            "end_ns": end_ns + self._to_wall_ns if end_ns else None,
+            "status": "running" if not end_ns else "error" if error else "ok",
+            "attributes": {key: v for key, v in attributes.items() if v is not None and v != ""},
+            "events": events or [],
+            "links": links or [],
+        }
+
+
+def batch_mates(batch: BatchFact, own_span_id: str) -> list[str]:
+    starts = range(0, len(batch.members), _SPAN_ID_CHARS)
+    members = dict.fromkeys(batch.members[start : start + _SPAN_ID_CHARS] for start in starts)
+    return [span_id for span_id in members if span_id != own_span_id]
+
+
+def _model_attributes(step: Step) -> dict[str, Any]:
+    origin = step.origin
+    sources = (origin and origin.sources) or {}
+    attributes: dict[str, Any] = {
+        "clearspan.span.kind": "model",
+        "clearspan.model": step.model,
+        "clearspan.model.version": step.version,
+        "clearspan.model.hash": step.digest,
+        "clearspan.model.instance": step.instance,
+        "clearspan.inputs": [tensor_document(fact, sources.get(fact[0])) for fact in step.inputs],
+        "clearspan.responses.count": step.response_count,
+        "clearspan.responses.bytes": step.response_bytes,
+        "clearspan.responses.longest_gap_ns": step.longest_gap_ns or None,
+        "clearspan.responses.paused_ns": step.paused_ns or None,
+        "clearspan.events.dropped": step.dropped_events or None,
+        "clearspan.cache": step.cache,
+        "clearspan.lineage": list(step.lineage) or None,
+    }
+    if step.responses:
+        last = next((fact for fact in reversed(step.responses) if fact.outputs), step.responses[0])
+        attributes["clearspan.outputs"] = [tensor_document(fact) for fact in last.outputs]
+        attributes["clearspan.responses.first_ns"] = step.responses[0].at_ns - step.start_ns
+    if origin is not None:
+        attributes["clearspan.origin"] = origin.kind
+        attributes["clearspan.origin.where"] = origin.where
+        attributes["clearspan.origin.shared"] = origin.shared or None
+        attributes["clearspan.step.position"] = origin.position if origin.position >= 0 else None
+    if step.folds:
+        attributes["clearspan.folded"] = [
+            {
+                "model": fold.model,
+                "position": fold.position,
+                "count": fold.count,
+                "failed": fold.failed,
+                "total_ns": fold.total_ns,
+                "longest_ns": fold.longest_ns,
+            }
+            for fold in step.folds
+        ]
+    return attributes
