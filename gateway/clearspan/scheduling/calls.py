@@ -1,0 +1,127 @@
+"""The one request shape: a call gets zero or more responses, and then exactly one end."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from clearspan_engines.contract.catalogue.requests import REQUEST_CANCELLED, UNARY_CALL_TO_STREAM
+from clearspan_engines.contract.findings import Finding
+from clearspan_engines.contract.frames import Options, Response
+from clearspan_engines.contract.tensors import Tensor
+
+from ..tracing.records import Origin, Record, Step
+
+if TYPE_CHECKING:
+    from .model import Model
+
+OnResponse = Callable[["Call", Response], None]
+
+
+class Call:
+    """One request to one model: from a client, an ensemble or another model."""
+
+    __slots__ = (
+        "cache_key",
+        "context",
+        "ended",
+        "inputs",
+        "lineage",
+        "model",
+        "on_response",
+        "options",
+        "origin",
+        "outputs",
+        "parent",
+        "paused_since_ns",
+        "record",
+        "rows",
+        "state",
+        "step",
+    )
+    # Set when it is submitted.
+    model: Model
+    step: Step
+    rows: int
+
+    def __init__(
+        self,
+        record: Record,
+        inputs: list[Tensor],
+        outputs: tuple[str, ...],
+        options: Options,
+        on_response: OnResponse,
+        parent: Call | None = None,
+        origin: Origin | None = None,
+        lineage: tuple[int, ...] = (),
+    ) -> None:
+        self.record = record
+        self.inputs = inputs
+        self.outputs = outputs  # empty for all
+        self.options = options
+        self.on_response = on_response
+        self.parent = parent
+        self.origin = origin
+        self.lineage = lineage
+        self.ended = False
+        self.paused_since_ns = 0
+        self.cache_key: bytes | None = None
+        self.state: Any = None  # the model's own note of where the call is
+        self.context: Any = None  # likewise the caller's
+
+    def cancel(self, reason: Finding | None = None) -> None:
+        """End the call and all below it. The caller gets no further response, not even the end."""
+        self.model.cancel(self, reason or cancellation(self.model.name))
+
+    def pause(self, paused: bool) -> None:
+        """Ask the producer to wait for the reader. What is on its way still arrives."""
+        self.model.pause(self, paused)
+
+    def path(self) -> list[str]:
+        return [*(self.parent.path() if self.parent else ()), self.model.name]
+
+
+def cancellation(model: str, why: str = "its caller gave up") -> Finding:
+    return REQUEST_CANCELLED(
+        f"the request to model `{model}` was cancelled: {why}",
+        "if a deadline passed, the trace shows where the time went",
+        model=model,
+    )
+
+
+def one_response(model: Model, on_response: OnResponse) -> OnResponse:
+    """For a caller that takes a single response, which is also the end."""
+    return _Fold(on_response) if model.signature.decoupled else on_response
+
+
+class _Fold:
+    def __init__(self, on_response: OnResponse) -> None:
+        self._on_response = on_response
+        self._first: Response | None = None
+
+    def __call__(self, call: Call, response: Response) -> None:
+        error = response.error
+        if error is None and response.outputs:
+            if self._first is None:
+                self._first = response
+            else:
+                error = _too_many(call.model)
+        if error is not None:
+            call.cancel(error)
+            self._on_response(call, Response(0, None, error))
+        elif response.final:
+            only = self._first or response
+            self._on_response(call, Response(0, only.outputs, parameters=only.parameters))
+
+
+def _too_many(model: Model) -> Finding:
+    source = model.stream_source
+    cause = "it is decoupled" if source == model.name else f"its step `{source}` is decoupled"
+    return UNARY_CALL_TO_STREAM(
+        f"model `{model.name}` sent several responses, because {cause}, but a unary call holds one",
+        "call it over a stream: gRPC ModelStreamInfer, HTTP generate_stream or, from a model, "
+        "`exec(decoupled=True)`",
+        model=model.name,
+        version=model.version,
+        decoupled_model=source,
+    )

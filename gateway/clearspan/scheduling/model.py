@@ -1,0 +1,252 @@
+"""What every model does around its own work: check, record, count and cache each call."""
+
+import itertools
+from time import monotonic_ns
+from typing import Any
+
+from clearspan_engines.contract.catalogue.tensors import NAN_OUTPUT
+from clearspan_engines.contract.findings import Fault, Finding
+from clearspan_engines.contract.frames import Response
+from clearspan_engines.contract.signature import Signature
+from clearspan_engines.contract.tensors import FLOAT_TYPES, has_nan, to_array
+
+from ..diagnosis.fit import check_fit
+from ..metrics.statistics import STAGES, Statistics
+from ..tracing import folding
+from ..tracing.recorder import Recorder
+from ..tracing.records import ResponseFact, Step
+from .cache import ResponseCache, cache_key
+from .calls import Call
+
+_MAX_REMEMBERED_LAYOUTS = 1024
+# Not by record, because the step of a batch's call to another model is in several.
+_step_numbers = itertools.count(1)
+_serials = itertools.count(1)
+
+
+class Model:
+    """One loaded version. A subclass starts and stops calls, and hands responses to `deliver`."""
+
+    def __init__(self, signature: Signature, config: Any, digest: str, recorder: Recorder) -> None:
+        self.signature = signature
+        self.name = signature.model
+        self.version = signature.version
+        self.config = config
+        self.digest = digest
+        self.serial = next(_serials)  # a reload gives a new one, even with the same digest
+        self.recorder = recorder
+        self.statistics = Statistics()
+        self.cache: ResponseCache | None = None
+        self.labels: dict[str, list[str]] = {}  # for classification, by output
+        self.stream_source = self.name  # the model that makes this one decoupled, if it is
+        self.open_calls = 0
+        self._rows_of_layout: dict[Any, int] = {}
+
+    def is_up(self) -> bool:
+        return True
+
+    async def is_ready(self) -> bool:
+        return self.is_up()
+
+    def pending_count(self) -> int:
+        return 0
+
+    def refresh(self) -> None:
+        """Bring the steps of running calls up to date, for a reader of their traces."""
+
+    async def close(self) -> None:
+        """Free what the model holds. It has no open calls by now."""
+
+    def _start(self, call: Call, now_ns: int) -> None:
+        """May raise Fault to refuse the call."""
+        raise NotImplementedError
+
+    def _stop(self, call: Call) -> None:
+        raise NotImplementedError
+
+    def _pause(self, call: Call, paused: bool) -> None:
+        raise NotImplementedError
+
+    def submit(self, call: Call) -> None:
+        """The call may get its end before this returns."""
+        now_ns = monotonic_ns()
+        facts = tuple([(t.name, t.datatype, t.shape, len(t.data)) for t in call.inputs])
+        call.model = self
+        call.step = step = Step(
+            next(_step_numbers),
+            self.name,
+            self.version,
+            self.digest,
+            now_ns,
+            facts,
+            [],
+            call.origin,
+            call.lineage,
+        )
+        call.record.step_count += 1
+        if call.parent is None:
+            call.record.steps.append(step)
+        else:
+            folding.add_child(call.parent.step, step)
+        self.open_calls += 1
+        try:
+            call.rows = self._rows_of_layout.get((facts, call.outputs)) or self._check(call)
+            if self.cache is None or not self._answer_from_cache(call, self.cache):
+                self._start(call, now_ns)
+        except Fault as fault:
+            self.fail(call, fault.finding)
+
+    def deliver(self, call: Call, response: Response) -> None:
+        if call.ended:
+            return
+        step = call.step
+        at_ns = response.at_ns or monotonic_ns()
+        codes = self._report(call, response) if response.error or response.warnings else ()
+        if response.outputs is not None or codes:
+            facts = []
+            for tensor in response.outputs or ():
+                size = len(tensor.data)
+                step.response_bytes += size
+                facts.append((tensor.name, tensor.datatype, tensor.shape, size))
+            fact = ResponseFact(step.response_count, at_ns, tuple(facts), codes)
+            folding.add_response(step, fact)
+            step.response_count += response.outputs is not None
+        on_response = call.on_response
+        if response.final:
+            if call.cache_key is not None and self.cache is not None and not codes:
+                self.cache.put(call.cache_key, response)
+            self._end(call, response.error, at_ns)
+        on_response(call, response)
+
+    def fail(self, call: Call, finding: Finding) -> None:
+        self.deliver(call, Response(0, None, finding))
+
+    def cancel(self, call: Call, reason: Finding) -> None:
+        if not call.ended:
+            call.ended = True
+            self._stop(call)
+            self._end(call, reason, monotonic_ns())
+
+    def pause(self, call: Call, paused: bool) -> None:
+        if not call.ended and paused != bool(call.paused_since_ns):
+            now_ns = monotonic_ns()
+            if not paused:
+                call.step.paused_ns += now_ns - call.paused_since_ns
+            call.paused_since_ns = now_ns if paused else 0
+            self._pause(call, paused)
+
+    def report(self, call: Call, finding: Finding) -> None:
+        if call.parent is not None and "call_path" not in finding.context:
+            finding.context["call_path"] = call.path()
+        self.recorder.report(finding, call.record, call.step)
+
+    def _check(self, call: Call) -> int:
+        sources = (call.origin and call.origin.sources) or {}
+        try:
+            rows = check_fit(self.signature, call.step.inputs, call.outputs, sources)
+        except Fault as fault:
+            _point_at_producer(fault.finding, call)
+            raise
+        if len(self._rows_of_layout) >= _MAX_REMEMBERED_LAYOUTS:
+            self._rows_of_layout.clear()
+        self._rows_of_layout[call.step.inputs, call.outputs] = rows
+        return rows
+
+    def _answer_from_cache(self, call: Call, cache: ResponseCache) -> bool:
+        key = cache_key(self, call)
+        response = cache.get(key)
+        statistics, took_ns = self.statistics, monotonic_ns() - call.step.start_ns
+        if response is None:
+            call.cache_key, call.step.cache = key, "miss"
+            statistics.cache_misses += 1
+            statistics.cache_miss_ns += took_ns
+            return False
+        call.step.cache = "hit"
+        statistics.cache_hits += 1
+        statistics.cache_hit_ns += took_ns
+        self.deliver(call, response)
+        return True
+
+    def _report(self, call: Call, response: Response) -> tuple[str, ...]:
+        findings = [
+            warning
+            for warning in response.warnings or ()
+            if warning.code != NAN_OUTPUT.name or not _was_given_nan(call)
+        ]
+        if response.error is not None:
+            findings.append(response.error)
+        for finding in findings:
+            self.report(call, finding)
+        return tuple(finding.code for finding in findings)
+
+    def _end(self, call: Call, error: Finding | None, finished_ns: int) -> None:
+        step, statistics = call.step, self.statistics
+        step.end_ns = now_ns = monotonic_ns()
+        if call.paused_since_ns:
+            step.paused_ns += now_ns - call.paused_since_ns
+        if step.fold_at:
+            folding.fold_children(step)
+        call.ended = True
+        # Dropped now, so that no cycle keeps tensors, and their shared memory, for the collector.
+        call.inputs, call.on_response, call.state = [], _ignore, None
+        self.open_calls -= 1
+        statistics.last_inference_wall_ns = call.record.wall_ns
+        if error is not None:
+            step.error = error.code
+            statistics.failures[_failure_reason(error, step)] += 1
+            statistics.failure_ns += now_ns - step.start_ns
+            return
+        statistics.successes += 1
+        statistics.success_ns += now_ns - step.start_ns
+        if step.cache != "hit":
+            statistics.rows += call.rows
+        if step.begun_ns:
+            infer_ns = max(0, finished_ns - step.called_ns)
+            statistics.queue_ns += step.begun_ns - step.start_ns
+            statistics.compute_input_ns += max(0, step.called_ns - step.begun_ns)
+            statistics.compute_infer_ns += infer_ns
+            statistics.compute_output_ns += step.output_ns
+            if summaries := statistics.summaries:
+                input_ns = max(0, step.called_ns - step.begun_ns)
+                spent = (step.begun_ns - step.start_ns, input_ns, infer_ns, step.output_ns)
+                for stage, stage_ns in zip(STAGES, spent, strict=True):
+                    summaries[stage].add(stage_ns)
+        if statistics.summaries:
+            statistics.summaries["request"].add(now_ns - step.start_ns)
+
+
+def _ignore(_call: Call, _response: Response) -> None:
+    pass
+
+
+def _failure_reason(error: Finding, step: Step) -> str:
+    if error.status == "CANCELLED":
+        return "CANCELED"
+    if step.begun_ns:
+        return "BACKEND"
+    return "REJECTED" if error.status == "UNAVAILABLE" else "OTHER"
+
+
+def _was_given_nan(call: Call) -> bool:
+    """Only the first step at which NaN appears is to blame. It may be one that this call made."""
+    findings = call.record.findings or ()
+    blamed = {finding.context["model"] for finding in findings if finding.code == NAN_OUTPUT.name}
+    if any(step.model in blamed for child in call.step.children or () for step in child.walk()):
+        return True
+    return any(
+        tensor.datatype in FLOAT_TYPES and has_nan(to_array(tensor), tensor.datatype)
+        for tensor in call.inputs
+    )
+
+
+def _point_at_producer(finding: Finding, call: Call) -> None:
+    """Give a refusal the line that made the tensor, or the line that made the call."""
+    context = finding.context
+    subject = (context.get("model"), context.get("tensor"))
+    for warning in call.record.findings or ():
+        if (warning.context.get("model"), warning.context.get("tensor")) == subject:
+            context |= {k: warning.context[k] for k in ("version", "where") if k in warning.context}
+            finding.source = warning.source
+            return
+    if call.origin is not None and call.origin.where:
+        context["where"] = call.origin.where

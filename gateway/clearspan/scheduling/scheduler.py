@@ -1,0 +1,72 @@
+"""The interface of a model's queue, and the plain one. The time is always passed in."""
+
+from collections import OrderedDict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from clearspan_engines.contract.findings import Finding
+from clearspan_engines.contract.frames import Request, Response
+
+from .calls import Call
+
+Refusals = list[tuple[Call, Finding]]
+
+
+class Dispatch(NamedTuple):
+    calls: list[Call]
+    reason: str
+    # What the engine gets, if that is not just the calls' own tensors. A request whose `call` is
+    # negative only fills a gap in the batch; the others stand for the calls, in order.
+    requests: list[Request] | None = None
+
+
+class Scheduler:
+    """First come, first served, one at a time."""
+
+    # Whether the next batch may go to a busy instance: true only if nothing that arrives later
+    # could change that batch.
+    sends_ahead = True
+
+    def __init__(self) -> None:
+        self._queue: OrderedDict[Call, None] = OrderedDict()
+
+    def __len__(self) -> int:
+        return len(self._queue)
+
+    def add(self, call: Call, now_ns: int) -> None:
+        """Raises Fault to refuse the call."""
+        self._queue[call] = None
+
+    def remove(self, call: Call) -> Refusals:
+        """Take out a waiting call. Returns the others that cannot run without it."""
+        self._queue.pop(call, None)
+        return []
+
+    def take(self, instance: int, now_ns: int, *, ahead: bool = False) -> Dispatch | None:
+        return Dispatch([self._queue.popitem(last=False)[0]], "unbatched") if self._queue else None
+
+    def put_back(self, calls: Sequence[Call]) -> None:
+        """Calls that were taken but never begun go to the front again."""
+        for call in reversed(calls):
+            self._queue[call] = None
+            self._queue.move_to_end(call, last=False)
+
+    def waiting(self) -> list[Call]:
+        return list(self._queue)
+
+    def expire(self, now_ns: int) -> Refusals:
+        return []
+
+    def next_deadline_ns(self, now_ns: int) -> int | None:
+        """When `take` or `expire` may answer differently with no other event."""
+        return None
+
+    def answered(self, call: Call, response: Response) -> None:
+        """Sees each response first, and may take from it what is not for the client."""
+
+    def executed(self, call: Call, now_ns: int, *, again: bool) -> bool:
+        """`execute` is through with the call. Returns whether it was queued `again`."""
+        return False
+
+    def instance_lost(self, instance: int) -> Refusals:
+        return []

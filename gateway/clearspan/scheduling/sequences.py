@@ -1,0 +1,295 @@
+"""The sequence batcher: a sequence keeps a slot on one instance, and runs a request at a time."""
+
+import heapq
+import itertools
+from collections import OrderedDict, deque
+from collections.abc import Sequence as Items
+from dataclasses import dataclass, field
+from typing import Any
+
+from msgspec.structs import replace
+
+from clearspan_engines.contract.catalogue import requests as codes
+from clearspan_engines.contract.findings import Code, Fault, Finding
+from clearspan_engines.contract.frames import (
+    SEQUENCE_END,
+    SEQUENCE_START,
+    Options,
+    Request,
+    Response,
+)
+from clearspan_engines.contract.signature import Signature
+from clearspan_engines.contract.tensors import Tensor
+
+from .batching import BatchPolicy, Take, Waiting, layout_of, plan_batch
+from .calls import Call
+from .controls import Controls, zeros
+from .scheduler import Dispatch, Refusals, Scheduler
+
+_MAX_REMEMBERED_ENDS = 4096
+_FIRST_GENERATED_ID = 1 << 62
+
+
+@dataclass(eq=False)
+class _Sequence:
+    id: int | str
+    queue: deque[Call] = field(default_factory=deque)
+    slot: tuple[int, int] | None = None  # its index in the batch, and its instance
+    is_open: bool = True  # its END has not been accepted
+    running: Call | None = None
+    awaits_state: bool = False
+    state: dict[str, Tensor] = field(default_factory=dict)
+
+
+class SequenceBatcher(Scheduler):
+    sends_ahead = False
+
+    def __init__(
+        self, signature: Signature, settings: Any, instances: int, controls: Controls
+    ) -> None:
+        self._signature = signature
+        self._controls = controls
+        self._ragged = frozenset(spec.name for spec in signature.inputs.values() if spec.ragged)
+        self._idle_us: int = settings.max_sequence_idle_microseconds
+        self._is_iterative: bool = settings.iterative_sequence
+        self._is_direct = not settings.HasField("oldest")
+        rows = max(1, signature.max_batch_size)
+        if self._is_direct:
+            slots, direct = rows, settings.direct
+            # Any batch that is full enough is a preferred one.
+            least = max(1, round(direct.minimum_slot_utilization * rows))
+            delay_ns = direct.max_queue_delay_microseconds * 1000
+            self._policy = BatchPolicy(rows, frozenset(range(least, rows + 1)), delay_ns)
+        else:
+            oldest = settings.oldest
+            slots = oldest.max_candidate_sequences or rows
+            delay_ns = oldest.max_queue_delay_microseconds * 1000
+            self._policy = BatchPolicy(rows, frozenset(oldest.preferred_batch_size), delay_ns)
+        # A heap, so low indices fill first: sequences spread over instances, and leave few gaps.
+        self._free_slots = list(itertools.product(range(slots), range(instances)))
+        self._sequences: dict[int | str, _Sequence] = {}
+        self._of_call: dict[Call, _Sequence] = {}
+        self._backlog: OrderedDict[_Sequence, None] = OrderedDict()
+        self._runnable: list[dict[_Sequence, Waiting]] = [{} for _ in range(instances)]
+        self._idle_since_ns: OrderedDict[_Sequence, int] = OrderedDict()
+        self._dropped: OrderedDict[int | str, str] = OrderedDict()  # and why
+        self._due_ns: dict[int, int] = {}
+        self._count = 0
+        self._generated_ids = itertools.count(_FIRST_GENERATED_ID)
+
+    def __len__(self) -> int:
+        return self._count
+
+    def add(self, call: Call, now_ns: int) -> None:
+        if self._is_iterative and not call.options.sequence_id:
+            call.options = replace(
+                call.options, sequence_id=next(self._generated_ids), flags=SEQUENCE_START
+            )
+        id, flags = call.options.sequence_id, call.options.flags
+        sequence = self._sequences.get(id)
+        self._check(call, sequence)
+        if sequence is None:
+            sequence = self._sequences[id] = _Sequence(id)
+            self._dropped.pop(id, None)
+            self._backlog[sequence] = None
+        sequence.is_open = not flags & SEQUENCE_END
+        sequence.queue.append(call)
+        self._of_call[call] = sequence
+        self._count += 1
+        self._update(sequence, now_ns)
+
+    def remove(self, call: Call) -> Refusals:
+        """With a request missing, the rest of its sequence would get wrong answers."""
+        sequence = self._of_call.get(call)
+        if sequence is None or call is sequence.running:
+            return []
+        refusals = self._drop(sequence, "one of its requests was cancelled")
+        return [refusal for refusal in refusals if refusal[0] is not call]
+
+    def take(self, instance: int, now_ns: int, *, ahead: bool = False) -> Dispatch | None:
+        runnable = self._runnable[instance]
+        if not runnable:
+            return None
+        oldest_first = sorted(runnable.values(), key=lambda waiting: waiting.arrived_ns)
+        if self._is_direct:  # those of another shape wait, and do not hold up the rest
+            oldest_first = [w for w in oldest_first if w.layout == oldest_first[0].layout]
+        plan = plan_batch(oldest_first, now_ns, self._policy)
+        if not isinstance(plan, Take):
+            self._due_ns[instance] = plan.due_ns
+            return None
+        sequences = [self._of_call[call] for call in plan.calls]
+        if self._is_direct:
+            sequences.sort(key=lambda sequence: sequence.slot or (0, 0))
+        calls: list[Call] = []
+        requests: list[Request] = []
+        for sequence in sequences:
+            del runnable[sequence]
+            call = sequence.running = sequence.queue.popleft()
+            self._count -= 1
+            while self._is_direct and sequence.slot and len(requests) < sequence.slot[0]:
+                requests.append(self._filler(call))
+            calls.append(call)
+            requests.append(self._request(sequence, call))
+        return Dispatch(calls, plan.reason, requests)
+
+    def put_back(self, calls: Items[Call]) -> None:
+        for call in calls:
+            sequence = self._of_call[call]
+            sequence.running, sequence.awaits_state = None, False
+            sequence.queue.appendleft(call)
+            self._count += 1
+            self._update(sequence, call.step.start_ns)
+
+    def waiting(self) -> list[Call]:
+        return [call for sequence in self._sequences.values() for call in sequence.queue]
+
+    def expire(self, now_ns: int) -> Refusals:
+        while self._idle_since_ns:
+            sequence, since_ns = next(iter(self._idle_since_ns.items()))
+            if now_ns - since_ns < self._idle_us * 1000:
+                break
+            limit = f"max_sequence_idle_microseconds ({self._idle_us})"
+            self._drop(sequence, f"it was idle for longer than {limit}")
+        return []
+
+    def next_deadline_ns(self, now_ns: int) -> int | None:
+        deadlines = [due_ns for due_ns in self._due_ns.values() if due_ns > now_ns]
+        if self._idle_since_ns:
+            deadlines.append(next(iter(self._idle_since_ns.values())) + self._idle_us * 1000)
+        return min(deadlines, default=None)
+
+    def answered(self, call: Call, response: Response) -> None:
+        inputs = self._controls.state_inputs
+        if not inputs:
+            return
+        sequence = self._of_call.get(call)
+        if response.outputs:
+            for tensor in response.outputs:
+                if sequence and (name := inputs.get(tensor.name)):
+                    data = bytes(tensor.data)  # a view would hold a block of shared memory
+                    sequence.state[name] = Tensor(name, tensor.datatype, tensor.shape, data)
+            wanted = call.outputs or self._signature.outputs
+            response.outputs = [tensor for tensor in response.outputs if tensor.name in wanted]
+        if sequence and response.final:
+            was_executed, sequence.awaits_state = sequence.awaits_state, False
+            if was_executed:
+                self._release(sequence, call, response.at_ns)
+
+    def executed(self, call: Call, now_ns: int, *, again: bool) -> bool:
+        sequence = self._of_call.get(call)
+        if sequence is None:
+            return False
+        if again and self._is_iterative and not call.ended:
+            call.options = replace(call.options, flags=call.options.flags & ~SEQUENCE_START)
+            self.put_back([call])
+            return True
+        if self._is_iterative and not sequence.queue:
+            sequence.is_open = False
+        if self._controls.state_inputs and not call.ended:
+            sequence.awaits_state = True
+        else:
+            self._release(sequence, call, now_ns)
+        return False
+
+    def instance_lost(self, instance: int) -> Refusals:
+        refusals = []
+        for sequence in list(self._sequences.values()):
+            starts_afresh = sequence.queue and sequence.queue[0].options.flags & SEQUENCE_START
+            on_it = sequence.slot is not None and sequence.slot[1] == instance
+            if on_it and (sequence.running or not starts_afresh):
+                refusals += self._drop(sequence, "the worker that held its state was lost")
+        return refusals
+
+    def _check(self, call: Call, sequence: _Sequence | None) -> None:
+        model, options = self._signature.model, call.options
+        id = options.sequence_id
+        if not id:
+            message = f"model `{model}` batches sequences, but the request has no sequence_id"
+            raise Fault(self._finding(codes.SEQUENCE_NOT_STARTED, message))
+        if call.rows != 1:
+            message = f"a request of a sequence has one row, but model `{model}` got {call.rows}"
+            raise Fault(self._finding(codes.INPUT_MISMATCH, message, "send one row at a time"))
+        self._controls.tensors(id, options.flags, ready=True)
+        if options.flags & SEQUENCE_START or (sequence and sequence.is_open):
+            return
+        if why := self._dropped.get(id):
+            raise Fault(self._expired(id, why))
+        message = f"sequence {id!r} of model `{model}` was never started, or has ended"
+        raise Fault(self._finding(codes.SEQUENCE_NOT_STARTED, message))
+
+    def _release(self, sequence: _Sequence, call: Call, now_ns: int) -> None:
+        sequence.running = None
+        del self._of_call[call]
+        self._update(sequence, now_ns)
+
+    def _update(self, sequence: _Sequence, now_ns: int) -> None:
+        """File a sequence under what it waits for: a slot, an instance, or its client."""
+        self._idle_since_ns.pop(sequence, None)
+        if sequence.slot is None:
+            self._fill_slots()
+        elif sequence.running:
+            pass
+        elif sequence.queue:
+            call = sequence.queue[0]
+            waiting = Waiting(call, 1, call.step.start_ns, layout_of(call, self._ragged))
+            self._runnable[sequence.slot[1]][sequence] = waiting
+        elif sequence.is_open:
+            self._idle_since_ns[sequence] = now_ns
+        else:
+            self._forget(sequence)
+
+    def _fill_slots(self) -> None:
+        while self._backlog and self._free_slots:
+            sequence, _ = self._backlog.popitem(last=False)
+            sequence.slot = heapq.heappop(self._free_slots)
+            self._update(sequence, 0)
+
+    def _forget(self, sequence: _Sequence) -> None:
+        del self._sequences[sequence.id]
+        self._backlog.pop(sequence, None)
+        self._idle_since_ns.pop(sequence, None)
+        if sequence.slot is not None:
+            self._runnable[sequence.slot[1]].pop(sequence, None)
+            heapq.heappush(self._free_slots, sequence.slot)
+            self._fill_slots()
+
+    def _drop(self, sequence: _Sequence, why: str) -> Refusals:
+        self._dropped[sequence.id] = why
+        if len(self._dropped) > _MAX_REMEMBERED_ENDS:
+            self._dropped.popitem(last=False)
+        self._count -= len(sequence.queue)
+        for call in (*sequence.queue, sequence.running):
+            if call is not None:
+                del self._of_call[call]
+        self._forget(sequence)
+        return [(call, self._expired(sequence.id, why)) for call in sequence.queue]
+
+    def _request(self, sequence: _Sequence, call: Call) -> Request:
+        controls, options = self._controls, call.options
+        if options.flags & SEQUENCE_START:
+            sequence.state = controls.initial_state.copy()
+        added = controls.tensors(sequence.id, options.flags, ready=True)
+        outputs = call.outputs and tuple(dict.fromkeys((*call.outputs, *controls.state_inputs)))
+        return Request(0, [*call.inputs, *added, *sequence.state.values()], outputs, options)
+
+    def _filler(self, like: Call) -> Request:
+        """Keeps each later sequence at its slot's index, where a model may hold its state."""
+        tensors = [*like.inputs, *self._controls.initial_state.values()]
+        inputs = [zeros(tensor.name, tensor.datatype, tensor.shape) for tensor in tensors]
+        return Request(-1, inputs + self._controls.tensors(0, 0, ready=False), (), Options())
+
+    def _expired(self, id: int | str, why: str) -> Finding:
+        return self._finding(
+            codes.SEQUENCE_EXPIRED,
+            f"sequence {id!r} of model `{self._signature.model}` was dropped, because {why}",
+            "start it again with sequence_start"
+            + (", and raise the limit if such pauses are normal" if "idle" in why else ""),
+        )
+
+    def _finding(
+        self,
+        code: Code,
+        message: str,
+        hint: str = "give each request a sequence_id, and the first one sequence_start",
+    ) -> Finding:
+        return code(message, hint, model=self._signature.model, version=self._signature.version)
