@@ -1,0 +1,57 @@
+"""Tells whether a model's files have changed, and names the code that served a request."""
+
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from hashlib import blake2b
+from pathlib import Path
+
+from .model_source import ModelSource
+
+_MAX_HASHED_FILE_BYTES = 1 << 20  # weights count by their size alone
+
+Stamp = frozenset[tuple[str, int, int, int]]
+
+
+def stamp(directory: Path, version: int | None = None) -> Stamp:
+    """Changes when a file is written, touched, added or removed. With a version, for it alone."""
+    return frozenset(
+        (name, status.st_size, status.st_mtime_ns, status.st_ino)
+        for name, status in _files(directory, version)
+    )
+
+
+def digest(source: ModelSource, version: int) -> str:
+    """The same on any machine for the same config and code."""
+    hasher = blake2b(source.config.SerializeToString(deterministic=True), digest_size=6)
+    for name, status in sorted(_files(source.directory, version)):
+        if name.endswith(".pbtxt"):
+            continue
+        hasher.update(os.fsencode(f"{name.removeprefix(f'{version}/')}:{status.st_size}:"))
+        if status.st_size <= _MAX_HASHED_FILE_BYTES and (source.directory / name).is_file():
+            with suppress(OSError):
+                hasher.update((source.directory / name).read_bytes())
+    return hasher.hexdigest()
+
+
+def _files(directory: Path, version: int | None) -> Iterator[tuple[str, os.stat_result]]:
+    seen: set[str] = set()
+    for folder, subfolders, names in os.walk(directory, followlinks=True):
+        real = os.path.realpath(folder)
+        # A link may lead in a circle, and an environment has too many files to read at each poll.
+        if real in seen or "pyvenv.cfg" in names or "conda-meta" in subfolders:
+            subfolders.clear()
+            continue
+        seen.add(real)
+        is_top = folder == str(directory)
+        subfolders[:] = [
+            name
+            for name in sorted(subfolders)
+            if not name.startswith((".", "__pycache__"))
+            and not (is_top and version is not None and name.isdigit() and name != str(version))
+        ]
+        for name in names:
+            path = Path(folder, name)
+            if not name.startswith(".") or name in (".keep", ".gitkeep"):
+                with suppress(OSError):
+                    yield path.relative_to(directory).as_posix(), path.stat()

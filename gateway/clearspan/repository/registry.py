@@ -1,0 +1,112 @@
+"""Which models there are, and which of them serve."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from clearspan_engines.contract.catalogue.requests import MODEL_UNAVAILABLE, UNKNOWN_MODEL
+from clearspan_engines.contract.findings import Fault, Finding, name_list, near_match
+
+from ..scheduling.model import Model
+from .fingerprint import Stamp
+from .model_source import ModelSource
+
+
+@dataclass
+class Entry:
+    name: str
+    directories: list[Path] = field(default_factory=list)  # several only by mistake
+    models: dict[str, Model] = field(default_factory=dict)  # by version; "" is the latest
+    source: ModelSource | None = None
+    stamps: dict[int | None, Stamp] = field(default_factory=dict)  # None is the whole folder's
+    failure: Finding | None = None  # of the last load
+    wanted: bool = False  # it should be serving
+    asked_for: bool = False  # by name, and not just as a step
+    overridden: bool = False
+    loading: int = 0
+    draining: int = 0
+    unloaded: list[str] = field(default_factory=list)  # the versions that it used to serve
+
+    def versions(self) -> list[Model]:
+        return [model for version, model in self.models.items() if version]
+
+    def serve(self, models: list[Model]) -> None:
+        self.unloaded = [model.version for model in self.versions()] or self.unloaded
+        self.models = {model.version: model for model in models}
+        if models:
+            self.models[""] = models[-1]
+
+
+class Registry:
+    def __init__(self) -> None:
+        self.entries: dict[str, Entry] = {}
+
+    def find(self, name: str, version: str) -> Model:
+        """An empty version is the latest. Raises Fault."""
+        entry = self.entries.get(name)
+        if entry is not None and (model := entry.models.get("" if version == "-1" else version)):
+            return model
+        raise Fault(self._why_not(name, version))
+
+    def models(self) -> Iterator[Model]:
+        for entry in self.entries.values():
+            yield from entry.versions()
+
+    def index(self) -> Iterator[dict[str, str]]:
+        for name, entry in sorted(self.entries.items()):
+            for model in entry.versions():
+                state = {"state": "READY"}
+                if not model.is_up():
+                    state = {"state": "UNAVAILABLE", "reason": "a worker is being restarted"}
+                yield {"name": name, "version": model.version, **state}
+            if entry.models:
+                continue
+            if entry.loading or entry.draining:
+                state = {"state": "LOADING" if entry.loading else "UNLOADING"}
+            elif entry.failure or entry.unloaded:
+                reason = entry.failure.message if entry.failure else "unloaded"
+                state = {"state": "UNAVAILABLE", "reason": reason}
+            else:
+                state = {}
+            versions = entry.unloaded or (entry.source.versions if entry.source else [])
+            for version in versions if state else []:
+                yield {"name": name, "version": str(version), **state}
+            if not (state and versions):
+                yield {"name": name, **state}
+
+    def not_in_repository(self, name: str) -> Finding:
+        known = [entry.name for entry in self.entries.values() if entry.name != name]
+        meant = near_match(name, known)
+        # With no `model` in its context, all unknown names count as one finding.
+        return UNKNOWN_MODEL(
+            f"there is no model `{name[:200]}` in the repository",
+            f"did you mean `{meant}`?" if meant else f"its models are {name_list(known)}",
+            requested=name,
+            near_match=meant,
+        )
+
+    def _why_not(self, name: str, version: str) -> Finding:
+        entry = self.entries.get(name)
+        if entry is None:
+            return self.not_in_repository(name)
+        if served := [model.version for model in entry.versions()]:
+            return UNKNOWN_MODEL(
+                f"model `{name}` does not serve version `{version[:40]}`, only {', '.join(served)}",
+                "leave the version out for the latest, or change `version_policy`",
+                model=name,
+                requested=version,
+            )
+        if entry.loading:
+            return MODEL_UNAVAILABLE(f"model `{name}` is still loading", "try again", model=name)
+        if cause := entry.failure:
+            finding = MODEL_UNAVAILABLE(
+                f"model `{name}` is not available: {cause.message}",
+                cause.hint,
+                model=name,
+                where=cause.context.get("where"),
+                cause=cause.code,
+            )
+            finding.source, finding.traceback = cause.source, cause.traceback
+            return finding
+        hint = f"load it with POST /v2/repository/models/{name}/load, or with --load-model"
+        return UNKNOWN_MODEL(f"model `{name}` is not loaded", hint, model=name)

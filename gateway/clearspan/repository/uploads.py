@@ -1,0 +1,61 @@
+"""Holds the files of models that were sent with a load request."""
+
+import shutil
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path, PurePosixPath
+
+from clearspan_engines.contract.catalogue.requests import MALFORMED_REQUEST
+from clearspan_engines.contract.findings import Fault
+
+FILE_PREFIX = "file:"
+
+
+class Uploads:
+    def __init__(self) -> None:
+        self._scratch: tempfile.TemporaryDirectory[str] | None = None
+
+    def write(self, model: str, files: Mapping[str, bytes]) -> Path:
+        """A new model folder. Raises Fault if a name would lead out of it."""
+        if len(_parts(model, model)) != 1:
+            raise _refusal(model, model)
+        paths = {_parts(key.removeprefix(FILE_PREFIX), model): data for key, data in files.items()}
+        self._scratch = self._scratch or tempfile.TemporaryDirectory(prefix="clearspan-uploads-")
+        directory = Path(tempfile.mkdtemp(dir=self._scratch.name), "uploaded", model)
+        try:
+            for parts, data in paths.items():
+                directory.joinpath(*parts).parent.mkdir(parents=True, exist_ok=True)
+                directory.joinpath(*parts).write_bytes(data)
+        except OSError as error:
+            self.discard(directory)
+            message = f"the files sent for model `{model}` cannot be written: {error.strerror}"
+            raise Fault(
+                MALFORMED_REQUEST(message, "check their paths and the free space")
+            ) from error
+        return directory
+
+    def discard(self, directory: Path) -> None:
+        """Does nothing to a folder that is not an upload."""
+        if self._scratch and directory.is_relative_to(self._scratch.name):
+            shutil.rmtree(directory.parent.parent, ignore_errors=True)
+
+    def close(self) -> None:
+        if self._scratch is not None:
+            self._scratch.cleanup()
+
+
+def _parts(path: str, model: str) -> tuple[str, ...]:
+    parts = PurePosixPath(path).parts
+    if not parts or path.startswith("/") or ".." in parts or not path.isprintable():
+        raise _refusal(path, model)
+    return parts
+
+
+def _refusal(path: str, model: str) -> Fault:
+    return Fault(
+        MALFORMED_REQUEST(
+            f"in the load request for model `{model[:200]}`, `{path[:200]}` is not a plain name "
+            "or relative path",
+            "name files as `file:1/model.py`, with no `..` and no leading `/`",
+        )
+    )

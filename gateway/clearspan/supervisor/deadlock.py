@@ -1,0 +1,56 @@
+"""Finds calls between models that wait for one another in a circle."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from clearspan_engines.contract.catalogue.lifecycles import BLS_DEADLOCK
+from clearspan_engines.contract.findings import Finding
+
+from ..scheduling.calls import Call
+from ..scheduling.ensemble import Ensemble
+
+if TYPE_CHECKING:
+    from .engine_model import EngineModel
+    from .instance import Instance
+
+
+def is_deadlocked(model: EngineModel, suspects: frozenset[Instance] = frozenset()) -> bool:
+    """Whether every instance waits, through however many calls, for one of those that wait."""
+    return all(instance and _is_stuck(instance, suspects) for instance in model.instances)
+
+
+def _is_stuck(instance: Instance, suspects: frozenset[Instance]) -> bool:
+    if not instance.outcalls.holding:
+        return False
+    return instance in suspects or any(
+        _never_ends(call, suspects | {instance}) for call in instance.outcalls.holding
+    )
+
+
+def _never_ends(call: Call, suspects: frozenset[Instance]) -> bool:
+    if call.ended or not hasattr(call, "model"):
+        return False
+    if isinstance(call.model, Ensemble):
+        return any(_never_ends(step, suspects) for step in call.model.running_steps(call))
+    if call.state is None:
+        return is_deadlocked(call.model, suspects)  # type: ignore[arg-type]
+    instance: Instance = call.state[0]
+    is_executing_or_next = any(call in batch.calls for batch in instance.batches)
+    return is_executing_or_next and _is_stuck(instance, suspects)
+
+
+def explain_deadlock(call: Call) -> Finding:
+    caller = call
+    while caller.parent is not None and (caller.origin is None or caller.origin.kind != "call"):
+        caller = caller.parent
+    model = call.model
+    return BLS_DEADLOCK(
+        f"deadlock: the call {' > '.join(call.path())} needs an instance of `{model.name}`, and "
+        "every one of them is itself waiting on this cycle of calls",
+        "do that work in the calling model, or give `instance_group` more instances than there "
+        "can be callers at once",
+        model=model.name,
+        version=model.version,
+        where=caller.origin.where if caller.origin else "",
+    )

@@ -1,0 +1,193 @@
+"""One instance of a model: the batches that its worker has been sent, and their calls."""
+
+import itertools
+from collections import deque
+from dataclasses import dataclass
+from time import monotonic_ns
+
+from clearspan_engines.contract import frames
+from clearspan_engines.contract.findings import Finding
+from clearspan_engines.contract.frames import Executed, Request, Response
+
+from ..scheduling.calls import Call
+from ..scheduling.scheduler import Dispatch
+from ..tracing.records import BatchFact
+from .host import Host
+from .worker import Worker
+
+# A future or a finding can come after its request has ended, and still belongs in the trace.
+_REMEMBERED_CALLS = 512
+_MAX_LINKED_MEMBERS = 128
+_batch_ids = itertools.count(1)
+
+
+class Owner:
+    """Hears what becomes of an instance's work. One that is loading, or passive, has none."""
+
+    def responded(self, call: Call, response: Response) -> None:
+        pass
+
+    def executed(self, instance: "Instance", batch: "Batch", frame: Executed) -> None:
+        pass
+
+    def instance_lost(
+        self, instance: "Instance", cause: Finding | None, begun: list[Call], unbegun: list[Call]
+    ) -> None:
+        pass
+
+
+@dataclass(slots=True)
+class Batch:
+    fact: BatchFact
+    calls: list[Call]
+    ids: list[int]
+
+
+class Instance(Worker):
+    """A call's `state` is its instance and its id there, from when it is sent."""
+
+    def __init__(self, host: Host, load: frames.Load) -> None:
+        super().__init__(host, load)
+        self.owner = Owner()
+        self.batches: deque[Batch] = deque()  # sent and not yet executed, in order
+        self.free_since_ns = self.progress_ns = monotonic_ns()
+        self.usual_batch_ns = float("inf")
+        self._calls: dict[int, Call] = {}
+        self._unanswered: dict[int, Call] = {}  # the worker has yet to end these
+        self._answered: deque[int] = deque()
+        self._last_id = 0
+        self._outbox: list[frames.Frame] = []
+        self._handlers |= {
+            frames.Begun: self._on_begun,
+            Response: self._on_response,
+            Executed: self._on_executed,
+        }
+
+    def run(self, dispatch: Dispatch, now_ns: int) -> None:
+        """The batch leaves at the next `flush`."""
+        calls = dispatch.calls
+        fact = BatchFact(next(_batch_ids), len(calls), 0, dispatch.reason)
+        if len(calls) > 1:
+            fact.members = "".join([call.record.span_id for call in calls[:_MAX_LINKED_MEMBERS]])
+        idle_since_ns = now_ns if self.batches else self.free_since_ns
+        requests = dispatch.requests or [Request(0, c.inputs, c.outputs, c.options) for c in calls]
+        ids = []
+        members = iter(calls)
+        for request in requests:
+            request.inputs = self.process.outbound(request.inputs)
+            if request.call < 0:  # a filler, whose answer nobody waits for
+                request.call = self._last_id = self._last_id + 1
+                continue
+            call = next(members)
+            fact.rows += call.rows
+            if call.state is None:  # and not back for another iteration
+                id = self._last_id = self._last_id + 1
+                call.state = (self, id)
+                self._calls[id] = self._unanswered[id] = call
+                step = call.step
+                step.instance, step.batch = self.load.instance, fact
+                if dispatch.reason != "unbatched":
+                    step.batching_ns = now_ns - max(step.start_ns, idle_since_ns)
+                if call.paused_since_ns:
+                    self.process.send_aside(frames.Pause(id, True))
+            request.call = call.state[1]
+            ids.append(request.call)
+        self.batches.append(Batch(fact, calls, ids))
+        self._outbox.append(frames.Execute(fact.id, requests))
+
+    def flush(self) -> None:
+        if self._outbox:
+            outbox, self._outbox = self._outbox, []
+            self.process.send(outbox)
+
+    def cancel(self, call: Call) -> None:
+        self.note_begun()
+        self.process.send_aside(frames.Cancel(call.state[1]))
+        self.outcalls.caller_cancelled(call)
+
+    def pause(self, call: Call, paused: bool) -> None:
+        self.process.send_aside(frames.Pause(call.state[1], paused))
+
+    def note_begun(self) -> None:
+        """Learn from shared memory what the worker has begun and not yet spoken of."""
+        begun_id, begun_ns = self.process.memory.begun
+        for batch in self.batches:
+            if batch.fact.id == begun_id:
+                self.progress_ns = max(self.progress_ns, begun_ns)
+                if not batch.calls[0].step.begun_ns:
+                    self._begin(batch, begun_ns, begun_ns)
+
+    def unbegun(self) -> list[Call]:
+        begun_id = self.process.memory.begun[0]
+        batches = (batch for batch in self.batches if batch.fact.id > begun_id)
+        return [call for batch in batches for call in batch.calls if not call.ended]
+
+    def is_abandoned(self) -> bool:
+        """Whether it is stuck on work that nobody is waiting for."""
+        unbegun = set(self.unbegun())
+        running = [call for call in self._unanswered.values() if call not in unbegun]
+        is_stuck = bool(self.batches) or (self.stalled and bool(running))
+        return is_stuck and not self.outcalls and all(call.ended for call in running)
+
+    def calls_for(self, ids: tuple[int, ...]) -> list[Call]:
+        return [self._calls[id] for id in ids if id in self._calls]
+
+    def running_ids(self) -> tuple[int, ...]:
+        unbegun = set(self.unbegun())
+        return tuple(id for id, call in self._unanswered.items() if call not in unbegun)
+
+    def lost(self, cause: Finding | None) -> None:
+        self.note_begun()
+        unbegun = [call for call in self.unbegun() if not call.step.begun_ns]
+        open_calls = [call for call in self._unanswered.values() if not call.ended]
+        begun = [call for call in open_calls if call not in set(unbegun)]
+        self.batches.clear()
+        self._unanswered.clear()
+        self._calls.clear()
+        self.owner.instance_lost(self, cause, begun, unbegun)
+
+    def _begin(self, batch: Batch, begun_ns: int, called_ns: int) -> None:
+        for call in batch.calls:
+            step = call.step
+            if step.batch is batch.fact and not (call.ended and step.end_ns < begun_ns):
+                step.begun_ns, step.called_ns = begun_ns, called_ns
+
+    def _on_begun(self, frame: frames.Begun) -> None:
+        if self.batches and self.batches[0].fact.id == frame.batch:
+            self._begin(self.batches[0], frame.begun_ns, frame.called_ns)
+
+    def _on_response(self, response: Response) -> None:
+        call = self._unanswered.get(response.call)
+        if call is None:
+            return
+        self.progress_ns = response.at_ns or self.progress_ns
+        self.stalled = False
+        if response.final:
+            del self._unanswered[response.call]
+            self._answered.append(response.call)
+            if len(self._answered) > _REMEMBERED_CALLS:
+                del self._calls[self._answered.popleft()]
+        if not call.ended:
+            self.owner.responded(call, response)
+        elif response.error is not None and response.error.code != "model_error":
+            # Its caller has left, but a fault in the model is still worth knowing.
+            call.model.report(call, response.error)
+
+    def _on_executed(self, frame: Executed) -> None:
+        batch = self.batches.popleft()
+        self._begin(batch, frame.begun_ns, frame.called_ns)
+        for call in batch.calls:
+            call.step.returned_ns = frame.returned_ns
+            call.step.output_ns = frame.ended_ns - frame.returned_ns
+        took_ns = frame.ended_ns - frame.begun_ns
+        # One slow batch is enough to stop sending ahead; it takes many quick ones to start again.
+        usual_ns = self.usual_batch_ns
+        is_first = usual_ns == float("inf")
+        self.usual_batch_ns = took_ns if is_first else usual_ns + (took_ns - usual_ns) / 8
+        self.free_since_ns = frame.ended_ns
+        self.outcalls.holding.clear()
+        try:
+            for response in frame.responses:
+                self._on_response(response)
+        finally:
+            self.owner.executed(self, batch, frame)

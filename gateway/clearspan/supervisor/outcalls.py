@@ -1,0 +1,122 @@
+"""Serves one worker's calls to other models (BLS), as calls like any other."""
+
+from dataclasses import dataclass
+
+from clearspan_engines.contract.catalogue.lifecycles import BLS_TOO_DEEP
+from clearspan_engines.contract.findings import Fault, Finding
+from clearspan_engines.contract.frames import Invoke, Response
+
+from ..scheduling.calls import Call, cancellation, one_response
+from ..scheduling.model import Model
+from ..tracing import folding
+from ..tracing.records import Origin, Record
+from .host import Host
+from .process import WorkerProcess
+
+
+@dataclass(slots=True)
+class _Outcall:
+    id: int
+    callers: list[Call]  # the batch that made it; none if it came from outside any request
+
+
+class Outcalls:
+    def __init__(self, host: Host, process: WorkerProcess, caller: str) -> None:
+        self._host = host
+        self._process = process
+        self._caller = caller
+        self._open: dict[int, Call] = {}
+        # Those that the instance waits for before it takes other work.
+        self.holding: set[Call] = set()
+
+    def __len__(self) -> int:
+        return len(self._open)
+
+    def invoke(self, frame: Invoke, callers: list[Call]) -> None:
+        recorder, request = self._host.recorder, frame.request
+        parent = next((call for call in callers if not call.ended), callers[0] if callers else None)
+        route = f"call from {self._caller}"
+        record = parent.record if parent else recorder.begin("internal", route, frame.model)
+        try:
+            model = self._find(frame, parent)
+        except Fault as fault:
+            self._refuse(frame, fault.finding, parent, record)
+            return
+        call = Call(
+            record,
+            request.inputs,
+            request.outputs,
+            request.options,
+            self._forward if frame.streaming else one_response(model, self._forward),
+            parent,
+            Origin("call", where=frame.where, shared=len(callers) > 1),
+        )
+        call.context = _Outcall(request.call, callers)
+        self._open[request.call] = call
+        if frame.holds_instance:
+            self.holding.add(call)
+        model.submit(call)
+        for caller in callers:
+            if caller is not parent:
+                folding.add_child(caller.step, call.step)
+                caller.record.step_count += 1
+
+    def cancel(self, id: int, why: str = "the model that made it gave up") -> None:
+        if call := self._open.get(id):
+            reason = cancellation(call.model.name, why)
+            call.cancel(reason)
+            self._forward(call, Response(0, None, reason))
+
+    def pause(self, id: int, paused: bool) -> None:
+        if call := self._open.get(id):
+            call.pause(paused)
+
+    def caller_cancelled(self, caller: Call) -> None:
+        for id, call in list(self._open.items()):
+            callers = call.context.callers
+            if caller in callers and all(other.ended for other in callers):
+                self.cancel(id, "the request that it served was cancelled")
+
+    def cancel_all(self) -> None:
+        for id in list(self._open):
+            self.cancel(id, "the worker that made it is gone")
+
+    def _find(self, frame: Invoke, parent: Call | None) -> Model:
+        limit = self._host.settings.max_call_depth
+        if parent is not None and len(path := parent.path()) >= limit:
+            raise Fault(
+                BLS_TOO_DEEP(
+                    f"model `{self._caller}` called `{frame.model}` from {len(path)} calls deep, "
+                    f"and --max-call-depth is {limit}",
+                    "give the recursion an end, or raise the limit",
+                    model=self._caller,
+                    setting="--max-call-depth",
+                    limit=limit,
+                )
+            )
+        return self._host.find(frame.model, frame.version)
+
+    def _refuse(self, frame: Invoke, finding: Finding, parent: Call | None, record: Record) -> None:
+        finding.context["caller"] = self._caller
+        if frame.where:
+            finding.context.setdefault("where", frame.where)
+        if parent is None:
+            self._host.recorder.end(record, "", finding)
+        else:
+            parent.model.report(parent, finding)
+        self._process.send_aside(Response(frame.request.call, None, finding))
+
+    def _forward(self, call: Call, response: Response) -> None:
+        outcall: _Outcall = call.context
+        outputs = response.outputs and self._process.outbound(response.outputs)
+        self._process.send_aside(
+            Response(outcall.id, outputs, response.error, response.final, 0, response.parameters)
+        )
+        self.holding.discard(call)
+        if response.final:
+            del self._open[outcall.id]
+            recorder = self._host.recorder
+            if not outcall.callers:
+                recorder.end(call.record, "", response.error)
+            for caller in outcall.callers:
+                recorder.amend(caller.record)
