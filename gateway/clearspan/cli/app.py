@@ -3,6 +3,7 @@
 import typer
 
 from .check import check
+from .serve import serve
 
 app = typer.Typer(
     help="Serve a Triton model repository, trace every request, and explain what went wrong.",
@@ -11,3 +12,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.command()(check)
+app.command(
+    add_help_option=False,
+    context_settings={"allow_extra_args": True, "ignore_unknown_options": True},
+)(serve)

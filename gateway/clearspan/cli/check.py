@@ -67,7 +67,7 @@ def _require_repository(directory: Path) -> None:
 
 
 def _refuse(sentence: str) -> NoReturn:
-    from ..diagnosis.render import printable
+    from ..diagnosis.text import printable
 
     print(f"error: {printable(sentence)}", file=sys.stderr)
     raise typer.Exit(2)
@@ -92,7 +92,8 @@ def _print_text(survey: "Survey", graph: bool) -> None:
     from rich.console import Console
     from rich.text import Text
 
-    from ..diagnosis.render import printable, render_finding
+    from ..diagnosis.render import render_finding
+    from ..diagnosis.text import printable
 
     blocks = []
     if graph:

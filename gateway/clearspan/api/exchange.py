@@ -1,0 +1,114 @@
+"""One client's inference request, from its first byte to its end, whatever the protocol."""
+
+from clearspan_engines.contract.findings import Fault, Finding
+from clearspan_engines.contract.frames import Options, Response
+from clearspan_engines.contract.tensors import Tensor
+
+from ..scheduling.calls import Call, cancellation, one_response
+from ..scheduling.model import Model
+from ..tracing.recorder import internal_error
+from ..tracing.records import Record
+from .gateway import Gateway
+from .inference import Wish, classify, missing_outputs
+
+_MAX_RECORDED_NAME_CHARS = 256
+
+
+class Exchange:
+    """A subclass decodes the request, calls `submit`, and writes what it is given.
+
+    It must call `finish` once it has written the last of it.
+    """
+
+    __slots__ = ("call", "done", "gateway", "model", "record", "request_id", "wishes")
+    model: Model
+
+    def __init__(self, gateway: Gateway, record: Record) -> None:
+        self.gateway = gateway
+        self.record = record
+        self.call: Call | None = None
+        self.wishes: dict[str, Wish] = {}  # empty if it wants every output, as it is
+        self.request_id = ""
+        self.done = False
+        gateway.exchanges.add(self)
+
+    def write_response(self, outputs: list[Tensor] | None, response: Response) -> None:
+        """May raise Fault. `outputs` is None for a bare end."""
+        raise NotImplementedError
+
+    def write_error(self, finding: Finding, *, final: bool) -> None:
+        raise NotImplementedError
+
+    def identify(self, model: str, request_id: str) -> None:
+        self.request_id = request_id
+        self.record.model = model[:_MAX_RECORDED_NAME_CHARS]
+        self.record.request_id = request_id[:_MAX_RECORDED_NAME_CHARS]
+
+    def submit(self, inputs: list[Tensor], options: Options, *, streaming: bool) -> None:
+        on_response = (
+            self._on_response if streaming else one_response(self.model, self._on_response)
+        )
+        self.call = Call(self.record, inputs, tuple(self.wishes), options, on_response)
+        self.model.submit(self.call)
+
+    def fail(self, error: BaseException | Finding) -> None:
+        """End the request from the gateway's side, and tell the client."""
+        if self.done:
+            return
+        if not isinstance(error, Finding):
+            error = error.finding if isinstance(error, Fault) else internal_error(error)
+        if self.call is not None:
+            self.call.cancel(error)
+        self.write_error(error, final=True)
+
+    def end_early(self, finding: Finding) -> None:
+        self.fail(finding)
+
+    def abandon(self, why: str, status: str) -> None:
+        """The client is gone."""
+        if not self.done:
+            reason = cancellation(self.record.model, why)
+            if self.call is None:  # nothing says yet that the name is a model's
+                del reason.context["model"]
+            else:
+                self.call.cancel(reason)
+            self.finish(status, reason)
+
+    def finish(self, status: str, error: Finding | None = None) -> None:
+        self.done = True
+        self.gateway.exchanges.discard(self)
+        self.gateway.recorder.end(self.record, status, error)
+
+    def _on_response(self, call: Call, response: Response) -> None:
+        if self.done:
+            return
+        if response.error is not None:
+            self.write_error(response.error, final=response.final)
+            return
+        try:
+            outputs = response.outputs
+            if not outputs or len(outputs) < len(call.outputs):
+                self._check_missing(call, outputs or [])
+            if outputs and self.wishes:
+                outputs = self._as_wished(outputs)
+            self.write_response(outputs, response)
+        except Exception as error:
+            self.fail(error)
+
+    def _check_missing(self, call: Call, outputs: list[Tensor]) -> None:
+        # A misspelt output has been reported already, with its line.
+        finding = missing_outputs(call.model, call.outputs, outputs)
+        if finding is not None and not self.record.findings:
+            call.model.report(call, finding)
+
+    def _as_wished(self, outputs: list[Tensor]) -> list[Tensor]:
+        by_name = {tensor.name: tensor for tensor in outputs}
+        wished = []
+        for name, wish in self.wishes.items():
+            if (tensor := by_name.get(name)) is not None:
+                if wish.window is not None:
+                    wish.window.write(tensor.data)
+                wished.append(
+                    classify(self.model, tensor, wish.classes) if wish.classes else tensor
+                )
+        return wished

@@ -1,0 +1,35 @@
+"""What the front ends share."""
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from ..repository.manager import Repository
+from ..settings import Settings
+from ..tracing.archive import Archive
+from ..tracing.recorder import Recorder
+from .regions import Regions
+from .tuning import LogSettings, TraceSettings
+
+if TYPE_CHECKING:
+    from .exchange import Exchange
+
+
+@dataclass
+class Gateway:
+    settings: Settings
+    recorder: Recorder
+    archive: Archive
+    repository: Repository
+    trace_settings: TraceSettings
+    log_settings: LogSettings
+    debug_token: str
+    regions: Regions = field(default_factory=Regions)
+    # The requests that clients are waiting for, so that a shutdown can end them.
+    exchanges: set["Exchange"] = field(default_factory=set)
+    started: bool = False  # the first loads are over
+    draining: bool = False
+
+    def is_ready(self) -> bool:
+        if not self.started or self.draining:
+            return False
+        return not self.settings.strict_readiness or self.repository.all_are_up()

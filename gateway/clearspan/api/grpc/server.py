@@ -1,0 +1,114 @@
+"""The gRPC listener."""
+
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import grpc
+from grpc_health.v1 import health_pb2
+from tritonclient.grpc import service_pb2
+
+from clearspan_engines.contract.findings import Fault
+
+from ...settings import Settings
+from ..gateway import Gateway
+from .management import Fields, Management
+from .status import abort
+from .stream import Streams
+from .unary import SERVICE, model_infer
+
+_MAX_MESSAGE_BYTES = 2**31 - 1
+# Each setting grpc_NAME is the channel option grpc.VALUE.
+_CHANNEL_OPTIONS = {
+    "keepalive_time": "keepalive_time_ms",
+    "keepalive_timeout": "keepalive_timeout_ms",
+    "keepalive_permit_without_calls": "keepalive_permit_without_calls",
+    "http2_max_pings_without_data": "http2.max_pings_without_data",
+    "http2_min_recv_ping_interval_without_data": "http2.min_ping_interval_without_data_ms",
+    "http2_max_ping_strikes": "http2.max_ping_strikes",
+    "max_connection_age": "max_connection_age_ms",
+    "max_connection_age_grace": "max_connection_age_grace_ms",
+}
+
+
+class GrpcServer:
+    def __init__(self, gateway: Gateway) -> None:
+        self._gateway = gateway
+        self._streams = Streams(gateway)
+
+    async def listen(self, address: str, port: int) -> int:
+        """Returns the port, which the system chooses if it is 0. Raises OSError."""
+        settings = self._gateway.settings
+        compresses = settings.grpc_infer_response_compression_level != "none"
+        self._server = grpc.aio.server(
+            handlers=[self._inference_service(), self._health_service()],
+            options=_channel_options(settings),
+            compression=grpc.Compression.Gzip if compresses else None,
+        )
+        host = f"[{address}]" if ":" in address and not address.startswith("[") else address
+        try:
+            bound: int = self._server.add_insecure_port(f"{host}:{port}")
+        except RuntimeError as error:
+            raise OSError("the address is in use, or is not this machine's") from error
+        await self._server.start()
+        return bound
+
+    async def drain(self, grace_secs: float) -> None:
+        """Take no new call, and return when the open ones are over or the time is."""
+        self._streams.drain()
+        await self._server.stop(grace_secs)
+
+    def _inference_service(self) -> grpc.GenericRpcHandler:
+        gateway = self._gateway
+
+        async def infer(data: bytes, context: Any) -> bytes:
+            return await model_infer(gateway, data, context)
+
+        # These two parse for themselves, so that a message that cannot be parsed is recorded too.
+        handlers: dict[str, Any] = {
+            "ModelInfer": grpc.unary_unary_rpc_method_handler(infer),
+            "ModelStreamInfer": grpc.stream_stream_rpc_method_handler(self._streams.serve),
+        }
+        management = Management(gateway)
+        for method in service_pb2.DESCRIPTOR.services_by_name["GRPCInferenceService"].methods:
+            if answer := getattr(management, method.name, None):
+                request_type = getattr(service_pb2, method.input_type.name)
+                response_type = getattr(service_pb2, method.output_type.name)
+                handlers[method.name] = self._unary(answer, request_type, response_type)
+        return grpc.method_handlers_generic_handler(SERVICE, handlers)
+
+    def _health_service(self) -> grpc.GenericRpcHandler:
+        async def check(_request: Any) -> Fields:
+            return {"status": "SERVING" if self._gateway.is_ready() else "NOT_SERVING"}
+
+        handler = self._unary(check, health_pb2.HealthCheckRequest, health_pb2.HealthCheckResponse)
+        return grpc.method_handlers_generic_handler("grpc.health.v1.Health", {"Check": handler})
+
+    def _unary(
+        self, answer: Callable[[Any], Awaitable[Fields]], request_type: Any, response_type: Any
+    ) -> Any:
+        async def handle(request: Any, context: Any) -> Any:
+            try:
+                return response_type(**await answer(request))
+            except Fault as fault:
+                finding = fault.finding
+            except Exception as error:
+                finding = self._gateway.recorder.report_bug(error)
+            return await abort(context, finding, None)
+
+        return grpc.unary_unary_rpc_method_handler(
+            handle, request_type.FromString, response_type.SerializeToString
+        )
+
+
+def _channel_options(settings: Settings) -> list[tuple[str, int]]:
+    given = {
+        f"grpc.{option}": getattr(settings, f"grpc_{name}")
+        for name, option in _CHANNEL_OPTIONS.items()
+    }
+    return [
+        # On by default, which lets a second server take a port that is in use without a word.
+        ("grpc.so_reuseport", int(settings.reuse_grpc_port)),
+        ("grpc.max_receive_message_length", min(_MAX_MESSAGE_BYTES, settings.max_request_bytes)),
+        ("grpc.max_send_message_length", _MAX_MESSAGE_BYTES),
+        *((name, min(int(v), _MAX_MESSAGE_BYTES)) for name, v in given.items() if v is not None),
+    ]

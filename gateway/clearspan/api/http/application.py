@@ -1,0 +1,62 @@
+"""The FastAPI applications: all of the HTTP port but inference, and the metrics port."""
+
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+
+from clearspan_engines.contract.catalogue.requests import MALFORMED_REQUEST, UNKNOWN_ROUTE
+from clearspan_engines.contract.findings import Fault, Finding
+
+from ..errors import HTTP_STATUS, error_document
+from ..gateway import Gateway
+from ..scrape import scrape
+from .debug import debug_routes
+from .routes import json_response, management_routes
+
+
+def main_application(gateway: Gateway) -> FastAPI:
+    application = _application()
+    application.include_router(management_routes(gateway))
+    application.include_router(debug_routes(gateway))
+    return application
+
+
+def metrics_application(gateway: Gateway) -> FastAPI:
+    application = _application()
+
+    @application.get("/metrics")
+    @application.get("/metrics/")
+    async def metrics() -> Response:
+        return Response(scrape(gateway), media_type="text/plain; version=0.0.4; charset=utf-8")
+
+    return application
+
+
+def _application() -> FastAPI:
+    application = FastAPI(openapi_url=None, redirect_slashes=False)
+    for kind in (Fault, HTTPException, RequestValidationError):
+        application.add_exception_handler(kind, _error_response)
+    return application
+
+
+async def _error_response(request: Request, error: Any) -> Response:
+    finding: Finding
+    status = 0
+    if isinstance(error, Fault):
+        finding = error.finding
+    elif isinstance(error, RequestValidationError):
+        first = error.errors()[0]
+        message = f"the parameter `{first['loc'][-1]}` is not valid: {first['msg']}"
+        finding = MALFORMED_REQUEST(message, "correct it, or leave it out")
+    else:
+        status = error.status_code
+        finding = UNKNOWN_ROUTE(
+            f"there is no endpoint {request.method} {request.scope['path'][:200]}",
+            "inference is POST /v2/models/NAME/infer, /generate or /generate_stream",
+        )
+    response = json_response(error_document(finding, None), status or HTTP_STATUS[finding.status])
+    if finding.status == "UNAUTHENTICATED":
+        response.headers["www-authenticate"] = "Bearer"
+    return response

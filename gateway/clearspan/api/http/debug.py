@@ -1,0 +1,128 @@
+"""The read-only debug API, which the CLI is a client of."""
+
+import ipaddress
+import secrets
+from collections.abc import Callable
+from time import monotonic_ns
+from typing import Annotated, TypeVar
+from urllib.parse import urlsplit
+
+from fastapi import APIRouter, Query, Request, Response
+
+from clearspan_engines.contract.catalogue.requests import TOKEN_REQUIRED
+from clearspan_engines.contract.catalogue.workers import STORE_DEGRADED
+from clearspan_engines.contract.findings import Fault
+
+from ...tracing import documents
+from ...tracing.blocks import Store, StoreError
+from ...tracing.queries import TraceFilter, find, search, unknown_id
+from ...tracing.records import Kind, Outcome, Record
+from ..gateway import Gateway
+from .routes import json_response
+
+T = TypeVar("T")
+Nanoseconds = Annotated[int, Query(ge=0, lt=2**63)]
+_FORWARDING_HEADERS = (
+    "forwarded",
+    "via",
+    "x-real-ip",
+    "x-envoy-",
+    "x-forwarded-",
+    "cf-connecting-",
+)
+MAX_LISTED = 10_000
+
+
+def may_see_private(gateway: Gateway, request: Request) -> bool:
+    """True with the token, and False for a direct local caller without it. Others are refused."""
+    scheme, _, token = request.headers.get("authorization", "").partition(" ")
+    expected = gateway.debug_token.encode()
+    if scheme.lower() == "bearer" and secrets.compare_digest(
+        token.strip().encode("latin-1"), expected
+    ):
+        return True
+    if _is_direct_and_local(request):
+        return False
+    raise Fault(
+        TOKEN_REQUIRED(
+            "the debug token is wrong" if token else "the debug API needs its token",
+            "send `Authorization: Bearer TOKEN`; the CLI takes --token or CLEARSPAN_DEBUG_TOKEN",
+        )
+    )
+
+
+def _is_direct_and_local(request: Request) -> bool:
+    # A proxy on this machine makes every caller local, and a web page can point its own name at
+    # 127.0.0.1. The first leaves a forwarding header, and the second its name in Host.
+    if any(name.startswith(_FORWARDING_HEADERS) for name in request.headers):
+        return False
+    try:
+        host = urlsplit(f"//{request.headers.get('host', '')}").hostname or ""
+    except ValueError:
+        return False
+    peer = request.client.host if request.client else ""
+    return _is_loopback(peer) and (host == "localhost" or _is_loopback(host))
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        address = ipaddress.ip_address(host)
+    except ValueError:
+        return False
+    return (getattr(address, "ipv4_mapped", None) or address).is_loopback
+
+
+async def read_store(gateway: Gateway, query: Callable[[Store], T]) -> T:
+    try:
+        return await gateway.archive.read(query)
+    except StoreError as error:
+        message = f"the trace store cannot be read: {error}"
+        raise Fault(STORE_DEGRADED(message, "check the disk under --state-dir")) from error
+
+
+def running_records(gateway: Gateway) -> list[Record]:
+    for model in gateway.repository.models():
+        model.refresh()
+    return list(gateway.recorder.running.values())
+
+
+def debug_routes(gateway: Gateway) -> APIRouter:
+    router = APIRouter(prefix="/debug")
+
+    @router.get("/findings")
+    async def findings(request: Request) -> Response:
+        private = may_see_private(gateway, request)
+        entries = gateway.recorder.tally.newest_first()
+        return json_response(documents.tally_document(entries, private=private))
+
+    @router.get("/traces")
+    async def traces(
+        request: Request,
+        model: str = "",
+        status: Outcome | None = None,
+        code: str = "",
+        kind: Kind | None = None,
+        min_duration_ns: Nanoseconds = 0,
+        since_ns: Nanoseconds = 0,
+        until_ns: Nanoseconds = 2**63 - 1,
+        limit: Annotated[int, Query(ge=1, le=MAX_LISTED)] = 20,
+    ) -> Response:
+        may_see_private(gateway, request)
+        wanted = TraceFilter(model, status, code, kind, min_duration_ns, since_ns, until_ns, limit)
+        stored = await read_store(gateway, lambda store: search(store, wanted))
+        now_ns = monotonic_ns()
+        running = [r for r in reversed(running_records(gateway)) if wanted.admits(r, now_ns)]
+        return json_response(documents.list_document([*running, *stored][:limit], now_ns))
+
+    @router.get("/traces/{id:path}")
+    async def trace(id: str, request: Request) -> Response:
+        private = may_see_private(gateway, request)
+        running = running_records(gateway)
+        match = await read_store(gateway, lambda store: find(store, id, running))
+        if match is None:
+            raise Fault(unknown_id(id))
+        return json_response(
+            documents.trace_document(match, private=private, now_ns=monotonic_ns())
+        )
+
+    return router

@@ -1,0 +1,238 @@
+"""The inference endpoints: `infer`, `generate` and `generate_stream`."""
+
+import asyncio
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+import msgspec
+
+from clearspan_engines.contract.findings import Finding
+from clearspan_engines.contract.frames import Response
+from clearspan_engines.contract.tensors import Tensor
+
+from ...tracing.ids import parse_traceparent
+from ..errors import HTTP_STATUS, error_document, malformed
+from ..exchange import Exchange
+from ..gateway import Gateway
+from ..inference import forwarded, read_options
+from . import generate_format, infer_format
+from .body import BodyBuffer, choose_coding, compress
+from .connection import JSON, Body, Connection, Headers
+from .infer_format import HEADER_LENGTH, Decoded
+
+T = TypeVar("T")
+
+# Past this much JSON or compression, the work moves to a thread so that the loop keeps turning.
+_OFF_LOOP_BYTES = 256 << 10
+_BINARY = b"content-type: application/octet-stream\r\n" + HEADER_LENGTH + b": %d\r\n"
+_EVENTS = b"content-type: text/event-stream; charset=utf-8\r\ncache-control: no-cache\r\n"
+
+
+class Route(NamedTuple):
+    exchange: type["HttpExchange"]
+    template: str
+    model: str
+    version: str
+
+
+class HttpExchange(Exchange):
+    __slots__ = ("_binary_outputs", "_body", "_connection", "_headers", "_route")
+    streaming = False
+
+    def __init__(
+        self, gateway: Gateway, connection: Connection, route: Route, headers: Headers
+    ) -> None:
+        header = headers.get(b"traceparent")
+        parent = parse_traceparent(header.decode("latin-1")) if header else None
+        super().__init__(
+            gateway, gateway.recorder.begin("http", route.template, route.model, parent)
+        )
+        self._connection = connection
+        self._route = route
+        self._headers = headers
+        self._body = BodyBuffer(gateway.settings)
+
+    def feed(self, chunk: bytes) -> bool:
+        return self._body.feed(chunk)
+
+    def start(self) -> None:
+        headers = self._headers
+        is_heavy = b"content-encoding" in headers or (
+            self._body.size > _OFF_LOOP_BYTES and len(headers.get(HEADER_LENGTH, b"999999")) > 5
+        )
+        self._then(self._decode, self._submit, off_loop=is_heavy)
+
+    def pause(self, paused: bool) -> None:
+        pass
+
+    def disconnected(self) -> None:
+        self.abandon("the client closed its connection", "499")
+
+    def end_early(self, finding: Finding) -> None:
+        if self.call is None:  # it is still arriving, so it may not be this request's turn
+            self._connection.abort()
+        else:
+            self.fail(finding)
+
+    def write_response(self, outputs: list[Tensor] | None, response: Response) -> None:
+        outputs = outputs or []
+        accepted = self._headers.get(b"accept-encoding")
+        coding = choose_coding(accepted) if accepted else None
+        is_heavy = (coding or not self._binary_outputs) and (
+            self.record.steps[0].response_bytes > _OFF_LOOP_BYTES // 4
+        )
+
+        def encode() -> tuple[bytes, Body]:
+            body = self._encode(outputs, response)
+            headers = JSON if len(body) == 1 else _BINARY % len(body[0])
+            if coding is None:
+                return headers, body
+            return b"%bcontent-encoding: %b\r\n" % (headers, coding), [compress(body, coding)]
+
+        self._then(encode, self._respond, off_loop=bool(is_heavy))
+
+    def write_error(self, finding: Finding, *, final: bool) -> None:
+        status = HTTP_STATUS[finding.status]
+        if self.call is not None:
+            self.call.cancel(finding)
+        self.finish(str(status), finding)
+        body = msgspec.json.encode(error_document(finding, self.record))
+        self._connection.respond(status, JSON + self._id_headers(), [body])
+
+    def _read(self, body: bytes) -> Decoded:
+        """Sets the model, and the request's id before that, so a refusal can be found by it."""
+        raise NotImplementedError
+
+    def _encode(self, outputs: list[Tensor], response: Response) -> Body:
+        raise NotImplementedError
+
+    def _decode(self) -> Decoded:
+        return self._read(self._body.take(self._headers))
+
+    def _find_model(self, request_id: str) -> None:
+        route = self._route
+        self.identify(route.model, request_id)
+        self.model = self.gateway.repository.find(route.model, route.version)
+
+    def _submit(self, decoded: Decoded) -> None:
+        inputs, parameters, self.wishes, self._binary_outputs = decoded
+        if pattern := self.gateway.settings.http_header_forward_pattern:
+            headers = ((k.decode(), v.decode(errors="replace")) for k, v in self._headers.items())
+            parameters |= forwarded(headers, pattern)
+        self.submit(inputs, read_options(self.request_id, parameters), streaming=self.streaming)
+
+    def _respond(self, encoded: tuple[bytes, Body]) -> None:
+        self.finish("200")
+        self._connection.respond(200, encoded[0] + self._id_headers(), encoded[1])
+
+    def _then(self, work: Callable[[], T], use: Callable[[T], None], *, off_loop: bool) -> None:
+        if off_loop:
+            future = asyncio.get_running_loop().run_in_executor(None, work)
+            future.add_done_callback(lambda _: self._resume(future, use))
+            return
+        try:
+            use(work())
+        except Exception as error:
+            self.fail(error)
+
+    def _resume(self, future: "asyncio.Future[T]", use: Callable[[T], None]) -> None:
+        error = future.exception()
+        if self.done:
+            return
+        if error is not None:
+            self.fail(error)
+        elif self.call is None:  # a reload may have retired the model while the body was read
+            self._then(
+                lambda: self._find_model(self.request_id),
+                lambda _: use(future.result()),
+                off_loop=False,
+            )
+        else:
+            self._then(future.result, use, off_loop=False)
+
+    def _envelope(self) -> dict[str, Any]:
+        envelope = {"model_name": self.model.name, "model_version": self.model.version}
+        if self.request_id:
+            envelope["id"] = self.request_id
+        return envelope
+
+    def _id_headers(self) -> bytes:
+        record = self.record
+        return f"x-trace-id: {record.trace_id}\r\nx-span-id: {record.span_id}\r\n".encode()
+
+
+class Infer(HttpExchange):
+    __slots__ = ()
+
+    def _read(self, body: bytes) -> Decoded:
+        head, tail = infer_format.split_body(body, self._headers.get(HEADER_LENGTH))
+        self._find_model((head and head.id) or "")
+        if head is None:
+            return infer_format.read_raw_request(self.model.signature, tail)
+        return infer_format.read_request(head, tail, self.gateway.regions)
+
+    def _encode(self, outputs: list[Tensor], response: Response) -> Body:
+        return infer_format.write_response(
+            self._envelope(), outputs, response.parameters, self.wishes, self._binary_outputs
+        )
+
+
+class Generate(HttpExchange):
+    __slots__ = ()
+
+    def _read(self, body: bytes) -> Decoded:
+        fields = generate_format.read_fields(body)
+        request_id = fields.get("id") or ""
+        if not isinstance(request_id, (str, int)):
+            raise malformed("`id` is not a string", "send it as one")
+        self._find_model(str(request_id))
+        return generate_format.read_request(self.model.signature, fields)
+
+    def _encode(self, outputs: list[Tensor], response: Response) -> Body:
+        envelope = (response.parameters or {}) | self._envelope()
+        return [generate_format.write_response(envelope, outputs)]
+
+
+class GenerateStream(Generate):
+    """The status waits for the first event, so that an early error can set it."""
+
+    __slots__ = ("_begun",)
+    streaming = True
+
+    def __init__(
+        self, gateway: Gateway, connection: Connection, route: Route, headers: Headers
+    ) -> None:
+        super().__init__(gateway, connection, route, headers)
+        self._begun = False
+
+    def pause(self, paused: bool) -> None:
+        if self.call is not None:
+            self.call.pause(paused)
+
+    def write_response(self, outputs: list[Tensor] | None, response: Response) -> None:
+        if outputs or (outputs is not None and response.parameters):
+            self._write_event(b"".join(self._encode(outputs or [], response)))
+        if response.final:
+            self._end(None)
+
+    def write_error(self, finding: Finding, *, final: bool) -> None:
+        if not self._begun:
+            super().write_error(finding, final=final)
+            return
+        self._write_event(msgspec.json.encode(error_document(finding, self.record)))
+        if final:
+            self._end(finding)
+
+    def _begin(self) -> None:
+        if not self._begun:
+            self._begun = True
+            self._connection.begin_stream(_EVENTS + self._id_headers())
+
+    def _write_event(self, document: bytes) -> None:
+        self._begin()
+        self._connection.write_chunk(b"data: %b\n\n" % document)
+
+    def _end(self, error: Finding | None) -> None:
+        self._begin()
+        self.finish("200", error)
+        self._connection.end_stream()

@@ -1,0 +1,83 @@
+"""The bodies of `generate` and `generate_stream`: one JSON field for each tensor."""
+
+import math
+from typing import Any
+
+import msgspec
+
+from clearspan_engines.contract.signature import Signature, TensorSpec, fits
+from clearspan_engines.contract.tensors import Shape, Tensor
+
+from ..errors import malformed
+from .infer_format import Decoded
+from .json_tensors import decode_document, encode_data, pack_values
+
+_decoder = msgspec.json.Decoder(dict[str, Any])
+_encode = msgspec.json.Encoder().encode
+
+
+def read_fields(body: bytes) -> dict[str, Any]:
+    return decode_document(body, _decoder)
+
+
+def read_request(signature: Signature, fields: dict[str, Any]) -> Decoded:
+    """A field, at the top or under `parameters`, is an input if the model has one of that name."""
+    if "parameters" not in signature.inputs:
+        nested = fields.pop("parameters", None) or {}
+        if not isinstance(nested, dict):
+            raise malformed("`parameters` is not an object", 'write it as {"name": value}')
+        fields = nested | fields
+    inputs = [
+        _tensor(signature, signature.inputs[name], value)
+        for name, value in fields.items()
+        if name in signature.inputs and value is not None
+    ]
+    parameters = {k: v for k, v in fields.items() if k not in signature.inputs and k != "id"}
+    return Decoded(inputs, parameters, {}, False)
+
+
+def _tensor(signature: Signature, spec: TensorSpec, value: Any) -> Tensor:
+    if spec.datatype == "BYTES" and isinstance(value, dict):  # such as vLLM's sampling_parameters
+        value = _encode(value).decode()
+    data, count = pack_values(spec.name, spec.datatype, value)
+    pattern = (1, *spec.shape[1:]) if signature.max_batch_size else spec.shape
+    written = _nesting(value)
+    if math.prod(written) == count:
+        for shape in (written, (1, *written)):
+            if fits(shape, pattern) or (shape is written and fits(shape, spec.shape)):
+                return Tensor(spec.name, spec.datatype, shape, data)
+    shape = _fill(pattern, count)
+    if math.prod(shape) != count:
+        raise malformed(
+            f"`{spec.name}` has {count} values, which do not fill {spec} of model "
+            f"`{signature.model}`",
+            "give as many values as the input's dims take",
+            model=signature.model,
+            tensor=spec.name,
+        )
+    return Tensor(spec.name, spec.datatype, shape, data)
+
+
+def _nesting(value: Any) -> Shape:
+    shape = []
+    while isinstance(value, list):
+        shape.append(len(value))
+        value = value[0] if value else None
+    return tuple(shape)
+
+
+def _fill(pattern: Shape, count: int) -> Shape:
+    """The last free dimension takes what the fixed ones leave, and any others are 1."""
+    shape = [abs(size) for size in pattern]
+    if -1 in pattern:
+        last_free = len(pattern) - 1 - pattern[::-1].index(-1)
+        shape[last_free] = count // max(1, math.prod(shape))
+    return tuple(shape)
+
+
+def write_response(envelope: dict[str, Any], outputs: list[Tensor]) -> bytes:
+    model = envelope["model_name"]
+    for tensor in outputs:
+        text = encode_data(tensor, model)
+        envelope[tensor.name] = msgspec.Raw(text[1:-1] if math.prod(tensor.shape) == 1 else text)
+    return _encode(envelope)

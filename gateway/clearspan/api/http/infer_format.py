@@ -1,0 +1,191 @@
+"""The bodies of POST /v2/models/NAME/infer: JSON, then any binary tensors."""
+
+import math
+from typing import Any, NamedTuple
+
+import msgspec
+from msgspec import Raw, Struct
+
+from clearspan_engines.contract.catalogue.requests import INPUT_MISMATCH
+from clearspan_engines.contract.catalogue.tensors import BYTE_SIZE_MISMATCH
+from clearspan_engines.contract.findings import Fault
+from clearspan_engines.contract.frames import Parameters
+from clearspan_engines.contract.signature import Signature
+from clearspan_engines.contract.tensors import ITEM_BYTES, Tensor, pack_elements
+
+from ..errors import malformed
+from ..inference import Wish, check_layout, raw_tensor, read_flag, read_wish
+from ..regions import Regions
+from .json_tensors import decode_data, decode_document, encode_data
+
+HEADER_LENGTH = b"inference-header-content-length"
+_NO_DATA = Raw()
+_NO_WISH = Wish()
+
+
+class _Input(Struct, gc=False):
+    name: str
+    datatype: str
+    shape: tuple[int, ...]
+    data: Raw = _NO_DATA
+    parameters: dict[str, Any] | None = None
+
+
+class _Output(Struct, gc=False):
+    name: str
+    parameters: dict[str, Any] | None = None
+
+
+class Head(Struct, gc=False):
+    inputs: list[_Input]
+    id: str | None = None
+    outputs: list[_Output] | None = None
+    parameters: dict[str, Any] | None = None
+
+
+class Decoded(NamedTuple):
+    inputs: list[Tensor]
+    parameters: dict[str, Any]
+    wishes: dict[str, Wish]
+    binary_outputs: bool
+
+
+# Not strict, so that `1.0` is a size.
+_head_decoder = msgspec.json.Decoder(Head, strict=False)
+_encode = msgspec.json.Encoder().encode
+
+
+def split_body(body: bytes, header_length: bytes | None) -> tuple[Head | None, memoryview]:
+    """The JSON head and the binary tail. A raw binary request has no head."""
+    if header_length is None:
+        return decode_document(body, _head_decoder), memoryview(b"")
+    text = header_length.strip()
+    if not text.isdigit() or len(text) > 18 or int(text) > len(body):
+        raise malformed(
+            f"Inference-Header-Content-Length is `{text[:40].decode(errors='replace')}`, but must "
+            f"be a number from 0 to the body's {len(body)} bytes",
+            "set it to the length of the JSON that comes before the binary tensors",
+        )
+    view, length = memoryview(body), int(text)
+    return decode_document(view[:length], _head_decoder) if length else None, view[length:]
+
+
+def read_request(head: Head, tail: memoryview, regions: Regions) -> Decoded:
+    inputs = []
+    for entry in head.inputs:
+        name, datatype, shape = entry.name, entry.datatype, entry.shape
+        check_layout(name, datatype, shape)
+        parameters = entry.parameters
+        if parameters and "binary_data_size" in parameters:
+            size = parameters["binary_data_size"]
+            if type(size) is not int or not 0 <= size <= len(tail):
+                raise _short_tail(name, size, len(tail))
+            inputs.append(raw_tensor(name, datatype, shape, tail[:size]))
+            tail = tail[size:]
+        elif parameters and (window := regions.window(name, parameters)):
+            inputs.append(raw_tensor(name, datatype, shape, window.read()))
+        else:
+            inputs.append(_json_tensor(entry))
+    if tail:
+        message = f"{len(tail)} bytes of the body belong to no input"
+        raise malformed(message, "check each binary_data_size and Inference-Header-Content-Length")
+    wishes = {
+        output.name: read_wish(output.name, output.parameters, regions)
+        if output.parameters
+        else _NO_WISH
+        for output in head.outputs or ()
+    }
+    parameters = head.parameters or {}
+    binary = bool(parameters) and read_flag(
+        "binary_data_output", parameters.get("binary_data_output", False)
+    )
+    return Decoded(inputs, parameters, wishes, binary)
+
+
+def _json_tensor(entry: _Input) -> Tensor:
+    name = entry.name
+    if not len(entry.data):
+        hint = "give it `data`, a `binary_data_size` parameter, or a shared-memory region"
+        raise malformed(f"input `{name[:200]}` has no data", hint)
+    data, count = decode_data(name, entry.datatype, entry.data)
+    if count != (expected := math.prod(entry.shape)):
+        raise malformed(
+            f"input `{name[:200]}` has {count} values in its data, but its shape "
+            f"{list(entry.shape)} takes {expected}",
+            "look for a row that is short or long",
+            expected_elements=expected,
+            actual_elements=count,
+        )
+    return Tensor(name, entry.datatype, entry.shape, data)
+
+
+def _short_tail(name: str, declared: Any, left: int) -> Fault:
+    return Fault(
+        BYTE_SIZE_MISMATCH(
+            f"input `{name[:200]}` has the binary_data_size {declared!r:.40}, but the client sent "
+            f"{left} bytes for it",
+            "binary tensors follow the JSON, whose length is in Inference-Header-Content-Length",
+            expected_bytes=declared if type(declared) is int else None,
+            actual_bytes=left,
+        )
+    )
+
+
+def read_raw_request(signature: Signature, body: memoryview) -> Decoded:
+    """The body is the model's one input, and its size gives the one free dimension."""
+
+    def refusal(problem: str) -> Fault:
+        message = f"model `{signature.model}` cannot take a raw binary request: {problem}"
+        hint = "describe the tensors in a JSON header"
+        return Fault(INPUT_MISMATCH(message, hint, model=signature.model))
+
+    if len(signature.inputs) != 1:
+        raise refusal(f"it has {len(signature.inputs)} inputs, not one")
+    (spec,) = signature.inputs.values()
+    pattern = (1, *spec.shape[1:]) if signature.max_batch_size else spec.shape
+    data: bytes | memoryview = body
+    if spec.datatype == "BYTES":
+        data, free = pack_elements([bytes(body)]), 1
+        if abs(math.prod(pattern)) != 1:
+            raise refusal(f"its input is {spec}, not a single element")
+    elif pattern.count(-1) > 1:
+        raise refusal(f"its input is {spec}, with more than one free dimension")
+    else:
+        free = len(body) // max(1, abs(math.prod(pattern)) * ITEM_BYTES[spec.datatype])
+    shape = tuple(free if size == -1 else size for size in pattern)
+    return Decoded([Tensor(spec.name, spec.datatype, shape, data)], {}, {}, True)
+
+
+def write_response(
+    envelope: dict[str, Any],
+    outputs: list[Tensor],
+    parameters: Parameters | None,
+    wishes: dict[str, Wish],
+    binary_outputs: bool,
+) -> list[bytes | memoryview]:
+    """The JSON, followed by the binary tensors if there are any."""
+    entries = []
+    parts: list[bytes | memoryview] = [b""]
+    for tensor in outputs:
+        entry: dict[str, Any] = {
+            "name": tensor.name,
+            "datatype": tensor.datatype,
+            "shape": tensor.shape,
+        }
+        wish = wishes.get(tensor.name, _NO_WISH)
+        if wish.window is not None:
+            entry["parameters"] = {
+                "shared_memory_region": wish.window.region.name,
+                "shared_memory_byte_size": len(tensor.data),
+            }
+        elif binary_outputs if wish.binary is None else wish.binary:
+            entry["parameters"] = {"binary_data_size": len(tensor.data)}
+            parts.append(tensor.data)
+        else:
+            entry["data"] = Raw(encode_data(tensor, envelope["model_name"]))
+        entries.append(entry)
+    if parameters:
+        envelope["parameters"] = parameters
+    envelope["outputs"] = entries
+    parts[0] = _encode(envelope)
+    return parts

@@ -1,0 +1,183 @@
+"""KServe v2 and Triton's extensions over HTTP, apart from inference."""
+
+import base64
+import binascii
+from typing import Any, TypeVar
+
+import msgspec
+from fastapi import APIRouter, Request, Response
+from msgspec import Struct
+
+from clearspan_engines.contract.catalogue.requests import MODEL_UNAVAILABLE
+from clearspan_engines.contract.findings import Fault
+
+from ...repository.config_json import config_to_json
+from ...repository.uploads import FILE_PREFIX
+from .. import control
+from ..errors import error_document, malformed
+from ..gateway import Gateway
+from .json_tensors import decode_document
+
+T = TypeVar("T")
+_MODEL = "/v2/models/{model}"
+_VERSION = "/v2/models/{model}/versions/{version}"
+
+
+class _Index(Struct):
+    ready: bool = False
+
+
+class _Control(Struct):
+    parameters: dict[str, Any] = {}
+
+
+class _Region(Struct):
+    key: str
+    byte_size: int
+    offset: int = 0
+
+
+def json_response(document: Any, status: int = 200) -> Response:
+    return Response(msgspec.json.encode(document), status, media_type="application/json")
+
+
+async def _body(request: Request, kind: type[T]) -> T:
+    """Triton's clients label these bodies in several ways, or send none."""
+    return decode_document((await request.body()).strip() or b"{}", msgspec.json.Decoder(kind))
+
+
+def _name_and_version(request: Request) -> tuple[str, str]:
+    return request.path_params.get("model", ""), request.path_params.get("version", "")
+
+
+def management_routes(gateway: Gateway) -> APIRouter:
+    router = APIRouter()
+    _add_health(router, gateway)
+    _add_models(router, gateway)
+    _add_repository(router, gateway)
+    _add_shared_memory(router, gateway)
+    _add_settings(router, gateway)
+    return router
+
+
+def _add_health(router: APIRouter, gateway: Gateway) -> None:
+    @router.get("/v2")
+    @router.get("/v2/")
+    async def server_metadata() -> Response:
+        return json_response(control.server_metadata(gateway))
+
+    @router.get("/v2/health/live")
+    async def live() -> Response:
+        return Response()
+
+    @router.get("/v2/health/ready")
+    async def ready() -> Response:
+        return Response(status_code=200 if gateway.is_ready() else 400)
+
+    @router.get(f"{_MODEL}/ready")
+    @router.get(f"{_VERSION}/ready")
+    async def model_ready(request: Request) -> Response:
+        model = gateway.repository.find(*_name_and_version(request))
+        if await model.is_ready():
+            return Response()
+        message = f"model `{model.name}` is loaded but not ready"
+        hint = "a worker is being restarted, or its `is_ready` says no; see `clearspan findings`"
+        return json_response(error_document(MODEL_UNAVAILABLE(message, hint), None), 400)
+
+
+def _add_models(router: APIRouter, gateway: Gateway) -> None:
+    @router.get("/v2/models/stats")
+    @router.get(f"{_MODEL}/stats")
+    @router.get(f"{_VERSION}/stats")
+    async def statistics(request: Request) -> Response:
+        return json_response(control.model_statistics(gateway, *_name_and_version(request)))
+
+    @router.get(_MODEL)
+    @router.get(_VERSION)
+    async def metadata(request: Request) -> Response:
+        return json_response(control.model_metadata(gateway, *_name_and_version(request)))
+
+    @router.get(f"{_MODEL}/config")
+    @router.get(f"{_VERSION}/config")
+    async def config(request: Request) -> Response:
+        model = gateway.repository.find(*_name_and_version(request))
+        return json_response(config_to_json(model.config))
+
+
+def _add_repository(router: APIRouter, gateway: Gateway) -> None:
+    @router.post("/v2/repository/index")
+    async def index(request: Request) -> Response:
+        ready_only = (await _body(request, _Index)).ready
+        return json_response(control.repository_index(gateway, ready_only=ready_only))
+
+    @router.post("/v2/repository/models/{model}/load")
+    async def load(model: str, request: Request) -> Response:
+        parameters = (await _body(request, _Control)).parameters
+        for key, value in parameters.items():
+            if key.startswith(FILE_PREFIX):
+                try:
+                    parameters[key] = base64.b64decode("".join(value.split()), validate=True)
+                except (binascii.Error, ValueError, AttributeError):
+                    raise malformed(f"`{key[:200]}` is not base64", "encode the file") from None
+        try:
+            await control.load_model(gateway, model, parameters)
+        except Fault as fault:
+            # The model is at fault, not the server, and Triton's clients expect a 400.
+            if fault.finding.status != "INTERNAL":
+                raise
+            return json_response(error_document(fault.finding, None), 400)
+        return Response()
+
+    @router.post("/v2/repository/models/{model}/unload")
+    async def unload(model: str, request: Request) -> Response:
+        parameters = (await _body(request, _Control)).parameters
+        await gateway.repository.unload(model, parameters.get("unload_dependents") is True)
+        return Response()
+
+
+def _add_shared_memory(router: APIRouter, gateway: Gateway) -> None:
+    system, cuda = "/v2/systemsharedmemory", "/v2/cudasharedmemory"
+
+    @router.get(f"{system}/status")
+    @router.get(f"{system}/region/{{name}}/status")
+    async def status(request: Request) -> Response:
+        return json_response(gateway.regions.status(request.path_params.get("name", "")))
+
+    @router.post(f"{system}/region/{{name}}/register")
+    async def register(name: str, request: Request) -> Response:
+        region = await _body(request, _Region)
+        gateway.regions.register(name, region.key, region.offset, region.byte_size)
+        return Response()
+
+    @router.post(f"{system}/unregister")
+    @router.post(f"{system}/region/{{name}}/unregister")
+    async def unregister(request: Request) -> Response:
+        gateway.regions.unregister(request.path_params.get("name", ""))
+        return Response()
+
+    # Clients clear both kinds before they start, whichever they use.
+    @router.get(f"{cuda}/status")
+    @router.post(f"{cuda}/unregister")
+    @router.post(f"{cuda}/region/{{name}}/unregister")
+    async def no_cuda_regions() -> Response:
+        return json_response([])
+
+    @router.get(f"{cuda}/region/{{name}}/status")
+    @router.post(f"{cuda}/region/{{name}}/register")
+    async def cuda_region() -> Response:
+        raise control.no_cuda_shared_memory()
+
+
+def _add_settings(router: APIRouter, gateway: Gateway) -> None:
+    async def changes(request: Request) -> dict[str, Any]:
+        return await _body(request, dict[str, Any]) if request.method == "POST" else {}
+
+    @router.api_route("/v2/trace/setting", methods=["GET", "POST"])
+    @router.api_route(f"{_MODEL}/trace/setting", methods=["GET", "POST"])
+    async def trace(request: Request) -> Response:
+        model, _ = _name_and_version(request)
+        return json_response(control.trace_settings(gateway, model, await changes(request)))
+
+    @router.api_route("/v2/logging", methods=["GET", "POST"])
+    async def logging(request: Request) -> Response:
+        return json_response(gateway.log_settings.update(await changes(request)))

@@ -1,0 +1,187 @@
+"""The parts of an inference request that are the same in every wire format."""
+
+import math
+import re
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from clearspan_engines.contract.catalogue.tensors import (
+    BYTE_SIZE_MISMATCH,
+    OUTPUT_MISSING,
+    OUTPUT_UNENCODABLE,
+)
+from clearspan_engines.contract.findings import Fault, Finding, name_list, near_match
+from clearspan_engines.contract.frames import SEQUENCE_END, SEQUENCE_START, Options
+from clearspan_engines.contract.tensors import (
+    DTYPES,
+    Tensor,
+    element_bounds,
+    pack_elements,
+    to_array,
+    widen_bf16,
+)
+
+from ..scheduling.model import Model
+from .errors import malformed
+from .regions import Regions, Window
+
+_MAX_RANK = 32  # numpy's
+_PARAMETER_TYPES = (bool, int, float, str)
+
+
+class Wish(NamedTuple):
+    """How a client wants one output."""
+
+    binary: bool | None = None
+    classes: int = 0
+    window: Window | None = None
+
+
+def read_options(id: str, parameters: dict[str, Any]) -> Options:
+    """Takes the reserved parameters out, and leaves the rest for the model."""
+    options = Options(id)
+    if not parameters:
+        return options
+    own = options.parameters = {}
+    for key, value in parameters.items():
+        if key == "sequence_id":
+            options.sequence_id = value if type(value) is str else _whole_number(key, value)
+        elif key in ("sequence_start", "sequence_end"):
+            if read_flag(key, value):
+                options.flags |= SEQUENCE_START if key == "sequence_start" else SEQUENCE_END
+        elif key == "priority":
+            options.priority = _whole_number(key, value)
+        elif key == "timeout":
+            options.timeout_us = _whole_number(key, value)
+        elif value is None or key == "binary_data_output" or key.startswith("triton_"):
+            continue
+        elif type(value) in _PARAMETER_TYPES and (
+            type(value) is not int or -(2**63) <= value < 2**64
+        ):
+            own[key] = value
+        else:
+            raise malformed(
+                f"the parameter `{key[:200]}` is not a string, a 64-bit number or a boolean",
+                "send lists and objects as JSON in a string, or as an input tensor",
+            )
+    return options
+
+
+def read_flag(key: str, value: Any) -> bool:
+    if type(value) is not bool:
+        raise malformed(f"the parameter `{key}` must be true or false", "send it as a boolean")
+    return value
+
+
+def _whole_number(key: str, value: Any) -> int:
+    if type(value) not in (int, float) or not 0 <= value < 2**64 or value != int(value):
+        message = f"the parameter `{key}` must be a whole number from 0 to 2^64 - 1"
+        raise malformed(message, "send it as an integer")
+    return int(value)
+
+
+def forwarded(headers: Iterable[tuple[str, Any]], pattern: re.Pattern[str]) -> dict[str, str]:
+    """The headers that become parameters. They cannot set the reserved ones."""
+    matching = {k: v for k, v in headers if isinstance(v, str) and pattern.search(k)}
+    reserved = ("sequence_id", "sequence_start", "sequence_end", "priority", "timeout")
+    return {key: value for key, value in matching.items() if key not in reserved}
+
+
+def read_wish(name: str, parameters: dict[str, Any], regions: Regions) -> Wish:
+    binary = parameters.get("binary_data")
+    wish = Wish(
+        None if binary is None else read_flag("binary_data", binary),
+        _whole_number("classification", parameters.get("classification", 0)),
+        regions.window(name, parameters),
+    )
+    if wish.classes and wish.window:
+        message = f"output `{name[:200]}` asks for both classification and shared memory"
+        raise malformed(message, "ask for one of them")
+    return wish
+
+
+def check_layout(name: str, datatype: str, shape: tuple[int, ...]) -> None:
+    """What must hold before a tensor's data can be read at all."""
+    if datatype not in DTYPES:
+        meant = near_match(datatype.removeprefix("TYPE_").replace("STRING", "BYTES"), DTYPES)
+        raise malformed(
+            f"input `{name[:200]}` has the unknown datatype `{datatype[:40]}`",
+            f"did you mean `{meant}`?" if meant else f"use one of {name_list(DTYPES, 20)}",
+        )
+    if len(shape) > _MAX_RANK or (shape and not 0 <= min(shape) <= max(shape) < 2**63):
+        raise malformed(
+            f"input `{name[:200]}` has the impossible shape {str(list(shape[:40]))[:200]}",
+            f"give its real sizes, at most {_MAX_RANK} of them; -1 belongs only in a config",
+        )
+
+
+def raw_tensor(name: str, datatype: str, shape: tuple[int, ...], data: Any) -> Tensor:
+    """A tensor from a client's bytes. Fixed-size types are measured with the rest of the fit."""
+    if datatype == "BYTES":
+        expected = math.prod(shape)
+        try:
+            count = sum(1 for _ in element_bounds(data))
+            problem = "" if count == expected else f"they hold {count} elements, not {expected}"
+        except ValueError as error:
+            problem = str(error)
+        if problem:
+            raise Fault(
+                BYTE_SIZE_MISMATCH(
+                    f"the client sent {len(data)} bytes for input `{name[:200]}`, BYTES "
+                    f"{list(shape)}, but {problem}",
+                    "put its length, as 4 little-endian bytes, before each element",
+                    actual_bytes=len(data),
+                )
+            )
+    return Tensor(name, datatype, shape, data)
+
+
+def missing_outputs(model: Model, asked: tuple[str, ...], outputs: list[Tensor]) -> Finding | None:
+    """A model may leave outputs out, but hardly all of them, or one that was asked for by name."""
+    if (outputs and len(outputs) >= len(asked)) or model.signature.decoupled:
+        return None
+    sent = {tensor.name for tensor in outputs}
+    missing = [name for name in asked or model.signature.outputs if name not in sent]
+    if not missing:
+        return None
+    finding = OUTPUT_MISSING(
+        f"model `{model.name}` answered without {name_list(missing)}",
+        "send every output, with zero elements if there is nothing to say",
+        model=model.name,
+        version=model.version,
+        tensor=missing[0],
+        declared_at=model.signature.outputs[missing[0]].where,
+    )
+    finding.severity = "warning"
+    return finding
+
+
+def classify(model: Model, tensor: Tensor, classes: int) -> Tensor:
+    """The classification extension: the top scores of each row, as `score:index[:label]`."""
+    if tensor.datatype in ("BYTES", "BOOL"):
+        raise Fault(
+            OUTPUT_UNENCODABLE(
+                f"output `{tensor.name}` of model `{model.name}` is {tensor.datatype}, which "
+                "cannot be classified",
+                "leave out its `classification` parameter",
+                model=model.name,
+                tensor=tensor.name,
+            )
+        )
+    array = to_array(tensor)
+    array = widen_bf16(array) if tensor.datatype == "BF16" else array
+    batch = array.shape[:1] if model.signature.max_batch_size else ()
+    rows = array.reshape(math.prod(batch), math.prod(array.shape[len(batch) :]))
+    labels = model.labels.get(tensor.name, [])
+    is_float = rows.dtype.kind == "f"
+    # Negating puts NaN last, and inverting cannot overflow. Ties keep the lower index first.
+    ranked = np.argsort(-rows if is_float else ~rows, axis=1, kind="stable")[:, :classes]
+    entries = [
+        (f"{row[index]:f}:{index}" if is_float else f"{row[index]}:{index}")
+        + (f":{labels[index]}" if index < len(labels) else "")
+        for row, indices in zip(rows, ranked.tolist(), strict=True)
+        for index in indices
+    ]
+    return Tensor(tensor.name, "BYTES", (*batch, ranked.shape[1]), pack_elements(entries))

@@ -1,0 +1,54 @@
+"""`clearspan serve`."""
+
+import os
+import sys
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+import typer
+
+if TYPE_CHECKING:
+    from clearspan_engines.contract.findings import Finding
+
+    from ..server.lifecycle import Companion
+    from ..settings import Settings
+
+
+def serve(context: typer.Context) -> None:
+    """Serve a Triton model repository. Takes tritonserver's flags."""
+    from .flags import read_flags
+
+    run_server(*read_flags(context.args, os.environ))
+
+
+def run_server(
+    settings: "Settings", warnings: Iterable["Finding"] = (), companion: "Companion | None" = None
+) -> None:
+    # gRPC's own lines would break a JSON log.
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    from ..server.assemble import StartError
+    from ..server.lifecycle import LoadError, run
+
+    try:
+        run(settings, warnings, companion)
+    except StartError as error:
+        print(f"clearspan: {error}", file=sys.stderr)
+        raise typer.Exit(1) from None
+    except LoadError as error:
+        _show_load_failures(error.findings)
+        raise typer.Exit(1) from None
+
+
+def _show_load_failures(findings: list["Finding"]) -> None:
+    from rich.console import Console
+
+    from ..diagnosis.render import render_finding
+
+    console = Console(stderr=True, soft_wrap=True, highlight=False)
+    for finding in findings:
+        console.print(render_finding(finding), end="\n\n")
+    console.print(
+        "clearspan: stopped, because a model failed to load. "
+        "To serve the others anyway, add --exit-on-error=false.",
+        markup=False,
+    )

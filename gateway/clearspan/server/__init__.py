@@ -1,0 +1,1 @@
+"""Puts the gateway together, runs it, and shuts it down."""
