@@ -130,6 +130,7 @@ class Executed(Frame):
     ended_ns: int  # when the outputs had been checked and copied
     responses: list[Response]  # those that `execute` returned
     rescheduled: list[int]  # calls that ask to be queued again
+    has_futures: bool  # if not, nothing more will be said about the calls that it answered
 
 
 class Noted(Frame):

@@ -65,7 +65,7 @@ class PythonEngine(Engine):
         self._call_hook("initialize", arguments)
 
     def execute(self, calls: list[Call]) -> Awaitable[None] | None:
-        requests = [received_request(call) for call in calls]
+        requests = list(map(received_request, calls))
         calls[0].batch.called_ns = monotonic_ns()
         returned = self._model.execute(requests.copy())  # a model may sort or empty its list
         if type(returned) is not list and inspect.isawaitable(returned):

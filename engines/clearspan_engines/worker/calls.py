@@ -14,7 +14,7 @@ from ..contract.findings import Fault, Finding
 from ..contract.frames import Begun, Parameters, Request, Response
 from ..contract.places import Place
 from ..contract.signature import recast
-from ..contract.tensors import DTYPES, Array, Tensor, to_array, to_bytes
+from ..contract.tensors import DTYPES, Array, to_array, to_bytes
 from .outputs import NamedArray
 
 if TYPE_CHECKING:
@@ -257,7 +257,10 @@ class Call:
         tensors = desk.checker.check(outputs, self.wanted, self.rows, self._series, warnings)
         # Only a response that is sure to be sent may take a block of shared memory.
         leaves_now = not self.cancelled and (final or desk.signature.decoupled)
-        _copy_data(tensors, desk.link.copy_out if leaves_now else to_bytes)
+        copy = desk.link.copy_out if leaves_now else to_bytes
+        for tensor in tensors:  # now, because models reuse their output buffers
+            if tensor.datatype != "BYTES":
+                tensor.data = copy(tensor.data, tensor.datatype)
         now_ns = monotonic_ns()
         return Response(self.id, tensors, None, final, now_ns, parameters, warnings or None)
 
@@ -306,10 +309,3 @@ class Call:
             desk.report(finding, (self.id,))
         self.fail(finding)
         return Refusal(finding.message)
-
-
-def _copy_data(tensors: list[Tensor], copy: Any) -> None:
-    """Models reuse their output buffers, so the data is copied before `send` returns."""
-    for tensor in tensors:
-        if tensor.datatype != "BYTES":
-            tensor.data = copy(tensor.data, tensor.datatype)

@@ -4,6 +4,7 @@ import asyncio
 import threading
 import weakref
 from collections.abc import Awaitable
+from operator import attrgetter
 from time import monotonic_ns
 
 from ..contract.catalogue.lifecycles import EXECUTE_RAISED
@@ -15,12 +16,15 @@ from .engine import Engine
 from .ledger import Future, current_batch
 from .places import summarize
 
+_ID = attrgetter("id")
+
 
 class Executor:
     def __init__(self, desk: Desk) -> None:
         self._desk = desk
         self._cancelled_early: set[int] = set()
         self._paused_early: set[int] = set()
+        self._begun = desk.link.memory.begun
         self._last_call = 0
         self._admitting = threading.Lock()
         self._tasks: set[asyncio.Task[None]] = set()
@@ -28,31 +32,39 @@ class Executor:
     def run(self, engine: Engine, frame: Execute) -> None:
         desk = self._desk
         batch = Batch(frame.batch, monotonic_ns())
-        begun = desk.link.memory.begun
-        begun[1], begun[0] = batch.begun_ns, batch.id
+        self._begun[1] = batch.begun_ns
+        self._begun[0] = batch.id
         with self._admitting:
             for request in frame.requests:
                 self._admit(batch, request)
         frame.requests.clear()
         if batch.calls:
-            calls = batch.calls.copy()
-            batch.ids = tuple([call.id for call in calls])
+            batch.ids = tuple(map(_ID, batch.calls))
             desk.executing = batch
             current_batch.set(batch)
             try:
-                if (awaitable := engine.execute(calls)) is not None:
+                if (awaitable := engine.execute(batch.calls.copy())) is not None:
                     self._run_async(batch, awaitable)
             except BaseException as error:  # SystemExit too: one request must not end the worker
                 self._fail(batch, error)
             current_batch.set(None)
             desk.executing = None
         batch.executing = False
-        ended_ns = batch.progress_ns = desk.progress_ns = monotonic_ns()
-        rescheduled = [call.id for call in batch.calls if call.rescheduled] if batch.calls else []
-        returned, batch.returned = batch.returned, []
         batch.announced = True
-        times = (batch.begun_ns, batch.called_ns, batch.returned_ns or ended_ns, ended_ns)
-        desk.link.send(Executed(batch.id, *times, returned, rescheduled))
+        ended_ns = batch.progress_ns = desk.progress_ns = monotonic_ns()
+        returned, batch.returned = batch.returned, []
+        desk.link.send(
+            Executed(
+                batch.id,
+                batch.begun_ns,
+                batch.called_ns,
+                batch.returned_ns or ended_ns,
+                ended_ns,
+                returned,
+                [call.id for call in batch.calls if call.rescheduled] if batch.calls else [],
+                batch.future_count > 0,
+            )
+        )
 
     def cancel(self, id: int) -> None:
         """A request may be cancelled while it is still in the socket, behind another batch."""
@@ -77,20 +89,22 @@ class Executor:
 
     def _admit(self, batch: Batch, request: Request) -> None:
         desk, id = self._desk, request.call
-        if id <= self._last_call:  # another iteration of a rescheduled request
+        if 0 < id <= self._last_call:  # another iteration of a rescheduled request
             if call := desk.calls.get(id):
                 call.batch.calls.remove(call)
                 call.join(batch, request)
             return
-        self._last_call = id
-        paused = id in self._paused_early
-        self._paused_early.discard(id)
+        if id > 0:  # and not a filler
+            self._last_call = id
         if id in self._cancelled_early:
             self._cancelled_early.remove(id)
+            self._paused_early.discard(id)
             batch.returned.append(Response(id, None))
-        else:
-            call = desk.calls[id] = Call(desk, batch, request)
-            call.paused = paused
+            return
+        call = desk.calls[id] = Call(desk, batch, request)
+        if id in self._paused_early:
+            self._paused_early.remove(id)
+            call.paused = True
 
     def _run_async(self, batch: Batch, awaitable: Awaitable[None]) -> None:
         future = self._desk.ledger.open("execute", "async execute", None)

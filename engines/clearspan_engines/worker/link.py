@@ -38,15 +38,18 @@ class Link:
             self._writing = True
             try:
                 while outbox:
-                    self._work.sendall(pack([outbox.popleft() for _ in range(len(outbox))]))
+                    frames = [outbox.popleft()]
+                    while outbox:
+                        frames.append(outbox.popleft())
+                    self._work.sendall(pack(frames))
             finally:
                 self._writing = False
 
     def copy_out(self, array: Array, datatype: str) -> Any:
         """A tensor's data for a frame. The frame must then be sent, or its block is never freed."""
-        if array.nbytes >= MIN_BLOCK_BYTES and datatype != "BYTES" and array.dtype.isnative:
-            return self.memory.share(array) or array.tobytes()
-        return to_bytes(array, datatype)
+        if datatype == "BYTES" or not array.dtype.isnative:
+            return to_bytes(array, datatype)
+        return (array.nbytes >= MIN_BLOCK_BYTES and self.memory.share(array)) or array.tobytes()
 
     def work_frames(self) -> Iterator[WorkFrame]:
         return self._read(self._work, WorkFrame)

@@ -4,6 +4,8 @@ from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from msgspec import Struct
+
 from .calls import Call
 
 
@@ -14,7 +16,7 @@ class BatchPolicy:
     max_delay_ns: int = 0
 
 
-class Waiting(NamedTuple):
+class Waiting(Struct, gc=False):
     call: Call
     rows: int
     arrived_ns: int
@@ -48,7 +50,8 @@ def plan_batch(waiting: Iterable[Waiting], now_ns: int, policy: BatchPolicy) -> 
         calls.append(request.call)
         layout = request.layout
         rows += request.rows
-        oldest_ns = min(oldest_ns, request.arrived_ns)
+        if request.arrived_ns < oldest_ns:
+            oldest_ns = request.arrived_ns
         if rows == policy.max_rows:
             break
         if rows in policy.preferred_rows:

@@ -260,7 +260,9 @@ class _Run:
 
     def _pace(self, stream: _Stream) -> None:
         # A stream with nothing in hand is never paused for order's sake, so the oldest moves on.
-        stream.call.pause(bool(stream.unopened or self._call.paused_since_ns))
+        paused = bool(stream.unopened or self._call.paused_since_ns)
+        if paused or stream.call.paused_since_ns:
+            stream.call.pause(paused)
 
     def _walk_scope(self, scope: _Scope) -> Walk:
         names = self._plan.outputs_at.get(scope.streams, ())
@@ -277,8 +279,9 @@ class _Run:
                 row += part
             if positions and not walks:
                 return
-            while not all(name in scope.values for name in names):
-                yield None
+            for name in names:
+                while name not in scope.values:
+                    yield None
             yield self._outputs_of(scope) + row
             if not positions:
                 return
@@ -308,7 +311,7 @@ class _Run:
 
 def _values_of(step: PlannedStep, outputs: Iterable[Tensor]) -> Values:
     output_map = step.node.output_map
-    values: Values = dict.fromkeys(output_map.values())
+    values: Values = step.absent.copy()
     for tensor in outputs:
         values[output_map[tensor.name]] = tensor
     return values

@@ -1,6 +1,7 @@
 """What every model does around its own work: check, record, count and cache each call."""
 
 import itertools
+from collections.abc import Iterable
 from time import monotonic_ns
 from typing import Any
 
@@ -8,13 +9,14 @@ from clearspan_engines.contract.catalogue.tensors import NAN_OUTPUT
 from clearspan_engines.contract.findings import Fault, Finding
 from clearspan_engines.contract.frames import Response
 from clearspan_engines.contract.signature import Signature
-from clearspan_engines.contract.tensors import FLOAT_TYPES, has_nan, to_array
+from clearspan_engines.contract.tensors import FLOAT_TYPES, Tensor, has_nan, to_array
 
 from ..diagnosis.fit import check_fit
-from ..metrics.statistics import STAGES, Statistics
+from ..metrics.quantiles import RecentQuantiles
+from ..metrics.statistics import Statistics
 from ..tracing import folding
 from ..tracing.recorder import Recorder
-from ..tracing.records import ResponseFact, Step
+from ..tracing.records import ResponseFact, Step, TensorFact
 from .cache import ResponseCache, cache_key
 from .calls import Call
 
@@ -70,7 +72,7 @@ class Model:
     def submit(self, call: Call) -> None:
         """The call may get its end before this returns."""
         now_ns = monotonic_ns()
-        facts = tuple([(t.name, t.datatype, t.shape, len(t.data)) for t in call.inputs])
+        facts = _facts(call.inputs)
         call.model = self
         call.step = step = Step(
             next(_step_numbers),
@@ -103,13 +105,10 @@ class Model:
         at_ns = response.at_ns or monotonic_ns()
         codes = self._report(call, response) if response.error or response.warnings else ()
         if response.outputs is not None or codes:
-            facts = []
-            for tensor in response.outputs or ():
-                size = len(tensor.data)
-                step.response_bytes += size
-                facts.append((tensor.name, tensor.datatype, tensor.shape, size))
-            fact = ResponseFact(step.response_count, at_ns, tuple(facts), codes)
-            folding.add_response(step, fact)
+            facts = _facts(response.outputs or ())
+            for fact in facts:
+                step.response_bytes += fact[3]
+            folding.add_response(step, ResponseFact(step.response_count, at_ns, facts, codes))
             step.response_count += response.outputs is not None
         on_response = call.on_response
         if response.final:
@@ -201,18 +200,28 @@ class Model:
         if step.cache != "hit":
             statistics.rows += call.rows
         if step.begun_ns:
-            infer_ns = max(0, finished_ns - step.called_ns)
             statistics.queue_ns += step.begun_ns - step.start_ns
-            statistics.compute_input_ns += max(0, step.called_ns - step.begun_ns)
-            statistics.compute_infer_ns += infer_ns
+            statistics.compute_input_ns += step.called_ns - step.begun_ns
+            statistics.compute_infer_ns += finished_ns - step.called_ns
             statistics.compute_output_ns += step.output_ns
-            if summaries := statistics.summaries:
-                input_ns = max(0, step.called_ns - step.begun_ns)
-                spent = (step.begun_ns - step.start_ns, input_ns, infer_ns, step.output_ns)
-                for stage, stage_ns in zip(STAGES, spent, strict=True):
-                    summaries[stage].add(stage_ns)
         if statistics.summaries:
-            statistics.summaries["request"].add(now_ns - step.start_ns)
+            _summarize(statistics.summaries, step, finished_ns)
+
+
+def _summarize(summaries: dict[str, RecentQuantiles], step: Step, finished_ns: int) -> None:
+    summaries["request"].add(step.end_ns - step.start_ns)
+    if step.begun_ns:
+        summaries["queue"].add(step.begun_ns - step.start_ns)
+        summaries["compute_input"].add(step.called_ns - step.begun_ns)
+        summaries["compute_infer"].add(finished_ns - step.called_ns)
+        summaries["compute_output"].add(step.output_ns)
+
+
+def _facts(tensors: Iterable[Tensor]) -> tuple[TensorFact, ...]:
+    facts = []  # a comprehension would cost a call, and this runs twice for each step
+    for tensor in tensors:
+        facts.append((tensor.name, tensor.datatype, tensor.shape, len(tensor.data)))
+    return tuple(facts)
 
 
 def _ignore(_call: Call, _response: Response) -> None:

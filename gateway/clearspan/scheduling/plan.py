@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from clearspan_engines.contract.signature import Signature
 
@@ -16,6 +17,7 @@ class PlannedStep:
     streams: Streams
     needs: frozenset[str]  # ensemble tensors
     outputs: tuple[str, ...]  # those of the model's that something uses
+    absent: dict[str, Any]  # None for each ensemble tensor that it makes
     origin: Origin
     # The inputs whose producer batches while this model does not, or the other way round.
     rebatched: frozenset[str]
@@ -44,6 +46,7 @@ class Plan:
                 streams_of_node[node],
                 frozenset(node.input_map.values()),
                 tuple(output for output, tensor in node.output_map.items() if tensor in used),
+                dict.fromkeys(node.output_map.values()),
                 Origin("step", node.position, {k: sources[t] for k, t in node.input_map.items()}),
                 frozenset(
                     name

@@ -2,7 +2,8 @@
 
 from collections import OrderedDict
 from collections.abc import Sequence
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from clearspan_engines.contract.findings import Finding
 from clearspan_engines.contract.frames import Request, Response
@@ -12,7 +13,7 @@ from .calls import Call
 Refusals = list[tuple[Call, Finding]]
 
 
-class Dispatch(NamedTuple):
+class Dispatch(Struct, gc=False):
     calls: list[Call]
     reason: str
     # What the engine gets, if that is not just the calls' own tensors. A request whose `call` is
@@ -26,6 +27,7 @@ class Scheduler:
     # Whether the next batch may go to a busy instance: true only if nothing that arrives later
     # could change that batch.
     sends_ahead = True
+    follows_calls = False  # whether it needs `answered` and `executed`
 
     def __init__(self) -> None:
         self._queue: OrderedDict[Call, None] = OrderedDict()

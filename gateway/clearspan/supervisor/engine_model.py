@@ -100,14 +100,14 @@ class EngineModel(Model, Owner):
         await asyncio.gather(*(self._stop_instance(instance) for instance in instances))
 
     def responded(self, call: Call, response: Response) -> None:
-        self._scheduler.answered(call, response)
+        if self._scheduler.follows_calls:
+            self._scheduler.answered(call, response)
+            self._wake()  # the end of a request may free its sequence
         if self._in_order is None:
             self.deliver(call, response)
         else:
             self._in_order.add(call, response)
             self._release_in_order()
-        if not self._scheduler.sends_ahead:  # the end of a request may free its sequence
-            self._wake()
 
     def executed(self, instance: Instance, batch: Batch, frame: Executed) -> None:
         self.statistics.add_batch(
@@ -116,13 +116,15 @@ class EngineModel(Model, Owner):
             frame.returned_ns - frame.called_ns,
             frame.ended_ns - frame.returned_ns,
         )
+        self._wake()
+        if not (self._scheduler.follows_calls or frame.rescheduled):
+            return
         for call, id in zip(batch.calls, batch.ids, strict=True):
             again = id in frame.rescheduled
             queued = self._scheduler.executed(call, frame.ended_ns, again=again)
             if again and not queued and not call.ended:
                 instance.cancel(call)
                 self.fail(call, self._not_iterative())
-        self._wake()
 
     def instance_lost(
         self, instance: Instance, cause: Finding | None, begun: list[Call], unbegun: list[Call]
@@ -152,7 +154,8 @@ class EngineModel(Model, Owner):
             raise Fault(self._unavailable(self._restart_failure.message))
         self._scheduler.add(call, now_ns)
         call.step.queued = True
-        if call.parent is not None and is_deadlocked(self):
+        first = self.instances[0]
+        if first is not None and first.outcalls.holding and is_deadlocked(self):
             self._refuse(self._scheduler.remove(call))
             raise Fault(explain_deadlock(call))
         if self._in_order is not None and not self.config.dynamic_batching.priority_levels:
@@ -182,9 +185,9 @@ class EngineModel(Model, Owner):
         self._refuse(scheduler.expire(now_ns))
         may_send_ahead = scheduler.sends_ahead and len(self.instances) == 1
         for index, instance in self._by_idleness():
-            depth = 1.0
-            if may_send_ahead:
-                depth = min(_MAX_AHEAD, 1 + _AHEAD_NS // (instance.usual_batch_ns + 1))
+            depth = 1
+            if may_send_ahead and instance.usual_batch_ns:
+                depth = min(_MAX_AHEAD, 1 + _AHEAD_NS // instance.usual_batch_ns)
             while len(instance.batches) < depth:
                 dispatch = scheduler.take(index, now_ns, ahead=bool(instance.batches))
                 if dispatch is None:

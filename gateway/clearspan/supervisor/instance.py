@@ -2,8 +2,9 @@
 
 import itertools
 from collections import deque
-from dataclasses import dataclass
 from time import monotonic_ns
+
+from msgspec import Struct
 
 from clearspan_engines.contract import frames
 from clearspan_engines.contract.findings import Finding
@@ -36,8 +37,7 @@ class Owner:
         pass
 
 
-@dataclass(slots=True)
-class Batch:
+class Batch(Struct, gc=False):
     fact: BatchFact
     calls: list[Call]
     ids: list[int]
@@ -51,11 +51,12 @@ class Instance(Worker):
         self.owner = Owner()
         self.batches: deque[Batch] = deque()  # sent and not yet executed, in order
         self.free_since_ns = self.progress_ns = monotonic_ns()
-        self.usual_batch_ns = float("inf")
+        self.usual_batch_ns = 0  # until one has run
         self._calls: dict[int, Call] = {}
         self._unanswered: dict[int, Call] = {}  # the worker has yet to end these
         self._answered: deque[int] = deque()
         self._last_id = 0
+        self._filler_ids = itertools.count(-1, -1)  # nobody waits for their answers
         self._outbox: list[frames.Frame] = []
         self._handlers |= {
             frames.Begun: self._on_begun,
@@ -69,29 +70,31 @@ class Instance(Worker):
         fact = BatchFact(next(_batch_ids), len(calls), 0, dispatch.reason)
         if len(calls) > 1:
             fact.members = "".join([call.record.span_id for call in calls[:_MAX_LINKED_MEMBERS]])
-        idle_since_ns = now_ns if self.batches else self.free_since_ns
-        requests = dispatch.requests or [Request(0, c.inputs, c.outputs, c.options) for c in calls]
         ids = []
-        members = iter(calls)
-        for request in requests:
-            request.inputs = self.process.outbound(request.inputs)
-            if request.call < 0:  # a filler, whose answer nobody waits for
-                request.call = self._last_id = self._last_id + 1
-                continue
-            call = next(members)
+        requests = []
+        for call in calls:
             fact.rows += call.rows
             if call.state is None:  # and not back for another iteration
-                id = self._last_id = self._last_id + 1
+                self._last_id = id = self._last_id + 1
                 call.state = (self, id)
                 self._calls[id] = self._unanswered[id] = call
                 step = call.step
-                step.instance, step.batch = self.load.instance, fact
-                if dispatch.reason != "unbatched":
-                    step.batching_ns = now_ns - max(step.start_ns, idle_since_ns)
+                step.instance = self.load.instance
+                step.batch = fact
+                if not self.batches and dispatch.reason != "unbatched":
+                    step.batching_ns = now_ns - max(step.start_ns, self.free_since_ns)
                 if call.paused_since_ns:
                     self.process.send_aside(frames.Pause(id, True))
-            request.call = call.state[1]
-            ids.append(request.call)
+            else:
+                id = call.state[1]
+            ids.append(id)
+            requests.append(Request(id, call.inputs, call.outputs, call.options))
+        if dispatch.requests is not None:
+            requests, members = dispatch.requests, iter(ids)
+            for request in requests:
+                request.call = next(self._filler_ids if request.call < 0 else members)
+        for request in requests:
+            request.inputs = self.process.outbound(request.inputs)
         self.batches.append(Batch(fact, calls, ids))
         self._outbox.append(frames.Execute(fact.id, requests))
 
@@ -115,7 +118,7 @@ class Instance(Worker):
             if batch.fact.id == begun_id:
                 self.progress_ns = max(self.progress_ns, begun_ns)
                 if not batch.calls[0].step.begun_ns:
-                    self._begin(batch, begun_ns, begun_ns)
+                    self._stamp(batch, begun_ns, begun_ns)
 
     def unbegun(self) -> list[Call]:
         begun_id = self.process.memory.begun[0]
@@ -140,23 +143,30 @@ class Instance(Worker):
         self.note_begun()
         unbegun = [call for call in self.unbegun() if not call.step.begun_ns]
         open_calls = [call for call in self._unanswered.values() if not call.ended]
-        begun = [call for call in open_calls if call not in set(unbegun)]
+        begun = [call for call in open_calls if call not in unbegun]
         self.batches.clear()
         self._unanswered.clear()
         self._calls.clear()
         self.owner.instance_lost(self, cause, begun, unbegun)
 
-    def _begin(self, batch: Batch, begun_ns: int, called_ns: int) -> None:
+    def _stamp(
+        self, batch: Batch, begun_ns: int, called_ns: int, returned_ns: int = 0, ended_ns: int = 0
+    ) -> None:
         for call in batch.calls:
             step = call.step
-            if step.batch is batch.fact and not (call.ended and step.end_ns < begun_ns):
-                step.begun_ns, step.called_ns = begun_ns, called_ns
+            if call.ended and step.end_ns < begun_ns:  # it was cancelled while it waited
+                continue
+            if step.batch is batch.fact:
+                step.begun_ns = begun_ns
+                step.called_ns = called_ns
+            step.returned_ns = returned_ns
+            step.output_ns = ended_ns - returned_ns
 
     def _on_begun(self, frame: frames.Begun) -> None:
         if self.batches and self.batches[0].fact.id == frame.batch:
-            self._begin(self.batches[0], frame.begun_ns, frame.called_ns)
+            self._stamp(self.batches[0], frame.begun_ns, frame.called_ns)
 
-    def _on_response(self, response: Response) -> None:
+    def _on_response(self, response: Response, may_say_more: bool = True) -> None:
         call = self._unanswered.get(response.call)
         if call is None:
             return
@@ -164,9 +174,12 @@ class Instance(Worker):
         self.stalled = False
         if response.final:
             del self._unanswered[response.call]
-            self._answered.append(response.call)
-            if len(self._answered) > _REMEMBERED_CALLS:
-                del self._calls[self._answered.popleft()]
+            if may_say_more:
+                self._answered.append(response.call)
+                if len(self._answered) > _REMEMBERED_CALLS:
+                    del self._calls[self._answered.popleft()]
+            else:
+                del self._calls[response.call]
         if not call.ended:
             self.owner.responded(call, response)
         elif response.error is not None and response.error.code != "model_error":
@@ -175,19 +188,13 @@ class Instance(Worker):
 
     def _on_executed(self, frame: Executed) -> None:
         batch = self.batches.popleft()
-        self._begin(batch, frame.begun_ns, frame.called_ns)
-        for call in batch.calls:
-            call.step.returned_ns = frame.returned_ns
-            call.step.output_ns = frame.ended_ns - frame.returned_ns
+        self._stamp(batch, frame.begun_ns, frame.called_ns, frame.returned_ns, frame.ended_ns)
         took_ns = frame.ended_ns - frame.begun_ns
-        # One slow batch is enough to stop sending ahead; it takes many quick ones to start again.
-        usual_ns = self.usual_batch_ns
-        is_first = usual_ns == float("inf")
-        self.usual_batch_ns = took_ns if is_first else usual_ns + (took_ns - usual_ns) / 8
+        self.usual_batch_ns = (7 * (self.usual_batch_ns or took_ns) + took_ns) // 8
         self.free_since_ns = frame.ended_ns
         self.outcalls.holding.clear()
         try:
             for response in frame.responses:
-                self._on_response(response)
+                self._on_response(response, frame.has_futures)
         finally:
             self.owner.executed(self, batch, frame)

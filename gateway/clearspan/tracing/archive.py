@@ -12,7 +12,8 @@ from .records import Record
 T = TypeVar("T")
 
 _FLUSH_SECS = 0.25
-_RECORDS_PER_BLOCK = 500
+# Few enough to be encoded, and freed, while they are still in the processor's cache.
+_RECORDS_PER_BLOCK = 100
 _MAX_UNWRITTEN_BYTES = 64 << 20
 _SLOW_FACTOR = 5
 _MAX_MODELS_TIMED = 4096
@@ -26,6 +27,7 @@ class Archive:
         # One thread, so a read sees every write that was queued before it.
         self._thread = ThreadPoolExecutor(1, "clearspan-store")
         self._finished: list[Record] = []
+        self._sealed: list[Block] = []
         self._timer: asyncio.TimerHandle | None = None
         self._unwritten_bytes = 0
         self._usual_ns: dict[str, float] = {}
@@ -37,7 +39,7 @@ class Archive:
         if self._timer is None:
             self._timer = self._loop.call_later(_FLUSH_SECS, self._flush)
         elif len(self._finished) == _RECORDS_PER_BLOCK:
-            self._loop.call_soon(self._flush)
+            self._loop.call_soon(self._seal)
 
     async def read(self, query: Callable[[Store], T]) -> T:
         self._flush()
@@ -51,15 +53,19 @@ class Archive:
         self._closed = True
         self._thread.shutdown()
 
+    def _seal(self) -> None:
+        records, self._finished = self._finished, []
+        self._sealed += (make_block(tier, group) for tier, group in self._sort(records) if group)
+
     def _flush(self) -> None:
         if self._timer is not None:
             self._timer.cancel()
-        records, self._finished, self._timer = self._finished, [], None
-        if not records or self._closed:
+        self._seal()
+        blocks, self._sealed, self._timer = self._sealed, [], None
+        if not blocks or self._closed:
             return
-        blocks = [make_block(tier, members) for tier, members in self._sort(records) if members]
         if self._unwritten_bytes > _MAX_UNWRITTEN_BYTES:
-            self.dropped["backlog"] += len(records)
+            self.dropped["backlog"] += sum(block.count for block in blocks)
             return
         self._unwritten_bytes += sum(len(block.records) for block in blocks)
         self._thread.submit(self._store.append, blocks).add_done_callback(

@@ -1,6 +1,5 @@
 """Records are stored in blocks, since a row for each would cost more than its request."""
 
-import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
@@ -8,10 +7,10 @@ from typing import Protocol
 
 from msgspec import Struct, msgpack
 
-from .records import Record
+from .records import Record, Step
 
 _encode = msgpack.Encoder().encode
-_decode = msgpack.Decoder(list[Record]).decode
+decode_records = msgpack.Decoder(list[Record]).decode
 MAX_REQUEST_ID_CHARS = 256
 
 
@@ -80,16 +79,17 @@ def key_text(request_id: str) -> str:
 
 
 def make_block(tier: Tier, records: Sequence[Record]) -> Block:
-    labels = {("model", record.model) for record in records}
-    labels.update(("kind", kind) for kind in {record.kind for record in records})
+    models = {record.model for record in records}
     for record in records:
         if record.step_count > 1:
-            labels.update([("model", step.model) for step in record.walk()])
-        if tier is not Tier.HEALTHY:
-            labels.add(("outcome", record.outcome))
-            labels.update(("code", finding.code) for finding in record.findings or ())
+            _add_models(record.steps, models)
+    labels = {("model", model) for model in models}
+    labels.update(("kind", kind) for kind in {record.kind for record in records})
     if tier is Tier.HEALTHY:
         labels.add(("outcome", "ok"))
+    else:
+        labels.update(("outcome", record.outcome) for record in records)
+        labels.update(("code", f.code) for record in records for f in record.findings or ())
     keys = [
         f"\n{r.span_id}\t{r.trace_id}\t{r.request_id and key_text(r.request_id)}\t" for r in records
     ]
@@ -105,9 +105,8 @@ def make_block(tier: Tier, records: Sequence[Record]) -> Block:
     )
 
 
-def compress_records(block: Block) -> bytes:
-    return zlib.compress(block.records, 1)
-
-
-def decode_records(compressed: bytes) -> list[Record]:
-    return _decode(zlib.decompress(compressed))
+def _add_models(steps: list[Step], models: set[str]) -> None:
+    for step in steps:
+        models.add(step.model)
+        if step.children:
+            _add_models(step.children, models)

@@ -15,8 +15,8 @@ _EVENT_ENDS = 128
 
 def add_response(step: Step, fact: ResponseFact) -> None:
     responses = step.responses
-    if responses:
-        step.longest_gap_ns = max(step.longest_gap_ns, fact.at_ns - responses[-1].at_ns)
+    if responses and (gap_ns := fact.at_ns - responses[-1].at_ns) > step.longest_gap_ns:
+        step.longest_gap_ns = gap_ns
     responses.append(fact)
     if len(responses) > 4 * _ENDS:
         odd = [response for response in responses[_ENDS:-_ENDS] if response.codes]
@@ -44,7 +44,7 @@ def add_child(parent: Step, child: Step) -> None:
         parent.children = [child]
         return
     parent.children.append(child)
-    if len(parent.children) > max(_FOLD_ABOVE, parent.fold_at):
+    if len(parent.children) > (parent.fold_at or _FOLD_ABOVE):
         fold_children(parent)
 
 
@@ -74,4 +74,4 @@ def fold_children(parent: Step) -> None:
     parent.children = [child for child in children if id(child) not in dropped]
     parent.folds = list(folds.values()) or None
     # Doubling keeps the cost per step constant even if few could be folded.
-    parent.fold_at = 2 * len(parent.children)
+    parent.fold_at = max(_FOLD_ABOVE, 2 * len(parent.children))

@@ -1,7 +1,6 @@
 """The trace store in one SQLite file, which needs no set-up."""
 
 import sqlite3
-import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -9,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from .blocks import Block, BlockFilter, Hit, StoreError, Tier, compress_records, decode_records
+from .blocks import Block, BlockFilter, Hit, StoreError, Tier, decode_records
 from .records import Record
 
 FORMAT_VERSION = 1
@@ -42,7 +41,7 @@ COMMIT;
 def _as_store_error() -> Iterator[None]:
     try:
         yield
-    except (sqlite3.Error, OSError, zlib.error, msgspec.DecodeError) as error:
+    except (sqlite3.Error, OSError, msgspec.DecodeError) as error:
         raise StoreError(str(error)) from error
 
 
@@ -86,21 +85,19 @@ class SqliteStore:
                 return cls(_connect(f"{file.as_uri()}?immutable=1", uri=True), 0)
 
     def append(self, blocks: Sequence[Block]) -> int:
-        compressed = [compress_records(block) for block in blocks]
         with _as_store_error(), self._db:
             self._db.execute("BEGIN IMMEDIATE")
-            dropped = 0
-            for block, data in zip(blocks, compressed, strict=True):
-                size = len(data) + len(block.keys) + len(block.labels)
-                if size > self._max_data_bytes:
-                    dropped += block.count
-                    continue
-                dropped += self._make_room(size)
+            sizes = [len(block.records) + len(block.keys) + len(block.labels) for block in blocks]
+            dropped = self._make_room(sum(sizes))
+            for block, size in zip(blocks, sizes, strict=True):
                 times = (block.first_wall_ns, block.last_wall_ns, block.longest_ns)
                 row = (block.tier, block.count, size, *times, block.labels, block.keys)
                 added = self._db.execute("INSERT INTO blocks VALUES (NULL,?,?,?,?,?,?,?,?)", row)
-                self._db.execute("INSERT INTO records VALUES (?, ?)", (added.lastrowid, data))
-            return dropped
+                self._db.execute(
+                    "INSERT INTO records VALUES (?, ?)", (added.lastrowid, block.records)
+                )
+            # These blocks alone may be more than a small store holds.
+            return dropped + self._make_room(0)
 
     def scan(self, wanted: BlockFilter) -> Iterator[Hit]:
         # The + keeps SQLite on the id order, which lets a caller stop early.

@@ -3,6 +3,7 @@
 import asyncio
 import json
 from collections.abc import Sequence
+from itertools import starmap
 from typing import Any
 
 from ...contract.findings import near_match
@@ -176,7 +177,7 @@ class InferenceRequest(Holder):
 
 def received_request(call: Call) -> InferenceRequest:
     request = InferenceRequest.__new__(InferenceRequest)
-    request._inputs = [received_tensor(name, array) for name, array in call.take_inputs()]
+    request._inputs = list(starmap(received_tensor, call.take_inputs()))
     request._outputs = call.wanted
     request._options = call.options
     request._sender = call.kept_sender or InferenceResponseSender(call)

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import msgspec
@@ -57,10 +58,15 @@ class HttpExchange(Exchange):
 
     def start(self) -> None:
         headers = self._headers
-        is_heavy = b"content-encoding" in headers or (
+        if b"content-encoding" in headers or (
             self._body.size > _OFF_LOOP_BYTES and len(headers.get(HEADER_LENGTH, b"999999")) > 5
-        )
-        self._then(self._decode, self._submit, off_loop=is_heavy)
+        ):
+            self._off_loop(self._decode, self._submit_later)
+            return
+        try:
+            self._submit(self._decode())
+        except Exception as error:
+            self.fail(error)
 
     def pause(self, paused: bool) -> None:
         pass
@@ -78,18 +84,11 @@ class HttpExchange(Exchange):
         outputs = outputs or []
         accepted = self._headers.get(b"accept-encoding")
         coding = choose_coding(accepted) if accepted else None
-        is_heavy = (coding or not self._binary_outputs) and (
-            self.record.steps[0].response_bytes > _OFF_LOOP_BYTES // 4
-        )
-
-        def encode() -> tuple[bytes, Body]:
-            body = self._encode(outputs, response)
-            headers = JSON if len(body) == 1 else _BINARY % len(body[0])
-            if coding is None:
-                return headers, body
-            return b"%bcontent-encoding: %b\r\n" % (headers, coding), [compress(body, coding)]
-
-        self._then(encode, self._respond, off_loop=bool(is_heavy))
+        is_work = coding is not None or not self._binary_outputs
+        if is_work and self.record.steps[0].response_bytes > _OFF_LOOP_BYTES // 4:
+            self._off_loop(partial(self._package, outputs, response, coding), self._respond)
+        else:
+            self._respond(self._package(outputs, response, coding))
 
     def write_error(self, finding: Finding, *, final: bool) -> None:
         status = HTTP_STATUS[finding.status]
@@ -115,40 +114,41 @@ class HttpExchange(Exchange):
         self.model = self.gateway.repository.find(route.model, route.version)
 
     def _submit(self, decoded: Decoded) -> None:
-        inputs, parameters, self.wishes, self._binary_outputs = decoded
+        parameters = decoded.parameters
+        self.wishes, self._binary_outputs = decoded.wishes, decoded.binary_outputs
         if pattern := self.gateway.settings.http_header_forward_pattern:
             headers = ((k.decode(), v.decode(errors="replace")) for k, v in self._headers.items())
             parameters |= forwarded(headers, pattern)
-        self.submit(inputs, read_options(self.request_id, parameters), streaming=self.streaming)
+        options = read_options(self.request_id, parameters)
+        self.submit(decoded.inputs, options, streaming=self.streaming)
 
     def _respond(self, encoded: tuple[bytes, Body]) -> None:
         self.finish("200")
         self._connection.respond(200, encoded[0] + self._id_headers(), encoded[1])
 
-    def _then(self, work: Callable[[], T], use: Callable[[T], None], *, off_loop: bool) -> None:
-        if off_loop:
-            future = asyncio.get_running_loop().run_in_executor(None, work)
-            future.add_done_callback(lambda _: self._resume(future, use))
-            return
-        try:
-            use(work())
-        except Exception as error:
-            self.fail(error)
+    def _package(
+        self, outputs: list[Tensor], response: Response, coding: bytes | None
+    ) -> tuple[bytes, Body]:
+        body = self._encode(outputs, response)
+        headers = JSON if len(body) == 1 else _BINARY % len(body[0])
+        if coding is None:
+            return headers, body
+        return b"%bcontent-encoding: %b\r\n" % (headers, coding), [compress(body, coding)]
 
-    def _resume(self, future: "asyncio.Future[T]", use: Callable[[T], None]) -> None:
-        error = future.exception()
-        if self.done:
-            return
-        if error is not None:
-            self.fail(error)
-        elif self.call is None:  # a reload may have retired the model while the body was read
-            self._then(
-                lambda: self._find_model(self.request_id),
-                lambda _: use(future.result()),
-                off_loop=False,
-            )
-        else:
-            self._then(future.result, use, off_loop=False)
+    def _submit_later(self, decoded: Decoded) -> None:
+        self._find_model(self.request_id)  # a reload may have retired it while the body was read
+        self._submit(decoded)
+
+    def _off_loop(self, work: Callable[[], T], use: Callable[[T], None]) -> None:
+        def resume(future: asyncio.Future[T]) -> None:
+            try:
+                result = future.result()
+                if not self.done:
+                    use(result)
+            except Exception as error:
+                self.fail(error)
+
+        asyncio.get_running_loop().run_in_executor(None, work).add_done_callback(resume)
 
     def _envelope(self) -> dict[str, Any]:
         envelope = {"model_name": self.model.name, "model_version": self.model.version}

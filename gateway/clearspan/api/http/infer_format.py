@@ -1,7 +1,7 @@
 """The bodies of POST /v2/models/NAME/infer: JSON, then any binary tensors."""
 
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 from msgspec import Raw, Struct
@@ -20,6 +20,7 @@ from .json_tensors import decode_data, decode_document, encode_data
 
 HEADER_LENGTH = b"inference-header-content-length"
 _NO_DATA = Raw()
+_NO_TAIL = memoryview(b"")
 _NO_WISH = Wish()
 
 
@@ -43,7 +44,7 @@ class Head(Struct, gc=False):
     parameters: dict[str, Any] | None = None
 
 
-class Decoded(NamedTuple):
+class Decoded(Struct, gc=False):
     inputs: list[Tensor]
     parameters: dict[str, Any]
     wishes: dict[str, Wish]
@@ -58,7 +59,7 @@ _encode = msgspec.json.Encoder().encode
 def split_body(body: bytes, header_length: bytes | None) -> tuple[Head | None, memoryview]:
     """The JSON head and the binary tail. A raw binary request has no head."""
     if header_length is None:
-        return decode_document(body, _head_decoder), memoryview(b"")
+        return decode_document(body, _head_decoder), _NO_TAIL
     text = header_length.strip()
     if not text.isdigit() or len(text) > 18 or int(text) > len(body):
         raise malformed(
@@ -89,12 +90,10 @@ def read_request(head: Head, tail: memoryview, regions: Regions) -> Decoded:
     if tail:
         message = f"{len(tail)} bytes of the body belong to no input"
         raise malformed(message, "check each binary_data_size and Inference-Header-Content-Length")
-    wishes = {
-        output.name: read_wish(output.name, output.parameters, regions)
-        if output.parameters
-        else _NO_WISH
-        for output in head.outputs or ()
-    }
+    wishes = {}
+    for output in head.outputs or ():
+        given = output.parameters
+        wishes[output.name] = read_wish(output.name, given, regions) if given else _NO_WISH
     parameters = head.parameters or {}
     binary = bool(parameters) and read_flag(
         "binary_data_output", parameters.get("binary_data_output", False)
