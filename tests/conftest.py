@@ -7,8 +7,9 @@ from hypothesis import settings
 
 pytest.register_assert_rewrite("harness")
 
-from harness.fixtures import *  # noqa: E402, F403
 from harness.launch import NO_TELEMETRY  # noqa: E402
+
+pytest_plugins = ["harness.fixtures", "harness.needs"]
 
 os.environ.update(NO_TELEMETRY)
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)

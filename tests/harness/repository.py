@@ -11,7 +11,7 @@ CODE = Path(__file__).resolve().parent.parent / "conformance" / "models"
 class Model:
     """One model directory.
 
-    `code` is a file in conformance/models/ (or an absolute path) that becomes each version's model.py.
+    `code` is a file in conformance/models/, or an absolute path: each version's model.py.
     `config` is config.pbtxt text; name and backend are added unless `verbatim` is set.
     `files` maps further paths inside the model directory to their text.
     """
