@@ -151,6 +151,10 @@ class Settings:
 
     state_dir: Path = _ours(Path(".clearspan"), Path, "Where traces are kept.")
     max_store_bytes: int = _ours(512 << 20, size, "The size of the trace store.")
+    capture: str = _ours(
+        "none", one_of("none", "failures", "all"), "Whose input tensors are kept, for `replay`."
+    )
+    max_capture_bytes: int = _ours(256 << 20, size, "The size of all captures together.")
     debug_token: str = _ours("", str, "The debug API's token. Default: one made for this user.")
     stall_secs: float = _ours(
         _DEFAULT_LIMITS.stall_secs, seconds, "Warn of a model that makes no progress this long."

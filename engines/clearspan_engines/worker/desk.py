@@ -5,9 +5,9 @@ from queue import SimpleQueue
 from time import monotonic_ns
 from typing import Any
 
-from ..contract.events import LogLevel
+from ..contract.events import Event, LogLevel
 from ..contract.findings import Code, Finding, clip
-from ..contract.frames import Load, Logged, Reported
+from ..contract.frames import Load, Logged, Noted, Reported
 from ..contract.signature import Signature
 from .calls import Batch, Call
 from .failures import Failures
@@ -63,6 +63,10 @@ class Desk:
 
     def report(self, finding: Finding, calls: tuple[int, ...] = ()) -> None:
         self.link.send(Reported(calls, finding))
+
+    def note(self, event: Event, calls: tuple[int, ...]) -> None:
+        """Add to the traces of these calls. It leaves with the next frame that is sent."""
+        self.link.post(Noted(calls, event))
 
     def log(self, level: LogLevel, source: str, text: str) -> None:
         # Sent at once: the last line before a crash is the one that matters.

@@ -88,6 +88,9 @@ class _Spans:
         yield self._span((span_id, parent_id), step.model, times, step.error, attributes, events)
         if step.queued:
             yield from self._stages(step, span_id)
+        if step.events:
+            executed = step.begun_ns and step.batch
+            yield from self._own_spans(step, self._id(step, "execute") if executed else span_id)
         for child in step.children or ():
             yield from self._step(child, span_id)
 
@@ -124,6 +127,24 @@ class _Spans:
             links=[{"span_id": id} for id in batch_mates(step.batch, self._record.span_id)],
         )
 
+    def _own_spans(self, step: Step, parent_id: str) -> Iterator[Span]:
+        """The spans that an engine or a model made, outer ones first."""
+        events = [event for event in step.events or () if event.name == "span"]
+        events.sort(key=lambda event: (event.at_ns, -event.attributes["end_ns"]))
+        seen = set()
+        for number, event in enumerate(events):
+            span = event.attributes
+            span_id = span.get("id") or self._id(step, f"own/{number}")
+            seen.add(span_id)
+            ours = {"clearspan.span.kind": "inner", "clearspan.shared": event.shared or None}
+            yield self._span(
+                (span_id, span["parent"] if span.get("parent") in seen else parent_id),
+                span["name"],
+                (event.at_ns, span["end_ns"]),
+                span.get("error", ""),
+                span["attributes"] | ours,
+            )
+
     def _events(self, events: list[Event] | None) -> list[dict[str, Any]]:
         return [
             {
@@ -132,7 +153,7 @@ class _Spans:
                 "attributes": event.attributes | ({"shared": True} if event.shared else {}),
             }
             for event in events or ()
-            if self._private or event.name != "log"
+            if event.name != "span" and (self._private or event.name != "log")
         ]
 
     def _id(self, step: Step, role: str) -> str:
