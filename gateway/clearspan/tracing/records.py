@@ -124,6 +124,7 @@ class Record(Struct, array_like=True, gc=False):
     step_count: int = 0
     stored: bool = False
     captured: bool = False
+    deadline_ns: int = 0  # when its client will stop waiting, if it said
 
     @property
     def outcome(self) -> Outcome:
