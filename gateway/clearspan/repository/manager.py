@@ -14,6 +14,7 @@ from clearspan_engines.contract.findings import Fault
 from ..metrics.custom import CustomMetrics
 from ..metrics.triton import MetricsConfig
 from ..scheduling.cache import ResponseCache
+from ..scheduling.captor import Captor
 from ..scheduling.ensemble import Ensemble
 from ..scheduling.model import Model
 from ..settings import Settings
@@ -38,12 +39,14 @@ class Repository(Registry):
         options: ReadOptions,
         metrics_config: MetricsConfig,
         cache: ResponseCache | None,
+        captor: Captor,
     ) -> None:
         super().__init__()
         self.settings = settings
         self.recorder = recorder
         self.metrics_config = metrics_config
         self.custom_metrics = CustomMetrics()
+        self.captor = captor
         self._options = options
         self._cache = cache
         self._environments = Environments()
@@ -151,6 +154,7 @@ class Repository(Registry):
         await asyncio.gather(*self._drains, *(model.close() for model in self.models()))
         self._environments.close()
         self._uploads.close()
+        await self.captor.close()
 
     async def _load_apart(self, name: str, *overrides: Any) -> None:
         """In a task of its own, so that a client that leaves does not leave half a load."""
@@ -284,6 +288,8 @@ class Repository(Registry):
         self.recorder.log.write("info", "model_ready", model=entry.name, versions=versions)
 
     def _equip(self, model: Model, source: ModelSource, record: Record) -> None:
+        model.directory = str(source.directory)
+        model.captor = self.captor if self.captor.is_on else None
         for output in model.config.output:
             if output.label_filename:
                 text = (source.directory / output.label_filename).read_bytes()

@@ -19,6 +19,7 @@ from ..tracing.recorder import Recorder
 from ..tracing.records import ResponseFact, Step, TensorFact
 from .cache import ResponseCache, cache_key
 from .calls import Call
+from .captor import Captor
 
 _MAX_REMEMBERED_LAYOUTS = 1024
 # Not by record, because the step of a batch's call to another model is in several.
@@ -39,6 +40,8 @@ class Model:
         self.recorder = recorder
         self.statistics = Statistics()
         self.cache: ResponseCache | None = None
+        self.captor: Captor | None = None
+        self.directory = ""
         self.labels: dict[str, list[str]] = {}  # for classification, by output
         self.stream_source = self.name  # the model that makes this one decoupled, if it is
         self.open_calls = 0
@@ -91,6 +94,8 @@ class Model:
         else:
             folding.add_child(call.parent.step, step)
         self.open_calls += 1
+        if self.captor is not None:
+            self.captor.submitted(call)
         try:
             call.rows = self._rows_of_layout.get((facts, call.outputs)) or self._check(call)
             if self.cache is None or not self._answer_from_cache(call, self.cache):
@@ -110,6 +115,8 @@ class Model:
                 step.response_bytes += fact[3]
             folding.add_response(step, ResponseFact(step.response_count, at_ns, facts, codes))
             step.response_count += response.outputs is not None
+        if self.captor is not None:
+            self.captor.responded(call, response)
         on_response = call.on_response
         if response.final:
             if call.cache_key is not None and self.cache is not None and not codes:

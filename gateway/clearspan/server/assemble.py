@@ -14,11 +14,14 @@ from ..repository.gpus import count_gpus
 from ..repository.manager import Repository
 from ..repository.source import ReadOptions
 from ..scheduling.cache import ResponseCache
+from ..scheduling.captor import Captor
 from ..settings import Settings, boolean, pairs, size
 from ..tracing.archive import Archive
 from ..tracing.blocks import StoreError
+from ..tracing.captures import CaptureStore
 from ..tracing.log import Log
 from ..tracing.recorder import Recorder
+from ..tracing.records import Record
 from ..tracing.sqlite_store import SqliteStore
 from ..tracing.token import ensure_token
 
@@ -49,7 +52,17 @@ def assemble(settings: Settings) -> Gateway:
             _store_degraded(settings, f"cannot be written ({error})")
         ),
     )
-    recorder = Recorder(log, archive.keep)
+    captor = Captor(
+        settings.capture,
+        CaptureStore(settings.state_dir, settings.max_capture_bytes),
+        lambda error: recorder.report_alone(_captures_lost(settings, error)),
+    )
+
+    def capture_and_keep(record: Record) -> None:
+        captor.ended(record)
+        archive.keep(record)
+
+    recorder = Recorder(log, capture_and_keep if captor.is_on else archive.keep)
     if problem is not None:
         recorder.report_alone(problem)
 
@@ -59,7 +72,7 @@ def assemble(settings: Settings) -> Gateway:
         gpus=count_gpus(),
         require_gpu=settings.require_gpu,
     )
-    repository = Repository(settings, recorder, options, metrics_config, cache)
+    repository = Repository(settings, recorder, options, metrics_config, cache, captor)
     token = settings.debug_token or _users_token(log)
     return Gateway(settings, recorder, archive, repository, trace_settings, log_settings, token)
 
@@ -77,6 +90,14 @@ def _store_degraded(settings: Settings, problem: str) -> Finding:
     return STORE_DEGRADED(
         f"the traces in {settings.state_dir} {problem}",
         "give --state-dir a folder that is writable and has room",
+    )
+
+
+def _captures_lost(settings: Settings, error: str) -> Finding:
+    return STORE_DEGRADED(
+        f"captures cannot be written to {settings.state_dir} ({error})",
+        "give --state-dir a folder that is writable and has room",
+        where="captures",
     )
 
 
