@@ -6,8 +6,13 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
+from clearspan_engines.contract.catalogue.workers import STORE_DEGRADED
+from clearspan_engines.contract.findings import Finding
+
+from ..settings import Settings
 from .blocks import Block, Store, StoreError, Tier, make_block
 from .records import Record
+from .sqlite_store import SqliteStore
 
 T = TypeVar("T")
 
@@ -17,6 +22,22 @@ _RECORDS_PER_BLOCK = 100
 _MAX_UNWRITTEN_BYTES = 64 << 20
 _SLOW_FACTOR = 5
 _MAX_MODELS_TIMED = 4096
+
+
+def open_archive(settings: Settings, report: Callable[[Finding], None]) -> "Archive":
+    """Call this on the event loop. `report` is called there too, but not before this returns."""
+
+    def degraded(problem: str) -> None:
+        hint = "give --state-dir a folder that is writable and has room"
+        report(STORE_DEGRADED(f"the traces in {settings.state_dir} {problem}", hint))
+
+    try:
+        store = SqliteStore.create(settings.state_dir, settings.max_store_bytes)
+    except StoreError as error:
+        problem = f"cannot be opened ({error}), so they stay in memory"
+        asyncio.get_running_loop().call_soon(degraded, problem)
+        store = SqliteStore.create(None, min(settings.max_store_bytes, 64 << 20))
+    return Archive(store, lambda error: degraded(f"cannot be written ({error})"))
 
 
 class Archive:

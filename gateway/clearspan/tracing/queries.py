@@ -26,6 +26,8 @@ _TIERS: dict[Outcome, list[Tier]] = {
 class Match(NamedTuple):
     record: Record
     more: int  # how many other requests the ID names
+    # If it crossed processes: all the records of its tree, itself too, callers before callees.
+    tree: Sequence[Record] = ()
 
 
 @dataclass(frozen=True)
