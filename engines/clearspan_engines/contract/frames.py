@@ -44,6 +44,7 @@ class Limits(Struct, frozen=True):
     max_response_bytes: int = 1 << 30
     max_runaway_bytes: int = 64 << 20
     max_stream_buffer_bytes: int = 64 << 20
+    require_gpu: bool = False
 
 
 class Frame(Struct, array_like=True, gc=False, tag=True):
@@ -97,6 +98,12 @@ class Ready(Frame):
 
 
 class LoadFailed(Frame):
+    finding: Finding
+
+
+class Unfit(Frame):
+    """The worker cannot serve any more, and waits to be replaced."""
+
     finding: Finding
 
 
@@ -197,6 +204,7 @@ WorkerFrame = (
     Imported
     | Ready
     | LoadFailed
+    | Unfit
     | Begun
     | Executed
     | Noted

@@ -1,7 +1,7 @@
 """Every finding code, with its explanation, in one module for each area."""
 
 from ..findings import Code
-from . import configs, lifecycles, requests, tensors, workers
+from . import configs, devices, lifecycles, requests, tensors, workers
 
 AREAS: dict[str, list[Code]] = {
     title: [value for value in vars(module).values() if isinstance(value, Code)]
@@ -11,6 +11,7 @@ AREAS: dict[str, list[Code]] = {
         "Tensors": tensors,
         "Lifecycles": lifecycles,
         "Loads, workers and the server": workers,
+        "GPUs and memory": devices,
     }.items()
 }
 CATALOGUE = {code.name: code for codes in AREAS.values() for code in codes}
