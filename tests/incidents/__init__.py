@@ -1,0 +1,1 @@
+"""Serving faults, each a small model repository, and their scorer (see README.md)."""
