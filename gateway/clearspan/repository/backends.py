@@ -33,7 +33,7 @@ BACKENDS = (
     Backend("python", "model.py", engine="python"),
     Backend("vllm", "model.json", advice=_USE_PYTHON),
     Backend("tensorrtllm", "", advice=_USE_PYTHON),
-    Backend("remote", "", advice="call the other server from a Python model (`1/model.py`)"),
+    Backend("remote", "", engine="remote"),
 )
 
 

@@ -39,7 +39,7 @@ def fill_defaults(config: ModelConfig, name: str, gpus: int) -> None:
             _prefer_full_batches(sequences.oldest, config.max_batch_size)
     if config.platform == "ensemble":
         config.model_transaction_policy.SetInParent()  # its steps decide `decoupled`, at load
-    else:
+    elif config.backend != "remote":  # which has no workers here
         for pinned in ("input_pinned_memory", "output_pinned_memory"):
             if not config.optimization.HasField(pinned):
                 getattr(config.optimization, pinned).enable = True
