@@ -132,7 +132,13 @@ def _no_writer(
         hint = f"if `{tensor}` and `{guess}` are the same tensor, give them the same name"
         declared_at = source.where(*writers[guess][0].path)
     return source.finding(
-        ENSEMBLE_WIRING, reader.path, message, hint, tensor=tensor, declared_at=declared_at
+        ENSEMBLE_WIRING,
+        reader.path,
+        message,
+        hint,
+        tensor=tensor,
+        near_match=guess,
+        declared_at=declared_at,
     )
 
 

@@ -164,6 +164,8 @@ class _Run:
             elif not self._ready:
                 break
         self._working = False
+        if self._call.ended:  # a step was refused as it was submitted
+            return
         done = not self.calls and self._walk is None
         if done and not self._plan.is_streaming:
             rows.append(self._outputs_of(self._root))
