@@ -39,7 +39,7 @@ class _Needed:
 def absent_config(source: ModelSource) -> Finding | None:
     """What to say of a model that has no config file, if it cannot do without."""
     model = f"model `{source.name}`"
-    describes_itself = bool(source.engine) and source.provisional
+    describes_itself = source.engine == "vllm" or (bool(source.engine) and source.provisional)
     for name in layout.config_lookalikes(source.directory)[:1]:
         template = _TEMPLATE_NAME.search(name)
         return source.finding(
