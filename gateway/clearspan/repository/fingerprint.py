@@ -8,7 +8,9 @@ from pathlib import Path
 
 from .model_source import ModelSource
 
-_MAX_HASHED_FILE_BYTES = 1 << 20  # weights count by their size alone
+# A file of weights counts by its size and these samples, since reading it all would slow a load.
+_SAMPLES = 16
+_SAMPLE_BYTES = 64 << 10
 
 Stamp = frozenset[tuple[str, int, int, int]]
 
@@ -28,9 +30,13 @@ def digest(source: ModelSource, version: int) -> str:
         if name.endswith(".pbtxt"):
             continue
         hasher.update(os.fsencode(f"{name.removeprefix(f'{version}/')}:{status.st_size}:"))
-        if status.st_size <= _MAX_HASHED_FILE_BYTES and (source.directory / name).is_file():
-            with suppress(OSError):
-                hasher.update((source.directory / name).read_bytes())
+        if (source.directory / name).is_file():
+            with suppress(OSError), (source.directory / name).open("rb") as file:
+                for start in range(
+                    0, status.st_size, max(_SAMPLE_BYTES, status.st_size // _SAMPLES)
+                ):
+                    file.seek(start)
+                    hasher.update(file.read(_SAMPLE_BYTES))
     return hasher.hexdigest()
 
 

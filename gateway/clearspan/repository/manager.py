@@ -26,6 +26,7 @@ from .fingerprint import Stamp, stamp
 from .layout import looks_like_model
 from .loader import EngineLoader
 from .registry import Entry, Registry
+from .remotes import load_remote
 from .source import ModelSource, ReadOptions, duplicate_model, model_directories, read_model
 from .uploads import Uploads
 from .wiring import ensemble_cycle
@@ -155,6 +156,8 @@ class Repository(Registry):
         self._environments.close()
         self._uploads.close()
         await self.captor.close()
+        if self._cache is not None:
+            await self._cache.close()
 
     async def _load_apart(self, name: str, *overrides: Any) -> None:
         """In a task of its own, so that a client that leaves does not leave half a load."""
@@ -259,6 +262,8 @@ class Repository(Registry):
         return models
 
     async def _load_version(self, source: ModelSource, version: int, record: Record) -> Model:
+        if source.engine == "remote":
+            return await load_remote(source, version, self.recorder, record)
         retries = self.settings.model_load_retry_count
         while True:
             try:

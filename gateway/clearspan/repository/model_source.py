@@ -64,6 +64,11 @@ class ModelSource:
     def failed(self) -> bool:
         return any(finding.severity == "error" for finding in self.findings)
 
+    @property
+    def has_workers(self) -> bool:
+        """An ensemble or a remote model is only its config: it needs no version folder."""
+        return self.engine not in ("ensemble", "remote")
+
     def where(self, *path: str | int) -> str:
         """The `file:line` of a field such as ("input", 0, "dims") or ("parameters", "KEY")."""
         return self.text.place(self.text.line_of(path))

@@ -18,6 +18,7 @@ from clearspan_engines.contract.signature import Signature, TensorSpec
 from . import defaults, layout, schema
 from .backends import may_auto_complete
 from .checks import files, settings, templates
+from .checks.remote import check_remote
 from .checks.scheduling import check_scheduling
 from .checks.tensors import check_tensors
 from .config_json import config_from_json
@@ -222,8 +223,9 @@ def _fill_in(source: ModelSource) -> None:
     newest = source.directory / str(max(source.versions or on_disk, default=1))
     source.engine = defaults.fill_backend(config, layout.names_in(newest))
     defaults.fill_defaults(config, source.name, source.options.gpus)
-    if source.engine == "ensemble":
+    if not source.has_workers:
         source.versions = source.versions if on_disk else [1]
+        source.provisional = source.engine == "remote" and not (config.input or config.output)
     elif source.options.auto_complete:
         folders = [source.directory / str(version) for version in source.versions] or [newest]
         source.provisional = any(
@@ -237,6 +239,7 @@ def _check_config(source: ModelSource) -> Iterator[Finding]:
         settings.check_backend,
         check_tensors,
         check_scheduling,
+        check_remote,
         settings.check_devices,
         files.check_files,
         settings.check_ignored,

@@ -10,6 +10,7 @@ from clearspan_engines.contract.findings import Finding
 from clearspan_engines.contract.frames import Options, Response
 from clearspan_engines.contract.tensors import Tensor
 
+from ..tracing.ids import Parent, format_traceparent, inner_span_id
 from ..tracing.records import Origin, Record, Step
 
 if TYPE_CHECKING:
@@ -76,6 +77,12 @@ class Call:
     def pause(self, paused: bool) -> None:
         """Ask the producer to wait for the reader. What is on its way still arrives."""
         self.model.pause(self, paused)
+
+    def traceparent(self) -> str:
+        """Makes what another process records a child of this call's `execute` span."""
+        record = self.record
+        span_id = inner_span_id(record.span_id, self.step.number, "execute")
+        return format_traceparent(Parent(record.trace_id, span_id, record.sampled))
 
     def path(self) -> list[str]:
         return [*(self.parent.path() if self.parent else ()), self.model.name]

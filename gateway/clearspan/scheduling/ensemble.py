@@ -56,6 +56,9 @@ class Ensemble(Model):
         """Raises Fault if one is not loaded."""
         return [self.find_model(node.signature.model, node.version) for node in self.nodes]
 
+    def parts(self) -> list[Model]:
+        return [self, *(part for step in self.steps() for part in step.parts())]
+
     def is_made_of(self, steps: Sequence[Model]) -> bool:
         return [step.signature for step in steps] == [node.signature for node in self.nodes]
 

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterable
+from functools import partial
 from time import monotonic_ns
 from typing import Any
 
@@ -22,6 +23,7 @@ from .calls import Call
 from .captor import Captor
 
 _MAX_REMEMBERED_LAYOUTS = 1024
+_LOOKING_UP = "pending"
 # Not by record, because the step of a batch's call to another model is in several.
 _step_numbers = itertools.count(1)
 _serials = itertools.count(1)
@@ -52,6 +54,10 @@ class Model:
 
     async def is_ready(self) -> bool:
         return self.is_up()
+
+    def parts(self) -> list["Model"]:
+        """The models whose code decides this one's answers. Raises Fault if one is not loaded."""
+        return [self]
 
     def pending_count(self) -> int:
         return 0
@@ -98,8 +104,12 @@ class Model:
             self.captor.submitted(call)
         try:
             call.rows = self._rows_of_layout.get((facts, call.outputs)) or self._check(call)
-            if self.cache is None or not self._answer_from_cache(call, self.cache):
+            if self.cache is None:
                 self._start(call, now_ns)
+            else:
+                key = cache_key(self, call, shared=self.cache.is_shared)
+                step.cache = _LOOKING_UP
+                self.cache.look_up(key, partial(self._after_look_up, call, key))
         except Fault as fault:
             self.fail(call, fault.finding)
 
@@ -130,7 +140,8 @@ class Model:
     def cancel(self, call: Call, reason: Finding) -> None:
         if not call.ended:
             call.ended = True
-            self._stop(call)
+            if call.step.cache != _LOOKING_UP:
+                self._stop(call)
             self._end(call, reason, monotonic_ns())
 
     def pause(self, call: Call, paused: bool) -> None:
@@ -139,7 +150,8 @@ class Model:
             if not paused:
                 call.step.paused_ns += now_ns - call.paused_since_ns
             call.paused_since_ns = now_ns if paused else 0
-            self._pause(call, paused)
+            if call.step.cache != _LOOKING_UP:
+                self._pause(call, paused)
 
     def report(self, call: Call, finding: Finding) -> None:
         if call.parent is not None and "call_path" not in finding.context:
@@ -158,20 +170,23 @@ class Model:
         self._rows_of_layout[call.step.inputs, call.outputs] = rows
         return rows
 
-    def _answer_from_cache(self, call: Call, cache: ResponseCache) -> bool:
-        key = cache_key(self, call)
-        response = cache.get(key)
-        statistics, took_ns = self.statistics, monotonic_ns() - call.step.start_ns
-        if response is None:
-            call.cache_key, call.step.cache = key, "miss"
-            statistics.cache_misses += 1
-            statistics.cache_miss_ns += took_ns
-            return False
-        call.step.cache = "hit"
-        statistics.cache_hits += 1
-        statistics.cache_hit_ns += took_ns
-        self.deliver(call, response)
-        return True
+    def _after_look_up(self, call: Call, key: bytes, response: Response | None) -> None:
+        if call.ended:
+            return
+        statistics, now_ns = self.statistics, monotonic_ns()
+        if response is not None:
+            call.step.cache = "hit"
+            statistics.cache_hits += 1
+            statistics.cache_hit_ns += now_ns - call.step.start_ns
+            self.deliver(call, response)
+            return
+        call.cache_key, call.step.cache = key, "miss"
+        statistics.cache_misses += 1
+        statistics.cache_miss_ns += now_ns - call.step.start_ns
+        try:
+            self._start(call, now_ns)
+        except Fault as fault:
+            self.fail(call, fault.finding)
 
     def _report(self, call: Call, response: Response) -> tuple[str, ...]:
         findings = [

@@ -2,6 +2,7 @@
 
 import secrets
 import sys
+from collections.abc import Callable
 from typing import TextIO
 
 from clearspan_engines.contract.catalogue.workers import STORE_DEGRADED
@@ -13,16 +14,14 @@ from ..metrics.triton import MetricsConfig
 from ..repository.gpus import count_gpus
 from ..repository.manager import Repository
 from ..repository.source import ReadOptions
-from ..scheduling.cache import ResponseCache
+from ..scheduling.cache import LocalCache, ResponseCache
 from ..scheduling.captor import Captor
 from ..settings import Settings, boolean, pairs, size
-from ..tracing.archive import Archive
-from ..tracing.blocks import StoreError
+from ..tracing.archive import open_archive
 from ..tracing.captures import CaptureStore
 from ..tracing.log import Log
 from ..tracing.recorder import Recorder
 from ..tracing.records import Record
-from ..tracing.sqlite_store import SqliteStore
 from ..tracing.token import ensure_token
 
 
@@ -38,20 +37,10 @@ def assemble(settings: Settings) -> Gateway:
         trace_settings = TraceSettings(settings)
     except Fault as fault:
         raise StartError(f"--trace-config: {fault}; {fault.finding.hint}") from None
-    metrics_config, cache = _metrics_config(settings), _cache(settings)
+    metrics_config = _metrics_config(settings)
+    cache = _cache(settings, lambda finding: recorder.report_alone(finding))
 
-    problem = None
-    try:
-        store = SqliteStore.create(settings.state_dir, settings.max_store_bytes)
-    except StoreError as error:
-        problem = _store_degraded(settings, f"cannot be opened ({error}), so they stay in memory")
-        store = SqliteStore.create(None, min(settings.max_store_bytes, 64 << 20))
-    archive = Archive(
-        store,
-        lambda error: recorder.report_alone(
-            _store_degraded(settings, f"cannot be written ({error})")
-        ),
-    )
+    archive = open_archive(settings, lambda finding: recorder.report_alone(finding))
     captor = Captor(
         settings.capture,
         CaptureStore(settings.state_dir, settings.max_capture_bytes),
@@ -62,9 +51,7 @@ def assemble(settings: Settings) -> Gateway:
         captor.ended(record)
         archive.keep(record)
 
-    recorder = Recorder(log, capture_and_keep if captor.is_on else archive.keep)
-    if problem is not None:
-        recorder.report_alone(problem)
+    recorder: Recorder = Recorder(log, capture_and_keep if captor.is_on else archive.keep)
 
     options = ReadOptions(
         config_name=settings.model_config_name,
@@ -84,13 +71,6 @@ def _log_stream(settings: Settings) -> TextIO:
         return settings.log_file.open("a", encoding="utf-8")
     except OSError as error:
         raise StartError(f"--log-file {settings.log_file}: {error.strerror}") from None
-
-
-def _store_degraded(settings: Settings, problem: str) -> Finding:
-    return STORE_DEGRADED(
-        f"the traces in {settings.state_dir} {problem}",
-        "give --state-dir a folder that is writable and has room",
-    )
 
 
 def _captures_lost(settings: Settings, error: str) -> Finding:
@@ -127,9 +107,18 @@ def _metrics_config(settings: Settings) -> MetricsConfig:
         raise StartError(f"--metrics-config: {error}") from None
 
 
-def _cache(settings: Settings) -> ResponseCache | None:
-    text = pairs(settings.cache_config).get("local,size")
+def _cache(settings: Settings, report: Callable[[Finding], None]) -> ResponseCache | None:
+    given = pairs(settings.cache_config)
+    of_redis = {k.removeprefix("redis,"): v for k, v in given.items() if k.startswith("redis,")}
+    if of_redis and "local,size" in given:
+        raise StartError("--cache-config names both the local and the Redis cache; choose one")
     try:
-        return None if text is None else ResponseCache(size(text))
+        if of_redis:
+            from .redis_cache import RedisCache  # the client takes long to import
+
+            return RedisCache(of_redis, report)
+        return LocalCache(size(given["local,size"])) if "local,size" in given else None
     except ValueError as error:
-        raise StartError(f"--cache-config local,size: {error}") from None
+        raise StartError(
+            f"--cache-config {'redis' if of_redis else 'local,size'}: {error}"
+        ) from None

@@ -125,6 +125,7 @@ class Record(Struct, array_like=True, gc=False):
     stored: bool = False
     captured: bool = False
     deadline_ns: int = 0  # when its client will stop waiting, if it said
+    revision: int = 0  # how often it has been stored; of several copies, the last counts
 
     @property
     def outcome(self) -> Outcome:

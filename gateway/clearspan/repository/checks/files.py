@@ -78,7 +78,7 @@ def check_versions(source: ModelSource) -> Iterator[Finding]:
     policy, model = source.config.version_policy, f"model `{source.name}`"
     if not on_disk:
         # An unreadable config may be an ensemble's, which needs no folder.
-        if source.engine != "ensemble" and (source.legible or source.config.backend):
+        if source.has_workers and (source.legible or source.config.backend):
             message = f"{model} has no version folder, such as {source.label}/1"
             yield VERSION_MISSING(
                 message, _version_hint(source), model=source.name, where=source.label
@@ -129,7 +129,7 @@ def _needed_files(source: ModelSource) -> Iterator[_Needed]:
         if output.label_filename:
             field: FieldPath = ("output", index, "label_filename")
             yield _Needed("label file", "", output.label_filename, field)
-    if source.engine in ("", "ensemble"):
+    if not (source.engine and source.has_workers):
         return
     if filename := config.default_model_filename:
         field = ("default_model_filename",)

@@ -146,7 +146,7 @@ def _cache(config: ModelConfig) -> Faults:
 
 
 def _warmup(source: ModelSource) -> Faults:
-    if source.engine == "ensemble":
+    if not source.has_workers:
         return
     limit = source.config.max_batch_size
     for index, sample in enumerate(source.config.model_warmup):

@@ -26,6 +26,7 @@ _IGNORED_IN_GROUPS = {
     "secondary_devices": "the instances use only their main device",
 }
 _IGNORED_IN_ENSEMBLES = ("instance_group", "model_warmup")
+_IGNORED_IN_REMOTES = (*_IGNORED_IN_ENSEMBLES, "dynamic_batching")
 
 
 def check_name(source: ModelSource) -> Iterator[Finding]:
@@ -77,7 +78,9 @@ def check_backend(source: ModelSource) -> Iterator[Finding]:
             hint = f'write `backend: "{guess}"` in its place'
         yield invalid("platform", f"has the unknown platform `{config.platform}`", hint)
     elif source.versions:  # without them, the missing folder is the fault
-        files = name_list(backend.filename for backend in BACKENDS if backend.engine)
+        files = name_list(
+            backend.filename for backend in BACKENDS if backend.engine and backend.filename
+        )
         folder = f"{source.label}/{source.versions[-1]}"
         problem = f"names no backend, and {folder} holds none of {files}"
         yield invalid("backend", problem, "add the model file, or set `backend` in config.pbtxt")
@@ -93,7 +96,7 @@ def _runnable_backend_like(word: str) -> str | None:
 
 
 def check_devices(source: ModelSource) -> Iterator[Finding]:
-    if source.engine in ("", "ensemble"):
+    if not (source.engine and source.has_workers):
         return
     gpus, model = source.options.gpus, f"model `{source.name}`"
     groups = list(enumerate(source.config.instance_group))
@@ -130,6 +133,9 @@ def check_ignored(source: ModelSource) -> Iterator[Finding]:
     if source.engine == "ensemble":
         hint = "an ensemble runs nothing itself; move it to the config of a step's model"
         ignored += [((name,), hint) for name in _IGNORED_IN_ENSEMBLES if name in present]
+    elif source.engine == "remote":
+        hint = "the remote server does that; move it to the config there"
+        ignored += [((name,), hint) for name in _IGNORED_IN_REMOTES if name in present]
     for index, group in enumerate(source.config.instance_group):
         in_group = {field.name for field, value in group.ListFields() if str(value)}
         for name, hint in _IGNORED_IN_GROUPS.items():
