@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Coroutine, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from time import monotonic
 from typing import Any
@@ -19,6 +19,7 @@ from ..scheduling.ensemble import Ensemble
 from ..scheduling.model import Model
 from ..settings import Settings
 from ..supervisor.environment import Environments
+from ..tasks import Tasks
 from ..tracing.recorder import Recorder, internal_error
 from ..tracing.records import Record
 from .assembly import assemble, find_steps, step_names
@@ -54,8 +55,8 @@ class Repository(Registry):
         self._uploads = Uploads()
         self._locks: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._load_slots = asyncio.Semaphore(settings.model_load_thread_count)
-        self._loads: set[asyncio.Task[Any]] = set()
-        self._drains: set[asyncio.Task[Any]] = set()
+        self._loads = Tasks()
+        self._drains = Tasks()
         self._closing = False
 
     def scan(self) -> None:
@@ -149,10 +150,8 @@ class Repository(Registry):
 
     async def close(self) -> None:
         self._closing = True
-        for task in self._loads:
-            task.cancel()
-        await asyncio.gather(*self._loads, return_exceptions=True)
-        await asyncio.gather(*self._drains, *(model.close() for model in self.models()))
+        await self._loads.cancel()
+        await asyncio.gather(self._drains.wait(), *(model.close() for model in self.models()))
         self._environments.close()
         self._uploads.close()
         await self.captor.close()
@@ -161,7 +160,7 @@ class Repository(Registry):
 
     async def _load_apart(self, name: str, *overrides: Any) -> None:
         """In a task of its own, so that a client that leaves does not leave half a load."""
-        await asyncio.shield(_track(self._loads, self._load(name, *overrides)))
+        await asyncio.shield(self._loads.spawn(self._load(name, *overrides)))
 
     async def _load(self, name: str, config: str | None = None, upload: Path | None = None) -> None:
         entry = self.entries.get(name)
@@ -333,7 +332,7 @@ class Repository(Registry):
 
         if models:
             entry.draining += 1
-            _track(self._drains, drain())
+            self._drains.spawn(drain())
 
     def _ensembles_over(self, name: str) -> list[Entry]:
         return [
@@ -371,10 +370,3 @@ class Repository(Registry):
             )
             finding.status = "UNAVAILABLE"  # as in Triton
             raise Fault(finding)
-
-
-def _track(tasks: set[asyncio.Task[Any]], work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-    task = asyncio.create_task(work)
-    tasks.add(task)
-    task.add_done_callback(tasks.discard)
-    return task

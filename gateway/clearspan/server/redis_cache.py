@@ -1,7 +1,7 @@
 """The response cache in Redis, which replicas share. When Redis fails, requests are misses."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable
 from time import monotonic
 from typing import Any
 
@@ -18,6 +18,7 @@ from clearspan_engines.contract.frames import Parameters, Response
 from clearspan_engines.contract.tensors import Shape, Tensor
 
 from ..settings import count, port, positive
+from ..tasks import Tasks
 
 _SETTINGS = (
     "host",
@@ -70,7 +71,7 @@ class RedisCache:
         )
         self._redis = Redis(connection_pool=self._pool)
         self._report = report
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._tasks = Tasks()
         self._resting_until = 0.0
         self._unsent_bytes = 0
 
@@ -81,7 +82,7 @@ class RedisCache:
         if monotonic() < self._resting_until:
             then(None)
         else:
-            self._spawn(get())
+            self._tasks.spawn(get())
 
     def put(self, key: bytes, response: Response) -> None:
         if monotonic() < self._resting_until or self._unsent_bytes > _MAX_UNSENT_BYTES:
@@ -94,10 +95,10 @@ class RedisCache:
             await self._attempt(self._redis.set(_KEY_PREFIX + key, data, ex=_EXPIRY_SECS))
             self._unsent_bytes -= len(data)
 
-        self._spawn(store())
+        self._tasks.spawn(store())
 
     async def close(self) -> None:
-        await asyncio.gather(*self._tasks)
+        await self._tasks.wait()
         await self._pool.disconnect()
 
     async def _attempt(self, command: Awaitable[Any]) -> Any:
@@ -110,11 +111,6 @@ class RedisCache:
             message = f"the response cache at {self._address} cannot be used: {why}"
             self._report(CACHE_UNAVAILABLE(message, "check Redis, and --cache-config"))
             return None
-
-    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
-        task = asyncio.create_task(work)
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
 
 
 def _decode(data: bytes | None) -> Response | None:

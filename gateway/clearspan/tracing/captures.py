@@ -12,6 +12,8 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct, msgpack
 
+from clearspan_engines.contract.catalogue.requests import UNKNOWN_TRACE
+from clearspan_engines.contract.findings import Finding
 from clearspan_engines.contract.frames import Options
 from clearspan_engines.contract.tensors import Tensor
 
@@ -80,6 +82,16 @@ def decode_capture(data: bytes) -> Capture:
         return msgpack.decode(data, type=Capture)
     except msgspec.DecodeError as error:
         raise StoreError(f"the capture cannot be read: {error}") from error
+
+
+def not_captured(span_id: str, mode: str = "") -> Finding:
+    """`mode` is the server's --capture, if that is known."""
+    hint = "it was refused before its tensors were read, or --max-capture-bytes left no room"
+    if mode in ("", "none"):
+        hint = "tensor values are kept only by a server that has --capture failures or all"
+    elif mode == "failures":
+        hint = f"it was healthy, and only failures are captured; or {hint}"
+    return UNKNOWN_TRACE(f"the inputs of request {span_id[:40]} were not captured", hint)
 
 
 class CaptureStore:

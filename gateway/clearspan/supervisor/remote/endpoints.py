@@ -9,6 +9,8 @@ from typing import Any
 import grpc
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
+from ...tasks import Tasks
+
 _CHECK_SECS = 1.0
 _CHECK_TIMEOUT_SECS = 6.0  # a model's own `is_ready` may take 5
 _RESOLVE_SECS = 5.0
@@ -63,10 +65,10 @@ class Endpoints:
         self._unresolved: dict[str, str] = {}
         self._turns = 0
         self._news = asyncio.Event()
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._tasks = Tasks()
         for host, port in target.hosts:
             self._unresolved[host_and_port(host, port)] = "its name has not resolved yet"
-            self._spawn(self._follow_name(host, port))
+            self._tasks.spawn(self._follow_name(host, port))
 
     def ready(self) -> list[Endpoint]:
         return [each for each in self._known.values() if each.is_listed and not each.problem]
@@ -101,14 +103,7 @@ class Endpoints:
         return self.pick()
 
     async def close(self) -> None:
-        for task in self._tasks:
-            task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
-
-    def _spawn(self, work: Any) -> None:
-        task = asyncio.create_task(work)
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
+        await self._tasks.cancel()
 
     async def _follow_name(self, host: str, port: int) -> None:
         name = host_and_port(host, port)
@@ -121,7 +116,7 @@ class Endpoints:
                 self._unresolved.pop(name, None)
                 for address in found - self._known.keys():
                     endpoint = self._known[address] = Endpoint(address, name, self._target)
-                    self._spawn(self._watch(endpoint))
+                    self._tasks.spawn(self._watch(endpoint))
                 for endpoint in self._known.values():
                     if endpoint.name == name:
                         endpoint.is_listed = endpoint.address in found

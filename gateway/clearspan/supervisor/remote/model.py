@@ -65,28 +65,27 @@ class RemoteModel(Model):
 
     async def close(self) -> None:
         for call in list(self._open):
-            errand = call.state
-            self.fail(call, self._finding(SERVER_STOPPING, "was unloaded", "send it again"))
-            if errand is not None:
-                errand.task.cancel()
+            if not call.ended:
+                self._stop(call)
+                self.fail(call, self._finding(SERVER_STOPPING, "was unloaded", "send it again"))
         await self._endpoints.close()
 
     def _start(self, call: Call, now_ns: int) -> None:
         sequence = earlier = None
         if id := call.options.sequence_id:
-            sequence = self._sequences[id] = self._sequences.pop(id, None) or _Sequence()
+            sequence = self._sequences.setdefault(id, _Sequence())
+            self._sequences.move_to_end(id)
             earlier = sequence.latest
             if len(self._sequences) > _MAX_SEQUENCES:
                 self._sequences.popitem(last=False)
         call.step.queued = True
-        call.state = _Errand(
-            asyncio.create_task(self._run(call, sequence, earlier)), asyncio.Event()
-        )
+        task = asyncio.create_task(self._run(call, sequence, earlier))
+        call.state = _Errand(task, asyncio.Event())
         self._pause(call, bool(call.paused_since_ns))
         self._open.add(call)
-        call.state.task.add_done_callback(lambda _: self._open.discard(call))
+        task.add_done_callback(lambda _: self._open.discard(call))
         if sequence is not None:
-            sequence.latest = call.state.task
+            sequence.latest = task
 
     def _stop(self, call: Call) -> None:
         call.state.task.cancel()
@@ -112,9 +111,7 @@ class RemoteModel(Model):
     async def _try_endpoints(self, call: Call, sequence: _Sequence | None) -> None:
         pinned = sequence.endpoint if sequence and not call.options.flags & SEQUENCE_START else None
         if pinned is not None and pinned.problem:
-            why = (
-                f"dropped sequence {call.options.sequence_id!r}, because {pinned.address} was lost"
-            )
+            why = f"lost {pinned.address}, and with it sequence {call.options.sequence_id!r}"
             raise Fault(self._finding(SEQUENCE_EXPIRED, why, "start it again with sequence_start"))
         tried: list[Endpoint] = []
         refusal = None
