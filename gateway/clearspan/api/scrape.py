@@ -1,53 +1,145 @@
 """The page that Prometheus scrapes."""
 
+import asyncio
+from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+from weakref import WeakKeyDictionary
 
-from prometheus_client import generate_latest
+import psutil
+from prometheus_client import ProcessCollector, exposition
 from prometheus_client.core import CounterMetricFamily, Metric
+from prometheus_client.openmetrics import exposition as open_exposition
 
-from ..metrics.text import render
+from ..metrics.loop_lag import LoopLag
+from ..metrics.models import ModelState, Workers, state_families
+from ..metrics.requests import RequestMeter
+from ..metrics.text import Family, render
 from ..metrics.triton import Reading, cpu_families, model_families
-from .gateway import Gateway
+from ..repository.manager import Repository
+from ..scheduling.ensemble import Ensemble
+from ..scheduling.model import Model
+from ..supervisor.engine_model import EngineModel
+from ..supervisor.instance import Instance
+from ..tracing.archive import Archive
+
+_TEXT = "text/plain; version=0.0.4; charset=utf-8"
+_OPEN_METRICS = "application/openmetrics-text; version=1.0.0; charset=utf-8"
+_ASK_SECS = 0.25
 
 
-def scrape(gateway: Gateway) -> bytes:
-    repository = gateway.repository
-    readings = [
-        Reading(
-            {
-                f"_{key}": tag
-                for key, tag in model.config.metric_tags.items()
-                if key.isidentifier() and key.isascii()
-            }
-            | {"model": model.name, "version": model.version},
+class Scraper:
+    """Make it on the event loop, before the first request."""
+
+    def __init__(self, repository: Repository, archive: Archive) -> None:
+        self._repository = repository
+        self._archive = archive
+        self._recorder = recorder = repository.recorder
+        self._requests = recorder.meter = RequestMeter(lambda name: name in repository.entries)
+        for entry in recorder.tally.newest_first():  # from while the parts were being made
+            self._requests.found(entry.finding, None)
+        self._loop_lag = LoopLag()
+        self._process = ProcessCollector(namespace="clearspan", registry=None)
+        # A worker whose model holds the GIL cannot answer, so its last answer stands.
+        self._futures: WeakKeyDictionary[Instance, dict[str, int]] = WeakKeyDictionary()
+
+    async def page(self, accept: str) -> tuple[bytes, str]:
+        """The body and its media type. Only OpenMetrics has room for exemplars."""
+        models = self._repository.models()
+        await asyncio.gather(*(self._ask_futures(i) for model in models for i in _live(model)))
+        models_now = list(self._repository.models())
+        page = _Page(list(self._exact(self._repository, models_now)), list(self._own(models_now)))
+        # With many models, writing the lines takes long enough to delay requests.
+        return await asyncio.to_thread(page.render, "application/openmetrics-text" in accept)
+
+    @staticmethod
+    def _exact(repository: Repository, models: list[Model]) -> Iterator[Family]:
+        yield from model_families([_reading(model) for model in models], repository.metrics_config)
+        if repository.settings.allow_cpu_metrics:
+            yield from cpu_families()
+        yield from repository.custom_metrics.families()
+
+    def _own(self, models: list[Model]) -> Iterator[Metric]:
+        timings = {(model.name, model.version): model.statistics.timings for model in models}
+        for record in self._requests.take_examples():
+            for step in record.walk():
+                if step.end_ns and (step.model, step.version) in timings:
+                    timings[step.model, step.version].illustrate(step, record)
+        yield from self._requests.families({model.name for model in models})
+        yield from state_families([self._state(model) for model in models])
+        yield self._loop_lag.family()
+        yield from self._process.collect()
+        yield from self._trace_counts()
+
+    def _trace_counts(self) -> Iterator[Metric]:
+        family = CounterMetricFamily(
+            "clearspan_traces_dropped", "Traces that were lost", labels=("sink", "reason")
+        )
+        stored = {"backlog": 0, "store_full": 0, "write_failed": 0} | self._archive.dropped
+        for reason, count in stored.items():
+            family.add_metric(("store", reason), count)
+        if exporter := self._recorder.exporter:
+            for reason, count in exporter.backlog.dropped.items():
+                family.add_metric(("otlp", reason), count)
+            sent = "Traces that the collector accepted"
+            yield CounterMetricFamily("clearspan_traces_exported", sent, exporter.exported)
+        yield family
+
+    def _state(self, model: Model) -> ModelState:
+        return ModelState(
+            (model.name, model.version),
             model.statistics,
-            model.pending_count(),
-            model.cache is not None,
+            model.is_up(),
+            model.open_calls,
+            model.signature.decoupled,
+            isinstance(model, Ensemble),
+            self._workers(model) if isinstance(model, EngineModel) else None,
         )
-        for model in repository.models()
-    ]
-    families = [
-        *model_families(readings, repository.metrics_config),
-        *(cpu_families() if gateway.settings.allow_cpu_metrics else ()),
-        *repository.custom_metrics.families(),
-    ]
-    return render(families) + generate_latest(_OwnMetrics(gateway))
+
+    def _workers(self, model: EngineModel) -> Workers:
+        live = _live(model)
+        futures: Counter[str] = Counter()
+        resident_bytes = 0
+        for instance in live:
+            futures.update(self._futures.get(instance, {}), call=len(instance.outcalls))
+            with suppress(psutil.Error):
+                memory = psutil.Process(instance.process.pid).memory_info()
+                resident_bytes = max(resident_bytes, memory.rss)
+        return Workers(len(model.instances), len(live), model.restarts, resident_bytes, futures)
+
+    async def _ask_futures(self, instance: Instance) -> None:
+        answer = await instance.ask("open_futures", _ASK_SECS)
+        if isinstance(answer.value, dict):
+            self._futures[instance] = answer.value
 
 
-class _OwnMetrics:
-    def __init__(self, gateway: Gateway) -> None:
-        self._gateway = gateway
+@dataclass
+class _Page:
+    exact: list[Family]  # their names are Triton's, or a model's
+    own: list[Metric]
 
-    def collect(self) -> Iterator[Metric]:
-        findings = CounterMetricFamily(
-            "clearspan_findings", "Findings, once for each request", labels=["code", "severity"]
-        )
-        for labels, count in self._gateway.recorder.tally.by_code.items():
-            findings.add_metric(labels, count)
-        yield findings
-        dropped = CounterMetricFamily(
-            "clearspan_traces_dropped", "Records that the trace store lost", labels=["reason"]
-        )
-        for reason, count in self._gateway.archive.dropped.items():
-            dropped.add_metric([reason], count)
-        yield dropped
+    def collect(self) -> list[Metric]:
+        return self.own
+
+    def render(self, open_metrics: bool) -> tuple[bytes, str]:
+        writer = open_exposition if open_metrics else exposition
+        body = render(self.exact, open_metrics=open_metrics) + writer.generate_latest(self)
+        return body, _OPEN_METRICS if open_metrics else _TEXT
+
+
+def scrape(gateway: Any) -> bytes:
+    repository = gateway.repository
+    return render(Scraper._exact(repository, list(repository.models())))
+
+
+def _live(model: Model) -> list[Instance]:
+    return list(filter(None, model.instances)) if isinstance(model, EngineModel) else []
+
+
+def _reading(model: Model) -> Reading:
+    tags = model.config.metric_tags
+    labels = {f"_{key}": tags[key] for key in tags if key.isidentifier() and key.isascii()}
+    labels |= {"model": model.name, "version": model.version}
+    return Reading(labels, model.statistics, model.pending_count(), model.cache is not None)

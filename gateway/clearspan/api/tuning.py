@@ -6,6 +6,7 @@ from typing import Any
 from clearspan_engines.contract.findings import name_list
 
 from ..settings import Settings, pairs
+from ..tracing.export.sampling import Ratio, Sampling
 from ..tracing.log import Log
 from .errors import malformed
 
@@ -19,7 +20,7 @@ _TRACE_FLAGS = {
 
 
 class TraceSettings:
-    """Every request is recorded whatever these say. They are kept for the clients that set them."""
+    """Every request is recorded whatever these say. They choose the healthy ones to export."""
 
     def __init__(self, settings: Settings) -> None:
         """Raises Fault if a flag has a bad value."""
@@ -41,6 +42,8 @@ class TraceSettings:
             given["trace_level"] = levels
         self._defaults |= {key: _trace_value(key, value) for key, value in given.items()}
         self._changes: dict[str, dict[str, Any]] = {}  # by model; "" is for all
+        self.sampling = Sampling()
+        self.update("", {"trace_count": None})
 
     def update(self, model: str, changes: Mapping[str, Any]) -> dict[str, Any]:
         """None takes a change back. Returns all the settings. A bad value changes nothing."""
@@ -50,7 +53,22 @@ class TraceSettings:
         }
         merged = self._changes.get(model, {}) | checked
         self._changes[model] = {key: value for key, value in merged.items() if value is not None}
-        return self._defaults | self._changes.get("", {}) | self._changes[model]
+        self.sampling.rules = {name: _rule(self._of(name)) for name in self._changes}
+        if "trace_count" in checked:
+            self.sampling.remaining.pop(model, None)
+            if not model or checked["trace_count"] is not None:
+                self.sampling.remaining[model] = int(self._of(model)["trace_count"])
+        return self._of(model)
+
+    def _of(self, model: str) -> dict[str, Any]:
+        return self._defaults | self._changes[""] | self._changes[model]
+
+
+def _rule(settings: dict[str, Any]) -> Ratio | None:
+    if settings["trace_level"] == ["OFF"]:
+        return None
+    rate = int(settings["trace_rate"])
+    return Ratio(1 / rate if rate else 0, follows_parent=True)
 
 
 def _trace_value(key: str, value: Any) -> Any:

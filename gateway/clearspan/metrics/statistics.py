@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from .quantiles import RecentQuantiles
+from .timings import Timings
 
 STAGES = ("queue", "compute_input", "compute_infer", "compute_output")
 
@@ -31,6 +32,7 @@ class Statistics:
     batches: dict[int, list[int]] = field(default_factory=dict)
     # For "request" and each of STAGES, if --metrics-config asks for summaries.
     summaries: dict[str, RecentQuantiles] | None = None
+    timings: Timings = field(default_factory=Timings)
 
     def add_batch(self, rows: int, input_ns: int, infer_ns: int, output_ns: int) -> None:
         self.executions += 1

@@ -1,4 +1,4 @@
-"""Prometheus's text format, for families whose names must stay exactly as they are.
+"""Prometheus's two text formats, for families whose names must stay exactly as they are.
 
 prometheus-client would add `_total` to Triton's counters, which empties every existing query.
 """
@@ -22,10 +22,17 @@ class Family(NamedTuple):
     samples: list[Sample]
 
 
-def render(families: Iterable[Family]) -> bytes:
+def render(families: Iterable[Family], *, open_metrics: bool = False) -> bytes:
+    """OpenMetrics ends with `# EOF`, which is left to the caller."""
     lines = []
     for name, kind, description, samples in families:
-        lines += [f"# HELP {name} {_escape(description)}\n", f"# TYPE {name} {kind}\n"]
+        title = name
+        if open_metrics and kind == "counter":
+            # There a counter's samples end in `_total`, and its family's name does not.
+            title = name.removesuffix("_total")
+            kind = "unknown" if title == name else kind
+        help_text = _escape_label(description) if open_metrics else _escape(description)
+        lines += [f"# HELP {title} {help_text}\n", f"# TYPE {title} {kind}\n"]
         for labels, value, suffix in samples:
             pairs = ",".join(f'{key}="{_escape_label(text)}"' for key, text in labels.items())
             number = value if isinstance(value, int) else floatToGoString(value)  # type: ignore[no-untyped-call]

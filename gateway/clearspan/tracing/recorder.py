@@ -9,6 +9,7 @@ from clearspan_engines.contract.catalogue.workers import INTERNAL_ERROR
 from clearspan_engines.contract.events import Event
 from clearspan_engines.contract.findings import Finding, clip
 
+from .export.exporter import Exporter
 from .folding import add_event
 from .ids import Parent
 from .log import Log
@@ -31,11 +32,23 @@ def internal_error(error: BaseException) -> Finding:
     return finding
 
 
+class Meter:
+    """Counts what the recorder sees. This one is for when there are no metrics."""
+
+    def ended(self, record: Record, is_linkable: bool) -> None:
+        """`is_linkable` is false for a trace that the operator's trace viewer will not get."""
+
+    def found(self, finding: Finding, record: Record | None) -> None:
+        pass
+
+
 class Recorder:
     def __init__(self, log: Log, keep: Callable[[Record], None]) -> None:
         self.log = log
         self.tally = Tally()
         self.running: dict[str, Record] = {}
+        self.meter = Meter()
+        self.exporter: Exporter | None = None
         self._keep = keep
 
     def begin(self, kind: Kind, route: str, model: str, parent: Parent | None = None) -> Record:
@@ -55,6 +68,15 @@ class Recorder:
         record.status = status
         record.end_ns = monotonic_ns()
         self._keep(record)
+        self.meter.ended(record, self.exporter is None or self.exporter.offer(record))
+
+    def is_sampled(self, record: Record) -> bool:
+        """The flag for a `traceparent` that leaves here, so that others export what we do."""
+        return self.exporter.sampling.wants(record) if self.exporter else record.sampled
+
+    async def close(self) -> None:
+        if self.exporter is not None:
+            await self.exporter.close()
 
     def amend(self, record: Record) -> None:
         """Say that a record has changed. If it was stored already, the new copy replaces it."""
@@ -82,6 +104,8 @@ class Recorder:
         add_event(step or record, Event(monotonic_ns(), "finding", attributes))
         self._count(finding, record)
         self.amend(record)
+        if record.end_ns and self.exporter is not None and finding.severity != "info":
+            self.exporter.flagged_late(record)
 
     def report_alone(self, finding: Finding) -> None:
         """A finding with no request. The first of its kind gets a record, so `why` can find it."""
@@ -98,6 +122,7 @@ class Recorder:
         return finding
 
     def _count(self, finding: Finding, record: Record | None) -> None:
+        self.meter.found(finding, record)
         if self.tally.add(finding, record, time_ns()):
             context = finding.context
             self.log.write(

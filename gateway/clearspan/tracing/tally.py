@@ -1,6 +1,6 @@
 """Counts findings by what they are about, so that a repeat is not logged again."""
 
-from collections import Counter, OrderedDict
+from collections import OrderedDict
 from dataclasses import dataclass
 
 from clearspan_engines.contract.findings import Finding
@@ -23,14 +23,12 @@ class Entry:
 class Tally:
     def __init__(self) -> None:
         self._entries: OrderedDict[tuple[str, ...], Entry] = OrderedDict()
-        self.by_code: Counter[tuple[str, str]] = Counter()  # code and severity
 
     def __contains__(self, finding: Finding) -> bool:
         return finding.key in self._entries
 
     def add(self, finding: Finding, record: Record | None, wall_ns: int) -> bool:
         """Returns whether it is the first of its kind."""
-        self.by_code[finding.code, finding.severity] += 1
         ids = (record.trace_id, record.span_id) if record else ("", "")
         key = finding.key
         if entry := self._entries.get(key):
