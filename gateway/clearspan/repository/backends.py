@@ -21,7 +21,7 @@ class Backend:
 
 
 _USE_ONNX_SOURCE = 'serve the ONNX file that it was built from, with `backend: "onnxruntime"`'
-_USE_PYTHON = "run the LLM from a decoupled Python model (`1/model.py`)"
+_USE_VLLM = 'serve the weights with `backend: "vllm"`, or from a decoupled Python model'
 # As in Triton, the first match wins: a Python model often has its weights beside it.
 BACKENDS = (
     Backend("tensorflow", "model.savedmodel", "tensorflow_savedmodel"),
@@ -31,8 +31,8 @@ BACKENDS = (
     Backend("openvino", "model.xml"),
     Backend("pytorch", "model.pt", "pytorch_libtorch"),
     Backend("python", "model.py", engine="python"),
-    Backend("vllm", "model.json", advice=_USE_PYTHON),
-    Backend("tensorrtllm", "", advice=_USE_PYTHON),
+    Backend("vllm", "model.json", engine="vllm"),
+    Backend("tensorrtllm", "", advice=_USE_VLLM),
     Backend("remote", "", engine="remote"),
 )
 

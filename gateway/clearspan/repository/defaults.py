@@ -4,6 +4,7 @@ from collections.abc import Collection
 
 from .backends import infer_backend
 from .schema import Message, ModelConfig
+from .vllm_config import complete_vllm_config
 
 _SEQUENCE_IDLE_MICROSECONDS = 1_000_000
 _ONNX_CPU_INSTANCES = 2
@@ -21,6 +22,8 @@ def fill_backend(config: ModelConfig, version_files: Collection[str]) -> str:
     config.backend = backend.name
     config.platform = config.platform or backend.platform
     config.default_model_filename = config.default_model_filename or backend.filename
+    if backend.engine == "vllm":
+        complete_vllm_config(config)
     return backend.engine
 
 
