@@ -1,0 +1,92 @@
+"""Triton's GPU metrics, from NVML. On a machine without the driver there are none."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from threading import Thread
+from time import sleep
+from typing import Any
+
+import pynvml
+
+from .text import Family, Sample
+
+_INTERVAL_SECS = 2  # Triton's
+
+
+def _memory(device: Any) -> Any:
+    # The first version of this call counts what the driver reserves as used.
+    return pynvml.nvmlDeviceGetMemoryInfo(device, pynvml.nvmlMemory_v2)
+
+
+_GAUGES: dict[str, tuple[str, Callable[[Any], float]]] = {
+    "utilization": (
+        "The share of time in which a kernel was running, 0 to 1",
+        lambda device: pynvml.nvmlDeviceGetUtilizationRates(device).gpu / 100,
+    ),
+    "memory_total_bytes": ("The GPU's memory", lambda device: _memory(device).total),
+    "memory_used_bytes": ("Memory in use, by any process", lambda device: _memory(device).used),
+    "power_usage": ("Watts drawn", lambda device: pynvml.nvmlDeviceGetPowerUsage(device) / 1000),
+    "power_limit": (
+        "Watts allowed",
+        lambda device: pynvml.nvmlDeviceGetEnforcedPowerLimit(device) / 1000,
+    ),
+}
+
+
+class GpuMetrics:
+    """Polls on a thread, because a call to NVML can take long enough to stall the event loop."""
+
+    def __init__(self) -> None:
+        self._devices = _visible_devices()
+        self._first_millijoules: dict[str, int] = {}
+        self.families: list[Family] = []
+        if self._devices:
+            self.families = list(self._read())
+            Thread(target=self._poll, name="clearspan-nvml", daemon=True).start()
+
+    def _poll(self) -> None:
+        while True:
+            sleep(_INTERVAL_SECS)
+            self.families = list(self._read())
+
+    def _read(self) -> Iterator[Family]:
+        for name, (description, read) in _GAUGES.items():
+            samples = [Sample({"gpu_uuid": uuid}, value) for uuid, value in self._ask(read)]
+            yield Family(f"nv_gpu_{name}", "gauge", description, samples)
+        energy = []
+        for uuid, millijoules in self._ask(pynvml.nvmlDeviceGetTotalEnergyConsumption):
+            first = self._first_millijoules.setdefault(uuid, millijoules)
+            energy.append(Sample({"gpu_uuid": uuid}, (millijoules - first) / 1000))
+        yield Family("nv_energy_consumption", "counter", "Joules since the server began", energy)
+
+    def _ask(self, read: Callable[[Any], Any]) -> Iterator[tuple[str, Any]]:
+        for uuid, device in self._devices.items():
+            with suppress(pynvml.NVMLError):  # not every GPU has every sensor
+                yield uuid, read(device)
+
+
+def _visible_devices() -> dict[str, Any]:
+    """Handles by UUID. NVML itself takes no notice of CUDA_VISIBLE_DEVICES."""
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    entries = None if visible is None else [entry.strip() for entry in visible.split(",")]
+    try:
+        pynvml.nvmlInit()
+        count = pynvml.nvmlDeviceGetCount()
+    except pynvml.NVMLError:
+        return {}
+    devices = {}
+    for index in range(count):
+        with suppress(pynvml.NVMLError):  # a container may be denied some
+            device = pynvml.nvmlDeviceGetHandleByIndex(index)
+            uuid = pynvml.nvmlDeviceGetUUID(device)
+            if entries is None or _is_listed(index, uuid, entries):
+                devices[uuid] = device
+    return devices
+
+
+def _is_listed(index: int, uuid: str, entries: Sequence[str]) -> bool:
+    return any(
+        entry == str(index) or (entry.startswith("GPU-") and uuid.startswith(entry))
+        for entry in entries
+    )
