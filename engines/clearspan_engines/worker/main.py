@@ -4,6 +4,7 @@ import atexit
 import faulthandler
 import os
 import sys
+from collections import Counter
 from collections.abc import Iterator
 from functools import partial
 from time import monotonic_ns
@@ -102,6 +103,8 @@ class Worker:
                 value = self._watchdog.describe_calls()
             elif ask.topic == "executing":
                 value = self._watchdog.executing_line()
+            elif ask.topic == "open_futures":
+                value = Counter(future.kind for future in self._desk.ledger.live.copy().values())
             else:
                 value = self._engine is not None and self._engine.is_ready()
             self._link.send(frames.Answer(ask.id, value))
