@@ -82,7 +82,8 @@ class Call:
         """Makes what another process records a child of this call's `execute` span."""
         record = self.record
         span_id = inner_span_id(record.span_id, self.step.number, "execute")
-        return format_traceparent(Parent(record.trace_id, span_id, record.sampled))
+        sampled = self.model.recorder.is_sampled(record)
+        return format_traceparent(Parent(record.trace_id, span_id, sampled))
 
     def path(self) -> list[str]:
         return [*(self.parent.path() if self.parent else ()), self.model.name]

@@ -123,6 +123,8 @@ class Model:
             facts = _facts(response.outputs or ())
             for fact in facts:
                 step.response_bytes += fact[3]
+            if self.signature.decoupled and response.outputs is not None:
+                self.statistics.timings.add_response(step, at_ns)
             folding.add_response(step, ResponseFact(step.response_count, at_ns, facts, codes))
             step.response_count += response.outputs is not None
         if self.captor is not None:
@@ -211,6 +213,7 @@ class Model:
         # Dropped now, so that no cycle keeps tensors, and their shared memory, for the collector.
         call.inputs, call.on_response, call.state = [], _ignore, None
         self.open_calls -= 1
+        statistics.timings.add_step(step, finished_ns)
         statistics.last_inference_wall_ns = call.record.wall_ns
         if error is not None:
             step.error = error.code

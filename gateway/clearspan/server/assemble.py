@@ -1,5 +1,6 @@
 """Makes the gateway's parts from its settings."""
 
+import os
 import secrets
 import sys
 from collections.abc import Callable
@@ -19,6 +20,8 @@ from ..scheduling.captor import Captor
 from ..settings import Settings, boolean, pairs, size
 from ..tracing.archive import open_archive
 from ..tracing.captures import CaptureStore
+from ..tracing.export.config import ExportConfig, read_config
+from ..tracing.export.exporter import Exporter
 from ..tracing.log import Log
 from ..tracing.recorder import Recorder
 from ..tracing.records import Record
@@ -52,6 +55,9 @@ def assemble(settings: Settings) -> Gateway:
         archive.keep(record)
 
     recorder: Recorder = Recorder(log, capture_and_keep if captor.is_on else archive.keep)
+    if export := _export_config(settings):
+        sampling = trace_settings.sampling
+        recorder.exporter = Exporter(export, sampling, recorder.running, recorder.report_alone)
 
     options = ReadOptions(
         config_name=settings.model_config_name,
@@ -88,6 +94,13 @@ def _users_token(log: Log) -> str:
         hint = "only local callers can use /debug; set --debug-token for more"
         log.write("warning", "debug_token_not_saved", why=str(error), hint=hint)
         return secrets.token_urlsafe(32)
+
+
+def _export_config(settings: Settings) -> ExportConfig | None:
+    try:
+        return read_config(settings.trace_config, os.environ)
+    except ValueError as error:
+        raise StartError(str(error)) from None
 
 
 def _metrics_config(settings: Settings) -> MetricsConfig:

@@ -1,7 +1,7 @@
 """Every finding code, with its explanation, in one module for each area."""
 
 from ..findings import Code
-from . import configs, devices, lifecycles, llms, remotes, requests, tensors, workers
+from . import configs, devices, lifecycles, llms, remotes, requests, telemetry, tensors, workers
 
 AREAS: dict[str, list[Code]] = {
     title: [value for value in vars(module).values() if isinstance(value, Code)]
@@ -14,6 +14,7 @@ AREAS: dict[str, list[Code]] = {
         "GPUs and memory": devices,
         "Language models": llms,
         "Remote servers": remotes,
+        "Telemetry": telemetry,
     }.items()
 }
 CATALOGUE = {code.name: code for codes in AREAS.values() for code in codes}
