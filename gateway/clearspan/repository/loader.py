@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from clearspan_engines.contract.catalogue.configs import CONFIG_INVALID, FILE_INVALID
 from clearspan_engines.contract.findings import Fault
-from clearspan_engines.contract.frames import Load
+from clearspan_engines.contract.frames import Limits, Load
 from clearspan_engines.contract.signature import Signature
 
 from ..scheduling.controls import Controls
@@ -32,7 +32,7 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class _Placement:
+class Placement:
     name: str
     device_kind: str
     device_id: int
@@ -46,7 +46,7 @@ class EngineLoader:
         self._host = host
         self._source = source
         self._version = version
-        self._placements = sorted(_placements(source.config), key=lambda place: place.passive)
+        self._placements = sorted(placements(source.config), key=lambda place: place.passive)
         self._interpreter = Interpreter()
 
     async def load(self, environments: Environments, record: Record) -> EngineModel:
@@ -87,21 +87,9 @@ class EngineLoader:
         return instance
 
     def _new_instance(self, index: int, *, completes: bool) -> Instance:
-        source, placement = self._source, self._placements[index]
-        load = Load(
-            engine=source.engine,
-            model=source.name,
-            version=str(self._version),
-            directory=str(source.directory),
-            label=source.label,
-            instance=placement.name,
-            device_kind=placement.device_kind,
-            device_id=placement.device_id,
-            config=config_to_json(source.config),
-            complete_config=completes,
-            limits=self._host.settings.worker_limits,
-        )
-        return Instance(self._host, load)
+        limits = self._host.settings.worker_limits
+        load = load_order(self._source, self._version, limits, self._placements[index])
+        return Instance(self._host, replace(load, complete_config=completes))
 
     async def _initialize(self, instance: Instance, record: Record) -> None:
         await instance.initialize(config_to_json(self._source.config), self._worker_signature)
@@ -130,22 +118,12 @@ class EngineLoader:
             return DynamicBatcher(signature, config.dynamic_batching)
         if not config.HasField("sequence_batching"):
             return Scheduler()
-        controls = Controls(signature, config.sequence_batching, self._read_initial_state)
+        controls = sequence_controls(self._source, signature)
         # The model produces the state, which clients see only if it is also a declared output.
         outputs = controls.state_outputs | signature.outputs
         self._worker_signature = replace(signature, outputs=outputs)
         instances = sum(not placement.passive for placement in self._placements)
         return SequenceBatcher(signature, config.sequence_batching, instances, controls)
-
-    def _read_initial_state(self, name: str) -> bytes:
-        try:
-            return Path(self._source.directory, "initial_state", name).read_bytes()
-        except OSError as error:
-            message = f"model `{self._source.name}` cannot read initial_state/{name}"
-            hint = f"the system says: {error.strerror}"
-            raise Fault(
-                self._source.finding(FILE_INVALID, ("sequence_batching",), message, hint)
-            ) from error
 
     def _abandon_secs(self) -> float:
         key = "CLEARSPAN_ABANDON_SECS"
@@ -171,12 +149,41 @@ class EngineLoader:
         return Fault(self._source.finding(CONFIG_INVALID, ("parameters", key), message, hint))
 
 
-def _placements(config: Any) -> Iterator[_Placement]:
+def load_order(source: ModelSource, version: int, limits: Limits, placement: Placement) -> Load:
+    return Load(
+        engine=source.engine,
+        model=source.name,
+        version=str(version),
+        directory=str(source.directory),
+        label=source.label,
+        instance=placement.name,
+        device_kind=placement.device_kind,
+        device_id=placement.device_id,
+        config=config_to_json(source.config),
+        complete_config=source.options.auto_complete,
+        limits=limits,
+    )
+
+
+def sequence_controls(source: ModelSource, signature: Signature) -> Controls:
+    def read_initial_state(name: str) -> bytes:
+        try:
+            return Path(source.directory, "initial_state", name).read_bytes()
+        except OSError as error:
+            message = f"model `{source.name}` cannot read initial_state/{name}"
+            hint = f"the system says: {error.strerror}"
+            path = ("sequence_batching",)
+            raise Fault(source.finding(FILE_INVALID, path, message, hint)) from error
+
+    return Controls(signature, source.config.sequence_batching, read_initial_state)
+
+
+def placements(config: Any) -> Iterator[Placement]:
     for group in config.instance_group:
         kind = type(group).Kind.Name(group.kind).removeprefix("KIND_")
         for index in range(group.count):
             for device in (group.gpus if kind == "GPU" else None) or [0]:
-                yield _Placement(f"{group.name}_{index}", kind, device, group.passive)
+                yield Placement(f"{group.name}_{index}", kind, device, group.passive)
 
 
 async def _all(work: Iterable[Awaitable[T]]) -> list[T]:

@@ -70,6 +70,9 @@ class Endpoints:
             self._unresolved[host_and_port(host, port)] = "its name has not resolved yet"
             self._tasks.spawn(self._follow_name(host, port))
 
+    def __len__(self) -> int:
+        return sum(endpoint.is_listed for endpoint in self._known.values())
+
     def ready(self) -> list[Endpoint]:
         return [each for each in self._known.values() if each.is_listed and not each.problem]
 

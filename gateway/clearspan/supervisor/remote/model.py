@@ -63,6 +63,10 @@ class RemoteModel(Model):
     def is_up(self) -> bool:
         return bool(self._endpoints.ready())
 
+    def endpoint_counts(self) -> tuple[int, int]:
+        """How many are ready, and how many there are."""
+        return len(self._endpoints.ready()), len(self._endpoints)
+
     async def close(self) -> None:
         for call in list(self._open):
             if not call.ended:
