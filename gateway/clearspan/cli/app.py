@@ -3,16 +3,23 @@
 import typer
 
 from .check import check
+from .explain import explain
+from .findings import findings
 from .serve import serve
+from .trace import trace
+from .traces import traces
+from .why import why
 
 app = typer.Typer(
     help="Serve a Triton model repository, trace every request, and explain what went wrong.",
     no_args_is_help=True,
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
 )
-app.command()(check)
 app.command(
     add_help_option=False,
     context_settings={"allow_extra_args": True, "ignore_unknown_options": True},
 )(serve)
+for command in (check, why, trace, traces, findings, explain):
+    app.command()(command)

@@ -10,9 +10,9 @@ from rich.text import Text
 
 from clearspan_engines.contract.findings import Finding
 
+from .page import SEVERITY_STYLES, Page, styled
 from .text import printable
 
-_SEVERITY_STYLES = {"error": "bold red", "warning": "bold yellow", "info": "bold cyan"}
 _MARGIN_STYLE = "bold blue"
 _EXCERPT_CHARS = 110
 _SHOWN_ELSEWHERE = {"where", "line", "column"}
@@ -20,11 +20,19 @@ _SHOWN_ELSEWHERE = {"where", "line", "column"}
 
 def render_finding(finding: Finding) -> Text:
     """The headline, the place with its excerpt, notes, then help. There is no final newline."""
-    style = _SEVERITY_STYLES.get(finding.severity, "bold")
-    headline = f"{finding.severity}[{finding.code}]"
-    lines = [
-        Text.assemble((printable(headline), style), (f": {printable(finding.message)}", "bold"))
-    ]
+    page = Page()
+    add_finding(page, finding)
+    return page.unwrapped()
+
+
+def finding_of(document: dict[str, Any]) -> Finding:
+    """A finding of the debug API, which does not give its status."""
+    facts = {key: value for key, value in document.items() if key in Finding.__struct_fields__}
+    return Finding(**facts, status="UNKNOWN")
+
+
+def add_finding(page: Page, finding: Finding) -> None:
+    add_headline(page, finding)
     where = str(finding.context.get("where", ""))
     numbered = re.search(r":(\d+)$", where)
     number = numbered[1] if numbered and finding.source else ""
@@ -33,19 +41,26 @@ def render_finding(finding: Finding) -> Text:
     column = column if isinstance(column, int) and column > 0 else None
     if where:
         place = f"{where}:{column}" if numbered and column else where
-        lines.append(Text.assemble((f"{margin}--> ", _MARGIN_STYLE), printable(place)))
+        page.say(place, lead=(f"{margin}--> ", _MARGIN_STYLE))
     if finding.source:
         excerpt, offset = _excerpt(finding.source, column)
-        lines.append(Text.assemble((f"{number:>{len(margin)}} | ", _MARGIN_STYLE), excerpt))
+        bar = (f"{margin} | ", _MARGIN_STYLE)
+        page.say(excerpt, lead=(f"{number:>{len(margin)}} | ", _MARGIN_STYLE), hang=bar)
         if offset is not None:
-            lines.append(Text.assemble((f"{margin} | ", _MARGIN_STYLE), " " * offset, ("^", style)))
-    remarks = [("note", note) for note in _notes(finding)]
+            page.row(bar, " " * offset, ("^", SEVERITY_STYLES.get(finding.severity, "bold")))
+    for note in _notes(finding):
+        add_remark(page, "note", note, margin)
     if finding.hint:
-        remarks.append(("help", finding.hint))
-    for label, remark in remarks:
-        prefix = Text.assemble((f"{margin} = ", _MARGIN_STYLE), (f"{label}: ", "bold"))
-        lines.append(Text.assemble(prefix, printable(remark)))
-    return Text("\n").join(lines)
+        add_remark(page, "help", finding.hint, margin)
+
+
+def add_headline(page: Page, finding: Finding) -> None:
+    label = (f"{finding.severity}[{finding.code}]", SEVERITY_STYLES.get(finding.severity, "bold"))
+    page.say(label, (f": {finding.message}", "bold"), hang="  ")
+
+
+def add_remark(page: Page, label: str, remark: str, margin: str = "  ") -> None:
+    page.say(remark, lead=styled((f"{margin} = ", _MARGIN_STYLE), (f"{label}: ", "bold")))
 
 
 def _excerpt(source: str, column: int | None) -> tuple[str, int | None]:

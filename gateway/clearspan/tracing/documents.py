@@ -67,14 +67,16 @@ def list_document(records: list[Record], now_ns: int = 0) -> Document:
 
 def trace_document(match: Match, *, private: bool, now_ns: int = 0) -> Document:
     record = match.record
-    # What ended the request comes first.
-    findings = [record.error] if record.error else []
-    findings += (f for f in record.findings or () if not record.error or f.key != record.error.key)
+    records = match.tree or [record]
+    # What ended the request comes first. A fault that crossed processes is in several records.
+    findings = {record.error.key: record.error} if record.error else {}
+    for finding in (finding for part in (record, *records) for finding in part.findings or ()):
+        findings.setdefault(finding.key, finding)
     return {
         "schema": SCHEMA,
         **summary_document(record, now_ns),
         "more_matches": match.more,
         "private": private,
-        "findings": [finding_document(finding, private=private) for finding in findings],
-        "spans": spans_of(record, private=private),
+        "findings": [finding_document(finding, private=private) for finding in findings.values()],
+        "spans": [span for part in records for span in spans_of(part, private=private)],
     }

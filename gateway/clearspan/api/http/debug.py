@@ -13,9 +13,10 @@ from clearspan_engines.contract.catalogue.requests import TOKEN_REQUIRED
 from clearspan_engines.contract.catalogue.workers import STORE_DEGRADED
 from clearspan_engines.contract.findings import Fault
 
+from ...diagnosis.surroundings import surroundings_document
 from ...tracing import documents
 from ...tracing.blocks import Store, StoreError
-from ...tracing.queries import TraceFilter, find, search, unknown_id
+from ...tracing.queries import Match, TraceFilter, find, search, unknown_id
 from ...tracing.records import Kind, Outcome, Record
 from ..gateway import Gateway
 from .routes import json_response
@@ -86,6 +87,14 @@ def running_records(gateway: Gateway) -> list[Record]:
     return list(gateway.recorder.running.values())
 
 
+async def find_request(gateway: Gateway, id: str) -> Match:
+    running = running_records(gateway)
+    match = await read_store(gateway, lambda store: find(store, id, running))
+    if match is None:
+        raise Fault(unknown_id(id))
+    return match
+
+
 def debug_routes(gateway: Gateway) -> APIRouter:
     router = APIRouter(prefix="/debug")
 
@@ -117,12 +126,17 @@ def debug_routes(gateway: Gateway) -> APIRouter:
     @router.get("/traces/{id:path}")
     async def trace(id: str, request: Request) -> Response:
         private = may_see_private(gateway, request)
-        running = running_records(gateway)
-        match = await read_store(gateway, lambda store: find(store, id, running))
-        if match is None:
-            raise Fault(unknown_id(id))
+        match = await find_request(gateway, id)
         return json_response(
             documents.trace_document(match, private=private, now_ns=monotonic_ns())
+        )
+
+    @router.get("/surroundings/{id:path}")
+    async def surroundings(id: str, request: Request) -> Response:
+        may_see_private(gateway, request)
+        record, running = (await find_request(gateway, id)).record, running_records(gateway)
+        return json_response(
+            await read_store(gateway, lambda store: surroundings_document(store, record, running))
         )
 
     return router

@@ -1,0 +1,38 @@
+"""Reads the durations and times that people type."""
+
+import re
+from datetime import date, datetime, time, timedelta
+from time import time_ns
+
+import typer
+
+_UNIT_NS = {"us": 1e3, "ms": 1e6, "s": 1e9, "m": 60e9, "h": 3600e9, "d": 86_400e9}
+_TERM = r"(\d{1,12}(?:\.\d+)?) ?(us|ms|s|m|h|d)"
+_MAX_NS = 2**63 - 1
+
+
+def parse_duration(text: str) -> int:
+    """Nanoseconds."""
+    if not re.fullmatch(f"(?:{_TERM})+", text):
+        raise typer.BadParameter(f"{text!r} is not a duration like 250ms, 1.5s, 10m or 2h")
+    terms = re.findall(_TERM, text)
+    return min(_MAX_NS, round(sum(float(number) * _UNIT_NS[unit] for number, unit in terms)))
+
+
+def parse_moment(text: str) -> int:
+    """Nanoseconds since 1970. A time of day is the last one that has passed."""
+    try:
+        if re.fullmatch(f"(?:{_TERM})+", text):
+            at_ns = time_ns() - parse_duration(text)
+        elif re.fullmatch(r"\d\d?:\d\d(:\d\d)?", text):
+            hour, minute, second = map(int, f"{text}:0".split(":")[:3])
+            moment = datetime.combine(date.today(), time(hour, minute, second))
+            moment -= timedelta(days=moment > datetime.now())
+            at_ns = round(moment.timestamp() * 1e9)
+        else:
+            at_ns = round(datetime.fromisoformat(text).timestamp() * 1e9)
+    except (ValueError, OverflowError):
+        raise typer.BadParameter(
+            f"{text!r} is not an age like 10m, or a time like 14:05 or 2026-03-01T14:05"
+        ) from None
+    return max(1, min(_MAX_NS, at_ns))

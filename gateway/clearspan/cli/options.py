@@ -1,0 +1,66 @@
+"""The arguments that the readers of the debug API share. Importing this is cheap."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from .moments import parse_moment
+
+DEFAULT_URL = "http://127.0.0.1:8000"
+ID_HELP = "A span id or a trace id, the first few characters of one, or the client's request id."
+
+
+def complete_code(incomplete: str) -> list[str]:
+    from clearspan_engines.contract.catalogue import CATALOGUE
+
+    return [code for code in sorted(CATALOGUE) if code.startswith(incomplete)]
+
+
+Id = Annotated[str, typer.Argument(metavar="ID", help=ID_HELP, show_default=False)]
+Url = Annotated[
+    str | None,
+    typer.Option(
+        "--url",
+        metavar="URL",
+        help=f"The server's HTTP address. [default: CLEARSPAN_URL, else {DEFAULT_URL}]",
+    ),
+]
+Token = Annotated[
+    str | None,
+    typer.Option(
+        "--token",
+        metavar="TOKEN",
+        help="The debug token. [default: CLEARSPAN_DEBUG_TOKEN, else this machine's own]",
+    ),
+]
+StateDir = Annotated[
+    Path | None,
+    typer.Option("--state-dir", metavar="DIR", help="Read a stopped server's traces from DIR."),
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Model = Annotated[
+    str,
+    typer.Option(
+        "--model", metavar="NAME", help="Only where this model took part.", show_default=False
+    ),
+]
+Code = Annotated[
+    str,
+    typer.Option(
+        "--code",
+        metavar="CODE",
+        help="Only with this finding.",
+        show_default=False,
+        autocompletion=complete_code,
+    ),
+]
+Since = Annotated[
+    int | None,
+    typer.Option(
+        "--since",
+        metavar="WHEN",
+        parser=parse_moment,
+        help="Only from then on: 10m, 14:05, 2026-03-01T14:05.",
+    ),
+]

@@ -1,0 +1,60 @@
+"""How the readers print: pages for people, JSON for programs, and a sentence when they fail."""
+
+import json
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import typer
+from rich.console import Console, RenderableType
+
+from ..diagnosis.text import printable
+
+_PIPE_COLUMNS = 80
+
+
+class CommandError(Exception):
+    """Ends a command with a sentence. `code` is the finding's, if the server gave one."""
+
+    def __init__(self, sentence: str, code: str = "") -> None:
+        super().__init__(sentence)
+        self.code = code
+
+
+@contextmanager
+def errors_as_sentences() -> Iterator[None]:
+    try:
+        yield
+    except CommandError as error:
+        remark(f"error: {error}")
+        raise typer.Exit(1) from None
+
+
+def remark(sentence: str) -> None:
+    """Says something that is not part of the answer."""
+    print(printable(sentence), file=sys.stderr, flush=True)
+
+
+def terminal() -> Console:
+    """A pipe gets each message on one line, for grep, unless COLUMNS asks for a width."""
+    if hasattr(sys.stdout, "reconfigure"):  # an ASCII terminal cannot show every name
+        sys.stdout.reconfigure(errors="backslashreplace")
+    has_width = sys.stdout.isatty() or os.environ.get("COLUMNS", "").isdigit()
+    return Console(
+        width=None if has_width else _PIPE_COLUMNS,
+        soft_wrap=not has_width,
+        color_system=None if os.environ.get("NO_COLOR") else "auto",
+        markup=False,
+        emoji=False,
+        highlight=False,
+    )
+
+
+def show(page: RenderableType) -> None:
+    terminal().print(page, crop=False)
+
+
+def show_json(document: Any, *, one_line: bool = False) -> None:
+    print(json.dumps(document, indent=None if one_line else 2), flush=True)

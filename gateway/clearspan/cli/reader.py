@@ -1,0 +1,137 @@
+"""Gets the debug API's documents, from a running server or from a stopped one's state folder."""
+
+import http.client
+import ipaddress
+import json
+import os
+import shlex
+import socket
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote, urlencode, urlsplit
+
+from ..tracing.token import read_token
+from .options import DEFAULT_URL
+from .output import CommandError, errors_as_sentences
+
+Document = dict[str, Any]
+_CONNECT_SECS = 5
+_ANSWER_SECS = 30
+
+
+class Reader(ABC):
+    flags = ""  # what a suggested command needs in order to read from the same place
+
+    @abstractmethod
+    def get(self, path: str, **query: Any) -> Document:
+        """The document at /debug/PATH. PATH is not yet quoted. Raises CommandError."""
+
+    def trace(self, id: str) -> Document:
+        if not id.strip():
+            raise CommandError("The ID is empty. `clearspan traces` lists recent ones.")
+        return self.get(f"traces/{id.strip()}")
+
+
+@contextmanager
+def reading(url: str | None, token: str | None, state_dir: Path | None = None) -> Iterator[Reader]:
+    """Within this, a CommandError becomes a sentence and exit status 1."""
+    with errors_as_sentences():
+        if state_dir is None:
+            yield ServerReader(url, token)
+            return
+        if url is not None:
+            raise CommandError("Give --url or --state-dir, not both.")
+        from .stored import StoredReader
+
+        with closing(StoredReader(state_dir)) as reader:
+            yield reader
+
+
+class ServerReader(Reader):
+    """It follows no redirect and uses no proxy, so the token goes only where it was told to."""
+
+    def __init__(self, url: str | None, token: str | None) -> None:
+        given = url or os.environ.get("CLEARSPAN_URL") or DEFAULT_URL
+        self.url = (given if "://" in given else f"http://{given}").rstrip("/")
+        self.flags = f" --url {shlex.quote(url)}" if url and self.url != DEFAULT_URL else ""
+        self._token = (token or os.environ.get("CLEARSPAN_DEBUG_TOKEN", "")).strip()
+        if not (self._token.isascii() and self._token.isprintable()):
+            raise CommandError("The debug token holds characters that a header cannot carry.")
+        try:
+            self._parts = urlsplit(self.url)
+            self._connection().close()
+        except (ValueError, http.client.InvalidURL):
+            raise CommandError(f"`{given}` is not an address like {DEFAULT_URL}.") from None
+
+    def get(self, path: str, **query: Any) -> Document:
+        try:
+            document = json.loads(self.get_bytes(path, **query))
+        except ValueError:
+            document = None
+        if not isinstance(document, dict) or "schema" not in document:
+            raise self._not_clearspan("an answer of another kind")
+        return document
+
+    def get_bytes(self, path: str, **query: Any) -> bytes:
+        given = {key: value for key, value in query.items() if value not in (None, "")}
+        target = quote(f"{self._parts.path}/debug/{path}", errors="replace")
+        target += f"?{urlencode(given, errors='replace')}" if given else ""
+        try:
+            with closing(self._connection()) as connection:
+                connection.connect()
+                connection.sock.settimeout(_ANSWER_SECS)
+                # This machine's token is no business of another's.
+                token = self._token or (read_token() if _is_local(connection.sock) else "")
+                headers = {"Authorization": f"Bearer {token}"} if token else {}
+                connection.request("GET", target, headers=headers)
+                response = connection.getresponse()
+                body = response.read()
+        except (OSError, UnicodeError) as error:
+            raise self._unreachable(error) from None
+        except http.client.HTTPException:
+            raise self._not_clearspan("something other than HTTP") from None
+        if response.status != http.client.OK:
+            raise self._refusal(response.status, body)
+        return body
+
+    def _connection(self) -> http.client.HTTPConnection:
+        scheme, host, port = self._parts.scheme, self._parts.hostname, self._parts.port
+        if scheme == "https" and host:
+            return http.client.HTTPSConnection(host, port or 443, timeout=_CONNECT_SECS)
+        if scheme == "http" and host:
+            return http.client.HTTPConnection(host, port or 80, timeout=_CONNECT_SECS)
+        raise ValueError(self.url)
+
+    def _unreachable(self, error: Exception) -> CommandError:
+        reason = getattr(error, "strerror", None) or str(error)
+        return CommandError(
+            f"No server answers at {self.url} ({reason}). Give its HTTP address with --url, or "
+            "read a stopped server's traces with --state-dir.",
+            "unreachable",
+        )
+
+    def _not_clearspan(self, what: str) -> CommandError:
+        return CommandError(
+            f"{self.url} does not answer as clearspan's debug API does: it sent {what}. "
+            "Give clearspan's HTTP port with --url."
+        )
+
+    def _refusal(self, status: int, body: bytes) -> CommandError:
+        try:
+            document = json.loads(body)
+            return refusal(document["error"], document["hint"], document["code"])
+        except (ValueError, LookupError, TypeError):
+            return self._not_clearspan(f"HTTP status {status}")
+
+
+def refusal(message: str, hint: str, code: str) -> CommandError:
+    sentences = (f"{text[0].upper()}{text[1:]}." for text in (message, hint) if text)
+    return CommandError(" ".join(sentences), code)
+
+
+def _is_local(connected: socket.socket) -> bool:
+    peer = connected.getpeername()[0]
+    return peer == connected.getsockname()[0] or ipaddress.ip_address(peer).is_loopback

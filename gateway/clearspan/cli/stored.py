@@ -1,0 +1,78 @@
+"""Answers the debug API's questions from a state folder, with no server."""
+
+import shlex
+from pathlib import Path
+from typing import Any
+
+from ..diagnosis.surroundings import surroundings_document
+from ..tracing import documents
+from ..tracing.blocks import StoreError
+from ..tracing.queries import Match, TraceFilter, find, search, unknown_id
+from ..tracing.sqlite_store import SqliteStore
+from ..tracing.tally import Tally
+from .output import CommandError
+from .reader import Document, Reader, refusal
+
+_MAX_TALLIED = 5000  # requests of each outcome
+_FILTER_FIELDS = {"status": "outcome", "since_ns": "since_wall_ns", "until_ns": "until_wall_ns"}
+
+
+class StoredReader(Reader):
+    def __init__(self, state_dir: Path) -> None:
+        self.flags = f" --state-dir {shlex.quote(str(state_dir))}"
+        self._state_dir = state_dir
+        self._found: dict[str, Match] = {}
+        try:
+            self._store = SqliteStore.open_to_read(state_dir)
+        except (StoreError, OSError) as error:
+            raise self._unreadable(error) from None
+
+    def close(self) -> None:
+        self._store.close()
+
+    def get(self, path: str, **query: Any) -> Document:
+        try:
+            return self._answer(path, query)
+        except StoreError as error:
+            raise self._unreadable(error) from None
+
+    def _answer(self, path: str, query: dict[str, Any]) -> Document:
+        match path.split("/", 1):
+            case ["traces"]:
+                wanted = {_FILTER_FIELDS.get(key, key): v for key, v in query.items() if v}
+                return documents.list_document(search(self._store, TraceFilter(**wanted)))
+            case ["traces", id]:
+                return documents.trace_document(self._find(id), private=True)
+            case ["surroundings", id]:
+                return surroundings_document(self._store, self._find(id).record)
+            case ["findings"]:
+                return documents.tally_document(self._tally().newest_first(), private=True)
+        raise CommandError("Only a running server can answer that. Give its address with --url.")
+
+    def _find(self, id: str) -> Match:
+        id = id.encode(errors="replace").decode()
+        match = self._found.get(id) or find(self._store, id)
+        if match is None:
+            finding = unknown_id(id)
+            raise refusal(finding.message, finding.hint, finding.code)
+        self._found[match.record.span_id] = match
+        return match
+
+    def _tally(self) -> Tally:
+        """A server counts findings in memory, so they are counted again from its records."""
+        records = [
+            record
+            for outcome in ("error", "flagged", "cancelled")
+            for record in search(self._store, TraceFilter(outcome=outcome, limit=_MAX_TALLIED))
+        ]
+        tally = Tally()
+        for record in sorted(records, key=lambda record: record.end_wall_ns):
+            for finding in record.findings or ():
+                tally.add(finding, record, record.end_wall_ns)
+        return tally
+
+    def _unreadable(self, error: Exception) -> CommandError:
+        return CommandError(
+            f"The traces cannot be read: {error}. A server keeps them in its --state-dir, "
+            "which is ./.clearspan unless it was given another."
+        )

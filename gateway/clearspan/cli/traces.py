@@ -1,0 +1,128 @@
+"""`clearspan traces`."""
+
+import time
+from collections.abc import Iterator
+from enum import StrEnum
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from . import options
+from .moments import parse_duration, parse_moment
+
+if TYPE_CHECKING:
+    from .reader import Document, Reader
+
+_POLL_SECS = 0.5
+_MAX_PER_POLL = 1000
+# Records reach a store a little after they end, and not in order if several servers share it.
+_LATE_NS = 2 * 10**9
+
+
+class Status(StrEnum):
+    OK = "ok"
+    FLAGGED = "flagged"
+    ERROR = "error"
+    CANCELLED = "cancelled"
+    RUNNING = "running"
+
+
+def traces(
+    model: options.Model = "",
+    status: Annotated[Status | None, typer.Option(help="Only those with this outcome.")] = None,
+    code: options.Code = "",
+    min_duration: Annotated[
+        int | None,
+        typer.Option(metavar="TIME", parser=parse_duration, help="Only this slow: 250ms, 2s."),
+    ] = None,
+    since: options.Since = None,
+    until: Annotated[
+        int | None, typer.Option(metavar="WHEN", parser=parse_moment, help="Only up to then.")
+    ] = None,
+    limit: Annotated[
+        int, typer.Option("--limit", "-n", metavar="N", min=1, max=10_000, help="How many to list.")
+    ] = 20,
+    follow: Annotated[
+        bool, typer.Option("--follow", "-f", help="Go on listing requests as they end.")
+    ] = False,
+    url: options.Url = None,
+    token: options.Token = None,
+    state_dir: options.StateDir = None,
+    as_json: options.AsJson = False,
+) -> None:
+    """List the latest requests, the newest last.
+
+    With --follow, --json prints one request on each line.
+    """
+    from ..diagnosis.listings import TraceTable
+    from .output import show, show_json, terminal
+    from .reader import reading
+
+    query = {
+        "model": model,
+        "status": status and status.value,
+        "code": code,
+        "min_duration_ns": min_duration,
+        "since_ns": since,
+        "until_ns": until,
+    }
+    console = terminal()
+    width = None if console.soft_wrap else console.width
+    with reading(url, token, state_dir) as reader:
+        if follow:
+            table = None
+            for news in _follow(reader, query, limit):
+                if as_json:
+                    for trace in news:
+                        show_json(trace, one_line=True)
+                    continue
+                heading, table = table is None, table or TraceTable(news, width)
+                show(table.render(news, heading=heading))
+        document = reader.get("traces", **query, limit=limit)
+    if as_json:
+        show_json(document)
+    elif listed := document["traces"][::-1]:
+        show(TraceTable(listed, width).render(listed))
+    else:
+        show("No recorded request matches." if any(query.values()) else "Nothing is recorded yet.")
+
+
+def _follow(reader: "Reader", query: dict[str, Any], limit: int) -> Iterator[list["Document"]]:
+    """The latest `limit`, and then each new lot, oldest first. It waits out a restart."""
+    from .output import CommandError, remark
+
+    def is_due(trace: "Document") -> bool:
+        return bool(query["status"] == "running" or trace["status"] != "running")
+
+    def end_ns(trace: "Document") -> int:
+        return int(trace["start_ns"] + trace["duration_ns"])
+
+    found = reader.get("traces", **query, limit=max(limit, _MAX_PER_POLL))["traces"]
+    found = list(filter(is_due, found))
+    yield found[:limit][::-1]
+    seen = {trace["span_id"]: end_ns(trace) for trace in found}
+    floor_ns = min(seen.values(), default=0)  # what ended before this is history, though unseen
+    lost = False
+    while True:
+        time.sleep(_POLL_SECS)
+        floor_ns = max(floor_ns, max(seen.values(), default=0) - _LATE_NS, query["since_ns"] or 0)
+        seen = {id: at_ns for id, at_ns in seen.items() if at_ns >= floor_ns}
+        try:
+            found = reader.get("traces", **query | {"since_ns": floor_ns}, limit=_MAX_PER_POLL)[
+                "traces"
+            ]
+        except CommandError as error:
+            if error.code != "unreachable":
+                raise
+            if not lost:
+                remark("The server has stopped answering. Waiting for it.")
+            lost = True
+            continue
+        lost = False
+        due = list(filter(is_due, found))
+        news = [trace for trace in due if trace["span_id"] not in seen]
+        seen |= {trace["span_id"]: end_ns(trace) for trace in due}
+        if len(found) == _MAX_PER_POLL and len(news) == len(due):
+            remark("Requests are ending faster than they can be listed, so some are left out.")
+        if news:
+            yield news[::-1]

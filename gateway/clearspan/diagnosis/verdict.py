@@ -1,0 +1,152 @@
+"""Decides why a request failed or was slow. The result is what `why --json` prints."""
+
+import math
+from collections import Counter
+from statistics import median_low
+
+from ..tracing.documents import SCHEMA, Document
+from .critical_path import critical_path
+from .tree import Node, tree_of
+
+# To be called slow, a request must pass all of these, or noise would be blamed on something.
+_MIN_SAMPLE = 3
+_SLOW_FACTOR = 2
+_MIN_EXCESS_NS = 5_000_000
+ODD_SIZE_FACTOR = 2
+_VERDICTS = {"error": "failed", "cancelled": "cancelled", "running": "running"}
+_SUMMARY_KEYS = ("span_id", "trace_id", "request_id", "model", "status", "start_ns", "duration_ns")
+
+
+def verdict_document(trace: Document, surroundings: Document | None = None) -> Document:
+    root = tree_of(trace)
+    usual = surroundings and surroundings["usual"]
+    slow = bool(usual and _is_slow(root.duration_ns, usual))
+    faults = [finding for finding in trace["findings"] if finding["severity"] != "info"]
+    cause = trace["findings"][0] if trace["code"] else next(iter(faults), None)
+    path = _compared_path(root, usual)
+    bottleneck = max(
+        path, key=lambda part: part["ns"] - ((slow and part["usual_ns"]) or 0), default=None
+    )
+    step = blamed_step(root, cause) if cause else None
+    if bottleneck and not trace["code"]:
+        step = next((s for s in root.steps() if s.span["span_id"] == bottleneck["span_id"]), None)
+    otherwise = "flagged" if faults else "slow" if slow else "ok"
+    return {
+        "schema": SCHEMA,
+        **{key: trace[key] for key in _SUMMARY_KEYS},
+        "more_matches": trace["more_matches"],
+        "verdict": _VERDICTS.get(trace["status"], otherwise),
+        "slow": slow,
+        "cause": cause,
+        "findings": trace["findings"],
+        "usual": usual and {key: usual[key] for key in ("requests", "median_ns", "p90_ns")},
+        "critical_path": path,
+        "bottleneck": bottleneck,
+        "step": step and _step_document(step, trace, surroundings),
+    }
+
+
+def blamed_step(root: Node, finding: Document) -> Node | None:
+    """The call that a finding is about. An ensemble shares its step's error, so look deepest."""
+    steps = root.steps()
+    reporting = [
+        step
+        for step in steps
+        if step.error == finding["code"]
+        or any(event["attributes"]["code"] == finding["code"] for event in step.events("finding"))
+    ]
+    model = finding["context"].get("model")
+    named = [step for step in reporting if step.name == model]
+    # The producer of a bad tensor has often ended well, and it is its consumer that reports.
+    producers = [step for step in steps if step.name == model][-1:]
+    return max(named or producers or reporting, key=lambda step: step.depth, default=None)
+
+
+def input_bytes(inputs: list[Document]) -> int:
+    return sum(tensor["bytes"] for tensor in inputs)
+
+
+def _is_slow(took_ns: int, usual: Document) -> bool:
+    return bool(
+        usual["requests"] >= _MIN_SAMPLE
+        and took_ns > max(_SLOW_FACTOR * usual["median_ns"], usual["p90_ns"])
+        and took_ns - usual["median_ns"] > _MIN_EXCESS_NS
+    )
+
+
+def _compared_path(root: Node, usual: Document | None) -> list[Document]:
+    usual_ns = {(s["model"], s["stage"]): s["ns"] for s in usual["stages"]} if usual else {}
+    known_models = {model for model, _ in usual_ns}
+    path = []
+    for part in critical_path(root):
+        step = next((node for node in part.node.lineage() if node.kind == "model"), root)
+        known = part.model in known_models
+        path.append(
+            {
+                "model": part.model or None,
+                "stage": part.stage,
+                "ns": part.ns,
+                "usual_ns": usual_ns.get((part.model, part.stage), 0) if known else None,
+                "span_id": step.span["span_id"],
+            }
+        )
+    return path
+
+
+def _step_document(step: Node, trace: Document, surroundings: Document | None) -> Document:
+    steps = surroundings["steps"] if surroundings else []
+    company: Document = next((s for s in steps if s["span_id"] == step.span["span_id"]), {})
+    models = surroundings["usual"]["models"] if surroundings and surroundings["usual"] else []
+    usual = next((model for model in models if model["model"] == step.name), None)
+    inputs = step.get("inputs", [])
+    execute = step.stage("execute")
+    batch = None
+    if execute is not None:
+        mates = company.get("mates", [])
+        own = {"span_id": trace["span_id"], "request_id": trace["request_id"], "inputs": inputs}
+        members = [own | {"code": step.error or None}, *mates]
+        batch = {key: execute.get(f"batch.{key}") for key in ("id", "size", "rows", "reason")}
+        batch["mates"] = mates
+        batch["suspect"] = _odd_one(members, usual) if step.error else _largest(members)
+    return {
+        "span_id": step.span["span_id"],
+        "model": step.name,
+        "call_path": step.call_path(),
+        "version": step.get("model.version"),
+        "hash": step.get("model.hash"),
+        "instance": step.get("model.instance"),
+        "code": step.error or None,
+        "inputs": inputs,
+        "responses": step.get("responses.count", 0),
+        "usual": usual,
+        "batch": batch,
+        "ahead": company.get("ahead", []),
+        "ahead_count": company.get("ahead_count", 0),
+    }
+
+
+def _largest(members: list[Document]) -> Document | None:
+    """The member with far more input than this request, or this one if it dwarfs the rest."""
+    sizes = [input_bytes(member["inputs"]) for member in members]
+    largest = sizes.index(max(sizes))
+    others = sizes[1:] if largest == 0 else sizes[:1]
+    return members[largest] if others and sizes[largest] > ODD_SIZE_FACTOR * max(others) else None
+
+
+def _odd_one(members: list[Document], usual: Document | None) -> Document | None:
+    """The only member whose input is unlike the others', in layout or by far in size."""
+    peers = members + ([usual] if usual else [])  # of two, only what is usual tells which is odd
+    if len(members) < 2 or len(peers) < 3:
+        return _largest(members)
+    layouts = [
+        frozenset((tensor["name"], *tensor["shape"]) for tensor in peer["inputs"]) for peer in peers
+    ]
+    counts = Counter(layouts)
+    alone = [member for member, key in zip(members, layouts, strict=False) if counts[key] == 1]
+    if len(counts) == 2 and len(alone) == 1:
+        return alone[0]
+    middle = median_low(input_bytes(peer["inputs"]) for peer in peers)
+    distances = [abs(math.log((input_bytes(m["inputs"]) + 1) / (middle + 1))) for m in members]
+    second, furthest = sorted(distances)[-2:]
+    stands_out = furthest - second > math.log(ODD_SIZE_FACTOR)
+    return members[distances.index(furthest)] if stands_out else None
