@@ -6,10 +6,12 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from clearspan_engines.contract.catalogue.requests import REQUEST_CANCELLED, UNARY_CALL_TO_STREAM
+from clearspan_engines.contract.events import Event
 from clearspan_engines.contract.findings import Finding
 from clearspan_engines.contract.frames import Options, Response
 from clearspan_engines.contract.tensors import Tensor
 
+from ..tracing.folding import add_event
 from ..tracing.ids import Parent, format_traceparent, inner_span_id
 from ..tracing.records import Origin, Record, Step
 
@@ -77,6 +79,10 @@ class Call:
     def pause(self, paused: bool) -> None:
         """Ask the producer to wait for the reader. What is on its way still arrives."""
         self.model.pause(self, paused)
+
+    def note(self, name: str, at_ns: int, **attributes: Any) -> None:
+        """Add an event to this call's span."""
+        add_event(self.step, Event(at_ns, name, attributes))
 
     def traceparent(self) -> str:
         """Makes what another process records a child of this call's `execute` span."""

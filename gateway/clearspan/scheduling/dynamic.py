@@ -79,6 +79,8 @@ class DynamicBatcher(Scheduler):
         if policy.max_size and len(level.on_time) + len(level.late) >= policy.max_size:
             raise Fault(self._full(policy))
         self._enter(level, call)
+        if self._priority_levels:
+            call.note("priority", now_ns, level=self._priority_of(call))
         if timeout_us := policy.timeout_for(call):
             if len(self._timeouts) > 2 * self._count + 64:
                 self._timeouts = [entry for entry in self._timeouts if self._is_on_time(entry[2])]
@@ -125,6 +127,7 @@ class DynamicBatcher(Scheduler):
             level = self._level_of(call)
             if level.policy.delays_late_requests:
                 level.late[call] = level.on_time.pop(call)
+                call.note("delayed", now_ns, timeout_us=level.policy.timeout_for(call))
             else:
                 self.remove(call)
                 refusals.append((call, self._timed_out(call, level.policy, now_ns)))

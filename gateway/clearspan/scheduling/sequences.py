@@ -10,7 +10,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from clearspan_engines.contract.catalogue import requests as codes
-from clearspan_engines.contract.findings import Code, Fault, Finding
+from clearspan_engines.contract.findings import Code, Fault, Finding, clip
 from clearspan_engines.contract.frames import (
     SEQUENCE_END,
     SEQUENCE_START,
@@ -93,7 +93,9 @@ class SequenceBatcher(Scheduler):
             sequence = self._sequences[id] = _Sequence(id)
             self._dropped.pop(id, None)
             self._backlog[sequence] = None
-        sequence.is_open = not flags & SEQUENCE_END
+        starts, ends = bool(flags & SEQUENCE_START), bool(flags & SEQUENCE_END)
+        call.note("sequence", now_ns, id=clip(str(id), 128), start=starts, end=ends)
+        sequence.is_open = not ends
         sequence.queue.append(call)
         self._of_call[call] = sequence
         self._count += 1
@@ -182,6 +184,7 @@ class SequenceBatcher(Scheduler):
             return False
         if again and self._is_iterative and not call.ended:
             call.options = replace(call.options, flags=call.options.flags & ~SEQUENCE_START)
+            call.note("rescheduled", now_ns)
             self.put_back([call])
             return True
         if self._is_iterative and not sequence.queue:

@@ -11,7 +11,6 @@ import grpc
 from clearspan_engines.contract.catalogue.remotes import REMOTE_ERROR, REMOTE_UNAVAILABLE
 from clearspan_engines.contract.catalogue.requests import SEQUENCE_EXPIRED, SERVER_STOPPING
 from clearspan_engines.contract.catalogue.tensors import NAN_OUTPUT
-from clearspan_engines.contract.events import Event
 from clearspan_engines.contract.findings import Code, Fault, Finding
 from clearspan_engines.contract.frames import SEQUENCE_END, SEQUENCE_START, Response
 from clearspan_engines.contract.signature import Signature
@@ -20,7 +19,6 @@ from clearspan_engines.contract.tensors import FLOAT_TYPES, Tensor, has_nan, to_
 from ... import kserve
 from ...scheduling.calls import Call
 from ...scheduling.model import Model
-from ...tracing.folding import add_event
 from ...tracing.recorder import Recorder, internal_error
 from ...tracing.records import BatchFact
 from .endpoints import Endpoint, Endpoints, Target
@@ -133,8 +131,7 @@ class RemoteModel(Model):
                 self._endpoints.mark(endpoint, failure.unreachable)
             if pinned or not failure.never_started or call.step.responses:
                 raise Fault(failure.finding)
-            attempt = {"endpoint": endpoint.address, "code": failure.finding.code}
-            add_event(call.step, Event(monotonic_ns(), "retry", attempt))
+            call.note("retry", monotonic_ns(), endpoint=endpoint.address, code=failure.finding.code)
             refusal = refusal if failure.unreachable else failure.finding
         raise Fault(refusal or no_endpoint(self.name, self._endpoints))
 
@@ -203,7 +200,7 @@ class RemoteModel(Model):
         if trailers and (span_id := trailers.get("x-span-id")):
             attributes = {"endpoint": endpoint.address, "span_id": str(span_id)[:16]}
             if not any(event.attributes == attributes for event in call.step.events or ()):
-                add_event(call.step, Event(monotonic_ns(), "remote", attributes))
+                call.note("remote", monotonic_ns(), **attributes)
 
     def _nan(self, tensor: Tensor, endpoint: Endpoint) -> Finding:
         return self._finding(
