@@ -15,6 +15,7 @@ from ..contract.frames import Begun, Parameters, Request, Response
 from ..contract.places import Place
 from ..contract.signature import recast
 from ..contract.tensors import DTYPES, Array, to_array, to_bytes
+from .device_faults import check_context
 from .outputs import NamedArray
 
 if TYPE_CHECKING:
@@ -147,7 +148,7 @@ class Call:
                 buffer = bytearray(data) if type(data) is bytes else data
                 array = np.ndarray(shape, DTYPES[tensor.datatype], buffer)
             arrays.append((tensor.name, array))
-        self.inputs = []
+            tensor.data = None  # frees its block; the shape stays, for findings
         return arrays
 
     def answer(
@@ -251,6 +252,7 @@ class Call:
         final: bool,
     ) -> Response:
         if error is not None:
+            check_context(self._desk, error, error.message)  # models often catch everything
             return Response(self.id, None, error, final, monotonic_ns(), parameters)
         desk = self._desk
         warnings: list[Finding] = []

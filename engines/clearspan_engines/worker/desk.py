@@ -2,14 +2,15 @@
 
 from collections.abc import Callable
 from queue import SimpleQueue
-from time import monotonic_ns
-from typing import Any
+from time import monotonic_ns, sleep
+from typing import Any, NoReturn
 
 from ..contract.events import Event, LogLevel
 from ..contract.findings import Code, Finding, clip
-from ..contract.frames import Load, Logged, Noted, Reported
+from ..contract.frames import Load, Logged, Noted, Reported, Unfit
 from ..contract.signature import Signature
 from .calls import Batch, Call
+from .device_faults import reconsider
 from .failures import Failures
 from .ledger import Ledger, active_batch, current_batch
 from .link import Link
@@ -59,7 +60,14 @@ class Desk:
         if batch and batch.clue and "NoneType" in message:
             message += f"; {batch.clue}"
             hint = "test for that case before using the value"
-        return self.places.blame(self.finding(code, message, hint, **context), error)
+        finding = self.places.blame(self.finding(code, message, hint, **context), error)
+        return reconsider(self, finding, error, batch.calls.copy() if batch else ())
+
+    def retire(self, finding: Finding) -> NoReturn:
+        """Have this worker replaced. The requests that it has begun fail with `finding`."""
+        self.link.send(Unfit(finding))
+        while True:  # until the gateway kills it
+            sleep(60)
 
     def report(self, finding: Finding, calls: tuple[int, ...] = ()) -> None:
         self.link.send(Reported(calls, finding))
