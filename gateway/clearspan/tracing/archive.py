@@ -1,97 +1,129 @@
-"""Moves finished records to the store, off the event loop. It never blocks or fails a request."""
+"""Moves finished records to the stores, off the event loop. It never blocks or fails a request."""
 
 import asyncio
 from collections import Counter
-from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import TypeVar
 
-from clearspan_engines.contract.catalogue.workers import STORE_DEGRADED
+from clearspan_engines.contract.catalogue import workers as codes
 from clearspan_engines.contract.findings import Finding
 
 from ..settings import Settings
-from .blocks import Block, Store, StoreError, Tier, make_block
+from .blocks import (
+    RECORDS_PER_BLOCK,
+    Block,
+    BlockFilter,
+    Hit,
+    Store,
+    Tier,
+    latest_first,
+)
+from .feeder import Feeder
+from .folding import shrink
+from .packing import make_blocks
 from .records import Record
 from .sqlite_store import SqliteStore
 
 T = TypeVar("T")
 
 _FLUSH_SECS = 0.25
-# Few enough to be encoded, and freed, while they are still in the processor's cache.
-_RECORDS_PER_BLOCK = 100
-_MAX_UNWRITTEN_BYTES = 64 << 20
+_CLOSE_SECS = 10
+_MAX_BACKLOG_BYTES = 64 << 20
 _SLOW_FACTOR = 5
 _MAX_MODELS_TIMED = 4096
+_TOO_QUICK_TO_BE_LARGE_NS = 50_000_000
 
 
 def open_archive(settings: Settings, report: Callable[[Finding], None]) -> "Archive":
     """Call this on the event loop. `report` is called there too, but not before this returns."""
+    loop = asyncio.get_running_loop()
 
-    def degraded(problem: str) -> None:
-        hint = "give --state-dir a folder that is writable and has room"
-        report(STORE_DEGRADED(f"the traces in {settings.state_dir} {problem}", hint))
+    def report_soon(finding: Finding) -> None:
+        with suppress(RuntimeError):  # the loop has closed
+            loop.call_soon_threadsafe(report, finding)
 
-    try:
-        store = SqliteStore.create(settings.state_dir, settings.max_store_bytes)
-    except StoreError as error:
-        problem = f"cannot be opened ({error}), so they stay in memory"
-        asyncio.get_running_loop().call_soon(degraded, problem)
-        store = SqliteStore.create(None, min(settings.max_store_bytes, 64 << 20))
-    return Archive(store, lambda error: degraded(f"cannot be written ({error})"))
+    backlog_bytes = min(settings.max_store_bytes, _MAX_BACKLOG_BYTES)
+    feeders = [
+        Feeder(
+            "store",
+            SqliteStore(settings.state_dir, settings.max_store_bytes),
+            backlog_bytes,
+            lambda problem: report_soon(_local_finding(settings, problem)),
+        )
+    ]
+    return Archive(feeders)
+
+
+def _local_finding(settings: Settings, problem: str) -> Finding:
+    store = f"the trace store in {settings.state_dir}"
+    if not problem:
+        return codes.STORE_RECOVERED(f"{store} works again", "there is nothing to do")
+    return codes.STORE_DEGRADED(
+        f"{store} cannot be used: {problem}; new traces stay in memory until it can",
+        "give --state-dir a folder that is writable and has room",
+    )
 
 
 class Archive:
-    def __init__(self, store: Store, on_error: Callable[[str], None]) -> None:
-        self._store = store
-        self._on_error = on_error
+    def __init__(self, feeders: list[Feeder]) -> None:
+        self._feeders = feeders
         self._loop = asyncio.get_running_loop()
-        # One thread, so a read sees every write that was queued before it.
-        self._thread = ThreadPoolExecutor(1, "clearspan-store")
+        self._readers = ThreadPoolExecutor(2, "clearspan-reader")
         self._finished: list[Record] = []
         self._sealed: list[Block] = []
         self._timer: asyncio.TimerHandle | None = None
-        self._unwritten_bytes = 0
         self._usual_ns: dict[str, float] = {}
-        self._closed = False
-        self.dropped: Counter[str] = Counter()  # records, by reason
+        self._unencodable = 0
+
+    @property
+    def dropped(self) -> Counter[str]:
+        """Records, by reason."""
+        counts = Counter(unencodable=self._unencodable)
+        for feeder in self._feeders:
+            counts[f"{feeder.name}_full"] = feeder.dropped
+            counts[f"{feeder.name}_backlog"] = feeder.backlog.dropped
+        return counts
 
     def keep(self, record: Record) -> None:
         self._finished.append(record)
         if self._timer is None:
             self._timer = self._loop.call_later(_FLUSH_SECS, self._flush)
-        elif len(self._finished) == _RECORDS_PER_BLOCK:
+        elif len(self._finished) == RECORDS_PER_BLOCK:
             self._loop.call_soon(self._seal)
 
     async def read(self, query: Callable[[Store], T]) -> T:
+        """The query sees every record that has been kept, and those of the fleet."""
         self._flush()
-        return await self._loop.run_in_executor(self._thread, query, self._store)
+        return await self._loop.run_in_executor(self._readers, query, self)
+
+    def scan(self, wanted: BlockFilter) -> Iterator[Hit]:
+        return latest_first(feeder.scan(wanted) for feeder in self._feeders)
 
     async def close(self) -> None:
-        try:
-            await self.read(lambda store: store.close())
-        except StoreError as error:
-            self._on_error(str(error))
-        self._closed = True
-        self._thread.shutdown()
+        self._flush()
+        for feeder in self._feeders:
+            await self._loop.run_in_executor(self._readers, feeder.close, _CLOSE_SECS)
+        self._readers.shutdown(wait=False)
 
     def _seal(self) -> None:
         records, self._finished = self._finished, []
-        self._sealed += (make_block(tier, group) for tier, group in self._sort(records) if group)
+        for start in range(0, len(records), 2 * RECORDS_PER_BLOCK):
+            for tier, group in self._sort(records[start : start + 2 * RECORDS_PER_BLOCK]):
+                if group:
+                    blocks = list(make_blocks(tier, group))
+                    self._unencodable += len(group) - sum(block.count for block in blocks)
+                    self._sealed += blocks
 
     def _flush(self) -> None:
         if self._timer is not None:
             self._timer.cancel()
+            self._timer = None
         self._seal()
-        blocks, self._sealed, self._timer = self._sealed, [], None
-        if not blocks or self._closed:
-            return
-        if self._unwritten_bytes > _MAX_UNWRITTEN_BYTES:
-            self.dropped["backlog"] += sum(block.count for block in blocks)
-            return
-        self._unwritten_bytes += sum(len(block.records) for block in blocks)
-        self._thread.submit(self._store.append, blocks).add_done_callback(
-            lambda result: self._loop.call_soon_threadsafe(self._written, blocks, result)
-        )
+        blocks, self._sealed = self._sealed, []
+        for feeder in self._feeders if blocks else ():
+            feeder.add(blocks)
 
     def _sort(self, records: list[Record]) -> list[tuple[Tier, list[Record]]]:
         healthy: list[Record] = []
@@ -102,19 +134,14 @@ class Archive:
             usual_ns.clear()
         for record in records:
             record.stored = True
+            record.revision += 1
+            took_ns = record.end_ns - record.start_ns
+            if took_ns > _TOO_QUICK_TO_BE_LARGE_NS:
+                shrink(record)
             if record.findings or record.kind == "load":
                 (failed if record.outcome == "error" else notable).append(record)
                 continue
-            took_ns = record.end_ns - record.start_ns
             usual = usual_ns.get(record.model, took_ns)
             usual_ns[record.model] = usual + (took_ns - usual) / 16
             (notable if took_ns > _SLOW_FACTOR * usual else healthy).append(record)
         return [(Tier.HEALTHY, healthy), (Tier.NOTABLE, notable), (Tier.FAILED, failed)]
-
-    def _written(self, blocks: list[Block], result: Future[int]) -> None:
-        self._unwritten_bytes -= sum(len(block.records) for block in blocks)
-        try:
-            self.dropped["store_full"] += result.result()
-        except StoreError as error:
-            self.dropped["write_failed"] += sum(block.count for block in blocks)
-            self._on_error(str(error))

@@ -1,17 +1,23 @@
-"""Records are stored in blocks, since a row for each would cost more than its request."""
+"""Blocks of records, and what every store of them offers.
 
-from collections.abc import Iterator, Sequence
+A row for each record would cost more than its request.
+"""
+
+import heapq
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
-from msgspec import Struct, msgpack
+from msgspec import Struct
 
-from .records import Record, Step
+from .records import Record
 
-_encode = msgpack.Encoder().encode
-decode_records = msgpack.Decoder(list[Record]).decode
-MAX_REQUEST_ID_CHARS = 256
+FORMAT_VERSION = 1
+# Few enough to be encoded, and freed, while they are still in the processor's cache.
+RECORDS_PER_BLOCK = 100
+END_OF_TIME_NS = 2**63 - 1
+BLOCKS_PER_PAGE = 256
 
 
 class Tier(IntEnum):
@@ -22,91 +28,97 @@ class Tier(IntEnum):
     FAILED = 2
 
 
-class Block(Struct):
-    """Records, and enough about them to pass over the block without decoding it."""
+class Head(Struct):
+    """Enough about a block to pass over it without decoding it."""
 
     tier: Tier
     count: int
     first_wall_ns: int  # the earliest start
     last_wall_ns: int  # the latest end
     longest_ns: int
-    keys: bytes  # a line for each record: "\nSPAN_ID\tTRACE_ID\tREQUEST_ID\t"
-    labels: bytes  # "\nmodel=NAME\n" and the like, for all that any of its records has
+    labels: bytes  # see `packing.label`, for all that any of its records has
+
+
+class Block(Head):
+    keys: bytes  # a line for each record: "\nSPAN_ID\tTRACE_ID\tREQUEST_ID\tPARENT_ID"
     records: bytes
 
-
-@dataclass(frozen=True)
-class BlockFilter:
-    tiers: Sequence[Tier] = tuple(Tier)
-    any_key: Sequence[bytes] = ()  # substrings of `keys`, of which one must be there
-    labels: Sequence[bytes] = ()  # substrings of `labels`, which must all be there
-    min_duration_ns: int = 0
-    since_wall_ns: int = 0
-    until_wall_ns: int = 2**63 - 1
-
-
-class Hit(Struct):
-    id: int
-    tier: Tier
-    last_wall_ns: int
-    keys: bytes  # only if the filter looked at them
-
-
-class Store(Protocol):
-    """All calls come from one thread at a time. They raise StoreError."""
-
-    def append(self, blocks: Sequence[Block]) -> int:
-        """Returns how many older records were dropped to make room."""
-
-    def scan(self, wanted: BlockFilter) -> Iterator[Hit]:
-        """The last stored first."""
-
-    def read(self, block_id: int) -> list[Record]: ...
-
-    def close(self) -> None: ...
+    @property
+    def size(self) -> int:
+        return len(self.labels) + len(self.keys) + len(self.records)
 
 
 class StoreError(Exception):
     pass
 
 
-def label(kind: str, value: str) -> bytes:
-    return f"\n{kind}={value}\n".encode()
+@dataclass(frozen=True)
+class BlockFilter:
+    tiers: Sequence[Tier] = tuple(Tier)
+    any_key: Sequence[bytes] = ()  # substrings of `keys`, of which one must be there
+    labels: Sequence[bytes] = ()  # which must all be there
+    min_duration_ns: int = 0
+    since_wall_ns: int = 0
+    until_wall_ns: int = END_OF_TIME_NS
+
+    def admits(self, head: Head) -> bool:
+        return (
+            head.longest_ns >= self.min_duration_ns
+            and head.last_wall_ns >= self.since_wall_ns
+            and head.first_wall_ns <= self.until_wall_ns
+            and all(label in head.labels for label in self.labels)
+        )
 
 
-def key_text(request_id: str) -> str:
-    return request_id[:MAX_REQUEST_ID_CHARS].replace("\n", " ").replace("\t", " ")
+class Hit(NamedTuple):
+    """A block that a filter let through."""
+
+    tier: Tier
+    last_wall_ns: int
+    keys: bytes  # only if the filter looked at them
+    read: Callable[[], list[Record]]  # nothing, if it has been dropped since
+    copy: str = ""  # where a reader has several copies of the traces, which one this is from
 
 
-def make_block(tier: Tier, records: Sequence[Record]) -> Block:
-    models = {record.model for record in records}
-    for record in records:
-        if record.step_count > 1:
-            _add_models(record.steps, models)
-    labels = {("model", model) for model in models}
-    labels.update(("kind", kind) for kind in {record.kind for record in records})
-    if tier is Tier.HEALTHY:
-        labels.add(("outcome", "ok"))
-    else:
-        labels.update(("outcome", record.outcome) for record in records)
-        labels.update(("code", f.code) for record in records for f in record.findings or ())
-    keys = [
-        f"\n{r.span_id}\t{r.trace_id}\t{r.request_id and key_text(r.request_id)}\t" for r in records
-    ]
-    return Block(
-        tier,
-        len(records),
-        min([record.wall_ns for record in records]),
-        max([record.wall_ns + record.end_ns - record.start_ns for record in records]),
-        max([record.end_ns - record.start_ns for record in records]),
-        "".join(keys).encode(),
-        b"".join(label(*pair) for pair in labels),
-        _encode(records),
+class Store(Protocol):
+    """Any thread may call it. It raises StoreError."""
+
+    def scan(self, wanted: BlockFilter) -> Iterator[Hit]:
+        """By `last_wall_ns`, the latest first."""
+
+
+class LastingStore(Store, Protocol):
+    max_append_bytes: int
+
+    def append(self, blocks: Sequence[Block]) -> int:
+        """Returns how many records were dropped to stay under the cap.
+
+        A small block is joined to its tier's latest, so that slow traffic fills blocks too.
+        """
+
+    def close(self) -> None: ...
+
+
+def latest_first(scans: Iterable[Iterator[Hit]]) -> Iterator[Hit]:
+    return heapq.merge(*scans, key=lambda hit: hit.last_wall_ns, reverse=True)
+
+
+def tier_floor(max_bytes: int) -> int:
+    """What a tier keeps in any case, or a flood of failures would leave nothing to compare with."""
+    return max_bytes // 8
+
+
+def tier_to_drop(sizes: Mapping[Tier, int], max_bytes: int) -> Tier | None:
+    filled = [tier for tier in Tier if sizes[tier]]
+    above_floor = [tier for tier in filled if sizes[tier] > tier_floor(max_bytes)]
+    return min(above_floor or filled, default=None)
+
+
+def max_joined_bytes(max_bytes: int) -> int:
+    return min(64 << 10, max_bytes // 32)
+
+
+def newer_format(version: int) -> StoreError:
+    return StoreError(
+        f"it has format version {version}, from a newer clearspan; this one reads {FORMAT_VERSION}"
     )
-
-
-def _add_models(steps: list[Step], models: set[str]) -> None:
-    for step in steps:
-        models.add(step.model)
-        if step.children:
-            _add_models(step.children, models)

@@ -11,6 +11,8 @@ _ODD = 8
 _STEP_ENDS = 4  # likewise, for the repeats of a step
 _FOLD_ABOVE = 64
 _EVENT_ENDS = 128
+# Of its JSON document, roughly. Streams within streams multiply the bounds above.
+_MAX_RECORD_BYTES = 300_000
 
 
 def add_response(step: Step, fact: ResponseFact) -> None:
@@ -19,24 +21,34 @@ def add_response(step: Step, fact: ResponseFact) -> None:
         step.longest_gap_ns = gap_ns
     responses.append(fact)
     if len(responses) > 4 * _ENDS:
-        odd = [response for response in responses[_ENDS:-_ENDS] if response.codes]
-        responses[_ENDS:-_ENDS] = odd[:_ODD]
+        _fold_responses(responses, _ENDS)
+
+
+def _fold_responses(responses: list[ResponseFact], ends: int) -> None:
+    responses[ends:-ends] = [response for response in responses[ends:-ends] if response.codes][
+        :_ODD
+    ]
 
 
 def add_event(owner: Step | Record, event: Event) -> None:
     if owner.events is None:
         owner.events = []
-    events = owner.events
-    events.append(event)
-    if len(events) > 3 * _EVENT_ENDS:
-        odd = [event for event in events[_EVENT_ENDS:-_EVENT_ENDS] if _is_odd(event)][: 4 * _ODD]
-        if isinstance(owner, Step):
-            owner.dropped_events += len(events) - 2 * _EVENT_ENDS - len(odd)
-        events[_EVENT_ENDS:-_EVENT_ENDS] = odd
+    owner.events.append(event)
+    if len(owner.events) > 3 * _EVENT_ENDS:
+        _fold_events(owner, _EVENT_ENDS)
+
+
+def _fold_events(owner: Step | Record, ends: int) -> None:
+    events = owner.events or []
+    before = len(events)
+    events[ends:-ends] = [event for event in events[ends:-ends] if _is_odd(event)][: 4 * _ODD]
+    if isinstance(owner, Step):
+        owner.dropped_events += before - len(events)
 
 
 def _is_odd(event: Event) -> bool:
-    return event.name == "finding" or event.attributes.get("state") in ("failed", "leaked")
+    facts = event.attributes
+    return event.name == "finding" or "error" in facts or facts.get("state") in ("failed", "leaked")
 
 
 def add_child(parent: Step, child: Step) -> None:
@@ -48,7 +60,7 @@ def add_child(parent: Step, child: Step) -> None:
         fold_children(parent)
 
 
-def fold_children(parent: Step) -> None:
+def fold_children(parent: Step, ends: int = _STEP_ENDS) -> None:
     """Sum up the middle of each series of repeats. Steps that are running stay."""
     children = parent.children or []
     series: dict[tuple[str, int], list[Step]] = defaultdict(list)
@@ -57,10 +69,10 @@ def fold_children(parent: Step) -> None:
     folds = {(fold.model, fold.position): fold for fold in parent.folds or ()}
     dropped: set[int] = set()
     for key, repeats in series.items():
-        middle = [step for step in repeats[_STEP_ENDS:-_STEP_ENDS] if step.end_ns]
+        middle = [step for step in repeats[ends:-ends] if step.end_ns]
         if not middle:
             continue
-        kept = [step for step in middle if step.flagged][:_ODD]
+        kept = [step for step in middle if step.flagged][: 2 * ends]
         kept.append(max(middle, key=lambda step: step.end_ns - step.start_ns))
         kept_ids = {id(step) for step in kept}
         for step in middle:
@@ -75,3 +87,24 @@ def fold_children(parent: Step) -> None:
     parent.folds = list(folds.values()) or None
     # Doubling keeps the cost per step constant even if few could be folded.
     parent.fold_at = max(_FOLD_ABOVE, 2 * len(parent.children))
+
+
+def shrink(record: Record) -> None:
+    """Fold a finished record harder and harder, for as long as it is too large."""
+    for ends in (64, 16, 8, 4, 2, 1):
+        if sum(map(_document_bytes, record.walk())) <= _MAX_RECORD_BYTES:
+            return
+        for step in record.walk():  # it reads a step's children after they have been folded
+            _fold_responses(step.responses, min(ends, _ENDS))
+            _fold_events(step, ends)
+            if step.children:
+                fold_children(step, min(ends, _STEP_ENDS))
+
+
+def _document_bytes(step: Step) -> int:
+    size = 2000 + 200 * len(step.inputs) + (2 * len(step.batch.members) if step.batch else 0)
+    for response in step.responses:
+        size += 120 + 100 * len(response.outputs)
+    for event in step.events or ():
+        size += 250 + len(str(event.attributes))
+    return size

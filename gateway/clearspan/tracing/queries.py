@@ -1,19 +1,23 @@
 """Finds records by ID or by filter, among those stored and those still running."""
 
+import heapq
 import re
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from clearspan_engines.contract.catalogue.requests import UNKNOWN_TRACE
 from clearspan_engines.contract.findings import Finding
 
-from .blocks import BlockFilter, Store, Tier, key_text, label
+from .blocks import END_OF_TIME_NS, BlockFilter, Hit, Store, Tier
+from .packing import duration_fact, key_text, label
 from .records import Kind, Outcome, Record
+from .relatives import latest_copies, tree_of
 
 _HEX_ID = re.compile(r"[0-9a-f]{4,32}")
-# Blocks that were stored together overlap in time, so the newest match is in one of the first few.
-_BLOCKS_TO_COMPARE = 3
+# Beyond this many matches, a record that was stored twice may be counted twice.
+_MAX_COUNTED_EXACTLY = 10_000
 _TIERS: dict[Outcome, list[Tier]] = {
     "ok": [Tier.HEALTHY, Tier.NOTABLE],
     "flagged": [Tier.NOTABLE],
@@ -38,7 +42,7 @@ class TraceFilter:
     kind: Kind | None = None
     min_duration_ns: int = 0
     since_wall_ns: int = 0  # it ended at or after this
-    until_wall_ns: int = 2**63 - 1  # it started at or before this
+    until_wall_ns: int = END_OF_TIME_NS  # it started at or before this
     limit: int = 20
 
     def admits(self, record: Record, now_ns: int = 0) -> bool:
@@ -56,15 +60,12 @@ class TraceFilter:
         )
 
     def for_blocks(self) -> BlockFilter:
-        wanted = {
-            "model": self.model,
-            "outcome": self.outcome,
-            "code": self.code,
-            "kind": self.kind,
-        }
+        wanted = {"outcome": self.outcome, "code": self.code, "kind": self.kind}
+        facts = [f"{name}={value}" for name, value in wanted.items() if value]
+        facts.append(duration_fact(self.min_duration_ns))
         return BlockFilter(
             tiers=_TIERS[self.outcome] if self.outcome else tuple(Tier),
-            labels=[label(kind, value) for kind, value in wanted.items() if value],
+            labels=[label(fact, self.model) for fact in facts],
             min_duration_ns=self.min_duration_ns,
             since_wall_ns=self.since_wall_ns,
             until_wall_ns=self.until_wall_ns,
@@ -73,34 +74,43 @@ class TraceFilter:
 
 def search(store: Store, wanted: TraceFilter) -> list[Record]:
     """Stored records, the last to end first."""
-    found: list[Record] = []
-    seen: set[str] = set()
-    too_old = 0
+    found: dict[str, Record] = {}
+    revisions: dict[str, int] = {}  # of those that were stored more than once
     for hit in store.scan(wanted.for_blocks()):
-        if len(found) == wanted.limit and hit.last_wall_ns < found[-1].end_wall_ns:
-            too_old += 1
-            if too_old >= _BLOCKS_TO_COMPARE:
-                break
-            continue
-        too_old = 0
-        found += (record for record in _unseen(store.read(hit.id), seen) if wanted.admits(record))
-        found.sort(key=lambda record: record.end_wall_ns, reverse=True)
-        del found[wanted.limit :]
-    return found
+        later = (record.end_wall_ns > hit.last_wall_ns for record in found.values())
+        if len(found) >= wanted.limit and sum(later) >= wanted.limit:
+            break
+        for record in hit.read():
+            if record.revision < revisions.get(record.span_id, 0):
+                continue
+            if record.revision > 1:
+                revisions[record.span_id] = record.revision
+                found.pop(record.span_id, None)
+            if wanted.admits(record):
+                found[record.span_id] = record
+    return heapq.nlargest(wanted.limit, found.values(), key=lambda record: record.end_wall_ns)
 
 
 def find(store: Store, id: str, running: Sequence[Record] = ()) -> Match | None:
     """The request that an ID names. Of several, failed comes first, then newest."""
-    is_hex = _HEX_ID.fullmatch(id.lower())
-    text = id.lower() if is_hex else key_text(id)
     # Prefixes count only if nothing matches whole: a request id such as "1234" is also hex.
-    whole, prefixed = _Matches(id, whole=True), _Matches(id, whole=False)
-    needles = [text.encode(), key_text(id).encode()] if text != key_text(id) else [text.encode()]
-    for hit in store.scan(BlockFilter(any_key=needles)):
-        whole.add_block(hit.id, hit.tier, hit.keys)
-        if is_hex and not whole.span_ids:
-            prefixed.add_block(hit.id, hit.tier, hit.keys)
-    return whole.best(store, running) or (prefixed.best(store, running) if is_hex else None)
+    readings = [_Matches(id, whole=True)]
+    needles = readings[0].needles
+    if _HEX_ID.fullmatch(id.lower()):
+        readings.append(_Matches(id, whole=False))
+        needles = list({id.encode(), id.lower().encode()})
+    for hit in store.scan(BlockFilter(any_key=needles)) if id else ():
+        for matches in readings:
+            matches.add(hit)
+    for matches in readings:
+        if record := matches.best(running):
+            tree = tree_of(store, record, running)
+            # An ID that names several parts of one tree names one request: the outermost.
+            named = [member for member in tree if matches.names(member)]
+            failed = [member for member in named if member.outcome == "error"]
+            more = max(0, matches.count() - len(named))
+            return Match((failed or named)[0], more, tree if len(tree) > 1 else ())
+    return None
 
 
 def unknown_id(id: str) -> Finding:
@@ -111,47 +121,61 @@ def unknown_id(id: str) -> Finding:
 
 
 class _Matches:
+    """The records that an ID names, either whole or as a prefix."""
+
     def __init__(self, id: str, *, whole: bool) -> None:
-        self._id, self._whole = id, whole
-        self._hex = id.lower()
-        hex, request_id = (re.escape(key_text(text).encode()) for text in (self._hex, id))
+        self._whole = whole
+        self._request_id, self._hex = key_text(id), key_text(id.lower())
+        request_id, hex = self._request_id.encode(), self._hex.encode()
         if whole:
-            test = rb"%s\t|.{17}%s\t|.{50}%s\t" % (hex, hex, request_id)
+            self.needles = list({b"\t%s\t" % request_id, b"\t%s\t" % hex})
+            if len(hex) == 16:
+                self.needles.append(b"\n%s\t" % hex)
+            test = rb"%s\t|.{17}%s\t|.{50}%s\t" % tuple(map(re.escape, (hex, hex, request_id)))
         else:
+            self.needles = [b"\n" + hex, b"\t" + hex]
             test = rb"%s|.{17}%s" % (hex, hex)
         self._pattern = re.compile(rb"\n(?=%s)(.{16})" % test)
-        self._blocks: dict[bool, list[int]] = {True: [], False: []}  # by whether they failed
-        self.span_ids: set[bytes] = set()
+        self._hits: list[Hit] = []
+        self._span_ids: set[bytes] = set()
+        self._lines: Counter[str] = Counter()  # by the copy that they are in
 
-    def add_block(self, block_id: int, tier: Tier, keys: bytes) -> None:
-        if span_ids := self._pattern.findall(keys):
-            self.span_ids.update(span_ids)
-            blocks = self._blocks[tier is Tier.FAILED]
-            if len(blocks) < _BLOCKS_TO_COMPARE:
-                blocks.append(block_id)
+    def add(self, hit: Hit) -> None:
+        lines = sum(map(hit.keys.count, self.needles))
+        if not lines or not self._pattern.search(hit.keys):
+            return
+        self._hits.append(hit._replace(keys=b""))
+        self._lines[hit.copy] += lines
+        if len(self._span_ids) < _MAX_COUNTED_EXACTLY:
+            self._span_ids.update(self._pattern.findall(hit.keys))
 
-    def best(self, store: Store, running: Sequence[Record]) -> Match | None:
-        seen: set[str] = set()
-        blocks = self._blocks[True] or self._blocks[False]
-        records = [record for block in blocks for record in _unseen(store.read(block), seen)]
-        records = [record for record in (*records, *_unseen(running, seen)) if self._names(record)]
-        if not records:
-            return None
-        count = len(self.span_ids.union(record.span_id.encode() for record in records))
-        best = max(records, key=lambda record: (record.outcome == "error", record.wall_ns))
-        return Match(best, count - 1)
+    def count(self) -> int:
+        exact = len(self._span_ids)
+        return exact if exact < _MAX_COUNTED_EXACTLY else max([exact, *self._lines.values()])
 
-    def _names(self, record: Record) -> bool:
+    def best(self, running: Sequence[Record]) -> Record | None:
+        running = list(filter(self.names, running))
+        self._span_ids.update(record.span_id.encode() for record in running)
+        stored = self._newest(failed=True) or self._newest(failed=False)
+        return max(
+            latest_copies([*stored, *running]),
+            key=lambda record: (record.outcome == "error", record.wall_ns),
+            default=None,
+        )
+
+    def names(self, record: Record) -> bool:
         if self._whole:
             return self._hex in (record.span_id, record.trace_id) or (
-                bool(record.request_id) and key_text(record.request_id) == key_text(self._id)
+                bool(record.request_id) and key_text(record.request_id) == self._request_id
             )
         return record.span_id.startswith(self._hex) or record.trace_id.startswith(self._hex)
 
-
-def _unseen(records: Sequence[Record], seen: set[str]) -> Iterator[Record]:
-    """A record that changed after it was stored is stored again, and the later copy counts."""
-    for record in reversed(records):
-        if record.span_id not in seen:
-            seen.add(record.span_id)
-            yield record
+    def _newest(self, *, failed: bool) -> list[Record]:
+        """Some matches, among them every copy of the one that started last."""
+        found: list[Record] = []
+        for hit in self._hits:
+            if any(record.wall_ns > hit.last_wall_ns for record in found):
+                break
+            if (hit.tier is Tier.FAILED) == failed:
+                found += filter(self.names, hit.read())
+        return found
