@@ -13,6 +13,7 @@ from prometheus_client import ProcessCollector, exposition
 from prometheus_client.core import CounterMetricFamily, Metric
 from prometheus_client.openmetrics import exposition as open_exposition
 
+from ..metrics.gpu import GpuMetrics
 from ..metrics.loop_lag import LoopLag
 from ..metrics.models import ModelState, Workers, state_families
 from ..metrics.requests import RequestMeter
@@ -23,6 +24,7 @@ from ..scheduling.ensemble import Ensemble
 from ..scheduling.model import Model
 from ..supervisor.engine_model import EngineModel
 from ..supervisor.instance import Instance
+from ..supervisor.remote.model import RemoteModel
 from ..tracing.archive import Archive
 
 _TEXT = "text/plain; version=0.0.4; charset=utf-8"
@@ -40,6 +42,7 @@ class Scraper:
         self._requests = recorder.meter = RequestMeter(lambda name: name in repository.entries)
         for entry in recorder.tally.newest_first():  # from while the parts were being made
             self._requests.found(entry.finding, None)
+        self._gpus = GpuMetrics() if repository.settings.allow_metrics else None
         self._loop_lag = LoopLag()
         self._process = ProcessCollector(namespace="clearspan", registry=None)
         # A worker whose model holds the GIL cannot answer, so its last answer stands.
@@ -50,7 +53,11 @@ class Scraper:
         models = self._repository.models()
         await asyncio.gather(*(self._ask_futures(i) for model in models for i in _live(model)))
         models_now = list(self._repository.models())
-        page = _Page(list(self._exact(self._repository, models_now)), list(self._own(models_now)))
+        exact = [
+            *self._exact(self._repository, models_now),
+            *(self._gpus.families if self._gpus else ()),
+        ]
+        page = _Page(exact, list(self._own(models_now)))
         # With many models, writing the lines takes long enough to delay requests.
         return await asyncio.to_thread(page.render, "application/openmetrics-text" in accept)
 
@@ -77,7 +84,7 @@ class Scraper:
         family = CounterMetricFamily(
             "clearspan_traces_dropped", "Traces that were lost", labels=("sink", "reason")
         )
-        stored = {"backlog": 0, "store_full": 0, "write_failed": 0} | self._archive.dropped
+        stored = {"backlog": 0, "store_full": 0} | self._archive.dropped
         for reason, count in stored.items():
             family.add_metric(("store", reason), count)
         if exporter := self._recorder.exporter:
@@ -96,6 +103,7 @@ class Scraper:
             model.signature.decoupled,
             isinstance(model, Ensemble),
             self._workers(model) if isinstance(model, EngineModel) else None,
+            model.endpoint_counts() if isinstance(model, RemoteModel) else None,
         )
 
     def _workers(self, model: EngineModel) -> Workers:

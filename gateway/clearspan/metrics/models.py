@@ -36,6 +36,7 @@ class ModelState:
     is_decoupled: bool
     is_ensemble: bool
     workers: Workers | None
+    endpoints: tuple[int, int] | None  # of a remote model: the ready ones, and all
 
 
 def state_families(states: Sequence[ModelState]) -> Iterator[Metric]:
@@ -58,6 +59,9 @@ def state_families(states: Sequence[ModelState]) -> Iterator[Metric]:
     yield _gauge("model_up", "Whether it can serve", {s.labels: s.is_up for s in states})
     yield _gauge("open_calls", "Calls queued or running", {s.labels: s.open_calls for s in states})
     yield _gauge("open_streams", "Streams not ended", {s.labels: s.open_calls for s in streaming})
+    remotes = {state.labels: state.endpoints for state in states if state.endpoints}
+    yield _gauge("endpoints_up", "Ready endpoints", {k: v[0] for k, v in remotes.items()})
+    yield _gauge("endpoints_known", "Endpoints resolved", {k: v[1] for k, v in remotes.items()})
     yield from _worker_families({state.labels: state.workers for state in states if state.workers})
 
 

@@ -89,11 +89,12 @@ class Recorder:
         if step is not None and finding.severity != "info":
             step.flagged = True
         findings = record.findings = record.findings or []
-        key = finding.key
+        key, is_repeat = finding.key, False
         for position, known in enumerate(findings):
             if known is finding or known.key == key:
                 if finding.severity == "error" and known.severity != "error":
                     findings[position] = finding  # a warning has had consequences
+                    is_repeat = True
                     break
                 return
         else:
@@ -102,7 +103,7 @@ class Recorder:
             findings.append(finding)
         attributes = {"code": finding.code, "severity": finding.severity}
         add_event(step or record, Event(monotonic_ns(), "finding", attributes))
-        self._count(finding, record)
+        self._count(finding, record, is_repeat=is_repeat)
         self.amend(record)
         if record.end_ns and self.exporter is not None and finding.severity != "info":
             self.exporter.flagged_late(record)
@@ -121,9 +122,9 @@ class Recorder:
         self.report_alone(finding)
         return finding
 
-    def _count(self, finding: Finding, record: Record | None) -> None:
+    def _count(self, finding: Finding, record: Record | None, *, is_repeat: bool = False) -> None:
         self.meter.found(finding, record)
-        if self.tally.add(finding, record, time_ns()):
+        if self.tally.add(finding, record, time_ns(), is_repeat=is_repeat):
             context = finding.context
             self.log.write(
                 "debug" if finding.severity == "info" else finding.severity,

@@ -27,13 +27,15 @@ class Tally:
     def __contains__(self, finding: Finding) -> bool:
         return finding.key in self._entries
 
-    def add(self, finding: Finding, record: Record | None, wall_ns: int) -> bool:
-        """Returns whether it is the first of its kind."""
+    def add(
+        self, finding: Finding, record: Record | None, wall_ns: int, *, is_repeat: bool
+    ) -> bool:
+        """Returns whether it is the first of its kind. A repeat in one request adds nothing."""
         ids = (record.trace_id, record.span_id) if record else ("", "")
         key = finding.key
         if entry := self._entries.get(key):
             entry.finding, entry.last_wall_ns = finding, wall_ns
-            entry.count += 1
+            entry.count += not is_repeat
             if record:
                 entry.trace_id, entry.span_id = ids
             self._entries.move_to_end(key)

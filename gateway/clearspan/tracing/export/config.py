@@ -33,10 +33,13 @@ class ExportConfig:
     max_queued: int  # traces
     delay_secs: float
     max_batch_spans: int
+    url_scheme: str  # of our own HTTP port
     variables: dict[str, str]  # the sender's environment, where the SDK finds all the rest
 
 
-def read_config(flags: Sequence[str], environment: Mapping[str, str]) -> ExportConfig | None:
+def read_config(
+    flags: Sequence[str], environment: Mapping[str, str], *, serves_https: bool = False
+) -> ExportConfig | None:
     """None if export is off. A flag wins over a variable. Raises ValueError, naming the cause."""
     entries = [(key.strip(), value) for key, _, value in (flag.partition("=") for flag in flags)]
     mode = dict(entries).get("mode", "triton").lower()
@@ -77,6 +80,7 @@ def read_config(flags: Sequence[str], environment: Mapping[str, str]) -> ExportC
         read(positive, "2048", "OTEL_BSP_MAX_QUEUE_SIZE"),
         read(count, "1000", "OTEL_BSP_SCHEDULE_DELAY") / 1000,
         read(positive, "512", "OTEL_BSP_MAX_EXPORT_BATCH_SIZE"),
+        "https" if serves_https else "http",
         variables,
     )
 

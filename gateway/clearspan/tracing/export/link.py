@@ -43,7 +43,7 @@ class SenderLink:
         # -P keeps the working directory's modules from hiding the sender's.
         command = [sys.executable, "-P", "-m", f"{__package__}.sender"]
         return subprocess.Popen(
-            [*command, config.protocol, str(config.max_batch_spans)],
+            [*command, config.protocol, config.url_scheme, str(config.max_batch_spans)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,  # it would break the JSON log

@@ -1,0 +1,75 @@
+"""The process that sends records as OTLP. For each batch on stdin, it writes a line to stdout."""
+
+import json
+import logging
+import os
+import re
+import sys
+from functools import cached_property
+
+from msgspec import msgpack
+from opentelemetry.sdk.trace.export import SpanExporter, SpanExportResult
+
+from ..records import Record
+from .sdk_spans import SpanMaker
+
+_decode = msgpack.Decoder(list[tuple[Record, dict[str, str]]]).decode
+_URL_PASSWORD = re.compile(r"(?<=://)[^/\s]*@")
+
+
+class _Complaints(logging.Handler):
+    """An exporter says why it failed only in its log."""
+
+    def __init__(self) -> None:
+        super().__init__(logging.WARNING)
+        self.first = ""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.first = self.first or record.getMessage()
+
+
+class _Sender:
+    def __init__(self, protocol: str, url_scheme: str, max_spans: str) -> None:
+        self._protocol = protocol
+        self._url_scheme = url_scheme
+        self._max_spans = int(max_spans)
+        self._complaints = _Complaints()
+        logging.getLogger().addHandler(self._complaints)
+
+    def send(self, batch: bytes) -> str:
+        """Returns what went wrong, if anything did."""
+        (maker, exporter), limit = self._sdk, self._max_spans
+        spans = [span for record, mates in _decode(batch) for span in maker.spans(record, mates)]
+        self._complaints.first = ""  # one about a malformed header would quote its secret
+        for start in range(0, len(spans), limit):
+            if exporter.export(spans[start : start + limit]) is not SpanExportResult.SUCCESS:
+                return self._complaints.first or "the collector refused them"
+        return ""
+
+    @cached_property
+    def _sdk(self) -> tuple[SpanMaker, SpanExporter]:
+        """Made for the first batch, so that a bad variable comes back as that batch's problem."""
+        maker = SpanMaker(self._url_scheme)
+        if self._protocol == "grpc":
+            from opentelemetry.exporter.otlp.proto.grpc import trace_exporter as over_grpc
+
+            return maker, over_grpc.OTLPSpanExporter()
+        from opentelemetry.exporter.otlp.proto.http import trace_exporter as over_http
+
+        return maker, over_http.OTLPSpanExporter()
+
+
+def main() -> None:
+    os.nice(10)  # serving comes first
+    sender = _Sender(*sys.argv[1:])
+    replies, sys.stdout = sys.stdout, sys.stderr
+    while size := int.from_bytes(sys.stdin.buffer.read(8)):
+        try:
+            problem = sender.send(sys.stdin.buffer.read(size))
+        except Exception as error:  # such as a certificate file that is missing
+            problem = f"{type(error).__name__}: {error}"
+        print(json.dumps(_URL_PASSWORD.sub("", problem)), file=replies, flush=True)
+
+
+if __name__ == "__main__":
+    main()

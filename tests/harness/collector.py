@@ -1,0 +1,106 @@
+"""An OTLP receiver on loopback that a test can read, stall and break."""
+
+import gzip
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
+
+import grpc
+from opentelemetry.proto.collector.trace.v1 import trace_service_pb2 as messages
+from opentelemetry.proto.collector.trace.v1 import trace_service_pb2_grpc as service
+
+from .launch import HOST
+from .util import TIMEOUT, wait_until
+
+
+def _value(value):
+    kind = value.WhichOneof("value")
+    if kind == "array_value":
+        return [_value(item) for item in value.array_value.values]
+    return getattr(value, kind)
+
+
+def _attributes(owner):
+    return {pair.key: _value(pair.value) for pair in owner.attributes}
+
+
+class Collector:
+    def __init__(self):
+        self.spans = []
+        self.headers = {}  # of the last export
+        self.status = 200
+        self.answering = threading.Event()
+        self.answering.set()
+        self.called = threading.Event()
+        collector = self
+
+        class Handler(BaseHTTPRequestHandler):
+            def do_POST(self):
+                body = self.rfile.read(int(self.headers["content-length"]))
+                if self.headers["content-encoding"] == "gzip":
+                    body = gzip.decompress(body)
+                collector.called.set()
+                collector.answering.wait(TIMEOUT)
+                status = collector.status if self.path == "/v1/traces" else 404
+                if status == 200:
+                    request = messages.ExportTraceServiceRequest.FromString(body)
+                    collector._take(request, self.headers.items())
+                self.send_response(status)
+                self.send_header("content-length", "0")
+                self.end_headers()
+
+            def log_message(self, *_):
+                pass
+
+        self._http = ThreadingHTTPServer((HOST, 0), Handler)
+        self._http.handle_error = lambda *_: None  # a sender that was killed
+        self._grpc = grpc.server(ThreadPoolExecutor(2))
+        service.add_TraceServiceServicer_to_server(self, self._grpc)
+        self.http_url = f"http://{HOST}:{self._http.server_port}"
+        self.grpc_url = f"http://{HOST}:{self._grpc.add_insecure_port(f'{HOST}:0')}"
+
+    def __enter__(self):
+        threading.Thread(target=self._http.serve_forever, args=(0.05,), daemon=True).start()
+        self._grpc.start()
+        return self
+
+    def __exit__(self, *_):
+        self.answering.set()
+        self._http.shutdown()
+        self._http.server_close()
+        self._grpc.stop(0)
+
+    def Export(self, request, context):
+        self._take(request, context.invocation_metadata())
+        return messages.ExportTraceServiceResponse()
+
+    def trace_ids(self):
+        return {span.trace_id for span in self.spans}
+
+    def trace(self, trace_id):
+        """Waits for it."""
+        return wait_until(
+            lambda: [span for span in self.spans if span.trace_id == trace_id],
+            f"the trace {trace_id} is exported",
+        )
+
+    def _take(self, request, headers):
+        self.headers = {key.lower(): value for key, value in headers}
+        self.spans += [
+            SimpleNamespace(
+                raw=span,
+                name=span.name,
+                trace_id=span.trace_id.hex(),
+                span_id=span.span_id.hex(),
+                parent_id=span.parent_span_id.hex(),
+                is_error=span.status.code == span.status.STATUS_CODE_ERROR,
+                attributes=_attributes(span),
+                events=[(event.name, _attributes(event)) for event in span.events],
+                links=[(link.trace_id.hex(), link.span_id.hex()) for link in span.links],
+                resource=_attributes(group.resource),
+            )
+            for group in request.resource_spans
+            for scope in group.scope_spans
+            for span in scope.spans
+        ]
