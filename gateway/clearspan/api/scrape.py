@@ -84,8 +84,7 @@ class Scraper:
         family = CounterMetricFamily(
             "clearspan_traces_dropped", "Traces that were lost", labels=("sink", "reason")
         )
-        stored = {"backlog": 0, "store_full": 0} | self._archive.dropped
-        for reason, count in stored.items():
+        for reason, count in self._archive.dropped.items():
             family.add_metric(("store", reason), count)
         if exporter := self._recorder.exporter:
             for reason, count in exporter.backlog.dropped.items():

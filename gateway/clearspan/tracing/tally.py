@@ -28,7 +28,7 @@ class Tally:
         return finding.key in self._entries
 
     def add(
-        self, finding: Finding, record: Record | None, wall_ns: int, *, is_repeat: bool
+        self, finding: Finding, record: Record | None, wall_ns: int, *, is_repeat: bool = False
     ) -> bool:
         """Returns whether it is the first of its kind. A repeat in one request adds nothing."""
         ids = (record.trace_id, record.span_id) if record else ("", "")
