@@ -3,6 +3,7 @@
 import typer
 
 from .check import check
+from .demo import demo
 from .explain import explain
 from .findings import findings
 from .serve import serve
@@ -21,5 +22,5 @@ app.command(
     add_help_option=False,
     context_settings={"allow_extra_args": True, "ignore_unknown_options": True},
 )(serve)
-for command in (check, why, trace, traces, findings, explain):
+for command in (demo, check, why, trace, traces, findings, explain):
     app.command()(command)

@@ -1,0 +1,47 @@
+"""`clearspan demo`."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from .serve import run_server
+
+_INTERRUPTED = 130
+
+
+def _port_option(default: int) -> Any:
+    description = f"Default: {default}, or a free port if that is taken."
+    return typer.Option(min=0, max=65535, metavar="PORT", help=description)
+
+
+def demo(
+    once: Annotated[bool, typer.Option("--once", help="Exit after the tour.")] = False,
+    http_port: Annotated[int | None, _port_option(8000)] = None,
+    grpc_port: Annotated[int | None, _port_option(8001)] = None,
+    metrics_port: Annotated[int | None, _port_option(8002)] = None,
+    state_dir: Annotated[
+        Path,
+        typer.Option(
+            metavar="DIR", envvar="CLEARSPAN_STATE_DIR", help="Where traces and the log are kept."
+        ),
+    ] = Path(".clearspan"),
+) -> None:
+    """Serve bundled models on loopback, and tour five faults.
+
+    With --once, exits with 1 if a step of the tour did not go as it should.
+    """
+    from rich.console import Console
+
+    from ..demo.server_settings import demo_settings
+    from ..demo.tour import WIDTH, Tour
+
+    console = Console(markup=False, highlight=False, emoji=False)
+    console.width = min(console.width, WIDTH)
+    console.print("Loading the demo's models. Some are faulty on purpose.")
+    tour = Tour(console, once)
+    run_server(demo_settings(state_dir, http_port, grpc_port, metrics_port), companion=tour.run)
+    if once and not tour.finished:
+        raise typer.Exit(_INTERRUPTED)
+    if once and tour.surprises:
+        raise typer.Exit(1)

@@ -1,0 +1,117 @@
+"""Talks to the demo's server over HTTP and gRPC, as any client would."""
+
+import asyncio
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass, field
+from http.client import HTTPConnection
+from typing import Any
+
+import grpc
+from tritonclient.grpc import InferResult, service_pb2, service_pb2_grpc
+
+HOST = "127.0.0.1"
+_TIMEOUT_SECS = 60
+
+# Every input of the demo's models is one string.
+Texts = Mapping[str, str]
+Document = dict[str, Any]
+
+
+@dataclass
+class Answer:
+    """All that came back for one request."""
+
+    protocol: str
+    span_id: str = ""
+    values: list[Any] = field(default_factory=list)  # of each response, its first value
+    errors: list[str] = field(default_factory=list)
+    ended: bool = False
+
+
+class Client:
+    def __init__(self, http_port: int, grpc_port: int, token: str) -> None:
+        self._http_port = http_port
+        self._token = token
+        self._channel = grpc.aio.insecure_channel(
+            f"{HOST}:{grpc_port}",
+            [("grpc.enable_http_proxy", 0), ("grpc.max_receive_message_length", -1)],
+        )
+        self._stub = service_pb2_grpc.GRPCInferenceServiceStub(self._channel)
+
+    async def close(self) -> None:
+        await self._channel.close()
+
+    async def http(self, model: str, **texts: str) -> Answer:
+        inputs = [
+            {"name": name, "datatype": "BYTES", "shape": [1], "data": [text]}
+            for name, text in texts.items()
+        ]
+        span_id, reply = await self._fetch(f"/v2/models/{model}/infer", {"inputs": inputs})
+        if "error" in reply:
+            return Answer("HTTP", span_id, errors=[reply["error"]], ended=True)
+        return Answer("HTTP", span_id, [reply["outputs"][0]["data"][0]], ended=True)
+
+    async def grpc(self, model: str, **texts: str) -> Answer:
+        call = self._stub.ModelInfer(_grpc_request(model, texts), timeout=_TIMEOUT_SECS)
+        answer = Answer("gRPC", ended=True)
+        try:
+            answer.values += _first_value(await call)
+        except grpc.aio.AioRpcError as error:
+            answer.errors.append(str(error.details()))
+        answer.span_id = (await call.trailing_metadata()).get("x-span-id", "")
+        return answer
+
+    async def stream(self, model: str, requests: Sequence[Texts]) -> list[Answer]:
+        """Send all the requests down one gRPC stream, and read it to its end."""
+        messages = [_grpc_request(model, texts) for texts in requests]
+        for index, message in enumerate(messages):
+            message.id = f"{model}-{index}"
+            message.parameters["triton_enable_empty_final_response"].bool_param = True
+        answers = {message.id: Answer("gRPC") for message in messages}
+        async for reply in self._stub.ModelStreamInfer(iter(messages), timeout=_TIMEOUT_SECS):
+            response = reply.infer_response
+            answer = answers[response.id]
+            answer.span_id = answer.span_id or response.parameters["span_id"].string_param
+            answer.ended = response.parameters["triton_final_response"].bool_param
+            answer.values += _first_value(response)
+            if reply.error_message:
+                answer.errors.append(reply.error_message)
+        return list(answers.values())
+
+    async def debug(self, path: str) -> Document:
+        """Raises LookupError if the debug API refuses."""
+        _, document = await self._fetch(f"/debug/{path}", None)
+        if "error" in document:
+            raise LookupError(document["error"])
+        return document
+
+    async def _fetch(self, path: str, body: Document | None) -> tuple[str, Document]:
+        def exchange() -> tuple[str, Document]:
+            with closing(HTTPConnection(HOST, self._http_port, _TIMEOUT_SECS)) as connection:
+                if body is None:
+                    headers = {"Authorization": f"Bearer {self._token}"}
+                    connection.request("GET", path, headers=headers)
+                else:
+                    connection.request("POST", path, json.dumps(body))
+                response = connection.getresponse()
+                return response.getheader("x-span-id", ""), json.load(response)
+
+        # The server that must answer runs on this event loop.
+        return await asyncio.to_thread(exchange)
+
+
+def _grpc_request(model: str, texts: Texts) -> Any:
+    request = service_pb2.ModelInferRequest(model_name=model)
+    for name, text in texts.items():
+        tensor = request.inputs.add(name=name, datatype="BYTES", shape=[1])
+        tensor.contents.bytes_contents.append(text.encode())
+    return request
+
+
+def _first_value(response: Any) -> Iterator[Any]:
+    """Nothing, for an error or a bare FINAL."""
+    for output in response.outputs[:1]:
+        value = InferResult(response).as_numpy(output.name).flat[0]
+        yield value.decode() if isinstance(value, bytes) else value

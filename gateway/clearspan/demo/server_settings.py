@@ -1,0 +1,54 @@
+"""The settings that the demo's server runs with."""
+
+import os
+import socket
+from pathlib import Path
+
+from ..settings import Settings
+from .client import HOST
+
+MODELS = Path(__file__).parent / "models"
+
+
+def demo_settings(
+    state_dir: Path, http_port: int | None, grpc_port: int | None, metrics_port: int | None
+) -> Settings:
+    """A port that is None is the default one if that is free, and otherwise any."""
+    return Settings(
+        model_repository=(MODELS,),
+        http_address=HOST,
+        grpc_address=HOST,
+        http_port=_choose(http_port, Settings.http_port),
+        grpc_port=_choose(grpc_port, Settings.grpc_port),
+        metrics_port=_choose(metrics_port, Settings.metrics_port),
+        # Some of the models fail to load on purpose.
+        exit_on_error=False,
+        strict_readiness=False,
+        state_dir=state_dir,
+        log_file=_log_file(state_dir),
+        # The commands that the tour suggests would send this one.
+        debug_token=os.environ.get("CLEARSPAN_DEBUG_TOKEN", ""),
+        capture="failures",  # for `clearspan replay`
+        max_runaway_bytes=1 << 20,
+    )
+
+
+def _choose(asked: int | None, default: int) -> int:
+    if asked is not None:
+        return asked
+    try:
+        socket.create_server((HOST, default)).close()
+    except OSError:
+        return 0
+    return default
+
+
+def _log_file(state_dir: Path) -> Path:
+    """Out of the tour's way. Like the server, the demo can do without its state folder."""
+    path = state_dir / "demo.log"
+    try:
+        state_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
+        path.write_text("")
+    except OSError:
+        return Path(os.devnull)
+    return path

@@ -1,0 +1,48 @@
+"""The commands to try after the tour, spelled so that they can be pasted."""
+
+import os
+import shlex
+import shutil
+import sys
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from rich.text import Text
+
+from ..settings import Settings
+from . import stops
+from .client import HOST
+
+
+def suggestions(
+    ids: Mapping[stops.Stop, str], http_port: int | None, state_dir: Path, width: int
+) -> Iterator[Text]:
+    """With no port the server has stopped, and the commands read its state folder."""
+    purposes = {
+        "traces": "the latest requests",
+        f"trace {ids[stops.stream_joined_with_input]}": "a streaming ensemble, step by step",
+        f"why {ids[stops.dead_task]}": "why the task died",
+        f"why {ids[stops.doubling_stream]}": "where the stream began to double",
+    }
+    if http_port is None:
+        source = f" --state-dir {shlex.quote(str(state_dir))}"
+    else:
+        source = "" if http_port == Settings.http_port else f" --url http://{HOST}:{http_port}"
+    commands = {f"  {_program()} {words}{source}": purpose for words, purpose in purposes.items()}
+    column = max(map(len, commands))
+    side_by_side = column + len("  # ") + max(map(len, commands.values())) <= width
+    for command, purpose in commands.items():
+        remark = Text(f"  # {purpose}", "dim")
+        if side_by_side:
+            yield Text.assemble(command.ljust(column), remark)
+        else:
+            yield from (remark, Text(command))
+
+
+def _program() -> str:
+    """After `make demo`, the virtualenv is not on the user's PATH."""
+    program = Path(sys.argv[0]).absolute()
+    found = shutil.which("clearspan")
+    if program.name != "clearspan" or (found and program.samefile(found)):
+        return "clearspan"
+    return shlex.quote(min(str(program), os.path.relpath(program), key=len))

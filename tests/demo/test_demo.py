@@ -1,0 +1,142 @@
+"""`clearspan demo`, as a newcomer meets it."""
+
+import json
+import re
+import shlex
+import shutil
+import signal
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import pytest
+
+from harness import TIMEOUT, wait_until
+from harness.launch import CLEARSPAN, isolated_environment
+from harness.needs import ROOT
+
+ANY_PORTS = ["--http-port=0", "--grpc-port=0", "--metrics-port=0"]
+SIGHTS = {
+    1: ["no false alarm", "a task died of KeyError at translator/1/model.py:"],
+    2: ["summarizer raised KeyError: 'max_words'"],
+    3: ["a response, then FINAL: one reply", "an error, then FINAL: one error"],
+    4: [
+        '"Ana: hola"',
+        "near match is word_counts",
+        "word_counter made 0 bytes; mood_scorer needs 16",
+    ],
+    5: ["voice's AUDIO: flagged at response"],
+}
+# The commands that are suggested, in order, and something that each must print.
+ANSWERS = [
+    ("traces", "voice"),
+    ("trace", "subtitler"),
+    ("why", "GLOSSARY[word]"),
+    ("why", "runaway_growth"),
+]
+
+
+def run(command, directory):
+    return subprocess.run(
+        command,
+        cwd=directory,
+        env=isolated_environment(directory),
+        capture_output=True,
+        text=True,
+        timeout=3 * TIMEOUT,
+    )
+
+
+def check_suggestions(output, directory, answers):
+    lines = output.rpartition("Try")[2].splitlines()[1:]
+    commands = [shlex.split(line, comments=True) for line in lines if line.startswith("  ")]
+    for command, (verb, expected) in zip(filter(None, commands), answers, strict=True):
+        result = run(command, directory)
+        assert (command[1], result.returncode) == (verb, 0), result.stdout + result.stderr
+        assert expected in result.stdout
+
+
+@pytest.fixture(scope="module")
+def directory(tmp_path_factory):
+    return tmp_path_factory.mktemp("a newcomer's folder")
+
+
+@pytest.fixture(scope="module")
+def tour(directory):
+    result = run([CLEARSPAN, "demo", "--once", *ANY_PORTS], directory)
+    assert (result.returncode, result.stderr) == (0, ""), result.stdout
+    return result.stdout
+
+
+@pytest.mark.parametrize("fault", SIGHTS)
+def test_the_tour_shows_each_founding_fault(tour, fault):
+    (chapter,) = [text for text in tour.split("\n\n") if text.startswith(f"{fault}. ")]
+    for sight in SIGHTS[fault]:
+        assert sight in chapter
+
+
+def test_one_diagnosis_is_printed_and_all_fits_80_columns(tour):
+    assert "error[byte_size_mismatch]" in tour
+    assert max(map(len, tour.rpartition("Try")[0].splitlines())) <= 80
+
+
+@pytest.mark.usefixtures("tour")
+def test_only_the_intended_faults_are_logged(directory):
+    log = [
+        json.loads(line) for line in (directory / ".clearspan/demo.log").read_text().splitlines()
+    ]
+    assert {event["event"] for event in log if event["level"] != "info"} == {
+        *("future_failed", "load_failed", "step_unavailable", "model_unavailable", "model_error"),
+        *("ensemble_wiring", "byte_size_mismatch", "runaway_growth", "response_too_large"),
+    }
+
+
+def test_the_suggested_commands_work_once_it_has_stopped(tour, directory):
+    check_suggestions(tour, directory, ANSWERS)
+
+
+def test_it_keeps_serving_the_suggested_commands_until_interrupted(tmp_path):
+    output = tmp_path / "output"
+    with output.open("w") as file:
+        demo = subprocess.Popen(
+            [CLEARSPAN, "demo", *ANY_PORTS],
+            cwd=tmp_path,
+            env=isolated_environment(tmp_path),
+            stdout=file,
+            stderr=file,
+        )
+    try:
+        ends = re.compile("Still serving|steps failed|Traceback")
+        wait_until(lambda: ends.search(output.read_text()), "the tour is over", 3 * TIMEOUT)
+        check_suggestions(output.read_text(), tmp_path, ANSWERS)
+        demo.send_signal(signal.SIGINT)
+        assert demo.wait(TIMEOUT) == 0
+    finally:
+        demo.kill()
+
+
+def test_the_wheel_alone_runs_the_demo(tmp_path):
+    source, venv = tmp_path / "source", tmp_path / "venv"
+    leftovers = shutil.ignore_patterns("__pycache__", "*.egg-info")
+    for folder in ("gateway", "engines"):
+        shutil.copytree(ROOT / folder, source / folder, ignore=leftovers)
+    for file in ("pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / file, source)
+    python = [sys.executable, "-m"]
+    subprocess.run([*python, "build", "--wheel", "--outdir", tmp_path, source], check=True)
+    shutil.rmtree(source)
+    subprocess.run([*python, "venv", "--without-pip", venv], check=True)
+    (wheel,) = tmp_path.glob("*.whl")
+    install = ["--python", venv / "bin/python", "install", "--no-deps", "--no-index", wheel]
+    subprocess.run([*python, "pip", *install], check=True)
+    # This lends it our dependencies, but not the .pth files among them that lead to the checkout.
+    (packages,) = venv.glob("lib/*/site-packages")
+    Path(packages, "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+
+    found = run(
+        [venv / "bin/python", "-c", "import clearspan; print(clearspan.__file__)"], tmp_path
+    )
+    assert found.stdout.startswith(str(venv))
+    result = run([venv / "bin/clearspan", "demo", "--once", *ANY_PORTS], tmp_path)
+    assert result.returncode == 0, result.stdout + result.stderr
