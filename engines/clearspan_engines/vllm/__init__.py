@@ -1,0 +1,1 @@
+"""The vLLM engine, behind the tensors of Triton's vLLM backend."""

@@ -1,0 +1,89 @@
+"""Watches vLLM's child processes. Why one failed is only ever in what it printed."""
+
+import fcntl
+import os
+import threading
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from importlib.util import find_spec
+from time import monotonic, monotonic_ns, thread_time
+
+from ..worker.desk import Desk
+from ..worker.threads import start_own_thread
+
+_OUTPUT_DESCRIPTORS = (1, 2)
+_PIPE_BYTES = 1 << 20
+_KEPT_PIECES = 256
+_RECENT_SECS = 30
+_SAMPLE_SECS = 1.0
+_BUSY_CPU_SECS = 0.02  # in one sample; the worker's own threads use less while it waits
+
+
+class ChildOutput:
+    """Passes on what the children print, and keeps the end of it."""
+
+    def __init__(self) -> None:
+        self._pieces: deque[tuple[float, bytes]] = deque(maxlen=_KEPT_PIECES)
+
+    @contextmanager
+    def inherited(self) -> Iterator[None]:
+        """The processes that start within this block are the ones that are heard."""
+        reader, writer = os.pipe()
+        with suppress(OSError):  # so that native code that holds the GIL does not fill it
+            fcntl.fcntl(writer, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
+        originals = [os.dup(descriptor) for descriptor in _OUTPUT_DESCRIPTORS]
+        start_own_thread("children", lambda: self._relay(reader, originals[-1]))
+        for descriptor in _OUTPUT_DESCRIPTORS:
+            os.dup2(writer, descriptor)
+        os.close(writer)
+        try:
+            yield
+        finally:
+            for original, descriptor in zip(originals, _OUTPUT_DESCRIPTORS, strict=True):
+                os.dup2(original, descriptor)
+
+    def recent(self) -> str:
+        since = monotonic() - _RECENT_SECS
+        pieces = (piece for at, piece in self._pieces.copy() if at > since)
+        return b"".join(pieces).decode(errors="replace")
+
+    def _relay(self, reader: int, target: int) -> None:
+        with open(target, "wb", closefd=False) as stream:
+            while piece := os.read(reader, 1 << 16):
+                self._pieces.append((monotonic(), piece))
+                stream.write(piece)
+                stream.flush()
+
+
+@contextmanager
+def work_is_progress(desk: Desk) -> Iterator[None]:
+    """A healthy load takes minutes. It has stalled only if none of its processes is working."""
+    over = threading.Event()
+
+    def watch() -> None:
+        before = _cpu_secs()
+        while not over.wait(_SAMPLE_SECS):
+            now = _cpu_secs()
+            if abs(now - before) > _BUSY_CPU_SECS:
+                desk.progress_ns = monotonic_ns()
+            before = now
+
+    if find_spec("psutil"):  # if not, vLLM is missing too, and the load is about to fail
+        start_own_thread("loading", watch)
+    try:
+        yield
+    finally:
+        over.set()
+
+
+def _cpu_secs() -> float:
+    """Of the worker and its descendants, less what this thread spends on finding out."""
+    import psutil
+
+    worker = psutil.Process()
+    total = -thread_time()
+    for process in (worker, *worker.children(recursive=True)):
+        with suppress(psutil.Error):
+            total += sum(process.cpu_times()[:2])
+    return total

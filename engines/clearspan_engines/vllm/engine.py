@@ -1,0 +1,178 @@
+"""vLLM's AsyncLLM on the worker's event loop. The model itself runs in a child process."""
+
+import asyncio
+import dataclasses
+import multiprocessing
+import os
+from collections.abc import Awaitable, Coroutine
+from contextlib import suppress
+from time import sleep
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from ..contract.catalogue.configs import CONFIG_INVALID
+from ..contract.catalogue.requests import REQUEST_CANCELLED
+from ..contract.catalogue.workers import WORKER_CRASHED
+from ..contract.findings import Fault, Finding
+from ..worker.calls import Call, Refusal
+from ..worker.desk import Desk
+from ..worker.engine import Engine
+from ..worker.extras import import_extra
+from ..worker.ledger import current_batch
+from ..worker.outputs import NamedArray
+from . import explain
+from .children import ChildOutput, work_is_progress
+from .metrics import EngineStats
+from .model_json import ModelJson
+from .request import Inputs
+from .timeline import Timeline
+
+if TYPE_CHECKING:
+    from .runner import Runner
+
+T = TypeVar("T")
+
+_WATCH_SECS = 0.05
+_LAST_WORDS_SECS = 0.5  # for a dying child's output to come through its pipe
+_SHUTDOWN_SECS = 10
+# The user's own environment overrides these.
+_ENVIRONMENT = {
+    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+    "VLLM_LOGGING_LEVEL": "WARNING",
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_WORKER_MULTIPROC_METHOD": "spawn",  # a fork would copy the worker's locks and sockets
+}
+
+
+class VllmEngine(Engine):
+    _llm: Any
+    _runner: "Runner"
+
+    def __init__(self, desk: Desk) -> None:
+        super().__init__(desk)
+        self._where = f"{desk.load.label}/{desk.load.version}/{self.model_file.name}"
+        self._model_json = ModelJson(desk, self.model_file)
+        self._adapters = self._model_json.adapters()
+        self._stats = EngineStats(desk)
+        self._child_output = ChildOutput()
+        self._running: dict[Call, asyncio.Task[Any]] = {}
+        if desk.load.config["max_batch_size"]:
+            message = f"model `{desk.model}` sets `max_batch_size`, but vLLM batches by itself"
+            hint = "remove it from config.pbtxt; `max_num_seqs` in model.json takes its place"
+            raise Fault(desk.finding(CONFIG_INVALID, message, hint))
+        if desk.load.device_kind == "GPU":
+            self._model_json.check_one_device()
+            _see_only(desk.load.device_id)
+        for name, value in _ENVIRONMENT.items():
+            os.environ.setdefault(name, value)
+
+    def initialize(self, config: dict[str, Any]) -> None:
+        with work_is_progress(self.desk):
+            vllm = import_extra(self.desk, "vllm", extra="vllm")
+            try:
+                types = {f.name: f.type for f in dataclasses.fields(vllm.AsyncEngineArgs)}
+                arguments = {"use_tqdm_on_load": False} | self._model_json.engine_arguments(types)
+                with self._child_output.inherited():
+                    self._on_loop(self._start(vllm.AsyncEngineArgs(**arguments)))
+            except Fault:
+                raise
+            except Exception as error:
+                raise Fault(self._failed_load(error, self._where)) from error
+            for name, folder in (self._adapters or {}).items():
+                try:
+                    self._on_loop(self._runner.add_adapter(name, folder))
+                except Exception as error:
+                    raise Fault(self._failed_adapter(error, name)) from error
+        switch = config["parameters"].get("REPORT_CUSTOM_METRICS", {}).get("string_value", "")
+        if switch.lower() != "false" and not arguments.get("disable_log_stats"):
+            self._stats.publish(self._llm.model_config.max_model_len)
+        self._children = multiprocessing.active_children()
+        self._watcher = asyncio.run_coroutine_threadsafe(self._watch(), self.desk.loop.get())
+
+    def execute(self, calls: list[Call]) -> Awaitable[None]:
+        return self._serve_all(calls)
+
+    def finalize(self) -> None:
+        self._on_loop(self._stop())
+
+    async def _start(self, arguments: Any) -> None:
+        """On the loop, so that vLLM's own tasks start now and belong to no request."""
+        from .runner import start_runner
+
+        self._llm, self._runner = await start_runner(arguments, self._stats.record)
+
+    async def _stop(self) -> None:
+        self._watcher.cancel()
+        self._llm.shutdown(_SHUTDOWN_SECS)
+
+    async def _serve_all(self, calls: list[Call]) -> None:
+        current_batch.set(None)  # the spans say more than the futures inside vLLM would
+        await asyncio.gather(*map(self._serve, calls))
+
+    async def _serve(self, call: Call) -> None:
+        inputs = Inputs(dict(call.take_inputs()), call.options.parameters)
+        timeline = Timeline(inputs.operation(), self.desk.model)
+        outputs: list[NamedArray] | None = None
+        finding: Finding | None = None
+        task = asyncio.ensure_future(self._runner.run(call, inputs, timeline))
+        self._running[call] = task
+        try:
+            outputs = await task
+        except (asyncio.CancelledError, Refusal):
+            pass
+        except Exception as error:
+            if self._llm.errored:  # the watcher ends every open call, with the cause
+                self._note(call, timeline, WORKER_CRASHED.name)
+                return
+            finding = explain.failed_request(self.desk, error)
+        finally:
+            self._running.pop(call, None)
+        aborted = outputs is None and finding is None
+        error_code = finding.code if finding else REQUEST_CANCELLED.name if aborted else ""
+        self._note(call, timeline, error_code)
+        if aborted:
+            # The call stays open until the engine answers a question. So a hung engine is seen to
+            # be stuck on abandoned work, and is replaced like any such worker.
+            with suppress(Exception):
+                await self._llm.is_sleeping()
+        with suppress(Refusal):
+            call.send(outputs, finding, None, True, None)
+
+    def _note(self, call: Call, timeline: Timeline, error: str) -> None:
+        for span in timeline.spans(error):
+            self.desk.note(span, (call.id,))
+
+    async def _watch(self) -> None:
+        """vLLM says nothing of a request that waits in its queue, so we look for ourselves."""
+        while not self._llm.errored:
+            for call in list(self.desk.calls.values()):
+                # Waiting for its turn in an engine that is at work is no stall.
+                call.batch.progress_ns = max(call.batch.progress_ns, self._stats.stepped_ns)
+                if call.cancelled and (task := self._running.pop(call, None)):
+                    task.cancel()
+            await asyncio.sleep(_WATCH_SECS)
+        await asyncio.sleep(_LAST_WORDS_SECS)
+        exit_codes = [child.exitcode for child in self._children]
+        self.desk.retire(explain.dead_engine(self.desk, exit_codes, self._child_output.recent()))
+
+    def _on_loop(self, work: Coroutine[Any, Any, T]) -> T:
+        return asyncio.run_coroutine_threadsafe(work, self.desk.loop.get()).result()
+
+    def _failed_load(self, error: Exception, where: str) -> Finding:
+        sleep(_LAST_WORDS_SECS)
+        return explain.failed_load(self.desk, error, self._child_output.recent(), where)
+
+    def _failed_adapter(self, error: Exception, name: str) -> Finding:
+        finding = self._failed_load(error, f"{self._where.rpartition('/')[0]}/multi_lora.json")
+        finding.hint = f"check the folder of the adapter `{name}`, and `max_lora_rank`"
+        return finding
+
+
+def _see_only(device_id: int) -> None:
+    """vLLM takes the first GPU that it sees. The id counts among those that the server sees."""
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    os.environ["CUDA_VISIBLE_DEVICES"] = (
+        visible.split(",")[device_id] if visible else str(device_id)
+    )
+
+
+create = VllmEngine

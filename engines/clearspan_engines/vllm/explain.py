@@ -1,0 +1,86 @@
+"""Findings for what goes wrong in vLLM: a request, a load, or the engine itself."""
+
+import re
+import signal
+from collections.abc import Iterable
+
+from ..contract.catalogue.lifecycles import EXECUTE_RAISED
+from ..contract.catalogue.llms import PROMPT_REFUSED
+from ..contract.catalogue.requests import QUEUE_FULL
+from ..contract.catalogue.workers import LOAD_FAILED, WORKER_CRASHED
+from ..contract.findings import Finding, clip
+from ..worker.desk import Desk
+from ..worker.places import root_cause, summarize
+from .request import Unacceptable
+
+_MAX_OUTPUT_CHARS = 12_000
+# The last line of a traceback, after any prefixes that vLLM gives to its lines.
+_EXCEPTION = re.compile(r"(?:^|[\])] )(?:\w+\.)*(\w*(?:Error|Exception): .+)$", re.MULTILINE)
+_POINTS_ELSEWHERE = re.compile(r"root cause|stack trace", re.IGNORECASE)
+_REMEDIES = {
+    r"memory|kv cache": "in model.json, lower `max_model_len` or `max_num_seqs`, or change "
+    "`gpu_memory_utilization` or `kv_cache_memory_bytes`",
+    r"dtype|bfloat16": 'set `dtype` in model.json to one that the device has, such as "float16"',
+    r"infer device type": "this build of vLLM needs a GPU, and sees none: try `nvidia-smi`",
+    r"repository|hugging ?face|repo id": "check `model` in model.json; a gated one needs HF_TOKEN",
+}
+
+
+def printed_cause(output: str) -> str:
+    """The last exception that says more than "see above", as each process passes it upward."""
+    causes = [text for text in _EXCEPTION.findall(output) if not _POINTS_ELSEWHERE.search(text)]
+    return clip(causes[-1].strip(), 1500) if causes else ""
+
+
+def failed_load(desk: Desk, error: Exception, output: str, where: str) -> Finding:
+    """`output` is what the children printed."""
+    cause = summarize(error)
+    if _POINTS_ELSEWHERE.search(cause):
+        cause = printed_cause(output) or cause
+    cause = " ".join(cause.split())
+    message = f"model `{desk.model}` failed to load: vLLM raised {cause}"
+    finding = desk.finding(LOAD_FAILED, message, _remedy(cause, "check model.json"), where=where)
+    desk.places.blame(finding, error)
+    finding.traceback = f"{output[-_MAX_OUTPUT_CHARS:]}\n{finding.traceback}".strip()
+    return finding
+
+
+def dead_engine(desk: Desk, exit_codes: Iterable[int | None], output: str) -> Finding:
+    number = next((-code for code in exit_codes if code and code < 0), 0)
+    name = next((known.name for known in signal.Signals if known == number), "")
+    if cause := printed_cause(output) if name in ("", "SIGTERM") else "":
+        how, name, hint = f"died of {cause}", "", _remedy(cause, "the trace has its last output")
+    elif name == "SIGKILL":
+        how = "was killed by SIGKILL"
+        hint = "look for the kernel's out-of-memory killer (`dmesg`) or a container's memory limit"
+    else:
+        how, hint = f"was killed by {name}" if name else "died", "the trace has its last output"
+    message = f"the vLLM engine of model `{desk.model}` {how}"
+    finding = desk.finding(WORKER_CRASHED, message, hint, instance=desk.load.instance, signal=name)
+    finding.traceback = output[-_MAX_OUTPUT_CHARS:]
+    return finding
+
+
+def failed_request(desk: Desk, error: Exception) -> Finding:
+    lead = f"model `{desk.model}` cannot take the request:"
+    if isinstance(error, Unacceptable):
+        return desk.finding(
+            PROMPT_REFUSED, f"{lead} {error}", error.hint, parameter=error.parameter
+        )
+    # By name, so that this module can explain a vLLM that failed to import.
+    kinds = {kind.__name__ for kind in type(error).__mro__}
+    if "GracefulHTTPError" in kinds:
+        hint = "try again, or raise `max_num_queued_reqs` or `max_num_queued_tokens` in model.json"
+        return desk.finding(QUEUE_FULL, f"{lead} {error}", hint)
+    cause = root_cause(error) if "EngineGenerateError" in kinds else error
+    if "VLLMClientError" in kinds or isinstance(cause, (ValueError, OverflowError)):
+        hint = "change the request; the limits on length and images are in the model's model.json"
+        parameter = getattr(error, "parameter", None)
+        return desk.finding(PROMPT_REFUSED, f"{lead} {cause}", hint, parameter=parameter)
+    lead = f"model `{desk.model}` failed in vLLM with"
+    return desk.explain(EXECUTE_RAISED, error, lead, "the trace has the traceback")
+
+
+def _remedy(cause: str, otherwise: str) -> str:
+    found = (hint for words, hint in _REMEDIES.items() if re.search(words, cause, re.IGNORECASE))
+    return next(found, otherwise)

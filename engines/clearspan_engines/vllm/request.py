@@ -1,0 +1,125 @@
+"""Reads a call's tensors and parameters. None of this needs vLLM."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+
+from ..contract.findings import near_match
+from ..contract.frames import Parameters
+from ..contract.llm import OUTPUTS
+from ..contract.tensors import Array
+
+Text = str | list[int]  # or its token ids
+
+
+class Unacceptable(Exception):
+    """The request is at fault. `problem` never quotes a prompt, since findings are stored."""
+
+    def __init__(self, problem: str, hint: str, parameter: str = "") -> None:
+        super().__init__(problem)
+        self.hint = hint
+        self.parameter = parameter[:200]
+
+
+class _Pooling(msgspec.Struct, forbid_unknown_fields=True):
+    dimensions: tuple[int] | None = None
+
+
+class _EmbeddingRequest(msgspec.Struct, forbid_unknown_fields=True):
+    input: str | list[int | Text]
+    pooling_params: _Pooling = msgspec.field(default_factory=_Pooling)
+
+
+@dataclass
+class Inputs:
+    """Its methods raise Unacceptable."""
+
+    arrays: dict[str, Array]
+    parameters: Parameters | None
+
+    def operation(self) -> str:
+        """As OpenTelemetry's `gen_ai.operation.name` has it."""
+        if "embedding_request" in self.arrays:
+            return "embeddings"
+        return "chat" if "messages" in self.arrays else "text_completion"
+
+    def flag(self, name: str, default: bool = False) -> bool:
+        return bool(self._first(name)) if name in self.arrays else default
+
+    def wanted_outputs(self) -> list[str]:
+        return [name for name in OUTPUTS if name == "text_output" or self.flag(f"return_{name}")]
+
+    def text(self) -> str:
+        try:
+            return bytes(self._first("text_input")).decode()
+        except UnicodeDecodeError as error:
+            problem = f"`text_input` is not UTF-8, at byte {error.start}"
+            raise Unacceptable(problem, "encode the prompt as UTF-8", "text_input") from None
+
+    def echoes_prompt(self) -> bool:
+        streams = self.flag("stream")
+        echoes = not self.flag("exclude_input_in_output", default=streams)
+        if echoes and streams:
+            raise Unacceptable(
+                "when streaming, `exclude_input_in_output` = False is not allowed",
+                "leave it out: a stream never repeats its prompt",
+                "exclude_input_in_output",
+            )
+        return echoes
+
+    def sampling(self) -> dict[str, Any]:
+        """The tensor, if there is one, wholly replaces the request's parameters."""
+        if "sampling_parameters" not in self.arrays:
+            return dict(self.parameters or {})
+        values: dict[str, Any] = self.document("sampling_parameters", dict[str, Any])
+        return values
+
+    def embedding(self) -> tuple[list[Text], int | None]:
+        """The texts, and how many dimensions their embeddings should have."""
+        request = self.document("embedding_request", _EmbeddingRequest)
+        given = request.input
+        is_one = isinstance(given, str) or all(isinstance(item, int) for item in given)
+        texts = [given] if is_one else given
+        if not all(text and not isinstance(text, int) for text in texts):
+            hint = "send a text, a list of token ids, or a list of those"
+            raise Unacceptable("`input` is empty, or holds an item that is no text", hint, "input")
+        return texts, (request.pooling_params.dimensions or (None,))[0]
+
+    def document(self, name: str, form: Any) -> Any:
+        return _decode(name, self._first(name), form)
+
+    def _first(self, name: str) -> Any:
+        array = self.arrays[name]
+        if array.size != 1:  # a config may declare other dims
+            raise Unacceptable(f"`{name}` has {array.size} elements", "send exactly one", name)
+        return array.item()
+
+
+def typed(values: Mapping[str, Any], types: Mapping[str, Any], kind: str) -> dict[str, Any]:
+    """Values as their types want them: clients send numbers as text, and objects as JSON text."""
+    converted = {}
+    for key, value in values.items():
+        if key not in types:
+            meant = near_match(key, types)
+            hint = f"did you mean `{meant}`?" if meant else "remove it"
+            raise Unacceptable(f"`{key[:200]}` is not a {kind} of this vLLM", hint, key)
+        try:
+            converted[key] = msgspec.convert(value, types[key], strict=False)
+        except msgspec.ValidationError as error:
+            if not (isinstance(value, str) and value.lstrip().startswith(("[", "{"))):
+                problem = f"the {kind} `{key}` has the wrong type: {error}"
+                raise Unacceptable(problem, "correct it, or leave it out", key) from None
+            converted[key] = _decode(key, value, types[key])
+        if isinstance(converted[key], int) and not -(2**63) <= converted[key] < 2**63:
+            raise Unacceptable(f"the {kind} `{key}` does not fit 64 bits", "make it smaller", key)
+    return converted
+
+
+def _decode(name: str, text: str | bytes, form: Any) -> Any:
+    try:
+        return msgspec.json.decode(text, type=form)
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        problem = f"`{name}` is not JSON of the right form: {error}"
+        raise Unacceptable(problem, "docs/llm.md describes it", name) from None

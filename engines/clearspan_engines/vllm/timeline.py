@@ -1,0 +1,43 @@
+"""One request's spans. vLLM's own tracing is not used, since it leaves out aborted requests."""
+
+import os
+from collections.abc import Iterator
+from time import monotonic_ns
+from typing import Any
+
+from ..contract.events import Event, span_event
+
+
+class Timeline:
+    def __init__(self, operation: str, model: str) -> None:
+        self._name = "embed" if operation == "embeddings" else "generate"
+        self._begun_ns = monotonic_ns()
+        self.submitted_ns = 0  # when the prompt was ready, and went to the engine
+        # vLLM's RequestStateStats. Its times come with the first token, and are monotonic.
+        self.stats: Any = None
+        self.attributes: dict[str, Any] = {
+            "gen_ai.operation.name": operation,
+            "gen_ai.provider.name": "vllm",
+            "gen_ai.request.model": model,
+        }
+
+    def spans(self, error: str) -> Iterator[Event]:
+        """Those of the phases that it reached. An error belongs to the last of them."""
+        end_ns, id = monotonic_ns(), os.urandom(8).hex()
+        starts = {"tokenize": self._begun_ns}
+        attributes = dict(self.attributes)
+        if self.submitted_ns:
+            starts["pool" if self._name == "embed" else "queue"] = self.submitted_ns
+        if self.stats is not None and self.stats.first_token_ts:
+            starts["prefill"] = int(self.stats.scheduled_ts * 1e9)
+            starts["decode"] = first_ns = int(self.stats.first_token_ts * 1e9)
+            attributes["gen_ai.latency.time_to_first_token"] = (first_ns - self._begun_ns) / 1e9
+            attributes["clearspan.llm.preemptions"] = self.stats.num_preemptions
+        yield span_event(self._name, self._begun_ns, end_ns, attributes, error=error, id=id)
+        # An engine on another machine has another clock, so each time is held within bounds.
+        bounds: list[int] = []
+        for start_ns in (*starts.values(), end_ns):
+            bounds.append(min(end_ns, max(start_ns, *bounds[-1:], 0)))
+        for index, name in enumerate(starts):
+            own_error = error if index == len(starts) - 1 else ""
+            yield span_event(name, bounds[index], bounds[index + 1], error=own_error, parent=id)
