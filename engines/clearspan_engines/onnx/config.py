@@ -1,14 +1,22 @@
 """Holds a config up against the graph of an ONNX model."""
 
+import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from ..contract.findings import name_list, near_match
 from ..contract.signature import Signature, TensorSpec, fits
 from ..contract.tensors import Shape, describe
+from ..worker.tensor_engine import sequence_inputs, sequence_outputs
 
-_DATATYPES = {"float": "FP32", "float16": "FP16", "double": "FP64", "bfloat16": "BF16"}
-_DATATYPES["string"] = "BYTES"
+_DATATYPES = {
+    "float": "FP32",
+    "float16": "FP16",
+    "double": "FP64",
+    "bfloat16": "BF16",
+    "string": "BYTES",
+}
+_TENSOR = re.compile(r"(?:optional\()?tensor\((\w+)\)+")
 _DEFAULT_MAX_BATCH_SIZE = 4  # Triton's
 _SCHEDULERS = ("dynamic_batching", "sequence_batching")
 
@@ -21,7 +29,7 @@ class Port(NamedTuple):
 class Graph(NamedTuple):
     inputs: dict[str, Port]
     outputs: dict[str, Port]
-    overridable: dict[str, Port]  # initializers that a request may replace
+    optional: dict[str, Port]  # inputs that may be left out, and initializers that may be replaced
 
 
 class Disagreement(NamedTuple):
@@ -32,36 +40,46 @@ class Disagreement(NamedTuple):
 
 
 def read_graph(session: Any) -> Graph:
+    """Its tensors. Sequences and maps are left out, since the protocol cannot carry them."""
+
     def ports(arguments: Any) -> dict[str, Port]:
         return {
             argument.name: Port(
-                _DATATYPES.get(kind := argument.type[len("tensor(") : -1], kind.upper()),
+                _DATATYPES.get(kind[1], kind[1].upper()),
                 tuple(size if isinstance(size, int) else -1 for size in argument.shape),
             )
             for argument in arguments
-            if argument.type.startswith("tensor(")
+            if (kind := _TENSOR.fullmatch(argument.type))
         }
 
-    return Graph(
-        ports(session.get_inputs()),
-        ports(session.get_outputs()),
-        ports(session.get_overridable_initializers()),
-    )
+    optional = [each for each in session.get_inputs() if each.type.startswith("optional")]
+    required = [each for each in session.get_inputs() if not each.type.startswith("optional")]
+    optional += session.get_overridable_initializers()
+    return Graph(ports(required), ports(session.get_outputs()), ports(optional))
 
 
 def complete(config: dict[str, Any], graph: Graph) -> dict[str, Any]:
     """Fill in the tensors, types and dims that a config leaves out."""
+    written = config["input"] + config["output"]
+    if config["input"] and config["output"] and all(map(_is_whole, written)):
+        return config
     ports = {"input": graph.inputs, "output": graph.outputs}
+    unseen_by_clients = {*sequence_inputs(config), *sequence_outputs(config)}
     if not config["max_batch_size"] and _means_to_batch(config, ports):
         config["max_batch_size"] = _DEFAULT_MAX_BATCH_SIZE
         if not any(scheduler in config for scheduler in _SCHEDULERS):
             config["dynamic_batching"] = {}
     for kind, declared in ports.items():
-        config[kind] = config[kind] or [{"name": name} for name in declared]
+        names = [name for name in declared if name not in unseen_by_clients]
+        config[kind] = config[kind] or [{"name": name} for name in names]
         for tensor in config[kind]:
-            if port := declared.get(tensor["name"]):
+            if port := declared.get(tensor["name"]) or graph.optional.get(tensor["name"]):
                 _fill(tensor, port, config["max_batch_size"] > 0)
     return config
+
+
+def _is_whole(tensor: dict[str, Any]) -> bool:
+    return bool(tensor["dims"]) and tensor["data_type"] != "TYPE_INVALID"
 
 
 def _means_to_batch(config: dict[str, Any], ports: dict[str, dict[str, Port]]) -> bool:
@@ -89,7 +107,7 @@ def _fill(tensor: dict[str, Any], port: Port, batched: bool) -> None:
 def disagreements(signature: Signature, graph: Graph, supplied: set[str]) -> Iterator[Disagreement]:
     """`supplied` names the inputs that the scheduler adds: controls and state."""
     for kind, specs, ports in (
-        ("input", signature.inputs, graph.inputs | graph.overridable),
+        ("input", signature.inputs, graph.inputs | graph.optional),
         ("output", signature.outputs, graph.outputs),
     ):
         for spec in specs.values():

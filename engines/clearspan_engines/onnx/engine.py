@@ -1,145 +1,141 @@
-"""An ONNX Runtime session on the CPU. A batch is joined into one run, and split again."""
+"""An ONNX Runtime session, on the CPU or on one GPU."""
 
+import ctypes
 import os
-from time import monotonic_ns
 from typing import Any
 
 import numpy as np
 
-from ..contract.catalogue.lifecycles import EXECUTE_RAISED
-from ..contract.catalogue.tensors import BATCH_ROWS_MISMATCH
-from ..contract.catalogue.workers import LOAD_FAILED
-from ..contract.findings import Fault
 from ..contract.tensors import Array
-from ..worker.calls import Call
 from ..worker.desk import Desk
-from ..worker.engine import Engine
-from ..worker.outputs import NamedArray
-from ..worker.places import summarize
+from ..worker.extras import import_extra, install_command
+from ..worker.tensor_engine import Arrays, TensorEngine, sequence_inputs
 from .config import complete, disagreements, read_graph
+from .options import CUDA, TENSORRT, Providers, run_options, session_options, wanted_providers
 
-_OPTIMIZATION_LEVELS = {-1: "ORT_ENABLE_BASIC", 1: "ORT_ENABLE_EXTENDED", 2: "ORT_DISABLE_ALL"}
+_BFLOAT16 = 16  # in ONNX's TensorProto
 
 
-class OnnxEngine(Engine):
+class OnnxEngine(TensorEngine):
+    library = "ONNX Runtime"
+
     def __init__(self, desk: Desk) -> None:
         super().__init__(desk)
-        runtime = self._import_runtime()
-        file = self.model_file / "model.onnx" if self.model_file.is_dir() else self.model_file
-        self._where = f"{desk.load.label}/{file.relative_to(desk.load.directory)}"
-        try:
-            options = _session_options(runtime, desk.load.config)
-            self._session = runtime.InferenceSession(str(file), options, ["CPUExecutionProvider"])
-        except Exception as error:
-            hint = "check that the file is a whole ONNX model, and not a Git LFS pointer"
-            raise self._load_fault(summarize(error), hint, where=self._where) from error
-        self._graph = read_graph(self._session)
-        if desk.load.device_kind == "GPU":
-            desk.log("warning", "engine", "KIND_GPU: the ONNX engine runs on the CPU")
+        os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+        extra = "onnx-gpu" if desk.load.device_kind == "GPU" else "onnx"
+        self._runtime = import_extra(desk, "onnxruntime", extra)
+        wanted = wanted_providers(self)
+        self._run_options = run_options(self._runtime, self)
+        self._session = self._open(wanted)
+        self.warn_of_misspelt_parameters()
+        in_use = self._session.get_providers()
+        self._check_providers(wanted, in_use)
+        self._gpu = desk.load.device_id if CUDA in in_use else None
+        self.settle_on(self._gpu, version=self._runtime.__version__, providers=in_use)
+
+        graph = self._graph = read_graph(self._session)
+        self._datatypes = {name: port.datatype for ports in graph for name, port in ports.items()}
+        # Binding keeps the copies apart from the run, and is the only way to pass BF16.
+        # It cannot carry strings.
+        datatypes = set(self._datatypes.values())
+        self._binds = "BYTES" not in datatypes and (self._gpu is not None or "BF16" in datatypes)
 
     def complete_config(self, config: dict[str, Any]) -> dict[str, Any]:
         return complete(config, self._graph)
 
     def initialize(self, config: dict[str, Any]) -> None:
-        sequences = config.get("sequence_batching", {})
-        supplied = {control["name"] for control in sequences.get("control_input", ())}
-        supplied |= {state["input_name"] for state in sequences.get("state", ())}
+        supplied = set(sequence_inputs(config))
         if found := next(disagreements(self.desk.signature, self._graph, supplied), None):
-            raise self._load_fault(
-                found.message, found.hint, tensor=found.tensor, where=found.where
-            )
+            raise self.load_fault(found.message, found.hint, tensor=found.tensor, where=found.where)
+        if {"BF16", "BYTES"} <= set(self._datatypes.values()):
+            reason = "ONNX Runtime's Python API cannot pass BF16 and strings in one run"
+            raise self.load_fault(reason, "cast the BF16 inputs and outputs to FP32 in the graph")
 
-    def execute(self, calls: list[Call]) -> None:
-        # The batcher keeps shapes apart, unless the config calls an input ragged.
-        groups: dict[Any, list[tuple[Call, dict[str, Array]]]] = {}
-        for call in calls:
-            inputs = dict(call.take_inputs())
-            layout = frozenset((name, array.shape[1:]) for name, array in inputs.items())
-            groups.setdefault(layout if call.rows else call.id, []).append((call, inputs))
-        calls[0].batch.called_ns = monotonic_ns()
-        for group in groups.values():
-            self._run([call for call, _ in group], [inputs for _, inputs in group])
+    def copy_in(self, inputs: Arrays) -> Any:
+        if not self._binds:
+            return {
+                name: _as_text(array) if array.dtype.hasobject else array
+                for name, array in inputs.items()
+            }
+        binding = self._session.io_binding()
+        for name, array in inputs.items():
+            if self._datatypes.get(name) == "BF16":
+                value = self._runtime.OrtValue.ortvalue_from_numpy_with_onnx_type(array, _BFLOAT16)
+                binding.bind_ortvalue_input(name, value)
+            else:  # this copies it to wherever its first node runs
+                binding.bind_cpu_input(name, array)
+        binding.synchronize_inputs()
+        return binding
 
-    def _run(self, calls: list[Call], inputs: list[dict[str, Array]]) -> None:
-        desk = self.desk
-        declared = desk.signature.outputs
-        names = list(dict.fromkeys(name for call in calls for name in call.wanted or declared))
+    def compute(self, inputs: Any, names: list[str]) -> Any:
+        if not self._binds:
+            return self._session.run(names, inputs, self._run_options)
+        stays_on_gpu = self._gpu is not None and not self._has_bf16(names)
+        for name in names:
+            inputs.bind_output(name, *(("cuda", self._gpu) if stays_on_gpu else ("cpu", 0)))
+        self._session.run_with_iobinding(inputs, self._run_options)
+        inputs.synchronize_outputs()
+        return inputs
+
+    def copy_out(self, results: Any, names: list[str]) -> list[Array]:
+        if not self._binds:
+            outputs: list[Array] = results
+        elif self._has_bf16(names):
+            outputs = [_host_array(value) for value in results.get_outputs()]
+        else:
+            outputs = results.copy_outputs_to_cpu()
+        return outputs
+
+    def _has_bf16(self, names: list[str]) -> bool:
+        return any(self._datatypes[name] == "BF16" for name in names)
+
+    def _open(self, wanted: Providers) -> Any:
+        runtime = self._runtime
+        options = session_options(runtime, self)
+        providers = [
+            pair for pair in wanted.items() if pair[0] in runtime.get_available_providers()
+        ]
+        if len(providers) > 1 and hasattr(runtime, "preload_dlls"):
+            runtime.preload_dlls()  # finds CUDA and cuDNN where pip put them
+        # A model with external weights is a folder.
+        file = self.model_file / "model.onnx" if self.model_file.is_dir() else self.model_file
         try:
-            feed = {name: _join([each[name] for each in inputs]) for name in inputs[0]}
-            results = self._session.run(names, feed)
+            session = runtime.InferenceSession(str(file), options, providers)
         except Exception as error:
-            shapes = ", ".join(f"{name} {list(array.shape)}" for name, array in inputs[0].items())
-            lead = f"model `{desk.model}`, given {shapes}, failed in ONNX Runtime with"
-            hint = "the message names the node; check the inputs' values and free dimensions"
-            finding = desk.explain(EXECUTE_RAISED, error, lead, hint, where=self._where)
-            for call in calls:
-                call.fail(finding)
-            return
-        calls[0].batch.returned_ns = monotonic_ns()
-        pairs = list(zip(names, results, strict=True))
-        if len(calls) == 1:
-            calls[0].answer([NamedArray(name, array) for name, array in pairs])
-            return
-        self._check_rows(pairs, sum(call.rows for call in calls))
-        start = 0
-        for call in calls:
-            rows = slice(start, start + call.rows)
-            call.answer([NamedArray(name, array[rows]) for name, array in pairs])
-            start = rows.stop
+            hint = "check that it is a whole ONNX model, with any external data beside it"
+            raise self.unreadable(error, hint) from error
+        session.disable_fallback()  # or a failed run would move it to the CPU for good
+        return session
 
-    def _check_rows(self, outputs: list[tuple[str, Array]], rows: int) -> None:
-        """Splitting such an output would give requests one another's data."""
-        for name, array in outputs:
-            if array.shape[:1] != (rows,):
-                finding = self.desk.finding(
-                    BATCH_ROWS_MISMATCH,
-                    f"output `{name}` of model `{self.desk.model}` has shape {list(array.shape)}, "
-                    f"so it cannot be split among a batch of {rows} rows",
-                    "remove `dynamic_batching`, or export the model with a batch dimension",
-                    tensor=name,
-                    actual_shape=array.shape,
-                    expected_rows=rows,
-                )
-                finding.status = "INTERNAL"
-                raise Fault(finding)
-
-    def _import_runtime(self) -> Any:
-        os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-        try:
-            import onnxruntime
-        except ImportError as error:
-            hint = "install the `onnx` extra: in clearspan's checkout, `pip install '.[onnx]'`"
-            raise self._load_fault(f"it needs ONNX Runtime ({error})", hint) from error
-        return onnxruntime
-
-    def _load_fault(self, reason: str, hint: str, **context: Any) -> Fault:
-        message = f"model `{self.desk.model}` failed to load: {reason}"
-        return Fault(self.desk.finding(LOAD_FAILED, message, hint, **context))
+    def _check_providers(self, wanted: Providers, in_use: list[str]) -> None:
+        """ONNX Runtime drops a provider that cannot start, and goes on."""
+        if CUDA in wanted and CUDA not in self._runtime.get_available_providers():
+            hint = (
+                "uninstall `onnxruntime` and, in clearspan's checkout, run "
+                f"`{install_command('onnx-gpu')}`; or write KIND_CPU in `instance_group`"
+            )
+            self.fall_back("the CPU build of ONNX Runtime is installed", hint, providers=in_use)
+        elif CUDA in wanted and CUDA not in in_use:
+            hint = "the log has its reason; check the driver, CUDA and cuDNN against its version"
+            self.fall_back("ONNX Runtime could not start its CUDA provider", hint, providers=in_use)
+        elif TENSORRT in wanted and TENSORRT not in in_use:
+            reason = "ONNX Runtime could not start TensorRT, so it runs on CUDA alone"
+            hint = "the log has its reason; TensorRT's libraries must be on LD_LIBRARY_PATH"
+            self.fall_back(reason, hint, to_cpu=False, providers=in_use)
 
 
-def _session_options(runtime: Any, config: dict[str, Any]) -> Any:
-    """The settings that Triton's ONNX backend reads from a config."""
-    parameters = {key: value["string_value"] for key, value in config["parameters"].items()}
-    options = runtime.SessionOptions()
-    options.intra_op_num_threads = int(parameters.get("intra_op_thread_count", 0))
-    options.inter_op_num_threads = int(parameters.get("inter_op_thread_count", 0))
-    if parameters.get("execution_mode") == "1":
-        options.execution_mode = runtime.ExecutionMode.ORT_PARALLEL
-    level = config.get("optimization", {}).get("graph", {}).get("level")
-    if name := _OPTIMIZATION_LEVELS.get(level):
-        options.graph_optimization_level = getattr(runtime.GraphOptimizationLevel, name)
-    for key, value in parameters.items():
-        if key.startswith("session."):
-            options.add_session_config_entry(key, value)
-    return options
+def _as_text(array: Array) -> Array:
+    """ONNX Runtime would turn b"x" into the text "b'x'"."""
+    return np.array([item.decode() for item in array.flat], dtype=object).reshape(array.shape)
 
 
-def _join(arrays: list[Array]) -> Array:
-    joined = arrays[0] if len(arrays) == 1 else np.concatenate(arrays)
-    if joined.dtype != object:
-        return joined
-    # ONNX Runtime would turn b"x" into the text "b'x'".
-    return np.array([item.decode() for item in joined.flat], dtype=object).reshape(joined.shape)
+def _host_array(value: Any) -> Array:
+    if value.element_type() != _BFLOAT16:
+        array: Array = value.numpy()
+        return array
+    bits = np.empty(value.shape(), np.uint16)
+    ctypes.memmove(bits.ctypes.data, value.data_ptr(), bits.nbytes)
+    return bits
 
 
 create = OnnxEngine

@@ -34,8 +34,10 @@ def reconsider(
 ) -> Finding:
     """The finding for an exception that hit `calls`. Does not return if the context is lost."""
     root = root_cause(error)
-    # Only a library's own exception counts: a KeyError may quote whatever a client sent.
-    is_native = isinstance(root, RuntimeError) or type(root).__module__ != "builtins"
+    # Only a library's own exception counts. A KeyError may quote whatever a client sent, and a
+    # TritonModelException the failure of another model.
+    package = type(root).__module__.partition(".")[0]
+    is_native = isinstance(root, RuntimeError) or package not in ("builtins", "clearspan_engines")
     try:
         text = f"{type(root).__name__} {root}" if is_native else ""
     except Exception:

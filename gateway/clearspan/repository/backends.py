@@ -29,7 +29,8 @@ BACKENDS = (
     Backend("tensorrt", "model.plan", "tensorrt_plan", advice=_USE_ONNX_SOURCE),
     Backend("onnxruntime", "model.onnx", "onnxruntime_onnx", engine="onnx"),
     Backend("openvino", "model.xml"),
-    Backend("pytorch", "model.pt", "pytorch_libtorch"),
+    Backend("pytorch", "model.pt", "pytorch_libtorch", engine="torch"),
+    Backend("pytorch", "model.pt2", "pytorch_libtorch", engine="torch"),
     Backend("python", "model.py", engine="python"),
     Backend("vllm", "model.json", engine="vllm"),
     Backend("tensorrtllm", "", advice=_USE_VLLM),
@@ -54,10 +55,19 @@ def infer_backend(config: ModelConfig, version_files: Collection[str]) -> Backen
     return next(matches, None)
 
 
+def default_filename(backend: Backend, version_files: Collection[str]) -> str:
+    """Of a backend that reads several kinds of file, the kind that is there."""
+    same = (backend.name, backend.platform)
+    kinds = (other.filename for other in BACKENDS if (other.name, other.platform) == same)
+    return next((filename for filename in kinds if filename in version_files), backend.filename)
+
+
 def may_auto_complete(config: ModelConfig, model_file: Path) -> bool:
     """Whether loading the model may add to its config. When in doubt, it may."""
     if config.backend == "python":
         return _may_define_hook(model_file)
+    if config.backend == "pytorch":
+        return False
     tensors = [*config.input, *config.output]
     return not (config.input and config.output and all(t.data_type and t.dims for t in tensors))
 

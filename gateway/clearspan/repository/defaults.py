@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from .backends import infer_backend
+from .backends import default_filename, infer_backend
 from .schema import Message, ModelConfig
 from .vllm_config import complete_vllm_config
 
@@ -21,7 +21,8 @@ def fill_backend(config: ModelConfig, version_files: Collection[str]) -> str:
         return ""
     config.backend = backend.name
     config.platform = config.platform or backend.platform
-    config.default_model_filename = config.default_model_filename or backend.filename
+    if not config.default_model_filename:
+        config.default_model_filename = default_filename(backend, version_files)
     if backend.engine == "vllm":
         complete_vllm_config(config)
     return backend.engine

@@ -1,12 +1,16 @@
 """Tensor, and the helpers that convert between Triton's types and numpy's."""
 
 import sys
+from time import monotonic_ns
 from typing import Any
 
 import numpy as np
 
+from ...contract.events import span_event
 from ...contract.tensors import DTYPES, Array, datatype_of, to_bytes, unpack_elements
+from ...worker.ledger import active_batch
 from ...worker.outputs import NamedArray
+from . import _state
 from ._errors import TritonModelException
 
 # In the order of Triton's DataType enum, which starts at 1.
@@ -16,6 +20,7 @@ _TYPE_NAMES = [
     *("FP16", "FP32", "FP64", "BYTES", "BF16"),
 ]
 _DLPACK_CPU = (1, 0)
+_DLPACK_CUDA = 2
 
 TRITON_STRING_TO_NUMPY: dict[str, Any] = {
     **{f"TYPE_{name.replace('BYTES', 'STRING')}": DTYPES[name].type for name in _TYPE_NAMES},
@@ -67,17 +72,71 @@ class Tensor(NamedArray):
 
     @staticmethod
     def from_dlpack(name: str, tensor: Any) -> "Tensor":
-        source = tensor if hasattr(tensor, "__dlpack__") else _Capsule(tensor)
         try:
-            array = source.array if isinstance(source, Tensor) else np.from_dlpack(source)
+            result = _import(name, tensor)
         except (BufferError, RuntimeError, TypeError, ValueError) as error:
-            message = f"tensor `{name}` must be in host memory, with a type that numpy has: {error}"
-            raise TritonModelException(message) from error
-        # numpy cannot tell that an unversioned capsule is writable, but Triton's tensors are.
-        result = Tensor(name, array if array.flags.writeable else array.copy())
+            raise TritonModelException(f"DLPack cannot import tensor `{name}`: {error}") from error
         caller = sys._getframe(1)
         result.made_at = (caller.f_code.co_filename, caller.f_lineno)
         return result
+
+
+class _Foreign(Tensor):
+    """A tensor that numpy cannot view: one on a GPU, or in BF16.
+
+    DLPack hands out the original. `array` is in host memory, which is how it leaves the process.
+    """
+
+    __slots__ = ("_source",)
+
+    def __init__(self, name: str, source: Any, array: Array) -> None:
+        super().__init__(name, array)
+        self._source = source
+
+    def is_cpu(self) -> bool:
+        return self.__dlpack_device__()[0] != _DLPACK_CUDA
+
+    def triton_dtype(self) -> int:
+        is_bf16 = "bfloat16" in str(getattr(self._source, "dtype", ""))
+        return _TYPE_NAMES.index("BF16") + 1 if is_bf16 else super().triton_dtype()
+
+    def __dlpack__(self, stream: Any = None, **options: Any) -> Any:
+        return self._source.__dlpack__(stream=stream, **options)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        kind, index = self._source.__dlpack_device__()
+        return int(kind), index
+
+
+def _import(name: str, source: Any) -> Tensor:
+    if isinstance(source, _Foreign):
+        return _Foreign(name, source._source, source.array)
+    if isinstance(source, Tensor):
+        return Tensor(name, source.array)
+    torch = sys.modules.get("torch")
+    if not hasattr(source, "__dlpack__"):
+        # Unlike numpy, PyTorch opens a capsule of any device and type.
+        source = torch.from_dlpack(source) if torch else _Capsule(source)
+    kind, index = source.__dlpack_device__()
+    started_ns = monotonic_ns()
+    if torch and isinstance(source, torch.Tensor):
+        source = source.detach()
+        is_bf16 = source.dtype == torch.bfloat16
+        array = (source.view(torch.uint16) if is_bf16 else source).numpy(force=True)
+        if is_bf16 and kind != _DLPACK_CUDA:
+            return _Foreign(name, source, array)
+    elif kind == _DLPACK_CUDA:
+        array = np.from_dlpack(source, device="cpu")  # the producer copies; needs numpy 2.1
+    else:
+        array = np.from_dlpack(source)
+    if kind != _DLPACK_CUDA:
+        # numpy cannot tell that an unversioned capsule is writable, but Triton's tensors are.
+        return Tensor(name, array if array.flags.writeable else array.copy())
+    if batch := active_batch():
+        facts = {"clearspan.device": f"cuda:{index}", "clearspan.tensor": name}
+        copy = span_event("copy_out", started_ns, monotonic_ns(), facts, shared=len(batch.ids) > 1)
+        _state.desk.note(copy, batch.ids)
+    return _Foreign(name, source, array)
 
 
 class _Capsule:

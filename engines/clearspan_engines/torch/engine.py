@@ -1,0 +1,204 @@
+"""A saved PyTorch module, on the CPU or on one GPU."""
+
+import zipfile
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from ..contract.catalogue.lifecycles import BAD_EXECUTE_RETURN
+from ..contract.findings import Fault, name_list
+from ..contract.tensors import Array
+from ..worker.desk import Desk
+from ..worker.extras import import_extra
+from ..worker.tensor_engine import (
+    Arrays,
+    TensorEngine,
+    sequence_inputs,
+    sequence_outputs,
+    switch,
+    whole_number,
+)
+from .modules import Exported, Scripted
+from .naming import NamingError, match_inputs, positions
+
+_IGNORED = {
+    **dict.fromkeys(
+        ("ENABLE_JIT_EXECUTOR", "ENABLE_JIT_PROFILING", "ENABLE_TENSOR_FUSER", "ENABLE_NVFUSER"),
+        "PyTorch's defaults apply; DISABLE_OPTIMIZED_EXECUTION turns the JIT's optimizer off",
+    ),
+    "ENABLE_WEIGHT_SHARING": "each instance is a process, with weights of its own",
+}
+_IN_TORCHSCRIPT = "The following operation failed in the TorchScript interpreter"
+_SAVE_HINT = "save it with `torch.jit.save` or `torch.export.save`"
+
+
+class TorchEngine(TensorEngine):
+    library = "PyTorch"
+
+    def __init__(self, desk: Desk) -> None:
+        super().__init__(desk)
+        torch = self._torch = import_extra(desk, "torch", "torch")
+        self._apply_settings()
+        gpu = self._choose_gpu()
+        self._place = torch.device("cpu" if gpu is None else f"cuda:{gpu}")
+        self._module = self._open()
+        self.settle_on(gpu, version=str(torch.__version__))
+        self._arguments: dict[str, str] = {}  # by input
+        self._positions: dict[str, int] = {}  # by output
+        self._bf16_inputs: set[str] = set()
+
+    def initialize(self, config: dict[str, Any]) -> None:
+        module, signature = self._module, self.desk.signature
+        declared = [output["name"] for output in config["output"]]
+        outputs = list(dict.fromkeys(declared + sequence_outputs(config)))
+        if not outputs:
+            hint = "list its inputs and outputs in config.pbtxt: a PyTorch file does not name them"
+            raise self.load_fault("its config has no outputs", hint)
+        self._positions = dict(zip(outputs, positions(outputs), strict=True))
+        states = config.get("sequence_batching", {}).get("state", ())
+        self._bf16_inputs = {s.name for s in signature.inputs.values() if s.datatype == "BF16"}
+        self._bf16_inputs |= {s["input_name"] for s in states if s["data_type"] == "TYPE_BF16"}
+        if not module.takes_dict:
+            inputs = [*signature.inputs, *sequence_inputs(config)]
+            try:
+                self._arguments = match_inputs(inputs, module.arguments, module.required)
+            except NamingError as error:
+                hint = "name each input after its argument, or as NAME__INDEX, counting from 0"
+                raise self.load_fault(str(error), hint) from None
+
+    def copy_in(self, inputs: Arrays) -> dict[str, Any]:
+        values = {name: self._to_torch(name, array) for name, array in inputs.items()}
+        if self._module.takes_dict:
+            return {self._module.arguments[0]: values}
+        return {self._arguments[name]: value for name, value in values.items()}
+
+    def compute(self, inputs: dict[str, Any], names: list[str]) -> Any:
+        torch = self._torch
+        with (
+            torch.inference_mode() if self._inference_mode else torch.no_grad(),
+            torch.jit.optimized_execution(self._optimizes),
+        ):
+            return self._module(inputs)
+
+    def copy_out(self, results: Any, names: list[str]) -> list[Array]:
+        outputs = [self._to_numpy(name, self._pick(results, name)) for name in names]
+        if self._cleans_cache:
+            self._torch.cuda.empty_cache()
+        return outputs
+
+    def describe_error(self, error: Exception) -> tuple[str, str]:
+        summary, hint = super().describe_error(error)
+        text = str(error).strip()
+        if _IN_TORCHSCRIPT in text:
+            # Before the cause comes a traceback with the model's source, which is not for clients.
+            lines = text.splitlines()
+            causes = (line for line in reversed(lines) if "Error: " in line and line[:1].isalpha())
+            summary = next(causes, lines[-1])
+        elif text.startswith(("Guard failed", "Expected input at")):
+            hint = "export the model with `dynamic_shapes` for each size that varies, the batch too"
+        return summary, hint
+
+    def _apply_settings(self) -> None:
+        torch, setting = self._torch, self.setting
+        self._inference_mode = setting("INFERENCE_MODE", switch, True)
+        self._optimizes = not setting("DISABLE_OPTIMIZED_EXECUTION", switch, False)
+        self._cleans_cache = setting("ENABLE_CACHE_CLEANING", switch, False)
+        if setting("DISABLE_CUDNN", switch, False):
+            torch.backends.cudnn.enabled = False
+        if threads := setting("INTRA_OP_THREAD_COUNT", whole_number, 0):
+            torch.set_num_threads(threads)
+        if threads := setting("INTER_OP_THREAD_COUNT", whole_number, 0):
+            torch.set_num_interop_threads(threads)
+        for key, hint in _IGNORED.items():
+            if setting(key, str, ""):
+                self.warn_ignored(key, hint)
+        self.warn_of_misspelt_parameters()
+
+    def _choose_gpu(self) -> int | None:
+        torch, load = self._torch, self.desk.load
+        if load.device_kind != "GPU":
+            return None
+        if torch.cuda.is_available():
+            torch.cuda.set_device(load.device_id)
+            return load.device_id
+        hint = "install a CUDA build of PyTorch that suits the driver, or write KIND_CPU"
+        self.fall_back(f"PyTorch {torch.__version__} cannot use CUDA", hint)
+        return None
+
+    def _open(self) -> Scripted | Exported:
+        # Under KIND_MODEL, a module stays on the devices that it was saved from.
+        device = None if self.desk.load.device_kind == "MODEL" else self._place
+        kind = self._kind_of_file()
+        try:
+            return kind(self._torch, self.model_file, device)
+        except Exception as error:
+            hint = f"{_SAVE_HINT}, under a PyTorch no newer than {self._torch.__version__}"
+            raise self.unreadable(error, hint) from error
+
+    def _kind_of_file(self) -> type[Scripted] | type[Exported]:
+        """By its contents, since `default_model_filename` may be anything."""
+        try:
+            with zipfile.ZipFile(self.model_file) as archive:
+                entries = {name.rpartition("/")[2] for name in archive.namelist()}
+        except zipfile.BadZipFile:
+            reason = f"{self.model_file.name} is cut short, or is not a saved module"
+            raise self.load_fault(reason, _SAVE_HINT) from None
+        if "constants.pkl" in entries:
+            return Scripted
+        if "data.pkl" in entries:
+            reason = f"{self.model_file.name} is a checkpoint from `torch.save`, with no code in it"
+            raise self.load_fault(reason, f"load it into its module, and {_SAVE_HINT}")
+        return Exported
+
+    def _to_torch(self, name: str, array: Array) -> Any:
+        if array.dtype.hasobject:
+            return [item.decode() for item in array.flat]
+        torch = self._torch
+        if name in self._bf16_inputs:
+            return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16).to(self._place)
+        return torch.from_numpy(array).to(self._place)
+
+    def _pick(self, results: Any, name: str) -> Any:
+        if isinstance(results, Mapping):
+            if name in results:
+                return results[name]
+            raise self._bad_result(name, f"a dict of {name_list(map(str, results))}")
+        is_several = isinstance(results, (tuple, list)) and not _is_text(results)
+        values = results if is_several else [results]
+        if self._positions[name] >= len(values):
+            raise self._bad_result(name, f"{len(values)} value(s), not {self._positions[name] + 1}")
+        return values[self._positions[name]]
+
+    def _to_numpy(self, name: str, value: Any) -> Array:
+        torch, spec = self._torch, self.desk.signature.outputs[name]
+        if isinstance(value, torch.Tensor):
+            if value.dtype == torch.bfloat16:
+                # Where BF16 is not declared, its bits would pass for integers.
+                value = value.view(torch.uint16) if spec.datatype == "BF16" else value.float()
+            array: Array = value.numpy(force=True)
+            return array
+        if _is_text(value) or (value == [] and spec.datatype == "BYTES"):
+            array = np.array(value, dtype=object)
+            shape = spec.shape if spec.reshape is None else spec.reshape
+            return array.reshape(shape) if len(shape) > 1 and shape.count(-1) < 2 else array
+        raise self._bad_result(name, f"a {type(value).__name__} in its place")
+
+    def _bad_result(self, name: str, returned: str) -> Fault:
+        desk = self.desk
+        return Fault(
+            desk.finding(
+                BAD_EXECUTE_RETURN,
+                f"model `{desk.model}` has no output `{name}`: `forward` returned {returned}",
+                "return tensors or lists of strings, and name outputs NAME__INDEX or by their keys",
+                tensor=name,
+                where=desk.signature.outputs[name].where,
+            )
+        )
+
+
+def _is_text(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and isinstance(value[0], str)
+
+
+create = TorchEngine

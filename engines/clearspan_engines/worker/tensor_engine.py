@@ -1,0 +1,254 @@
+"""What engines share whose model is a function of tensors: batching, timing and reporting."""
+
+import linecache
+from collections.abc import Callable
+from difflib import get_close_matches
+from pathlib import Path
+from time import monotonic_ns
+from typing import Any, TypeVar
+
+import numpy as np
+
+from ..contract.catalogue.configs import CONFIG_INVALID, SETTING_IGNORED
+from ..contract.catalogue.devices import CPU_FALLBACK, OUT_OF_MEMORY
+from ..contract.catalogue.lifecycles import EXECUTE_RAISED
+from ..contract.catalogue.tensors import BATCH_ROWS_MISMATCH
+from ..contract.catalogue.workers import LOAD_FAILED
+from ..contract.events import Event, span_event
+from ..contract.findings import Fault, Finding
+from ..contract.tensors import Array
+from .calls import Call
+from .cuda import Stopwatch
+from .desk import Desk
+from .device_faults import batch_shapes, reconsider
+from .engine import Engine
+from .outputs import NamedArray
+from .places import summarize
+
+T = TypeVar("T")
+Arrays = dict[str, Array]
+
+_PHASES = ("copy_in", "compute", "copy_out")
+_SWITCHES = dict.fromkeys(("true", "1", "on"), True) | dict.fromkeys(("false", "0", "off"), False)
+
+
+class TensorEngine(Engine):
+    """Joins a batch into one run of three phases, and splits the outputs again."""
+
+    library = ""  # as messages name it
+
+    def __init__(self, desk: Desk) -> None:
+        super().__init__(desk)
+        load = desk.load
+        self.where = f"{load.label}/{load.version}/{load.config['default_model_filename']}"
+        self.parameters: dict[str, str] = {
+            key: value["string_value"] for key, value in load.config["parameters"].items()
+        }
+        self._known_parameters: set[str] = set()
+        self._device = "cpu"
+        self._stopwatch: Stopwatch | None = None
+
+    def copy_in(self, inputs: Arrays) -> Any:
+        raise NotImplementedError
+
+    def compute(self, inputs: Any, names: list[str]) -> Any:
+        raise NotImplementedError
+
+    def copy_out(self, results: Any, names: list[str]) -> list[Array]:
+        raise NotImplementedError
+
+    def describe_error(self, error: Exception) -> tuple[str, str]:
+        """An exception of the library in a line, and what to do about it."""
+        return summarize(error), "check the inputs' values, and the sizes of their free dimensions"
+
+    def execute(self, calls: list[Call]) -> None:
+        if len(calls) == 1:
+            self._run(calls, [dict(calls[0].take_inputs())])
+            return
+        # The batcher keeps shapes apart, unless the config calls an input ragged or optional.
+        groups: dict[Any, tuple[list[Call], list[Arrays]]] = {}
+        for call in calls:
+            inputs = dict(call.take_inputs())
+            layout = frozenset((name, array.shape[1:]) for name, array in inputs.items())
+            members, arrays = groups.setdefault(layout if call.rows else call.id, ([], []))
+            members.append(call)
+            arrays.append(inputs)
+        for members, arrays in groups.values():
+            self._run(members, arrays)
+
+    def setting(self, key: str, parse: Callable[[str], T], default: T) -> T:
+        """One of the config's `parameters`. Raises Fault."""
+        self._known_parameters.add(key)
+        if key not in self.parameters:
+            return default
+        try:
+            return parse(self.parameters[key])
+        except ValueError as error:
+            message = f"parameter `{key}` of model `{self.desk.model}` is `{self.parameters[key]}`"
+            finding = self.desk.finding(CONFIG_INVALID, message, f"make it {error}", field=key)
+            raise Fault(self._point_at(finding, key)) from None
+
+    def warn_ignored(self, field: str, hint: str) -> None:
+        message = f"`{field}` of model `{self.desk.model}` has no effect"
+        finding = self.desk.finding(SETTING_IGNORED, message, hint, field=field)
+        self.desk.report(self._point_at(finding, field))
+
+    def warn_of_misspelt_parameters(self) -> None:
+        """Only the very near ones: a config may also hold parameters for its clients to read."""
+        known = {key.lower(): key for key in self._known_parameters}
+        for key in self.parameters.keys() - self._known_parameters:
+            for meant in get_close_matches(key.lower(), known, n=1, cutoff=0.9):
+                self.warn_ignored(key, f"did you mean `{known[meant]}`?")
+
+    def settle_on(self, gpu: int | None, **facts: Any) -> None:
+        """Put in the load's trace where the model really runs and, on a GPU, start timing."""
+        if gpu is not None:
+            self._device = f"cuda:{gpu}"
+            self._stopwatch = Stopwatch(gpu, len(_PHASES))
+        facts |= {"instance": self.desk.load.instance, "device": self._device}
+        self.desk.note(Event(monotonic_ns(), "engine", {"library": self.library} | facts), ())
+
+    def fall_back(self, reason: str, hint: str, *, to_cpu: bool = True, **context: Any) -> None:
+        """Say that the model does not run as it was asked to. Raises Fault if it must."""
+        desk = self.desk
+        refused = to_cpu and desk.limits.require_gpu
+        outcome = ", and --require-gpu is set" if refused else ", so it runs on the CPU" * to_cpu
+        message = f"model `{desk.model}` was placed on GPU {desk.load.device_id}, but {reason}"
+        finding = desk.finding(CPU_FALLBACK, message + outcome, hint, **context)
+        if refused:
+            finding.severity = "error"
+            raise Fault(finding)
+        desk.report(finding)
+
+    def load_fault(self, reason: str, hint: str, **context: Any) -> Fault:
+        message = f"model `{self.desk.model}` failed to load: {reason}"
+        context["where"] = context.get("where") or self.where
+        return Fault(self.desk.finding(LOAD_FAILED, message, hint, **context))
+
+    def unreadable(self, error: Exception, hint: str) -> Fault:
+        """For an exception from opening the model's file."""
+        fault = self.load_fault(f"{self.library} raised {self.describe_error(error)[0]}", hint)
+        return Fault(reconsider(self.desk, self.desk.places.blame(fault.finding, error), error, ()))
+
+    def _point_at(self, finding: Finding, quoted: str) -> Finding:
+        """At the line of config.pbtxt that has this string, if the config came from there."""
+        file = str(Path(self.desk.load.directory, "config.pbtxt"))
+        lines = enumerate(linecache.getlines(file), 1)
+        places = ((file, number) for number, line in lines if f'"{quoted}"' in line)
+        return self.desk.places.point(finding, next(places, None))
+
+    def _run(self, calls: list[Call], inputs: list[Arrays]) -> None:
+        declared = self.desk.signature.outputs
+        names = list(dict.fromkeys(name for call in calls for name in call.wanted or declared))
+        try:
+            outputs = self._phases(calls, _join(inputs), names)
+        except Exception as error:
+            finding = self._explain(error, calls)
+        else:
+            self._answer(calls, names, outputs)
+            return
+        # One bad input must not fail its batch mates. A sequence's step may not be run twice.
+        is_stateless = "sequence_batching" not in self.desk.load.config
+        if len(calls) > 1 and is_stateless and finding.code != OUT_OF_MEMORY.name:
+            event = Event(monotonic_ns(), "batch_split", {"batch_size": len(calls)}, shared=True)
+            self.desk.note(event, tuple(call.id for call in calls))
+            for call, arrays in zip(calls, inputs, strict=True):
+                self._run([call], [arrays])
+        else:
+            for call in calls:
+                call.fail(finding)
+
+    def _phases(self, calls: list[Call], inputs: Arrays, names: list[str]) -> list[Array]:
+        batch, watch = calls[0].batch, self._stopwatch
+        if watch is None:
+            placed = self.copy_in(inputs)
+            if not batch.returned_ns:  # and so this is the batch's first run
+                batch.called_ns = monotonic_ns()
+            results = self.compute(placed, names)
+            batch.returned_ns = monotonic_ns()
+            return self.copy_out(results, names)
+        watch.start()
+        placed = self.copy_in(inputs)
+        watch.lap()
+        results = self.compute(placed, names)
+        watch.lap()
+        outputs = self.copy_out(results, names)
+        watch.lap()
+        times_ns = watch.read()
+        if not batch.returned_ns:
+            batch.called_ns = times_ns[1]
+        batch.returned_ns = times_ns[2]
+        ids, attributes = tuple(call.id for call in calls), {"clearspan.device": self._device}
+        for phase, start_ns, end_ns in zip(_PHASES, times_ns, times_ns[1:], strict=False):
+            self.desk.note(
+                span_event(phase, start_ns, end_ns, attributes, shared=len(ids) > 1), ids
+            )
+        return outputs
+
+    def _explain(self, error: Exception, calls: list[Call]) -> Finding:
+        if isinstance(error, Fault):
+            return error.finding
+        desk = self.desk
+        summary, hint = self.describe_error(error)
+        message = f"model `{desk.model}` failed in {self.library} with {summary}"
+        finding = desk.finding(
+            EXECUTE_RAISED, message, hint, where=self.where, input_shapes=batch_shapes(calls)
+        )
+        return reconsider(desk, desk.places.blame(finding, error), error, calls)
+
+    def _answer(self, calls: list[Call], names: list[str], outputs: list[Array]) -> None:
+        if len(calls) == 1:
+            calls[0].answer(list(map(NamedArray, names, outputs)))
+            return
+        pairs = list(zip(names, outputs, strict=True))
+        self._check_rows(pairs, sum(call.rows for call in calls))
+        start = 0
+        for call in calls:
+            rows = slice(start, start + call.rows)
+            call.answer([NamedArray(name, array[rows]) for name, array in pairs])
+            start = rows.stop
+
+    def _check_rows(self, outputs: list[tuple[str, Array]], rows: int) -> None:
+        """Splitting such an output would give requests one another's data."""
+        for name, array in outputs:
+            if array.shape[:1] != (rows,):
+                finding = self.desk.finding(
+                    BATCH_ROWS_MISMATCH,
+                    f"output `{name}` of model `{self.desk.model}` has shape {list(array.shape)}, "
+                    f"so it cannot be split among a batch of {rows} rows",
+                    "remove `dynamic_batching`, or export the model with a batch dimension",
+                    tensor=name,
+                    actual_shape=array.shape,
+                    expected_rows=rows,
+                )
+                finding.status = "INTERNAL"
+                raise Fault(finding)
+
+
+def switch(text: str) -> bool:
+    if text.lower() not in _SWITCHES:
+        raise ValueError("true or false")
+    return _SWITCHES[text.lower()]
+
+
+def whole_number(text: str) -> int:
+    if not (text.isascii() and text.isdigit()):
+        raise ValueError("a whole number")
+    return int(text)
+
+
+def sequence_inputs(config: dict[str, Any]) -> list[str]:
+    """The inputs that the sequence batcher adds to each request: controls, then state."""
+    sequences = config.get("sequence_batching", {})
+    controls = [control["name"] for control in sequences.get("control_input", ())]
+    return controls + [state["input_name"] for state in sequences.get("state", ())]
+
+
+def sequence_outputs(config: dict[str, Any]) -> list[str]:
+    return [state["output_name"] for state in config.get("sequence_batching", {}).get("state", ())]
+
+
+def _join(inputs: list[Arrays]) -> Arrays:
+    if len(inputs) == 1:
+        return inputs[0]
+    return {name: np.concatenate([arrays[name] for arrays in inputs]) for name in inputs[0]}

@@ -1,0 +1,116 @@
+"""Each engine on a real GPU: `make test-gpu`. docs/engines.md says what to install first."""
+
+import numpy as np
+import onnxruntime
+import pytest
+
+from harness import Server, floats, inp, out, python_model, rejected
+from harness.gpus import ON_GPU, need_gpu
+from harness.saved_models import SavedModel, dense_graph, graph, onnx_model, spans_named
+
+pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore::DeprecationWarning")]
+
+X = np.random.default_rng(0).normal(size=(4, 3)).astype(np.float32)
+TABLE = np.random.default_rng(1).normal(size=(5, 3)).astype(np.float32)
+IDS = np.array([4, 0])
+FILL = graph("(int64[1] size) => (float[M] y) { z = ConstantOfShape(size)  y = Exp(z) }")
+LOOKUP_IO = inp("ids", "INT64", [-1]) + out("y", "FP32", [-1, 3])
+FILL_IO = inp("size", "INT64", [1]) + out("y", "FP32", [-1])
+DLPACK = """
+import torch
+
+class TritonPythonModel:
+    def execute(self, requests):
+        x = torch.from_dlpack(pb_utils.get_input_tensor_by_name(requests[0], "x")).cuda()
+        y = pb_utils.Tensor.from_dlpack("y", torch.utils.dlpack.to_dlpack(x * 2))
+        assert not y.is_cpu() and torch.from_dlpack(y).is_cuda
+        return [pb_utils.InferenceResponse([y])]
+"""
+
+
+def torch_models(torch):
+    class Lookup(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.table = torch.nn.Embedding.from_pretrained(torch.tensor(TABLE))
+
+        def forward(self, ids):
+            return self.table(ids).tanh()
+
+    class Fill(torch.nn.Module):
+        def forward(self, size):
+            return torch.ones([int(size)], device=size.device)
+
+    def scripted(module):
+        return lambda folder: torch.jit.script(module).save(folder / "model.pt")
+
+    def exported(folder):
+        program = torch.export.export(Lookup(), (torch.tensor(IDS),))
+        torch.export.save(program, folder / "model.pt2")
+
+    return [
+        SavedModel("script", ON_GPU + LOOKUP_IO, scripted(Lookup())),
+        SavedModel("export", ON_GPU + LOOKUP_IO, exported),
+        SavedModel("torch_fill", ON_GPU + FILL_IO, scripted(Fill())),
+    ]
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    need_gpu()
+    models = [
+        *torch_models(pytest.importorskip("torch", reason="needs the `torch` extra")),
+        onnx_model("onnx", dense_graph(), ON_GPU),
+        onnx_model("onnx_fill", FILL, ON_GPU + FILL_IO),
+        python_model("dlpack", ON_GPU + inp("x", "FP32", [2]) + out("y", "FP32", [2]), DLPACK),
+    ]
+    with Server(tmp_path_factory.mktemp("gpu"), models, ["--require-gpu"]) as server:
+        yield server
+
+
+def assert_timed_on_the_gpu(server, id):
+    phases = spans_named(server, id, "copy_in", "compute", "copy_out")
+    assert [span["attributes"]["clearspan.device"] for span in phases] == ["cuda:0"] * 3
+    assert all(span["end_ns"] > span["start_ns"] for span in phases)
+
+
+def test_onnx_matches_the_cpu(server, grpc_client):
+    session = onnxruntime.InferenceSession(
+        dense_graph().SerializeToString(), providers=["CPUExecutionProvider"]
+    )
+    result = grpc_client.infer("onnx", {"x": X}, request_id="onnx")
+    np.testing.assert_allclose(result["y"], session.run(None, {"x": X})[0], atol=1e-2)  # TF32
+    assert_timed_on_the_gpu(server, "onnx")
+
+
+@pytest.mark.parametrize("model", ["script", "export"])
+def test_torch_matches_the_cpu(server, grpc_client, model):
+    result = grpc_client.infer(model, {"ids": IDS}, request_id=model)
+    np.testing.assert_allclose(result["y"], np.tanh(TABLE[IDS]), atol=1e-5)
+    assert_timed_on_the_gpu(server, model)
+
+
+@pytest.mark.parametrize("model", ["onnx_fill", "torch_fill"])
+def test_out_of_memory_fails_one_batch(server, grpc_client, model):
+    with rejected(naming="size INT64 [1]"):
+        grpc_client.infer(model, {"size": np.array([1 << 40])})
+    assert server.findings("out_of_memory", model)
+    assert grpc_client.infer(model, {"size": np.array([2])}).lists() == {"y": [1, 1]}
+
+
+def test_a_device_side_assert_replaces_the_worker(server, grpc_client):
+    with rejected(naming="CUDA_ERROR_ASSERT"):
+        grpc_client.infer("script", {"ids": IDS + 9})
+    assert server.findings("cuda_context_lost", "script")
+    assert grpc_client.infer("script", {"ids": IDS})["y"].shape == (2, 3)
+
+
+def test_a_python_model_answers_with_a_cuda_tensor(server, grpc_client):
+    result = grpc_client.infer("dlpack", {"x": floats([1, 2])}, request_id="dlpack")
+    assert result.lists() == {"y": [2, 4]}
+    assert spans_named(server, "dlpack", "copy_out")
+
+
+def test_nvml_sees_the_models_memory(server):
+    used = server.metric("nv_gpu_memory_used_bytes")
+    assert 0 < used < server.metric("nv_gpu_memory_total_bytes")

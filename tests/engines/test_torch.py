@@ -1,0 +1,262 @@
+"""The PyTorch engine, against the same modules called directly.
+
+Each worker imports PyTorch, which takes seconds, so a model serves several tests where it can.
+"""
+
+import copy
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+from harness import assert_same, floats, inp, out, param, python_model, rejected, strings
+from harness.gpus import ON_CPU
+from harness.saved_models import IN_FOURS, SavedModel, batch_size
+
+torch = pytest.importorskip("torch", reason="needs PyTorch; run .ci/install/torch.sh")
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
+torch.manual_seed(0)
+
+
+class Network(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.words = torch.nn.Embedding(5, 3)
+        self.dropout = torch.nn.Dropout()
+
+    def forward(self, ids, Shift):
+        hidden = self.dropout(self.words(ids)) - Shift[:, None]
+        return hidden.sum(1), hidden.argmax(2)
+
+
+class Mixed(torch.nn.Module):
+    def forward(self, half, brain, words: list[str], size: torch.Tensor | None = None):
+        if size is not None:
+            half = torch.ones([int(size)])
+        return half * 3, brain * 3, [word + "!" for word in words], brain + 1
+
+
+class ByKey(torch.nn.Module):
+    def forward(self, inputs: dict[str, torch.Tensor]):
+        return {"difference": inputs["a"] - inputs["b"]}
+
+
+class Nested(torch.nn.Module):
+    def forward(self, pair, times: int, *, offset):
+        return {"y": (pair["u"] - pair["v"]) * times + offset}
+
+
+class Counter(torch.nn.Module):
+    def forward(self, x, before, start):
+        total = x + before * (1 - start)
+        return total * 10, total
+
+
+NETWORK = Network()
+IDS = np.array([[0, 1], [2, 3], [4, 0], [1, 1]])
+SHIFT = np.random.default_rng(0).normal(size=(4, 3)).astype(np.float32)
+
+
+def scripted(name, module, config):
+    config = f'platform: "pytorch_libtorch"\n{ON_CPU}{config}'
+    return SavedModel(
+        name, config, lambda folder: torch.jit.script(module).save(folder / "model.pt")
+    )
+
+
+def exported(name, module, config, *example, **options):
+    def save(folder):
+        torch.export.save(torch.export.export(module, *example, **options), folder / "model.pt2")
+
+    return SavedModel(name, f'backend: "pytorch"\n{ON_CPU}{config}', save)
+
+
+DLPACK = """
+import torch
+from torch.utils.dlpack import from_dlpack, to_dlpack
+
+class TritonPythonModel:
+    def execute(self, requests):
+        x = from_dlpack(pb_utils.get_input_tensor_by_name(requests[0], "x").to_dlpack())
+        brain = pb_utils.Tensor.from_dlpack("brain", to_dlpack(x.bfloat16()))
+        assert brain.is_cpu() and torch.from_dlpack(brain).dtype == torch.bfloat16
+        turned = pb_utils.Tensor.from_dlpack("turned", (x.requires_grad_() * 2).T)
+        return [pb_utils.InferenceResponse([brain, turned])]
+"""
+ROWS = torch.export.Dim("rows", min=1, max=4)
+ONE = torch.ones(1)
+# Out of order, so that only the names can put them right.
+NETWORK_OUTPUTS = out("best__1", "INT64", [2]) + out("sum__0", "FP32", [3])
+MODELS = [
+    scripted(
+        "script",
+        NETWORK,
+        IN_FOURS + inp("Shift", "FP32", [3]) + inp("ids", "INT64", [2]) + NETWORK_OUTPUTS,
+    ),
+    exported(
+        "export",
+        copy.deepcopy(NETWORK).eval(),
+        IN_FOURS + inp("Shift", "FP32", [3]) + inp("ids", "INT64", [2]) + NETWORK_OUTPUTS,
+        (torch.tensor(IDS), torch.tensor(SHIFT)),
+        dynamic_shapes=({0: ROWS}, {0: ROWS}),
+    ),
+    scripted(
+        "mixed",
+        Mixed(),
+        inp("WORDS__2", "STRING", [-1])
+        + inp("HALF__0", "FP16", [2])
+        + inp("BRAIN__1", "BF16", [2])
+        + inp("SIZE__3", "INT64", [1], "optional: true")
+        + out("half", "FP16", [2])
+        + out("brain", "BF16", [2])
+        + out("words", "STRING", [-1])
+        + out("widened", "FP32", [2])
+        + out("extra", "FP32", [1])
+        + param("INFERENCE_MODE", "false")
+        + param("INTRA_OP_THREAD_COUNT", 1)
+        + param("ENABLE_WEIGHT_SHARING", "true"),
+    ),
+    scripted(
+        "by_key",
+        ByKey(),
+        inp("b", "FP32", [1]) + inp("a", "FP32", [1]) + out("difference", "FP32", [1]),
+    ),
+    exported(
+        "nested",
+        Nested(),
+        "".join(inp(name, "FP32", [-1]) for name in ("offset", "pair_v", "pair_u"))
+        + out("y", "FP32", [-1]),
+        ({"u": ONE.clone(), "v": ONE.clone()}, 3),
+        {"offset": ONE.clone()},
+    ),
+    scripted(
+        "counter",
+        Counter(),
+        inp("x__0", "FP32", [1])
+        + out("y__0", "FP32", [1])
+        + """max_batch_size: 2 sequence_batching {
+            control_input {
+              name: "start__2" control { kind: CONTROL_SEQUENCE_START fp32_false_true: [0, 1] } }
+            state {
+              input_name: "before__1" output_name: "after__1" data_type: TYPE_FP32 dims: [1] } }""",
+    ),
+    scripted("unfed", NETWORK, inp("ids", "INT64", [2]) + NETWORK_OUTPUTS),
+    SavedModel(
+        "checkpoint",
+        ON_CPU + inp("ids", "INT64", [2]) + NETWORK_OUTPUTS,
+        lambda folder: torch.save(NETWORK.state_dict(), folder / "model.pt"),
+    ),
+    python_model(
+        "dlpack",
+        ON_CPU
+        + inp("x", "FP32", [1, 2])
+        + out("brain", "BF16", [1, 2])
+        + out("turned", "FP32", [2, 1]),
+        DLPACK,
+    ),
+]
+FLAGS = ["--exit-on-error=false", "--strict-readiness=false"]
+MIXED = {
+    "HALF__0": np.array([0.1, 7], np.float16),
+    "BRAIN__1": np.array([0.1, 1e30], ml_dtypes.bfloat16),
+    "WORDS__2": strings([b"hi", "é".encode()]),
+}
+
+
+def directly(rows):
+    with torch.inference_mode():
+        outputs = copy.deepcopy(NETWORK).eval()(torch.tensor(IDS[rows]), torch.tensor(SHIFT[rows]))
+    return [output.numpy() for output in outputs]
+
+
+@pytest.mark.parametrize("model", ["script", "export"])
+def test_each_request_of_a_batch_gets_what_the_module_gives_it(server, client, model):
+    parts, id = (slice(0, 1), slice(1, 4)), f"{model}-{client.protocol}"
+    replies = [
+        client.submit(model, {"ids": IDS[p], "Shift": SHIFT[p]}, request_id=id) for p in parts
+    ]
+    for part, reply in zip(parts, replies, strict=True):
+        assert_same(reply.result()["sum__0"], directly(part)[0])
+        assert_same(reply.result()["best__1"], directly(part)[1])
+    assert batch_size(server, id) == 2
+
+
+@pytest.mark.parametrize("model", ["script", "export"])
+def test_a_bad_input_fails_alone_and_shows_no_source(grpc_client, model):
+    good = grpc_client.submit(model, {"ids": IDS[:3], "Shift": SHIFT[:3]})
+    bad = grpc_client.submit(model, {"ids": IDS[3:] + 9, "Shift": SHIFT[3:]})
+    assert_same(good.result()["sum__0"], directly(slice(3))[0])
+    assert "index out of range in self" in str(bad.exception())
+    assert "Traceback" not in str(bad.exception())
+
+
+def test_fp16_bf16_and_strings(grpc_client):
+    result = grpc_client.infer("mixed", MIXED, ["half", "brain", "words", "widened"])
+    brain = torch.tensor([0.1, 1e30], dtype=torch.bfloat16)
+    assert_same(result["half"], (torch.tensor(MIXED["HALF__0"]) * 3).numpy())
+    assert_same(result["brain"], (brain * 3).float().numpy().astype(ml_dtypes.bfloat16))
+    assert_same(result["widened"], (brain + 1).float().numpy())
+    assert result["words"].tolist() == [b"hi!", "é!".encode()]
+
+
+def test_an_output_that_forward_does_not_return_is_named(grpc_client):
+    with rejected(naming="no output `extra`: `forward` returned 4 value(s)"):
+        grpc_client.infer("mixed", MIXED)
+
+
+def test_out_of_memory_is_a_finding_and_the_model_goes_on(server, grpc_client):
+    with rejected(naming="out of memory"):
+        grpc_client.infer("mixed", MIXED | {"SIZE__3": np.array([1 << 58])}, ["half"])
+    (finding,) = server.findings("out_of_memory", "mixed")
+    assert "SIZE__3 INT64 [1]" in finding["context"]["input_shapes"]
+    assert grpc_client.infer("mixed", MIXED, ["half"])["half"].shape == (2,)
+
+
+def test_a_setting_without_effect_is_flagged(server):
+    (finding,) = server.findings("setting_ignored", "mixed")
+    assert finding["context"]["field"] == "ENABLE_WEIGHT_SHARING"
+
+
+def test_dicts_go_by_key(client):
+    assert client.infer("by_key", {"a": floats([5]), "b": floats([2])}).lists() == {
+        "difference": [3]
+    }
+
+
+def test_an_export_keeps_its_nesting_constants_and_keywords(client):
+    inputs = {"pair_u": floats([5]), "pair_v": floats([1]), "offset": floats([0.5])}
+    assert client.infer("nested", inputs).lists() == {"y": [12.5]}
+
+
+def test_a_size_that_was_fixed_at_export_says_how_to_free_it(server, http_client):
+    with rejected():
+        http_client.infer("nested", dict.fromkeys(("pair_u", "pair_v", "offset"), floats([1, 2])))
+    assert "dynamic_shapes" in server.findings("execute_raised", "nested")[0]["hint"]
+
+
+def test_a_sequence_gets_its_controls_and_state(grpc_client):
+    totals = [
+        grpc_client.infer(
+            "counter", {"x__0": floats([[n]])}, sequence_id=7, sequence_start=n == 1
+        ).lists()
+        for n in (1, 2, 3)
+    ]
+    assert totals == [{"y__0": [[10]]}, {"y__0": [[30]]}, {"y__0": [[60]]}]
+
+
+@pytest.mark.parametrize(
+    ("model", "cause"),
+    [("unfed", "no input of its config supplies `Shift`"), ("checkpoint", "from `torch.save`")],
+)
+def test_a_failed_load_names_its_cause(server, model, cause):
+    assert cause in server.findings("load_failed", model)[0]["message"]
+
+
+def test_python_models_exchange_torch_tensors_through_dlpack(grpc_client):
+    result = grpc_client.infer("dlpack", {"x": floats([[1.5, 2]])})
+    assert_same(result["brain"], np.array([[1.5, 2]], ml_dtypes.bfloat16))
+    assert_same(result["turned"], floats([[3], [4]]))
+
+
+def test_healthy_models_log_nothing(server):
+    assert not [event for event in server.log_events() if event["event"] == "model_output"]
