@@ -15,7 +15,7 @@ from clearspan.tracing.packing import make_blocks
 from clearspan.tracing.queries import TraceFilter, find, search
 from clearspan.tracing.redis_store import PREFIX, RedisStore
 from clearspan.tracing.sqlite_store import FILE_NAME, SqliteStore
-from stores.redis_process import RedisProcess
+from harness.redis_process import RedisProcess
 from stores.samples import EPOCH_NS, callee_of, put, record
 
 EVERYTHING = TraceFilter(limit=10**6)

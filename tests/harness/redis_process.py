@@ -7,9 +7,9 @@ import redis
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
-from harness import wait_until
-from harness.launch import HOST, free_port
-from harness.needs import program
+from .launch import HOST, free_port
+from .needs import program
+from .util import wait_until
 
 
 class RedisProcess:
