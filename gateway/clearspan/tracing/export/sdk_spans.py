@@ -23,6 +23,12 @@ _SAMPLED = TraceFlags(TraceFlags.SAMPLED)
 _UNSET = Status(StatusCode.UNSET)
 
 
+class _OnlyResource(Resource):
+    """The encoder hashes each span's resource, which the SDK does by writing it as JSON."""
+
+    __hash__ = object.__hash__
+
+
 class SpanMaker:
     """The spans are over by now and have their ids, so no tracer is needed to start them."""
 
@@ -30,11 +36,11 @@ class SpanMaker:
         self._url_scheme = url_scheme
         self._scope = InstrumentationScope("clearspan", version("clearspan"))
         self._limits = SpanLimits()
-        given = Resource.create()
+        given = dict(Resource.create().attributes)
+        if str(given["service.name"]).startswith("unknown_service"):
+            given["service.name"] = "clearspan"
         defaults = {"service.version": version("clearspan"), "host.name": socket.gethostname()}
-        self._resource = Resource(defaults).merge(given)
-        if str(given.attributes["service.name"]).startswith("unknown_service"):
-            self._resource = self._resource.merge(Resource({"service.name": "clearspan"}))
+        self._resource = _OnlyResource({**defaults, **given})
 
     def spans(self, record: Record, mates: dict[str, str]) -> Iterator[ReadableSpan]:
         """What models printed, and tracebacks, are private, so they stay in the trace store."""

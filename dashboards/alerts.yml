@@ -1,0 +1,126 @@
+# Prometheus alert rules. `panel` is a path in Grafana, and `runbook` a file in the repository.
+groups:
+  - name: clearspan
+    rules:
+      - alert: ClearspanDown
+        expr: |
+          up == 0
+          and on (job, instance) last_over_time(clearspan_process_start_time_seconds[1d])
+        for: 3m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} does not answer scrapes."
+          panel: /d/clearspan-overview?viewPanel=6
+          runbook: dashboards/runbook.md#clearspandown
+
+      - alert: ClearspanModelDown
+        expr: max by (job, model) (clearspan_model_up) == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "No server can serve {{ $labels.model }}."
+          panel: /d/clearspan-overview?viewPanel=6
+          runbook: dashboards/runbook.md#clearspanmodeldown
+
+      # The last line keeps one failure on a quiet model from paging anyone.
+      - alert: ClearspanRequestsFailing
+        expr: |
+          sum by (job, model) (rate(clearspan_requests_total{outcome="error"}[5m]))
+            / sum by (job, model) (rate(clearspan_requests_total[5m])) > 0.05
+          and sum by (job, model) (increase(clearspan_requests_total{outcome="error"}[5m])) >= 3
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of the requests to {{ $labels.model }} fail."
+          panel: /d/clearspan-overview?viewPanel=4
+          runbook: dashboards/runbook.md#clearspanrequestsfailing
+
+      - alert: ClearspanQueueing
+        expr: |
+          sum by (job, model) (rate(clearspan_queue_duration_seconds_sum[5m]))
+            / sum by (job, model) (rate(clearspan_queue_duration_seconds_count[5m])) > 0.25
+          and sum by (job, model) (rate(clearspan_queue_duration_seconds_sum[5m]))
+            > sum by (job, model) (rate(clearspan_execute_duration_seconds_sum[5m]))
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Calls to {{ $labels.model }} wait longer than they run."
+          panel: /d/clearspan-steps?viewPanel=3
+          runbook: dashboards/runbook.md#clearspanqueueing
+
+      - alert: ClearspanGatewayBusy
+        expr: |
+          rate(clearspan_loop_lag_seconds_sum[5m]) / rate(clearspan_loop_lag_seconds_count[5m])
+            > 0.02
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "The gateway {{ $labels.instance }} delays every request."
+          panel: /d/clearspan-overview?viewPanel=8
+          runbook: dashboards/runbook.md#clearspangatewaybusy
+
+      - alert: ClearspanWorkerRestarting
+        expr: sum by (job, model) (increase(clearspan_worker_restarts_total[15m])) >= 3
+        labels: {severity: warning}
+        annotations:
+          summary: "The workers of {{ $labels.model }} keep dying."
+          panel: /d/clearspan-health?viewPanel=5
+          runbook: dashboards/runbook.md#clearspanworkerrestarting
+
+      # A code's series begins at its first finding, which increase() does not see.
+      - alert: ClearspanSilentFault
+        expr: |
+          count by (job, model, code) (
+            increase(clearspan_findings_total{code=~"nan_output|bytes_truncated|future_failed|bls_error_ignored|stall|memory_growth"}[15m]) > 0
+            or (
+              clearspan_findings_total{code=~"nan_output|bytes_truncated|future_failed|bls_error_ignored|stall|memory_growth"}
+              unless last_over_time(clearspan_findings_total[1d] offset 15m)
+            )
+          )
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.model }} has the finding {{ $labels.code }}."
+          panel: /d/clearspan-health?viewPanel=2
+          runbook: dashboards/runbook.md#clearspansilentfault
+
+      - alert: ClearspanFuturesPilingUp
+        expr: |
+          sum by (job, instance, model) (clearspan_open_futures)
+            > 500 + 20 * sum by (job, instance, model) (clearspan_open_calls)
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.model }} has far more tasks and threads than requests."
+          panel: /d/clearspan-health?viewPanel=3
+          runbook: dashboards/runbook.md#clearspanfuturespilingup
+
+      # Long enough for a new pod to load a large model.
+      - alert: ClearspanEndpointsDown
+        expr: max by (job, model) (clearspan_endpoints_known - clearspan_endpoints_up) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "Some endpoints of the remote model {{ $labels.model }} are not ready."
+          panel: /d/clearspan-overview?viewPanel=10
+          runbook: dashboards/runbook.md#clearspanendpointsdown
+
+      - alert: ClearspanKvCacheFull
+        expr: sum by (job, model) (rate(vllm:num_preemptions_total[5m])) > 0.1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.model }} keeps preempting requests."
+          panel: /d/clearspan-streams?viewPanel=9
+          runbook: dashboards/runbook.md#clearspankvcachefull
+
+      - alert: ClearspanTracesLost
+        expr: |
+          sum by (job, sink, reason) (
+            rate(clearspan_traces_dropped_total{reason!~"store_full|redis_full"}[5m])
+          ) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "Traces do not reach the {{ $labels.sink }} sink: {{ $labels.reason }}."
+          panel: /d/clearspan-overview?viewPanel=9
+          runbook: dashboards/runbook.md#clearspantraceslost

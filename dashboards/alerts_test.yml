@@ -1,0 +1,251 @@
+# promtool test rules dashboards/alerts_test.yml
+rule_files: [alerts.yml]
+evaluation_interval: 1m
+tests:
+  - name: a server that went away, but not a live one or another program
+    interval: 1m
+    input_series:
+      - series: up{job="j", instance="gone"}
+        values: 1x5 0x25
+      - series: clearspan_process_start_time_seconds{job="j", instance="gone"}
+        values: 1x5 stale
+      - series: up{job="j", instance="live"}
+        values: 1x30
+      - series: clearspan_process_start_time_seconds{job="j", instance="live"}
+        values: 1x30
+      - series: up{job="j", instance="other"}
+        values: 0x30
+    alert_rule_test:
+      - {alertname: ClearspanDown, eval_time: 7m, exp_alerts: []}
+      - alertname: ClearspanDown
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {job: j, instance: gone, severity: critical}
+            exp_annotations:
+              summary: "gone does not answer scrapes."
+              panel: /d/clearspan-overview?viewPanel=6
+              runbook: dashboards/runbook.md#clearspandown
+
+  - name: a model that is down everywhere, but not on one replica
+    interval: 1m
+    input_series:
+      - series: clearspan_model_up{job="j", model="dead", instance="a"}
+        values: 1x5 0x25
+      - series: clearspan_model_up{job="j", model="limping", instance="a"}
+        values: 0x30
+      - series: clearspan_model_up{job="j", model="limping", instance="b"}
+        values: 1x30
+    alert_rule_test:
+      - {alertname: ClearspanModelDown, eval_time: 7m, exp_alerts: []}
+      - alertname: ClearspanModelDown
+        eval_time: 10m
+        exp_alerts:
+          - exp_labels: {job: j, model: dead, severity: critical}
+            exp_annotations:
+              summary: "No server can serve dead."
+              panel: /d/clearspan-overview?viewPanel=6
+              runbook: dashboards/runbook.md#clearspanmodeldown
+
+  - name: the server's errors, but not clients' faults or a rare failure
+    interval: 1m
+    input_series:
+      - series: clearspan_requests_total{job="j", model="bad", outcome="ok"}
+        values: 0+90x30
+      - series: clearspan_requests_total{job="j", model="bad", outcome="error"}
+        values: 0+10x30
+      - series: clearspan_requests_total{job="j", model="abused", outcome="invalid"}
+        values: 0+50x30
+      - series: clearspan_requests_total{job="j", model="abused", outcome="ok"}
+        values: 0+50x30
+      - series: clearspan_requests_total{job="j", model="abused", outcome="error"}
+        values: 0+1x30
+      - series: clearspan_requests_total{job="j", model="quiet", outcome="error"}
+        values: 0x3 1x3 2x3 3x3 4x3
+    alert_rule_test:
+      - {alertname: ClearspanRequestsFailing, eval_time: 3m, exp_alerts: []}
+      - alertname: ClearspanRequestsFailing
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {job: j, model: bad, severity: critical}
+            exp_annotations:
+              summary: "10% of the requests to bad fail."
+              panel: /d/clearspan-overview?viewPanel=4
+              runbook: dashboards/runbook.md#clearspanrequestsfailing
+
+  - name: a long queue, but not one that is short beside the work, or short outright
+    interval: 1m
+    input_series:
+      - series: clearspan_queue_duration_seconds_sum{job="j", model="short_handed"}
+        values: 0+100x30
+      - series: clearspan_queue_duration_seconds_count{job="j", model="short_handed"}
+        values: 0+100x30
+      - series: clearspan_execute_duration_seconds_sum{job="j", model="short_handed"}
+        values: 0+10x30
+      - series: clearspan_queue_duration_seconds_sum{job="j", model="heavy"}
+        values: 0+100x30
+      - series: clearspan_queue_duration_seconds_count{job="j", model="heavy"}
+        values: 0+100x30
+      - series: clearspan_execute_duration_seconds_sum{job="j", model="heavy"}
+        values: 0+500x30
+      - series: clearspan_queue_duration_seconds_sum{job="j", model="batching"}
+        values: 0+1x30
+      - series: clearspan_queue_duration_seconds_count{job="j", model="batching"}
+        values: 0+100x30
+      - series: clearspan_execute_duration_seconds_sum{job="j", model="batching"}
+        values: 0+0.1x30
+    alert_rule_test:
+      - {alertname: ClearspanQueueing, eval_time: 5m, exp_alerts: []}
+      - alertname: ClearspanQueueing
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {job: j, model: short_handed, severity: warning}
+            exp_annotations:
+              summary: "Calls to short_handed wait longer than they run."
+              panel: /d/clearspan-steps?viewPanel=3
+              runbook: dashboards/runbook.md#clearspanqueueing
+
+  - name: lasting lag, but not one pause
+    interval: 1m
+    input_series:
+      - series: clearspan_loop_lag_seconds_sum{job="j", instance="busy"}
+        values: 0+20x30
+      - series: clearspan_loop_lag_seconds_count{job="j", instance="busy"}
+        values: 0+400x30
+      - series: clearspan_loop_lag_seconds_sum{job="j", instance="paused"}
+        values: 0x16 55x14
+      - series: clearspan_loop_lag_seconds_count{job="j", instance="paused"}
+        values: 0+400x30
+    alert_rule_test:
+      - {alertname: ClearspanGatewayBusy, eval_time: 5m, exp_alerts: []}
+      - alertname: ClearspanGatewayBusy
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {job: j, instance: busy, severity: warning}
+            exp_annotations:
+              summary: "The gateway busy delays every request."
+              panel: /d/clearspan-overview?viewPanel=8
+              runbook: dashboards/runbook.md#clearspangatewaybusy
+
+  - name: repeated crashes, but not one
+    interval: 1m
+    input_series:
+      - series: clearspan_worker_restarts_total{job="j", model="crashing"}
+        values: 0x15 1+1x14
+      - series: clearspan_worker_restarts_total{job="j", model="unlucky"}
+        values: 0x15 1x14
+    alert_rule_test:
+      - {alertname: ClearspanWorkerRestarting, eval_time: 16m, exp_alerts: []}
+      - alertname: ClearspanWorkerRestarting
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {job: j, model: crashing, severity: warning}
+            exp_annotations:
+              summary: "The workers of crashing keep dying."
+              panel: /d/clearspan-health?viewPanel=5
+              runbook: dashboards/runbook.md#clearspanworkerrestarting
+
+  - name: a first finding and a repeat, but not an old one or a client's fault
+    interval: 1m
+    input_series:
+      - series: clearspan_findings_total{job="j", model="m", code="nan_output"}
+        values: _x5 1x40 2x10
+      - series: clearspan_findings_total{job="j", model="m", code="input_mismatch"}
+        values: 0+1x60
+    alert_rule_test:
+      - {alertname: ClearspanSilentFault, eval_time: 35m, exp_alerts: []}
+      - alertname: ClearspanSilentFault
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {job: j, model: m, code: nan_output, severity: warning}
+            exp_annotations:
+              summary: "m has the finding nan_output."
+              panel: /d/clearspan-health?viewPanel=2
+              runbook: dashboards/runbook.md#clearspansilentfault
+      - alertname: ClearspanSilentFault
+        eval_time: 50m
+        exp_alerts:
+          - exp_labels: {job: j, model: m, code: nan_output, severity: warning}
+            exp_annotations:
+              summary: "m has the finding nan_output."
+              panel: /d/clearspan-health?viewPanel=2
+              runbook: dashboards/runbook.md#clearspansilentfault
+
+  - name: futures that outnumber the load, but not ones that follow it
+    interval: 1m
+    input_series:
+      - series: clearspan_open_futures{job="j", instance="a", model="leaky"}
+        values: 0+200x30
+      - series: clearspan_open_calls{job="j", instance="a", model="leaky"}
+        values: 2x30
+      - series: clearspan_open_futures{job="j", instance="a", model="popular"}
+        values: 3000x30
+      - series: clearspan_open_calls{job="j", instance="a", model="popular"}
+        values: 1000x30
+    alert_rule_test:
+      - {alertname: ClearspanFuturesPilingUp, eval_time: 10m, exp_alerts: []}
+      - alertname: ClearspanFuturesPilingUp
+        eval_time: 25m
+        exp_alerts:
+          - exp_labels: {job: j, instance: a, model: leaky, severity: warning}
+            exp_annotations:
+              summary: "leaky has far more tasks and threads than requests."
+              panel: /d/clearspan-health?viewPanel=3
+              runbook: dashboards/runbook.md#clearspanfuturespilingup
+
+  - name: an endpoint that stays down, but not one that is replaced
+    interval: 1m
+    input_series:
+      - series: clearspan_endpoints_known{job="j", model="short"}
+        values: 3x30
+      - series: clearspan_endpoints_up{job="j", model="short"}
+        values: 2x30
+      - series: clearspan_endpoints_known{job="j", model="rolling"}
+        values: 3x30
+      - series: clearspan_endpoints_up{job="j", model="rolling"}
+        values: 3x12 2x17
+    alert_rule_test:
+      - {alertname: ClearspanEndpointsDown, eval_time: 10m, exp_alerts: []}
+      - alertname: ClearspanEndpointsDown
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {job: j, model: short, severity: warning}
+            exp_annotations:
+              summary: "Some endpoints of the remote model short are not ready."
+              panel: /d/clearspan-overview?viewPanel=10
+              runbook: dashboards/runbook.md#clearspanendpointsdown
+
+  - name: steady preemption, but not the odd one
+    interval: 1m
+    input_series:
+      - series: vllm:num_preemptions_total{job="j", model="tight"}
+        values: 0+30x30
+      - series: vllm:num_preemptions_total{job="j", model="roomy"}
+        values: 0+1x30
+    alert_rule_test:
+      - {alertname: ClearspanKvCacheFull, eval_time: 5m, exp_alerts: []}
+      - alertname: ClearspanKvCacheFull
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {job: j, model: tight, severity: warning}
+            exp_annotations:
+              summary: "tight keeps preempting requests."
+              panel: /d/clearspan-streams?viewPanel=9
+              runbook: dashboards/runbook.md#clearspankvcachefull
+
+  - name: losses, but not old traces making room
+    interval: 1m
+    input_series:
+      - series: clearspan_traces_dropped_total{job="j", sink="otlp", reason="send_failed"}
+        values: 0+10x30
+      - series: clearspan_traces_dropped_total{job="j", sink="store", reason="store_full"}
+        values: 0+999x30
+    alert_rule_test:
+      - {alertname: ClearspanTracesLost, eval_time: 10m, exp_alerts: []}
+      - alertname: ClearspanTracesLost
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {job: j, sink: otlp, reason: send_failed, severity: warning}
+            exp_annotations:
+              summary: "Traces do not reach the otlp sink: send_failed."
+              panel: /d/clearspan-overview?viewPanel=9
+              runbook: dashboards/runbook.md#clearspantraceslost
