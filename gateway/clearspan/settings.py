@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,31 @@ from clearspan_engines.contract.frames import Limits
 
 _DEFAULT_LIMITS = Limits()
 _SIZE = re.compile(r"(\d+(?:\.\d+)?) *(?:([kmg])i?)?b?", re.IGNORECASE)
+_RESTRICTION = re.compile(r"([^:]+):([\w.-]+)=([!-~](?:[ -~]*[!-~])?)", re.ASCII)
+_MOST_NESTING = 500  # parsers and call paths recurse, and Python allows 1000 frames
+# Triton's groups of endpoints.
+APIS = (
+    "health",
+    "metadata",
+    "inference",
+    "shared-memory",
+    "model-config",
+    "model-repository",
+    "statistics",
+    "trace",
+    "logging",
+)
+
+
+class SettingError(Exception):
+    """A flag names a file that cannot be used. The message is for the person who gave it."""
+
+
+@dataclass(frozen=True)
+class Restriction:
+    apis: tuple[str, ...]
+    header: str
+    value: str = field(repr=False)
 
 
 def boolean(text: str) -> bool:
@@ -45,6 +70,32 @@ def positive(text: str) -> int:
     return int(text)
 
 
+def depth(text: str) -> int:
+    if not 0 < count(text) <= _MOST_NESTING:
+        raise ValueError(f"expected a whole number from 1 to {_MOST_NESTING}")
+    return int(text)
+
+
+def key(text: str) -> str:
+    if not re.fullmatch(r"[!-~]+", text.strip()):
+        raise ValueError("expected one or more ASCII characters, with no space")
+    return text.strip()
+
+
+def redis_url(text: str) -> str:
+    if not text.startswith(("redis://", "rediss://", "unix://")):
+        raise ValueError("expected redis://, rediss:// or unix://")
+    return text
+
+
+def restriction(text: str) -> Restriction:
+    match = _RESTRICTION.fullmatch(text)
+    apis = tuple(match[1].split(",")) if match else ()
+    if not match or not set(apis) <= set(APIS):
+        raise ValueError(f"expected API,API:HEADER=VALUE, with each API one of {', '.join(APIS)}")
+    return Restriction(apis, match[2].lower(), match[3])
+
+
 def port(text: str) -> int:
     if not text.isdigit() or int(text) > 65535:
         raise ValueError("expected a port from 0 to 65535")
@@ -73,7 +124,8 @@ def one_of(*choices: str) -> Callable[[str], str]:
 
 def _triton(default: Any, parse: Callable[[str], Any], help: str, **extra: Any) -> Any:
     """A flag of tritonserver's. With a tuple as its default, it may be repeated."""
-    return field(default=default, metadata={"parse": parse, "help": help, **extra})
+    metadata = {"parse": parse, "help": help, **extra}
+    return field(default=default, repr=not extra.get("secret"), metadata=metadata)
 
 
 def _ours(default: Any, parse: Callable[[str], Any], help: str, **extra: Any) -> Any:
@@ -109,6 +161,9 @@ class Settings:
     http_header_forward_pattern: re.Pattern[str] | None = _triton(
         None, regex, "HTTP headers that become request parameters."
     )
+    http_restricted_api: tuple[Restriction, ...] = _triton(
+        (), restriction, "API,API:HEADER=VALUE makes those APIs need that header.", secret=True
+    )
     allow_grpc: bool = _triton(True, boolean, "Serve gRPC.")
     grpc_address: str = _triton("0.0.0.0", str, "The address to serve gRPC on.")
     grpc_port: int = _triton(8001, port, "The port to serve gRPC on.")
@@ -116,6 +171,14 @@ class Settings:
     grpc_header_forward_pattern: re.Pattern[str] | None = _triton(
         None, regex, "gRPC metadata that becomes request parameters."
     )
+    grpc_restricted_protocol: tuple[Restriction, ...] = _triton(
+        (), restriction, "The same, with the metadata triton-grpc-protocol-HEADER.", secret=True
+    )
+    grpc_use_ssl: bool = _triton(False, boolean, "Serve gRPC over TLS.")
+    grpc_use_ssl_mutual: bool = _triton(False, boolean, "Also require a client certificate.")
+    grpc_server_cert: Path | None = _triton(None, Path, "The server's certificate chain, as PEM.")
+    grpc_server_key: Path | None = _triton(None, Path, "Its private key, as PEM.")
+    grpc_root_cert: Path | None = _triton(None, Path, "The CA that signs clients' certificates.")
     grpc_infer_response_compression_level: str = _triton(
         "none", one_of("none", "low", "medium", "high"), "Compress gRPC responses."
     )
@@ -155,7 +218,22 @@ class Settings:
         "none", one_of("none", "failures", "all"), "Whose input tensors are kept, for `replay`."
     )
     max_capture_bytes: int = _ours(256 << 20, size, "The size of all captures together.")
-    debug_token: str = _ours("", str, "The debug API's token. Default: one made for this user.")
+    redis_url: str = _ours(
+        "", redis_url, "A Redis that holds the traces of all replicas.", secret=True
+    )
+    debug_token: str = _ours(
+        "", str, "The debug API's token. Default: one made for this user.", secret=True
+    )
+    api_key: str = _ours(
+        "", key, "Clients must send `Authorization: Bearer KEY`.", secret=True, guard=True
+    )
+    api_key_file: Path | None = _ours(None, Path, "A file of such keys, one a line.", guard=True)
+    http_use_ssl: bool = _ours(False, boolean, "Serve HTTP over TLS.")
+    http_use_ssl_mutual: bool = _ours(False, boolean, "Also require a client certificate.")
+    http_server_cert: Path | None = _ours(None, Path, "The server's certificate chain, as PEM.")
+    http_server_key: Path | None = _ours(None, Path, "Its private key, as PEM.")
+    http_root_cert: Path | None = _ours(None, Path, "The CA that signs clients' certificates.")
+    allow_client_shm: bool = _ours(True, boolean, "Let clients register shared memory.")
     stall_secs: float = _ours(
         _DEFAULT_LIMITS.stall_secs, seconds, "Warn of a model that makes no progress this long."
     )
@@ -167,8 +245,20 @@ class Settings:
         1 << 30, size, "The largest HTTP body or gRPC message.", alias="--http-max-input-size"
     )
     max_decompressed_bytes: int = _ours(128 << 20, size, "The most that an HTTP body unpacks to.")
-    half_sent_secs: float = _ours(60.0, seconds, "Drop an HTTP request that stops arriving.")
-    max_call_depth: int = _ours(32, positive, "How deep models' calls to models may nest.")
+    max_inflight_bytes: int = _ours(2 << 30, size, "The bytes of all open requests together.")
+    max_model_inflight_bytes: int = _ours(384 << 20, size, "The same, for each model.")
+    max_header_bytes: int = _ours(64 << 10, size, "The size of HTTP headers or gRPC metadata.")
+    max_json_depth: int = _ours(64, depth, "How deep a JSON body may nest.")
+    max_request_tensors: int = _ours(4096, positive, "The inputs, or outputs, of one request.")
+    max_tensor_elements: int = _ours(2**32, positive, "The product of an input's shape.")
+    max_connections: int = _ours(10_000, positive, "The open connections on each port.")
+    half_sent_secs: float = _ours(
+        60.0, seconds, "Drop a request that stops arriving, or an answer that is not read."
+    )
+    max_call_depth: int = _ours(32, depth, "How deep models' calls to models may nest.")
+    max_call_fanout: int = _ours(
+        10_000, positive, "The calls to models that a worker may have open for one request."
+    )
     max_response_bytes: int = _ours(
         _DEFAULT_LIMITS.max_response_bytes, size, "The largest single response."
     )
@@ -186,6 +276,11 @@ class Settings:
         return Limits(**{name: getattr(self, name) for name in Limits.__struct_fields__})
 
 
+def secret_variables() -> list[str]:
+    """The environment variables that no model should inherit."""
+    return [f"CLEARSPAN_{f.name.upper()}" for f in fields(Settings) if f.metadata.get("secret")]
+
+
 def pairs(entries: tuple[str, ...]) -> dict[str, str]:
     """Flags such as `--cache-config local,size=1`, as {"local,size": "1"}. The last one wins."""
-    return {key.strip(): value for key, _, value in (entry.partition("=") for entry in entries)}
+    return {name.strip(): value for name, _, value in (entry.partition("=") for entry in entries)}

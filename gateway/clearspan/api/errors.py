@@ -3,7 +3,11 @@
 from typing import Any
 from urllib.parse import quote
 
-from clearspan_engines.contract.catalogue.requests import MALFORMED_REQUEST
+from clearspan_engines.contract.catalogue.requests import (
+    MALFORMED_REQUEST,
+    REQUEST_HALF_SENT,
+    REQUEST_TOO_LARGE,
+)
 from clearspan_engines.contract.findings import Fault, Finding, Status
 
 from ..diagnosis.text import printable
@@ -29,6 +33,28 @@ _UNRESERVED = "".join(chr(code) for code in range(0x21, 0x7F) if chr(code) != "%
 
 def malformed(message: str, hint: str, **context: Any) -> Fault:
     return Fault(MALFORMED_REQUEST(message, hint, **context))
+
+
+def too_large(problem: str, flag: str, limit: int) -> Fault:
+    """`problem` has `{}` where the limit goes."""
+    before, _, after = problem.rpartition("{}")
+    message = f"{before}{limit}{after}, the value of {flag}"
+    return Fault(
+        REQUEST_TOO_LARGE(message, f"send less, or raise {flag}", setting=flag, limit=limit)
+    )
+
+
+def half_sent(problem: str, limit_secs: float) -> Finding:
+    return REQUEST_HALF_SENT(
+        f"{problem}; --half-sent-secs is {limit_secs:g}",
+        "check the client's network, and that it sends as many bytes as it declares",
+        setting="--half-sent-secs",
+        limit=limit_secs,
+    )
+
+
+def http_status(finding: Finding) -> int:
+    return 408 if finding.code == REQUEST_HALF_SENT.name else HTTP_STATUS[finding.status]
 
 
 def error_line(finding: Finding, record: Record | None, *, for_grpc: bool = False) -> str:

@@ -8,10 +8,13 @@ from ..scheduling.calls import Call, cancellation, one_response
 from ..scheduling.model import Model
 from ..tracing.recorder import internal_error
 from ..tracing.records import Record
+from .budget import Claim
 from .gateway import Gateway
 from .inference import Wish, classify, missing_outputs
 
 _MAX_RECORDED_NAME_CHARS = 256
+# Past this, even a binary request is read on a thread: it may hold millions of BYTES elements.
+OFF_LOOP_BINARY_BYTES = 4 << 20
 
 
 class Exchange:
@@ -20,12 +23,13 @@ class Exchange:
     It must call `finish` once it has written the last of it.
     """
 
-    __slots__ = ("call", "done", "gateway", "model", "record", "request_id", "wishes")
+    __slots__ = ("call", "claim", "done", "gateway", "model", "record", "request_id", "wishes")
     model: Model
 
     def __init__(self, gateway: Gateway, record: Record) -> None:
         self.gateway = gateway
         self.record = record
+        self.claim = Claim(gateway.budget, record.model)
         self.call: Call | None = None
         self.wishes: dict[str, Wish] = {}  # empty if it wants every output, as it is
         self.request_id = ""
@@ -45,6 +49,13 @@ class Exchange:
         self.record.request_id = request_id[:_MAX_RECORDED_NAME_CHARS]
 
     def submit(self, inputs: list[Tensor], options: Options, *, streaming: bool) -> None:
+        """Raises Fault if there is no room for the request."""
+        if self.done:  # a shutdown ended it while it was being read
+            return
+        size = 0  # compressed, JSON and shared-memory inputs may be larger than what was sent
+        for tensor in inputs:
+            size += len(tensor.data)
+        self.claim.grow(self.model.name, size)
         on_response = (
             self._on_response if streaming else one_response(self.model, self._on_response)
         )
@@ -76,6 +87,7 @@ class Exchange:
 
     def finish(self, status: str, error: Finding | None = None) -> None:
         self.done = True
+        self.claim.release()
         self.gateway.exchanges.discard(self)
         self.gateway.recorder.end(self.record, status, error)
 

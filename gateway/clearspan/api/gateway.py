@@ -7,6 +7,8 @@ from ..repository.manager import Repository
 from ..settings import Settings
 from ..tracing.archive import Archive
 from ..tracing.recorder import Recorder
+from .access import Access
+from .budget import Budget
 from .regions import Regions
 from .tuning import LogSettings, TraceSettings
 
@@ -23,11 +25,20 @@ class Gateway:
     trace_settings: TraceSettings
     log_settings: LogSettings
     debug_token: str
-    regions: Regions = field(default_factory=Regions)
+    access: Access = field(init=False)
+    budget: Budget = field(init=False)
+    regions: Regions = field(init=False)
+    ports: dict[str, int] = field(default_factory=dict)  # as bound, by protocol
     # The requests that clients are waiting for, so that a shutdown can end them.
     exchanges: set["Exchange"] = field(default_factory=set)
     started: bool = False  # the first loads are over
     draining: bool = False
+
+    def __post_init__(self) -> None:
+        """Raises SettingError."""
+        self.access = Access(self.settings)
+        self.budget = Budget(self.settings, self.repository.entries)
+        self.regions = Regions(is_allowed=self.settings.allow_client_shm)
 
     def is_ready(self) -> bool:
         if not self.started or self.draining:

@@ -24,7 +24,8 @@ from clearspan_engines.contract.tensors import (
 )
 
 from ..scheduling.model import Model
-from .errors import malformed
+from ..settings import Settings
+from .errors import malformed, too_large
 from .regions import Regions, Window
 
 _MAX_RANK = 32  # numpy's
@@ -82,10 +83,12 @@ def _whole_number(key: str, value: Any) -> int:
     return int(value)
 
 
-def forwarded(headers: Iterable[tuple[str, Any]], pattern: re.Pattern[str]) -> dict[str, str]:
+def forwarded(
+    headers: Iterable[tuple[str, Any]], pattern: re.Pattern[str], secret: Iterable[str]
+) -> dict[str, str]:
     """The headers that become parameters. They cannot set the reserved ones."""
     matching = {k: v for k, v in headers if isinstance(v, str) and pattern.search(k)}
-    reserved = ("sequence_id", "sequence_start", "sequence_end", "priority", "timeout")
+    reserved = ("sequence_id", "sequence_start", "sequence_end", "priority", "timeout", *secret)
     return {key: value for key, value in matching.items() if key not in reserved}
 
 
@@ -102,7 +105,20 @@ def read_wish(name: str, parameters: dict[str, Any], regions: Regions) -> Wish:
     return wish
 
 
-def check_layout(name: str, datatype: str, shape: tuple[int, ...]) -> None:
+def too_many_tensors(settings: Settings) -> Fault:
+    problem = "the request names more than {} inputs or outputs"
+    return too_large(problem, "--max-request-tensors", settings.max_request_tensors)
+
+
+def read_window(window: Window, earlier: list[Tensor], settings: Settings) -> bytes:
+    """A short request could otherwise have one large region copied thousands of times."""
+    if window.size + sum(len(tensor.data) for tensor in earlier) > settings.max_request_bytes:
+        problem = "the request's inputs in shared memory are larger than {} bytes"
+        raise too_large(problem, "--max-request-bytes", settings.max_request_bytes)
+    return window.read()
+
+
+def check_layout(name: str, datatype: str, shape: tuple[int, ...], max_elements: int) -> None:
     """What must hold before a tensor's data can be read at all."""
     if datatype not in DTYPES:
         meant = near_match(datatype.removeprefix("TYPE_").replace("STRING", "BYTES"), DTYPES)
@@ -115,6 +131,12 @@ def check_layout(name: str, datatype: str, shape: tuple[int, ...]) -> None:
             f"input `{name[:200]}` has the impossible shape {str(list(shape[:40]))[:200]}",
             f"give its real sizes, at most {_MAX_RANK} of them; -1 belongs only in a config",
         )
+    # A zero makes the tensor empty, but numpy still multiplies the other sizes.
+    if (math.prod(shape) or math.prod(filter(None, shape))) > max_elements:
+        problem = f"the shape {list(shape)} of input `{name[:200]}` multiplies to more than {{}}"
+        fault = too_large(problem, "--max-tensor-elements", max_elements)
+        fault.finding.status = "INVALID_ARG"  # the shape is wrong, however few bytes came with it
+        raise fault
 
 
 def raw_tensor(name: str, datatype: str, shape: tuple[int, ...], data: Any) -> Tensor:

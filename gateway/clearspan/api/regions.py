@@ -9,7 +9,7 @@ import stat
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from clearspan_engines.contract.catalogue.requests import SHARED_MEMORY_INVALID
+from clearspan_engines.contract.catalogue.requests import FEATURE_UNAVAILABLE, SHARED_MEMORY_INVALID
 from clearspan_engines.contract.findings import Fault, Status, name_list
 
 _MAX_REGIONS = 4096
@@ -61,10 +61,14 @@ class Window(NamedTuple):
 
 
 class Regions:
-    def __init__(self) -> None:
+    def __init__(self, *, is_allowed: bool) -> None:
+        self._is_allowed = is_allowed
         self._regions: dict[str, _Region] = {}
 
     def register(self, name: str, key: str, offset: int, byte_size: int) -> None:
+        if not self._is_allowed:
+            message = "shared memory is switched off by --allow-client-shm=false"
+            raise Fault(FEATURE_UNAVAILABLE(message, "send binary tensors"))
         subject = f"the shared-memory region `{name[:200]}`"
         if name in self._regions:
             raise _fault(

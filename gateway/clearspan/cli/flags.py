@@ -8,7 +8,7 @@ from typing import Any
 from clearspan_engines.contract.catalogue.workers import FLAG_IGNORED
 from clearspan_engines.contract.findings import Finding, near_match
 
-from ..settings import Settings, boolean, pairs
+from ..settings import Settings, boolean, pairs, size
 
 _NO_POOLS = "clearspan sizes its own threads and memory"
 _NO_GPU = "clearspan does not manage GPU memory or report on GPUs"
@@ -64,16 +64,8 @@ _IGNORED = {
     "--model-namespacing": "model names must be unique across repositories",
     "--response-cache-byte-size": "use --cache-config local,size=BYTES",
 }
-_GUARDS = (
-    "--grpc-use-ssl",
-    "--grpc-use-ssl-mutual",
-    "--grpc-server-cert",
-    "--grpc-server-key",
-    "--grpc-root-cert",
-    "--http-restricted-api",
-    "--grpc-restricted-protocol",
-)
 _OFF = ("false", "0", "off", "no")
+_TLS_FILES = ("server_cert", "server_key", "root_cert")
 _METRICS_SETTINGS = ("counter_latencies", "summary_latencies", "summary_quantiles")
 
 
@@ -88,25 +80,23 @@ def read_flags(
         meant = near_match(flag, parser._option_string_actions)
         parser.error(f"unknown argument {flag!r}" + (f"; did you mean {meant}?" if meant else ""))
     values = vars(given)
-    for flag in _GUARDS:
-        if values.pop(flag, "false").lower() not in _OFF:
-            parser.error(
-                f"{flag} is not supported, and ignoring it would leave the server more open than "
-                "you meant; put a proxy that does this in front, and bind to loopback"
-            )
     ignored = {
         flag: why for flag, why in _IGNORED.items() if values.pop(flag, "no").lower() not in _OFF
     }
     for field in dataclasses.fields(Settings):
         variable = f"CLEARSPAN_{field.name.upper()}"
-        if field.metadata.get("ours") and field.name not in values and environment.get(variable):
+        # An empty key is a secret that failed to arrive, and must not mean that none is needed.
+        is_set = environment.get(variable) or (
+            field.metadata.get("guard") and variable in environment
+        )
+        if field.metadata.get("ours") and field.name not in values and is_set:
             try:
                 values[field.name] = field.metadata["parse"](environment[variable])
             except ValueError as error:
                 parser.error(f"{variable}: {error}")
     values |= {name: tuple(value) for name, value in values.items() if isinstance(value, list)}
     settings = Settings(**values)
-    if problem := _contradiction(settings):
+    if problem := _contradiction(settings) or _access_contradiction(settings, values):
         parser.error(problem)
     ignored |= dict(_ignored_settings(settings))
     return settings, [
@@ -135,22 +125,24 @@ def _parser() -> argparse.ArgumentParser:
         groups[field.metadata.get("ours", False)].add_argument(
             *filter(None, (f"--{field.name.replace('_', '-')}", field.metadata.get("alias"))),
             dest=field.name,
-            type=_explaining(parse),
+            type=_explaining(parse, field.metadata.get("secret", False)),
             metavar=parse.__name__ if "|" in parse.__name__ else parse.__name__.upper(),
             help=field.metadata["help"] + _default_text(default, parse),
             **options,
         )
-    for flag in (*_IGNORED, *_GUARDS):
+    for flag in _IGNORED:
         parser.add_argument(flag, dest=flag, nargs="?", const="true", help=argparse.SUPPRESS)
     return parser
 
 
-def _explaining(parse: Callable[[str], Any]) -> Callable[[str], Any]:
+def _explaining(parse: Callable[[str], Any], secret: bool) -> Callable[[str], Any]:
     def convert(text: str) -> Any:
         try:
             return parse(text)
         except ValueError as error:
-            raise argparse.ArgumentTypeError(f"{text!r}: {error}") from None
+            raise argparse.ArgumentTypeError(
+                str(error) if secret else f"{text!r}: {error}"
+            ) from None
 
     return convert
 
@@ -158,7 +150,9 @@ def _explaining(parse: Callable[[str], Any]) -> Callable[[str], Any]:
 def _default_text(default: Any, parse: Callable[[str], Any]) -> str:
     if default in (None, "", ()):
         return ""
-    text = f"{default >> 20}MiB" if parse.__name__ == "size" else str(default)
+    text = str(default)
+    if parse is size:
+        text = f"{default >> 20}MiB" if default >> 20 else f"{default >> 10}KiB"
     return f" Default: {text.lower() if parse is boolean else text}."
 
 
@@ -178,6 +172,27 @@ def _contradiction(settings: Settings) -> str:
     return ""
 
 
+def _access_contradiction(settings: Settings, given: Mapping[str, Any]) -> str:
+    for port in ("http", "grpc"):
+        files = {name for name in _TLS_FILES if getattr(settings, f"{port}_{name}")}
+        is_mutual = getattr(settings, f"{port}_use_ssl_mutual")
+        if is_mutual or getattr(settings, f"{port}_use_ssl"):
+            for name in _TLS_FILES[: 3 if is_mutual else 2]:
+                if name not in files:
+                    flag = f"--{port}-use-ssl{'-mutual' if is_mutual else ''}"
+                    return f"{flag} needs --{port}-{name.replace('_', '-')}"
+        elif files and f"{port}_use_ssl" not in given:
+            return f"a certificate or key is given, but --{port}-use-ssl is not; say true or false"
+    for flag, groups in (
+        ("--http-restricted-api", settings.http_restricted_api),
+        ("--grpc-restricted-protocol", settings.grpc_restricted_protocol),
+    ):
+        apis = [api for group in groups for api in set(group.apis)]
+        if twice := [api for api in apis if apis.count(api) > 1]:
+            return f"{flag} has `{twice[0]}` in more than one group"
+    return ""
+
+
 def _ignored_settings(settings: Settings) -> Iterator[tuple[str, str]]:
     """Flags of which only some settings are read. Values are left out: one may be a password."""
     for key in pairs(settings.metrics_config).keys() - set(_METRICS_SETTINGS):
@@ -186,5 +201,10 @@ def _ignored_settings(settings: Settings) -> Iterator[tuple[str, str]]:
         yield f"--cache-config {key}", "the only cache is `local,size=BYTES`"
     for key in pairs(settings.backend_config):
         yield f"--backend-config {key}", "engines are set up by each model's config"
+    for port in ("http", "grpc"):
+        if getattr(settings, f"{port}_root_cert") and not getattr(
+            settings, f"{port}_use_ssl_mutual"
+        ):
+            yield f"--{port}-root-cert", f"clients are checked only with --{port}-use-ssl-mutual"
     if settings.trace_config:
         yield "--trace-config", f"it writes and exports nothing; {_ALL_TRACED}"

@@ -28,10 +28,11 @@ def run_server(
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     from ..server.assemble import StartError
     from ..server.lifecycle import LoadError, run
+    from ..settings import SettingError
 
     try:
         run(settings, warnings, companion)
-    except StartError as error:
+    except (StartError, SettingError) as error:
         print(f"clearspan: {error}", file=sys.stderr)
         raise typer.Exit(1) from None
     except LoadError as error:

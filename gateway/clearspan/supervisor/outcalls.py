@@ -1,8 +1,10 @@
 """Serves one worker's calls to other models (BLS), as calls like any other."""
 
+from collections import Counter
 from dataclasses import dataclass
 
 from clearspan_engines.contract.catalogue.lifecycles import BLS_TOO_DEEP
+from clearspan_engines.contract.catalogue.requests import CALL_FANOUT
 from clearspan_engines.contract.findings import Fault, Finding
 from clearspan_engines.contract.frames import Invoke, Response
 
@@ -26,6 +28,7 @@ class Outcalls:
         self._process = process
         self._caller = caller
         self._open: dict[int, Call] = {}
+        self._open_by_request: Counter[str] = Counter()  # "" is for calls outside any request
         # Those that the instance waits for before it takes other work.
         self.holding: set[Call] = set()
 
@@ -53,6 +56,7 @@ class Outcalls:
         )
         call.context = _Outcall(request.call, callers)
         self._open[request.call] = call
+        self._open_by_request[_request_of(parent)] += 1
         if frame.holds_instance:
             self.holding.add(call)
         model.submit(call)
@@ -94,6 +98,18 @@ class Outcalls:
                     limit=limit,
                 )
             )
+        limit = self._host.settings.max_call_fanout
+        if self._open_by_request[_request_of(parent)] >= limit:
+            raise Fault(
+                CALL_FANOUT(
+                    f"model `{self._caller}` called `{frame.model}` with {limit} calls already "
+                    "open for this request, the value of --max-call-fanout",
+                    "wait for some calls before making more, or raise the limit",
+                    model=self._caller,
+                    setting="--max-call-fanout",
+                    limit=limit,
+                )
+            )
         return self._host.find(frame.model, frame.version)
 
     def _refuse(self, frame: Invoke, finding: Finding, parent: Call | None, record: Record) -> None:
@@ -115,8 +131,15 @@ class Outcalls:
         self.holding.discard(call)
         if response.final:
             del self._open[outcall.id]
+            request = _request_of(call.parent)
+            if left := self._open_by_request.pop(request) - 1:
+                self._open_by_request[request] = left
             recorder = self._host.recorder
             if not outcall.callers:
                 recorder.end(call.record, "", response.error)
             for caller in outcall.callers:
                 recorder.amend(caller.record)
+
+
+def _request_of(parent: Call | None) -> str:
+    return parent.record.span_id if parent else ""

@@ -21,6 +21,7 @@ from clearspan_engines.contract.packets import Unpacker, pack
 from clearspan_engines.contract.shared_memory import MIN_BLOCK_BYTES, SharedMemory
 from clearspan_engines.contract.tensors import Tensor
 
+from ..settings import secret_variables
 from .environment import Interpreter
 
 _LAUNCHER = Path(clearspan_engines.__file__).parent / "worker" / "launch.py"
@@ -79,13 +80,15 @@ class WorkerProcess(asyncio.Protocol):
                 their_dump,
                 their_lifeline,
             )
+            secret = secret_variables()
+            inherited = {name: value for name, value in os.environ.items() if name not in secret}
             self._popen = subprocess.Popen(
                 [interpreter.python, _LAUNCHER, *map(str, passed), *msgspec.__path__],
                 stdin=subprocess.DEVNULL,
                 stdout=their_output,
                 stderr=their_output,
                 pass_fds=passed,
-                env=os.environ | interpreter.variables,
+                env=inherited | interpreter.variables,
                 start_new_session=True,
             )
             ours.pop_all()

@@ -75,6 +75,38 @@ REQUEST_TOO_LARGE = Code(
     "The request is past a size limit.",
     "The message names the limit and its value.",
 )
+OVERLOADED = Code(
+    "overloaded",
+    "error",
+    "UNAVAILABLE",
+    "The open requests already hold as many bytes as they may.",
+    "The budgets are `--max-model-inflight-bytes` for each model and `--max-inflight-bytes` for "
+    "all. The request never ran, so it is safe to send again, here or to another replica.",
+)
+TOO_MANY_CONNECTIONS = Code(
+    "too_many_connections",
+    "error",
+    "UNAVAILABLE",
+    "The HTTP port has as many connections as it may.",
+    "The limit is `--max-connections`, or less if the process is running out of file descriptors. "
+    "The request never ran. Connections that were open before are served as usual.",
+)
+REQUEST_HALF_SENT = Code(
+    "request_half_sent",
+    "error",
+    "INVALID_ARG",
+    "The client stopped in the middle of its request.",
+    "After `--half-sent-secs` the request is dropped, and its bytes are freed. A Content-Length "
+    "that is larger than the body has the same effect.",
+)
+CALL_FANOUT = Code(
+    "call_fanout",
+    "error",
+    "INTERNAL",
+    "A model has more calls to other models open for one request than `--max-call-fanout`.",
+    "Such calls are exempt from the byte budgets, so this limit is what ends a runaway loop or a "
+    "recursion that branches. Only the call past the limit fails.",
+)
 SERVER_STOPPING = Code(
     "server_stopping",
     "error",
@@ -135,6 +167,30 @@ UNKNOWN_TRACE = Code(
     "No recorded request has this ID.",
     "An ID is a root span id, a trace id, a prefix of either, or the client's request id. The "
     "store drops healthy requests first when it is full.",
+)
+API_KEY_REQUIRED = Code(
+    "api_key_required",
+    "warning",
+    "UNAUTHENTICATED",
+    "The request has no API key, or a wrong one.",
+    "With `--api-key` or `--api-key-file`, clients send `Authorization: Bearer KEY` as an HTTP "
+    "header or as gRPC metadata. Only the server's health probes go without.",
+)
+API_RESTRICTED = Code(
+    "api_restricted",
+    "warning",
+    "FORBIDDEN",
+    "The request lacks the header that its group of endpoints needs.",
+    "`--http-restricted-api` and `--grpc-restricted-protocol` name the header and its value.",
+)
+OPEN_TO_NETWORK = Code(
+    "open_to_network",
+    "warning",
+    "FORBIDDEN",
+    "Other machines can control models or register shared memory with no credential.",
+    "Whoever can load a model can run code as the server's user, and whoever can register shared "
+    "memory can read and write that user's files in /dev/shm. An API key, mutual TLS, a "
+    "restricted API or a loopback address closes either.",
 )
 TOKEN_REQUIRED = Code(
     "token_required",

@@ -2,12 +2,29 @@
 
 from typing import Any
 
+from ...kserve import read_parameters
 from .. import control
 from ..gateway import Gateway
-from .messages import read_parameters
 
 Fields = dict[str, Any]  # of the response message
 _LOG_FIELDS = {bool: "bool_param", int: "uint32_param", str: "string_param"}
+
+# The group of each method, for --grpc-restricted-protocol.
+APIS = {
+    **dict.fromkeys(("ServerLive", "ServerReady", "ModelReady", "Check"), "health"),
+    **dict.fromkeys(("ServerMetadata", "ModelMetadata"), "metadata"),
+    "ModelConfig": "model-config",
+    "ModelStatistics": "statistics",
+    **{f"Repository{verb}": "model-repository" for verb in ("Index", "ModelLoad", "ModelUnload")},
+    **{
+        f"{kind}SharedMemory{verb}": "shared-memory"
+        for kind in ("System", "Cuda")
+        for verb in ("Status", "Register", "Unregister")
+    },
+    "TraceSetting": "trace",
+    "LogSettings": "logging",
+}
+PROBES = ("ServerLive", "ServerReady", "Check")  # these need no API key
 
 
 class Management:

@@ -8,28 +8,14 @@ from typing import Any
 from google.protobuf.message import DecodeError
 from tritonclient.grpc import service_pb2
 
-from clearspan_engines.contract.tensors import DTYPES, Tensor, pack_elements
+from clearspan_engines.contract.tensors import Tensor
 
+from ...kserve import CONTENTS_FIELDS, pack_contents, read_parameters, write_parameters
+from ...settings import Settings
 from ..errors import malformed
-from ..inference import Wish, check_layout, raw_tensor, read_wish
+from ..inference import Wish, check_layout, raw_tensor, read_window, read_wish, too_many_tensors
 from ..regions import Regions
 
-_CONTENTS = {
-    "BOOL": "bool_contents",
-    **dict.fromkeys(("UINT8", "UINT16", "UINT32"), "uint_contents"),
-    **dict.fromkeys(("INT8", "INT16", "INT32"), "int_contents"),
-    "UINT64": "uint64_contents",
-    "INT64": "int64_contents",
-    "FP32": "fp32_contents",
-    "FP64": "fp64_contents",
-    "BYTES": "bytes_contents",
-}
-_PARAMETER_FIELDS = {
-    bool: "bool_param",
-    int: "int64_param",
-    float: "double_param",
-    str: "string_param",
-}
 _NO_WISH = Wish()
 
 
@@ -37,6 +23,10 @@ def _tag(message: Any, field: str) -> bytes:
     return bytes([message.DESCRIPTOR.fields_by_name[field].number << 3 | 2])
 
 
+_PEEK_BYTES = 512
+_NAME_TAGS = b"".join(
+    _tag(service_pb2.ModelInferRequest, field) for field in ("model_name", "model_version", "id")
+)
 _RAW_OUTPUT_TAG = _tag(service_pb2.ModelInferResponse, "raw_output_contents")
 _INFER_RESPONSE_TAG = _tag(service_pb2.ModelStreamInferResponse, "infer_response")
 
@@ -49,29 +39,31 @@ def parse_request(data: bytes) -> Any:
         raise malformed(message, "check that the client was built from Triton's .proto") from None
 
 
-def read_parameters(parameters: Any) -> dict[str, Any]:
-    values = {}
-    for key in parameters:
-        parameter = parameters[key]
-        if field := parameter.WhichOneof("parameter_choice"):
-            values[key] = getattr(parameter, field)
-    return values
+def peek_names(data: bytes) -> tuple[str, str]:
+    """The model and the request's id, with no tensor copied. Both are "" if that cannot be done.
+
+    Libraries write fields in the order of their numbers, and these come first.
+    """
+    stop = 0
+    while stop < _PEEK_BYTES and data[stop] in _NAME_TAGS:
+        if data[stop + 1] >= 0x80:  # a length of several bytes
+            return "", ""
+        stop += 2 + data[stop + 1]
+    names = parse_request(data[:stop])
+    return names.model_name, names.id
 
 
-def write_parameters(target: Any, values: Mapping[str, Any]) -> None:
-    for key, value in values.items():
-        setattr(target[key], _PARAMETER_FIELDS[type(value)], value)
-
-
-def read_inputs(request: Any, regions: Regions) -> list[Tensor]:
-    raw = list(request.raw_input_contents)
+def read_inputs(request: Any, regions: Regions, settings: Settings) -> list[Tensor]:
+    entries, raw = request.inputs, request.raw_input_contents
+    if max(len(entries), len(request.outputs)) > settings.max_request_tensors:
+        raise too_many_tensors(settings)
     used = 0
-    inputs = []
-    for entry in request.inputs:
+    inputs: list[Tensor] = []
+    for entry in entries:
         name, datatype, shape = entry.name, entry.datatype, tuple(entry.shape)
-        check_layout(name, datatype, shape)
+        check_layout(name, datatype, shape, settings.max_tensor_elements)
         if entry.parameters and (window := regions.window(name, read_parameters(entry.parameters))):
-            inputs.append(raw_tensor(name, datatype, shape, window.read()))
+            inputs.append(raw_tensor(name, datatype, shape, read_window(window, inputs, settings)))
         elif not raw or (entry.HasField("contents") and entry.contents.ByteSize()):
             inputs.append(Tensor(name, datatype, shape, _typed_contents(entry)))
         elif used < len(raw):
@@ -90,7 +82,7 @@ def read_inputs(request: Any, regions: Regions) -> list[Tensor]:
 
 def _typed_contents(entry: Any) -> bytes:
     name, datatype = entry.name[:200], entry.datatype
-    field = _CONTENTS.get(datatype)
+    field = CONTENTS_FIELDS.get(datatype)
     values = getattr(entry.contents, field) if field else ()
     if len(values) != (expected := math.prod(entry.shape)):
         raise malformed(
@@ -100,11 +92,8 @@ def _typed_contents(entry: Any) -> bytes:
             expected_elements=expected,
             actual_elements=len(values),
         )
-    if datatype == "BYTES":
-        return pack_elements(values)
-    code = {"UINT64": "Q", "INT64": "q"}.get(datatype, DTYPES[datatype].char)
     try:
-        return struct.pack(f"<{len(values)}{code}", *values)
+        return pack_contents(datatype, values)
     except struct.error:
         message = f"input `{name}` has a value that {datatype} cannot hold"
         raise malformed(

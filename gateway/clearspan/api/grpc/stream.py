@@ -10,13 +10,15 @@ from clearspan_engines.contract.findings import Finding
 from clearspan_engines.contract.frames import Response
 from clearspan_engines.contract.tensors import Tensor
 
+from ...kserve import ONE_TRACE
 from ...tracing.ids import parse_traceparent
 from ..errors import error_line
+from ..exchange import OFF_LOOP_BINARY_BYTES
 from ..gateway import Gateway
 from ..inference import read_options
 from . import messages
 from .status import GRPC_STATUS, abort
-from .unary import SERVICE, GrpcExchange, why_cancelled
+from .unary import SERVICE, GrpcExchange, deadline_ns, why_cancelled
 
 _ROUTE = f"{SERVICE}/ModelStreamInfer"
 _MESSAGE_OVERHEAD_BYTES = 256
@@ -28,8 +30,8 @@ class _Request(GrpcExchange):
     __slots__ = ("_head", "_layout", "_stream", "_told_ids", "held", "unwritten", "wants_end")
 
     def __init__(self, stream: "_Stream") -> None:
-        record = stream.gateway.recorder.begin("grpc_stream", _ROUTE, "")
-        record.link = stream.traceparent
+        record = stream.gateway.recorder.begin("grpc_stream", _ROUTE, "", stream.parent)
+        record.link, record.deadline_ns = stream.link, stream.deadline_ns
         super().__init__(stream.gateway, record)
         self._stream = stream
         self._layout: object = None
@@ -91,9 +93,16 @@ class _Stream:
         self._context = context
         self._metadata = dict(context.invocation_metadata())
         header = self._metadata.get("traceparent", "")
-        self.traceparent = header.strip()[:55] if parse_traceparent(header) else ""
+        parent = parse_traceparent(header)
+        self.parent = parent if ONE_TRACE in self._metadata else None
+        self.link = header.strip()[:55] if parent and not self.parent else ""
+        self.deadline_ns = deadline_ns(context)
         self.errors_end_it = self._metadata.get("triton_grpc_error") == "true"
-        self._open: set[_Request] = set()
+        self._open: dict[_Request, int] = {}  # with the bytes that each is charged
+        self._charged = 0
+        # A stream that runs ahead of its model is made to wait before it has to be refused.
+        settings = gateway.settings
+        self._max_charged = min(settings.max_model_inflight_bytes, settings.max_inflight_bytes) // 2
         # As in Triton, models that are not decoupled answer in the order of the requests.
         self._in_order: deque[_Request] = deque()
         self._outbox: deque[tuple[_Request, bytes | Finding]] = deque()
@@ -134,24 +143,29 @@ class _Stream:
             request.call.pause(True)
 
     def finished(self, request: _Request) -> None:
-        self._open.discard(request)
+        self._charged -= self._open.pop(request, 0)
+        self._has_room.set()
         while self._in_order and (first := self._in_order[0]).done:
             self._outbox += [(first, message) for message in self._in_order.popleft().held or ()]
         self._has_news.set()
 
     async def _read(self) -> None:
         while (data := await self._context.read()) is not grpc.aio.EOF:
-            self._accept(data)
+            await self._accept(data)
             del data
-            while self._unwritten > _STOP_READING_ABOVE_BYTES:
+            while self._unwritten > _STOP_READING_ABOVE_BYTES or self._charged > self._max_charged:
                 self._has_room.clear()
                 await self._has_room.wait()
 
-    def _accept(self, data: bytes) -> None:
+    async def _accept(self, data: bytes) -> None:
         request = _Request(self)
-        self._open.add(request)
+        self._open[request] = 0
         try:
-            inputs, parameters = request.read(data, self._metadata)
+            if len(data) > OFF_LOOP_BINARY_BYTES:
+                inputs, parameters = await request.read_large(data, self._metadata)
+            else:
+                inputs, parameters = request.read(data, self._metadata)
+            request.charge(len(data))
             request.wants_end = parameters.get("triton_enable_empty_final_response") is True
             options = read_options(request.request_id, parameters)
             if not request.model.signature.decoupled:
@@ -160,6 +174,9 @@ class _Stream:
             request.submit(inputs, options, streaming=True)
         except Exception as error:
             request.fail(error)
+        if not request.done:
+            self._open[request] = request.claim.size
+            self._charged += request.claim.size
 
     async def _write(self, request: _Request, message: bytes | Finding) -> None:
         if isinstance(message, Finding):
@@ -184,7 +201,12 @@ class Streams:
         self._open: set[_Stream] = set()
 
     async def serve(self, _requests: Any, context: Any) -> None:
-        stream = _Stream(self._gateway, context)
+        gateway = self._gateway
+        if refusal := gateway.access.check_grpc("inference", dict(context.invocation_metadata())):
+            record = gateway.recorder.begin("grpc_stream", _ROUTE, "")
+            gateway.recorder.end(record, GRPC_STATUS[refusal.finding.status].name, refusal.finding)
+            await abort(context, refusal.finding, record)
+        stream = _Stream(gateway, context)
         self._open.add(stream)
         try:
             await stream.serve()

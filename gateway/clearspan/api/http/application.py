@@ -18,6 +18,7 @@ from .routes import json_response, management_routes
 
 def main_application(gateway: Gateway) -> FastAPI:
     application = _application()
+    application.state.max_json_depth = gateway.settings.max_json_depth
     application.include_router(management_routes(gateway))
     application.include_router(debug_routes(gateway))
     return application

@@ -9,10 +9,11 @@ import msgspec
 
 from clearspan_engines.contract.findings import Fault, Finding
 
-from ..errors import HTTP_STATUS, error_document
+from ..budget import Claim
+from ..errors import error_document, http_status
 from ..gateway import Gateway
 from .body import BodyBuffer
-from .connection import JSON, Connection, Headers
+from .connection import Connection, Headers, error_headers
 
 Message = Any
 Application = Callable[[Any, Any, Any], Awaitable[None]]
@@ -32,8 +33,10 @@ class AsgiHandler:
         self._application = application
         self._connection: Connection | None = connection
         self._headers = headers
-        self._body = BodyBuffer(gateway.settings)
-        self.feed = self._body.feed
+        self.claim = Claim(gateway.budget, "")
+        self._body = BodyBuffer(gateway.settings, self.claim, headers)
+        self.refuse = self._body.refuse
+        self._is_running = False
         method, target = request_line
         path, _, query = target.partition(b"?")
         self._scope = {
@@ -49,7 +52,14 @@ class AsgiHandler:
             "client": (connection.peer, 0),
         }
 
+    def feed(self, chunk: bytes) -> bool:
+        # Some GETs need no key, and none reads a body.
+        if self._scope["method"] == "GET":
+            return self._body.refusal is not None
+        return self._body.feed(chunk)
+
     def start(self) -> None:
+        self._is_running = True
         task = asyncio.create_task(self._run())
         _tasks.add(task)
         task.add_done_callback(_tasks.discard)
@@ -59,6 +69,8 @@ class AsgiHandler:
 
     def disconnected(self) -> None:
         self._connection = None
+        if not self._is_running:
+            self.claim.release()
 
     async def _run(self) -> None:
         messages: list[Message] = []
@@ -70,6 +82,9 @@ class AsgiHandler:
             messages.append(message)
 
         try:
+            if self._body.refusal is not None:
+                self._gateway.recorder.report_alone(self._body.refusal.finding)
+                raise Fault(self._body.refusal.finding)
             body = (
                 await asyncio.to_thread(self._body.take, self._headers) if self._body.size else b""
             )
@@ -86,8 +101,9 @@ class AsgiHandler:
 
     def _respond_error(self, finding: Finding) -> None:
         body = msgspec.json.encode(error_document(finding, None))
-        self._respond(HTTP_STATUS[finding.status], JSON, [body])
+        self._respond(http_status(finding), error_headers(finding), [body])
 
     def _respond(self, status: int, headers: bytes, body: list[bytes]) -> None:
+        self.claim.release()
         if self._connection is not None:
             self._connection.respond(status, headers, body)

@@ -3,43 +3,67 @@
 import gzip
 import zlib
 
-from clearspan_engines.contract.catalogue.requests import REQUEST_TOO_LARGE
 from clearspan_engines.contract.findings import Fault
 
 from ...settings import Settings
-from ..errors import malformed
+from ..budget import Claim
+from ..errors import malformed, too_large
 from .connection import Body, Headers
 
-_STEP_BYTES = 4 << 20
+_STEP_BYTES = 8 << 10  # unpacks to 8 MiB at most
+_SMALL_CHUNK_BYTES = 1024  # kept apart, each would cost far more than it is charged
 
 
 class BodyBuffer:
-    """Counts bytes as they arrive, and never trusts a declared length."""
+    """Counts and charges bytes as they arrive. A declared length can only bring a refusal."""
 
-    __slots__ = ("_chunks", "_settings", "refusal", "size")
+    __slots__ = ("_chunks", "_claim", "_settings", "refusal", "size")
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, claim: Claim, headers: Headers) -> None:
         self._settings = settings
-        self._chunks: list[bytes] = []
+        self._claim = claim
+        self._chunks: list[bytes | bytearray] = []
         self.size = 0
         self.refusal: Fault | None = None
+        declared = headers.get(b"content-length", b"")
+        # The parser has checked that it is a 64-bit number, but allows leading zeros.
+        if len(declared) > 4 and int(declared.strip()[-20:]) > settings.max_request_bytes:
+            self.refuse(self._too_large())
 
     def feed(self, chunk: bytes) -> bool:
         """Returns True once the body is refused."""
+        if self.refusal is not None:
+            return True
         self.size += len(chunk)
-        self._chunks.append(chunk)
-        if self.size > (limit := self._settings.max_request_bytes):
-            self.refuse(_too_large("is larger than", "--max-request-bytes", limit))
-        return self.refusal is not None
+        try:
+            if self.size > self._settings.max_request_bytes:
+                raise self._too_large()
+            self._claim.grow(self._claim.model, self.size)
+        except Fault as fault:
+            self.refuse(fault)
+            return True
+        chunks = self._chunks
+        if not chunks or len(chunk) >= _SMALL_CHUNK_BYTES:
+            chunks.append(chunk)
+        elif isinstance(chunks[-1], bytearray):
+            chunks[-1] += chunk
+        else:
+            chunks.append(bytearray(chunk))
+        return False
 
     def refuse(self, fault: Fault) -> None:
-        self.refusal = fault
+        self.refusal = fault.with_traceback(None)
         self._chunks.clear()
+        self._claim.release()
+
+    def _too_large(self) -> Fault:
+        problem = "the request's body is larger than {} bytes"
+        return too_large(problem, "--max-request-bytes", self._settings.max_request_bytes)
 
     def take(self, headers: Headers) -> bytes:
         """The whole body, unpacked. Raises Fault."""
         if self.refusal is not None:
-            raise self.refusal
+            raise Fault(self.refusal.finding)
         body = b"".join(self._chunks)
         self._chunks.clear()
         coding = headers.get(b"content-encoding")
@@ -57,25 +81,18 @@ class BodyBuffer:
 
 def _decompress(body: bytes, limit: int) -> bytes:
     unpacker = zlib.decompressobj(zlib.MAX_WBITS | 32)  # tells gzip from zlib by the header
-    parts, size = [], 0
-    while not unpacker.eof:
-        parts.append(unpacker.decompress(body, _STEP_BYTES))
-        body = unpacker.unconsumed_tail
+    parts, size, view = [], 0, memoryview(body)
+    for start in range(0, len(body), _STEP_BYTES):
+        parts.append(unpacker.decompress(view[start : start + _STEP_BYTES]))
         size += len(parts[-1])
         if size > limit:
-            raise _too_large("unpacks to more than", "--max-decompressed-bytes", limit)
-        if not parts[-1] and not unpacker.eof:
-            raise zlib.error("it ends early")
-    if unpacker.unused_data:
-        raise zlib.error("other bytes follow it")
+            problem = "the request's body unpacks to more than {} bytes"
+            raise too_large(problem, "--max-decompressed-bytes", limit)
+        if unpacker.unused_data:
+            raise zlib.error("other bytes follow it")
+    if not unpacker.eof:
+        raise zlib.error("it ends early")
     return b"".join(parts)
-
-
-def _too_large(verb: str, flag: str, limit: int) -> Fault:
-    message = f"the request's body {verb} {limit} bytes, the value of {flag}"
-    return Fault(
-        REQUEST_TOO_LARGE(message, f"send less, or raise {flag}", setting=flag, limit=limit)
-    )
 
 
 def choose_coding(accepted: bytes) -> bytes | None:

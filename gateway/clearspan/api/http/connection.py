@@ -6,7 +6,7 @@ request: on a small model those cost as much as all the rest.
 
 import asyncio
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from http import HTTPStatus
 from time import monotonic
 from typing import Any, Protocol, cast
@@ -14,24 +14,35 @@ from typing import Any, Protocol, cast
 import httptools
 import msgspec
 
-from clearspan_engines.contract.catalogue.requests import MALFORMED_REQUEST, REQUEST_TOO_LARGE
-from clearspan_engines.contract.findings import Finding
+from clearspan_engines.contract.catalogue.requests import MALFORMED_REQUEST
+from clearspan_engines.contract.findings import Fault, Finding
 
-from ..errors import error_document
+from ...settings import Settings
+from ..budget import Claim
+from ..errors import error_document, half_sent, too_large
 
 Headers = dict[bytes, bytes]  # by lower-case name
 Body = Sequence[bytes | memoryview]
 
-MAX_HEAD_BYTES = 64 << 10
 JSON = b"content-type: application/json\r\n"
 _STATUS_LINES = {s.value: f"HTTP/1.1 {s.value} {s.phrase}\r\n".encode() for s in HTTPStatus}
 _STATUS_LINES[499] = b"HTTP/1.1 499 Client Closed Request\r\n"
 _JOIN_BELOW_BYTES = 32 << 10
 _MAX_PIPELINED = 64
+_HEADER_OVERHEAD_BYTES = 32  # as HTTP/2 counts them, which bounds their number too
+
+
+def error_headers(finding: Finding) -> bytes:
+    return JSON + (b"www-authenticate: Bearer\r\n" if finding.status == "UNAUTHENTICATED" else b"")
 
 
 class Handler(Protocol):
     """Serves one request. It ends with the connection's `respond`, or its `end_stream`."""
+
+    claim: Claim
+
+    def refuse(self, fault: Fault) -> None:
+        """Drop the body, and answer with this when started."""
 
     def feed(self, chunk: bytes) -> bool:
         """Takes a piece of the body. Returns True to be started now, as a refusal would."""
@@ -41,7 +52,12 @@ class Handler(Protocol):
     def disconnected(self) -> None: ...
 
 
-App = Callable[["Connection", bytes, bytes, Headers], Handler]  # with the method and the target
+class Listener(Protocol):
+    def opened(self, connection: "Connection", descriptor: int) -> None: ...
+    def closed(self, connection: "Connection") -> None: ...
+    def handler(
+        self, connection: "Connection", method: bytes, target: bytes, headers: Headers
+    ) -> Handler: ...
 
 
 class _Turn:
@@ -56,18 +72,20 @@ class _Turn:
 
 
 class Connection(asyncio.Protocol):
-    def __init__(self, app: App, connections: set["Connection"]) -> None:
-        self._app = app
-        self._connections = connections
+    def __init__(self, listener: Listener, settings: Settings) -> None:
+        self._listener = listener
+        self._max_head_bytes = settings.max_header_bytes
         self._parser: Any = httptools.HttpRequestParser(self)
         self._target = b""
         self._headers: Headers = {}
         self._head_bytes = self._waiting_bytes = 0
-        self._in_head = self._is_unfinished = False
+        self._in_head = self._has_moved_on = False
         self._incoming: _Turn | None = None  # the request whose body is arriving
         self._turns: deque[_Turn] = deque()  # answered in order
         self._writing_paused = self._reading_paused = self._advancing = False
         self._closing = False
+        self._unread: Claim | None = None  # for the last answer, while it waits for its reader
+        self._unread_bytes = 0
         self.peer = ""
         self.active_at = monotonic()
 
@@ -75,9 +93,28 @@ class Connection(asyncio.Protocol):
     def is_idle(self) -> bool:
         return not self._turns
 
-    @property
-    def is_half_sent(self) -> bool:
-        return (self._in_head or self._incoming is not None) and not self._reading_paused
+    def drop_if_stuck(self, now: float, limit_secs: float) -> None:
+        """Call this now and then. A request that is being served, or streamed, is never stuck."""
+        turns = self._turns
+        if turns and (turns[0].started or (turns[0].ready and not self._writing_paused)):
+            self.active_at = now
+        elif unread_bytes := self._transport.get_write_buffer_size():
+            if unread_bytes != self._unread_bytes:
+                self._unread_bytes, self.active_at = unread_bytes, now
+            elif now - self.active_at > limit_secs:
+                self.abort()
+        elif now - self.active_at <= limit_secs:
+            pass
+        elif turns:
+            turn = turns[0]
+            turn.handler.refuse(Fault(half_sent("the request's body stopped arriving", limit_secs)))
+            turn.ready = turn.received = self._closing = True
+            self._incoming = None
+            self._advance()
+        elif self._in_head:
+            self._refuse(408, half_sent("the request's headers did not all arrive", limit_secs))
+        elif self._incoming is not None:  # it has had its refusal
+            self.abort()
 
     def respond(self, status: int, headers: bytes, body: Body) -> None:
         """`headers` are whole lines."""
@@ -118,38 +155,43 @@ class Connection(asyncio.Protocol):
         if self.is_idle:
             self._transport.close()
 
+    def close_after_answer(self) -> None:
+        self._closing = True
+
     def abort(self) -> None:
         self._transport.abort()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
         self.peer = (transport.get_extra_info("peername") or ("",))[0]
-        self._connections.add(self)
+        self._listener.opened(self, transport.get_extra_info("socket").fileno())
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._connections.discard(self)
+        self._listener.closed(self)
+        self._release_unread()
         turns, self._turns, self._incoming, self._parser = self._turns, deque(), None, None
         for turn in turns:
             turn.handler.disconnected()
 
     def data_received(self, data: bytes) -> None:
-        self.active_at = monotonic()
+        limit = self._max_head_bytes
         try:
             self._parser.feed_data(data)
         except httptools.HttpParserUpgrade as upgrade:
             self._decline_upgrade(data[upgrade.args[0] :])
         except httptools.HttpParserError as error:
-            if self._head_bytes <= MAX_HEAD_BYTES:
+            if self._head_bytes <= limit:
                 hint = "this port speaks HTTP/1.1; gRPC has a port of its own"
                 self._refuse(400, MALFORMED_REQUEST(f"the request is not HTTP: {error}", hint))
-        # The parser keeps an unfinished header to itself. The first piece of a head is not counted
-        # here, since it may begin with the end of the request before.
-        if self._in_head:
-            self._waiting_bytes += len(data) if self._is_unfinished else 0
-            self._is_unfinished = True
-        if self._head_bytes > MAX_HEAD_BYTES or self._waiting_bytes > MAX_HEAD_BYTES:
-            message = f"the request's headers pass the limit of {MAX_HEAD_BYTES} bytes"
-            self._refuse(431, REQUEST_TOO_LARGE(message, "send large values in the body"))
+        # The parser keeps an unfinished header or trailer to itself. A piece that has some of a
+        # body, or the start of a request, is not counted here.
+        if self._has_moved_on:  # so a head that trickles in gets no more time
+            self._has_moved_on, self._waiting_bytes, self.active_at = False, 0, monotonic()
+        else:
+            self._waiting_bytes += len(data)
+        if self._head_bytes > limit or self._waiting_bytes > limit:
+            problem = "the request's headers are larger than {} bytes"
+            self._refuse(431, too_large(problem, "--max-header-bytes", limit).finding)
 
     def pause_writing(self) -> None:
         self._writing_paused = True
@@ -158,33 +200,37 @@ class Connection(asyncio.Protocol):
 
     def resume_writing(self) -> None:
         self._writing_paused = False
+        self._release_unread()
         if self._turns:
             self._turns[0].handler.pause(False)
         self._advance()
 
     def on_message_begin(self) -> None:
         self._target, self._headers, self._head_bytes = b"", {}, 0
-        self._in_head, self._is_unfinished, self._waiting_bytes = True, False, 0
+        self._in_head = self._has_moved_on = True
 
     def on_url(self, part: bytes) -> None:
         self._target += part
 
     def on_header(self, name: bytes, value: bytes) -> None:
-        self._head_bytes += len(name) + len(value)
+        self._head_bytes += len(name) + len(value) + _HEADER_OVERHEAD_BYTES
+        # A trailer is not a header: it comes after the checks, ours and a proxy's.
+        if not self._in_head or self._head_bytes > self._max_head_bytes:
+            return
         name = name.lower()
         known = self._headers.get(name)
         self._headers[name] = value if known is None else b"%b, %b" % (known, value)
 
     def on_headers_complete(self) -> None:
-        self._in_head = False
+        self._in_head, self._has_moved_on = False, True
         parser, headers = self._parser, self._headers
         self._head_bytes += len(self._target)
-        if self._head_bytes > MAX_HEAD_BYTES:
+        if self._head_bytes > self._max_head_bytes:
             raise OverflowError  # stops the parser
         if parser.should_upgrade():
             return
         method = parser.get_method()
-        handler = self._app(self, method, self._target, headers)
+        handler = self._listener.handler(self, method, self._target, headers)
         is_old = parser.get_http_version() == "1.0"
         turn = self._incoming = _Turn(
             handler, parser.should_keep_alive(), method == b"HEAD", is_old
@@ -194,7 +240,7 @@ class Connection(asyncio.Protocol):
             self._transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
 
     def on_body(self, chunk: bytes) -> None:
-        turn = self._incoming
+        turn, self._has_moved_on = self._incoming, True
         if turn is not None and not turn.ready and turn.handler.feed(chunk):
             # The rest is read and dropped: a client that is still sending would miss the answer.
             turn.ready = True
@@ -227,10 +273,19 @@ class Connection(asyncio.Protocol):
 
     def _end_turn(self) -> None:
         turn = self._turns.popleft()
+        if self._writing_paused:
+            self._release_unread()
+            self._unread = turn.handler.claim
+            self._unread.keep(self._transport.get_write_buffer_size())
         if turn.received and (self._closing or not turn.keeps_alive):
             self._transport.close()
         elif self._turns:
             self._advance()
+
+    def _release_unread(self) -> None:
+        if self._unread is not None:
+            self._unread.release()
+            self._unread = None
 
     def _connection_header(self, turn: _Turn) -> bytes:
         if self._closing or not turn.keeps_alive:

@@ -7,18 +7,18 @@ from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 
-from clearspan_engines.contract.findings import Finding
+from clearspan_engines.contract.findings import Fault, Finding
 from clearspan_engines.contract.frames import Response
 from clearspan_engines.contract.tensors import Tensor
 
 from ...tracing.ids import parse_traceparent
-from ..errors import HTTP_STATUS, error_document, malformed
-from ..exchange import Exchange
+from ..errors import error_document, http_status, malformed
+from ..exchange import OFF_LOOP_BINARY_BYTES, Exchange
 from ..gateway import Gateway
 from ..inference import forwarded, read_options
 from . import generate_format, infer_format
 from .body import BodyBuffer, choose_coding, compress
-from .connection import JSON, Body, Connection, Headers
+from .connection import JSON, Body, Connection, Headers, error_headers
 from .infer_format import HEADER_LENGTH, Decoded
 
 T = TypeVar("T")
@@ -51,15 +51,23 @@ class HttpExchange(Exchange):
         self._connection = connection
         self._route = route
         self._headers = headers
-        self._body = BodyBuffer(gateway.settings)
+        self._body = BodyBuffer(gateway.settings, self.claim, headers)
 
     def feed(self, chunk: bytes) -> bool:
         return self._body.feed(chunk)
 
+    def refuse(self, fault: Fault) -> None:
+        self._body.refuse(fault)
+
     def start(self) -> None:
-        headers = self._headers
-        if b"content-encoding" in headers or (
-            self._body.size > _OFF_LOOP_BYTES and len(headers.get(HEADER_LENGTH, b"999999")) > 5
+        headers, size = self._headers, self._body.size
+        if self._body.refusal is not None:
+            self.fail(self._body.refusal)
+            return
+        if (
+            b"content-encoding" in headers
+            or size > OFF_LOOP_BINARY_BYTES
+            or (size > _OFF_LOOP_BYTES and len(headers.get(HEADER_LENGTH, b"999999")) > 5)
         ):
             self._off_loop(self._decode, self._submit_later)
             return
@@ -91,12 +99,15 @@ class HttpExchange(Exchange):
             self._respond(self._package(outputs, response, coding))
 
     def write_error(self, finding: Finding, *, final: bool) -> None:
-        status = HTTP_STATUS[finding.status]
+        status = http_status(finding)
         if self.call is not None:
             self.call.cancel(finding)
         self.finish(str(status), finding)
-        body = msgspec.json.encode(error_document(finding, self.record))
-        self._connection.respond(status, JSON + self._id_headers(), [body])
+        body = msgspec.json.encode(self._error_document(finding))
+        self._connection.respond(status, error_headers(finding) + self._id_headers(), [body])
+
+    def _error_document(self, finding: Finding) -> dict[str, Any]:
+        return error_document(finding, self.record)
 
     def _read(self, body: bytes) -> Decoded:
         """Sets the model, and the request's id before that, so a refusal can be found by it."""
@@ -118,7 +129,7 @@ class HttpExchange(Exchange):
         self.wishes, self._binary_outputs = decoded.wishes, decoded.binary_outputs
         if pattern := self.gateway.settings.http_header_forward_pattern:
             headers = ((k.decode(), v.decode(errors="replace")) for k, v in self._headers.items())
-            parameters |= forwarded(headers, pattern)
+            parameters |= forwarded(headers, pattern, self.gateway.access.secret_headers)
         options = read_options(self.request_id, parameters)
         self.submit(decoded.inputs, options, streaming=self.streaming)
 
@@ -165,11 +176,12 @@ class Infer(HttpExchange):
     __slots__ = ()
 
     def _read(self, body: bytes) -> Decoded:
-        head, tail = infer_format.split_body(body, self._headers.get(HEADER_LENGTH))
+        settings, length = self.gateway.settings, self._headers.get(HEADER_LENGTH)
+        head, tail = infer_format.split_body(body, length, settings.max_json_depth)
         self._find_model((head and head.id) or "")
         if head is None:
             return infer_format.read_raw_request(self.model.signature, tail)
-        return infer_format.read_request(head, tail, self.gateway.regions)
+        return infer_format.read_request(head, tail, self.gateway.regions, settings)
 
     def _encode(self, outputs: list[Tensor], response: Response) -> Body:
         return infer_format.write_response(
@@ -181,7 +193,7 @@ class Generate(HttpExchange):
     __slots__ = ()
 
     def _read(self, body: bytes) -> Decoded:
-        fields = generate_format.read_fields(body)
+        fields = generate_format.read_fields(body, self.gateway.settings.max_json_depth)
         request_id = fields.get("id") or ""
         if not isinstance(request_id, (str, int)):
             raise malformed("`id` is not a string", "send it as one")
@@ -219,7 +231,7 @@ class GenerateStream(Generate):
         if not self._begun:
             super().write_error(finding, final=final)
             return
-        self._write_event(msgspec.json.encode(error_document(finding, self.record)))
+        self._write_event(msgspec.json.encode(self._error_document(finding)))
         if final:
             self._end(finding)
 

@@ -16,8 +16,8 @@ _decoder = msgspec.json.Decoder(dict[str, Any])
 _encode = msgspec.json.Encoder().encode
 
 
-def read_fields(body: bytes) -> dict[str, Any]:
-    return decode_document(body, _decoder)
+def read_fields(body: bytes, max_depth: int) -> dict[str, Any]:
+    return decode_document(body, _decoder, max_depth)
 
 
 def read_request(signature: Signature, fields: dict[str, Any]) -> Decoded:

@@ -13,8 +13,17 @@ from clearspan_engines.contract.frames import Parameters
 from clearspan_engines.contract.signature import Signature
 from clearspan_engines.contract.tensors import ITEM_BYTES, Tensor, pack_elements
 
+from ...settings import Settings
 from ..errors import malformed
-from ..inference import Wish, check_layout, raw_tensor, read_flag, read_wish
+from ..inference import (
+    Wish,
+    check_layout,
+    raw_tensor,
+    read_flag,
+    read_window,
+    read_wish,
+    too_many_tensors,
+)
 from ..regions import Regions
 from .json_tensors import decode_data, decode_document, encode_data
 
@@ -56,10 +65,12 @@ _head_decoder = msgspec.json.Decoder(Head, strict=False)
 _encode = msgspec.json.Encoder().encode
 
 
-def split_body(body: bytes, header_length: bytes | None) -> tuple[Head | None, memoryview]:
+def split_body(
+    body: bytes, header_length: bytes | None, max_depth: int
+) -> tuple[Head | None, memoryview]:
     """The JSON head and the binary tail. A raw binary request has no head."""
     if header_length is None:
-        return decode_document(body, _head_decoder), _NO_TAIL
+        return decode_document(body, _head_decoder, max_depth), _NO_TAIL
     text = header_length.strip()
     if not text.isdigit() or len(text) > 18 or int(text) > len(body):
         raise malformed(
@@ -68,14 +79,18 @@ def split_body(body: bytes, header_length: bytes | None) -> tuple[Head | None, m
             "set it to the length of the JSON that comes before the binary tensors",
         )
     view, length = memoryview(body), int(text)
-    return decode_document(view[:length], _head_decoder) if length else None, view[length:]
+    head = decode_document(body[:length], _head_decoder, max_depth) if length else None
+    return head, view[length:]
 
 
-def read_request(head: Head, tail: memoryview, regions: Regions) -> Decoded:
-    inputs = []
+def read_request(head: Head, tail: memoryview, regions: Regions, settings: Settings) -> Decoded:
+    most = settings.max_request_tensors
+    if len(head.inputs) > most or len(head.outputs or ()) > most:
+        raise too_many_tensors(settings)
+    inputs: list[Tensor] = []
     for entry in head.inputs:
         name, datatype, shape = entry.name, entry.datatype, entry.shape
-        check_layout(name, datatype, shape)
+        check_layout(name, datatype, shape, settings.max_tensor_elements)
         parameters = entry.parameters
         if parameters and "binary_data_size" in parameters:
             size = parameters["binary_data_size"]
@@ -84,7 +99,7 @@ def read_request(head: Head, tail: memoryview, regions: Regions) -> Decoded:
             inputs.append(raw_tensor(name, datatype, shape, tail[:size]))
             tail = tail[size:]
         elif parameters and (window := regions.window(name, parameters)):
-            inputs.append(raw_tensor(name, datatype, shape, window.read()))
+            inputs.append(raw_tensor(name, datatype, shape, read_window(window, inputs, settings)))
         else:
             inputs.append(_json_tensor(entry))
     if tail:

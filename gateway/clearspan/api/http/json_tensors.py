@@ -24,6 +24,7 @@ from clearspan_engines.contract.tensors import (
 )
 
 from ..errors import malformed
+from .json_depth import check_depth
 
 T = TypeVar("T")
 
@@ -36,24 +37,25 @@ _STRUCT_CODES = dict(
 )
 _PIECE_BYTES = 64 << 10
 _PIECE_ELEMENTS = 8192
-_MAX_DEPTH = 64
+_UTF16_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 _NON_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
 _BARE_NON_FINITE = re.compile(rb'("[^"\\]*+(?:\\.[^"\\]*+)*+"?)|(NaN|-?Infinity)', re.DOTALL)
 _decode_any = msgspec.json.Decoder().decode
 _encode = msgspec.json.Encoder().encode
 
 
-def decode_document(body: bytes | memoryview, decoder: msgspec.json.Decoder[T]) -> T:
+def decode_document(body: bytes, decoder: msgspec.json.Decoder[T], max_depth: int) -> T:
     """JSON as people send it: with a BOM, or with the NaN and Infinity that Python writes."""
     try:
+        if body.startswith(_UTF16_MARKS):  # PowerShell's `>` writes this
+            body = body.decode("utf-16").encode()
+        check_depth(body, max_depth)
         try:
             return decoder.decode(body)
         except msgspec.ValidationError:
             raise
         except msgspec.DecodeError:
-            return decoder.decode(_standardize(bytes(body)))
-    except RecursionError:
-        raise _too_deep() from None
+            return decoder.decode(_standardize(body))
     except msgspec.ValidationError as error:
         hint = "see the KServe v2 protocol for this endpoint's fields"
         raise malformed(f"the JSON body does not have the right form: {error}", hint) from None
@@ -64,8 +66,6 @@ def decode_document(body: bytes | memoryview, decoder: msgspec.json.Decoder[T]) 
 
 
 def _standardize(body: bytes) -> bytes:
-    if body.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):  # PowerShell's `>` writes this
-        body = body.decode("utf-16").encode()
     body = body.removeprefix(codecs.BOM_UTF8)
     if b"NaN" in body or b"Infinity" in body:
         body = _BARE_NON_FINITE.sub(lambda match: match[1] or b'"%b"' % match[2], body)
@@ -82,8 +82,6 @@ def decode_data(name: str, datatype: str, text: msgspec.Raw) -> tuple[bytes, int
         except (Fault, msgspec.DecodeError):  # whole, it gives the right index or the right answer
             return pack_values(name, datatype, _decode_any(text))
         return b"".join(data for data, _ in pieces), sum(count for _, count in pieces)
-    except RecursionError:
-        raise _too_deep() from None
     except (msgspec.DecodeError, UnicodeError) as error:
         message = f"the data of input `{name[:200]}` is not valid: {error}"
         raise malformed(message, "send bytes that are not text as a binary tensor") from None
@@ -144,15 +142,9 @@ def _can_hold(datatype: str, value: Any) -> bool:
 
 
 def _flatten(values: list[Any]) -> list[Any]:
-    for _ in range(_MAX_DEPTH):
-        if list not in set(map(type, values)):
-            return values
+    while list in set(map(type, values)):
         values = [item for value in values for item in (value if type(value) is list else [value])]
-    raise _too_deep()
-
-
-def _too_deep() -> Fault:
-    return malformed("the JSON body nests too deeply", f"nest at most {_MAX_DEPTH} levels")
+    return values
 
 
 def encode_data(tensor: Tensor, model: str) -> bytes:

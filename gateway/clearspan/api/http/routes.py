@@ -5,7 +5,7 @@ import binascii
 from typing import Any, TypeVar
 
 import msgspec
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, Depends, Request, Response
 from msgspec import Struct
 
 from clearspan_engines.contract.catalogue.requests import MODEL_UNAVAILABLE
@@ -43,29 +43,44 @@ def json_response(document: Any, status: int = 200) -> Response:
 
 async def _body(request: Request, kind: type[T]) -> T:
     """Triton's clients label these bodies in several ways, or send none."""
-    return decode_document((await request.body()).strip() or b"{}", msgspec.json.Decoder(kind))
+    body, decoder = (await request.body()).strip() or b"{}", msgspec.json.Decoder(kind)
+    return decode_document(body, decoder, request.app.state.max_json_depth)
 
 
 def _name_and_version(request: Request) -> tuple[str, str]:
     return request.path_params.get("model", ""), request.path_params.get("version", "")
 
 
+def restrictions(gateway: Gateway, api: str) -> list[Any]:
+    """What a router depends on, if its routes belong to that group of --http-restricted-api."""
+
+    async def check(request: Request) -> None:
+        if refusal := gateway.access.check_http(api, dict(request.scope["headers"])):
+            gateway.recorder.report_alone(refusal.finding)
+            raise refusal
+
+    return [Depends(check)] if gateway.settings.http_restricted_api else []
+
+
 def management_routes(gateway: Gateway) -> APIRouter:
-    router = APIRouter()
-    _add_health(router, gateway)
-    _add_models(router, gateway)
-    _add_repository(router, gateway)
-    _add_shared_memory(router, gateway)
-    _add_settings(router, gateway)
-    return router
+    routes = APIRouter()
+    for api, add in (
+        ("health", _add_health),
+        ("statistics", _add_statistics),  # before metadata, to which `stats` is a model's name
+        ("metadata", _add_metadata),
+        ("model-config", _add_config),
+        ("model-repository", _add_repository),
+        ("shared-memory", _add_shared_memory),
+        ("trace", _add_trace),
+        ("logging", _add_logging),
+    ):
+        router = APIRouter(dependencies=restrictions(gateway, api))
+        add(router, gateway)
+        routes.include_router(router)
+    return routes
 
 
 def _add_health(router: APIRouter, gateway: Gateway) -> None:
-    @router.get("/v2")
-    @router.get("/v2/")
-    async def server_metadata() -> Response:
-        return json_response(control.server_metadata(gateway))
-
     @router.get("/v2/health/live")
     async def live() -> Response:
         return Response()
@@ -85,18 +100,27 @@ def _add_health(router: APIRouter, gateway: Gateway) -> None:
         return json_response(error_document(MODEL_UNAVAILABLE(message, hint), None), 400)
 
 
-def _add_models(router: APIRouter, gateway: Gateway) -> None:
+def _add_statistics(router: APIRouter, gateway: Gateway) -> None:
     @router.get("/v2/models/stats")
     @router.get(f"{_MODEL}/stats")
     @router.get(f"{_VERSION}/stats")
     async def statistics(request: Request) -> Response:
         return json_response(control.model_statistics(gateway, *_name_and_version(request)))
 
+
+def _add_metadata(router: APIRouter, gateway: Gateway) -> None:
+    @router.get("/v2")
+    @router.get("/v2/")
+    async def server_metadata() -> Response:
+        return json_response(control.server_metadata(gateway))
+
     @router.get(_MODEL)
     @router.get(_VERSION)
     async def metadata(request: Request) -> Response:
         return json_response(control.model_metadata(gateway, *_name_and_version(request)))
 
+
+def _add_config(router: APIRouter, gateway: Gateway) -> None:
     @router.get(f"{_MODEL}/config")
     @router.get(f"{_VERSION}/config")
     async def config(request: Request) -> Response:
@@ -168,16 +192,19 @@ def _add_shared_memory(router: APIRouter, gateway: Gateway) -> None:
         raise control.no_cuda_shared_memory()
 
 
-def _add_settings(router: APIRouter, gateway: Gateway) -> None:
-    async def changes(request: Request) -> dict[str, Any]:
-        return await _body(request, dict[str, Any]) if request.method == "POST" else {}
+async def _changes(request: Request) -> dict[str, Any]:
+    return await _body(request, dict[str, Any]) if request.method == "POST" else {}
 
+
+def _add_trace(router: APIRouter, gateway: Gateway) -> None:
     @router.api_route("/v2/trace/setting", methods=["GET", "POST"])
     @router.api_route(f"{_MODEL}/trace/setting", methods=["GET", "POST"])
     async def trace(request: Request) -> Response:
         model, _ = _name_and_version(request)
-        return json_response(control.trace_settings(gateway, model, await changes(request)))
+        return json_response(control.trace_settings(gateway, model, await _changes(request)))
 
+
+def _add_logging(router: APIRouter, gateway: Gateway) -> None:
     @router.api_route("/v2/logging", methods=["GET", "POST"])
     async def logging(request: Request) -> Response:
-        return json_response(gateway.log_settings.update(await changes(request)))
+        return json_response(gateway.log_settings.update(await _changes(request)))

@@ -1,0 +1,33 @@
+"""Measures how deep JSON nests without parsing it, since parsers recurse."""
+
+import numpy as np
+
+from ..errors import too_large
+
+_PIECE_BYTES = 1 << 20
+_IRRELEVANT = bytes(code for code in range(256) if code not in b'"[]{}')
+_STEPS = np.zeros(256, np.int8)
+_STEPS[list(b"[{")], _STEPS[list(b"]}")] = 1, -1
+
+
+def check_depth(text: bytes, limit: int) -> None:
+    """Raises Fault."""
+    if len(text) <= _PIECE_BYTES and text.count(b"[") + text.count(b"{") <= limit:
+        return
+    if b"\\" in text:
+        text = text.replace(b"\\\\", b"").replace(b'\\"', b"")
+    depth = quotes = 0
+    for start in range(0, len(text), _PIECE_BYTES):
+        piece = text[start : start + _PIECE_BYTES].translate(None, _IRRELEVANT)
+        if not piece:
+            continue
+        marks = np.frombuffer(piece, np.uint8)
+        quotes_so_far = quotes + np.cumsum(marks == ord('"'))
+        depths = depth + np.cumsum(_STEPS[marks] * (quotes_so_far % 2 == 0))
+        if depths.max() > limit:
+            fault = too_large(
+                "the JSON body nests deeper than {} levels", "--max-json-depth", limit
+            )
+            fault.finding.status = "INVALID_ARG"
+            raise fault
+        depth, quotes = int(depths[-1]), int(quotes_so_far[-1])
