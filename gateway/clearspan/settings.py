@@ -199,12 +199,15 @@ class Settings:
 
     allow_metrics: bool = _triton(True, boolean, "Serve Prometheus metrics.")
     allow_cpu_metrics: bool = _triton(True, boolean, "Include the nv_cpu_* metrics.")
+    allow_gpu_metrics: bool = _triton(True, boolean, "Include the nv_gpu_* metrics.")
     metrics_address: str = _triton("", str, "The address for metrics. Default: the HTTP one.")
     metrics_port: int = _triton(8002, port, "The port to serve metrics on.")
     metrics_config: tuple[str, ...] = _triton((), str, "SETTING=VALUE, as summary_latencies=true.")
-    cache_config: tuple[str, ...] = _triton((), str, "local,size=BYTES turns the cache on.")
+    cache_config: tuple[str, ...] = _triton(
+        (), str, "local,size=BYTES or redis,host=HOST turns the cache on.", secret=True
+    )
     backend_config: tuple[str, ...] = _triton((), str, "Accepted with a warning.")
-    trace_config: tuple[str, ...] = _triton((), str, "What the trace settings API reports.")
+    trace_config: tuple[str, ...] = _triton((), str, "mode=opentelemetry exports traces.")
     log_verbose: int = _triton(0, count, "Above 0, also log debug lines.")
     log_info: bool = _triton(True, boolean, "Log info lines.")
     log_warning: bool = _triton(True, boolean, "Log warnings.")

@@ -10,6 +10,7 @@ from ..tracing.recorder import Recorder
 from .access import Access
 from .budget import Budget
 from .regions import Regions
+from .scrape import Scraper
 from .tuning import LogSettings, TraceSettings
 
 if TYPE_CHECKING:
@@ -28,6 +29,7 @@ class Gateway:
     access: Access = field(init=False)
     budget: Budget = field(init=False)
     regions: Regions = field(init=False)
+    scraper: Scraper = field(init=False)
     ports: dict[str, int] = field(default_factory=dict)  # as bound, by protocol
     # The requests that clients are waiting for, so that a shutdown can end them.
     exchanges: set["Exchange"] = field(default_factory=set)
@@ -39,6 +41,7 @@ class Gateway:
         self.access = Access(self.settings)
         self.budget = Budget(self.settings, self.repository.entries)
         self.regions = Regions(is_allowed=self.settings.allow_client_shm)
+        self.scraper = Scraper(self.repository, self.archive)
 
     def is_ready(self) -> bool:
         if not self.started or self.draining:

@@ -9,9 +9,10 @@ from clearspan_engines.contract.catalogue.workers import FLAG_IGNORED
 from clearspan_engines.contract.findings import Finding, near_match
 
 from ..settings import Settings, boolean, pairs, size
+from ..tracing.export.config import FLAG_KEYS
 
 _NO_POOLS = "clearspan sizes its own threads and memory"
-_NO_GPU = "clearspan does not manage GPU memory or report on GPUs"
+_NO_GPU = "each engine's library manages its own GPU memory"
 _ALL_TRACED = "every request is recorded anyway; see `clearspan traces`"
 _NO_CLOUD = "clearspan serves only the KServe v2 endpoints"
 _IGNORED = {
@@ -30,7 +31,6 @@ _IGNORED = {
     ),
     **dict.fromkeys(
         (
-            "--allow-gpu-metrics",
             "--cuda-memory-pool-byte-size",
             "--cuda-virtual-address-size",
             "--min-supported-compute-capability",
@@ -198,7 +198,8 @@ def _ignored_settings(settings: Settings) -> Iterator[tuple[str, str]]:
     for key in pairs(settings.metrics_config).keys() - set(_METRICS_SETTINGS):
         yield f"--metrics-config {key}", f"only {', '.join(_METRICS_SETTINGS)} are read"
     for key in pairs(settings.cache_config).keys() - {"local,size"}:
-        yield f"--cache-config {key}", "the only cache is `local,size=BYTES`"
+        if not key.startswith("redis,"):
+            yield f"--cache-config {key}", "the caches are `local,size=BYTES` and `redis,...`"
     for key in pairs(settings.backend_config):
         yield f"--backend-config {key}", "engines are set up by each model's config"
     for port in ("http", "grpc"):
@@ -206,5 +207,9 @@ def _ignored_settings(settings: Settings) -> Iterator[tuple[str, str]]:
             settings, f"{port}_use_ssl_mutual"
         ):
             yield f"--{port}-root-cert", f"clients are checked only with --{port}-use-ssl-mutual"
-    if settings.trace_config:
-        yield "--trace-config", f"it writes and exports nothing; {_ALL_TRACED}"
+    tracing = pairs(settings.trace_config)
+    if tracing and tracing.get("mode", "").lower() != "opentelemetry":
+        yield "--trace-config mode=triton", f"no trace file is written; {_ALL_TRACED}"
+    else:
+        for key in tracing.keys() - FLAG_KEYS:
+            yield f"--trace-config {key}", f"only {', '.join(sorted(FLAG_KEYS))} are read"

@@ -15,6 +15,7 @@ from ..scheduling.calls import Call
 from ..scheduling.model import Model
 from ..scheduling.ordering import InOrder
 from ..scheduling.scheduler import Refusals, Scheduler
+from ..tasks import Tasks
 from .deadlock import explain_deadlock, is_deadlocked
 from .host import Host
 from .instance import Batch, Instance, Owner
@@ -52,7 +53,7 @@ class EngineModel(Model, Owner):
         self._pump_due = False
         self._timer: asyncio.TimerHandle | None = None
         self._timer_ns: int | None = None
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._tasks = Tasks()
         self._retried: set[Call] = set()
         self._restart_failure: Finding | None = None
         self._back_off: dict[int, tuple[float, int]] = {}  # by instance: seconds, and since when
@@ -69,7 +70,7 @@ class EngineModel(Model, Owner):
         self.instances, self._passive, self._respawn = list(instances), passive, respawn
         for index, instance in enumerate(instances):
             self._take_on(index, instance)
-        self._spawn(self._watch())
+        self._tasks.spawn(self._watch())
 
     def is_up(self) -> bool:
         return any(self.instances)
@@ -91,9 +92,7 @@ class EngineModel(Model, Owner):
 
     async def close(self) -> None:
         self._closing = True
-        for task in self._tasks:
-            task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
+        await self._tasks.cancel()
         self._refuse_waiting(self._unavailable("it is being unloaded"))
         instances = [*filter(None, self.instances), *self._passive]
         # One that is still executing would never get to `finalize`.
@@ -146,7 +145,7 @@ class EngineModel(Model, Owner):
             return
         if not failed:
             self.recorder.report_alone(cause)
-        self._spawn(self._restart(index, len(failed)))
+        self._tasks.spawn(self._restart(index, len(failed)))
         self._wake()
 
     def _start(self, call: Call, now_ns: int) -> None:
@@ -288,11 +287,6 @@ class EngineModel(Model, Owner):
                 break
             await asyncio.sleep(0.02)
         await instance.stop(gently=not instance.batches)
-
-    def _spawn(self, work: Any) -> None:
-        task = asyncio.create_task(work)
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
 
     def _finding(self, code: Any, message: str, hint: str, **context: Any) -> Finding:
         finding: Finding = code(message, hint, model=self.name, version=self.version, **context)

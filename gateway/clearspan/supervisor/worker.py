@@ -14,8 +14,8 @@ from clearspan_engines.contract.signature import Signature
 
 from ..diagnosis.crashes import explain_crash, explain_freeze
 from ..scheduling.calls import Call
+from ..tasks import Tasks
 from ..tracing.folding import add_event
-from ..tracing.ids import Parent, format_traceparent, inner_span_id
 from ..tracing.records import Record
 from .environment import Interpreter
 from .host import Host
@@ -45,12 +45,13 @@ class Worker:
         self._load_reply: asyncio.Future[Any] | None = None
         self._questions: dict[int, asyncio.Future[frames.Answer]] = {}
         self._question_ids = itertools.count(1)
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._tasks = Tasks()
         self._dump = self._last_output = ""
         self._handlers: dict[type, Callable[[Any], None]] = {
             frames.Imported: self._on_load_reply,
             frames.Ready: self._on_load_reply,
             frames.LoadFailed: self._on_load_reply,
+            frames.Unfit: lambda frame: self.replace(frame.finding),
             frames.Noted: lambda frame: self._note(frame.calls, frame.event),
             frames.Logged: self._on_logged,
             frames.Reported: lambda frame: self._report(frame.calls, frame.finding),
@@ -214,11 +215,9 @@ class Worker:
                 self.process.send_aside(answer)
         elif ask.topic == "traceparent":
             calls = self.calls_for((ask.arguments["call"],))
-            self.process.send_aside(frames.Answer(ask.id, _traceparent(calls[0]) if calls else ""))
+            self.process.send_aside(frames.Answer(ask.id, calls[0].traceparent() if calls else ""))
         else:
-            task = asyncio.create_task(self._answer(ask))
-            self._tasks.add(task)
-            task.add_done_callback(self._tasks.discard)
+            self._tasks.spawn(self._answer(ask))
 
     async def _answer(self, ask: frames.Ask) -> None:
         answer = frames.Answer(ask.id)
@@ -229,9 +228,3 @@ class Worker:
         except Exception as error:
             answer.error = self.host.recorder.report_bug(error).message
         self.process.send_aside(answer)
-
-
-def _traceparent(call: Call) -> str:
-    record = call.record
-    span_id = inner_span_id(record.span_id, call.step.number, "execute")
-    return format_traceparent(Parent(record.trace_id, span_id, record.sampled))

@@ -11,15 +11,18 @@ from clearspan_engines.contract.findings import Fault, Finding
 
 from ..errors import HTTP_STATUS, error_document
 from ..gateway import Gateway
-from ..scrape import scrape
+from ..openai.models import model_routes
 from .debug import debug_routes
-from .routes import json_response, management_routes
+from .routes import json_response, management_routes, restrictions
 
 
 def main_application(gateway: Gateway) -> FastAPI:
     application = _application()
     application.state.max_json_depth = gateway.settings.max_json_depth
     application.include_router(management_routes(gateway))
+    application.include_router(
+        model_routes(gateway), dependencies=restrictions(gateway, "metadata")
+    )
     application.include_router(debug_routes(gateway))
     return application
 
@@ -29,8 +32,9 @@ def metrics_application(gateway: Gateway) -> FastAPI:
 
     @application.get("/metrics")
     @application.get("/metrics/")
-    async def metrics() -> Response:
-        return Response(scrape(gateway), media_type="text/plain; version=0.0.4; charset=utf-8")
+    async def metrics(request: Request) -> Response:
+        body, media_type = await gateway.scraper.page(request.headers.get("accept", ""))
+        return Response(body, media_type=media_type)
 
     return application
 

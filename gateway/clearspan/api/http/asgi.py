@@ -9,6 +9,7 @@ import msgspec
 
 from clearspan_engines.contract.findings import Fault, Finding
 
+from ...tasks import Tasks
 from ..budget import Claim
 from ..errors import error_document, http_status
 from ..gateway import Gateway
@@ -17,7 +18,7 @@ from .connection import Connection, Headers, error_headers
 
 Message = Any
 Application = Callable[[Any, Any, Any], Awaitable[None]]
-_tasks: set[asyncio.Task[None]] = set()
+_tasks = Tasks()
 
 
 class AsgiHandler:
@@ -60,9 +61,7 @@ class AsgiHandler:
 
     def start(self) -> None:
         self._is_running = True
-        task = asyncio.create_task(self._run())
-        _tasks.add(task)
-        task.add_done_callback(_tasks.discard)
+        _tasks.spawn(self._run())
 
     def pause(self, paused: bool) -> None:
         pass

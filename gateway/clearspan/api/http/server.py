@@ -8,6 +8,7 @@ from time import monotonic
 from urllib.parse import unquote
 
 from ..gateway import Gateway
+from ..openai.exchanges import ROUTES as OPENAI_ROUTES
 from .asgi import Application, AsgiHandler
 from .connection import Connection, Handler, Headers
 from .exchanges import Generate, GenerateStream, Infer, Route
@@ -26,7 +27,7 @@ _PROBES = (b"/v2/health/live", b"/v2/health/ready")
 def _route(target: bytes) -> Route | None:
     match = _INFERENCE.fullmatch(target)
     if match is None:
-        return None
+        return OPENAI_ROUTES.get(target.partition(b"?")[0].removesuffix(b"/"))
     model, version, action = match.groups(b"")
     template = f"/v2/models/{{model}}{'/versions/{version}' if version else ''}/{action.decode()}"
     model_name, version_name = (unquote(part.decode(errors="replace")) for part in (model, version))

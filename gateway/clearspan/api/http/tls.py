@@ -9,7 +9,7 @@ import asyncio
 import ssl
 from collections.abc import Iterable
 from contextlib import suppress
-from typing import Any, cast
+from typing import cast
 
 _PIECE_BYTES = 256 << 10
 
@@ -22,12 +22,12 @@ class TlsLayer(asyncio.Protocol):
         self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
         self._session = context.wrap_bio(self._incoming, self._outgoing, server_side=True)
 
-    def __getattr__(self, name: str) -> Any:
-        """Flow control, `abort` and the peer's address are the socket's."""
-        return getattr(self._socket, name)
-
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self._socket = cast(asyncio.Transport, transport)
+        socket = self._socket = cast(asyncio.Transport, transport)
+        self.abort, self.is_closing = socket.abort, socket.is_closing
+        self.pause_reading, self.resume_reading = socket.pause_reading, socket.resume_reading
+        self.get_write_buffer_size = socket.get_write_buffer_size
+        self.get_extra_info = socket.get_extra_info
         self._inner.connection_made(cast(asyncio.Transport, self))
 
     def connection_lost(self, exc: Exception | None) -> None:

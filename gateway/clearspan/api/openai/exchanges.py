@@ -40,7 +40,7 @@ class _OpenAiExchange(GenerateStream):
             self._end(None)
 
     def _read(self, body: bytes) -> Decoded:
-        fields = generate_format.read_fields(body)
+        fields = generate_format.read_fields(body, self.gateway.settings.max_json_depth)
         self._route = self._route._replace(model=requests.model_name(fields))
         # The reply's id is also the request's, so `clearspan why` takes it.
         self._find_model(f"{self.reply_type.id_prefix}-{self.record.span_id}")

@@ -1,0 +1,148 @@
+"""TLS and mutual TLS on both protocols, with real clients."""
+
+import json
+import socket
+import ssl
+import subprocess
+import time
+
+import grpc
+import httpx
+import numpy as np
+import pytest
+from tritonclient.grpc import service_pb2_grpc
+
+from harness import TIMEOUT, Model, Server, grpc_request, inp, ints, out, wait_until
+from harness.needs import program
+from harness.server import CHANNEL_OPTIONS
+
+MODELS = [Model("echo", "echo.py", inp("IN_X", "INT32", [-1]) + out("OUT_X", "INT32", [-1]))]
+
+
+@pytest.fixture(scope="module")
+def pki(tmp_path_factory):
+    """A CA, a server and a client that it signed, and a stranger that signed itself."""
+    folder = tmp_path_factory.mktemp("pki")
+    signed = "-CA ca.crt -CAkey ca.key -addext basicConstraints=CA:false"
+    for name, extra in {
+        "ca": "-addext keyUsage=keyCertSign",
+        "server": f"{signed} -addext subjectAltName=IP:127.0.0.1",
+        "client": signed,
+        "stranger": "",
+    }.items():
+        command = (
+            f"req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2 -subj /CN={name}"
+            f" -keyout {name}.key -out {name}.crt {extra}"
+        )
+        subprocess.run([program("openssl"), *command.split()], cwd=folder, check=True)
+    return folder
+
+
+def tls_flags(pki, switch):
+    flags = [switch, f"server-cert={pki}/server.crt", f"server-key={pki}/server.key"]
+    flags += [f"root-cert={pki}/ca.crt"] if "mutual" in switch else []
+    return [f"--{port}-{flag}" for port in ("http", "grpc") for flag in flags]
+
+
+def context(pki, identity=None):
+    made = ssl.create_default_context(cafile=pki / "ca.crt")
+    if identity:
+        made.load_cert_chain(pki / f"{identity}.crt", pki / f"{identity}.key")
+    return made
+
+
+def https(server, pki, identity=None):
+    url = f"https://{server.address['http']}"
+    return httpx.Client(
+        base_url=url, verify=context(pki, identity), timeout=TIMEOUT, trust_env=False
+    )
+
+
+def start(directory, pki, switch):
+    server = Server(directory, MODELS, tls_flags(pki, switch))
+    server.plain_http, server.http = server.http, https(server, pki, "client")
+    return server
+
+
+@pytest.fixture(scope="module")
+def secure(tmp_path_factory, pki):
+    with start(tmp_path_factory.mktemp("secure"), pki, "use-ssl=true") as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def mutual(tmp_path_factory, pki):
+    with start(tmp_path_factory.mktemp("mutual"), pki, "use-ssl-mutual=1") as server:
+        yield server
+
+
+def echo_over_grpc(server, pki, identity=None):
+    files = ["ca.crt", *([f"{identity}.key", f"{identity}.crt"] if identity else [])]
+    credentials = grpc.ssl_channel_credentials(*((pki / name).read_bytes() for name in files))
+    with grpc.secure_channel(server.address["grpc"], credentials, CHANNEL_OPTIONS) as channel:
+        stub = service_pb2_grpc.GRPCInferenceServiceStub(channel)
+        reply = stub.ModelInfer(grpc_request("echo", {"IN_X": ints([7])}), TIMEOUT)
+    return np.frombuffer(reply.raw_output_contents[0], np.int32).tolist()
+
+
+def test_a_large_tensor_and_a_stream_pass_through_https(secure, pki):
+    data = np.arange(3 << 20, dtype=np.int32).tobytes()
+    with https(secure, pki) as client:
+        raw = {"inference-header-content-length": "0", "accept-encoding": "identity"}
+        answer = client.post("/v2/models/echo/infer", content=data, headers=raw)
+        events = client.post("/v2/models/echo/generate_stream", json={"IN_X": [1, 2]})
+    assert answer.content.endswith(data)
+    assert json.loads(events.text.removeprefix("data:"))["OUT_X"] == [1, 2]
+
+
+def test_grpc_is_served_over_tls(secure, pki):
+    assert echo_over_grpc(secure, pki) == [7]
+
+
+def test_plain_text_is_not_served(secure):
+    with pytest.raises(httpx.TransportError):
+        secure.plain_http.get("/v2/health/live")
+    with pytest.raises(grpc.RpcError):
+        secure.stub.ModelInfer(grpc_request("echo", {"IN_X": ints([7])}), TIMEOUT)
+    assert not secure.findings("internal_error")
+
+
+def test_mutual_tls_serves_a_client_that_the_ca_signed(mutual, pki):
+    assert mutual.http.get("/v2/models/echo").json()["name"] == "echo"
+    assert echo_over_grpc(mutual, pki, "client") == [7]
+
+
+@pytest.mark.parametrize("identity", [None, "stranger"])
+def test_mutual_tls_refuses_any_other(mutual, pki, identity):
+    with https(mutual, pki, identity) as client, pytest.raises((httpx.HTTPError, ssl.SSLError)):
+        client.get("/v2/health/live")
+    with pytest.raises(grpc.RpcError):
+        echo_over_grpc(mutual, pki, identity)
+
+
+def test_idle_and_unfinished_tls_connections_do_not_hold_up_a_shutdown(tmp_path, pki):
+    with start(tmp_path, pki, "use-ssl") as server:
+        address = ("127.0.0.1", server.ports["http"])
+        with (
+            socket.create_connection(address),
+            context(pki).wrap_socket(socket.create_connection(address), server_hostname=address[0]),
+        ):
+            began = time.monotonic()
+            server.process.terminate()
+            wait_until(lambda: server.process.poll() is not None, "the server exits")
+            assert (server.process.returncode, time.monotonic() - began < 25) == (0, True)
+
+
+@pytest.mark.parametrize(
+    ("flag", "file", "complaint"),
+    [
+        ("--grpc-server-key", "client.key", "not a PEM certificate and its key"),
+        ("--http-server-cert", "absent.crt", "No such file"),
+        ("--grpc-root-cert", "ca.key", "no PEM certificate"),
+    ],
+)
+def test_a_bad_file_stops_the_start_and_is_named(tmp_path, pki, flag, file, complaint):
+    server = Server(tmp_path, [], [*tls_flags(pki, "use-ssl-mutual"), f"{flag}={pki / file}"])
+    server.reap(TIMEOUT)
+    assert server.process.returncode == 1
+    assert f"{flag} {pki / file}" in server.log() and complaint in server.log()
