@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal
 
 from .spans import Span
@@ -26,18 +26,24 @@ _GRPC_SERVER_ERRORS = {
 def flatten(attributes: Mapping[str, Any]) -> dict[str, Value]:
     """Most backends index only scalars and lists of them: `clearspan.inputs.0.shape`."""
     flat: dict[str, Value] = {}
-    for key, value in attributes.items():
-        if isinstance(value, (list, tuple)):
-            types = {type(item) for item in value}
-            if len(types) <= 1 and all(map(_is_scalar, value)):
-                flat[key] = list(value)
-                continue
-            value = dict(enumerate(value))
-        if isinstance(value, Mapping):
-            flat |= flatten({f"{key}.{name}": item for name, item in value.items()})
-        elif value is not None:
-            flat[key] = value if _is_scalar(value) else str(value)
+    _flatten_into(flat, "", attributes.items())
     return flat
+
+
+def _flatten_into(flat: dict[str, Value], prefix: str, pairs: Iterable[tuple[Any, Any]]) -> None:
+    for name, value in pairs:
+        key = f"{prefix}{name}"
+        if type(value) is str or _is_scalar(value):
+            flat[key] = value
+        elif isinstance(value, dict):
+            _flatten_into(flat, f"{key}.", value.items())
+        elif isinstance(value, (list, tuple)):
+            if len(set(map(type, value))) <= 1 and all(map(_is_scalar, value)):
+                flat[key] = list(value)
+            else:
+                _flatten_into(flat, f"{key}.", enumerate(value))
+        elif value is not None:
+            flat[key] = str(value)
 
 
 def _is_scalar(value: object) -> bool:
