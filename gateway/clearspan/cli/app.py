@@ -4,8 +4,10 @@ import typer
 
 from .check import check
 from .demo import demo
+from .diff import diff
 from .explain import explain
 from .findings import findings
+from .ps import ps
 from .serve import serve
 from .trace import trace
 from .traces import traces
@@ -22,5 +24,5 @@ app.command(
     add_help_option=False,
     context_settings={"allow_extra_args": True, "ignore_unknown_options": True},
 )(serve)
-for command in (demo, check, why, trace, traces, findings, explain):
+for command in (demo, check, why, trace, traces, ps, findings, diff, explain):
     app.command()(command)

@@ -64,3 +64,6 @@ Since = Annotated[
         help="Only from then on: 10m, 14:05, 2026-03-01T14:05.",
     ),
 ]
+Limit = Annotated[
+    int, typer.Option("--limit", "-n", metavar="N", min=1, max=10_000, help="How many to list.")
+]

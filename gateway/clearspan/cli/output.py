@@ -52,6 +52,11 @@ def terminal() -> Console:
     )
 
 
+def table_width(console: Console) -> int | None:
+    """None for a pipe, in which no name is cut short."""
+    return None if console.soft_wrap else console.width
+
+
 def show(page: RenderableType) -> None:
     terminal().print(page, crop=False)
 

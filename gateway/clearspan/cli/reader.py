@@ -8,16 +8,17 @@ import shlex
 import socket
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote, urlencode, urlsplit
 
+from ..tracing.schema import Document
 from ..tracing.token import read_token
 from .options import DEFAULT_URL
 from .output import CommandError, errors_as_sentences
 
-Document = dict[str, Any]
+_UNREACHABLE = "unreachable"
 _CONNECT_SECS = 5
 _ANSWER_SECS = 30
 
@@ -28,6 +29,15 @@ class Reader(ABC):
     @abstractmethod
     def get(self, path: str, **query: Any) -> Document:
         """The document at /debug/PATH. PATH is not yet quoted. Raises CommandError."""
+
+    def poll(self, path: str, **query: Any) -> Document | None:
+        """For a command that outlasts a restart: None while the server is away."""
+        try:
+            return self.get(path, **query)
+        except CommandError as error:
+            if error.code != _UNREACHABLE:
+                raise
+            return None
 
     def trace(self, id: str) -> Document:
         if not id.strip():
@@ -110,7 +120,7 @@ class ServerReader(Reader):
         return CommandError(
             f"No server answers at {self.url} ({reason}). Give its HTTP address with --url, or "
             "read a stopped server's traces with --state-dir.",
-            "unreachable",
+            _UNREACHABLE,
         )
 
     def _not_clearspan(self, what: str) -> CommandError:
@@ -120,11 +130,11 @@ class ServerReader(Reader):
         )
 
     def _refusal(self, status: int, body: bytes) -> CommandError:
-        try:
+        with suppress(ValueError, LookupError, TypeError):
             document = json.loads(body)
-            return refusal(document["error"], document["hint"], document["code"])
-        except (ValueError, LookupError, TypeError):
-            return self._not_clearspan(f"HTTP status {status}")
+            if document["code"] != "unknown_route":  # as the metrics port would say
+                return refusal(document["error"], document["hint"], document["code"])
+        return self._not_clearspan(f"HTTP status {status}")
 
 
 def refusal(message: str, hint: str, code: str) -> CommandError:

@@ -8,10 +8,11 @@ from ..diagnosis.surroundings import surroundings_document
 from ..tracing import documents
 from ..tracing.blocks import StoreError
 from ..tracing.queries import Match, TraceFilter, find, search, unknown_id
+from ..tracing.schema import Document
 from ..tracing.sqlite_store import SqliteStore
 from ..tracing.tally import Tally
 from .output import CommandError
-from .reader import Document, Reader, refusal
+from .reader import Reader, refusal
 
 _MAX_TALLIED = 5000  # requests of each outcome
 _FILTER_FIELDS = {"status": "outcome", "since_ns": "since_wall_ns", "until_ns": "until_wall_ns"}
@@ -44,7 +45,7 @@ class StoredReader(Reader):
             case ["traces", id]:
                 return documents.trace_document(self._find(id), private=True)
             case ["surroundings", id]:
-                return surroundings_document(self._store, self._find(id).record)
+                return surroundings_document(self._store, self._find(id))
             case ["findings"]:
                 return documents.tally_document(self._tally().newest_first(), private=True)
         raise CommandError("Only a running server can answer that. Give its address with --url.")

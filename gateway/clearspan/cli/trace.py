@@ -1,10 +1,14 @@
 """`clearspan trace ID`."""
 
-from typing import Annotated
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from . import options
+
+if TYPE_CHECKING:
+    from ..tracing.schema import Document
 
 
 def trace(
@@ -12,6 +16,10 @@ def trace(
     everything: Annotated[
         bool, typer.Option("--all", help="Show every repeat, response, future and log line kept.")
     ] = False,
+    html: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write a self-contained web page to FILE.")
+    ] = None,
+    otlp: Annotated[bool, typer.Option("--otlp", help="Print the spans as OTLP JSON.")] = False,
     url: options.Url = None,
     token: options.Token = None,
     state_dir: options.StateDir = None,
@@ -19,12 +27,34 @@ def trace(
 ) -> None:
     """Show one request step by step, as a waterfall."""
     from ..diagnosis.waterfall import render_trace
-    from .output import show, show_json, terminal
+    from .output import CommandError, show, show_json, terminal
     from .reader import reading
 
     with reading(url, token, state_dir) as reader:
+        if otlp and as_json:
+            raise CommandError("Give --json or --otlp, not both.")
         document = reader.trace(id)
-    if as_json:
+        if html is not None:
+            _write_page(document, html)
+    if otlp:
+        from importlib.metadata import version
+
+        from ..tracing.otlp import otlp_document
+
+        show_json(otlp_document(document, version("clearspan")), one_line=True)
+    elif as_json:
         show_json(document)
-    else:
+    elif html is None:
         show(render_trace(document, terminal().width, everything=everything, flags=reader.flags))
+
+
+def _write_page(document: "Document", file: Path) -> None:
+    from ..diagnosis.html.report import render_html
+    from .output import CommandError, remark
+
+    try:
+        file.write_text(render_html(document), encoding="utf-8")
+    except OSError as error:
+        raise CommandError(f"{file} cannot be written: {error.strerror}.") from None
+    private = " It holds any logs, source lines and tracebacks." if document["private"] else ""
+    remark(f"Wrote {file}.{private}")

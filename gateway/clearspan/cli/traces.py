@@ -11,7 +11,8 @@ from . import options
 from .moments import parse_duration, parse_moment
 
 if TYPE_CHECKING:
-    from .reader import Document, Reader
+    from ..tracing.schema import Document
+    from .reader import Reader
 
 _POLL_SECS = 0.5
 _MAX_PER_POLL = 1000
@@ -39,9 +40,7 @@ def traces(
     until: Annotated[
         int | None, typer.Option(metavar="WHEN", parser=parse_moment, help="Only up to then.")
     ] = None,
-    limit: Annotated[
-        int, typer.Option("--limit", "-n", metavar="N", min=1, max=10_000, help="How many to list.")
-    ] = 20,
+    limit: options.Limit = 20,
     follow: Annotated[
         bool, typer.Option("--follow", "-f", help="Go on listing requests as they end.")
     ] = False,
@@ -55,7 +54,7 @@ def traces(
     With --follow, --json prints one request on each line.
     """
     from ..diagnosis.listings import TraceTable
-    from .output import show, show_json, terminal
+    from .output import show, show_json, table_width, terminal
     from .reader import reading
 
     query = {
@@ -66,8 +65,7 @@ def traces(
         "since_ns": since,
         "until_ns": until,
     }
-    console = terminal()
-    width = None if console.soft_wrap else console.width
+    width = table_width(terminal())
     with reading(url, token, state_dir) as reader:
         if follow:
             table = None
@@ -89,7 +87,7 @@ def traces(
 
 def _follow(reader: "Reader", query: dict[str, Any], limit: int) -> Iterator[list["Document"]]:
     """The latest `limit`, and then each new lot, oldest first. It waits out a restart."""
-    from .output import CommandError, remark
+    from .output import remark
 
     def is_due(trace: "Document") -> bool:
         return bool(query["status"] == "running" or trace["status"] != "running")
@@ -107,18 +105,11 @@ def _follow(reader: "Reader", query: dict[str, Any], limit: int) -> Iterator[lis
         time.sleep(_POLL_SECS)
         floor_ns = max(floor_ns, max(seen.values(), default=0) - _LATE_NS, query["since_ns"] or 0)
         seen = {id: at_ns for id, at_ns in seen.items() if at_ns >= floor_ns}
-        try:
-            found = reader.get("traces", **query | {"since_ns": floor_ns}, limit=_MAX_PER_POLL)[
-                "traces"
-            ]
-        except CommandError as error:
-            if error.code != "unreachable":
-                raise
-            if not lost:
-                remark("The server has stopped answering. Waiting for it.")
-            lost = True
-            continue
-        lost = False
+        answer = reader.poll("traces", **query | {"since_ns": floor_ns}, limit=_MAX_PER_POLL)
+        if answer is None and not lost:
+            remark("The server has stopped answering. Waiting for it.")
+        lost = answer is None
+        found = answer["traces"] if answer else []
         due = list(filter(is_due, found))
         news = [trace for trace in due if trace["span_id"] not in seen]
         seen |= {trace["span_id"]: end_ns(trace) for trace in due}

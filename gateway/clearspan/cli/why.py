@@ -23,7 +23,7 @@ def why(
     """Say why a request failed, or why it was slow."""
     from ..diagnosis.verdict import verdict_document
     from ..diagnosis.why import render_why
-    from ..tracing.documents import SCHEMA
+    from ..tracing.schema import SCHEMA
     from .output import show, show_json
     from .reader import reading
 

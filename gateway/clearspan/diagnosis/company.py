@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from ..tracing.documents import Document
+from ..tracing.schema import Document
 from . import critical_path as stages
 from . import wording
 from .verdict import ODD_SIZE_FACTOR, input_bytes

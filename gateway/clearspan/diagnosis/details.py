@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
-from ..tracing.documents import Document
+from ..tracing.schema import Document
 from . import wording
 from .tree import Node
 
@@ -40,14 +40,11 @@ def details_of(node: Node, origin_ns: int, *, everything: bool) -> list[Detail]:
     details = list(_step(node, origin_ns, ends) if node.kind == "model" else _attributes(node))
     details += _futures(node, ends)
     details += _logs(node, origin_ns, ends)
-    for event in node.span["events"]:
-        facts = event["attributes"]
-        if event["name"] == "finding":
-            text = f"{_at(event, origin_ns)} {facts['code']}"
-            details.append(Detail(facts["severity"], text, _TONES.get(facts["severity"], "")))
-        elif event["name"] not in _KNOWN_EVENTS:
-            text = f"{_at(event, origin_ns)} {event['name']} {_pairs(facts)}"
-            details.append(Detail("event", text))
+    details += _other_events(node, origin_ns, ends)
+    for event in node.events("finding"):
+        severity, code = event["attributes"]["severity"], event["attributes"]["code"]
+        text = f"{_at(event, origin_ns)} {code}"
+        details.append(Detail(severity, text, _TONES.get(severity, "")))
     if dropped := node.get("events.dropped"):
         details.append(Detail("", f"{wording.counted(dropped, 'event')} not kept", "faint"))
     return details
@@ -92,14 +89,17 @@ def _stages(step: Node) -> Iterator[str]:
         yield f"slow reader {wording.duration(paused_ns)}"
 
 
-def _stream(step: Node, origin_ns: int, ends: int) -> Iterator[Detail]:
-    count = step.get("responses.count")
-    yield Detail(
-        "out",
-        f"{count:,} responses, {wording.size(step.get('responses.bytes', 0))} · "
+def stream_summary(step: Node) -> str:
+    return (
+        f"{wording.counted(step.get('responses.count', 0), 'response')}, "
+        f"{wording.size(step.get('responses.bytes', 0))} · "
         f"first after {wording.duration(step.get('responses.first_ns', 0))} · "
-        f"longest gap {wording.duration(step.get('responses.longest_gap_ns', 0))}",
+        f"longest gap {wording.duration(step.get('responses.longest_gap_ns', 0))}"
     )
+
+
+def _stream(step: Node, origin_ns: int, ends: int) -> Iterator[Detail]:
+    yield Detail("out", stream_summary(step))
     expected = 0
     for event in abridged(step.events("response"), lambda e: bool(e["attributes"]["codes"]), ends):
         if isinstance(event, int):
@@ -137,6 +137,18 @@ def _logs(node: Node, origin_ns: int, ends: int) -> Iterator[Detail]:
         facts = event["attributes"]
         lines = f"{_at(event, origin_ns)} {facts['text']}{_shared(facts)}".expandtabs(4).split("\n")
         yield from (Detail("log", line, _TONES.get(facts["level"], "")) for line in lines)
+
+
+def _other_events(node: Node, origin_ns: int, ends: int) -> Iterator[Detail]:
+    for name in dict.fromkeys(event["name"] for event in node.span["events"]):
+        if name in _KNOWN_EVENTS:
+            continue
+        for event in abridged(node.events(name), lambda _: False, ends):
+            if isinstance(event, int):
+                yield Detail("event", f"… {event:,} more", "faint")
+            else:
+                facts = _pairs(event["attributes"])
+                yield Detail("event", f"{_at(event, origin_ns)} {name} {facts}")
 
 
 def _attributes(node: Node) -> Iterator[Detail]:

@@ -1,6 +1,6 @@
 """The lines that say which request a page is about."""
 
-from ..tracing.documents import Document
+from ..tracing.schema import Document
 from . import wording
 from .page import ID_STYLE, STATUS_STYLES, Page, Piece
 
@@ -12,7 +12,8 @@ _OUTCOMES = {
     "running": ("is still running", "after"),
 }
 _SUBJECTS = {"load": ("Load", "of"), "internal": ("Call", "to"), "event": ("Event", "in")}
-PROTOCOLS = {"http": "HTTP", "grpc": "gRPC", "grpc_stream": "gRPC stream"}
+_LINE_CHARS = 80
+_PROTOCOLS = {"http": "HTTP", "grpc": "gRPC", "grpc_stream": "gRPC stream"}
 
 
 def add_header(page: Page, trace: Document) -> None:
@@ -26,8 +27,10 @@ def add_header(page: Page, trace: Document) -> None:
         outcome, joint = _OUTCOMES[trace["status"]]
         took = f" {joint} {wording.duration(trace['duration_ns'])}."
         page.say(*subject, " ", (outcome, f"bold {STATUS_STYLES[trace['status']]}"), took)
-    facts, trace_id = " · ".join(header_facts(trace)), f"trace {trace['trace_id']}"
-    for line in [facts, trace_id] if trace["request_id"] else [f"{facts} · {trace_id}"]:
+    facts = " · ".join([wording.clock(trace["start_ns"]), *header_facts(trace)])
+    trace_id = f"trace {trace['trace_id']}"
+    whole = f"{facts} · {trace_id}"
+    for line in [whole] if len(whole) <= _LINE_CHARS else [facts, trace_id]:
         page.say((line, "dim"))
     if more := trace["more_matches"]:
         others = wording.counted(more, "other request")
@@ -37,10 +40,12 @@ def add_header(page: Page, trace: Document) -> None:
 def header_facts(trace: Document) -> list[str]:
     root = next(span for span in trace["spans"] if span["span_id"] == trace["span_id"])
     attributes = root["attributes"]
-    facts = [wording.clock(trace["start_ns"])]
-    if protocol := PROTOCOLS.get(trace["kind"]):
+    facts = []
+    if protocol := _PROTOCOLS.get(trace["kind"]):
         status = attributes.get("http.response.status_code") or attributes.get("rpc.status_code")
         facts.append(f"{protocol} {status}" if status else protocol)
+    if allowed_ns := attributes.get("clearspan.request.deadline_ns"):
+        facts.append(f"deadline {wording.duration(allowed_ns)}")
     if trace["request_id"]:
         facts.append(f"request id {trace['request_id']}")
     return facts

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from rich.cells import cell_len
 
-from ..tracing.documents import Document
+from ..tracing.schema import Document
 from . import wording
 from .page import ID_STYLE, SEVERITY_STYLES, STATUS_STYLES, Page, Piece, cell, styled
 

@@ -1,5 +1,6 @@
 """Lines for a terminal. Whatever goes in is text: never markup, and never a control character."""
 
+import re
 from typing import NamedTuple
 
 from rich.console import Console, ConsoleOptions, RenderResult
@@ -21,6 +22,8 @@ STATUS_STYLES = {
 SEVERITY_STYLES = {"error": "bold red", "warning": "bold yellow", "info": "bold cyan"}
 _TO_ASCII = str.maketrans("│├└─█░▏…·×", "||`-#.|~-x")  # noqa: RUF001
 _MIN_BODY_COLUMNS = 20
+_BEFORE_UNIT = re.compile(r"(?<=\d) (?=(?:m?s|[KMG]iB|B)\b)")
+_GLUE = "\ue000"  # a space at which a line does not break; Rich breaks even at U+00A0
 
 
 def styled(*pieces: Piece) -> Text:
@@ -41,6 +44,15 @@ def cell(piece: Piece, width: int, *, right: bool = False) -> Text:
     text.truncate(width, overflow="ellipsis")
     padding = " " * (width - text.cell_len)
     return styled(padding, text) if right else styled(text, padding)
+
+
+def _wrapped(body: Text, console: Console, width: int) -> list[Text]:
+    glued = body.copy()
+    glued.plain = _BEFORE_UNIT.sub(_GLUE, body.plain)
+    lines = list(glued.wrap(console, width))
+    for line in lines:
+        line.plain = line.plain.replace(_GLUE, " ")
+    return lines
 
 
 class _Line(NamedTuple):
@@ -79,8 +91,10 @@ class Page:
         for lead, body, hang in self._lines:
             parts = [body]
             if hang is not None and not options.no_wrap:
-                room = max(_MIN_BODY_COLUMNS, options.max_width - lead.cell_len)
-                parts = list(body.wrap(console, room))
+                room = options.max_width - lead.cell_len
+                if body.cell_len > room:
+                    room = min(room, options.max_width - hang.cell_len)
+                    parts = _wrapped(body, console, max(_MIN_BODY_COLUMNS, room))
             for number, part in enumerate(parts):
                 line = styled(hang if number and hang is not None else lead, part)
                 line.rstrip()

@@ -5,7 +5,7 @@ import textwrap
 from clearspan_engines.contract.catalogue import AREAS
 from clearspan_engines.contract.findings import Code
 
-from ..tracing.documents import SCHEMA, Document
+from ..tracing.schema import SCHEMA, Document
 from .page import SEVERITY_STYLES, Page, cell, styled
 
 _MARKDOWN_COLUMNS = 100

@@ -48,7 +48,7 @@ def add_finding(page: Page, finding: Finding) -> None:
         page.say(excerpt, lead=(f"{number:>{len(margin)}} | ", _MARGIN_STYLE), hang=bar)
         if offset is not None:
             page.row(bar, " " * offset, ("^", SEVERITY_STYLES.get(finding.severity, "bold")))
-    for note in _notes(finding):
+    for note in finding_notes(finding):
         add_remark(page, "note", note, margin)
     if finding.hint:
         add_remark(page, "help", finding.hint, margin)
@@ -79,7 +79,7 @@ def _excerpt(source: str, column: int | None) -> tuple[str, int | None]:
     return before + printable(after), cell_len(before) if column else None
 
 
-def _notes(finding: Finding) -> Iterator[str]:
+def finding_notes(finding: Finding) -> Iterator[str]:
     """The context that the message, the place and the hint do not already give."""
     said = f"{finding.message}\n{finding.hint}\n{finding.context.get('where', '')}"
     for key, value in finding.context.items():

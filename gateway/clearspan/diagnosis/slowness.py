@@ -1,6 +1,6 @@
 """Words and a table for the stages of a critical path."""
 
-from ..tracing.documents import Document
+from ..tracing.schema import Document
 from . import critical_path as stages
 from . import wording
 from .page import Page, cell

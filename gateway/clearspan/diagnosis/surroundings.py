@@ -7,10 +7,10 @@ from statistics import median_low
 from time import monotonic_ns
 
 from ..tracing.blocks import Store
-from ..tracing.documents import SCHEMA, Document
 from ..tracing.ids import inner_span_id
-from ..tracing.queries import TraceFilter, search
+from ..tracing.queries import Match, TraceFilter, search
 from ..tracing.records import Record, Step
+from ..tracing.schema import SCHEMA, Document
 from ..tracing.spans import spans_of, tensor_document
 from .critical_path import critical_path
 from .tree import Node, span_tree
@@ -21,14 +21,16 @@ _MAX_SAMPLED_STEPS = 1000
 _MAX_NEIGHBOURS = 500
 _MAX_STEPS_EXAMINED = 4
 _MAX_AHEAD = 3
+_CLOCK_SLIP_NS = 10**9
 
 
-def surroundings_document(store: Store, record: Record, running: Sequence[Record] = ()) -> Document:
+def surroundings_document(store: Store, match: Match, running: Sequence[Record] = ()) -> Document:
+    record = match.record
     return {
         "schema": SCHEMA,
         "span_id": record.span_id,
         "usual": _usual(_sample(store, record)),
-        "steps": [_company(store, record, step, running) for step in _telling_steps(record)],
+        "steps": [_company(store, part, step, running) for part, step in _telling_steps(match)],
     }
 
 
@@ -99,11 +101,12 @@ def _usual_step(calls: list[Node]) -> Document:
     }
 
 
-def _telling_steps(record: Record) -> list[Step]:
+def _telling_steps(match: Match) -> list[tuple[Record, Step]]:
+    """Those that failed, and then the longest."""
     now_ns = monotonic_ns()
-    queued = [step for step in record.walk() if step.queued]
-    queued.sort(key=lambda step: (not step.error, step.start_ns - (step.end_ns or now_ns)))
-    return queued[:_MAX_STEPS_EXAMINED]
+    steps = [(r, step) for r in match.tree or [match.record] for step in r.walk() if step.queued]
+    steps.sort(key=lambda pair: (not pair[1].error, pair[1].start_ns - (pair[1].end_ns or now_ns)))
+    return steps[:_MAX_STEPS_EXAMINED]
 
 
 def _company(store: Store, record: Record, step: Step, running: Sequence[Record]) -> Document:
@@ -126,13 +129,8 @@ def _company(store: Store, record: Record, step: Step, running: Sequence[Record]
                 continue
             if step.batch and step.batch.size > 1 and theirs.batch == step.batch:
                 mates.append(_member(other, theirs))
-            elif theirs.begun_ns and step.instance in ("", theirs.instance):
-                # Through the wall clock, since the record may be another replica's.
-                shift_ns = other.wall_ns - other.start_ns - to_wall_ns
-                freed_ns = (theirs.returned_ns or theirs.end_ns or now_ns) + shift_ns
-                from_ns = max(step.start_ns, theirs.begun_ns + shift_ns)
-                if (held_ns := min(waited_until_ns, freed_ns) - from_ns) > 0:
-                    ahead.append(_member(other, theirs) | {"held_ns": held_ns})
+            elif _share_a_clock(record, other) and (held_ns := _held_up(step, theirs, now_ns)):
+                ahead.append(_member(other, theirs) | {"held_ns": held_ns})
     ahead.sort(key=lambda member: -member["held_ns"])
     return {
         "span_id": inner_span_id(record.span_id, step.number),
@@ -141,6 +139,22 @@ def _company(store: Store, record: Record, step: Step, running: Sequence[Record]
         "ahead": ahead[:_MAX_AHEAD],
         "ahead_count": len(ahead),
     }
+
+
+def _share_a_clock(one: Record, other: Record) -> bool:
+    """A shared store also holds other machines' records, and their instances have our names."""
+    return abs((one.wall_ns - one.start_ns) - (other.wall_ns - other.start_ns)) < _CLOCK_SLIP_NS
+
+
+def _held_up(step: Step, other: Step, now_ns: int) -> int:
+    """For how much of `step`'s wait `other` had the instance."""
+    if not other.begun_ns or step.instance not in ("", other.instance):
+        return 0
+    if step.begun_ns and other.returned_ns > step.begun_ns:  # so it ran on another replica
+        return 0
+    freed_ns = other.returned_ns or other.end_ns or now_ns
+    waited_until_ns = step.begun_ns or step.end_ns or now_ns
+    return max(0, min(waited_until_ns, freed_ns) - max(step.start_ns, other.begun_ns))
 
 
 def _member(record: Record, step: Step) -> Document:

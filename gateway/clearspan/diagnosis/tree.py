@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..tracing.documents import Document
+from ..tracing.schema import Document
 
 _MAX_DEPTH = 100  # a model can nest its own spans without end; deeper ones are shown flat
 

@@ -4,14 +4,15 @@ import math
 from collections import Counter
 from statistics import median_low
 
-from ..tracing.documents import SCHEMA, Document
+from ..tracing.schema import SCHEMA, Document
 from .critical_path import critical_path
 from .tree import Node, tree_of
 
-# To be called slow, a request must pass all of these, or noise would be blamed on something.
-_MIN_SAMPLE = 3
-_SLOW_FACTOR = 2
-_MIN_EXCESS_NS = 5_000_000
+# A slow request must pass both of these, or noise would be blamed on something.
+SLOW_FACTOR = 2
+MIN_EXCESS_NS = 5_000_000
+_MIN_SAMPLE = 5
+_SLOW_FACTOR_FOR_FEW = 10
 ODD_SIZE_FACTOR = 2
 _VERDICTS = {"error": "failed", "cancelled": "cancelled", "running": "running"}
 _SUMMARY_KEYS = ("span_id", "trace_id", "request_id", "model", "status", "start_ns", "duration_ns")
@@ -67,10 +68,10 @@ def input_bytes(inputs: list[Document]) -> int:
 
 
 def _is_slow(took_ns: int, usual: Document) -> bool:
+    factor = SLOW_FACTOR if usual["requests"] >= _MIN_SAMPLE else _SLOW_FACTOR_FOR_FEW
     return bool(
-        usual["requests"] >= _MIN_SAMPLE
-        and took_ns > max(_SLOW_FACTOR * usual["median_ns"], usual["p90_ns"])
-        and took_ns - usual["median_ns"] > _MIN_EXCESS_NS
+        took_ns > max(factor * usual["median_ns"], usual["p90_ns"])
+        and took_ns - usual["median_ns"] > MIN_EXCESS_NS
     )
 
 

@@ -5,11 +5,13 @@ from collections.abc import Iterator
 
 from rich.text import Text
 
-from ..tracing.documents import Document
+from clearspan_engines.contract.catalogue.requests import REQUEST_CANCELLED
+
+from ..tracing.schema import Document
 from . import wording
 from .details import abridged, details_of
 from .headers import add_header
-from .page import Page, Piece, cell, styled
+from .page import STATUS_STYLES, Page, Piece, cell, styled
 from .render import add_headline, finding_of
 from .tree import Node, tree_of
 
@@ -48,8 +50,8 @@ def rows_below(node: Node) -> list[Node]:
 def tone_of(node: Node) -> str:
     if node.is_running:
         return "running"
-    if node.span["status"] == "error":
-        return "error"
+    if node.span["status"] == "error":  # a step that was called off is not to blame
+        return "cancelled" if node.error == REQUEST_CANCELLED.name else "error"
     severities = {event["attributes"]["severity"] for event in node.events("finding")}
     return "flagged" if severities - {"info"} else "ok"
 
@@ -121,18 +123,20 @@ class _Waterfall:
 
     def _draw_span(self, node: Node, branch: str, guide: str) -> None:
         name, suffix = title_of(node)
-        style = {"error": "red", "flagged": "yellow", "running": "blue"}.get(tone_of(node), "")
+        outcome = tone_of(node)
+        style = "" if outcome == "ok" else STATUS_STYLES[outcome]
         weight = "bold " if node.kind == "model" else ""
         title = styled((branch, "dim"), (name, (weight + style).strip()), (suffix, "dim"))
         self._page.row(
             cell(title, self._name_columns),
             cell(wording.duration(node.duration_ns), _TIME_COLUMNS, right=True),
             "  ",
-            self._bar(node, style or "green"),
+            self._bar(node, STATUS_STYLES[outcome]),
         )
         margin = (guide + ("│ " if rows_below(node) else "  "), "dim")
         previous = None
-        for label, text, tone in self._details(node):
+        whole_name = [("name", name + suffix, "")] if title.cell_len > self._name_columns else []
+        for label, text, tone in (*whole_name, *self._details(node)):
             heading = cell(("" if label == previous else label, "dim"), _LABEL_COLUMNS)
             hang = styled(margin, " " * (_LABEL_COLUMNS + 2))
             self._page.say((text, _TONE_STYLES[tone]), lead=styled(margin, heading), hang=hang)
@@ -146,7 +150,7 @@ class _Waterfall:
         elif node.error and not any(row.error == node.error for row in rows_below(node)):
             codes = [event["attributes"]["code"] for event in node.events("finding")]
             if node.error not in codes:
-                yield "ended", node.error, "error"
+                yield "ended", node.error, "error" if tone_of(node) == "error" else ""
 
     def _bar(self, node: Node, style: str) -> Text:
         def column(at_ns: int) -> int:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from ..tracing.documents import Document
+from ..tracing.schema import Document
 from . import wording
 from .company import breakage_notes, slowness_notes
 from .headers import add_header, add_next_steps

@@ -1,16 +1,12 @@
 """The JSON that the debug API serves and the CLI reads. It only ever gains fields."""
 
-from typing import Any
-
 from clearspan_engines.contract.findings import Finding
 
 from .queries import Match
 from .records import Record
+from .schema import SCHEMA, Document
 from .spans import spans_of
 from .tally import Entry
-
-SCHEMA = 1
-Document = dict[str, Any]
 
 
 def finding_document(finding: Finding, *, private: bool) -> Document:

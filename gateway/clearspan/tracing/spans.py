@@ -58,6 +58,8 @@ class _Spans:
             "clearspan.request.outcome": record.outcome,
             "clearspan.request.captured": record.captured or None,
         }
+        if record.deadline_ns:
+            attributes["clearspan.request.deadline_ns"] = record.deadline_ns - record.start_ns
         if record.kind == "http":
             attributes |= {"http.request.method": "POST", "http.route": record.route}
             if record.status.isdigit():

@@ -20,9 +20,11 @@ from ...tracing.queries import Match, TraceFilter, find, search, unknown_id
 from ...tracing.records import Kind, Outcome, Record
 from ..gateway import Gateway
 from .routes import json_response
+from .running import running_document
 
 T = TypeVar("T")
 Nanoseconds = Annotated[int, Query(ge=0, lt=2**63)]
+Limit = Annotated[int, Query(ge=1, le=10_000)]
 _FORWARDING_HEADERS = (
     "forwarded",
     "via",
@@ -31,7 +33,6 @@ _FORWARDING_HEADERS = (
     "x-forwarded-",
     "cf-connecting-",
 )
-MAX_LISTED = 10_000
 
 
 def may_see_private(gateway: Gateway, request: Request) -> bool:
@@ -114,7 +115,7 @@ def debug_routes(gateway: Gateway) -> APIRouter:
         min_duration_ns: Nanoseconds = 0,
         since_ns: Nanoseconds = 0,
         until_ns: Nanoseconds = 2**63 - 1,
-        limit: Annotated[int, Query(ge=1, le=MAX_LISTED)] = 20,
+        limit: Limit = 20,
     ) -> Response:
         may_see_private(gateway, request)
         wanted = TraceFilter(model, status, code, kind, min_duration_ns, since_ns, until_ns, limit)
@@ -134,9 +135,15 @@ def debug_routes(gateway: Gateway) -> APIRouter:
     @router.get("/surroundings/{id:path}")
     async def surroundings(id: str, request: Request) -> Response:
         may_see_private(gateway, request)
-        record, running = (await find_request(gateway, id)).record, running_records(gateway)
+        match, running = await find_request(gateway, id), running_records(gateway)
         return json_response(
-            await read_store(gateway, lambda store: surroundings_document(store, record, running))
+            await read_store(gateway, lambda store: surroundings_document(store, match, running))
         )
+
+    @router.get("/running")
+    async def running(request: Request, limit: Limit = 20) -> Response:
+        may_see_private(gateway, request)
+        models = list(gateway.repository.models())
+        return json_response(await running_document(models, running_records(gateway), limit))
 
     return router

@@ -1,0 +1,32 @@
+"""`clearspan diff A B`."""
+
+from typing import Annotated
+
+import typer
+
+from . import options
+
+
+def diff(
+    a: Annotated[str, typer.Argument(metavar="A", help="The ID of one request, say a good one.")],
+    b: Annotated[str, typer.Argument(metavar="B", help="The ID of another.")],
+    url: options.Url = None,
+    token: options.Token = None,
+    state_dir: options.StateDir = None,
+    as_json: options.AsJson = False,
+) -> None:
+    """Find the first step at which two requests differ.
+
+    It compares shapes, versions, code hashes, batches, outcomes and times, but not tensor values.
+    """
+    from ..diagnosis.diff import render_diff
+    from ..diagnosis.divergence import diff_document
+    from .output import show, show_json, terminal
+    from .reader import reading
+
+    with reading(url, token, state_dir) as reader:
+        document = diff_document(reader.trace(a), reader.trace(b))
+    if as_json:
+        show_json(document)
+    else:
+        show(render_diff(document, terminal().width))

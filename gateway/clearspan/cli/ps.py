@@ -1,0 +1,104 @@
+"""`clearspan ps`."""
+
+import time
+from collections import deque
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from . import options
+
+if TYPE_CHECKING:
+    from rich.console import Console
+
+    from ..diagnosis.page import Page
+    from ..tracing.schema import Document
+    from .reader import Reader
+
+_WATCH_SECS = 1.0
+_READINGS_PER_RATE = 6
+
+
+def ps(
+    watch: Annotated[
+        bool, typer.Option("--watch", "-w", help="Keep it live, with each model's rates.")
+    ] = False,
+    limit: options.Limit = 20,
+    url: options.Url = None,
+    token: options.Token = None,
+    as_json: options.AsJson = False,
+) -> None:
+    """Show the running requests, and the line that each is on.
+
+    The oldest come first. SENT counts a step's responses, and SILENT is the time since its last.
+    With --watch, --json prints a line each second.
+    """
+    from ..diagnosis.activity import add_running
+    from ..diagnosis.page import Page
+    from .output import show, show_json, table_width, terminal
+    from .reader import reading
+
+    with reading(url, token) as reader:
+        if watch:
+            _show_live(_readings(reader, limit), terminal(), as_json)
+        running = reader.get("running", limit=limit)
+    if as_json:
+        show_json(running)
+    else:
+        page = Page()
+        add_running(page, running, table_width(terminal()))
+        show(page)
+
+
+def _readings(reader: "Reader", limit: int) -> Iterator["Document | None"]:
+    """Each with `rates` over the last few seconds. None while the server is away."""
+    from ..diagnosis.activity import rates_between
+
+    recent = deque([reader.get("running", limit=limit)], maxlen=_READINGS_PER_RATE)
+    while True:
+        yield recent[-1] | {"rates": rates_between(recent[0], recent[-1])} if recent else None
+        time.sleep(_WATCH_SECS)
+        if running := reader.poll("running", limit=limit):
+            recent.append(running)
+        else:
+            recent.clear()
+
+
+def _show_live(readings: Iterator["Document | None"], console: "Console", as_json: bool) -> None:
+    from rich.live import Live
+
+    from .output import show, show_json
+
+    if as_json:
+        for running in filter(None, readings):
+            show_json(running, one_line=True)
+    elif console.is_terminal and not console.is_dumb_terminal:
+        first = _frame(next(readings), console)  # a failure here must not vanish with the screen
+        with Live(first, console=console, screen=True, auto_refresh=False) as live:
+            for reading in readings:
+                live.update(_frame(reading, console), refresh=True)
+    else:
+        for reading in readings:
+            show(_frame(reading, console))
+            show("")
+
+
+def _frame(running: "Document | None", console: "Console") -> "Page":
+    from ..diagnosis.activity import add_rates, add_running
+    from ..diagnosis.page import Page
+    from .output import table_width
+
+    page = Page()
+    secs = (_READINGS_PER_RATE - 1) * _WATCH_SECS
+    legend = f"  Rates and mean times over the last {secs:.0f} s. Ctrl-C stops."
+    page.say((time.strftime("%H:%M:%S"), "bold"), (legend, "dim"))
+    page.gap()
+    if running is None:
+        page.say(("The server has stopped answering. Waiting for it.", "yellow"))
+        return page
+    rows = console.height // 2 if console.is_terminal else len(running["rates"])
+    add_rates(page, running["rates"], table_width(console), rows)
+    page.gap()
+    add_running(page, running, table_width(console))
+    return page
