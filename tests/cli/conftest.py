@@ -25,7 +25,7 @@ def server(tmp_path_factory, plain_environment):
 
 @pytest.fixture
 def background():
-    """Runs requests that wait at a gate. It does not wait for them: their gate may still be shut."""
+    """Runs requests that wait at a gate. It leaves them be: the gate may still be shut."""
     pool = ThreadPoolExecutor(4)
     yield pool.submit
     pool.shutdown(wait=False)
