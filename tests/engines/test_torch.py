@@ -4,13 +4,25 @@ Each worker imports PyTorch, which takes seconds, so a model serves several test
 """
 
 import copy
+from dataclasses import replace
 
 import ml_dtypes
 import numpy as np
 import pytest
 
-from harness import assert_same, floats, inp, out, param, python_model, rejected, strings
-from harness.gpus import ON_CPU
+from harness import (
+    Client,
+    Server,
+    assert_same,
+    floats,
+    inp,
+    out,
+    param,
+    python_model,
+    rejected,
+    strings,
+)
+from harness.gpus import ON_CPU, ON_GPU, fake_gpus
 from harness.saved_models import IN_FOURS, SavedModel, batch_size
 
 torch = pytest.importorskip("torch", reason="needs PyTorch; run .ci/install/torch.sh")
@@ -256,6 +268,15 @@ def test_python_models_exchange_torch_tensors_through_dlpack(grpc_client):
     result = grpc_client.infer("dlpack", {"x": floats([[1.5, 2]])})
     assert_same(result["brain"], np.array([[1.5, 2]], ml_dtypes.bfloat16))
     assert_same(result["turned"], floats([[3], [4]]))
+
+
+def test_a_build_without_cuda_on_a_gpu_machine_runs_on_the_cpu_and_says_so(tmp_path):
+    (model,) = [model for model in MODELS if model.name == "by_key"]
+    model = replace(model, config=model.config.replace(ON_CPU, ON_GPU))
+    with Server(tmp_path, [model], env=fake_gpus(tmp_path)) as server:
+        assert "cannot use CUDA" in server.findings("cpu_fallback")[0]["message"]
+        with Client(server, "http") as client:
+            assert client.infer("by_key", {"a": floats([5]), "b": floats([2])})["difference"] == 3
 
 
 def test_healthy_models_log_nothing(server):

@@ -6,9 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from ..contract.catalogue.devices import OUT_OF_MEMORY
 from ..contract.tensors import Array
 from ..worker.desk import Desk
 from ..worker.extras import import_extra, install_command
+from ..worker.places import summarize
 from ..worker.tensor_engine import Arrays, TensorEngine, sequence_inputs
 from .config import complete, disagreements, read_graph
 from .options import CUDA, TENSORRT, Providers, run_options, session_options, wanted_providers
@@ -90,8 +92,8 @@ class OnnxEngine(TensorEngine):
         return any(self._datatypes[name] == "BF16" for name in names)
 
     def _open(self, wanted: Providers) -> Any:
+        """With the best provider that starts. ONNX Runtime's own retry would forget which GPU."""
         runtime = self._runtime
-        options = session_options(runtime, self)
         providers = [
             pair for pair in wanted.items() if pair[0] in runtime.get_available_providers()
         ]
@@ -99,13 +101,21 @@ class OnnxEngine(TensorEngine):
             runtime.preload_dlls()  # finds CUDA and cuDNN where pip put them
         # A model with external weights is a folder.
         file = self.model_file / "model.onnx" if self.model_file.is_dir() else self.model_file
-        try:
-            session = runtime.InferenceSession(str(file), options, providers)
-        except Exception as error:
-            hint = "check that it is a whole ONNX model, with any external data beside it"
-            raise self.unreadable(error, hint) from error
-        session.disable_fallback()  # or a failed run would move it to the CPU for good
-        return session
+        while True:
+            options = session_options(runtime, self)
+            try:
+                session = runtime.InferenceSession(str(file), options, providers, enable_fallback=0)
+                if len(providers) == 1 or providers[0][0] in session.get_providers():
+                    session.disable_fallback()  # or a failed run would move it to the CPU for good
+                    return session
+                del session
+            except Exception as error:
+                hint = "check that it is a whole ONNX model, with any external data beside it"
+                fault = self.unreadable(error, hint)
+                if len(providers) == 1 or fault.finding.code == OUT_OF_MEMORY.name:
+                    raise fault from error
+                self.desk.log("warning", "engine", f"{providers[0][0]}: {summarize(error)}")
+            del providers[0]
 
     def _check_providers(self, wanted: Providers, in_use: list[str]) -> None:
         """ONNX Runtime drops a provider that cannot start, and goes on."""
