@@ -5,7 +5,6 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
 from weakref import WeakKeyDictionary
 
 import psutil
@@ -42,7 +41,8 @@ class Scraper:
         self._requests = recorder.meter = RequestMeter(lambda name: name in repository.entries)
         for entry in recorder.tally.newest_first():  # from while the parts were being made
             self._requests.found(entry.finding, None)
-        self._gpus = GpuMetrics() if repository.settings.allow_metrics else None
+        settings = repository.settings
+        self._gpus = GpuMetrics() if settings.allow_metrics and settings.allow_gpu_metrics else None
         self._loop_lag = LoopLag()
         self._process = ProcessCollector(namespace="clearspan", registry=None)
         # A worker whose model holds the GIL cannot answer, so its last answer stands.
@@ -50,22 +50,20 @@ class Scraper:
 
     async def page(self, accept: str) -> tuple[bytes, str]:
         """The body and its media type. Only OpenMetrics has room for exemplars."""
-        models = self._repository.models()
-        await asyncio.gather(*(self._ask_futures(i) for model in models for i in _live(model)))
-        models_now = list(self._repository.models())
-        exact = [
-            *self._exact(self._repository, models_now),
-            *(self._gpus.families if self._gpus else ()),
-        ]
-        page = _Page(exact, list(self._own(models_now)))
+        instances = [instance for model in self._repository.models() for instance in _live(model)]
+        await asyncio.gather(*map(self._ask_futures, instances))
+        models = list(self._repository.models())
+        page = _Page(list(self._exact(models)), list(self._own(models)))
         # With many models, writing the lines takes long enough to delay requests.
         return await asyncio.to_thread(page.render, "application/openmetrics-text" in accept)
 
-    @staticmethod
-    def _exact(repository: Repository, models: list[Model]) -> Iterator[Family]:
+    def _exact(self, models: list[Model]) -> Iterator[Family]:
+        repository = self._repository
         yield from model_families([_reading(model) for model in models], repository.metrics_config)
         if repository.settings.allow_cpu_metrics:
             yield from cpu_families()
+        if self._gpus is not None:
+            yield from self._gpus.families
         yield from repository.custom_metrics.families()
 
     def _own(self, models: list[Model]) -> Iterator[Metric]:
@@ -118,7 +116,7 @@ class Scraper:
 
     async def _ask_futures(self, instance: Instance) -> None:
         answer = await instance.ask("open_futures", _ASK_SECS)
-        if isinstance(answer.value, dict):
+        if answer.value is not None:
             self._futures[instance] = answer.value
 
 
@@ -134,11 +132,6 @@ class _Page:
         writer = open_exposition if open_metrics else exposition
         body = render(self.exact, open_metrics=open_metrics) + writer.generate_latest(self)
         return body, _OPEN_METRICS if open_metrics else _TEXT
-
-
-def scrape(gateway: Any) -> bytes:
-    repository = gateway.repository
-    return render(Scraper._exact(repository, list(repository.models())))
 
 
 def _live(model: Model) -> list[Instance]:

@@ -7,6 +7,7 @@ from msgspec import Struct
 from ..records import Record
 
 _MAX_ATTEMPTS = 5
+_REASONS = ("backlog_healthy", "backlog_notable", "send_failed", "unencodable")
 
 
 class Parcel(Struct):
@@ -21,7 +22,7 @@ class Backlog:
         self._limit = limit
         self._notable: OrderedDict[str, Parcel] = OrderedDict()
         self._healthy: OrderedDict[str, Parcel] = OrderedDict()
-        self.dropped = Counter({"backlog_healthy": 0, "backlog_notable": 0, "send_failed": 0})
+        self.dropped = Counter(dict.fromkeys(_REASONS, 0))
 
     def __len__(self) -> int:
         return len(self._notable) + len(self._healthy)

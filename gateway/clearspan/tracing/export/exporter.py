@@ -138,12 +138,17 @@ class Exporter:
         while True:
             parcels, encoded, size = [], [], 0
             while size < _BATCH_BYTES and (parcel := self.backlog.take(ended_by_ns)):
+                try:
+                    encoded.append(Raw(_encode((parcel.record, parcel.mates))))
+                except (TypeError, ValueError, OverflowError, RecursionError):
+                    self.backlog.dropped["unencodable"] += 1
+                    continue
                 parcels.append(parcel)
-                encoded.append(Raw(_encode((parcel.record, parcel.mates))))
                 size += len(encoded[-1])
             if not parcels:
                 return True
-            if problem := await self._link.send(_encode(encoded)):
+            problem, skipped = await self._link.send(_encode(encoded))
+            if problem:
                 self.backlog.put_back(parcels)
                 self._report(
                     EXPORT_FAILING(
@@ -153,7 +158,8 @@ class Exporter:
                     )
                 )
                 return False
-            self.exported += len(parcels)
+            self.backlog.dropped["unencodable"] += skipped
+            self.exported += len(parcels) - skipped
 
 
 async def _wait(event: asyncio.Event, secs: float) -> None:

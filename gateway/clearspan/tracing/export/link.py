@@ -20,17 +20,18 @@ class SenderLink:
         self._thread = ThreadPoolExecutor(1, "clearspan-export")
         self._process: subprocess.Popen[bytes] | None = None
 
-    async def send(self, batch: bytes) -> str:
-        """Returns what went wrong, if anything did."""
+    async def send(self, batch: bytes) -> tuple[str, int]:
+        """Returns what went wrong, if anything did, and how many records were left out."""
         try:
             process = self._process = self._process or self._start()
         except OSError as error:
-            return f"the sender cannot start: {error}"
+            return f"the sender cannot start: {error}", 0
         loop = asyncio.get_running_loop()
         if reply := await loop.run_in_executor(self._thread, _exchange, process, batch):
-            return str(json.loads(reply))
+            problem, skipped = json.loads(reply)
+            return problem, skipped
         self._process = None
-        return f"the sender exited with status {process.returncode}"
+        return f"the sender exited with status {process.returncode}", 0
 
     def close(self) -> None:
         if self._process is not None:

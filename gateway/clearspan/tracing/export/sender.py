@@ -7,13 +7,14 @@ import re
 import sys
 from functools import cached_property
 
-from msgspec import msgpack
+from msgspec import Raw, msgpack
 from opentelemetry.sdk.trace.export import SpanExporter, SpanExportResult
 
 from ..records import Record
 from .sdk_spans import SpanMaker
 
-_decode = msgpack.Decoder(list[tuple[Record, dict[str, str]]]).decode
+_split = msgpack.Decoder(list[Raw]).decode
+_decode = msgpack.Decoder(tuple[Record, dict[str, str]]).decode
 _URL_PASSWORD = re.compile(r"(?<=://)[^/\s]*@")
 
 
@@ -36,15 +37,19 @@ class _Sender:
         self._complaints = _Complaints()
         logging.getLogger().addHandler(self._complaints)
 
-    def send(self, batch: bytes) -> str:
-        """Returns what went wrong, if anything did."""
+    def send(self, batch: bytes) -> tuple[str, int]:
         (maker, exporter), limit = self._sdk, self._max_spans
-        spans = [span for record, mates in _decode(batch) for span in maker.spans(record, mates)]
+        spans, skipped = [], 0
+        for parcel in _split(batch):
+            try:
+                spans += list(maker.spans(*_decode(parcel)))
+            except Exception:  # one record must not cost the others their export
+                skipped += 1
         self._complaints.first = ""  # one about a malformed header would quote its secret
         for start in range(0, len(spans), limit):
             if exporter.export(spans[start : start + limit]) is not SpanExportResult.SUCCESS:
-                return self._complaints.first or "the collector refused them"
-        return ""
+                return self._complaints.first or "the collector refused them", 0
+        return "", skipped
 
     @cached_property
     def _sdk(self) -> tuple[SpanMaker, SpanExporter]:
@@ -65,10 +70,10 @@ def main() -> None:
     replies, sys.stdout = sys.stdout, sys.stderr
     while size := int.from_bytes(sys.stdin.buffer.read(8)):
         try:
-            problem = sender.send(sys.stdin.buffer.read(size))
+            problem, skipped = sender.send(sys.stdin.buffer.read(size))
         except Exception as error:  # such as a certificate file that is missing
-            problem = f"{type(error).__name__}: {error}"
-        print(json.dumps(_URL_PASSWORD.sub("", problem)), file=replies, flush=True)
+            problem, skipped = f"{type(error).__name__}: {error}", 0
+        print(json.dumps([_URL_PASSWORD.sub("", problem), skipped]), file=replies, flush=True)
 
 
 if __name__ == "__main__":

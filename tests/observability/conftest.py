@@ -1,0 +1,9 @@
+import pytest
+
+from harness.collector import Collector
+
+
+@pytest.fixture
+def collector():
+    with Collector() as collector:
+        yield collector

@@ -1,0 +1,229 @@
+"""Every panel's PromQL, on a real Prometheus that scrapes real servers under traffic."""
+
+import json
+import math
+import re
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+
+import httpx
+import pytest
+import yaml
+
+from harness import (
+    TIMEOUT,
+    Model,
+    Server,
+    ensemble,
+    inp,
+    ints,
+    json_tensor,
+    needs,
+    out,
+    param,
+    probe,
+    python_model,
+    scale,
+    step,
+    wait_until,
+)
+from harness.collector import Collector
+from harness.gpus import fake_gpus
+from harness.launch import HOST, free_port
+from harness.services import service
+
+FOLDER = needs.ROOT / "dashboards"
+BOARDS = [json.loads(path.read_text()) for path in sorted(FOLDER.glob("grafana/*.json"))]
+PANELS = [panel for board in BOARDS for panel in board["panels"]]
+RULES = yaml.safe_load((FOLDER / "alerts.yml").read_text())["groups"][0]["rules"]
+# Exempt from real traffic: their numbers come from a stand-in for NVIDIA's driver.
+GPU_ONLY = {"GPU utilization", "GPU memory", "GPU power"}
+
+TENSORS = inp("IN", "INT32", [-1]) + out("OUT", "INT32", [-1])
+MODELS = [
+    Model("repeat", "repeat.py", TENSORS + "model_transaction_policy { decoupled: true }"),
+    probe("probe"),
+    scale("cached", 1, "response_cache { enable: true }"),
+    ensemble(
+        "chain",
+        TENSORS,
+        step("repeat", {"IN": "IN"}, {"OUT": "each"}),
+        step("far", {"IN": "each"}, {"OUT": "OUT"}),
+    ),
+    python_model(
+        "careless",
+        inp("IN", "INT32", [-1]) + out("OUT", "FP32", [1]),
+        """
+        import threading, time
+
+        class TritonPythonModel:
+            def execute(self, requests):
+                threading.Thread(target=time.sleep, args=[2], daemon=True).start()
+                tensor = pb_utils.Tensor("OUT", np.array([np.nan], np.float32))
+                return [pb_utils.InferenceResponse([tensor])]
+        """,
+    ),
+]
+
+
+class Prometheus:
+    def __init__(self, url):
+        self._url = url
+
+    def get(self, path, query):
+        for variable, value in {"$__rate_interval": "1m", "$job": ".*", "$model": ".*"}.items():
+            query = query.replace(variable, value)
+        url = f"{self._url}/api/v1/{path}"
+        reply = httpx.get(url, params={"query": query}, trust_env=False, timeout=TIMEOUT).json()
+        assert reply["status"] == "success", reply
+        return reply["data"]
+
+    def wait_for(self, query):
+        """A misspelt name gives an empty success, and a quantile of nothing gives NaN."""
+
+        def numbers():
+            results = self.get("query", query)["result"]
+            return [result for result in results if math.isfinite(float(result["value"][1]))]
+
+        return wait_until(numbers, f"there is data for {query}")
+
+
+@contextmanager
+def watched(directory, servers, send_traffic):
+    port = free_port()
+    targets = [{"targets": [server.address["metrics"] for server in servers]}]
+    job = {"job_name": "test", "scrape_interval": "1s", "static_configs": targets}
+    (directory / "prometheus.yml").write_text(json.dumps({"scrape_configs": [job]}))
+    command = [needs.program("prometheus"), "--config.file=prometheus.yml"]
+    command += [f"--web.listen-address={HOST}:{port}", "--storage.tsdb.path=data"]
+    command += ["--enable-feature=exemplar-storage"]
+    done = threading.Event()
+
+    def keep_sending():
+        while not done.wait(0.2):
+            send_traffic()
+
+    with (
+        service(directory, command, f"http://{HOST}:{port}/-/ready"),
+        ThreadPoolExecutor(1) as pool,
+    ):
+        traffic = pool.submit(keep_sending)
+        try:
+            yield Prometheus(f"http://{HOST}:{port}")
+        finally:
+            done.set()
+        traffic.result()
+
+
+@pytest.fixture(scope="module")
+def fleet(tmp_path_factory):
+    """A gateway, the engine node behind it, and the Prometheus that watches both."""
+    needs.program("prometheus")
+    directory = tmp_path_factory.mktemp("fleet")
+    with ExitStack() as stack:
+        collector = stack.enter_context(Collector())
+        node = Server(directory / "node", [scale("far", 2)], env=fake_gpus(directory))
+        stack.enter_context(node)
+        remote = 'backend: "remote"\n' + param("endpoint", node.address["grpc"])
+        gateway = Server(
+            directory / "gateway",
+            [*MODELS, Model("far", None, remote, verbatim=True)],
+            ["--cache-config=local,size=1048576"],
+            env={"OTEL_EXPORTER_OTLP_ENDPOINT": collector.http_url},
+        )
+        stack.enter_context(gateway)
+
+        def send_traffic():
+            body = {"inputs": [json_tensor("IN", ints([1]))]}
+            gateway.http.post("/v2/models/chain/generate_stream", json={"IN": [1, 2, 3]})
+            for model in ("cached", "careless", "probe"):
+                gateway.http.post(f"/v2/models/{model}/infer", json=body)
+            gateway.http.post("/v2/models/probe/infer", json=body | {"parameters": {"raise": "no"}})
+
+        yield gateway, stack.enter_context(watched(directory, [gateway, node], send_traffic))
+
+
+def check_panel(prometheus, panel):
+    for target in panel["targets"]:
+        results = prometheus.wait_for(target["expr"])
+        in_legend = set(re.findall(r"\{\{(\w+)\}\}", target["legendFormat"]))
+        assert in_legend <= {label for result in results for label in result["metric"]}
+
+
+def panels(wanted):
+    chosen = [panel for panel in PANELS if wanted(panel)]
+    return pytest.mark.parametrize("panel", chosen, ids=lambda panel: panel["title"])
+
+
+def is_llm(panel):
+    return "vllm:" in str(panel["targets"])
+
+
+def test_the_committed_json_is_current():
+    result = subprocess.run([sys.executable, FOLDER / "generate.py", "--check"])
+    assert result.returncode == 0
+
+
+def test_every_panel_has_a_unit_a_description_and_the_chosen_data_source():
+    for panel in PANELS:
+        axis = panel["options"].get("yAxis") or panel["fieldConfig"]["defaults"]
+        assert axis["unit"] in ("s", "ops", "reqps", "short", "bytes", "percentunit")
+        assert panel["description"]
+        assert {target["datasource"]["uid"] for target in panel["targets"]} == {"${datasource}"}
+    assert {panel["title"] for panel in PANELS if "nv_gpu" in str(panel)} == GPU_ONLY
+
+
+@panels(lambda panel: not is_llm(panel))
+def test_a_panel_has_data(fleet, panel):
+    check_panel(fleet[1], panel)
+
+
+@panels(lambda panel: panel["targets"][0]["exemplar"])
+def test_a_panels_exemplar_leads_to_why(fleet, panel):
+    gateway, prometheus = fleet
+
+    def exemplars():
+        groups = prometheus.get("query_exemplars", panel["targets"][0]["expr"])
+        ours = [g for g in groups if g["seriesLabels"]["instance"] == gateway.address["metrics"]]
+        return [exemplar["labels"] for group in ours for exemplar in group["exemplars"]]
+
+    ids = wait_until(exemplars, "Prometheus has an exemplar")[-1]
+    assert gateway.trace(ids["span_id"])["trace_id"] == ids["trace_id"]
+    assert (
+        json.loads(gateway.cli("why", ids["span_id"], "--json").stdout)["span_id"] == ids["span_id"]
+    )
+
+
+def test_the_variables_have_values(fleet):
+    for board in BOARDS:
+        datasource, *variables = board["templating"]["list"]
+        assert [datasource["name"], *(v["name"] for v in variables)] == [
+            "datasource",
+            "job",
+            "model",
+        ]
+        for variable in variables:
+            series, label = re.fullmatch(r"label_values\((.+), (\w+)\)", variable["query"]).groups()
+            assert fleet[1].wait_for(series)[0]["metric"][label]
+
+
+def test_the_alerts_read_metrics_that_exist_and_see_the_nan(fleet):
+    """promtool's tests make up their series, so they would pass with a misspelt name."""
+    _, prometheus = fleet
+    for rule in RULES:
+        for name in re.findall(r"clearspan_\w+", rule["expr"]):
+            prometheus.wait_for(name)
+    (silent,) = [rule for rule in RULES if rule["alert"] == "ClearspanSilentFault"]
+    (firing,) = prometheus.wait_for(silent["expr"])
+    assert firing["metric"] == {"job": "test", "model": "careless", "code": "nan_output"}
+
+
+def test_the_autoscalers_query_gives_each_server_a_queue_time(fleet):
+    values = yaml.safe_load((needs.ROOT / "deploy/helm/prometheus-adapter.yaml").read_text())
+    (rule,) = values["rules"]["custom"]
+    query = rule["metricsQuery"].replace("<<.GroupBy>>", "instance")
+    query = query.replace("<<.LabelMatchers>>", 'job="test"')
+    wait_until(lambda: len(fleet[1].wait_for(query)) == 2, "both servers have one")
