@@ -191,6 +191,7 @@ def test_in_a_soak_the_folder_stays_under_the_cap(tmp_path):
 
         assert cap // 2 < max(sizes) <= cap
         assert server.trace(failed)["status"] == "error"
+        assert server.metric("clearspan_traces_dropped_total", reason="store_full") > 10_000
 
 
 def test_one_damaged_block_spoils_no_other(tmp_path):

@@ -17,6 +17,7 @@ from .blocks import (
     BlockFilter,
     Hit,
     Store,
+    StoreError,
     Tier,
     latest_first,
 )
@@ -53,6 +54,23 @@ def open_archive(settings: Settings, report: Callable[[Finding], None]) -> "Arch
             lambda problem: report_soon(_local_finding(settings, problem)),
         )
     ]
+    if settings.redis_url:
+        from .redis_store import RedisStore  # slow to import
+
+        try:
+            shared = RedisStore(settings.redis_url, settings.max_store_bytes)
+        except StoreError as error:
+            report_soon(_redis_finding("--redis-url", str(error)))
+        else:
+            feeders.append(
+                Feeder(
+                    "redis",
+                    shared,
+                    backlog_bytes,
+                    lambda problem: report_soon(_redis_finding(shared.address, problem)),
+                    slow_to_fail=True,
+                )
+            )
     return Archive(feeders)
 
 
@@ -63,6 +81,15 @@ def _local_finding(settings: Settings, problem: str) -> Finding:
     return codes.STORE_DEGRADED(
         f"{store} cannot be used: {problem}; new traces stay in memory until it can",
         "give --state-dir a folder that is writable and has room",
+    )
+
+
+def _redis_finding(address: str, problem: str) -> Finding:
+    if not problem:
+        return codes.REDIS_RECOVERED(f"Redis at {address} works again", "there is nothing to do")
+    return codes.REDIS_UNAVAILABLE(
+        f"Redis at {address} cannot be used for traces: {problem}",
+        "check Redis and --redis-url; until then, each server knows only its own requests",
     )
 
 
