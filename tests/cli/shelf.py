@@ -129,7 +129,24 @@ WAITER = python_model(
             return [pb_utils.InferenceResponse(call.exec().output_tensors())]
     """,
 )
-MODELS = [TOKENIZER, ENCODER, BATCHER, EMBED, TALKER, SHOUTER, SPEECH, WAITER]
+HOSE = python_model(
+    "hose",
+    inp("COUNT", "INT32", [1])
+    + out("WATER", "UINT8", [1, -1])
+    + "model_transaction_policy { decoupled: true }",
+    """
+    import support
+
+    class TritonPythonModel:
+        def execute(self, requests):
+            sender = requests[0].get_response_sender()
+            water = pb_utils.Tensor("WATER", np.zeros((1, 1 << 19), np.uint8))
+            for _ in range(support.array(requests[0], "COUNT").item()):
+                sender.send(pb_utils.InferenceResponse([water]))
+            sender.send(flags=pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
+    """,
+)
+MODELS = [TOKENIZER, ENCODER, BATCHER, EMBED, TALKER, SHOUTER, SPEECH, WAITER, HOSE]
 
 
 def place_of(model, text):

@@ -17,7 +17,7 @@ from cli.shelf import (
     send_batch,
     speak,
 )
-from harness import Client, strings, wait_until
+from harness import Client, Stream, ints, strings, wait_until
 
 
 @pytest.fixture(scope="module")
@@ -147,6 +147,25 @@ def test_a_wait_for_a_batch_is_told_from_a_wait_for_an_instance(server, usual_ba
 
     assert "went on waiting for a batch of `batcher` to fill" in page
     assert "max_queue_delay_microseconds" in page
+
+
+def test_a_slow_reader_is_told_from_a_slow_model(server):
+    with Stream(server) as stream:
+        stream.send("hose", {"COUNT": ints([64])}, empty_final=True)
+        stream.read()
+        (request,) = wait_until(lambda: paused(server), "the model waits for its reader")
+        time.sleep(2)
+        stream.finish()
+
+    verdict = run_json(server, "why", request["span_id"])
+
+    (part,) = (part for part in verdict["critical_path"] if part["stage"] == "slow_reader")
+    assert part["ns"] > 1.5e9
+
+
+def paused(server):
+    requests = server.debug("running")["requests"]
+    return [r for r in requests if any(step["state"] == "paused" for step in r["steps"])]
 
 
 def test_it_names_the_request_that_held_the_instance(server, gate, background):

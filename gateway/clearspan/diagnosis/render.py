@@ -86,7 +86,9 @@ def finding_notes(finding: Finding) -> Iterator[str]:
         shown = _shown(value)
         if key in _SHOWN_ELSEWHERE or not shown:
             continue
-        if not re.search(rf"(?<!\w){re.escape(shown)}(?!\w)", said):
+        is_series = isinstance(value, (list, tuple)) and len(value) > 2
+        sought = shown.strip("[]") if is_series else shown
+        if not re.search(rf"(?<!\w){re.escape(sought)}(?!\w)", said):
             label = key.replace("_", " ")
             yield f"{label} {shown}" if key.endswith("_at") else f"{label}: {shown}"
 

@@ -18,7 +18,7 @@ from .tree import Node, span_tree
 # These bound the work, which a server does beside its requests.
 _SAMPLE_SIZE = 100
 _MAX_SAMPLED_STEPS = 1000
-_MAX_NEIGHBOURS = 500
+_MAX_NEIGHBOURS = 2000
 _MAX_STEPS_EXAMINED = 4
 _MAX_AHEAD = 3
 _CLOCK_SLIP_NS = 10**9

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from ..tracing.schema import Document
 from . import wording
 from .company import breakage_notes, slowness_notes
+from .critical_path import BATCHING, BUSY
 from .headers import add_header, add_next_steps
 from .page import Page, cell, styled
 from .render import add_finding, add_remark, finding_of
@@ -39,10 +40,13 @@ def render_why(trace: Document, surroundings: Document | None = None, flags: str
 
 
 def _time_matters(trace: Document, verdict: Document) -> bool:
-    if verdict["bottleneck"] is None or not verdict["bottleneck"]["model"]:
-        return bool(verdict["bottleneck"]) and not verdict["cause"] and trace["kind"] != "load"
+    part = verdict["bottleneck"]
+    if part is None or trace["kind"] in ("load", "event"):
+        return False
     if verdict["verdict"] == "failed":
-        return bool(trace["duration_ns"] > _LONG_FAILURE_NS)
+        never_ran = verdict["step"] and not verdict["step"]["batch"]
+        failed_in_queue = never_ran and part["stage"] in (BATCHING, BUSY)
+        return bool(failed_in_queue or trace["duration_ns"] > _LONG_FAILURE_NS)
     return bool(verdict["verdict"] != "flagged" or verdict["slow"])
 
 
