@@ -3,6 +3,7 @@
 import ipaddress
 import secrets
 from collections.abc import Callable
+from functools import partial
 from time import monotonic_ns
 from typing import Annotated, TypeVar
 from urllib.parse import urlsplit
@@ -144,6 +145,7 @@ def debug_routes(gateway: Gateway) -> APIRouter:
     async def running(request: Request, limit: Limit = 20) -> Response:
         may_see_private(gateway, request)
         models = list(gateway.repository.models())
-        return json_response(await running_document(models, running_records(gateway), limit))
+        records = partial(running_records, gateway)
+        return json_response(await running_document(models, records, limit))
 
     return router

@@ -1,7 +1,7 @@
 """What the server is doing now, down to the line that each model is on."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from time import monotonic_ns
 from typing import NamedTuple
 
@@ -23,14 +23,14 @@ class _Sighting(NamedTuple):
 
 
 async def running_document(
-    models: Sequence[Model], records: Sequence[Record], limit: int
+    models: Sequence[Model], running: Callable[[], Sequence[Record]], limit: int
 ) -> Document:
-    """`records` has the oldest first, and those are the ones that are listed."""
+    """`running` gives the oldest first, and those are the ones that are listed."""
     instances = [i for m in models if isinstance(m, EngineModel) for i in m.instances if i]
     sightings: dict[int, _Sighting] = {}
     for found in await asyncio.gather(*map(_look_at, instances)):
         sightings |= found
-    records = [record for record in records if not record.end_ns]
+    records = running()  # only now, since the workers took time to answer
     now_ns = monotonic_ns()
     return {
         "schema": SCHEMA,
