@@ -8,6 +8,7 @@ from .diff import diff
 from .explain import explain
 from .findings import findings
 from .ps import ps
+from .replay import replay
 from .serve import serve
 from .trace import trace
 from .traces import traces
@@ -24,5 +25,5 @@ app.command(
     add_help_option=False,
     context_settings={"allow_extra_args": True, "ignore_unknown_options": True},
 )(serve)
-for command in (demo, check, why, trace, traces, ps, findings, diff, explain):
+for command in (demo, check, why, trace, traces, ps, findings, diff, replay, explain):
     app.command()(command)

@@ -1,0 +1,40 @@
+"""The debug API's routes for `replay`."""
+
+from fastapi import APIRouter, Request, Response
+
+from clearspan_engines.contract.catalogue.requests import TOKEN_REQUIRED
+from clearspan_engines.contract.catalogue.workers import STORE_DEGRADED
+from clearspan_engines.contract.findings import Fault
+
+from ...tracing.blocks import StoreError
+from ...tracing.captures import not_captured
+from ...tracing.documents import SCHEMA
+from ..gateway import Gateway
+from .debug import may_see_private
+from .routes import json_response
+
+
+def capture_routes(gateway: Gateway) -> APIRouter:
+    router = APIRouter(prefix="/debug")
+
+    @router.get("/captures/{span_id}")
+    async def capture(span_id: str, request: Request) -> Response:
+        if not may_see_private(gateway, request):
+            hint = "the CLI takes --token or CLEARSPAN_DEBUG_TOKEN"
+            raise Fault(TOKEN_REQUIRED("captured tensors need the debug token", hint))
+        try:
+            data = await gateway.repository.captor.read(span_id)
+        except StoreError as error:
+            message = f"the captures cannot be read: {error}"
+            raise Fault(STORE_DEGRADED(message, "check the disk under --state-dir")) from error
+        if data is None:
+            raise Fault(not_captured(span_id, gateway.settings.capture))
+        return Response(data, media_type="application/vnd.msgpack")
+
+    @router.get("/ports")
+    async def ports(request: Request) -> Response:
+        """A stream is replayed over gRPC, whose port the CLI cannot guess."""
+        may_see_private(gateway, request)
+        return json_response({"schema": SCHEMA, "ports": gateway.ports})
+
+    return router

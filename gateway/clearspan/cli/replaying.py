@@ -1,0 +1,204 @@
+"""What `clearspan replay` does. It is apart from the command so that --help stays quick."""
+
+import os
+import secrets
+import sys
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NoReturn
+from urllib.parse import urlsplit
+
+from msgspec.structs import replace
+
+from clearspan_engines.contract.findings import Fault, name_list
+from clearspan_engines.contract.frames import SEQUENCE_START
+
+from ..diagnosis import wording
+from ..diagnosis.page import Page
+from ..diagnosis.render import add_finding, render_finding
+from ..replay.comparison import compare, differing_outputs, render_comparison
+from ..replay.resend import Errand, ReplayError, Sender
+from ..tracing.blocks import StoreError
+from ..tracing.captures import (
+    Answers,
+    Capture,
+    CapturedCall,
+    CaptureStore,
+    decode_capture,
+    not_captured,
+)
+from ..tracing.documents import SCHEMA, Document, finding_document
+from ..tracing.spans import tensor_document
+from .output import CommandError, remark, show, show_json
+from .reader import Reader, ServerReader, refusal
+
+_END_SECS = 5
+
+
+@dataclass(frozen=True)
+class Replayer:
+    reader: Reader  # has the original
+    state_dir: Path | None
+    server: ServerReader  # gets the replay
+    with_batch: bool
+    as_json: bool
+
+    def sender(self, grpc_url: str | None, api_key: str, timeout_secs: float) -> Sender:
+        def find_grpc() -> str:
+            try:
+                port = self.server.get("ports")["ports"].get("grpc")
+            except CommandError as error:
+                raise ReplayError(str(error)) from None
+            if port is None:
+                raise ReplayError("A stream is replayed over gRPC, which this server has off.")
+            parts = urlsplit(self.server.url)
+            host = parts.netloc.removesuffix(f":{parts.port}")
+            return f"{parts.scheme}://{host}:{port}"
+
+        if not (api_key.isascii() and api_key.isprintable()):
+            raise CommandError("The API key holds characters that a header cannot carry.")
+        return Sender(self.server.url, lambda: grpc_url or find_grpc(), api_key, timeout_secs)
+
+    def resend(self, id: str, sender: Sender) -> None:
+        original, capture = self._original(id)
+        notes: list[str] = []
+        batched = [call for call in capture.calls() if call.mates]
+        culprit = max(batched, key=lambda call: call.blamed, default=capture.request)
+        mates = list(self._mates(culprit, notes))
+        after = Answers()
+        own = _errand(capture, after)
+        errands = [(capture.request.start_ns, own)]
+        errands += ((mate.request.start_ns, _errand(mate, Answers())) for mate in mates)
+        sender.send([errand for _, errand in sorted(errands, key=lambda pair: pair[0])])
+        if capture.request.options.sequence_id:
+            notes.append("it ran as the start of a new sequence, with none of the old one's state")
+        replay = self._ended_trace(own.trace_id)
+        document = compare(original, capture.request.answers, replay, after, notes)
+        sizes = [document[side]["batch_size"] for side in ("original", "replay")]
+        if mates and sizes[1] < sizes[0]:
+            notes.append("the batch did not form again; with --step, it runs exactly as it was")
+        document["batch_mates"] = [mate.span_id for mate in mates]
+        if self.as_json:
+            show_json(document)
+        else:
+            show(render_comparison(document, self.server.flags))
+
+    def run_step(
+        self, id: str, name: str | None, repository: Path | None, sender: Sender, *, pdb: bool
+    ) -> None:
+        from ..replay.solo import run_solo
+
+        original, capture = self._original(id)
+        calls = {call.model: call for call in reversed(capture.calls())}
+        blamed = original["findings"][0]["context"].get("model") if original["findings"] else None
+        own = calls.get(name or blamed or capture.request.model)
+        if own is None:
+            problem = f"This request made no call to `{name}`" if name else "Give --step NAME"
+            raise CommandError(f"{problem}. Its models are {name_list(reversed(calls))}.")
+        directory = repository.absolute() / own.model if repository else Path(own.directory)
+        if not directory.is_dir():
+            raise CommandError(f"There is no folder {directory}. Give --model-repository.")
+        notes: list[str] = []
+        mates = [
+            call
+            for mate in self._mates(own, notes)
+            for call in mate.calls()
+            if call.batch == own.batch
+        ]
+        for note in notes:
+            remark(f"note: {note}")
+        try:
+            result = run_solo(directory, own, mates, sender, pdb=pdb)
+        except Fault as fault:
+            remark(f"error: `{own.model}` does not load in this process ({sys.executable}).")
+            show(render_finding(fault.finding))
+            _exit(1)
+        outputs = [
+            tensor_document((t.name, t.datatype, t.shape, len(t.data))) for t in result.last_outputs
+        ]
+        differing = differing_outputs(own.answers, result.answers)
+        if self.as_json:
+            show_json(
+                {
+                    "schema": SCHEMA,
+                    "step": own.model,
+                    "batch_size": 1 + len(mates),
+                    "responses": result.answers.count,
+                    "outputs": outputs,
+                    "differing_outputs": differing,
+                    "findings": [finding_document(f, private=True) for f in result.findings],
+                }
+            )
+        else:
+            summary = f"`{own.model}` sent {wording.counted(result.answers.count, 'response')}"
+            if outputs:
+                likeness = "unlike" if differing else "identical to"
+                summary += f", {likeness} the original's: {wording.tensors(outputs)}"
+            page = Page()
+            page.heading(summary)
+            for finding in result.findings:
+                add_finding(page, finding)
+            show(page)
+        _exit(0)
+
+    def _original(self, id: str) -> tuple[Document, Capture]:
+        trace = self.reader.trace(id)
+        if trace["status"] == "running":
+            raise CommandError("That request is still running. It is captured when it ends.")
+        return trace, self._capture(trace["span_id"])
+
+    def _capture(self, span_id: str) -> Capture:
+        try:
+            if self.state_dir is None:
+                return decode_capture(self.server.get_bytes(f"captures/{span_id}"))
+            if data := CaptureStore(self.state_dir).read(span_id):
+                return decode_capture(data)
+        except StoreError as error:
+            raise refusal(str(error), "", "") from None
+        finding = not_captured(span_id)
+        raise refusal(finding.message, finding.hint, finding.code)
+
+    def _mates(self, call: CapturedCall, notes: list[str]) -> Iterator[Capture]:
+        if call.mates and not self.with_batch:
+            others = wording.counted(len(call.mates), "other request")
+            notes.append(f"it shared a batch of `{call.model}` with {others}; add --with-batch")
+            return
+        for span_id in call.mates:
+            try:
+                yield self._capture(span_id)
+            except CommandError as error:
+                if error.code != "unknown_trace":
+                    raise
+                notes.append(f"its batch mate {span_id} was not captured, and is left out")
+
+    def _ended_trace(self, trace_id: str) -> Document:
+        """A request that was given up ends a moment after its client has left."""
+        deadline = time.monotonic() + _END_SECS
+        while (trace := self.server.trace(trace_id))["status"] == "running":
+            if time.monotonic() > deadline:
+                break
+            time.sleep(0.05)
+        return trace
+
+
+def _errand(capture: Capture, answers: Answers) -> Errand:
+    call, options = capture.request, capture.request.options
+    if options.sequence_id:  # under its own id, it would disturb a sequence that is still going
+        new_id = secrets.randbelow(2**31 - 1) + 1
+        options = replace(
+            options,
+            sequence_id=type(options.sequence_id)(new_id),
+            flags=options.flags | SEQUENCE_START,
+        )
+    streams = capture.streaming and call.decoupled
+    return Errand(
+        call.model, call.version, call.inputs, call.outputs, options, streams, answers.add
+    )
+
+
+def _exit(status: int) -> NoReturn:
+    """A thread that the model left running must not keep this process alive."""
+    sys.stdout.flush()
+    os._exit(status)

@@ -1,0 +1,281 @@
+"""`--capture` and `clearspan replay`, end to end."""
+
+import json
+import sqlite3
+import stat
+import subprocess
+from contextlib import closing
+
+import numpy as np
+import pytest
+
+from harness import (
+    TIMEOUT,
+    Client,
+    Server,
+    Stream,
+    ensemble,
+    inp,
+    ints,
+    json_tensor,
+    out,
+    python_model,
+    scale,
+    step,
+    strings,
+    wait_until,
+)
+from harness.launch import CLEARSPAN
+
+NUMBERS = inp("IN", "INT32", [-1]) + out("OUT", "INT32", [-1])
+DECOUPLED = "model_transaction_policy { decoupled: true }\n"
+SHOW_INPUT = "p requests[0].inputs()[0].as_numpy().tolist()\n"
+DIVIDE = """
+    class TritonPythonModel:
+        def execute(self, requests):
+            divisor = int(requests[0].inputs()[0].as_numpy()[0]) - 6
+            share = 60 // divisor
+            return [pb_utils.InferenceResponse([pb_utils.Tensor("OUT", np.array([share], "i4"))])]
+"""
+PIPELINE = [
+    scale("double", 2),
+    python_model("divide", NUMBERS, DIVIDE),
+    ensemble(
+        "pipeline",
+        NUMBERS,
+        step("double", {"IN": "IN"}, {"OUT": "doubled"}),
+        step("divide", {"IN": "doubled"}, {"OUT": "OUT"}),
+    ),
+]
+FLAGS = ["--capture", "failures"]
+MODELS = [
+    *PIPELINE,
+    python_model(
+        "digest",
+        inp("F", "FP32", [-1]) + inp("S", "STRING", [-1]) + out("OUT", "INT32", [1]),
+        """
+        import hashlib
+
+        class TritonPythonModel:
+            def execute(self, requests):
+                (request,) = requests
+                f, s = (pb_utils.get_input_tensor_by_name(request, n).as_numpy() for n in "FS")
+                seen = [f.tobytes(), s.tolist(), request.request_id(), request.timeout()]
+                seen.append(request.parameters())
+                raise ValueError(hashlib.sha256(repr(seen).encode()).hexdigest())
+        """,
+    ),
+    python_model(
+        "pads_wrongly",
+        inp("IN", "INT32", [-1], "allow_ragged_batch: true")
+        + out("OUT", "INT32", [-1])
+        + "max_batch_size: 2 dynamic_batching { max_queue_delay_microseconds: 2000000 }",
+        """
+        class TritonPythonModel:
+            def execute(self, requests):
+                rows = [request.inputs()[0].as_numpy() for request in requests]
+                longest = max(row.shape[1] for row in rows)
+                return [
+                    pb_utils.InferenceResponse([pb_utils.Tensor("OUT", row)])
+                    if row.shape[1] == longest
+                    else pb_utils.InferenceResponse(error=pb_utils.TritonError("too short"))
+                    for row in rows
+                ]
+        """,
+    ),
+    python_model(
+        "each",
+        NUMBERS + DECOUPLED,
+        """
+        import asyncio
+
+        class TritonPythonModel:
+            async def execute(self, requests):
+                sender = requests[0].get_response_sender()
+                for value in requests[0].inputs()[0].as_numpy():
+                    await asyncio.sleep(0)
+                    sender.send(pb_utils.InferenceResponse([pb_utils.Tensor("OUT", value[None])]))
+                sender.send(flags=pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
+        """,
+    ),
+    ensemble(
+        "streamed",
+        NUMBERS,
+        step("each", {"IN": "IN"}, {"OUT": "one"}),
+        step("divide", {"IN": "one"}, {"OUT": "OUT"}),
+    ),
+    python_model(
+        "calls",
+        NUMBERS,
+        """
+        class TritonPythonModel:
+            def execute(self, requests):
+                call = pb_utils.InferenceRequest(
+                    model_name="double", inputs=requests[0].inputs(), requested_output_names=["OUT"]
+                )
+                raise ValueError(f"got {call.exec().output_tensors()[0].as_numpy()}")
+        """,
+    ),
+]
+
+
+def send(server, model, values):
+    body = {"inputs": [json_tensor("IN", ints(values))]}
+    return server.http.post(f"/v2/models/{model}/infer", json=body).headers["x-span-id"]
+
+
+def send_stream(server, values):
+    with Stream(server) as stream:
+        stream.send("streamed", {"IN": ints(values)})
+        return stream.finish()[0].response.parameters["span_id"].string_param
+
+
+def replay(server, *arguments, **options):
+    result = server.cli("replay", *arguments, **options)
+    assert result.returncode == 0, result.stderr
+    return json.loads(result.stdout) if "--json" in arguments else result.stdout
+
+
+def refusal(server, *arguments, **options):
+    result = server.cli("replay", *arguments, **options)
+    assert result.returncode == 1 and "Traceback" not in result.stderr, result.stderr
+    return result.stderr
+
+
+def test_a_failure_is_reproduced(server):
+    text = replay(server, send(server, "pipeline", [3]))
+
+    assert text.startswith("Reproduced") and "ZeroDivisionError" in text
+
+
+def test_the_model_gets_the_same_bits(server, grpc_client):
+    odd_floats = np.array([0x7FC01234, 0x80000000, 1], np.uint32).view(np.float32)
+    inputs = {"F": odd_floats, "S": strings([b"\xff\0", b""])}
+    options = {"request_id": "bits", "timeout": 123_456_789, "parameters": {"a": 1, "b": "é"}}
+    with pytest.raises(Exception, match="ValueError"):
+        grpc_client.infer("digest", inputs, **options)
+
+    compared = replay(server, "bits", "--json")
+
+    assert compared["replay"]["message"] == compared["original"]["message"]
+    assert compared["replay"]["span_id"] != compared["original"]["span_id"]
+
+
+def test_after_a_restart_and_a_fix_it_says_what_changed(tmp_path):
+    with Server(tmp_path, PIPELINE, FLAGS) as server:
+        id = send(server, "pipeline", [3])
+    fixed = python_model("divide", NUMBERS, DIVIDE.replace("// divisor", "// (divisor or 1)"))
+
+    with Server(tmp_path, [fixed], ["--capture", "all"]) as server:
+        compared = replay(server, id, "--json")
+        again = replay(server, compared["replay"]["span_id"])
+
+    assert [compared[side]["status"] for side in ("original", "replay")] == ["error", "ok"]
+    assert (compared["same"], compared["changed_models"]) == (False, ["divide"])
+    assert again.startswith("The same")
+
+
+def test_a_stream_is_replayed_with_every_response(server):
+    compared = replay(server, send_stream(server, [7, 8, 6]), "--json")
+
+    assert compared["same"] and compared["replay"]["responses"] == 2
+
+
+def test_with_batch_brings_a_healthy_mate_along(server):
+    with Client(server, "http") as client:
+        short = client.submit("pads_wrongly", {"IN": ints([[1]])}, request_id="short")
+        client.infer("pads_wrongly", {"IN": ints([[1, 2, 3]])})
+        assert "too short" in str(short.exception())
+    id = server.trace("short")["span_id"]
+
+    alone = replay(server, id)
+    together = replay(server, id, "--with-batch", "--json")
+    here = replay(server, id, "--with-batch", "--step", "pads_wrongly", "--json")
+
+    assert alone.startswith("Not reproduced") and "--with-batch" in alone
+    assert together["same"] and together["replay"]["batch_size"] == 2
+    assert here["batch_size"] == 2 and "too short" in here["findings"][0]["message"]
+
+
+def test_a_step_runs_in_this_process_on_what_it_was_given(server):
+    text = replay(server, send(server, "pipeline", [3]), "--step", "double")
+
+    assert "identical to the original's: OUT INT32 [1]" in text
+
+
+def test_pdb_stops_in_the_faulty_step_and_again_where_it_raises(server):
+    script = f"{SHOW_INPUT}next\ncontinue\np 'is', divisor\nquit\n"
+
+    text = replay(server, send(server, "pipeline", [3]), "--pdb", input=script)
+
+    assert text.index("(Pdb) [6]") < text.index("ZeroDivisionError") < text.index("('is', 0)")
+    assert "error[execute_raised]" in text
+
+
+def test_pdb_takes_the_repeat_that_failed_and_an_async_step(server):
+    id, script = send_stream(server, [7, 8, 6]), f"{SHOW_INPUT}continue\nquit\n"
+
+    assert "(Pdb) [6]" in replay(server, id, "--step", "divide", "--pdb", input=script)
+    text = replay(server, id, "--step", "each", "--pdb", input=script)
+    assert "(Pdb) [7, 8, 6]" in text and "sent 3 responses" in text
+
+
+def test_a_steps_calls_to_other_models_go_to_the_server(server):
+    assert "ValueError: got [42]" in replay(server, send(server, "calls", [21]), "--step", "calls")
+
+
+def test_a_step_runs_with_no_server_and_from_another_folder(tmp_path):
+    with Server(tmp_path, PIPELINE, FLAGS) as server:
+        id = send(server, "pipeline", [3])
+    moved = server.repository.rename(tmp_path / "moved")
+    command = [CLEARSPAN, "replay", id, "--state-dir", tmp_path / ".clearspan", "--step", "divide"]
+
+    def run(*more):
+        return subprocess.run([*command, *more], capture_output=True, text=True, timeout=TIMEOUT)
+
+    assert "--model-repository" in run().stderr
+    assert "share = 60 // divisor" in run("--model-repository", moved).stdout
+
+
+def test_what_cannot_be_replayed_gets_a_sentence(server, tmp_path):
+    failed = send(server, "pipeline", [3])
+
+    assert "only failures are captured" in refusal(server, send(server, "pipeline", [4]))
+    assert "refused before" in refusal(server, send(server, "absent", [4]))
+    assert "`double`" in refusal(server, failed, "--step", "triple")
+    assert "an ensemble" in refusal(server, failed, "--step", "pipeline")
+    assert "token" in refusal(server, failed, env={"XDG_CONFIG_HOME": str(tmp_path)})
+
+
+def test_capture_is_off_by_default(tmp_path):
+    with Server(tmp_path, PIPELINE) as server:
+        assert "--capture" in refusal(server, send(server, "pipeline", [3]))
+    assert not (tmp_path / ".clearspan/captures.sqlite").exists()
+
+
+def test_captures_stay_private_and_under_their_cap_and_failures_go_last(tmp_path):
+    file = tmp_path / ".clearspan/captures.sqlite"
+    with Server(tmp_path, PIPELINE, ["--capture", "all", "--max-capture-bytes", "1MiB"]) as server:
+        failed, headers = send(server, "pipeline", [3]), {"authorization": f"Bearer {server.token}"}
+        ids = []
+        for _ in range(30):
+            ids.append(send(server, "double", range(25_000)))
+            server.http.get(f"/debug/captures/{ids[-1]}", headers=headers).raise_for_status()
+
+        assert replay(server, failed, "--json")["same"]
+        assert replay(server, ids[-1], "--json")["same"]
+        assert "no room" in refusal(server, ids[0])
+    assert file.stat().st_size <= 1 << 20 and stat.S_IMODE(file.stat().st_mode) == 0o600
+
+
+def test_captures_of_a_newer_format_are_left_untouched(tmp_path):
+    file = tmp_path / ".clearspan/captures.sqlite"
+    file.parent.mkdir()
+    with closing(sqlite3.connect(file)) as db:
+        db.execute("PRAGMA user_version = 99")
+    before = file.read_bytes()
+
+    with Server(tmp_path, PIPELINE, FLAGS) as server:
+        assert "format version 99" in refusal(server, send(server, "pipeline", [3]))
+        wait_until(lambda: server.findings("store_degraded"), "the server has said so")
+    assert file.read_bytes() == before
