@@ -4,6 +4,7 @@ from pathlib import Path
 
 from . import _state
 from ._errors import ask_gateway
+from ._text import as_text
 
 
 def get_model_dir() -> str:
@@ -12,12 +13,16 @@ def get_model_dir() -> str:
 
 
 def load_model(model_name: str, config: str = "", files: dict[str, bytes] | None = None) -> None:
-    ask_gateway("load_model", model=str(model_name), config=config, files=dict(files or {}))
+    ask_gateway(
+        "load_model", model=as_text(model_name), config=as_text(config), files=dict(files or {})
+    )
 
 
 def unload_model(model_name: str, unload_dependents: bool = False) -> None:
-    ask_gateway("unload_model", model=str(model_name), dependents=bool(unload_dependents))
+    ask_gateway("unload_model", model=as_text(model_name), dependents=bool(unload_dependents))
 
 
 def is_model_ready(model_name: str, model_version: str = "") -> bool:
-    return bool(ask_gateway("model_ready", model=str(model_name), version=str(model_version)))
+    return bool(
+        ask_gateway("model_ready", model=as_text(model_name), version=as_text(model_version))
+    )

@@ -16,6 +16,7 @@ from ._bls import ResponseIterator, to_response
 from ._errors import TritonModelException
 from ._response import InferenceResponse, InferenceResponseSender, check_parameters
 from ._tensor import Tensor, check_tensors, received_tensor
+from ._text import as_text
 
 TRITONSERVER_REQUEST_FLAG_SEQUENCE_START = SEQUENCE_START
 TRITONSERVER_REQUEST_FLAG_SEQUENCE_END = SEQUENCE_END
@@ -72,20 +73,20 @@ class InferenceRequest(Holder):
         trace: InferenceTrace | None = None,
         parameters: Any = None,
     ) -> None:
-        if not model_name or not isinstance(model_name, str):
+        if not model_name or not isinstance(model_name, (str, bytes)):
             raise TritonModelException(f"`model_name` must name a model, but is {model_name!r}")
         if isinstance(requested_output_names, str):
             raise TritonModelException("`requested_output_names` must be a list of names")
         self._inputs = check_tensors(inputs, "inputs")
-        self._outputs = tuple(_text(name) for name in requested_output_names)
-        self._model = _text(model_name)
+        self._outputs = tuple(as_text(name) for name in requested_output_names)
+        self._model = as_text(model_name)
         self._version = "" if int(model_version) == -1 else str(int(model_version))
         self._trace = trace
         self._sender: InferenceResponseSender | None = None
         self._options = Options(
-            id=_text(request_id),
+            id=as_text(request_id),
             parameters=None if parameters is None else check_parameters(parameters),
-            sequence_id=_text(correlation_id)
+            sequence_id=as_text(correlation_id)
             if isinstance(correlation_id, (str, bytes))
             else _unsigned(correlation_id, "correlation_id"),
             flags=_unsigned(flags, "flags"),
@@ -206,10 +207,6 @@ def _result(outcall: Outcall, streaming: bool) -> InferenceResponse | ResponseIt
     if streaming:
         return ResponseIterator(outcall)
     return to_response(outcall, _state.desk.outcalls.next_response(outcall))
-
-
-def _text(value: object) -> str:
-    return value.decode() if isinstance(value, bytes) else str(value).encode().decode()
 
 
 def _unsigned(value: Any, argument: str) -> int:
