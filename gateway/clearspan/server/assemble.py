@@ -98,7 +98,7 @@ def _users_token(log: Log) -> str:
 
 def _export_config(settings: Settings) -> ExportConfig | None:
     try:
-        return read_config(settings.trace_config, os.environ)
+        return read_config(settings.trace_config, os.environ, serves_https=settings.http_use_ssl)
     except ValueError as error:
         raise StartError(str(error)) from None
 
