@@ -174,8 +174,8 @@ def test_the_delay_action_puts_a_late_request_behind_the_others(server, http_cli
 
 
 def test_an_iterative_sequence_is_rescheduled_until_it_is_done(server, stream):
-    stream.send("countdown", {"IN": ints([[4]])}, id="four")
     stream.send("countdown", {"IN": ints([[2]])}, id="two")
+    stream.send("countdown", {"IN": ints([[4]])}, id="four")
 
     messages = stream.finish()
 

@@ -29,7 +29,8 @@ from ..tracing.captures import (
     decode_capture,
     not_captured,
 )
-from ..tracing.documents import SCHEMA, Document, finding_document
+from ..tracing.documents import finding_document
+from ..tracing.schema import SCHEMA, Document
 from ..tracing.spans import tensor_document
 from .output import CommandError, remark, show, show_json
 from .reader import Reader, ServerReader, refusal

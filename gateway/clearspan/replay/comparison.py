@@ -8,7 +8,7 @@ from ..diagnosis import wording
 from ..diagnosis.page import Page, cell
 from ..diagnosis.render import add_remark
 from ..tracing.captures import Answers
-from ..tracing.documents import SCHEMA, Document
+from ..tracing.schema import SCHEMA, Document
 
 _FAILED = ("error", "flagged")
 

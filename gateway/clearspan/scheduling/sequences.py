@@ -54,6 +54,8 @@ class SequenceBatcher(Scheduler):
         self._idle_us: int = settings.max_sequence_idle_microseconds
         self._is_iterative: bool = settings.iterative_sequence
         self._is_direct = not settings.HasField("oldest")
+        # An iterative model with no controls could not tell a filler from a request.
+        self._fills_gaps = self._is_direct and (not self._is_iterative or settings.control_input)
         rows = max(1, signature.max_batch_size)
         if self._is_direct:
             slots, direct = rows, settings.direct
@@ -129,7 +131,7 @@ class SequenceBatcher(Scheduler):
             del runnable[sequence]
             call = sequence.running = sequence.queue.popleft()
             self._count -= 1
-            while self._is_direct and sequence.slot and len(requests) < sequence.slot[0]:
+            while self._fills_gaps and sequence.slot and len(requests) < sequence.slot[0]:
                 requests.append(self._filler(call))
             calls.append(call)
             requests.append(self._request(sequence, call))

@@ -11,10 +11,9 @@ from msgspec import Struct
 
 from clearspan_engines.contract.events import Event
 from clearspan_engines.contract.findings import Finding
-from clearspan_engines.contract.tensors import Shape
 
-# Name, datatype, shape and bytes. Never values.
-TensorFact = tuple[str, str, Shape, int]
+# Name, datatype, shape and bytes. Never values. Importing `Shape` would make readers load numpy.
+TensorFact = tuple[str, str, tuple[int, ...], int]
 # "internal" is a model's call from outside any request. "event" is a finding with no request.
 Kind = Literal["http", "grpc", "grpc_stream", "load", "internal", "event"]
 Outcome = Literal["ok", "flagged", "error", "cancelled", "running"]

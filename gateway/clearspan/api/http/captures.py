@@ -8,7 +8,7 @@ from clearspan_engines.contract.findings import Fault
 
 from ...tracing.blocks import StoreError
 from ...tracing.captures import not_captured
-from ...tracing.documents import SCHEMA
+from ...tracing.schema import SCHEMA
 from ..gateway import Gateway
 from .debug import may_see_private
 from .routes import json_response
