@@ -35,7 +35,7 @@ def test_a_failure_gets_its_cause_its_line_the_evidence_and_a_next_step(server):
     assert place_of(TOKENIZER, "raise ValueError") in page
     assert "| raise ValueError(text)" in page
     assert "embed > tokenizer" in page
-    assert "in tokenize\n" in page, "the traceback"
+    assert re.search(r'File "repository/tokenizer/1/model.py", line \d+, in tokenize\n', page)
     assert "tokenizing fail now" in page, "what the model printed"
     assert f"clearspan trace {id[:8]} --url http://{server.address['http']}\n" in page
 

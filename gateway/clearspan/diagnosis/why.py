@@ -1,5 +1,6 @@
 """The page that `clearspan why` prints: the cause, the evidence, and what to do next."""
 
+import re
 from collections.abc import Iterator
 
 from ..tracing.schema import Document
@@ -75,7 +76,11 @@ def _add_evidence(page: Page, trace: Document, verdict: Document) -> None:
 
 def _frames(finding: Document) -> list[str]:
     """Its traceback, without the title and the carets, which wrapping would misplace."""
-    lines = finding.get("traceback", "").splitlines()
+    traceback = finding.get("traceback", "")
+    if folder := re.match(r"[^/]+/[^/]+/", str(finding["context"].get("where", ""))):
+        # The model's files are named as the finding names them.
+        traceback = re.sub(rf'(?<=File ")[^"\n]*/(?={re.escape(folder[0])})', "", traceback)
+    lines = traceback.splitlines()
     return [line for line in lines if line.strip(" ^~") and not line.startswith("Traceback (most")]
 
 
