@@ -50,8 +50,6 @@ class Exchange:
 
     def submit(self, inputs: list[Tensor], options: Options, *, streaming: bool) -> None:
         """Raises Fault if there is no room for the request."""
-        if self.done:  # a shutdown ended it while it was being read
-            return
         size = 0  # compressed, JSON and shared-memory inputs may be larger than what was sent
         for tensor in inputs:
             size += len(tensor.data)

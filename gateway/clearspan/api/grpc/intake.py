@@ -16,9 +16,9 @@ from clearspan_engines.contract.findings import Fault
 from ...settings import Settings
 from ..errors import half_sent, malformed
 
-_READERS = 16
-_SLOW_SECS = 1.0
-_TICK_SECS = 0.25
+_READERS = 8
+_SLOW_SECS = 0.5
+_TICK_SECS = 0.1
 # Progress within a message cannot be seen, so a whole one gets this many times --half-sent-secs.
 PATIENCE = 10
 

@@ -2,7 +2,7 @@
 
 import math
 import struct
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from google.protobuf.message import DecodeError
@@ -23,38 +23,63 @@ def _tag(message: Any, field: str) -> bytes:
     return bytes([message.DESCRIPTOR.fields_by_name[field].number << 3 | 2])
 
 
-_PEEK_BYTES = 512
-_NAME_TAGS = b"".join(
-    _tag(service_pb2.ModelInferRequest, field) for field in ("model_name", "model_version", "id")
-)
+_SPLIT_ABOVE_BYTES = 128 << 10
+_MAX_SPLIT_FIELDS = 1024
+(_RAW_INPUT_TAG,) = _tag(service_pb2.ModelInferRequest, "raw_input_contents")
 _RAW_OUTPUT_TAG = _tag(service_pb2.ModelInferResponse, "raw_output_contents")
 _INFER_RESPONSE_TAG = _tag(service_pb2.ModelStreamInferResponse, "infer_response")
 
 
-def parse_request(data: bytes) -> Any:
+def parse_request(data: bytes) -> tuple[Any, Sequence[Any]]:
+    """The message and its raw_input_contents, which in a large one are views and not copies."""
+    head, raw = (len(data) > _SPLIT_ABOVE_BYTES and split_raw_contents(data)) or (data, None)
     try:
-        return service_pb2.ModelInferRequest.FromString(data)
+        request = service_pb2.ModelInferRequest.FromString(head)
     except DecodeError:
         message = f"the message of {len(data)} bytes is not a ModelInferRequest"
         raise malformed(message, "check that the client was built from Triton's .proto") from None
+    return request, request.raw_input_contents if raw is None else raw
 
 
-def peek_names(data: bytes) -> tuple[str, str]:
-    """The model and the request's id, with no tensor copied. Both are "" if that cannot be done.
+def split_raw_contents(data: bytes) -> tuple[bytes, list[memoryview]] | None:
+    """Takes the raw contents out. Anything unusual is left to protobuf, by returning None."""
+    view, position = memoryview(data), 0
+    head: list[memoryview] = []
+    raw: list[memoryview] = []
+    while position < len(data):
+        tag = data[position]
+        # Every field of this message has a tag of one byte, and then a length.
+        if tag & 0x87 != 2 or len(head) + len(raw) > _MAX_SPLIT_FIELDS:
+            return None
+        length = 0
+        for index, byte in enumerate(data[position + 1 : position + 6]):
+            length |= (byte & 0x7F) << 7 * index
+            if byte < 0x80:
+                break
+        else:
+            return None
+        start = position + index + 2
+        if start + length > len(data):
+            return None
+        if tag == _RAW_INPUT_TAG:
+            raw.append(view[start : start + length])
+        else:
+            head.append(view[position : start + length])
+        position = start + length
+    return b"".join(head), raw
 
-    Libraries write fields in the order of their numbers, and these come first.
-    """
-    stop = 0
-    while stop < _PEEK_BYTES and data[stop] in _NAME_TAGS:
-        if data[stop + 1] >= 0x80:  # a length of several bytes
-            return "", ""
-        stop += 2 + data[stop + 1]
-    names = parse_request(data[:stop])
-    return names.model_name, names.id
+
+def is_read_by_element(request: Any) -> bool:
+    """Whether a large message may take long to read. Other raw contents are only measured."""
+    return len(request.inputs) > _MAX_SPLIT_FIELDS or any(
+        entry.datatype == "BYTES" or entry.HasField("contents") for entry in request.inputs
+    )
 
 
-def read_inputs(request: Any, regions: Regions, settings: Settings) -> list[Tensor]:
-    entries, raw = request.inputs, request.raw_input_contents
+def read_inputs(
+    request: Any, raw: Sequence[Any], regions: Regions, settings: Settings
+) -> list[Tensor]:
+    entries = request.inputs
     if max(len(entries), len(request.outputs)) > settings.max_request_tensors:
         raise too_many_tensors(settings)
     used = 0

@@ -22,6 +22,7 @@ from .stream import Streams
 from .unary import SERVICE, model_infer
 
 _MAX_MESSAGE_BYTES = 2**31 - 1
+_WINDOW_BYTES = 1 << 20
 # Each setting grpc_NAME is the channel option grpc.VALUE.
 _CHANNEL_OPTIONS = {
     "keepalive_time": "keepalive_time_ms",
@@ -149,6 +150,10 @@ def _channel_options(settings: Settings) -> list[tuple[str, int]]:
         # On by default, which lets a second server take a port that is in use without a word.
         ("grpc.so_reuseport", int(settings.reuse_grpc_port)),
         ("grpc.max_receive_message_length", min(_MAX_MESSAGE_BYTES, settings.max_request_bytes)),
+        # With a window that adapts, each call that waits to be read would buffer 4 MiB or more.
+        ("grpc.http2.bdp_probe", 0),
+        ("grpc.http2.lookahead_bytes", _WINDOW_BYTES),
+        ("grpc.http2.max_frame_size", _WINDOW_BYTES),
         ("grpc.max_send_message_length", _MAX_MESSAGE_BYTES),
         *((name, min(int(v), _MAX_MESSAGE_BYTES)) for name, v in given.items() if v is not None),
     ]

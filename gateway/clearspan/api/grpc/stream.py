@@ -13,7 +13,6 @@ from clearspan_engines.contract.tensors import Tensor
 from ...kserve import ONE_TRACE
 from ...tracing.ids import parse_traceparent
 from ..errors import error_line
-from ..exchange import OFF_LOOP_BINARY_BYTES
 from ..gateway import Gateway
 from ..inference import read_options
 from . import messages
@@ -79,6 +78,14 @@ class _Request(GrpcExchange):
         super().finish(status, error)
         self._stream.finished(self)
 
+    def _submit(self, inputs: list[Tensor], parameters: dict[str, Any]) -> None:
+        self.wants_end = parameters.get("triton_enable_empty_final_response") is True
+        options = read_options(self.request_id, parameters)
+        if not self.model.signature.decoupled:
+            self.held = []
+            self._stream.in_order.append(self)
+        self.submit(inputs, options, streaming=True)
+
     def _describe(self, parameters: dict[str, Any], final: bool, *, ids: bool) -> bytes:
         parameters = parameters | {"triton_final_response": final}
         if ids:
@@ -104,7 +111,7 @@ class _Stream:
         settings = gateway.settings
         self._max_charged = min(settings.max_model_inflight_bytes, settings.max_inflight_bytes) // 2
         # As in Triton, models that are not decoupled answer in the order of the requests.
-        self._in_order: deque[_Request] = deque()
+        self.in_order: deque[_Request] = deque()
         self._outbox: deque[tuple[_Request, bytes | Finding]] = deque()
         self._unwritten = 0
         self._has_news = asyncio.Event()
@@ -145,8 +152,8 @@ class _Stream:
     def finished(self, request: _Request) -> None:
         self._charged -= self._open.pop(request, 0)
         self._has_room.set()
-        while self._in_order and (first := self._in_order[0]).done:
-            self._outbox += [(first, message) for message in self._in_order.popleft().held or ()]
+        while self.in_order and (first := self.in_order[0]).done:
+            self._outbox += [(first, message) for message in self.in_order.popleft().held or ()]
         self._has_news.set()
 
     async def _read(self) -> None:
@@ -161,17 +168,7 @@ class _Stream:
         request = _Request(self)
         self._open[request] = 0
         try:
-            if len(data) > OFF_LOOP_BINARY_BYTES:
-                inputs, parameters = await request.read_large(data, self._metadata)
-            else:
-                inputs, parameters = request.read(data, self._metadata)
-            request.charge(len(data))
-            request.wants_end = parameters.get("triton_enable_empty_final_response") is True
-            options = read_options(request.request_id, parameters)
-            if not request.model.signature.decoupled:
-                request.held = []
-                self._in_order.append(request)
-            request.submit(inputs, options, streaming=True)
+            await request.accept(data, self._metadata)
         except Exception as error:
             request.fail(error)
         if not request.done:

@@ -4,7 +4,7 @@ import asyncio
 from time import monotonic_ns
 from typing import Any
 
-from clearspan_engines.contract.findings import Finding
+from clearspan_engines.contract.findings import Fault, Finding
 from clearspan_engines.contract.frames import Response
 from clearspan_engines.contract.tensors import Tensor
 
@@ -24,40 +24,35 @@ _LARGE_REPLY_BYTES = 1 << 20
 
 
 class GrpcExchange(Exchange):
-    __slots__ = ("_version",)
+    __slots__ = ()
 
-    def read(self, data: bytes, metadata: dict[str, Any]) -> tuple[list[Tensor], dict[str, Any]]:
-        """Finds the model, and gives the inputs and the parameters. Raises Fault."""
-        gateway = self.gateway
-        request = messages.parse_request(data)
-        name, self._version = request.model_name, request.model_version
+    async def accept(self, data: bytes, metadata: dict[str, Any]) -> None:
+        """Read a message and submit it. Raises Fault."""
+        if self.done:  # a shutdown ended it while it was arriving
+            return
+        gateway, settings = self.gateway, self.gateway.settings
+        request, raw = messages.parse_request(data)
+        name, version = request.model_name, request.model_version
         self.identify(name, request.id)
-        self.model = gateway.repository.find(name, self._version)
+        self.model = gateway.repository.find(name, version)
+        self.claim.grow(name, len(data))
+        if len(data) > OFF_LOOP_BINARY_BYTES and messages.is_read_by_element(request):
+            inputs = await asyncio.to_thread(
+                messages.read_inputs, request, raw, gateway.regions, settings
+            )
+            self.model = gateway.repository.find(name, version)  # a reload may have retired it
+        else:
+            inputs = messages.read_inputs(request, raw, gateway.regions, settings)
         parameters = read_parameters(request.parameters)
-        if pattern := gateway.settings.grpc_header_forward_pattern:
+        if pattern := settings.grpc_header_forward_pattern:
             parameters |= forwarded(metadata.items(), pattern, gateway.access.secret_headers)
-        inputs = messages.read_inputs(request, gateway.regions, gateway.settings)
         if request.outputs:
             self.wishes = messages.read_wishes(request, gateway.regions)
-        return inputs, parameters
-
-    def charge(self, size: int) -> None:
-        """The message's size counts too, since ids and parameters are kept like tensors."""
         if not self.done:
-            self.claim.grow(self.model.name, size)
+            self._submit(inputs, parameters)
 
-    async def read_large(
-        self, data: bytes, metadata: dict[str, Any]
-    ) -> tuple[list[Tensor], dict[str, Any]]:
-        """The same on a thread, once there is room for so many bytes."""
-        name, request_id = messages.peek_names(data)
-        self.identify(name, request_id)
-        if name and not self.done:
-            self.claim.grow(name, len(data))
-        inputs, parameters = await asyncio.to_thread(self.read, data, metadata)
-        # A reload may have retired the model meanwhile.
-        self.model = self.gateway.repository.find(self.model.name, self._version)
-        return inputs, parameters
+    def _submit(self, inputs: list[Tensor], parameters: dict[str, Any]) -> None:
+        self.submit(inputs, read_options(self.request_id, parameters), streaming=False)
 
 
 def deadline_ns(context: Any) -> int:
@@ -111,15 +106,9 @@ async def model_infer(gateway: Gateway, intake: Intake, _requests: Any, context:
     try:
         try:
             if refusal := gateway.access.check_grpc("inference", metadata):
-                raise refusal
-            data = await intake.read(context)
-            if len(data) > OFF_LOOP_BINARY_BYTES:
-                inputs, parameters = await exchange.read_large(data, metadata)
-            else:
-                inputs, parameters = exchange.read(data, metadata)
-            exchange.charge(len(data))
-            exchange.submit(inputs, read_options(exchange.request_id, parameters), streaming=False)
-            del inputs, data
+                raise Fault(refusal.finding)
+            # No local here may hold the message: an abort's traceback keeps this frame alive.
+            await exchange.accept(await intake.read(context), metadata)
         except Exception as error:
             exchange.fail(error)
         reply = await exchange.reply

@@ -12,6 +12,7 @@ from clearspan_engines.contract.findings import Fault, Finding
 from ..errors import HTTP_STATUS, error_document
 from ..gateway import Gateway
 from ..openai.models import model_routes
+from .captures import capture_routes
 from .debug import debug_routes
 from .routes import json_response, management_routes, restrictions
 
@@ -24,6 +25,7 @@ def main_application(gateway: Gateway) -> FastAPI:
         model_routes(gateway), dependencies=restrictions(gateway, "metadata")
     )
     application.include_router(debug_routes(gateway))
+    application.include_router(capture_routes(gateway))
     return application
 
 

@@ -188,10 +188,7 @@ def write_response(
         }
         wish = wishes.get(tensor.name, _NO_WISH)
         if wish.window is not None:
-            entry["parameters"] = {
-                "shared_memory_region": wish.window.region.name,
-                "shared_memory_byte_size": len(tensor.data),
-            }
+            pass  # Triton's C++ client takes any `parameters` to mean that binary data follows
         elif binary_outputs if wish.binary is None else wish.binary:
             entry["parameters"] = {"binary_data_size": len(tensor.data)}
             parts.append(tensor.data)
