@@ -249,7 +249,7 @@ class Settings:
     )
     max_decompressed_bytes: int = _ours(128 << 20, size, "The most that an HTTP body unpacks to.")
     max_inflight_bytes: int = _ours(2 << 30, size, "The bytes of all open requests together.")
-    max_model_inflight_bytes: int = _ours(384 << 20, size, "The same, for each model.")
+    max_model_inflight_bytes: int = _ours(256 << 20, size, "The same, for each model.")
     max_header_bytes: int = _ours(64 << 10, size, "The size of HTTP headers or gRPC metadata.")
     max_json_depth: int = _ours(64, depth, "How deep a JSON body may nest.")
     max_request_tensors: int = _ours(4096, positive, "The inputs, or outputs, of one request.")

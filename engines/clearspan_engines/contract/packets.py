@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from msgspec import msgpack
+from msgspec import DecodeError, msgpack
 
 from .frames import PACKET_LENGTH, Frame
 
@@ -34,7 +34,10 @@ class Unpacker:
                 stop = start + PACKET_LENGTH.unpack_from(view, offset)[0]
                 if stop > size:
                     break
-                frames += self._decode(view[start:stop])
+                try:
+                    frames += self._decode(view[start:stop])
+                except (RecursionError, UnicodeError) as error:  # the second in older msgspec
+                    raise DecodeError(str(error)) from None
                 offset = stop
         if partial:
             del partial[:offset]

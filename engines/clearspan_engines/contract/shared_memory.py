@@ -14,6 +14,7 @@ import weakref
 from typing import Any
 
 import numpy as np
+from msgspec import DecodeError
 from msgspec.msgpack import Ext
 
 from .tensors import Array
@@ -42,12 +43,12 @@ class SharedMemory:
 
     def __init__(self, descriptor: int, *, is_worker: bool) -> None:
         self._memory = mmap.mmap(descriptor, _TOTAL_BYTES)
+        self._is_closed = False
         self._start = _PAGE + (POOL_BYTES if is_worker else 0)
         self._lent: list[tuple[int, int]] = []  # (start, stop), in order
         self._touched_up_to = self._start
         self._used_lately = False
         self._lock = threading.Lock()
-        self._pid = os.getpid()
         # [0] is the batch, and [1] the time at which it began.
         self.begun = memoryview(self._memory)[:16].cast("Q")
 
@@ -62,9 +63,11 @@ class SharedMemory:
 
     def open_block(self, _code: int, reference: memoryview) -> memoryview:
         """The decoder's hook: a writable view that holds the block for as long as it lives."""
-        start, size = _BLOCK.unpack(reference)
+        start, size = _BLOCK.unpack(reference) if len(reference) == _BLOCK.size else (0, 0)
+        if not _PAGE <= start <= _TOTAL_BYTES - _HEADER_BYTES - size:
+            raise DecodeError("a tensor's block lies outside the shared memory")
         block: Any = np.frombuffer(self._memory, np.uint8, size, start + _HEADER_BYTES)
-        weakref.finalize(block, self._release, start).atexit = False
+        weakref.finalize(block, _release, self._memory, start, os.getpid()).atexit = False
         return memoryview(block)
 
     def trim(self) -> None:
@@ -78,7 +81,15 @@ class SharedMemory:
                     self._memory.madvise(mmap.MADV_REMOVE, free, self._touched_up_to - free)
                     self._touched_up_to = free
 
+    def close(self) -> None:
+        """The other side is gone. The file and its pages go when the last open block does."""
+        self.begun = memoryview(bytes(self.begun)).cast("Q")
+        self._is_closed, self._touched_up_to = True, self._start
+        del self._memory
+
     def _take(self, size: int) -> int | None:
+        if self._is_closed:
+            return None
         size = -(-size // _PAGE) * _PAGE
         with self._lock:
             self._forget_released()
@@ -99,7 +110,8 @@ class SharedMemory:
     def _forget_released(self) -> None:
         self._lent = [block for block in self._lent if self._memory[block[0]]]
 
-    def _release(self, start: int) -> None:
-        # A model's forked child collects its own copies of the views, while the parent's live on.
-        if os.getpid() == self._pid:
-            self._memory[start] = 0
+
+def _release(memory: mmap.mmap, start: int, pid: int) -> None:
+    # A model's forked child collects its own copies of the views, while the parent's live on.
+    if os.getpid() == pid:
+        memory[start] = 0

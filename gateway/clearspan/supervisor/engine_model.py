@@ -250,10 +250,13 @@ class EngineModel(Model, Owner):
             try:
                 instance = await self._respawn(index)
                 break
-            except Fault as fault:
-                self._restart_failure = fault.finding
+            except Exception as error:  # whatever it was, the next try may work
+                failure = (
+                    error.finding if isinstance(error, Fault) else self.recorder.report_bug(error)
+                )
+                self._restart_failure = failure
                 if not self.is_up():
-                    self._refuse_waiting(self._unavailable(fault.finding.message))
+                    self._refuse_waiting(self._unavailable(failure.message))
         self._back_off[index] = (wait_secs, monotonic_ns())
         self._restart_failure = None
         self._take_on(index, instance)

@@ -36,6 +36,9 @@ class Listener(Protocol):
     def on_dump(self, text: str) -> None:
         """Stacks from faulthandler, in pieces."""
 
+    def on_garbled(self, problem: str) -> None:
+        """Nothing more can be read from the worker, so it must be killed."""
+
     def on_exit(self, status: int) -> None:
         """Comes last, after all that the worker said."""
 
@@ -70,6 +73,7 @@ class WorkerProcess(asyncio.Protocol):
             memory_fd = shared_memory.create_file()
             theirs.callback(os.close, memory_fd)
             self.memory = SharedMemory(memory_fd, is_worker=False)
+            ours.callback(self.memory.close)
             self._unpacker = Unpacker(WorkerFrame, self.memory.open_block)
             (output, their_output), (dump, their_dump) = pipe(ours, theirs), pipe(ours, theirs)
             their_lifeline, self._lifeline = pipe(theirs, ours)
@@ -125,9 +129,8 @@ class WorkerProcess(asyncio.Protocol):
         try:
             frames = self._unpacker.feed(data)
         except msgspec.MsgspecError as error:
-            self._listener.on_output(f"the worker sent a frame that cannot be read: {error}")
             self._transports[0].abort()
-            self.kill()
+            self._listener.on_garbled(str(error))
         else:
             self._listener.on_frames(frames)
 
@@ -151,15 +154,7 @@ class WorkerProcess(asyncio.Protocol):
             self._transports.append(
                 (await self._loop.create_unix_connection(factory, sock=sock))[0]
             )
-        died = asyncio.Event()
-
-        def wait() -> None:
-            os.waitid(os.P_PID, self.pid, os.WEXITED | os.WNOWAIT)
-            with suppress(RuntimeError):  # the loop has closed
-                self._loop.call_soon_threadsafe(died.set)
-
-        threading.Thread(target=wait, name=f"clearspan-wait-{self.pid}", daemon=True).start()
-        await died.wait()
+        await self._wait_for_death()
         self.kill()  # its children, which may also hold the socket open
         status = self._popen.wait() if self._popen else 0
         with suppress(TimeoutError):
@@ -167,6 +162,23 @@ class WorkerProcess(asyncio.Protocol):
         self._close()
         self.exited.set()
         self._listener.on_exit(status)
+
+    async def _wait_for_death(self) -> None:
+        """It is not reaped here, so that its id stays ours until its group has been killed."""
+        died, flags = asyncio.Event(), os.WEXITED | os.WNOWAIT
+
+        def wait() -> None:
+            os.waitid(os.P_PID, self.pid, flags)
+            with suppress(RuntimeError):  # the loop has closed
+                self._loop.call_soon_threadsafe(died.set)
+
+        try:
+            threading.Thread(target=wait, name=f"clearspan-wait-{self.pid}", daemon=True).start()
+        except RuntimeError:  # at the limit on threads
+            while os.waitid(os.P_PID, self.pid, flags | os.WNOHANG) is None:
+                await asyncio.sleep(0.1)
+        else:
+            await died.wait()
 
     def _close(self) -> None:
         for transport in self._transports:
@@ -178,6 +190,7 @@ class WorkerProcess(asyncio.Protocol):
             self._loop.remove_reader(descriptor)
             os.close(descriptor)
         os.close(self._lifeline)
+        self.memory.close()
         self._on_output(b"\n")
 
     def _read_pipe(self, descriptor: int) -> bool:

@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 from clearspan_engines.contract import frames
-from clearspan_engines.contract.catalogue.workers import LOAD_FAILED
+from clearspan_engines.contract.catalogue.workers import LOAD_FAILED, WORKER_CRASHED
 from clearspan_engines.contract.events import Event, LogLevel
 from clearspan_engines.contract.findings import Fault, Finding, clip
 from clearspan_engines.contract.signature import Signature
@@ -133,6 +133,17 @@ class Worker:
         if not self._dump:  # it is written a few bytes at a time
             asyncio.get_running_loop().call_later(0.2, self._read_dump)
         self._dump = (self._dump + text)[:_MAX_DUMP_CHARS]
+
+    def on_garbled(self, problem: str) -> None:
+        model, version = self.load.model, self.load.version
+        self.replace(
+            WORKER_CRASHED(
+                f"the worker of model `{model}` sent a frame that cannot be read: {problem}",
+                "look for code that writes to descriptors it did not open, or prints after a fork",
+                model=model,
+                version=version,
+            )
+        )
 
     def on_exit(self, status: int) -> None:
         self.host.custom_metrics.release(self)
