@@ -12,6 +12,7 @@ from ...worker.ledger import active_batch
 from ...worker.outputs import NamedArray
 from . import _state
 from ._errors import TritonModelException
+from ._text import as_text
 
 # In the order of Triton's DataType enum, which starts at 1.
 _TYPE_NAMES = [
@@ -33,7 +34,7 @@ class Tensor(NamedArray):
 
     def __init__(self, name: str, numpy_array: Any) -> None:
         if type(name) is not str or not name:
-            raise TritonModelException(f"a tensor's name must be a non-empty string, not {name!r}")
+            name = _as_name(name)
         array = numpy_array if type(numpy_array) is np.ndarray else _as_array(name, numpy_array)
         # Triton takes these two kinds as they are now, so a model may go on to change them.
         if not array.flags.c_contiguous or array.dtype.hasobject:
@@ -150,6 +151,12 @@ class _Capsule:
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return _DLPACK_CPU
+
+
+def _as_name(name: object) -> str:
+    if not (name and isinstance(name, (str, bytes))):
+        raise TritonModelException(f"a tensor's name must be a non-empty string, not {name!r}")
+    return as_text(name)
 
 
 def _as_array(name: str, value: Any) -> Array:
