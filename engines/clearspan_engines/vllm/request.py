@@ -13,6 +13,8 @@ from ..contract.tensors import Array
 
 Text = str | list[int]  # or its token ids
 
+_MAX_TEXTS = 2048  # as at OpenAI; each becomes a request in the engine
+
 
 class Unacceptable(Exception):
     """The request is at fault. `problem` never quotes a prompt, since findings are stored."""
@@ -85,6 +87,9 @@ class Inputs:
         if not all(text and not isinstance(text, int) for text in texts):
             hint = "send a text, a list of token ids, or a list of those"
             raise Unacceptable("`input` is empty, or holds an item that is no text", hint, "input")
+        if len(texts) > _MAX_TEXTS:
+            hint = f"send at most {_MAX_TEXTS} at a time"
+            raise Unacceptable(f"`input` holds {len(texts)} texts", hint, "input")
         return texts, (request.pooling_params.dimensions or (None,))[0]
 
     def document(self, name: str, form: Any) -> Any:

@@ -1,0 +1,118 @@
+"""vLLM models for tests and benchmarks: on the CPU, under the build in .venv-vllm."""
+
+import base64
+import io
+import json
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from harness import Model, param, strings, wait_until
+from harness.needs import ROOT
+
+VLLM_ENVIRONMENT = ROOT / ".venv-vllm"
+CHAT_EXAMPLE = ROOT / "examples" / "chat"
+# A start takes half a minute on idle cores, and the first one downloads the weights.
+START_SECS = 900
+NO_TELEMETRY = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+CPU_VARIABLES = NO_TELEMETRY | {
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    # One process less. With that, more than one thread is ruinous on busy cores.
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+    "OMP_NUM_THREADS": "1",
+    "TORCHDYNAMO_DISABLE": "1",  # or the first request for logprobs waits for a compiler
+}
+_SMALL = {"dtype": "float32", "enforce_eager": True, "kv_cache_memory_bytes": 256 << 20}
+TEXT_MODEL = _SMALL | {
+    "model": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "max_model_len": 512,
+    "max_num_seqs": 8,
+}
+VISION_MODEL = _SMALL | {
+    "model": "HuggingFaceTB/SmolVLM-256M-Instruct",
+    "max_model_len": 512,
+    "max_num_seqs": 4,
+    "limit_mm_per_prompt": {"image": 1},
+    "mm_processor_kwargs": {"do_image_splitting": False, "size": {"longest_edge": 512}},
+}
+EMBEDDING_MODEL = _SMALL | {"model": "sentence-transformers/all-MiniLM-L6-v2", "runner": "pooling"}
+COLOR_PROMPT = "<|im_start|>User:<image>What color is this image?<end_of_utterance>\nAssistant:"
+
+
+def vllm_python():
+    python = VLLM_ENVIRONMENT / "bin" / "python"
+    if not python.exists():
+        pytest.skip("needs vLLM for the CPU: run .ci/install/vllm.sh")
+    return python
+
+
+def vllm_model(name, arguments, config="", files=None, environment=VLLM_ENVIRONMENT):
+    head = 'backend: "vllm"\ninstance_group [ { kind: KIND_MODEL } ]\n'
+    if environment:
+        head += param("EXECUTION_ENV_PATH", environment)
+    text = arguments if isinstance(arguments, str) else json.dumps(arguments, indent=2)
+    files = {"1/model.json": text} | (files or {})
+    return Model(name, None, head + config, files=files, verbatim=True)
+
+
+def wait_loaded(server):
+    """Wait until each model is ready or has failed. Returns the reasons of those that failed."""
+
+    def settled():
+        index = server.http.post("/v2/repository/index").json()
+        return all(entry.get("state") in ("READY", "UNAVAILABLE") for entry in index) and index
+
+    server.wait_started("live")
+    index = wait_until(settled, "the models have loaded", START_SECS)
+    return {entry["name"]: entry["reason"] for entry in index if "reason" in entry}
+
+
+def call_directly(python, environment, **job):
+    """What direct.py gets from the libraries themselves, with no clearspan in between."""
+    done = subprocess.run(
+        [python, Path(__file__).with_name("direct.py")],
+        input=json.dumps(job),
+        env=environment,
+        capture_output=True,
+        text=True,
+        timeout=START_SECS,
+    )
+    assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
+    return json.loads(done.stdout.rpartition("RESULT ")[2].splitlines()[0])
+
+
+def inputs(prompt, sampling=None, *flags, **more):
+    """A request's tensors. `flags` names the BOOL inputs that are true."""
+    tensors = {"text_input": strings([prompt.encode()])}
+    if sampling is not None:
+        tensors["sampling_parameters"] = strings([json.dumps(sampling).encode()])
+    return tensors | {flag: np.array([True]) for flag in flags} | more
+
+
+def greedy(max_tokens, **more):
+    return {"temperature": 0, "max_tokens": max_tokens} | more
+
+
+def sampled_ids(logprobs):
+    return [int(next(iter(position))) for position in json.loads(logprobs)]
+
+
+def image_base64(color, size=(64, 48), format="PNG"):
+    from PIL import Image
+
+    file = io.BytesIO()
+    Image.new("RGB", size, color).save(file, format)
+    return base64.b64encode(file.getvalue())
+
+
+def engine_spans(server, id):
+    """The spans that the engine made for a request, by name, once it has sent them."""
+
+    def inner():
+        spans = server.trace(id)["spans"]
+        return {s["name"]: s for s in spans if s["attributes"]["clearspan.span.kind"] == "inner"}
+
+    return wait_until(inner, "the engine's spans are in the trace")
