@@ -34,6 +34,7 @@ ANSWERS = [
     ("trace", "subtitler"),
     ("why", "GLOSSARY[word]"),
     ("why", "runaway_growth"),
+    ("replay", "byte_size_mismatch"),
 ]
 
 
@@ -93,7 +94,7 @@ def test_only_the_intended_faults_are_logged(directory):
 
 
 def test_the_suggested_commands_work_once_it_has_stopped(tour, directory):
-    check_suggestions(tour, directory, ANSWERS)
+    check_suggestions(tour, directory, ANSWERS[:-1])
 
 
 def test_it_keeps_serving_the_suggested_commands_until_interrupted(tmp_path):
