@@ -7,6 +7,7 @@ import pytest
 from tritonclient.utils import InferenceServerException
 
 from cli.shelf import (
+    BATCHER,
     TALKER,
     TOKENIZER,
     ask_waiter,
@@ -17,7 +18,9 @@ from cli.shelf import (
     send_batch,
     speak,
 )
-from harness import Client, Stream, ints, strings, wait_until
+from harness import Client, Server, Stream, ints, strings, wait_until
+from harness.redis_process import RedisProcess
+from harness.remotes import model_spans, remote
 
 
 @pytest.fixture(scope="module")
@@ -185,3 +188,26 @@ def test_it_names_the_request_that_held_the_instance(server, gate, background):
     assert while_running["bottleneck"]["stage"] == "busy_instance"
     assert while_running["step"]["ahead"][0]["span_id"] == holder.result()
     assert f"request {holder.result()[:8]} held the instance" in page
+
+
+def test_a_remote_step_is_explained_from_its_own_process(tmp_path):
+    def whole(id):
+        wait_until(lambda: len(model_spans(gateway.trace(id))) == 2, "both parts are stored")
+        return id
+
+    with (
+        RedisProcess(tmp_path) as redis,
+        Server(tmp_path / "node", [BATCHER], flags := ["--redis-url", redis.url]) as node,
+        Server(tmp_path / "gateway", [remote("batcher", [node])], flags) as gateway,
+    ):
+        wait_until(lambda: gateway.model_ready("batcher"), "the gateway has found the node")
+        for _ in range(3):
+            send_batch(gateway, 4, 4, 4)
+        slow = whole(send_batch(gateway, 4, 415, 4)[0])
+        failed = whole(send_batch(gateway, 4, 600, 4)[0])
+
+        verdict = run_json(gateway, "why", slow)
+        assert verdict["usual"]["requests"] == 9, "the node's own records do not count again"
+        assert verdict["step"]["batch"]["suspect"]["inputs"][0]["shape"] == [1, 415]
+        assert "| raise IndexError" in run(gateway, "why", failed)
+        assert "└ remote request " in run(gateway, "trace", failed)

@@ -83,6 +83,8 @@ def _measured(node: Node) -> tuple[list[tuple[str, str, int]], str]:
     match node.kind:
         case "queue":
             return [(model, BATCHING, node.get("queue.batching_ns", 0))], BUSY
+        case "execute" if node.stage("request"):  # another process did the work
+            return _waits(node.parent or node), TRANSFER
         case "execute":
             copying_ns = node.get("execute.input_ns", 0) + node.get("execute.output_ns", 0)
             return [*_waits(node.parent or node), (model, TRANSFER, copying_ns)], EXECUTE

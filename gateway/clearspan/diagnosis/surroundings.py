@@ -26,10 +26,15 @@ _CLOCK_SLIP_NS = 10**9
 
 def surroundings_document(store: Store, match: Match, running: Sequence[Record] = ()) -> Document:
     record = match.record
+    usual = _usual(_sample(store, record))
+    callees = {part.model: part for part in match.tree if part.span_id != record.span_id}
+    for callee in list(callees.values())[:_MAX_STEPS_EXAMINED]:
+        if usual and (theirs := _usual(_sample(store, callee))):
+            usual = _with_callee(usual, theirs)
     return {
         "schema": SCHEMA,
         "span_id": record.span_id,
-        "usual": _usual(_sample(store, record)),
+        "usual": usual,
         "steps": [_company(store, part, step, running) for part, step in _telling_steps(match)],
     }
 
@@ -45,13 +50,34 @@ def _sample(store: Store, record: Record) -> list[Record]:
         for other in search(store, replace(healthy, until_wall_ns=until_ns)):
             # Those that ran beside it may have been slowed by the same cause.
             apart = other.end_wall_ns < record.wall_ns or other.wall_ns > record.end_wall_ns
-            alike = other.model == record.model and other.kind != "load" and other.steps
-            if apart and alike and other.span_id not in sample:
+            if apart and _are_alike(record, other) and other.span_id not in sample:
                 sample[other.span_id] = other
                 steps += sum(1 for _ in other.walk())
                 if len(sample) == _SAMPLE_SIZE or steps >= _MAX_SAMPLED_STEPS:
                     return list(sample.values())
     return list(sample.values())
+
+
+def _are_alike(record: Record, other: Record) -> bool:
+    if other.model != record.model or other.kind == "load" or not other.steps:
+        return False
+    return _is_relayed(other) == _is_relayed(record)
+
+
+def _is_relayed(record: Record) -> bool:
+    """A remote model often has one name in the gateway and in the process that serves it."""
+    batch = record.steps[0].batch
+    return batch is not None and batch.reason == "remote"
+
+
+def _with_callee(usual: Document, callee: Document) -> Document:
+    """A caller's records have one time for a remote step. The callee's have its stages."""
+    names = {model["model"] for model in callee["models"]}
+    return usual | {
+        key: [entry for entry in usual[key] if entry["model"] not in names]
+        + [entry for entry in callee[key] if entry["model"] in names]
+        for key in ("stages", "models")
+    }
 
 
 def _usual(sample: list[Record]) -> Document | None:

@@ -60,8 +60,8 @@ def title_of(node: Node) -> tuple[str, str]:
     """A span's name, and what tells it from others of that name."""
     version = f" v{number}" if (number := node.get("model.version")) else ""
     lineage = f" #{'.'.join(map(str, indexes))}" if (indexes := node.get("lineage")) else ""
-    if node.kind == "request" and node.parent is None and node.get("request.kind") != "load":
-        return "request", ""
+    if node.kind == "request" and node.get("request.kind") != "load":
+        return "remote request" if node.parent else "request", ""
     return node.name, version + lineage
 
 

@@ -1,5 +1,7 @@
 """The JSON that the debug API serves and the CLI reads. It only ever gains fields."""
 
+from msgspec.structs import replace
+
 from clearspan_engines.contract.findings import Finding
 
 from .queries import Match
@@ -67,7 +69,11 @@ def trace_document(match: Match, *, private: bool, now_ns: int = 0) -> Document:
     # What ended the request comes first. A fault that crossed processes is in several records.
     findings = {record.error.key: record.error} if record.error else {}
     for finding in (finding for part in (record, *records) for finding in part.findings or ()):
-        findings.setdefault(finding.key, finding)
+        known = findings.setdefault(finding.key, finding)
+        if known is not finding and not (known.source or known.traceback):
+            # These two never leave their process with an error, but its record has them.
+            quoted = {"source": finding.source, "traceback": finding.traceback}
+            findings[finding.key] = replace(known, **quoted)
     return {
         "schema": SCHEMA,
         **summary_document(record, now_ns),
