@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 PYTEST_ARGS ?=
 
-.PHONY: demo test test-gpu test-slow lint format
+.PHONY: demo test test-gpu test-slow bench lint format
 
 demo: $(VENV)/.base
 	$(BIN)/clearspan demo
@@ -17,6 +17,14 @@ test-gpu: $(VENV)/.dev
 
 test-slow: $(VENV)/.dev
 	$(BIN)/pytest -m slow $(PYTEST_ARGS)
+
+# The race alone takes about three minutes. Each of these exits 1 if it misses its target.
+BENCHMARKS ?= race latency embeddings rivals observability footprint growth
+bench: $(VENV)/.dev
+	@$(BIN)/python examples/embeddings/download.py >/dev/null
+	@missed=; for name in $(BENCHMARKS); do \
+		echo "== $$name"; $(BIN)/python benchmarks/$$name.py || missed="$$missed $$name"; \
+	done; test -z "$$missed" || { echo "missed:$$missed"; exit 1; }
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check

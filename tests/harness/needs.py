@@ -16,6 +16,13 @@ def program(name):
     return path or pytest.skip(f"needs the program `{name}`; .ci/install has the scripts")
 
 
+def triton_command():
+    """Runs the real Triton."""
+    if not (TOOLS / "triton").exists():
+        pytest.skip("needs .ci/install/triton.sh")
+    return [str(ROOT / "benchmarks/tritonserver")]
+
+
 def pytest_addoption(parser):
     parser.addoption("--forbid-skips", action="store_true", help="only `gpu` tests may skip")
 

@@ -3,7 +3,7 @@
 import pytest
 
 from harness import Server, ensemble, ints, probe, rejected, scale, step
-from harness.needs import ROOT, TOOLS
+from harness.needs import triton_command
 from harness.remotes import EACH, NUMBERS, model_spans, remote
 
 ON_TRITON = [scale("double", 2), probe("probe"), EACH]
@@ -11,9 +11,7 @@ ON_TRITON = [scale("double", 2), probe("probe"), EACH]
 
 @pytest.fixture(scope="module")
 def triton(tmp_path_factory):
-    if not (TOOLS / "triton").exists():
-        pytest.skip("needs .ci/install/triton.sh")
-    command, flags = [str(ROOT / "benchmarks/tritonserver")], ["--exit-timeout-secs", "1"]
+    command, flags = triton_command(), ["--exit-timeout-secs", "1"]
     with Server(tmp_path_factory.mktemp("triton"), ON_TRITON, flags, command=command) as triton:
         assert triton.http.get("/v2").json()["name"] == "triton"
         yield triton

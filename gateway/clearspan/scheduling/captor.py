@@ -5,7 +5,8 @@ from __future__ import annotations
 import asyncio
 from collections import OrderedDict
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from time import monotonic
 from typing import TYPE_CHECKING
 
@@ -117,7 +118,9 @@ class Captor:
         return await self._loop.run_in_executor(self._thread, self._store.read, span_id)
 
     async def close(self) -> None:
+        self._held.clear()
         self._flush()
+        self._running.clear()
         await asyncio.to_thread(self._thread.shutdown)
 
     def _hold(self, draft: _Draft) -> None:
@@ -157,11 +160,10 @@ class Captor:
         if drafts:
             captures = [(d.capture, d.wanted or d.record.outcome in _WORTH_MOST) for d in drafts]
             size = sum(draft.size for draft in drafts)
-            self._thread.submit(self._store.write, captures).add_done_callback(
-                lambda result: self._loop.call_soon_threadsafe(self._written, size, result)
-            )
+            writing = self._loop.run_in_executor(self._thread, self._store.write, captures)
+            writing.add_done_callback(partial(self._written, size))
 
-    def _written(self, size: int, result: Future[None]) -> None:
+    def _written(self, size: int, result: asyncio.Future[None]) -> None:
         self._unwritten_bytes -= size
         try:
             result.result()

@@ -1,0 +1,31 @@
+"""On PYTHONPATH, this takes recording and detectors out of clearspan, which has no such switch.
+
+What is left of them is the making of a request's ids and of its record's few structs.
+"""
+
+import sys
+
+
+def nothing(*_):
+    return None
+
+
+def blank(owner, *names):
+    for name in names:
+        getattr(owner, name)  # fails if it has been renamed
+        setattr(owner, name, nothing)
+
+
+if "worker/launch.py" in sys.orig_argv[1]:
+    from clearspan_engines.worker import outputs, watchdog
+
+    blank(outputs, "has_nan")
+    blank(watchdog.Watchdog, "count_requests", "_tick")
+else:
+    from clearspan.metrics import requests, timings
+    from clearspan.tracing import archive, folding
+
+    blank(archive.Archive, "keep")
+    blank(folding, "add_response")
+    blank(requests.RequestMeter, "ended")
+    blank(timings.Timings, "add_step")

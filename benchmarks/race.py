@@ -1,0 +1,45 @@
+"""Race SERVER_CMD (clearspan, recording everything) against PEER_CMD (Triton, tracing off).
+
+The models do next to nothing, so the race measures the server. Quote the ratio: absolute rates
+swing by a third between runs.
+"""
+
+import argparse
+import re
+import sys
+
+from loads import HTTP_SMALL, TRITON, Workload, in_turns, serving, timing_options
+
+TARGETS = {  # our rate over Triton's
+    HTTP_SMALL: 2.0,
+    Workload("http-one-client", "json", "echo", clients=1): 1.0,
+    Workload("http-batched", "json", "batched", clients=64): 1.2,
+    Workload("http-ensemble", "json", "chain", added=3): 2.0,
+    Workload("http-3MiB", "binary", "image", (3, 512, 512), clients=4): 1.2,
+    Workload("grpc-small", "grpc", "echo"): 0.8,
+    Workload("grpc-stream", "stream", "tokens", clients=8, responses=64): 1.5,
+    Workload("grpc-stream-ensemble", "stream", "chat", clients=8, added=3, responses=64): 1.5,
+}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", default="", help="run workloads whose name matches this regex")
+    arguments = timing_options(parser)
+    chosen = [work for work in TARGETS if re.search(arguments.only, work.name)]
+    short = []
+    with serving() as ours, serving(TRITON) as peer:
+        columns = ("ours/s", "peer/s", "ours µs", "peer µs", "ratio", "target")
+        print(f"{'workload':22}" + "".join(f"{column:>9}" for column in columns))
+        for work in chosen:
+            a, b = in_turns([(work, ours), (work, peer)], arguments)
+            figures = "".join(f"{value:9.0f}" for value in (a.rate, b.rate, a.micros, b.micros))
+            print(f"{work.name:22}{figures}{a.rate_ratio:9.2f}{TARGETS[work]:9.1f}", flush=True)
+            if a.rate_ratio < TARGETS[work]:
+                short.append(f"{work.name} {a.rate_ratio:.2f}")
+    print(f"{len(chosen) - len(short)}/{len(chosen)} at target", *short, sep="; ")
+    return 1 if short else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
