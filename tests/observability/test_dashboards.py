@@ -1,20 +1,18 @@
-"""Every panel's PromQL, on a real Prometheus that scrapes real servers under traffic."""
+"""Every panel's PromQL, on a real Prometheus that scrapes real servers under traffic.
+
+The LLM panels are in tests/llm, which has a vLLM running.
+"""
 
 import json
-import math
 import re
 import subprocess
 import sys
-import threading
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 
-import httpx
 import pytest
 import yaml
 
 from harness import (
-    TIMEOUT,
     Model,
     Server,
     ensemble,
@@ -31,13 +29,9 @@ from harness import (
     wait_until,
 )
 from harness.collector import Collector
+from harness.dashboards import BOARDS, FOLDER, PANELS, check_panel, is_llm, panels, watched
 from harness.gpus import fake_gpus
-from harness.launch import HOST, free_port
-from harness.services import service
 
-FOLDER = needs.ROOT / "dashboards"
-BOARDS = [json.loads(path.read_text()) for path in sorted(FOLDER.glob("grafana/*.json"))]
-PANELS = [panel for board in BOARDS for panel in board["panels"]]
 RULES = yaml.safe_load((FOLDER / "alerts.yml").read_text())["groups"][0]["rules"]
 # Exempt from real traffic: their numbers come from a stand-in for NVIDIA's driver.
 GPU_ONLY = {"GPU utilization", "GPU memory", "GPU power"}
@@ -69,55 +63,6 @@ MODELS = [
 ]
 
 
-class Prometheus:
-    def __init__(self, url):
-        self._url = url
-
-    def get(self, path, query):
-        for variable, value in {"$__rate_interval": "1m", "$job": ".*", "$model": ".*"}.items():
-            query = query.replace(variable, value)
-        url = f"{self._url}/api/v1/{path}"
-        reply = httpx.get(url, params={"query": query}, trust_env=False, timeout=TIMEOUT).json()
-        assert reply["status"] == "success", reply
-        return reply["data"]
-
-    def wait_for(self, query):
-        """A misspelt name gives an empty success, and a quantile of nothing gives NaN."""
-
-        def numbers():
-            results = self.get("query", query)["result"]
-            return [result for result in results if math.isfinite(float(result["value"][1]))]
-
-        return wait_until(numbers, f"there is data for {query}")
-
-
-@contextmanager
-def watched(directory, servers, send_traffic):
-    port = free_port()
-    targets = [{"targets": [server.address["metrics"] for server in servers]}]
-    job = {"job_name": "test", "scrape_interval": "1s", "static_configs": targets}
-    (directory / "prometheus.yml").write_text(json.dumps({"scrape_configs": [job]}))
-    command = [needs.program("prometheus"), "--config.file=prometheus.yml"]
-    command += [f"--web.listen-address={HOST}:{port}", "--storage.tsdb.path=data"]
-    command += ["--enable-feature=exemplar-storage"]
-    done = threading.Event()
-
-    def keep_sending():
-        while not done.wait(0.2):
-            send_traffic()
-
-    with (
-        service(directory, command, f"http://{HOST}:{port}/-/ready"),
-        ThreadPoolExecutor(1) as pool,
-    ):
-        traffic = pool.submit(keep_sending)
-        try:
-            yield Prometheus(f"http://{HOST}:{port}")
-        finally:
-            done.set()
-        traffic.result()
-
-
 @pytest.fixture(scope="module")
 def fleet(tmp_path_factory):
     """A gateway, the engine node behind it, and the Prometheus that watches both."""
@@ -144,22 +89,6 @@ def fleet(tmp_path_factory):
             gateway.http.post("/v2/models/probe/infer", json=body | {"parameters": {"raise": "no"}})
 
         yield gateway, stack.enter_context(watched(directory, [gateway, node], send_traffic))
-
-
-def check_panel(prometheus, panel):
-    for target in panel["targets"]:
-        results = prometheus.wait_for(target["expr"])
-        in_legend = set(re.findall(r"\{\{(\w+)\}\}", target["legendFormat"]))
-        assert in_legend <= {label for result in results for label in result["metric"]}
-
-
-def panels(wanted):
-    chosen = [panel for panel in PANELS if wanted(panel)]
-    return pytest.mark.parametrize("panel", chosen, ids=lambda panel: panel["title"])
-
-
-def is_llm(panel):
-    return "vllm:" in str(panel["targets"])
 
 
 def test_the_committed_json_is_current():

@@ -1,0 +1,85 @@
+"""The dashboards' panels, and a real Prometheus to run their queries on."""
+
+import json
+import math
+import re
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import httpx
+import pytest
+
+from . import needs
+from .launch import HOST, free_port
+from .services import service
+from .util import TIMEOUT, wait_until
+
+FOLDER = needs.ROOT / "dashboards"
+BOARDS = [json.loads(path.read_text()) for path in sorted(FOLDER.glob("grafana/*.json"))]
+PANELS = [panel for board in BOARDS for panel in board["panels"]]
+
+
+class Prometheus:
+    def __init__(self, url):
+        self._url = url
+
+    def get(self, path, query):
+        for variable, value in {"$__rate_interval": "1m", "$job": ".*", "$model": ".*"}.items():
+            query = query.replace(variable, value)
+        url = f"{self._url}/api/v1/{path}"
+        reply = httpx.get(url, params={"query": query}, trust_env=False, timeout=TIMEOUT).json()
+        assert reply["status"] == "success", reply
+        return reply["data"]
+
+    def wait_for(self, query):
+        """A misspelt name gives an empty success, and a quantile of nothing gives NaN."""
+
+        def numbers():
+            results = self.get("query", query)["result"]
+            return [result for result in results if math.isfinite(float(result["value"][1]))]
+
+        return wait_until(numbers, f"there is data for {query}")
+
+
+@contextmanager
+def watched(directory, servers, send_traffic):
+    port = free_port()
+    targets = [{"targets": [server.address["metrics"] for server in servers]}]
+    job = {"job_name": "test", "scrape_interval": "1s", "static_configs": targets}
+    (directory / "prometheus.yml").write_text(json.dumps({"scrape_configs": [job]}))
+    command = [needs.program("prometheus"), "--config.file=prometheus.yml"]
+    command += [f"--web.listen-address={HOST}:{port}", "--storage.tsdb.path=data"]
+    command += ["--enable-feature=exemplar-storage"]
+    done = threading.Event()
+
+    def keep_sending():
+        while not done.wait(0.2):
+            send_traffic()
+
+    with (
+        service(directory, command, f"http://{HOST}:{port}/-/ready"),
+        ThreadPoolExecutor(1) as pool,
+    ):
+        traffic = pool.submit(keep_sending)
+        try:
+            yield Prometheus(f"http://{HOST}:{port}")
+        finally:
+            done.set()
+        traffic.result()
+
+
+def check_panel(prometheus, panel):
+    for target in panel["targets"]:
+        results = prometheus.wait_for(target["expr"])
+        in_legend = set(re.findall(r"\{\{(\w+)\}\}", target["legendFormat"]))
+        assert in_legend <= {label for result in results for label in result["metric"]}
+
+
+def panels(wanted):
+    chosen = [panel for panel in PANELS if wanted(panel)]
+    return pytest.mark.parametrize("panel", chosen, ids=lambda panel: panel["title"])
+
+
+def is_llm(panel):
+    return "vllm:" in str(panel["targets"])
