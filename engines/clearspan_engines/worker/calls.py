@@ -19,9 +19,9 @@ from .device_faults import check_context
 from .outputs import NamedArray
 
 if TYPE_CHECKING:
+    from ..contract.growth import SizeSeries
     from .desk import Desk
     from .failures import Failure
-    from .growth import SizeSeries
     from .ledger import Future
 
 
@@ -47,6 +47,7 @@ class Batch:
         "ids",
         "live",
         "progress_ns",
+        "read_a_failure",
         "returned",
         "returned_ns",
         "stalled",
@@ -65,6 +66,7 @@ class Batch:
         self.live: dict[int, Future] = {}
         self.future_count = 0
         self.failure: Failure | None = None
+        self.read_a_failure = False
         self.waits = 0  # calls to other models that are under way
         self.stalled = False
         self.clue = ""  # why something that the model looked up was None
@@ -186,6 +188,7 @@ class Call:
             raise self._refuse_after_final(place)
         self.finalized = final
         self.last_sent_at = place
+        desk.sent_ns = monotonic_ns()
         shared_thread = desk.pacing.note_sender(self)
         response = None
         if outputs is not None or error is not None:
@@ -203,6 +206,8 @@ class Call:
                     return
                 raise Refusal(fault.finding.message) from None
         if final:
+            if not (self.response_count or desk.signature.decoupled or self.cancelled):
+                response = Response(self.id, None, self._no_response(place))
             response = response or self._held or Response(self.id, None)
             response.final, response.at_ns = True, monotonic_ns()
             self._end(response, "done")
@@ -285,6 +290,16 @@ class Call:
         if self.sender is not None:
             desk.ledger.close(self.sender, state)
         return True
+
+    def _no_response(self, place: Place | None) -> Finding:
+        desk = self._desk
+        finding = desk.finding(
+            codes.NO_RESPONSE,
+            f"model `{desk.model}` sent the FINAL flag with no response, but it is not decoupled, "
+            "so its client needs exactly one",
+            "send a response or an error first; to say that there is nothing, send empty tensors",
+        )
+        return desk.places.point(finding, place)
 
     def _refuse_after_final(self, place: Place | None) -> Refusal:
         desk = self._desk

@@ -39,6 +39,7 @@ class Desk:
         self.executing: Batch | None = None
         self.loading = True
         self.progress_ns = monotonic_ns()
+        self.sent_ns = 0  # when a sender was last used
         # The watchdog runs these. SimpleQueue is safe to use even from a finalizer.
         self.chores: SimpleQueue[Callable[[], object]] = SimpleQueue()
         self.soon = self.chores.put

@@ -5,14 +5,17 @@ a model makes for itself. They change only this worker process.
 """
 
 import asyncio
+import logging
 import threading
+import traceback
 import weakref
 from collections.abc import Callable
+from concurrent.futures import Future as Promise
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from functools import partial, wraps
 from typing import Any
 
-from .failures import Failures
+from .failures import Failure, Failures
 from .ledger import Future, Ledger, current_batch
 from .places import Places
 from .threads import start_untracked
@@ -27,6 +30,11 @@ def _name_of(code: Any) -> str:
     return str(name).removeprefix("TritonPythonModel.")
 
 
+def _add_untracked(ledger: Ledger, failures: Failures, error: BaseException) -> None:
+    name = traceback.extract_tb(error.__traceback__)[-1].name
+    failures.add(ledger.open("job", name, None), error, unhandled=True)
+
+
 def hook_tasks(ledger: Ledger, failures: Failures, places: Places) -> None:
     create_task = asyncio.BaseEventLoop.create_task
     call_exception_handler = asyncio.BaseEventLoop.call_exception_handler
@@ -39,6 +47,7 @@ def hook_tasks(ledger: Ledger, failures: Failures, places: Places) -> None:
             ledger.close(future, "done")
         else:
             task._clearspan_failure = failures.add(future, task._exception, task=task)
+            _local.failed = (id(task._exception), task._clearspan_failure)
 
     def create_tracked_task(loop: Any, coroutine: Any, **options: Any) -> Any:
         future = ledger.open("task", _name_of(coroutine), places.caller())
@@ -62,6 +71,11 @@ def hook_tasks(ledger: Ledger, failures: Failures, places: Places) -> None:
                 return  # the finding says it better
         elif task is not None and hasattr(task, "_clearspan_future") and not task.done():
             ledger.close(task._clearspan_future, "leaked", "collected before it finished")
+        elif (error := context.get("exception")) and places.raised_at(error):
+            # A callback raised, or nobody awaited a plain future, as from `run_in_executor`.
+            _add_untracked(ledger, failures, error)
+            if loop.get_exception_handler() is None:
+                return
         call_exception_handler(loop, context)
 
     loop_class: Any = asyncio.BaseEventLoop
@@ -112,7 +126,7 @@ def hook_pools(ledger: Ledger, failures: Failures, places: Places) -> None:
         try:
             return job()
         except BaseException as error:
-            failures.add(future, error)
+            _local.failed = (id(error), failures.add(future, error))
             raise
         finally:
             ledger.close(future, "done")
@@ -132,3 +146,48 @@ def hook_pools(ledger: Ledger, failures: Failures, places: Places) -> None:
 
     pool_class: Any = ThreadPoolExecutor
     pool_class.submit = submit_tracked
+
+
+def hook_promises(ledger: Ledger, failures: Failures, places: Places) -> None:
+    """Sees whether the model reads what a pool or `run_coroutine_threadsafe` caught for it."""
+    promise_class: Any = Promise
+    set_exception = promise_class.set_exception
+
+    def set_watched(promise: Any, error: BaseException | None) -> None:
+        error_id, failure = _local.__dict__.pop("failed", (0, None))
+        if error_id == id(error):
+            failure.unread = True
+            promise._clearspan_failure = failure
+            weakref.finalize(promise, collected, failure).atexit = False
+        set_exception(promise, error)
+
+    def collected(failure: Failure) -> None:
+        # A model that stops at the first failure of several jobs has not ignored the others.
+        batch = failure.future.batch
+        if failure.unread and not (batch and batch.read_a_failure):
+            failures.confirm_unhandled(failure)
+
+    def noting(read: Callable[..., Any]) -> Callable[..., Any]:
+        @wraps(read)
+        def read_and_note(promise: Any, timeout: float | None = None) -> Any:
+            try:
+                return read(promise, timeout)
+            finally:
+                if failure := promise.__dict__.get("_clearspan_failure"):
+                    failure.unread = False
+                    if failure.future.batch:
+                        failure.future.batch.read_a_failure = True
+                del promise  # or the exception's traceback would lead back to it
+
+        return read_and_note
+
+    def callback_raised(record: logging.LogRecord) -> bool:
+        """A promise only logs what its callbacks raise."""
+        if (error := record.exc_info and record.exc_info[1]) and places.raised_at(error):
+            _add_untracked(ledger, failures, error)
+        return True
+
+    logging.getLogger("concurrent.futures").addFilter(callback_raised)
+    promise_class.set_exception = set_watched
+    promise_class.result = noting(promise_class.result)
+    promise_class.exception = noting(promise_class.exception)

@@ -60,6 +60,10 @@ class Future:
         self.thread_id = 0
         self.served: tuple[int, ...] = ()  # the first two calls that this thread has sent for
 
+    def coroutine(self) -> Any:
+        task = self.task() if self.task else None
+        return task.get_coro() if task else None
+
 
 class Ledger:
     def __init__(self, link: Link, places: Places) -> None:
@@ -91,8 +95,8 @@ class Ledger:
         """Call this on the thread that runs the future."""
         if future.state == "created":
             future.state = "running"
+            future.thread_id = threading.get_ident()
             if future.kind in ("thread", "job"):
-                future.thread_id = threading.get_ident()
                 self._of_thread.future = future
             self._note(future)
 

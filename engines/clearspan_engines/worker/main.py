@@ -5,7 +5,8 @@ import faulthandler
 import os
 import sys
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import partial
 from time import monotonic_ns
 from typing import Any, NoReturn
@@ -19,6 +20,7 @@ from .desk import Desk
 from .engine import Engine, open_engine
 from .executor import Executor
 from .link import Link
+from .own_spans import capture_spans
 from .places import summarize
 from .threads import start_own_thread
 from .watchdog import Watchdog
@@ -34,9 +36,10 @@ class Worker:
 
     def serve(self, work: Iterator[frames.WorkFrame]) -> None:
         desk = self._desk
-        for hook in (hooks.hook_tasks, hooks.hook_threads, hooks.hook_pools):
+        for hook in (hooks.hook_tasks, hooks.hook_threads, hooks.hook_pools, hooks.hook_promises):
             hook(desk.ledger, desk.failures, desk.places)
         capture_output(desk)
+        capture_spans(desk)
         start_own_thread("side", self._read_side)
         start_own_thread("watchdog", self._watchdog.run)
         engine = self._engine = self._load(work)
@@ -123,8 +126,24 @@ def _load_hint(error: BaseException) -> str:
     return "fix that line, then load the model again"
 
 
+def _trace_exits(dump_fd: int) -> Callable[[int], NoReturn]:
+    """Have `os._exit` leave its line, as a crash does. Returns the plain function."""
+    pid, exit_now = os.getpid(), os._exit
+
+    def dump_and_exit(status: int) -> NoReturn:
+        if os.getpid() == pid:  # a forked child ends this way as a rule
+            with suppress(OSError):
+                os.write(dump_fd, b"Fatal Python error: os._exit was called\n\n")
+                faulthandler.dump_traceback(dump_fd)
+        exit_now(status)
+
+    os._exit = dump_and_exit
+    return exit_now
+
+
 def run(work_fd: int, side_fd: int, memory_fd: int, dump_fd: int) -> NoReturn:
     faulthandler.enable(dump_fd)
+    exit_now = _trace_exits(dump_fd)
     link = Link(work_fd, side_fd, memory_fd)
     work = link.work_frames()
     load = next(work, None)
@@ -134,4 +153,4 @@ def run(work_fd: int, side_fd: int, memory_fd: int, dump_fd: int) -> NoReturn:
     for stream in (sys.stdout, sys.stderr):
         stream.flush()
     link.flush()
-    os._exit(0)  # a thread that the model left running must not keep the process alive
+    exit_now(0)  # a thread that the model left running must not keep the process alive

@@ -69,6 +69,11 @@ class Outcalls:
                 batch.waits += 1
         desk.ledger.start(future)
         calls = (parent.id,) if parent else future.calls
+        for named, tensor in zip(inputs, tensors, strict=True):
+            # A tensor that it only passes on was checked where it was made.
+            if named.made_at and calls:
+                for finding in desk.checker.check_call_input(named, tensor.datatype, model):
+                    desk.report(finding, calls)
         request = Request(outcall.id, tensors, tuple(outputs), options)
         where = desk.places.show(place)
         desk.link.send(

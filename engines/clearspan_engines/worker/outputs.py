@@ -1,20 +1,21 @@
 """Checks every response at its producer, where the array and the line that made it are at hand."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from ..contract.catalogue import tensors as codes
 from ..contract.findings import Code, Fault, Finding, name_list, near_match
 from ..contract.frames import Limits
+from ..contract.growth import SizeSeries
 from ..contract.mismatch import find_mismatch
 from ..contract.places import Place
 from ..contract.signature import Signature, TensorSpec, fits, recast
 from ..contract.tensors import FLOAT_TYPES, Array, Shape, Tensor, datatype_of, has_nan, to_bytes
-from .growth import SizeSeries
 from .places import Places
 
 _MAX_REMEMBERED_SHAPES = 1024
+_MAX_LOST_BYTES = 16
 
 
 class NamedArray:
@@ -69,8 +70,8 @@ class OutputChecker:
             if datatype == "BYTES":
                 data = to_bytes(array, datatype)
                 size = len(data)
-                if array.dtype.kind == "S":
-                    self._check_trailing_zeros(output, warnings)
+                if array.dtype.kind == "S" and (loss := self._lost_zeros(output)):
+                    warnings.append(loss)
             total_bytes += size
             if total_bytes > self._limits.max_response_bytes:
                 limit = self._limits.max_response_bytes
@@ -81,6 +82,14 @@ class OutputChecker:
                 warnings.append(self._nan(output))
             tensors.append(Tensor(name, datatype, shape, data))
         return tensors
+
+    def check_call_input(self, given: NamedArray, datatype: str, callee: str) -> Iterator[Finding]:
+        """What a model hands to another is its product too."""
+        subject = f"tensor `{given.label}`, which model `{self._signature.model}` gave `{callee}`,"
+        if given.array.dtype.kind == "S" and (loss := self._lost_zeros(given, subject)):
+            yield loss
+        if datatype in FLOAT_TYPES and has_nan(given.array, datatype):
+            yield self._nan(given, subject)
 
     def _judge(
         self, output: NamedArray, rows: int, key: tuple[Any, ...], warnings: list[Finding]
@@ -157,7 +166,8 @@ class OutputChecker:
         sent = {output.label for output in outputs}
         missing = [name for name in wanted or declared if name not in sent]
         meant = near_match(stray.label, missing)
-        if meant or (missing and sent.isdisjoint(declared)):
+        # A stream's responses need not all have the same outputs.
+        if meant or (missing and (sent.isdisjoint(declared) or not self._signature.decoupled)):
             meant = meant or missing[0]
             message = f"is not in its config and was dropped, while {name_list(missing)} is missing"
             hint = f"name it `{meant}`, or change {declared[meant].where}"
@@ -165,32 +175,29 @@ class OutputChecker:
                 self._finding(codes.OUTPUT_UNDECLARED, stray, message, hint, near_match=meant)
             )
 
-    def _check_trailing_zeros(self, output: NamedArray, warnings: list[Finding]) -> None:
-        """Padding after text, or after the shorter elements, is no loss."""
-        width = output.array.itemsize
-        longest = max(output.array.ravel().tolist(), key=len, default=b"")
-        if len(longest) < width and _looks_binary(longest):
-            message = (
-                f"is binary data in a fixed-width S{width} array, which strips trailing zero "
-                f"bytes: {len(longest)} of {width} are left"
-            )
-            hint = "build the array with `dtype=object`"
-            sizes = {"expected_bytes": width, "actual_bytes": len(longest)}
-            warnings.append(self._finding(codes.BYTES_TRUNCATED, output, message, hint, **sizes))
+    def _lost_zeros(self, output: NamedArray, subject: str = "") -> Finding | None:
+        element, width = _stripped_element(output.array), output.array.itemsize
+        if element is None:
+            return None
+        return self._finding(
+            codes.BYTES_TRUNCATED,
+            output,
+            f"is binary data in a fixed-width S{width} array, which strips trailing zero bytes: "
+            f"{len(element)} of {width} are left",
+            "build the array with `dtype=object`",
+            subject,
+            expected_bytes=width,
+            actual_bytes=len(element),
+        )
 
     def _check_growth(
         self, output: NamedArray, size: int, series: dict[str, SizeSeries], warnings: list[Finding]
     ) -> None:
         history = series.get(output.label) or series.setdefault(output.label, SizeSeries())
         if history.add(size):
-            sizes = list(history.sizes)
-            message = (
-                f"grows faster than linearly with each response: {', '.join(map(str, sizes))} bytes"
-            )
-            hint = "look for a buffer that is appended to itself, and send only what is new"
-            warnings.append(
-                self._finding(codes.RUNAWAY_GROWTH, output, message, hint, sizes_bytes=sizes)
-            )
+            model, version = self._signature.model, self._signature.version
+            finding = history.finding(model, output.label, version=version)
+            warnings.append(self._places.point(finding, output.made_at))
         limit = self._limits.max_runaway_bytes
         if size > limit and history.still_growing:
             raise self._too_large(output, size, "--max-runaway-bytes", limit, list(history.sizes))
@@ -213,20 +220,29 @@ class OutputChecker:
             )
         )
 
-    def _nan(self, output: NamedArray) -> Finding:
+    def _nan(self, output: NamedArray, subject: str = "") -> Finding:
         return self._finding(
             codes.NAN_OUTPUT,
             output,
-            "holds NaN, although none of its inputs does",
+            "holds NaN, although none of the model's inputs does",
             "look for an overflow, 0/0, or the log or root of a negative number",
+            subject,
             actual_shape=output.array.shape,
         )
 
     def _finding(
-        self, code: Code, output: NamedArray, predicate: str, hint: str, **context: Any
+        self,
+        code: Code,
+        output: NamedArray,
+        predicate: str,
+        hint: str,
+        subject: str = "",
+        /,
+        **context: Any,
     ) -> Finding:
         model, version = self._signature.model, self._signature.version
-        message = f"output `{output.label}` of model `{model}` {predicate}"
+        subject = subject or f"output `{output.label}` of model `{model}`"
+        message = f"{subject} {predicate}"
         finding = code(message, hint, model=model, version=version, tensor=output.label, **context)
         finding.status = "INTERNAL"
         return self._places.point(finding, output.made_at)
@@ -237,6 +253,19 @@ def _as_declared(shape: Shape, declared: Shape, rows: int) -> Shape:
     if rows:
         declared = (rows, *declared[1:])
     return declared if -1 not in declared and math.prod(declared) == math.prod(shape) else shape
+
+
+def _stripped_element(array: Array) -> bytes | None:
+    """An element of an `S` array that seems to have lost zeros. Padding after text is no loss."""
+    elements: list[bytes] = array.ravel().tolist()
+    longest = max(elements, key=len, default=b"")
+    if len(longest) < array.itemsize:
+        return longest if _looks_binary(longest) else None
+    # Beside a whole element, a short one may be short by nature: a token, or an encoded image.
+    # Packed numbers have zero bytes inside, are of one size, and end in no common marker.
+    short = [item for item in elements if 0 < array.itemsize - len(item) <= _MAX_LOST_BYTES]
+    is_packed = any(b"\0" in item for item in elements) and len({e[-1:] for e in elements}) > 1
+    return next(filter(None, short), None) if is_packed else None
 
 
 def _looks_binary(data: bytes) -> bool:

@@ -1,6 +1,9 @@
 """Finds the model's own line in a stack, a coroutine or an exception."""
 
+import dis
 import functools
+import gc
+import inspect
 import linecache
 import sys
 import traceback
@@ -35,6 +38,8 @@ class Places:
         finding.context["exception"] = type(error).__name__
         if root is not error:
             finding.context["root_cause"] = summarize(root)
+            if wrapped_at := self.raised_at(error):
+                finding.context["wrapped_at"] = self.show(wrapped_at)
         finding.traceback = _format_traceback(error)
         return self.point(finding, self.raised_at(root) or self.raised_at(error))
 
@@ -54,7 +59,7 @@ class Places:
         return None
 
     def in_coroutine(self, coroutine: Any) -> Place | None:
-        return self._innermost(reversed(list(_awaiting_frames(coroutine))))
+        return self._innermost(reversed(list(awaiting_frames(coroutine))))
 
     def _innermost(self, frames: Iterable[tuple[FrameType, int]]) -> Place | None:
         for frame, line in frames:
@@ -63,21 +68,38 @@ class Places:
         return None
 
 
-def _awaiting_frames(coroutine: Any) -> Iterator[tuple[FrameType, int]]:
-    while frame := getattr(coroutine, "cr_frame", None):
+def awaiting_frames(coroutine: Any) -> Iterator[tuple[FrameType, int]]:
+    while True:
+        if type(coroutine).__name__ == "async_generator_asend":  # which hides its generator
+            coroutine = next(filter(inspect.isasyncgen, gc.get_referents(coroutine)), None)
+        prefix = "ag" if inspect.isasyncgen(coroutine) else "cr"
+        frame = getattr(coroutine, f"{prefix}_frame", None)
+        if frame is None:
+            return
         yield frame, frame.f_lineno
-        coroutine = coroutine.cr_await
+        coroutine = getattr(coroutine, f"{prefix}_await")
 
 
 def root_cause(error: BaseException) -> BaseException:
     """The start of a `raise ... from` chain, or the first member of an exception group."""
     for _ in range(32):  # a chain can be a loop
         members = getattr(error, "exceptions", None)
-        cause = members[0] if isinstance(members, tuple) and members else error.__cause__
+        cause = members[0] if isinstance(members, tuple) and members else _cause_of(error)
         if not isinstance(cause, BaseException):
             break
         error = cause
     return error
+
+
+def _cause_of(error: BaseException) -> BaseException | None:
+    """A `raise` in an `except` block wraps what was caught, even without `from`."""
+    caught, last = error.__context__, error.__traceback__
+    if error.__suppress_context__ or caught is None or caught.__traceback__ is None or last is None:
+        return error.__cause__
+    while last.tb_next:
+        last = last.tb_next
+    is_raise = last.tb_frame.f_code.co_code[last.tb_lasti] == dis.opmap["RAISE_VARARGS"]
+    return caught if is_raise and last.tb_frame is caught.__traceback__.tb_frame else None
 
 
 def summarize(error: BaseException) -> str:

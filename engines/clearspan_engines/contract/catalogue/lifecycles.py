@@ -22,9 +22,9 @@ FUTURE_FAILED = Code(
     "future_failed",
     "error",
     "INTERNAL",
-    "A task or thread died of an exception that nothing handled.",
-    "The requests that it was serving end with this error instead of waiting for ever. A task "
-    "whose exception the model awaits or inspects is not reported.",
+    "A task, thread, pool job or callback died of an exception that nothing handled.",
+    "The requests that it was serving end with this error instead of waiting for ever. One whose "
+    "exception the model awaits or inspects is not reported.",
 )
 SENDER_DROPPED = Code(
     "sender_dropped",
@@ -48,6 +48,13 @@ TOO_MANY_RESPONSES = Code(
     "INTERNAL",
     "A model that is not decoupled sent more than one response.",
     "Streaming needs `model_transaction_policy { decoupled: true }` in the config.",
+)
+NO_RESPONSE = Code(
+    "no_response",
+    "error",
+    "INTERNAL",
+    "A model that is not decoupled ended a request without a response.",
+    "It sent the FINAL flag alone. Only a decoupled model may answer with an empty stream.",
 )
 BAD_EXECUTE_RETURN = Code(
     "bad_execute_return",

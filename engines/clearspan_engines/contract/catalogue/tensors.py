@@ -41,10 +41,10 @@ OUTPUT_MISSING = Code(
     "output_missing",
     "error",
     "INTERNAL",
-    "A step left out an output that a later step requires.",
+    "A model left out an output that a later step requires, or that the client asked for.",
     "An output that a response leaves out is absent. A step whose input is `optional` runs "
-    "without it; any other cannot run. To say that there is nothing, send a tensor with zero "
-    "elements.",
+    "without it; any other cannot run. A client gets the rest of the response, and the finding "
+    "is a warning. To say that there is nothing, send a tensor with zero elements.",
 )
 OUTPUT_UNDECLARED = Code(
     "output_undeclared",

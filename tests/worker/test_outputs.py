@@ -1,0 +1,89 @@
+"""The checks that each response gets at its producer."""
+
+import numpy as np
+import pytest
+
+from clearspan_engines.contract.findings import Fault
+from clearspan_engines.contract.frames import Limits
+from clearspan_engines.contract.signature import Signature, TensorSpec
+from clearspan_engines.contract.tensors import narrow_to_bf16
+from clearspan_engines.worker.outputs import NamedArray, OutputChecker
+from clearspan_engines.worker.places import Places
+
+
+def warnings_for(arrays, datatype, shape=(-1,), *, rows=0, decoupled=False, names=("OUT",)):
+    specs = {name: TensorSpec(name, datatype, shape) for name in names}
+    signature = Signature("m", "1", {}, specs, 8 if rows else 0, decoupled)
+    checker = OutputChecker(signature, Limits(max_response_bytes=4096), Places("/m", "m"))
+    arrays = arrays if isinstance(arrays, dict) else {"OUT": arrays}
+    warnings = []
+    checker.check([NamedArray(*named) for named in arrays.items()], (), rows, None, warnings)
+    return [warning.code for warning in warnings]
+
+
+@pytest.mark.parametrize("datatype", ["FP16", "BF16", "FP32", "FP64"])
+@pytest.mark.parametrize(("odd", "codes"), [(np.nan, ["nan_output"]), (-np.inf, []), (np.inf, [])])
+def test_nan_is_found_in_every_float_type_but_infinity_is_allowed(datatype, odd, codes):
+    values = np.array([np.inf, 1, odd, 3])
+    array = narrow_to_bf16(values) if datatype == "BF16" else values.astype(f"float{datatype[2:]}")
+
+    assert warnings_for(array, datatype) == codes
+
+
+@pytest.mark.parametrize(
+    ("elements", "is_loss"),
+    [
+        ([np.int32([7, 1, 0]).tobytes()], True),
+        ([np.uint16([7, 300]).tobytes(), np.uint16([9, 5]).tobytes()], True),
+        ([np.float32([1.5, 2.5]).tobytes(), np.float32([1.5, 0]).tobytes()], True),
+        ([np.float32([1.5, 2.5]).tobytes()] * 2, False),
+        ([b"", b"short", "längér".encode()], False),
+        ([b"\xe2\x96", b"\x81the", b"\xf0"], False),  # tokens that split characters
+        ([b"\xff\xd8\0\0\0\xff\xd9", b"\xff\xd8\0\xff\xd9"], False),  # as JPEG files end
+    ],
+)
+def test_only_packed_data_is_said_to_lose_its_trailing_zeros(elements, is_loss):
+    assert warnings_for(np.array(elements), "BYTES") == ["bytes_truncated"] * is_loss
+    assert warnings_for(np.array(elements, object), "BYTES") == []
+
+
+@pytest.mark.parametrize(
+    ("array", "code"),
+    [
+        (np.zeros((2, 3)), "dtype_mismatch"),
+        (np.zeros((2, 4), np.float32), "shape_mismatch"),
+        (np.zeros(3, np.float32), "shape_mismatch"),
+        (np.zeros((2, 0), np.float32), "byte_size_mismatch"),
+        (np.zeros((1, 3), np.float32), "batch_rows_mismatch"),
+    ],
+)
+def test_a_tensor_that_is_off_but_can_be_delivered_gets_a_warning(array, code):
+    assert warnings_for(array, "FP32", (-1, 3), rows=2) == [code]
+
+
+@pytest.mark.parametrize(
+    ("array", "code"),
+    [(np.zeros(2, complex), "dtype_mismatch"), (np.zeros(2000, np.float32), "response_too_large")],
+)
+def test_one_that_cannot_is_an_error(array, code):
+    with pytest.raises(Fault) as caught:
+        warnings_for(array, "FP32")
+
+    assert caught.value.finding.code == code
+
+
+@pytest.mark.parametrize(
+    ("sent", "decoupled", "is_flagged"),
+    [
+        (["boxes", "score"], True, True),
+        (["boxes", "confidence"], False, True),
+        (["boxes", "confidence"], True, False),
+        (["boxes", "scores", "score"], False, False),
+    ],
+)
+def test_an_extra_output_is_flagged_only_in_place_of_a_missing_one(sent, decoupled, is_flagged):
+    arrays = dict.fromkeys(sent, np.zeros(1))
+
+    codes = warnings_for(arrays, "FP64", decoupled=decoupled, names=("boxes", "scores"))
+
+    assert codes == ["output_undeclared"] * is_flagged
