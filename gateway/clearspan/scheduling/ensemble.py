@@ -10,6 +10,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Sequence
+from contextlib import suppress
 from typing import Any
 
 from msgspec.structs import replace
@@ -61,6 +62,14 @@ class Ensemble(Model):
 
     def is_made_of(self, steps: Sequence[Model]) -> bool:
         return [step.signature for step in steps] == [node.signature for node in self.nodes]
+
+    def producer_of(self, output: str) -> tuple[Model, str]:
+        for node in self.nodes:
+            for name, target in node.output_map.items():
+                if target == output:
+                    with suppress(Fault):
+                        return self.find_model(node.signature.model, node.version).producer_of(name)
+        return self, output
 
     def running_steps(self, call: Call) -> list[Call]:
         return list(call.state.calls) if call.state else []

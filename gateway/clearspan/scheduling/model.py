@@ -21,6 +21,7 @@ from ..tracing.records import ResponseFact, Step, TensorFact
 from .cache import ResponseCache, cache_key
 from .calls import Call
 from .captor import Captor
+from .review import first_sources, review
 
 _MAX_REMEMBERED_LAYOUTS = 1024
 _LOOKING_UP = "pending"
@@ -58,6 +59,10 @@ class Model:
     def parts(self) -> list["Model"]:
         """The models whose code decides this one's answers. Raises Fault if one is not loaded."""
         return [self]
+
+    def producer_of(self, output: str) -> tuple["Model", str]:
+        """The model that makes an output, and its name there."""
+        return self, output
 
     def pending_count(self) -> int:
         return 0
@@ -131,6 +136,10 @@ class Model:
             self.captor.responded(call, response)
         on_response = call.on_response
         if response.final:
+            is_short = len(response.outputs or ()) < len(call.outputs or self.signature.outputs)
+            if (is_short or step.response_count > 1) and not (call.origin or response.error):
+                for finding in review(call):
+                    self.report(call, finding)
             if call.cache_key is not None and self.cache is not None and not codes:
                 self.cache.put(call.cache_key, response)
             self._end(call, response.error, at_ns)
@@ -156,12 +165,14 @@ class Model:
                 self._pause(call, paused)
 
     def report(self, call: Call, finding: Finding) -> None:
+        if finding.code == NAN_OUTPUT.name and (call.ended or _was_given_nan(call)):
+            return
         if call.parent is not None and "call_path" not in finding.context:
             finding.context["call_path"] = call.path()
         self.recorder.report(finding, call.record, call.step)
 
     def _check(self, call: Call) -> int:
-        sources = (call.origin and call.origin.sources) or {}
+        sources = first_sources(call)
         try:
             rows = check_fit(self.signature, call.step.inputs, call.outputs, sources)
         except Fault as fault:

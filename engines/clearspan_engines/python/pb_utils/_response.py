@@ -4,10 +4,11 @@ import json
 import sys
 from typing import Any
 
-from ...contract.findings import Finding
+from ...contract.findings import Finding, name_list
 from ...contract.frames import Parameters
 from ...worker.calls import Call, Refusal
 from ...worker.failures import Holder
+from ...worker.ledger import current_batch
 from ._errors import TritonError, TritonModelException, finding_from_error
 from ._tensor import Tensor, check_tensors
 
@@ -80,6 +81,9 @@ def get_output_tensor_by_name(inference_response: InferenceResponse, name: str) 
     for tensor in inference_response.output_tensors():
         if tensor.label == name:
             return tensor
+    if (batch := current_batch.get()) and inference_response._error is None:
+        names = name_list(tensor.label for tensor in inference_response._tensors)
+        batch.clue = f"the response has no output `{name}`; it has {names}"
     return None
 
 
