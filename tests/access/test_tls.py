@@ -13,7 +13,9 @@ import pytest
 from tritonclient.grpc import service_pb2_grpc
 
 from harness import TIMEOUT, Model, Server, grpc_request, inp, ints, out, wait_until
+from harness.launch import CLEARSPAN
 from harness.needs import program
+from harness.remotes import remote
 from harness.server import CHANNEL_OPTIONS
 
 MODELS = [Model("echo", "echo.py", inp("IN_X", "INT32", [-1]) + out("OUT_X", "INT32", [-1]))]
@@ -58,8 +60,8 @@ def https(server, pki, identity=None):
     )
 
 
-def start(directory, pki, switch):
-    server = Server(directory, MODELS, tls_flags(pki, switch))
+def start(directory, pki, switch, *flags):
+    server = Server(directory, MODELS, [*tls_flags(pki, switch), *flags])
     server.plain_http, server.http = server.http, https(server, pki, "client")
     return server
 
@@ -118,6 +120,37 @@ def test_mutual_tls_refuses_any_other(mutual, pki, identity):
         client.get("/v2/health/live")
     with pytest.raises(grpc.RpcError):
         echo_over_grpc(mutual, pki, identity)
+
+
+def test_the_cli_reads_over_https(secure, pki):
+    span_id = secure.http.post("/v2/models/echo/generate", json={}).headers["x-span-id"]
+    command = [CLEARSPAN, "why", span_id, "--url", f"https://{secure.address['http']}"]
+    env = secure.env | {"SSL_CERT_FILE": str(pki / "ca.crt")}
+    result = subprocess.run(command, env=env, capture_output=True, text=True, timeout=TIMEOUT)
+    assert "input_missing" in result.stdout, result.stderr
+
+
+def test_a_remote_model_presents_its_certificate_and_its_key(tmp_path, pki):
+    roots = {"tls_root_cert": pki / "ca.crt", "remote_model": "echo"}
+    identity = {"tls_client_cert": pki / "client.crt", "tls_client_key": pki / "client.key"}
+    config = inp("IN_X", "INT32", [-1]) + out("OUT_X", "INT32", [-1])
+    with start(tmp_path / "node", pki, "use-ssl-mutual", "--api-key=right-key") as node:
+        models = [
+            remote("good", [node], config, **roots, **identity, api_key_env="RIGHT"),
+            remote("wrong_key", [node], config, **roots, **identity, api_key_env="WRONG"),
+            remote("anonymous", [node], config, **roots, api_key_env="RIGHT"),
+        ]
+        flags = ["--strict-readiness=false", "--exit-on-error=false"]
+        env = {"RIGHT": "right-key", "WRONG": "wrong-key"}
+        with Server(tmp_path / "gateway", models, flags, env=env) as gateway:
+            wait_until(lambda: gateway.model_ready("good"), "the remote model is ready")
+            answer = gateway.http.post("/v2/models/good/generate", json={"IN_X": 7})
+            assert answer.json()["OUT_X"] == 7
+            refused = wait_until(lambda: gateway.findings(model="wrong_key"), "it says why")
+            wait_until(lambda: gateway.findings(model="anonymous"), "it says why")
+            assert "API key" in refused[0]["message"]
+            assert not gateway.model_ready("wrong_key") and not gateway.model_ready("anonymous")
+            assert "right-key" not in gateway.log() and "wrong-key" not in gateway.log()
 
 
 def test_idle_and_unfinished_tls_connections_do_not_hold_up_a_shutdown(tmp_path, pki):
