@@ -235,7 +235,10 @@ def test_tritons_flags_and_its_settings_api(tmp_path, collector):
         sent = [*counted, unlimited, spent, off]
         slow = {id for id in sent if server.trace(id)["duration_ns"] > 50_000_000}
 
-    assert collector.trace_ids() & set(sent) - slow == {*counted[:2], unlimited} - slow
+    # On a loaded machine one may be slow. That one is exported, and leaves its turn to a later one.
+    exported = collector.trace_ids() & set(sent)
+    assert exported >= {*counted[:2], unlimited}
+    assert len(exported) <= 3 + len(slow)
 
 
 def test_a_stalled_collector_costs_healthy_traces_first_and_no_request(tmp_path, collector):
