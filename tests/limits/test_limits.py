@@ -143,6 +143,11 @@ def test_json_depth(server):
     assert "--max-json-depth" in server.http.post("/v1/completions", content=nested(9)).text
 
 
+def test_a_misspelt_input_of_generate_is_not_taken_for_a_parameter(server):
+    document = server.http.post(GENERATE, json={"INN": [1]}).json()
+    assert (document["code"], document["hint"]) == ("unknown_tensor", "did you mean `IN`?")
+
+
 def test_shape_product(client):
     assert client.infer("grid", {"IN_X": np.zeros((1000, 1000), np.int8)})["OUT_X"].size == 10**6
     for shape in ((1000, 1001), (0, 2**62)):

@@ -78,7 +78,7 @@ class Exchange:
         if not self.done:
             reason = cancellation(self.record.model, why)
             if self.call is None:  # nothing says yet that the name is a model's
-                del reason.context["model"]
+                reason.context.pop("model", None)
             else:
                 self.call.cancel(reason)
             self.finish(status, reason)

@@ -26,7 +26,9 @@ _MAX_AHEAD = 64
 _TICK_SECS = 1.0
 _FIRST_BACK_OFF_SECS = 0.25
 _MAX_BACK_OFF_SECS = 10.0
-_STABLE_NS = 30 * 10**9  # a worker that lived this long starts the back-off afresh
+# A worker that lived this long, or took this many requests, was not in a crash loop.
+_STABLE_NS = 30 * 10**9
+_STABLE_CALLS = 2 * _MAX_AHEAD
 _READY_TIMEOUT_SECS = 5  # Triton's
 
 
@@ -145,6 +147,8 @@ class EngineModel(Model, Owner):
             return
         if not failed:
             self.recorder.report_alone(cause)
+        if instance.calls_sent > _STABLE_CALLS:
+            self._back_off.pop(index, None)
         self._tasks.spawn(self._restart(index, len(failed)))
         self._wake()
 

@@ -55,7 +55,7 @@ class Instance(Worker):
         self._calls: dict[int, Call] = {}
         self._unanswered: dict[int, Call] = {}  # the worker has yet to end these
         self._answered: deque[int] = deque()
-        self._last_id = 0
+        self.calls_sent = 0  # which is also the last one's id
         self._filler_ids = itertools.count(-1, -1)  # nobody waits for their answers
         self._outbox: list[frames.Frame] = []
         self._handlers |= {
@@ -75,7 +75,7 @@ class Instance(Worker):
         for call in calls:
             fact.rows += call.rows
             if call.state is None:  # and not back for another iteration
-                self._last_id = id = self._last_id + 1
+                self.calls_sent = id = self.calls_sent + 1
                 call.state = (self, id)
                 self._calls[id] = self._unanswered[id] = call
                 step = call.step

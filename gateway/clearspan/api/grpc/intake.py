@@ -53,11 +53,9 @@ class Intake:
         finally:
             self._leave(task)
         if data is grpc.aio.EOF:  # type: ignore[comparison-overlap]
-            raise malformed(
-                "the call ended without a whole message, or with one that is larger than "
-                f"{self._settings.max_request_bytes} bytes, the value of --max-request-bytes",
-                "send one message, or raise --max-request-bytes",
-            )
+            # A call that was cancelled looks the same, until its cancellation reaches this task.
+            await asyncio.sleep(_SLOW_SECS)
+            raise malformed("the call ended without a message", "send one")
         return data
 
     def _has_room(self) -> bool:

@@ -113,7 +113,10 @@ async def model_infer(gateway: Gateway, intake: Intake, _requests: Any, context:
             exchange.fail(error)
         reply = await exchange.reply
     except asyncio.CancelledError:
-        exchange.abandon(*why_cancelled(context))
+        why, status = why_cancelled(context)
+        if not record.model:  # gRPC refuses such a message itself, and does not tell us
+            why += ", or its message was larger than --max-request-bytes"
+        exchange.abandon(why, status)
         raise
     if isinstance(reply, Finding):
         await abort(context, reply, record)

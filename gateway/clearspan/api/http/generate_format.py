@@ -5,6 +5,8 @@ from typing import Any
 
 import msgspec
 
+from clearspan_engines.contract.catalogue.requests import UNKNOWN_TENSOR
+from clearspan_engines.contract.findings import Fault, name_list, near_match
 from clearspan_engines.contract.signature import Signature, TensorSpec, fits
 from clearspan_engines.contract.tensors import Shape, Tensor
 
@@ -33,7 +35,23 @@ def read_request(signature: Signature, fields: dict[str, Any]) -> Decoded:
         if name in signature.inputs and value is not None
     ]
     parameters = {k: v for k, v in fields.items() if k not in signature.inputs and k != "id"}
+    for name, value in parameters.items():
+        # No parameter holds a list or an object, so this was meant as an input.
+        if isinstance(value, (list, dict)):
+            raise _unknown_input(signature, name, [n for n in signature.inputs if n not in fields])
     return Decoded(inputs, parameters, {}, False)
+
+
+def _unknown_input(signature: Signature, name: str, unsent: list[str]) -> Fault:
+    meant = near_match(name, unsent)
+    return Fault(
+        UNKNOWN_TENSOR(
+            f"`{name[:200]}` is not an input of model `{signature.model}`, whose inputs are "
+            f"{name_list(signature.inputs)}, and a parameter cannot be a list or an object",
+            f"did you mean `{meant}`?" if meant else "send it as JSON in a string",
+            model=signature.model,
+        )
+    )
 
 
 def _tensor(signature: Signature, spec: TensorSpec, value: Any) -> Tensor:

@@ -1,0 +1,1 @@
+"""Mixed traffic under random kills, cancels, disconnects and reloads."""
