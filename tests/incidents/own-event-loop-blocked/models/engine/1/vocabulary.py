@@ -1,0 +1,7 @@
+import functools
+import time
+
+
+@functools.cache
+def fetch():
+    time.sleep(5)
