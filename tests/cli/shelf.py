@@ -206,9 +206,7 @@ def watching(server, file, *arguments):
     """Runs a command that goes on until Ctrl-C. Yields a function that gives its whole lines."""
     command = [CLEARSPAN, *arguments, "--url", f"http://{server.address['http']}"]
     with file.open("w") as output:
-        process = subprocess.Popen(
-            command, env=server.env, stdout=output, stderr=output, preexec_fn=heed_ctrl_c
-        )
+        process = subprocess.Popen(command, env=server.env, stdout=output, stderr=output)
     try:
         yield lambda: file.read_text().split("\n")[:-1]
         assert process.poll() is None
@@ -218,8 +216,3 @@ def watching(server, file, *arguments):
     finally:
         process.kill()
         process.wait()
-
-
-def heed_ctrl_c():
-    """A test run that was started in the background passes on its deafness to SIGINT."""
-    signal.signal(signal.SIGINT, signal.SIG_DFL)

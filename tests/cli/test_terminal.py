@@ -11,7 +11,7 @@ import sys
 import pytest
 from rich.cells import cell_len
 
-from cli.shelf import clearspan, embed, heed_ctrl_c, run, send, speak
+from cli.shelf import clearspan, embed, run, send, speak
 from harness import TIMEOUT
 from harness.launch import CLEARSPAN
 
@@ -35,7 +35,7 @@ def in_terminal(server, *arguments, env=None, until=None):
     command = [CLEARSPAN, *arguments, "--url", server.address["http"]]
     env = server.env | {"TERM": "xterm"} | (env or {})
     written = b""
-    with subprocess.Popen(command, env=env, stdout=theirs, preexec_fn=heed_ctrl_c) as process:
+    with subprocess.Popen(command, env=env, stdout=theirs) as process:
         os.close(theirs)
         with contextlib.suppress(OSError):  # it has closed its end
             while chunk := os.read(ours, 1 << 16):

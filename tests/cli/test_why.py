@@ -15,6 +15,7 @@ from cli.shelf import (
     place_of,
     run,
     run_json,
+    send,
     send_batch,
     speak,
 )
@@ -209,5 +210,17 @@ def test_a_remote_step_is_explained_from_its_own_process(tmp_path):
         verdict = run_json(gateway, "why", slow)
         assert verdict["usual"]["requests"] == 9, "the node's own records do not count again"
         assert verdict["step"]["batch"]["suspect"]["inputs"][0]["shape"] == [1, 415]
-        assert "| raise IndexError" in run(gateway, "why", failed)
+        page = run(gateway, "why", failed)
+        assert page.count("error[") == 1
+        assert "| raise IndexError" in page
+        assert f"batcher > batcher (at {node.address['grpc']})" in page
         assert "└ remote request " in run(gateway, "trace", failed)
+
+
+def test_with_no_shared_store_it_points_to_the_remote_servers_trace(server, tmp_path):
+    with Server(tmp_path, [remote("tokenizer", [server])]) as gateway:
+        wait_until(lambda: gateway.model_ready("tokenizer"), "the gateway has found the server")
+        page = run(gateway, "why", send(gateway, "tokenizer", {"TEXT": strings([[b"fail"]])}))
+
+    (id,) = re.findall(r"clearspan why (\w+) --url ITS_HTTP_ADDRESS", page)
+    assert "| raise ValueError" in run(server, "why", id)

@@ -35,7 +35,9 @@ def breakage_notes(verdict: Document) -> Iterator[str]:
     yield f"all {batch['size']} requests of its batch failed together"
     suspect = batch["suspect"]
     if suspect is None:
-        names = ", ".join(map(_name, batch["mates"][:_MATES_NAMED]))
+        names = ", ".join(
+            wording.short_id(mate["span_id"]) for mate in batch["mates"][:_MATES_NAMED]
+        )
         more = ", ..." if len(batch["mates"]) > _MATES_NAMED else ""
         yield f"none stands out by its shapes; the others are {names}{more}"
     elif suspect["span_id"] == verdict["span_id"]:

@@ -27,10 +27,11 @@ def add_header(page: Page, trace: Document) -> None:
         outcome, joint = _OUTCOMES[trace["status"]]
         took = f" {joint} {wording.duration(trace['duration_ns'])}."
         page.say(*subject, " ", (outcome, f"bold {STATUS_STYLES[trace['status']]}"), took)
-    facts = " · ".join([wording.clock(trace["start_ns"]), *header_facts(trace)])
-    trace_id = f"trace {trace['trace_id']}"
-    whole = f"{facts} · {trace_id}"
-    for line in [whole] if len(whole) <= _LINE_CHARS else [facts, trace_id]:
+    lines = [wording.clock(trace["start_ns"])]
+    for fact in (*header_facts(trace), f"trace {trace['trace_id']}"):
+        joined = f"{lines[-1]} · {fact}"
+        lines[-1:] = [joined] if len(joined) <= _LINE_CHARS else [lines[-1], fact]
+    for line in lines:
         page.say((line, "dim"))
     if more := trace["more_matches"]:
         others = wording.counted(more, "other request")

@@ -14,7 +14,9 @@ from .slowness import add_critical_path, stage_advice, stage_phrase
 from .tree import Node, tree_of
 from .verdict import blamed_step, verdict_document
 
+_SAID_AS_EVIDENCE = ("call_path", "version", "instance")
 _TRACEBACK_LINES = 12
+_WORKER_FRAMES = re.compile(r'\A(  File "[^"\n]*/clearspan_engines/.*\n(    .*\n)*)+(?=  File)')
 _LOG_LINES = 5
 _LABEL_COLUMNS = 9
 _MAX_OTHER_FINDINGS = 3
@@ -30,13 +32,18 @@ def render_why(trace: Document, surroundings: Document | None = None, flags: str
     if cause := verdict["cause"]:
         page.gap()
         context = cause["context"].items()
-        unsaid = {k: v for k, v in context if k != "call_path" or not verdict["step"]}
+        unsaid = {k: v for k, v in context if k not in _SAID_AS_EVIDENCE or not verdict["step"]}
         add_finding(page, finding_of(cause | {"context": unsaid}))
         _add_evidence(page, trace, verdict)
     _add_other_findings(page, [f for f in trace["findings"] if f is not cause])
     if _time_matters(trace, verdict):
         _add_timing(page, verdict)
     add_next_steps(page, _next_steps(trace, verdict), flags)
+    remote_id = cause and cause["context"].get("remote_span_id")
+    if remote_id and all(span["span_id"] != remote_id for span in trace["spans"]):
+        page.gap()
+        page.say("The server that ran that step has its own trace, with any traceback:")
+        page.row(f"  clearspan why {remote_id} --url ITS_HTTP_ADDRESS")
     return page
 
 
@@ -80,13 +87,16 @@ def _frames(finding: Document) -> list[str]:
     if folder := re.match(r"[^/]+/[^/]+/", str(finding["context"].get("where", ""))):
         # The model's files are named as the finding names them.
         traceback = re.sub(rf'(?<=File ")[^"\n]*/(?={re.escape(folder[0])})', "", traceback)
+    # The worker's frames, above the model's first, are the same every time.
+    traceback = _WORKER_FRAMES.sub("", traceback)
     lines = traceback.splitlines()
     return [line for line in lines if line.strip(" ^~") and not line.startswith("Traceback (most")]
 
 
 def _step_facts(step: Node) -> Iterator[tuple[str, str]]:
     version, instance = step.get("model.version"), step.get("model.instance")
-    place = " > ".join(step.call_path()) + (f", version {version}" if version else "")
+    names = [_placed(node) for node in step.lineage() if node.kind == "model"][::-1]
+    place = " > ".join(names) + (f", version {version}" if version else "")
     yield "step", place + (f", on {instance}" if instance else "")
     for tensor in step.get("inputs", ()):
         origin = f", from {tensor['producer']}" if tensor.get("producer") else ""
@@ -99,6 +109,15 @@ def _step_facts(step: Node) -> Iterator[tuple[str, str]]:
         if future["state"] in ("failed", "leaked"):
             made = f", made at {future['where']}" if "where" in future else ""
             yield "future", f"{wording.future(future)} {future['state']}{made}"
+
+
+def _placed(step: Node) -> str:
+    """The first step in another process says where that is."""
+    request = step.parent
+    if request is None or request.kind != "request" or request.parent is None:
+        return step.name
+    caller = next((node for node in request.lineage() if node.kind == "model"), request)
+    return f"{step.name} (at {caller.get('model.instance', 'another server')})"
 
 
 def _add_excerpt(page: Page, title: str, lines: list[str], limit: int) -> None:

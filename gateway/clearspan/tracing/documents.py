@@ -1,5 +1,7 @@
 """The JSON that the debug API serves and the CLI reads. It only ever gains fields."""
 
+from collections.abc import Sequence
+
 from msgspec.structs import replace
 
 from clearspan_engines.contract.findings import Finding
@@ -66,19 +68,30 @@ def list_document(records: list[Record], now_ns: int = 0) -> Document:
 def trace_document(match: Match, *, private: bool, now_ns: int = 0) -> Document:
     record = match.record
     records = match.tree or [record]
-    # What ended the request comes first. A fault that crossed processes is in several records.
-    findings = {record.error.key: record.error} if record.error else {}
-    for finding in (finding for part in (record, *records) for finding in part.findings or ()):
-        known = findings.setdefault(finding.key, finding)
-        if known is not finding and not (known.source or known.traceback):
-            # These two never leave their process with an error, but its record has them.
-            quoted = {"source": finding.source, "traceback": finding.traceback}
-            findings[finding.key] = replace(known, **quoted)
+    findings = _findings(record, records)
     return {
         "schema": SCHEMA,
         **summary_document(record, now_ns),
         "more_matches": match.more,
         "private": private,
-        "findings": [finding_document(finding, private=private) for finding in findings.values()],
+        "findings": [finding_document(finding, private=private) for finding in findings],
         "spans": [span for part in records for span in spans_of(part, private=private)],
     }
+
+
+def _findings(record: Record, records: Sequence[Record]) -> list[Finding]:
+    """What ended the request comes first. An error that crossed processes is listed once."""
+    errors = {part.span_id: part.error for part in records}
+    found = [record.error, *(f for part in (record, *records) for f in part.findings or ())]
+    listed: dict[tuple[str, ...], Finding] = {}
+    relayed = set()
+    for finding in filter(None, found):
+        if finding.key in listed or finding.key in relayed:
+            continue
+        origin = finding
+        while further := errors.pop(origin.context.get("remote_span_id", ""), None):
+            origin = further
+            relayed.add(origin.key)
+        # These two do not travel with an error, but the record of its process has them.
+        listed[finding.key] = replace(finding, source=origin.source, traceback=origin.traceback)
+    return list(listed.values())
