@@ -87,6 +87,7 @@ def test_a_record_comes_back_whole_to_another_reader(backend):
     put(backend.open(), [record(), failed, record()])
 
     assert find(backend.open(), failed.span_id) == (failed, 0, ())
+    assert find(backend.open(), failed.span_id, start_wall_ns=failed.wall_ns) == (failed, 0, ())
 
 
 RECORDS = st.builds(

@@ -91,15 +91,22 @@ def search(store: Store, wanted: TraceFilter) -> list[Record]:
     return heapq.nlargest(wanted.limit, found.values(), key=lambda record: record.end_wall_ns)
 
 
-def find(store: Store, id: str, running: Sequence[Record] = ()) -> Match | None:
-    """The request that an ID names. Of several, failed comes first, then newest."""
+def find(
+    store: Store, id: str, running: Sequence[Record] = (), start_wall_ns: int = 0
+) -> Match | None:
+    """The request that an ID names. Of several, failed comes first, then newest.
+
+    If the time at which it started is known, most of the store need not be searched.
+    """
     # Prefixes count only if nothing matches whole: a request id such as "1234" is also hex.
     readings = [_Matches(id, whole=True)]
     needles = readings[0].needles
     if _HEX_ID.fullmatch(id.lower()):
         readings.append(_Matches(id, whole=False))
         needles = list({id.encode(), id.lower().encode()})
-    for hit in store.scan(BlockFilter(any_key=needles)) if id else ():
+    until_ns = start_wall_ns or END_OF_TIME_NS
+    wanted = BlockFilter(any_key=needles, since_wall_ns=start_wall_ns, until_wall_ns=until_ns)
+    for hit in store.scan(wanted) if id else ():
         for matches in readings:
             matches.add(hit)
     for matches in readings:
