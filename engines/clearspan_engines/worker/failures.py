@@ -24,7 +24,7 @@ from typing import TYPE_CHECKING, Any
 from ..contract.catalogue import lifecycles as codes
 from ..contract.findings import Finding
 from .ledger import Future
-from .places import summarize
+from .places import is_our_own, summarize
 
 if TYPE_CHECKING:
     from .calls import Call
@@ -198,7 +198,8 @@ class Failures:
 
 def _held_calls(error: BaseException) -> Iterator[Call]:
     for frame, _ in traceback.walk_tb(error.__traceback__):
-        yield from _calls_among(list(frame.f_locals.values()), depth=3)
+        if not is_our_own(frame):  # which may hold a request that is only half made
+            yield from _calls_among(list(frame.f_locals.values()), depth=3)
 
 
 def _calls_among(values: Any, depth: int) -> Iterator[Call]:

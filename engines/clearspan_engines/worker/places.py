@@ -80,6 +80,10 @@ def awaiting_frames(coroutine: Any) -> Iterator[tuple[FrameType, int]]:
         coroutine = getattr(coroutine, f"{prefix}_await")
 
 
+def is_our_own(frame: FrameType) -> bool:
+    return str(frame.f_globals.get("__name__")).startswith("clearspan_engines")
+
+
 def root_cause(error: BaseException) -> BaseException:
     """The start of a `raise ... from` chain, or the first member of an exception group."""
     for _ in range(32):  # a chain can be a loop
@@ -117,7 +121,7 @@ def summarize(error: BaseException) -> str:
 
 def _format_traceback(error: BaseException) -> str:
     frames = error.__traceback__
-    while frames and frames.tb_frame.f_globals.get("__name__", "").startswith("clearspan_engines"):
+    while frames and is_our_own(frames.tb_frame):
         frames = frames.tb_next
     text = "".join(traceback.format_exception(type(error), error, frames or error.__traceback__))
     return clip(text[-_MAX_TRACEBACK_CHARS:], _MAX_TRACEBACK_CHARS)
