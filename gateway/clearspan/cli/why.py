@@ -36,7 +36,7 @@ def why(
                 show("No recorded request has failed. `clearspan traces` lists the latest.")
             return
         trace = reader.trace(id)
-        surroundings = reader.get(f"surroundings/{trace['span_id']}")
+        surroundings = reader.get(f"surroundings/{trace['span_id']}", start_ns=trace["start_ns"])
     if as_json:
         show_json(verdict_document(trace, surroundings))
     else:

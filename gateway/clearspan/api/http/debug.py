@@ -89,9 +89,9 @@ def running_records(gateway: Gateway) -> list[Record]:
     return list(gateway.recorder.running.values())
 
 
-async def find_request(gateway: Gateway, id: str) -> Match:
+async def find_request(gateway: Gateway, id: str, start_ns: int = 0) -> Match:
     running = running_records(gateway)
-    match = await read_store(gateway, lambda store: find(store, id, running))
+    match = await read_store(gateway, lambda store: find(store, id, running, start_ns))
     if match is None:
         raise Fault(unknown_id(id))
     return match
@@ -134,9 +134,9 @@ def debug_routes(gateway: Gateway) -> APIRouter:
         )
 
     @router.get("/surroundings/{id:path}")
-    async def surroundings(id: str, request: Request) -> Response:
+    async def surroundings(id: str, request: Request, start_ns: Nanoseconds = 0) -> Response:
         may_see_private(gateway, request)
-        match, running = await find_request(gateway, id), running_records(gateway)
+        match, running = await find_request(gateway, id, start_ns), running_records(gateway)
         return json_response(
             await read_store(gateway, lambda store: surroundings_document(store, match, running))
         )
