@@ -1,12 +1,9 @@
 """One server for the package, since each start of vLLM takes half a minute."""
 
-import json
 import shutil
 
-import numpy as np
 import openai
 import pytest
-from safetensors.numpy import save_file
 
 from harness import TIMEOUT, Server
 
@@ -19,26 +16,11 @@ from .support import (
     vllm_model,
     vllm_python,
     wait_loaded,
+    write_adapter,
 )
 
 # As an older Triton repository has it: with a retired key, and booleans in quotes.
 LLM = TEXT_MODEL | {"disable_log_requests": "true", "enable_lora": "true", "max_lora_rank": 8}
-
-
-def write_adapter(folder):
-    """A LoRA adapter of random weights, large enough to change what SmolLM2 says."""
-    folder.mkdir(parents=True)
-    random, hidden, rank = np.random.default_rng(0), 576, 8
-    weights = {
-        f"base_model.model.model.layers.{layer}.self_attn.q_proj.lora_{half}.weight": random.normal(
-            0, 0.3, shape
-        ).astype(np.float32)
-        for layer in range(30)
-        for half, shape in (("A", (rank, hidden)), ("B", (hidden, rank)))
-    }
-    save_file(weights, folder / "adapter_model.safetensors")
-    config = {"peft_type": "LORA", "r": rank, "lora_alpha": 16, "target_modules": ["q_proj"]}
-    (folder / "adapter_config.json").write_text(json.dumps(config))
 
 
 @pytest.fixture(scope="package")

@@ -3,11 +3,14 @@
 import base64
 import io
 import json
+import re
 import subprocess
 from pathlib import Path
 
 import numpy as np
 import pytest
+from PIL import Image
+from safetensors.numpy import save_file
 
 from harness import Model, param, strings, wait_until
 from harness.needs import ROOT
@@ -34,7 +37,7 @@ TEXT_MODEL = _SMALL | {
 VISION_MODEL = _SMALL | {
     "model": "HuggingFaceTB/SmolVLM-256M-Instruct",
     "max_model_len": 512,
-    "max_num_seqs": 4,
+    "max_num_seqs": 2,
     "limit_mm_per_prompt": {"image": 1},
     "mm_processor_kwargs": {"do_image_splitting": False, "size": {"longest_edge": 512}},
 }
@@ -56,6 +59,22 @@ def vllm_model(name, arguments, config="", files=None, environment=VLLM_ENVIRONM
     text = arguments if isinstance(arguments, str) else json.dumps(arguments, indent=2)
     files = {"1/model.json": text} | (files or {})
     return Model(name, None, head + config, files=files, verbatim=True)
+
+
+def write_adapter(folder):
+    """A LoRA adapter of random weights, large enough to change what SmolLM2 says."""
+    folder.mkdir(parents=True)
+    random, hidden, rank = np.random.default_rng(0), 576, 8
+    weights = {
+        f"base_model.model.model.layers.{layer}.self_attn.q_proj.lora_{half}.weight": random.normal(
+            0, 0.3, shape
+        ).astype(np.float32)
+        for layer in range(30)
+        for half, shape in (("A", (rank, hidden)), ("B", (hidden, rank)))
+    }
+    save_file(weights, folder / "adapter_model.safetensors")
+    config = {"peft_type": "LORA", "r": rank, "lora_alpha": 16, "target_modules": ["q_proj"]}
+    (folder / "adapter_config.json").write_text(json.dumps(config))
 
 
 def wait_loaded(server):
@@ -101,11 +120,14 @@ def sampled_ids(logprobs):
 
 
 def image_base64(color, size=(64, 48), format="PNG"):
-    from PIL import Image
-
     file = io.BytesIO()
     Image.new("RGB", size, color).save(file, format)
     return base64.b64encode(file.getvalue())
+
+
+def vllm_metric(server, name, model="llm"):
+    pattern = rf'^vllm:{name}\{{[^}}]*model="{model}"[^}}]*\}} (\S+)'
+    return sum(map(float, re.findall(pattern, server.scrape().text, re.MULTILINE)))
 
 
 def engine_spans(server, id):

@@ -17,6 +17,7 @@ from .support import (
     greedy,
     inputs,
     sampled_ids,
+    vllm_metric,
     vllm_python,
 )
 
@@ -40,11 +41,6 @@ def generate(server, model="llm", **fields):
 def text_of(response):
     assert response.status_code == 200, response.text
     return response.json()["text_output"]
-
-
-def vllm_metric(server, name, model="llm"):
-    pattern = rf'^vllm:{name}\{{[^}}]*model="{model}"[^}}]*\}} (\S+)'
-    return sum(map(float, re.findall(pattern, server.scrape().text, re.MULTILINE)))
 
 
 def test_greedy_tokens_equal_those_of_vllm_called_directly(server, grpc_client):
@@ -222,7 +218,8 @@ def test_a_request_has_spans_with_token_counts(server):
     assert {span["parent_id"] for span in spans.values()} == {whole["span_id"]}
     assert all(span["start_ns"] < span["end_ns"] for span in spans.values())
     edges = [whole["start_ns"], *(span["end_ns"] for span in spans.values())]
-    assert edges == [*(span["start_ns"] for span in spans.values()), whole["end_ns"]]
+    assert edges[:-1] == [span["start_ns"] for span in spans.values()]
+    assert edges[-1] <= whole["end_ns"]
     assert (
         whole["attributes"].items()
         >= {

@@ -6,7 +6,7 @@ import multiprocessing
 import os
 from collections.abc import Awaitable, Coroutine
 from contextlib import suppress
-from time import sleep
+from time import monotonic_ns, sleep
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from ..contract.catalogue.configs import CONFIG_INVALID
@@ -55,6 +55,7 @@ class VllmEngine(Engine):
         self._stats = EngineStats(desk)
         self._child_output = ChildOutput()
         self._running: dict[Call, asyncio.Task[Any]] = {}
+        self._stalled: set[int] = set()
         if desk.load.config["max_batch_size"]:
             message = f"model `{desk.model}` sets `max_batch_size`, but vLLM batches by itself"
             hint = "remove it from config.pbtxt; `max_num_seqs` in model.json takes its place"
@@ -144,15 +145,27 @@ class VllmEngine(Engine):
     async def _watch(self) -> None:
         """vLLM says nothing of a request that waits in its queue, so we look for ourselves."""
         while not self._llm.errored:
-            for call in list(self.desk.calls.values()):
-                # Waiting for its turn in an engine that is at work is no stall.
-                call.batch.progress_ns = max(call.batch.progress_ns, self._stats.stepped_ns)
+            calls = list(self.desk.calls.values())
+            for call in calls:
                 if call.cancelled and (task := self._running.pop(call, None)):
                     task.cancel()
+            self._check_progress(calls)
             await asyncio.sleep(_WATCH_SECS)
         await asyncio.sleep(_LAST_WORDS_SECS)
         exit_codes = [child.exitcode for child in self._children]
         self.desk.retire(explain.dead_engine(self.desk, exit_codes, self._child_output.recent()))
+
+    def _check_progress(self, calls: list[Call]) -> None:
+        """In the watchdog's place: waiting for its turn in an engine at work is no stall."""
+        now_ns, stalled = monotonic_ns(), set()
+        for call in calls:
+            call.batch.progress_ns = now_ns
+            silent_secs = (now_ns - max(call.batch.begun_ns, self._stats.stepped_ns)) / 1e9
+            if silent_secs > self.desk.limits.stall_secs and not call.paused:
+                stalled.add(call.id)
+        if new := stalled - self._stalled:
+            self.desk.report(explain.stalled_engine(self.desk), tuple(new))
+        self._stalled = stalled
 
     def _on_loop(self, work: Coroutine[Any, Any, T]) -> T:
         return asyncio.run_coroutine_threadsafe(work, self.desk.loop.get()).result()

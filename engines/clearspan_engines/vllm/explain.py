@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from ..contract.catalogue.lifecycles import EXECUTE_RAISED
 from ..contract.catalogue.llms import PROMPT_REFUSED
 from ..contract.catalogue.requests import QUEUE_FULL
-from ..contract.catalogue.workers import LOAD_FAILED, WORKER_CRASHED
+from ..contract.catalogue.workers import LOAD_FAILED, STALL, WORKER_CRASHED
 from ..contract.findings import Finding, clip
 from ..worker.desk import Desk
 from ..worker.places import root_cause, summarize
@@ -59,6 +59,16 @@ def dead_engine(desk: Desk, exit_codes: Iterable[int | None], output: str) -> Fi
     finding = desk.finding(WORKER_CRASHED, message, hint, instance=desk.load.instance, signal=name)
     finding.traceback = output[-_MAX_OUTPUT_CHARS:]
     return finding
+
+
+def stalled_engine(desk: Desk) -> Finding:
+    return desk.finding(
+        STALL,
+        f"the vLLM engine of model `{desk.model}` has finished no step for "
+        f"{desk.limits.stall_secs:g} s",
+        "if it is only slow, lower `max_num_batched_tokens` in model.json, or raise --stall-secs",
+        instance=desk.load.instance,
+    )
 
 
 def failed_request(desk: Desk, error: Exception) -> Finding:

@@ -77,6 +77,16 @@ class EngineStats:
         self.stepped_ns = monotonic_ns()
         if not self._series:
             return
+        try:
+            self._record(scheduler, iteration)
+        except AttributeError as error:  # raised to vLLM, it would end every request
+            self._series.clear()
+            self._desk.log("warning", "engine", f"this vLLM's metrics cannot be read: {error}")
+
+    def _record(self, scheduler: Any, iteration: Any) -> None:
+        # vLLM 0.32 has this count in the iteration's statistics, and 0.35 in the scheduler's.
+        preempted = max(getattr(stats, "num_preempted_reqs", 0) for stats in (scheduler, iteration))
+        self._count("num_preemptions_total", preempted)
         if scheduler is not None:
             self._set("kv_cache_usage_perc", scheduler.kv_cache_usage)
             self._set("num_requests_running", scheduler.num_running_reqs)
@@ -88,7 +98,6 @@ class EngineStats:
             return
         self._count("prompt_tokens_total", iteration.num_prompt_tokens)
         self._count("generation_tokens_total", iteration.num_generation_tokens)
-        self._count("num_preemptions_total", iteration.num_preempted_reqs)
         self._observe("time_to_first_token_seconds", iteration.time_to_first_tokens_iter)
         self._observe("time_per_output_token_seconds", iteration.inter_token_latencies_iter)
         self._observe("request_params_n", iteration.n_params_iter)

@@ -200,8 +200,9 @@ async def _follow(outputs: Any, choices: Choices, timeline: Timeline, reader: Ca
         if any(delta.finish_reason == "error" for delta in output.outputs):
             return False
         choices.add(output.outputs)
-        if timeline.stats is None:
-            timeline.stats, choices.input_tokens = output.metrics, len(output.prompt_token_ids)
+        if id(output.metrics) not in timeline.stats:
+            timeline.stats[id(output.metrics)] = output.metrics
+            choices.input_tokens = len(output.prompt_token_ids)
             timeline.attributes["gen_ai.usage.cache_read.input_tokens"] = output.num_cached_tokens
         if reader is not None and not output.finished:
             reader.send(choices.take(), None, None, False, None)

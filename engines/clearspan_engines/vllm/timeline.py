@@ -13,8 +13,9 @@ class Timeline:
         self._name = "embed" if operation == "embeddings" else "generate"
         self._begun_ns = monotonic_ns()
         self.submitted_ns = 0  # when the prompt was ready, and went to the engine
-        # vLLM's RequestStateStats. Its times come with the first token, and are monotonic.
-        self.stats: Any = None
+        # vLLM's RequestStateStats by their ids, one for each choice. It updates them in place,
+        # from the first token on, with monotonic times.
+        self.stats: dict[int, Any] = {}
         self.attributes: dict[str, Any] = {
             "gen_ai.operation.name": operation,
             "gen_ai.provider.name": "vllm",
@@ -28,15 +29,18 @@ class Timeline:
         attributes = dict(self.attributes)
         if self.submitted_ns:
             starts["pool" if self._name == "embed" else "queue"] = self.submitted_ns
-        if self.stats is not None and self.stats.first_token_ts:
-            starts["prefill"] = int(self.stats.scheduled_ts * 1e9)
-            starts["decode"] = first_ns = int(self.stats.first_token_ts * 1e9)
+        last_ns = end_ns
+        if stats := [each for each in self.stats.values() if each.first_token_ts]:
+            starts["prefill"] = int(stats[0].scheduled_ts * 1e9)
+            starts["decode"] = first_ns = int(stats[0].first_token_ts * 1e9)
+            if not error:  # a wait for a slow reader is not decoding
+                last_ns = int(max(each.last_token_ts for each in stats) * 1e9)
             attributes["gen_ai.latency.time_to_first_token"] = (first_ns - self._begun_ns) / 1e9
-            attributes["clearspan.llm.preemptions"] = self.stats.num_preemptions
+            attributes["clearspan.llm.preemptions"] = sum(each.num_preemptions for each in stats)
         yield span_event(self._name, self._begun_ns, end_ns, attributes, error=error, id=id)
         # An engine on another machine has another clock, so each time is held within bounds.
         bounds: list[int] = []
-        for start_ns in (*starts.values(), end_ns):
+        for start_ns in (*starts.values(), last_ns):
             bounds.append(min(end_ns, max(start_ns, *bounds[-1:], 0)))
         for index, name in enumerate(starts):
             own_error = error if index == len(starts) - 1 else ""
