@@ -13,6 +13,7 @@ from pathlib import Path
 import grpc
 import numpy as np
 import pytest
+from tritonclient.grpc import service_pb2_grpc
 
 from harness import (
     TIMEOUT,
@@ -27,6 +28,7 @@ from harness import (
     rejected,
     wait_until,
 )
+from harness.server import CHANNEL_OPTIONS
 
 MIB = 1 << 20
 TENSORS = inp("IN", "INT32", [1]) + out("OUT", "INT32", [1])
@@ -47,8 +49,12 @@ class TritonPythonModel:
         return [pb_utils.InferenceResponse(outputs, errors[0] if errors else None)]
 """
 ZEROS = """
+import support
+
 class TritonPythonModel:
     def execute(self, requests):
+        if gate := support.parameters(requests[0]).get("gate"):
+            support.wait_at(gate)
         sizes = [pb_utils.get_input_tensor_by_name(r, "IN").as_numpy().flat[0] for r in requests]
         tensors = [pb_utils.Tensor("OUT", np.zeros(size, np.int32)) for size in sizes]
         return [pb_utils.InferenceResponse([tensor]) for tensor in tensors]
@@ -76,6 +82,7 @@ FLAGS = [
     "--max-tensor-elements=1000000",
     "--max-call-fanout=4",
     "--max-model-inflight-bytes=8MiB",
+    "--max-stream-buffer-bytes=10MiB",
     "--half-sent-secs=3",
     "--http-header-forward-pattern=^x-",
 ]
@@ -211,7 +218,7 @@ def test_a_slow_answer_and_an_idle_connection_are_not_half_sent(server, gate):
 def test_a_grpc_message_that_never_comes_holds_up_no_other(tmp_path):
     with (
         Server(tmp_path, MODELS[:1], ["--half-sent-secs=1"]) as server,
-        grpc.insecure_channel(server.address["grpc"], [("grpc.enable_http_proxy", 0)]) as channel,
+        grpc.insecure_channel(server.address["grpc"], CHANNEL_OPTIONS) as channel,
     ):
         method = channel.stream_unary("/inference.GRPCInferenceService/ModelInfer")
         messages = queue.Queue()
@@ -234,6 +241,22 @@ def test_an_unread_answer_is_charged_and_then_dropped(server):
         connection.sendall(head + body)
         wait_until(lambda: ask() == 503, "the answer is charged")
         wait_until(lambda: ask() == 200, "the answer is dropped")
+
+
+def test_an_unread_stream_of_large_answers_is_bounded_and_every_request_ends(server, gate):
+    inputs = {"IN": ints([MIB // 4])}
+    requests = [grpc_request("zeros", inputs, gate.parameters, id=str(n)) for n in range(200)]
+    options = [*CHANNEL_OPTIONS, ("grpc.http2.bdp_probe", 0)]  # or the client would buffer them
+    with grpc.insecure_channel(server.address["grpc"], options) as channel:
+        stub = service_pb2_grpc.GRPCInferenceServiceStub(channel)
+        call = stub.ModelStreamInfer(iter(requests), TIMEOUT)
+        server.wait_queued("zeros", 199)
+        gate.open()
+        wait_until(lambda: server.findings("reader_too_slow"), "the backlog is refused")
+        messages = list(call)
+    assert [m.infer_response.id for m in messages] == [str(number) for number in range(200)]
+    errors = [m.error_message for m in messages if not m.infer_response.outputs]
+    assert 0 < len(errors) <= 160 and all("--max-stream-buffer-bytes" in e for e in errors)
 
 
 def test_call_fanout(http_client):

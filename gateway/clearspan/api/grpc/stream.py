@@ -6,7 +6,8 @@ from typing import Any
 
 import grpc
 
-from clearspan_engines.contract.findings import Finding
+from clearspan_engines.contract.catalogue.lifecycles import READER_TOO_SLOW
+from clearspan_engines.contract.findings import Fault, Finding
 from clearspan_engines.contract.frames import Response
 from clearspan_engines.contract.tensors import Tensor
 
@@ -23,6 +24,10 @@ _ROUTE = f"{SERVICE}/ModelStreamInfer"
 _MESSAGE_OVERHEAD_BYTES = 256
 _PAUSE_ABOVE_BYTES = 1 << 20  # unwritten, of one request
 _STOP_READING_ABOVE_BYTES = 32 << 20  # unwritten, of the whole stream
+# Requests that were read before that are still answered, and tiny ones can have large answers. So
+# a stream holds at most this many times --max-stream-buffer-bytes, or else just a few messages.
+_BUFFERS_PER_STREAM = 4
+_FEW_MESSAGES = 8
 
 
 class _Request(GrpcExchange):
@@ -42,6 +47,8 @@ class _Request(GrpcExchange):
 
     def write_response(self, outputs: list[Tensor] | None, response: Response) -> None:
         if outputs is not None or self.wants_end or not self.model.signature.decoupled:
+            if self._stream.unwritten > _STOP_READING_ABOVE_BYTES:
+                self._stream.check_backlog(self)
             outputs = outputs or []
             layout = ([(t.name, t.datatype, t.shape) for t in outputs], response.final)
             if layout != self._layout or response.parameters:
@@ -113,7 +120,7 @@ class _Stream:
         # As in Triton, models that are not decoupled answer in the order of the requests.
         self.in_order: deque[_Request] = deque()
         self._outbox: deque[tuple[_Request, bytes | Finding]] = deque()
-        self._unwritten = 0
+        self.unwritten = self._unwritten_count = 0
         self._has_news = asyncio.Event()
         self._has_room = asyncio.Event()
 
@@ -137,9 +144,25 @@ class _Stream:
     def wake(self) -> None:
         self._has_news.set()
 
+    def check_backlog(self, request: _Request) -> None:
+        """Raises Fault if there is no room for another response."""
+        limit = self.gateway.settings.max_stream_buffer_bytes
+        if self.unwritten > _BUFFERS_PER_STREAM * limit and self._unwritten_count > _FEW_MESSAGES:
+            raise Fault(
+                READER_TOO_SLOW(
+                    f"the responses that wait to be read from this gRPC stream are more than "
+                    f"{_BUFFERS_PER_STREAM} times --max-stream-buffer-bytes, which is {limit}",
+                    "read faster, keep fewer requests open on one stream, or raise the limit",
+                    model=request.model.name,
+                    setting="--max-stream-buffer-bytes",
+                    limit=limit,
+                )
+            )
+
     def post(self, request: _Request, message: bytes | Finding) -> None:
         cost = _cost(message)
-        self._unwritten += cost
+        self.unwritten += cost
+        self._unwritten_count += 1
         request.unwritten += cost
         if request.held is not None:
             request.held.append(message)
@@ -160,7 +183,7 @@ class _Stream:
         while (data := await self._context.read()) is not grpc.aio.EOF:
             await self._accept(data)
             del data
-            while self._unwritten > _STOP_READING_ABOVE_BYTES or self._charged > self._max_charged:
+            while self.unwritten > _STOP_READING_ABOVE_BYTES or self._charged > self._max_charged:
                 self._has_room.clear()
                 await self._has_room.wait()
 
@@ -180,7 +203,8 @@ class _Stream:
             await abort(self._context, message, request.record)
         await self._context.write(message)
         cost = _cost(message)
-        self._unwritten -= cost
+        self.unwritten -= cost
+        self._unwritten_count -= 1
         request.unwritten -= cost
         self._has_room.set()
         call = request.call
