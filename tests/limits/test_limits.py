@@ -13,7 +13,7 @@ from pathlib import Path
 import grpc
 import numpy as np
 import pytest
-from tritonclient.grpc import service_pb2_grpc
+from tritonclient.grpc import service_pb2, service_pb2_grpc
 
 from harness import (
     TIMEOUT,
@@ -300,3 +300,24 @@ def test_connections(tmp_path):
         assert newcomer(b"GET /v2/health/live HTTP/1.1\r\n\r\n")[0] == 200
         assert answer_to(admitted[0], get)[0] == 200
         wait_until(lambda: newcomer()[0] == 200, "idle connections make room")
+
+
+def test_grpc_connections(tmp_path):
+    options = [*CHANNEL_OPTIONS, ("grpc.use_local_subchannel_pool", 1)]
+
+    def is_served(channel):
+        try:
+            stub = service_pb2_grpc.GRPCInferenceServiceStub(channel)
+            return stub.ServerLive(service_pb2.ServerLiveRequest(), TIMEOUT).live
+        except grpc.RpcError:
+            return False
+
+    def newcomer_is_served():
+        with grpc.insecure_channel(server.address["grpc"], options) as channel:
+            return is_served(channel)
+
+    with Server(tmp_path, [], ["--max-connections=3"]) as server:
+        with ExitStack() as stack:
+            channels = [grpc.insecure_channel(server.address["grpc"], options) for _ in range(5)]
+            assert 0 < sum(is_served(stack.enter_context(channel)) for channel in channels) <= 3
+        wait_until(newcomer_is_served, "closed connections make room")

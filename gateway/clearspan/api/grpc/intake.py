@@ -16,11 +16,14 @@ from clearspan_engines.contract.findings import Fault
 from ...settings import Settings
 from ..errors import half_sent, malformed
 
-_READERS = 8
+# Waiting costs a small request about 5%, so there are more readers until a large message is seen.
+_READERS, _READERS_OF_LARGE = 32, 8
+_LARGE_BYTES = 1 << 20
+_LARGE_LATELY_SECS = 10
 _SLOW_SECS = 0.5
 _TICK_SECS = 0.1
 # Progress within a message cannot be seen, so a whole one gets this many times --half-sent-secs.
-PATIENCE = 10
+_PATIENCE = 10
 
 
 class Intake:
@@ -31,6 +34,7 @@ class Intake:
         self._overdue: set[Any] = set()
         self._waiting: OrderedDict[Any, asyncio.Future[None]] = OrderedDict()
         self._is_ticking = False
+        self._readers, self._large_at = _READERS, 0.0
 
     async def read(self, context: Any) -> bytes:
         """Raises Fault."""
@@ -44,11 +48,13 @@ class Intake:
                 turn = self._waiting[task] = task.get_loop().create_future()
                 await turn
             data: bytes = await context.read()
+            if isinstance(data, bytes) and len(data) > _LARGE_BYTES:
+                self._readers, self._large_at = _READERS_OF_LARGE, monotonic()
         except asyncio.CancelledError:
             if task not in self._overdue or task.uncancel():
                 raise
             limit_secs = self._settings.half_sent_secs
-            problem = f"the message did not arrive whole in {PATIENCE * limit_secs:g} s"
+            problem = f"the message did not arrive whole in {_PATIENCE * limit_secs:g} s"
             raise Fault(half_sent(problem, limit_secs)) from None
         finally:
             self._leave(task)
@@ -60,7 +66,7 @@ class Intake:
 
     def _has_room(self) -> bool:
         # Each slow sender makes room for two more, so that no number of them holds others up long.
-        return len(self._reading) < _READERS + 2 * len(self._slow)
+        return len(self._reading) < self._readers + 2 * len(self._slow)
 
     def _leave(self, task: Any) -> None:
         self._reading.pop(task, None)
@@ -80,8 +86,10 @@ class Intake:
 
     def _tick(self) -> None:
         now = monotonic()
+        if now - self._large_at > _LARGE_LATELY_SECS:
+            self._readers = _READERS
         for task, since in self._reading.items():
-            is_overdue = now - since > PATIENCE * self._settings.half_sent_secs
+            is_overdue = now - since > _PATIENCE * self._settings.half_sent_secs
             if is_overdue or now - since > _SLOW_SECS:
                 self._slow.add(task)
             if is_overdue and task not in self._overdue:

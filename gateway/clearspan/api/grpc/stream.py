@@ -7,6 +7,7 @@ from typing import Any
 import grpc
 
 from clearspan_engines.contract.catalogue.lifecycles import READER_TOO_SLOW
+from clearspan_engines.contract.catalogue.requests import SERVER_STOPPING
 from clearspan_engines.contract.findings import Fault, Finding
 from clearspan_engines.contract.frames import Response
 from clearspan_engines.contract.tensors import Tensor
@@ -28,6 +29,7 @@ _STOP_READING_ABOVE_BYTES = 32 << 20  # unwritten, of the whole stream
 # a stream holds at most this many times --max-stream-buffer-bytes, or else just a few messages.
 _BUFFERS_PER_STREAM = 4
 _FEW_MESSAGES = 8
+_LAST_READ_SECS = 0.1
 
 
 class _Request(GrpcExchange):
@@ -128,13 +130,15 @@ class _Stream:
         reader = asyncio.create_task(self._read())
         reader.add_done_callback(lambda _: self._has_news.set())
         try:
-            while self._outbox or self._open or not (reader.done() or self.gateway.draining):
+            while self._outbox or self._open or not reader.done():
                 if self._outbox:
                     await self._write(*self._outbox.popleft())
-                else:
+                elif self._open or not self.gateway.draining:
                     self._has_news.clear()
                     await self._has_news.wait()
-            if reader.done() and not reader.cancelled() and (error := reader.exception()):
+                else:
+                    await self._stop_if_idle(reader)
+            if not reader.cancelled() and (error := reader.exception()):
                 raise error
         finally:
             reader.cancel()
@@ -178,6 +182,17 @@ class _Stream:
         while self.in_order and (first := self.in_order[0]).done:
             self._outbox += [(first, message) for message in self.in_order.popleft().held or ()]
         self._has_news.set()
+
+    async def _stop_if_idle(self, reader: asyncio.Task[None]) -> None:
+        """Ending with OK would tell the client that what it has sent since was answered too."""
+        await asyncio.wait([reader], timeout=_LAST_READ_SECS)
+        if not (self._outbox or self._open or reader.done()):
+            finding = SERVER_STOPPING(
+                "the server is stopping, and takes no more requests on this stream",
+                "send those that have no answer again, on a new stream",
+            )
+            reader.cancel()
+            await abort(self._context, finding, None)
 
     async def _read(self) -> None:
         while (data := await self._context.read()) is not grpc.aio.EOF:
