@@ -12,7 +12,7 @@ from pathlib import Path
 from harness.launch import server_command
 
 from . import DRILLS
-from .rig import Abort, Rig, adopt_orphans
+from .rig import Abort, Rig, adopt_orphans, keep_freed_memory
 
 
 def run(name: str, command: list[str], logs: Path | None) -> bool:
@@ -50,6 +50,7 @@ def main() -> int:
         parser.error(f"{command[0]!r} not found; set SERVER_CMD")
 
     adopt_orphans()
+    keep_freed_memory()
     for number in (signal.SIGTERM, signal.SIGHUP):  # unwind, so that the server is ended too
         signal.signal(number, lambda received, _: sys.exit(128 + received))
     held = sum(run(name, command, args.logs) for name in names)
