@@ -63,7 +63,8 @@ class SharedMemory:
 
     def open_block(self, _code: int, reference: memoryview) -> memoryview:
         """The decoder's hook: a writable view that holds the block for as long as it lives."""
-        start, size = _BLOCK.unpack(reference) if len(reference) == _BLOCK.size else (0, 0)
+        place = bytes(reference)  # msgspec 0.19 gives the view a wrong len()
+        start, size = _BLOCK.unpack(place) if len(place) == _BLOCK.size else (0, 0)
         if not _PAGE <= start <= _TOTAL_BYTES - _HEADER_BYTES - size:
             raise DecodeError("a tensor's block lies outside the shared memory")
         block: Any = np.frombuffer(self._memory, np.uint8, size, start + _HEADER_BYTES)
