@@ -6,6 +6,8 @@ budget can still be served, and what is held stays below the budget plus one req
 
 from collections.abc import Container
 
+from msgspec import Struct
+
 from clearspan_engines.contract.catalogue.requests import OVERLOADED
 from clearspan_engines.contract.findings import Fault
 
@@ -20,6 +22,7 @@ class Budget:
     def __init__(self, settings: Settings, models: Container[str]) -> None:
         self._limit = settings.max_inflight_bytes
         self._model_limit = settings.max_model_inflight_bytes
+        self.least_limit = min(self._limit, self._model_limit)  # below it, nothing is refused
         self._models = models
         self.total = 0
         self.by_model: dict[str, int] = {}  # "" is for bytes whose model is not known
@@ -48,15 +51,12 @@ class Budget:
             raise self._refusal(model, "--max-inflight-bytes", self._limit)
 
 
-class Claim:
+class Claim(Struct, eq=False, gc=False):
     """One request's part of the budget."""
 
-    __slots__ = ("_budget", "model", "size")
-
-    def __init__(self, budget: Budget, model: str) -> None:
-        self._budget = budget
-        self.model = model
-        self.size = 0
+    budget: Budget
+    model: str
+    size: int = 0
 
     def grow(self, model: str, size: int) -> None:
         """Hold at least `size` bytes, now for this model. Raises Fault."""
@@ -66,19 +66,20 @@ class Claim:
             self.release()
             self.model = model
         if size > self.size:
-            self._budget.check(model, self.size, size)
+            if self.budget.total >= self.budget.least_limit:
+                self.budget.check(model, self.size, size)
             self.keep(size - self.size)
 
     def keep(self, size: int) -> None:
         """Add bytes that exist already, such as an answer that has not been read."""
-        budget = self._budget
+        budget = self.budget
         self.size += size
         budget.total += size
         budget.by_model[self.model] = budget.by_model.get(self.model, 0) + size
 
     def release(self) -> None:
         if self.size:
-            budget = self._budget
+            budget = self.budget
             budget.total -= self.size
             if left := budget.by_model.pop(self.model) - self.size:
                 budget.by_model[self.model] = left

@@ -30,6 +30,8 @@ from .regions import Regions, Window
 
 _MAX_RANK = 32  # numpy's
 _PARAMETER_TYPES = (bool, int, float, str)
+_MAX_REMEMBERED_LAYOUTS = 4096
+_possible_layouts: set[tuple[str, tuple[int, ...], int]] = set()
 
 
 class Wish(NamedTuple):
@@ -120,6 +122,9 @@ def read_window(window: Window, earlier: list[Tensor], settings: Settings) -> by
 
 def check_layout(name: str, datatype: str, shape: tuple[int, ...], max_elements: int) -> None:
     """What must hold before a tensor's data can be read at all."""
+    layout = (datatype, shape, max_elements)
+    if layout in _possible_layouts:
+        return
     if datatype not in DTYPES:
         meant = near_match(datatype.removeprefix("TYPE_").replace("STRING", "BYTES"), DTYPES)
         raise malformed(
@@ -137,6 +142,9 @@ def check_layout(name: str, datatype: str, shape: tuple[int, ...], max_elements:
         fault = too_large(problem, "--max-tensor-elements", max_elements)
         fault.finding.status = "INVALID_ARG"  # the shape is wrong, however few bytes came with it
         raise fault
+    if len(_possible_layouts) >= _MAX_REMEMBERED_LAYOUTS:
+        _possible_layouts.clear()
+    _possible_layouts.add(layout)
 
 
 def raw_tensor(name: str, datatype: str, shape: tuple[int, ...], data: Any) -> Tensor:

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from msgspec import Struct
+
 from clearspan_engines.contract.catalogue.requests import REQUEST_CANCELLED, UNARY_CALL_TO_STREAM
 from clearspan_engines.contract.events import Event
 from clearspan_engines.contract.findings import Finding
@@ -19,58 +21,32 @@ if TYPE_CHECKING:
     from .model import Model
 
 OnResponse = Callable[["Call", Response], None]
+_NOT_YET: Any = None
 
 
-class Call:
+class Call(Struct, eq=False):
     """One request to one model: from a client, an ensemble or another model."""
 
-    __slots__ = (
-        "cache_key",
-        "context",
-        "ended",
-        "inputs",
-        "lineage",
-        "model",
-        "on_response",
-        "options",
-        "origin",
-        "outputs",
-        "parent",
-        "paused_since_ns",
-        "record",
-        "rows",
-        "state",
-        "step",
-    )
+    record: Record
+    inputs: list[Tensor]
+    outputs: tuple[str, ...]  # empty for all
+    options: Options
+    on_response: OnResponse
+    parent: Call | None = None
+    origin: Origin | None = None
+    lineage: tuple[int, ...] = ()
+    ended: bool = False
+    paused_since_ns: int = 0
+    cache_key: bytes | None = None
+    state: Any = None  # the model's own note of where the call is
+    context: Any = None  # likewise the caller's
     # Set when it is submitted.
-    model: Model
-    step: Step
-    rows: int
+    model: Model = _NOT_YET
+    step: Step = _NOT_YET
+    rows: int = 0
 
-    def __init__(
-        self,
-        record: Record,
-        inputs: list[Tensor],
-        outputs: tuple[str, ...],
-        options: Options,
-        on_response: OnResponse,
-        parent: Call | None = None,
-        origin: Origin | None = None,
-        lineage: tuple[int, ...] = (),
-    ) -> None:
-        self.record = record
-        self.inputs = inputs
-        self.outputs = outputs  # empty for all
-        self.options = options
-        self.on_response = on_response
-        self.parent = parent
-        self.origin = origin
-        self.lineage = lineage
-        self.ended = False
-        self.paused_since_ns = 0
-        self.cache_key: bytes | None = None
-        self.state: Any = None  # the model's own note of where the call is
-        self.context: Any = None  # likewise the caller's
+    def __repr__(self) -> str:  # the default would show tensors' values
+        return f"<call in {self.record.span_id}>"
 
     def cancel(self, reason: Finding | None = None) -> None:
         """End the call and all below it. The caller gets no further response, not even the end."""

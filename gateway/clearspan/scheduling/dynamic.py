@@ -48,6 +48,8 @@ class _Level:
 
 
 class DynamicBatcher(Scheduler):
+    gathers = True
+
     def __init__(self, signature: Signature, settings: Any) -> None:
         self._signature = signature
         self._ragged = frozenset(spec.name for spec in signature.inputs.values() if spec.ragged)

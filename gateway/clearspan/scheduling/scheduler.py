@@ -27,6 +27,7 @@ class Scheduler:
     # Whether the next batch may go to a busy instance: true only if nothing that arrives later
     # could change that batch.
     sends_ahead = True
+    gathers = False  # whether requests that arrive together may share a batch
     follows_calls = False  # whether it needs `answered` and `executed`
 
     def __init__(self) -> None:

@@ -43,7 +43,7 @@ class _Sequence:
 
 class SequenceBatcher(Scheduler):
     sends_ahead = False
-    follows_calls = True
+    gathers = follows_calls = True
 
     def __init__(
         self, signature: Signature, settings: Any, instances: int, controls: Controls

@@ -29,7 +29,7 @@ def _is_stuck(instance: Instance, suspects: frozenset[Instance]) -> bool:
 
 
 def _never_ends(call: Call, suspects: frozenset[Instance]) -> bool:
-    if call.ended or not hasattr(call, "model"):
+    if call.ended or call.model is None:
         return False
     if isinstance(call.model, Ensemble):
         return any(_never_ends(step, suspects) for step in call.model.running_steps(call))

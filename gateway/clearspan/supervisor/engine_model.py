@@ -117,12 +117,14 @@ class EngineModel(Model, Owner):
             frame.returned_ns - frame.called_ns,
             frame.ended_ns - frame.returned_ns,
         )
-        self._wake()
-        if not (self._scheduler.follows_calls or frame.rescheduled):
+        scheduler = self._scheduler
+        if scheduler.follows_calls or self._in_order is not None or len(scheduler):
+            self._wake()
+        if not (scheduler.follows_calls or frame.rescheduled):
             return
         for call, id in zip(batch.calls, batch.ids, strict=True):
             again = id in frame.rescheduled
-            queued = self._scheduler.executed(call, frame.ended_ns, again=again)
+            queued = scheduler.executed(call, frame.ended_ns, again=again)
             if again and not queued and not call.ended:
                 instance.cancel(call)
                 self.fail(call, self._not_iterative())
@@ -163,7 +165,12 @@ class EngineModel(Model, Owner):
             raise Fault(explain_deadlock(call))
         if self._in_order is not None and not self.config.dynamic_batching.priority_levels:
             self._in_order.expect(call)
-        self._wake()
+        if self._pump_due:
+            return
+        if self._scheduler.gathers or first is None or first.batches:
+            self._wake()
+        else:  # an idle worker can begin while this turn of the loop goes on
+            self._pump()
 
     def _stop(self, call: Call) -> None:
         self._refuse(self._scheduler.remove(call))

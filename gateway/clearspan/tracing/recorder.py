@@ -18,7 +18,7 @@ from .tally import Tally
 
 _MAX_FINDINGS_PER_RECORD = 32
 # The module's own generator would follow any library's call to `random.seed`.
-_random_bytes = random.Random().randbytes
+_random_bits = random.Random().getrandbits
 
 
 def internal_error(error: BaseException) -> Finding:
@@ -52,7 +52,7 @@ class Recorder:
         self._keep = keep
 
     def begin(self, kind: Kind, route: str, model: str, parent: Parent | None = None) -> Record:
-        ids = _random_bytes(24).hex()
+        ids = _random_bits(192).to_bytes(24).hex()
         record = Record(ids[:16], ids[16:], kind, route, model, time_ns(), monotonic_ns(), [])
         if parent is not None:
             record.trace_id, record.parent_id, record.sampled = parent

@@ -3,12 +3,13 @@
 import math
 import struct
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from typing import Any
 
 from google.protobuf.message import DecodeError
 from tritonclient.grpc import service_pb2
 
-from clearspan_engines.contract.tensors import Tensor
+from clearspan_engines.contract.tensors import Shape, Tensor
 
 from ...kserve import CONTENTS_FIELDS, pack_contents, read_parameters, write_parameters
 from ...settings import Settings
@@ -138,10 +139,12 @@ def read_wishes(request: Any, regions: Regions) -> dict[str, Wish]:
 def describe_outputs(
     model: str, version: str, outputs: list[Tensor], wishes: dict[str, Wish]
 ) -> bytes:
-    """The part of a response that is the same for all with these shapes."""
-    response = service_pb2.ModelInferResponse(model_name=model, model_version=version)
-    for tensor in outputs:
-        entry = response.outputs.add(name=tensor.name, datatype=tensor.datatype, shape=tensor.shape)
+    """All of a response but its id, its parameters and its data."""
+    head = _describe_layout(model, version, tuple([(t.name, t.datatype, t.shape) for t in outputs]))
+    if not (wishes and any(wish.window for wish in wishes.values())):
+        return head
+    response = service_pb2.ModelInferResponse.FromString(head)
+    for tensor, entry in zip(outputs, response.outputs, strict=True):
         if window := wishes.get(tensor.name, _NO_WISH).window:
             place = {
                 "shared_memory_region": window.region.name,
@@ -150,6 +153,14 @@ def describe_outputs(
             write_parameters(
                 entry.parameters, place | {"shared_memory_byte_size": len(tensor.data)}
             )
+    return bytes(response.SerializeToString())
+
+
+@lru_cache(maxsize=1024)
+def _describe_layout(model: str, version: str, layout: tuple[tuple[str, str, Shape], ...]) -> bytes:
+    response = service_pb2.ModelInferResponse(model_name=model, model_version=version)
+    for name, datatype, shape in layout:
+        response.outputs.add(name=name, datatype=datatype, shape=shape)
     return bytes(response.SerializeToString())
 
 

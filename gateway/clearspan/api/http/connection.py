@@ -60,15 +60,14 @@ class Listener(Protocol):
     ) -> Handler: ...
 
 
-class _Turn:
-    __slots__ = ("handler", "is_head", "is_old", "keeps_alive", "ready", "received", "started")
-
-    def __init__(self, handler: Handler, keeps_alive: bool, is_head: bool, is_old: bool) -> None:
-        self.handler = handler
-        self.keeps_alive = keeps_alive
-        self.is_head = is_head
-        self.is_old = is_old  # HTTP/1.0
-        self.ready = self.received = self.started = False
+class _Turn(msgspec.Struct, eq=False):
+    handler: Handler
+    keeps_alive: bool
+    is_head: bool
+    is_old: bool  # HTTP/1.0
+    ready: bool = False
+    received: bool = False
+    started: bool = False
 
 
 class Connection(asyncio.Protocol):
