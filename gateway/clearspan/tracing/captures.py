@@ -136,7 +136,7 @@ class CaptureStore:
                 with suppress(FileExistsError):
                     self._file.touch(mode=0o600, exist_ok=False)
             address = f"{self._file.resolve().as_uri()}?mode={'rw' if writing else 'ro'}"
-            with closing(sqlite3.connect(address, 5, isolation_level=None, uri=True)) as db:
+            with closing(sqlite3.connect(address, timeout=5, isolation_level=None, uri=True)) as db:
                 (version,) = db.execute("PRAGMA user_version").fetchone()
                 if version > FORMAT_VERSION:
                     raise StoreError(
