@@ -1,6 +1,5 @@
 """The small model on MLServer: `python on_mlserver.py PORT WORKERS`."""
 
-import asyncio
 import sys
 
 import uvloop
@@ -26,5 +25,8 @@ if __name__ == "__main__":
         debug=False,  # no access log
     )
     model = ModelSettings(name="echo", implementation="on_mlserver.Echo")
-    asyncio.set_event_loop_policy(uvloop.EventLoopPolicy())
-    asyncio.run(MLServer(settings).start([model]))
+
+    async def serve():
+        await MLServer(settings).start([model])
+
+    uvloop.run(serve())

@@ -1,5 +1,7 @@
 """Averages the vectors of a sentence's tokens, without its padding, into one of length 1."""
 
+from __future__ import annotations  # Triton adds the classes to pb_utils after this import
+
 import numpy as np
 import triton_python_backend_utils as pb_utils
 

@@ -1,5 +1,7 @@
 """Turns sentences into padded token ids."""
 
+from __future__ import annotations  # Triton adds the classes to pb_utils after this import
+
 import json
 import math
 from pathlib import Path

@@ -1,5 +1,7 @@
 """Decodes pictures, and prepares them as the weights were evaluated."""
 
+from __future__ import annotations  # Triton adds the classes to pb_utils after this import
+
 import io
 
 import numpy as np

@@ -1,5 +1,7 @@
 """Turns logits into the five likeliest classes."""
 
+from __future__ import annotations  # Triton adds the classes to pb_utils after this import
+
 from pathlib import Path
 
 import numpy as np
