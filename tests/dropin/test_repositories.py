@@ -1,9 +1,13 @@
 """Several repositories, and reloads under load."""
 
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
-from harness import Client, Server, ensemble, inp, ints, out, scale, step
+import psutil
+import pytest
+
+from harness import Client, Server, ensemble, inp, ints, out, python_model, scale, step, wait_until
 
 ONE = {"IN": ints([1])}
 EXPLICIT = ["--model-control-mode", "explicit", "--load-model", "*"]
@@ -22,6 +26,38 @@ def test_an_ensemble_finds_its_step_in_another_repository(tmp_path):
         Client(server, "grpc") as client,
     ):
         assert client.infer("wrapper", ONE).lists() == {"OUT": [5]}
+
+
+@pytest.mark.parametrize("ever_loads", [True, False])
+def test_a_model_is_ready_when_the_first_loads_are_over_or_have_taken_long(
+    tmp_path, gate, ever_loads
+):
+    source = f"""
+        import support
+
+        class TritonPythonModel:
+            def initialize(self, args):
+                support.wait_at({gate.path!r})
+
+            def execute(self, requests):
+                pass
+    """
+    server = Server(tmp_path, [scale("scale", 2), python_model("slow", "", source)])
+    try:
+        server.wait_started("live")
+        wait_until(lambda: '"model_ready"' in server.log(), "the quick model has loaded")
+        is_early = server.model_ready("scale")
+        # On a very slow machine, the wait may be over already.
+        assert not is_early or time.time() - psutil.Process(server.process.pid).create_time() > 9
+        if ever_loads:
+            gate.open()
+
+        wait_until(lambda: server.model_ready("scale"), "the quick model is ready")
+        if ever_loads:
+            wait_until(lambda: server.model_ready("slow"), "the slow model is ready")
+        assert server.http.get("/v2/health/ready").is_success == ever_loads
+    finally:
+        server.__exit__()
 
 
 def test_reloads_drop_no_request_and_never_go_back(tmp_path):

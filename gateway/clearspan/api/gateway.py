@@ -1,6 +1,7 @@
 """What the front ends share."""
 
 from dataclasses import dataclass, field
+from time import monotonic
 from typing import TYPE_CHECKING
 
 from ..repository.manager import Repository
@@ -15,6 +16,8 @@ from .tuning import LogSettings, TraceSettings
 
 if TYPE_CHECKING:
     from .exchange import Exchange
+
+_START_TOGETHER_SECS = 10
 
 
 @dataclass
@@ -35,6 +38,7 @@ class Gateway:
     exchanges: set["Exchange"] = field(default_factory=set)
     started: bool = False  # the first loads are over
     draining: bool = False
+    made_at: float = field(default_factory=monotonic)
 
     def __post_init__(self) -> None:
         """Raises SettingError."""
@@ -42,6 +46,14 @@ class Gateway:
         self.budget = Budget(self.settings, self.repository.entries)
         self.regions = Regions(is_allowed=self.settings.allow_client_shm)
         self.scraper = Scraper(self.repository, self.archive)
+
+    def is_starting(self) -> bool:
+        """While it is, no model is reported ready.
+
+        Triton answers only once every load is over, so scripts take one ready model to mean that
+        all are settled. A slow or stuck load hides the other models only for a short while.
+        """
+        return not self.started and monotonic() - self.made_at < _START_TOGETHER_SECS
 
     def is_ready(self) -> bool:
         if not self.started or self.draining:

@@ -38,9 +38,9 @@ class Management:
         return {"ready": self._gateway.is_ready()}
 
     async def ModelReady(self, request: Any) -> Fields:
-        return {
-            "ready": await self._gateway.repository.is_model_ready(request.name, request.version)
-        }
+        gateway = self._gateway
+        is_ready = await gateway.repository.is_model_ready(request.name, request.version)
+        return {"ready": is_ready and not gateway.is_starting()}
 
     async def ServerMetadata(self, request: Any) -> Fields:
         return control.server_metadata(self._gateway)

@@ -93,10 +93,10 @@ def _add_health(router: APIRouter, gateway: Gateway) -> None:
     @router.get(f"{_VERSION}/ready")
     async def model_ready(request: Request) -> Response:
         model = gateway.repository.find(*_name_and_version(request))
-        if await model.is_ready():
+        if not gateway.is_starting() and await model.is_ready():
             return Response()
         message = f"model `{model.name}` is loaded but not ready"
-        hint = "a worker is being restarted, or its `is_ready` says no; see `clearspan findings`"
+        hint = "the server is starting, a worker is being restarted, or its `is_ready` says no"
         return json_response(error_document(MODEL_UNAVAILABLE(message, hint), None), 400)
 
 
