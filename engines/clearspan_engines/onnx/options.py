@@ -10,6 +10,7 @@ Providers = dict[str, dict[str, str]]  # the options of each, the most wanted fi
 
 _OPTIMIZATION_LEVELS = {-1: "ORT_ENABLE_BASIC", 1: "ORT_ENABLE_EXTENDED", 2: "ORT_DISABLE_ALL"}
 _ARENA_SHRINKAGE = "memory.enable_memory_arena_shrinkage"
+_SPINNING = "session.intra_op.allow_spinning"
 _FATAL_ONLY = 4
 
 
@@ -51,6 +52,10 @@ def session_options(runtime: Any, engine: TensorEngine) -> Any:
     level = engine.desk.load.config.get("optimization", {}).get("graph", {}).get("level")
     if name := _OPTIMIZATION_LEVELS.get(level):
         options.graph_optimization_level = getattr(runtime.GraphOptimizationLevel, name)
+    instances = sum(group["count"] for group in engine.desk.load.config["instance_group"])
+    if instances > 1 and _SPINNING not in engine.parameters:
+        # An idle instance's threads would spin on the cores that a busy one needs.
+        options.add_session_config_entry(_SPINNING, "0")
     for key in engine.parameters:
         if key.startswith("session."):
             options.add_session_config_entry(key, setting(key, str, ""))
