@@ -18,7 +18,7 @@ test-gpu: $(VENV)/.dev
 test-slow: $(VENV)/.dev
 	$(BIN)/pytest -m slow $(PYTEST_ARGS)
 
-# The race alone takes about three minutes. Each of these exits 1 if it misses its target.
+# Each of these exits 1 if it misses its target.
 BENCHMARKS ?= race latency embeddings rivals observability footprint growth
 bench: $(VENV)/.dev
 	@$(BIN)/python examples/embeddings/download.py >/dev/null
