@@ -116,3 +116,7 @@ def has_nan(array: Array, datatype: str) -> bool:
         return bool(((array.view(np.uint16) & 0x7FFF) > 0x7F80).any())
     # argmax stops at a NaN. Unlike isnan it allocates nothing, and it is quick to call.
     return math.isnan(array.item(array.argmax()))
+
+
+def holds_nan(tensor: Tensor) -> bool:
+    return tensor.datatype in FLOAT_TYPES and has_nan(to_array(tensor), tensor.datatype)

@@ -10,7 +10,7 @@ from clearspan_engines.contract.catalogue.tensors import NAN_OUTPUT
 from clearspan_engines.contract.findings import Fault, Finding
 from clearspan_engines.contract.frames import Response
 from clearspan_engines.contract.signature import Signature
-from clearspan_engines.contract.tensors import FLOAT_TYPES, Tensor, has_nan, to_array
+from clearspan_engines.contract.tensors import Tensor, holds_nan
 
 from ..diagnosis.fit import check_fit
 from ..metrics.quantiles import RecentQuantiles
@@ -278,10 +278,7 @@ def _was_given_nan(call: Call) -> bool:
     blamed = {finding.context["model"] for finding in findings if finding.code == NAN_OUTPUT.name}
     if any(step.model in blamed for child in call.step.children or () for step in child.walk()):
         return True
-    return any(
-        tensor.datatype in FLOAT_TYPES and has_nan(to_array(tensor), tensor.datatype)
-        for tensor in call.inputs
-    )
+    return any(map(holds_nan, call.inputs))
 
 
 def _point_at_producer(finding: Finding, call: Call) -> None:

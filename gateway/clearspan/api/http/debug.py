@@ -1,6 +1,5 @@
 """The read-only debug API, which the CLI is a client of."""
 
-import ipaddress
 import secrets
 from collections.abc import Callable
 from functools import partial
@@ -19,6 +18,7 @@ from ...tracing import documents
 from ...tracing.blocks import Store, StoreError
 from ...tracing.queries import Match, TraceFilter, find, search, unknown_id
 from ...tracing.records import Kind, Outcome, Record
+from ..access import is_loopback
 from ..gateway import Gateway
 from .routes import json_response
 from .running import running_document
@@ -64,15 +64,7 @@ def _is_direct_and_local(request: Request) -> bool:
     except ValueError:
         return False
     peer = request.client.host if request.client else ""
-    return _is_loopback(peer) and (host == "localhost" or _is_loopback(host))
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        address = ipaddress.ip_address(host)
-    except ValueError:
-        return False
-    return (getattr(address, "ipv4_mapped", None) or address).is_loopback
+    return is_loopback(peer) and is_loopback(host)
 
 
 async def read_store(gateway: Gateway, query: Callable[[Store], T]) -> T:

@@ -14,7 +14,7 @@ from clearspan_engines.contract.catalogue.tensors import NAN_OUTPUT
 from clearspan_engines.contract.findings import Code, Fault, Finding
 from clearspan_engines.contract.frames import SEQUENCE_END, SEQUENCE_START, Response
 from clearspan_engines.contract.signature import Signature
-from clearspan_engines.contract.tensors import FLOAT_TYPES, Tensor, has_nan, to_array
+from clearspan_engines.contract.tensors import Tensor, holds_nan
 
 from ... import kserve
 from ...scheduling.calls import Call
@@ -193,7 +193,7 @@ class RemoteModel(Model):
         if "span_id" in parameters and "trace_id" in parameters:
             ids = {f"x-{key}-id": parameters.pop(f"{key}_id") for key in ("span", "trace")}
             self._note_their_trace(call, endpoint, ids)
-        warnings = [self._nan(tensor, endpoint) for tensor in outputs if _holds_nan(tensor)]
+        warnings = [self._nan(tensor, endpoint) for tensor in outputs if holds_nan(tensor)]
         return Response(0, outputs, None, final, 0, parameters or None, warnings or None)
 
     def _note_their_trace(self, call: Call, endpoint: Endpoint, trailers: Any) -> None:
@@ -222,7 +222,3 @@ def no_endpoint(model: str, endpoints: Endpoints) -> Finding:
         "check its `endpoint` parameter, which takes gRPC ports, and that those servers are up",
         model=model,
     )
-
-
-def _holds_nan(tensor: Tensor) -> bool:
-    return tensor.datatype in FLOAT_TYPES and has_nan(to_array(tensor), tensor.datatype)
