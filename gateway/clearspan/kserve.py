@@ -19,6 +19,11 @@ from clearspan_engines.contract.tensors import (
 
 # Stream metadata that makes the stream's `traceparent` the parent of its requests, not a link.
 ONE_TRACE = "clearspan-one-trace"
+CHANNEL_OPTIONS = [
+    ("grpc.max_send_message_length", -1),
+    ("grpc.max_receive_message_length", -1),
+    ("grpc.enable_http_proxy", 0),
+]
 CONTENTS_FIELDS = {
     "BOOL": "bool_contents",
     **dict.fromkeys(("UINT8", "UINT16", "UINT32"), "uint_contents"),

@@ -133,7 +133,7 @@ def _ours(default: Any, parse: Callable[[str], Any], help: str, **extra: Any) ->
     return _triton(default, parse, help, ours=True, **extra)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Settings:
     model_repository: tuple[Path, ...] = _triton(
         (), Path, "A folder of models. May be repeated.", alias="--model-store"

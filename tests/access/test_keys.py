@@ -104,6 +104,10 @@ def test_every_grpc_method_but_the_probes_needs_a_key(keyed, method):
     assert code(keyed, method, bearer(SECOND_KEY)) != "UNAUTHENTICATED"
 
 
+def test_a_missing_key_has_openais_form_under_its_routes(keyed):
+    assert "API key" in keyed.http.get("/v1/models").json()["error"]["message"]
+
+
 def test_a_stream_needs_a_key(keyed):
     with Stream(keyed) as stream, pytest.raises(grpc.RpcError) as caught:
         stream.read()

@@ -1,9 +1,8 @@
 """One model of each kind. IN is one row: the request's number, a count, a delay in ms, padding."""
 
-from harness import ensemble, inp, out, python_model, step
+from harness import DECOUPLED, NUMBERS, ensemble, python_model, step
 
-TENSORS = "max_batch_size: 8\n" + inp("IN", "INT32", [-1]) + out("OUT", "INT32", [-1])
-DECOUPLED = TENSORS + "model_transaction_policy { decoupled: true }\n"
+TENSORS = "max_batch_size: 8\n" + NUMBERS
 COMMON = """
 import asyncio, threading, time
 
@@ -87,8 +86,8 @@ ENGINES = [
     python_model("plain", TENSORS, COMMON + ECHO),
     python_model("batched", RAGGED + BATCHING + "instance_group { count: 2 }", COMMON + ECHO),
     python_model("relay", RAGGED + BATCHING, COMMON + RELAY),
-    python_model("threads", DECOUPLED, COMMON + THREADS),
-    python_model("loop", DECOUPLED, COMMON + LOOP),
+    python_model("threads", TENSORS + DECOUPLED, COMMON + THREADS),
+    python_model("loop", TENSORS + DECOUPLED, COMMON + LOOP),
     python_model("counter", TENSORS + SEQUENCES, COMMON + COUNTER),
 ]
 MODELS = ENGINES + [

@@ -95,7 +95,10 @@ class Chaos:
         try:
             rows, error = await asyncio.wait_for(answer, patience or 2 * TIMEOUT)
         except TimeoutError:
-            self.counts.update(["cancelled"]) if patience else self.complain("lost", name)
+            if patience:
+                self.counts["cancelled"] += 1
+            else:
+                self.complain("lost", name)
             return False
         except Exception as problem:
             self.complain("dropped", f"{name}: {problem!r}")
@@ -151,13 +154,13 @@ class Chaos:
                 "ready": server.http.get("/v2/health/ready").status_code == 200,
                 "running traces": server.debug("traces", status="running", limit=3)["traces"],
                 "open futures": server.metric("clearspan_open_futures") or 0,
-                "charged bytes": server.metric("clearspan_inflight_bytes") or 0,
+                "charged bytes": server.metric("clearspan_inflight_bytes"),
                 "queued": server.metric("nv_inference_pending_request_count"),
                 "workers": len(self.gateway.children()),
                 "leaking workers": sum(
                     child.num_fds() > MAX_WORKER_DESCRIPTORS for child in self.gateway.children()
                 ),
-                # The trace store's files come and go, and gRPC's pollers grow with its threads.
+                # The trace store's files come and go.
                 "descriptors": Counter(re.findall(r"socket|pipe|memfd", " ".join(links))),
             }
         return None

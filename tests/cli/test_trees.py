@@ -10,9 +10,9 @@ from rich.console import Console
 from clearspan.diagnosis.critical_path import critical_path
 from clearspan.diagnosis.divergence import diff_document
 from clearspan.diagnosis.html.report import render_html
+from clearspan.diagnosis.terminal.waterfall import render_trace
+from clearspan.diagnosis.terminal.why import render_why
 from clearspan.diagnosis.tree import tree_of
-from clearspan.diagnosis.waterfall import render_trace
-from clearspan.diagnosis.why import render_why
 from clearspan.tracing.otlp import flatten
 
 MS = 10**6

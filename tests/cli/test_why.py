@@ -3,7 +3,9 @@
 import re
 import time
 
+import grpc
 import pytest
+from tritonclient.grpc import service_pb2_grpc
 from tritonclient.utils import InferenceServerException
 
 from cli.shelf import (
@@ -19,9 +21,10 @@ from cli.shelf import (
     send_batch,
     speak,
 )
-from harness import Client, Server, Stream, ints, strings, wait_until
+from harness import TIMEOUT, Client, Server, grpc_request, ints, strings, wait_until
 from harness.redis_process import RedisProcess
 from harness.remotes import model_spans, remote
+from harness.server import CHANNEL_OPTIONS
 
 
 @pytest.fixture(scope="module")
@@ -154,12 +157,14 @@ def test_a_wait_for_a_batch_is_told_from_a_wait_for_an_instance(server, usual_ba
 
 
 def test_a_slow_reader_is_told_from_a_slow_model(server):
-    with Stream(server) as stream:
-        stream.send("hose", {"COUNT": ints([64])}, empty_final=True)
-        stream.read()
+    options = [*CHANNEL_OPTIONS, ("grpc.http2.bdp_probe", 0)]  # or the client would buffer it all
+    with grpc.insecure_channel(server.address["grpc"], options) as channel:
+        stub = service_pb2_grpc.GRPCInferenceServiceStub(channel)
+        order = grpc_request("hose", {"COUNT": ints([120])})  # just within the stream's buffer
+        responses = stub.ModelStreamInfer(iter([order]), TIMEOUT)
         (request,) = wait_until(lambda: paused(server), "the model waits for its reader")
         time.sleep(2)
-        stream.finish()
+        assert sum(1 for _ in responses) == 120
 
     verdict = run_json(server, "why", request["span_id"])
 

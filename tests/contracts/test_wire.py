@@ -1,18 +1,31 @@
 """What every reply promises: ids, the form of errors, `traceparent`, and who may use /debug."""
 
 import re
+import sqlite3
 import stat
+from contextlib import closing
 from urllib.parse import quote
 
 import grpc
+import msgspec
 import pytest
 from google.rpc import error_details_pb2, status_pb2
 
-from harness import Server, Stream, grpc_request, inp, ints, json_tensor, out, python_model
+from clearspan.tracing.packing import unpack
+from harness import (
+    NUMBERS,
+    Server,
+    Stream,
+    grpc_request,
+    ints,
+    json_tensor,
+    python_model,
+    wait_until,
+)
 
 ONE = {"IN": ints([1])}
 TRACE_ID, PARENT_ID = "4bf92f3577b34da6a3ce929d0e0e4736", "00f067aa0ba902b7"
-NUMBERS = inp("IN", "INT32", [-1]) + out("OUT", "INT32", [-1])
+
 MODELS = [
     python_model(
         "plain",
@@ -255,5 +268,10 @@ def test_no_tensor_value_is_stored_unless_capture_is_on(server):
     span_id = failing(server, values=[value] * 4).headers["x-span-id"]
 
     assert str(value) not in str(server.trace(span_id)) + server.log()
-    stored = b"".join(file.read_bytes() for file in (server.directory / ".clearspan").iterdir())
+    state = server.directory / ".clearspan"
+    with closing(sqlite3.connect(state / "traces.sqlite")) as db:
+        query = "SELECT records FROM bodies WHERE instr(keys, ?)"
+        (packed,) = wait_until(lambda: db.execute(query, [span_id.encode()]).fetchone(), "stored")
+    stored = msgspec.msgpack.encode(unpack(packed))
     assert span_id.encode() in stored and ints([value]).tobytes() not in stored
+    assert all(file.name.startswith("traces.sqlite") for file in state.iterdir())

@@ -192,6 +192,7 @@ def test_a_zero_overrides_a_default():
         ({"secrets": {"allowAnonymous": True}}, "nothing to serve"),
         (SMALLEST | {"pools": {"a": {"models": ["m"]}}}, "pools.a needs"),
         (SMALLEST | {"pools": {n: {"models": ["m"], "repository": CLAIM} for n in "ab"}}, "twice"),
+        (POOLS_ONLY | {"secrets": POOLS_ONLY["secrets"] | {"allowAnonymous": True}}, "not both"),
         (SMALLEST | {"defaults": {"replicaCount": 3}}, "replicaCount"),
     ],
 )

@@ -7,6 +7,8 @@ from functools import partial
 
 import psutil
 
+from harness.launch import LENIENT
+
 from .rig import Abort, Drill, Rig, descendants, wait_for
 from .wire import PROTOCOLS, Outcome, floats, tally
 
@@ -167,7 +169,7 @@ def broken_among_good(rig: Rig) -> None:
     names = tuple(f"broken_{how}" for how in BREAKAGES)
     for name, how in zip(names, BREAKAGES, strict=True):
         install_broken(rig, name, how)
-    rig.start("--exit-on-error=false", "--strict-readiness=false", broken=names)
+    rig.start(*LENIENT, broken=names)
     for name in names:
         outcome = rig.client.add("http", name)
         rig.require(outcome.kind == "error", f"{name}: {outcome}")

@@ -1,5 +1,6 @@
 """Something that requests share runs out: a sender's thread or loop, descriptors, the disk."""
 
+import resource
 import socket
 import time
 from contextlib import ExitStack, closing, suppress
@@ -77,15 +78,16 @@ def out_of_descriptors(rig: Rig) -> None:
         faulty_recovers(rig)
 
         flood(floods, rig.ports[1])
-        descriptors = Path(f"/proc/{rig.process.pid}/fd")
-        if wait_for(lambda: len(list(descriptors.iterdir())) >= DESCRIPTORS, RECOVERY) is None:
-            raise Abort("the server never ran out of descriptors")
+        check_connected_clients("both crowded")
+        # No flood can take the last ones, so the limit comes down to below what is in use.
+        resource.prlimit(rig.process.pid, resource.RLIMIT_NOFILE, (3, DESCRIPTORS))
         flood(floods, rig.ports[0])
         rig.kill_worker(rig.await_note("faulty", "started", 2))
         time.sleep(2)
         outcome = rig.client.command("grpc", "echo")
         rig.check(outcome.settled, f"with none left: {outcome}")
         check_connected_clients("exhausted")
+        resource.prlimit(rig.process.pid, resource.RLIMIT_NOFILE, (DESCRIPTORS, DESCRIPTORS))
     faulty_recovers(rig)
     for protocol in PROTOCOLS:
         took = wait_for(partial(serves_newcomer, rig, protocol), RECOVERY, 0.5)

@@ -22,9 +22,8 @@ from harness import (
     step,
     wait_until,
 )
+from harness.remotes import EACH, NUMBERS
 
-NUMBERS = inp("IN", "INT32", [-1]) + out("OUT", "INT32", [-1])
-DECOUPLED = "model_transaction_policy { decoupled: true }\n"
 ONE = {"IN": ints([1])}
 ROW = {"IN": ints([[1]])}
 FLAGS = ["--cache-config", "local,size=1048576", "--http-header-forward-pattern", "^x-tenant$"]
@@ -77,21 +76,7 @@ MODELS = [
                 return [pb_utils.InferenceResponse(outputs)]
         """,
     ),
-    python_model(
-        "each",
-        NUMBERS + DECOUPLED,
-        """
-        class TritonPythonModel:
-            def execute(self, requests):
-                sender = requests[0].get_response_sender()
-                for value in requests[0].inputs()[0].as_numpy():
-                    if value < 0:
-                        error = pb_utils.InferenceResponse(error=pb_utils.TritonError("negative"))
-                        return sender.send(error, pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
-                    sender.send(pb_utils.InferenceResponse([pb_utils.Tensor("OUT", value[None])]))
-                sender.send(flags=pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
-        """,
-    ),
+    EACH,
     python_model(
         "iterates",
         inp("IN", "INT32", [-1]) + out("SEEN", "STRING", [-1]),

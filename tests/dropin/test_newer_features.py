@@ -2,9 +2,8 @@
 
 import json
 
-from harness import inp, ints, out, probe, python_model, rejected, strings, wait_until
+from harness import NUMBERS, inp, ints, out, probe, python_model, rejected, strings, wait_until
 
-NUMBERS = inp("IN", "INT32", [-1]) + out("OUT", "INT32", [-1])
 DECOUPLED = "model_transaction_policy { decoupled: true }\n"
 ROW = {"IN": ints([[1]])}
 FLAGS = ["--model-control-mode", "explicit", "--load-model", "*"]

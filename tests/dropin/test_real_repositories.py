@@ -5,9 +5,8 @@ import math
 
 import pytest
 
-from harness import Client, Model, Server, inp, ints, out, scale, step
+from harness import NUMBERS, Client, Model, Server, inp, ints, out, scale, step
 
-NUMBERS = inp("IN", "INT32", [-1]) + out("OUT", "INT32", [-1])
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
 ON_GPU = scale("on_gpu", 2, "instance_group { kind: KIND_GPU }")
 
@@ -99,3 +98,22 @@ def test_a_fraction_for_an_integer_is_refused_and_not_rounded(server):
     response = server.http.post("/v2/models/windows/infer", json={"inputs": [tensor]})
 
     assert response.status_code == 400 and "`IN`" in response.json()["error"]
+
+
+@pytest.mark.parametrize(
+    ("body", "meant"),
+    [({"in": [1]}, "IN"), ({"numbers": [1]}, "IN"), ({"IN": [1], "stop": ["."]}, None)],
+)
+def test_a_list_that_names_no_input_of_generate_gets_the_input_that_it_was_meant_for(
+    server, body, meant
+):
+    error = server.http.post("/v2/models/windows/generate", json=body).json()
+
+    assert (error["code"], error["context"].get("near_match")) == ("unknown_tensor", meant)
+
+
+def test_openais_clients_can_read_an_error_from_any_of_their_paths(server):
+    for path, code in (("/v1/models/absent", "unknown_model"), ("/v1/files", "unknown_route")):
+        response = server.http.get(path)
+
+        assert (response.status_code, response.json()["error"]["code"]) == (404, code)

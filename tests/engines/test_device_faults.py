@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from harness import Client, Server, inp, ints, out, python_model, strings, wait_until
+from harness import LENIENT, Client, Server, inp, ints, out, python_model, strings, wait_until
 from harness.gpus import ON_GPU, fake_gpus
 
 KERNELS = """
@@ -44,24 +44,23 @@ class TritonPythonModel:
     def execute(self, requests):
         return [pb_utils.InferenceResponse([pb_utils.Tensor("PLACE", np.array([self.place]))])]
 """
-NUMBERS = inp("IN", "INT32", [-1]) + out("PLACE", "STRING", [1])
+TENSORS = inp("IN", "INT32", [-1]) + out("PLACE", "STRING", [1])
 IN_THREES = "max_batch_size: 3 dynamic_batching { max_queue_delay_microseconds: 60000000 }\n"
 MODELS = [
     python_model(
         "kernels", inp("ORDER", "STRING", [1]) + out("PID", "INT32", [1]) + ON_GPU, KERNELS
     ),
-    python_model("greedy", NUMBERS + IN_THREES + ON_GPU, GREEDY),
-    python_model("greedy_load", NUMBERS + ON_GPU, GREEDY_LOAD),
-    python_model("anywhere", NUMBERS, PLACED),
-    python_model("second", NUMBERS + "instance_group { gpus: [1] }", PLACED),
+    python_model("greedy", TENSORS + IN_THREES + ON_GPU, GREEDY),
+    python_model("greedy_load", TENSORS + ON_GPU, GREEDY_LOAD),
+    python_model("anywhere", TENSORS, PLACED),
+    python_model("second", TENSORS + "instance_group { gpus: [1] }", PLACED),
 ]
 
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     directory = tmp_path_factory.mktemp("devices")
-    flags = ["--exit-on-error=false", "--strict-readiness=false"]
-    with Server(directory, MODELS, flags, env=fake_gpus(directory)) as server:
+    with Server(directory, MODELS, LENIENT, env=fake_gpus(directory)) as server:
         yield server
 
 

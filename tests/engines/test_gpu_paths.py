@@ -10,9 +10,10 @@ import numpy as np
 import onnxruntime
 import pytest
 
-from harness import Client, Server, floats, inp, out, param, python_model, wait_until
+from harness import LENIENT, Client, Server, floats, inp, out, param, python_model, wait_until
 from harness.gpus import fake_gpus
-from harness.saved_models import IN_FOURS, SavedModel, dense_graph, onnx_model, spans_named
+from harness.saved_models import IN_FOURS, SavedModel, dense_graph, onnx_model
+from harness.spans import spans_named
 
 # It claims CUDA for the models called `cuda*`, and runs them on the CPU.
 PRETEND_CUDA = """
@@ -65,7 +66,6 @@ TENSORRT = """optimization { execution_accelerators {
 """
 DENSE = dense_graph()
 ON_SECOND = "instance_group { kind: KIND_GPU gpus: [1] }\n"
-LENIENT = ["--exit-on-error=false", "--strict-readiness=false"]
 X = np.ones((2, 3), np.float32)
 TENSORS = inp("x", "FP32", [2]) + out("y", "FP32", [2])
 

@@ -6,7 +6,8 @@ import pytest
 
 from harness import Server, floats, inp, out, python_model, rejected
 from harness.gpus import ON_GPU, need_gpu
-from harness.saved_models import SavedModel, dense_graph, graph, onnx_model, spans_named
+from harness.saved_models import SavedModel, dense_graph, graph, onnx_model
+from harness.spans import spans_named
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore::DeprecationWarning")]
 

@@ -8,10 +8,11 @@ import onnx
 import onnxruntime
 import pytest
 
-from harness import Server, assert_same, floats, inp, out, param, rejected, strings
+from harness import LENIENT, Server, assert_same, floats, inp, out, param, rejected, strings
 from harness.gpus import ON_CPU
 from harness.launch import server_command
-from harness.saved_models import IN_FOURS, SavedModel, batch_size, dense_graph, graph, onnx_model
+from harness.saved_models import IN_FOURS, SavedModel, dense_graph, graph, onnx_model
+from harness.spans import batch_size
 
 WIDE = np.random.default_rng(0).normal(size=(4, 3)).astype(np.float32)
 DENSE = dense_graph()
@@ -95,7 +96,7 @@ MODELS = [
     ),
     *(onnx_model(name, DENSE, config + "\n" + ON_CPU) for name, (config, _) in REFUSED.items()),
 ]
-FLAGS = ["--exit-on-error=false", "--strict-readiness=false"]
+FLAGS = LENIENT
 
 
 def directly(model, **inputs):

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 from harness import (
+    LENIENT,
     Client,
     Server,
     assert_same,
@@ -23,7 +24,8 @@ from harness import (
     strings,
 )
 from harness.gpus import ON_CPU, ON_GPU, fake_gpus
-from harness.saved_models import IN_FOURS, SavedModel, batch_size
+from harness.saved_models import IN_FOURS, SavedModel
+from harness.spans import batch_size
 
 torch = pytest.importorskip("torch", reason="needs PyTorch; run .ci/install/torch.sh")
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
@@ -167,7 +169,7 @@ MODELS = [
         DLPACK,
     ),
 ]
-FLAGS = ["--exit-on-error=false", "--strict-readiness=false"]
+FLAGS = LENIENT
 MIXED = {
     "HALF__0": np.array([0.1, 7], np.float16),
     "BRAIN__1": np.array([0.1, 1e30], ml_dtypes.bfloat16),

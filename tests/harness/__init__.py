@@ -10,11 +10,27 @@ from .clients import (
     sse_events,
     unpack,
 )
-from .repository import Model, ensemble, inp, out, param, probe, python_model, scale, step
+from .launch import LENIENT
+from .repository import (
+    DECOUPLED,
+    NUMBERS,
+    Model,
+    ensemble,
+    inp,
+    out,
+    param,
+    probe,
+    python_model,
+    scale,
+    step,
+)
 from .server import Server
 from .util import TIMEOUT, assert_same, floats, ints, strings, subset, wait_until
 
 __all__ = [
+    "DECOUPLED",
+    "LENIENT",
+    "NUMBERS",
     "TIMEOUT",
     "Client",
     "Model",

@@ -1,4 +1,4 @@
-"""Fixtures. A test module sets MODELS and, if it needs to, FLAGS and HEALTH."""
+"""Fixtures. A test module sets MODELS and, if it needs to, FLAGS."""
 
 import pytest
 
@@ -22,7 +22,7 @@ def server(request, tmp_path_factory, stopping):
     directory = tmp_path_factory.mktemp(module.__name__.rpartition(".")[2])
     server = Server(directory, module.MODELS, getattr(module, "FLAGS", ()))
     try:
-        server.wait_started(getattr(module, "HEALTH", "ready"))
+        server.wait_started()
         yield server
     finally:
         server.terminate()

@@ -16,6 +16,8 @@ HOST = "127.0.0.1"
 SERVICES = ("http", "grpc", "metrics")
 CLEARSPAN = str(Path(sys.executable).with_name("clearspan"))
 NO_TELEMETRY = {"ORT_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "DO_NOT_TRACK": "1"}
+# The server starts, and is ready, even if some of its models fail to load.
+LENIENT = ("--exit-on-error=false", "--strict-readiness=false")
 
 _handed_out = set()
 _lock = threading.Lock()

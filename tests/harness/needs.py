@@ -16,6 +16,12 @@ def program(name):
     return path or pytest.skip(f"needs the program `{name}`; .ci/install has the scripts")
 
 
+def model_environment(name):
+    """The path of an environment for EXECUTION_ENV_PATH."""
+    path = TOOLS / "environments" / name
+    return path if path.exists() else pytest.skip("needs .ci/install/model-environments.sh")
+
+
 def triton_command():
     """Runs the real Triton."""
     if not (TOOLS / "triton").exists():

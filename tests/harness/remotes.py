@@ -1,11 +1,10 @@
 """Models for the servers behind a gateway, and the remote models that point at them."""
 
-from .repository import Model, inp, out, param, python_model
+from .repository import DECOUPLED, NUMBERS, Model, param, python_model
 
-NUMBERS = inp("IN", "INT32", [-1]) + out("OUT", "INT32", [-1])
 EACH = python_model(
     "each",
-    NUMBERS + "model_transaction_policy { decoupled: true }",
+    NUMBERS + DECOUPLED,
     """
     import support
 

@@ -55,6 +55,10 @@ def out(name, data_type, dims, extra=""):
     return f'output {{ name: "{name}" data_type: TYPE_{data_type} dims: {dims} {extra} }}\n'
 
 
+NUMBERS = inp("IN", "INT32", [-1]) + out("OUT", "INT32", [-1])
+DECOUPLED = "model_transaction_policy { decoupled: true }\n"
+
+
 def param(key, value):
     return f'parameters {{ key: "{key}" value {{ string_value: "{value}" }} }}\n'
 
@@ -81,5 +85,4 @@ def probe(name, config="", inputs=None, **options):
 
 def scale(name, factor, config="", **options):
     """A model that answers OUT = IN * factor (models/scale.py)."""
-    tensors = inp("IN", "INT32", [-1]) + out("OUT", "INT32", [-1])
-    return Model(name, "scale.py", tensors + param("factor", factor) + config, **options)
+    return Model(name, "scale.py", NUMBERS + param("factor", factor) + config, **options)

@@ -42,12 +42,3 @@ def dense_graph():
 def onnx_model(name, model, config):
     config = f'backend: "onnxruntime"\n{config}'
     return SavedModel(name, config, lambda folder: onnx.save(model, folder / "model.onnx"))
-
-
-def spans_named(server, id, *names):
-    return [span for span in server.trace(id)["spans"] if span["name"] in names]
-
-
-def batch_size(server, id):
-    (execute,) = spans_named(server, id, "execute")
-    return execute["attributes"]["clearspan.batch.size"]

@@ -4,7 +4,6 @@ import json
 import re
 import socket
 import subprocess
-import time
 from pathlib import Path
 
 import grpc
@@ -131,7 +130,4 @@ class Server(ServerProcess):
         def pending():
             return self.metric("nv_inference_pending_request_count", model=model)
 
-        if pending() is None:  # Lets the schedulers be tested before the gauge exists.
-            time.sleep(1)
-        else:
-            wait_until(lambda: pending() == count, f"{count} requests are queued for {model}")
+        wait_until(lambda: pending() == count, f"{count} requests are queued for {model}")

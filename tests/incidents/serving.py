@@ -12,7 +12,7 @@ import grpc
 import httpx
 from tritonclient.grpc import service_pb2_grpc
 
-from harness.launch import ServerProcess
+from harness.launch import LENIENT, ServerProcess
 
 STALL_SECS = 2
 START_SECS = 60.0  # for the server to load the repository
@@ -43,13 +43,12 @@ _closing = threading.Event()
 @contextlib.contextmanager
 def serve(workdir: Path) -> Iterator[Server]:
     """Run SERVER_CMD on `workdir`/models, then end its whole process group."""
-    flags = ["--exit-on-error=false", "--strict-readiness=false"]
     env = {"CLEARSPAN_STALL_SECS": str(STALL_SECS)}
     with _lock:
         if _closing.is_set():
             raise UnscorableError("interrupted")
         try:
-            process = ServerProcess(workdir, workdir / "models", flags, env=env)
+            process = ServerProcess(workdir, workdir / "models", LENIENT, env=env)
         except OSError as error:
             raise UnscorableError(f"cannot run SERVER_CMD: {error}") from error
         _running.add(process)

@@ -5,6 +5,7 @@ import json
 import socket
 
 import numpy as np
+import psutil
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -95,7 +96,17 @@ def test_bytes_are_charged_as_they_arrive_and_freed_when_the_client_leaves(serve
         assert not is_full(server, "a")
         sender.sendall(bytes(2 * MIB))
         wait_until(lambda: is_full(server, "a"), "the bytes are charged")
+        assert server.metric("clearspan_inflight_bytes") >= 2 * MIB
     wait_until(lambda: not is_full(server, "a"), "the bytes are freed")
+
+
+def test_large_bodies_that_are_refused_do_not_stay_in_memory(server):
+    gateway, body = psutil.Process(server.process.pid), b" " * (40 * MIB)
+    before = gateway.memory_info().rss
+    for _ in range(8):
+        assert server.http.post("/v2/models/a/infer", content=body).status_code == 400
+    assert gateway.memory_info().rss - before < 160 * MIB
+    assert server.metric("clearspan_inflight_bytes") == 0
 
 
 def test_a_compressed_request_is_charged_for_its_tensors(server, gate):

@@ -126,7 +126,7 @@ def test_a_declared_size_is_refused_without_waiting_for_the_body(server):
 def test_message_size(grpc_client, compression):
     options = {"compression_algorithm": compression}
     assert grpc_client.infer("probe", {"IN": np.zeros(500_000, np.int32)}, **options).report
-    with rejected("RESOURCE_EXHAUSTED", naming="larger than max"):
+    with rejected("RESOURCE_EXHAUSTED", naming="--max-request-bytes"):
         grpc_client.infer("probe", {"IN": np.zeros(600_000, np.int32)}, **options)
 
 
@@ -175,7 +175,7 @@ def test_header_size(server):
         assert names(server.http.get("/v2", headers=headers), 431, "--max-header-bytes")
     request = grpc_request("probe", {"IN": ints([1])})
     server.stub.ModelInfer(request, TIMEOUT, [("padding", "x" * 3000)])
-    with pytest.raises(grpc.RpcError, match="4096"):
+    with pytest.raises(grpc.RpcError, match="4096 bytes, the value of --max-header-bytes"):
         server.stub.ModelInfer(request, TIMEOUT, [("padding", "x" * 4100)])
 
 
@@ -308,8 +308,9 @@ def test_grpc_connections(tmp_path):
     def is_served(channel):
         try:
             stub = service_pb2_grpc.GRPCInferenceServiceStub(channel)
-            return stub.ServerLive(service_pb2.ServerLiveRequest(), TIMEOUT).live
-        except grpc.RpcError:
+            return bool(stub.ServerMetadata(service_pb2.ServerMetadataRequest(), TIMEOUT).name)
+        except grpc.RpcError as error:
+            assert "--max-connections" in error.details()
             return False
 
     def newcomer_is_served():
@@ -320,4 +321,7 @@ def test_grpc_connections(tmp_path):
         with ExitStack() as stack:
             channels = [grpc.insecure_channel(server.address["grpc"], options) for _ in range(5)]
             assert 0 < sum(is_served(stack.enter_context(channel)) for channel in channels) <= 3
+            with grpc.insecure_channel(server.address["grpc"], options) as channel:
+                probes = service_pb2_grpc.GRPCInferenceServiceStub(channel)
+                assert probes.ServerLive(service_pb2.ServerLiveRequest(), TIMEOUT).live
         wait_until(newcomer_is_served, "closed connections make room")

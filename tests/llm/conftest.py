@@ -5,17 +5,16 @@ import shutil
 import openai
 import pytest
 
-from harness import TIMEOUT, Server
+from harness import TIMEOUT
 
 from .support import (
     CHAT_EXAMPLE,
-    CPU_VARIABLES,
     EMBEDDING_MODEL,
     TEXT_MODEL,
     VISION_MODEL,
+    serving,
     vllm_model,
     vllm_python,
-    wait_loaded,
     write_adapter,
 )
 
@@ -35,12 +34,9 @@ def server(tmp_path_factory):
         vllm_model("embedder", EMBEDDING_MODEL),
         vllm_model("vision", VISION_MODEL),
     ]
-    server = Server(directory, models, env=CPU_VARIABLES)
-    try:
-        assert wait_loaded(server) == {}, server.log()[-4000:]
+    with serving(directory, models) as (server, failed):
+        assert failed == {}, server.log()[-4000:]
         yield server
-    finally:
-        server.__exit__()
 
 
 @pytest.fixture

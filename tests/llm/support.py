@@ -5,6 +5,7 @@ import io
 import json
 import re
 import subprocess
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -12,14 +13,14 @@ import pytest
 from PIL import Image
 from safetensors.numpy import save_file
 
-from harness import Model, param, strings, wait_until
+from harness import Model, Server, launch, param, strings, wait_until
 from harness.needs import ROOT
 
 VLLM_ENVIRONMENT = ROOT / ".venv-vllm"
 CHAT_EXAMPLE = ROOT / "examples" / "chat"
 # A start takes half a minute on idle cores, and the first one downloads the weights.
 START_SECS = 900
-NO_TELEMETRY = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+NO_TELEMETRY = launch.NO_TELEMETRY | {"VLLM_NO_USAGE_STATS": "1"}
 CPU_VARIABLES = NO_TELEMETRY | {
     "VLLM_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
@@ -42,6 +43,7 @@ VISION_MODEL = _SMALL | {
     "mm_processor_kwargs": {"do_image_splitting": False, "size": {"longest_edge": 512}},
 }
 EMBEDDING_MODEL = _SMALL | {"model": "sentence-transformers/all-MiniLM-L6-v2", "runner": "pooling"}
+PROMPT = "The capital of France is"
 COLOR_PROMPT = "<|im_start|>User:<image>What color is this image?<end_of_utterance>\nAssistant:"
 
 
@@ -87,6 +89,16 @@ def wait_loaded(server):
     server.wait_started("live")
     index = wait_until(settled, "the models have loaded", START_SECS)
     return {entry["name"]: entry["reason"] for entry in index if "reason" in entry}
+
+
+@contextmanager
+def serving(directory, models, flags=(), env=CPU_VARIABLES):
+    """A server whose loads have settled, and the reasons of those that failed."""
+    server = Server(directory, models, flags, env=env)
+    try:
+        yield server, wait_loaded(server)
+    finally:
+        server.__exit__()
 
 
 def call_directly(python, environment, **job):

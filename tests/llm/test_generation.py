@@ -10,6 +10,7 @@ from harness import Stream, rejected, sse_events, strings, wait_until
 
 from .support import (
     EMBEDDING_MODEL,
+    PROMPT,
     START_SECS,
     TEXT_MODEL,
     call_directly,
@@ -21,7 +22,6 @@ from .support import (
     vllm_python,
 )
 
-PROMPT = "The capital of France is"
 MESSAGES = [{"role": "user", "content": "Name a fruit."}]
 OPTIONAL_OUTPUTS = (
     "finish_reason",
@@ -279,11 +279,7 @@ def test_cancelling_aborts_requests_that_run_and_those_that_wait(server):
 
 @pytest.mark.slow
 def test_a_reader_that_falls_behind_is_waited_for_and_loses_nothing(server):
-    sampling = ENDLESS | {
-        "n": 8,
-        "temperature": 1,
-        "logprobs": 20,
-    }  # megabytes, to fill the buffers
+    sampling = ENDLESS | {"n": 8, "temperature": 1, "logprobs": 20}  # enough to fill the buffers
     body = {"text_input": PROMPT, "stream": True, "sampling_parameters": sampling}
     body |= {"return_logprobs": True, "return_num_output_tokens": True}
     before = vllm_metric(server, "generation_tokens_total")

@@ -1,22 +1,24 @@
 """The official vLLM, from the `vllm` extra, on a GPU."""
 
 import sys
+from contextlib import ExitStack
 
 import pytest
 
-from clearspan.repository.gpus import count_gpus
-from harness import Client, Server
+from harness import Client
+from harness.gpus import ON_GPU, need_gpu
 from harness.launch import isolated_environment
 
 from .support import (
     NO_TELEMETRY,
+    PROMPT,
     call_directly,
     engine_spans,
     greedy,
     inputs,
     sampled_ids,
+    serving,
     vllm_model,
-    wait_loaded,
 )
 
 pytestmark = pytest.mark.gpu
@@ -28,25 +30,22 @@ MODEL = {
     "gpu_memory_utilization": 0.3,
     "enforce_eager": True,
 }
-PROMPT = "The capital of France is"
 
 
 @pytest.fixture
 def start(tmp_path):
-    if not count_gpus():
-        pytest.skip("needs an NVIDIA GPU")
+    need_gpu()
     pytest.importorskip("vllm", reason="needs the `vllm` extra")
-    servers = []
+    with ExitStack() as stack:
 
-    def start(arguments):
-        model = vllm_model("llm", arguments, environment=None)
-        model.config = 'backend: "vllm"\ninstance_group [ { kind: KIND_GPU gpus: [ 0 ] } ]\n'
-        servers.append(Server(tmp_path, [model], ["--exit-on-error=false"], env=NO_TELEMETRY))
-        return servers[-1], wait_loaded(servers[-1]).get("llm")
+        def start(arguments):
+            model = vllm_model("llm", arguments, environment=None)
+            model.config = f'backend: "vllm"\n{ON_GPU}'
+            flags = ["--exit-on-error=false"]
+            server, failed = stack.enter_context(serving(tmp_path, [model], flags, NO_TELEMETRY))
+            return server, failed.get("llm")
 
-    yield start
-    for server in servers:
-        server.__exit__()
+        yield start
 
 
 def test_greedy_tokens_equal_those_of_vllm_called_directly(start, tmp_path):

@@ -5,20 +5,16 @@ import importlib.util
 import pytest
 
 from clearspan_engines.vllm.explain import printed_cause
-from harness import Server
 
-from .support import CPU_VARIABLES, TEXT_MODEL, vllm_model, vllm_python, wait_loaded
+from .support import TEXT_MODEL, serving, vllm_model, vllm_python
 
 
 def failures(directory, models):
     """The error finding of each model."""
-    server = Server(directory, models, ["--exit-on-error=false"], env=CPU_VARIABLES)
-    try:
-        assert set(wait_loaded(server)) == {model.name for model in models}
+    with serving(directory, models, ["--exit-on-error=false"]) as (server, failed):
+        assert set(failed) == {model.name for model in models}
         errors = [finding for finding in server.findings() if finding["severity"] == "error"]
         return {finding["context"]["model"]: finding for finding in errors}
-    finally:
-        server.__exit__()
 
 
 def test_faults_in_the_files_are_found_before_vllm_is_imported(tmp_path):

@@ -12,7 +12,7 @@ from clearspan_engines.contract import llm
 from clearspan_engines.contract.findings import Fault
 from clearspan_engines.vllm.media import read_messages
 from clearspan_engines.vllm.request import Unacceptable
-from harness import Server, inp, out, python_model, scale
+from harness import DECOUPLED, Server, inp, out, python_model, scale
 
 # It answers with the sampling parameters that it was given, or fails after one response.
 MIRROR = """
@@ -41,7 +41,7 @@ JSON_VALUES = st.recursive(
 
 
 def mirror(name, without=""):
-    config = "model_transaction_policy { decoupled: true }\n"
+    config = DECOUPLED
     for declare, tensors, extra in ((inp, llm.INPUTS, "optional: true"), (out, llm.OUTPUTS, "")):
         for tensor, (datatype, size) in tensors.items():
             if tensor != without:

@@ -8,23 +8,21 @@ from pathlib import Path
 import psutil
 import pytest
 
-from harness import Server, Stream, wait_until
+from harness import Stream, wait_until
 
 from .support import (
-    CPU_VARIABLES,
+    PROMPT,
     START_SECS,
     TEXT_MODEL,
     engine_spans,
     greedy,
     inputs,
+    serving,
     vllm_metric,
     vllm_model,
     vllm_python,
-    wait_loaded,
     write_adapter,
 )
-
-PROMPT = "The capital of France is"
 
 
 def generating_engine(server):
@@ -67,9 +65,8 @@ def test_a_killed_engine_recovers_and_leaves_no_process(server, stream):
 def test_a_hung_engine_is_replaced_once_its_client_gives_up(tmp_path):
     vllm_python()
     flags = ["--stall-secs=5", "--abandon-secs=5"]
-    server = Server(tmp_path, [vllm_model("llm", TEXT_MODEL)], flags, env=CPU_VARIABLES)
-    try:
-        assert wait_loaded(server) == {}
+    with serving(tmp_path, [vllm_model("llm", TEXT_MODEL)], flags) as (server, failed):
+        assert failed == {}
         with Stream(server) as stream:
             stream.send("llm", inputs(PROMPT, greedy(480, ignore_eos=True), "stream"), id="stuck")
             stream.read()
@@ -82,8 +79,6 @@ def test_a_hung_engine_is_replaced_once_its_client_gives_up(tmp_path):
         wait_until(lambda: server.findings("worker_hung"), "the replacement is explained")
         assert ask(server)["text_output"] == f"{PROMPT} Paris"
         family = psutil.Process(server.process.pid).children(recursive=True)
-    finally:
-        server.__exit__()
     wait_until(lambda: all(map(is_gone, family)), "stopping the server has left nothing")
 
 
@@ -98,9 +93,8 @@ def test_an_engine_at_its_limits_says_what_went_wrong(tmp_path):
     tight = TEXT_MODEL | {"enable_lora": True, "max_loras": 1, "max_num_queued_reqs": 2}
     tight["kv_cache_memory_bytes"] = 5 * block_bytes
     model = vllm_model("llm", tight, files={"1/multi_lora.json": json.dumps(adapters)})
-    server = Server(tmp_path, [model], env=CPU_VARIABLES)
-    try:
-        assert wait_loaded(server) == {}
+    with serving(tmp_path, [model]) as (server, failed):
+        assert failed == {}
         with Stream(server) as stream:
             for word in ("one ", "two "):  # each fills two blocks, and then needs a third
                 request = inputs(word * 240, greedy(40, ignore_eos=True), "stream")
@@ -121,5 +115,3 @@ def test_an_engine_at_its_limits_says_what_went_wrong(tmp_path):
         error = ask(server)  # the restart cannot load it either
         assert error["code"] == "model_unavailable"
         assert adapters["first"] in error["error"]
-    finally:
-        server.__exit__()

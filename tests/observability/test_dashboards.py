@@ -21,7 +21,6 @@ from harness import (
     json_tensor,
     needs,
     out,
-    param,
     probe,
     python_model,
     scale,
@@ -31,6 +30,7 @@ from harness import (
 from harness.collector import Collector
 from harness.dashboards import BOARDS, FOLDER, PANELS, check_panel, is_llm, panels, watched
 from harness.gpus import fake_gpus
+from harness.remotes import remote
 
 RULES = yaml.safe_load((FOLDER / "alerts.yml").read_text())["groups"][0]["rules"]
 # Exempt from real traffic: their numbers come from a stand-in for NVIDIA's driver.
@@ -72,10 +72,9 @@ def fleet(tmp_path_factory):
         collector = stack.enter_context(Collector())
         node = Server(directory / "node", [scale("far", 2)], env=fake_gpus(directory))
         stack.enter_context(node)
-        remote = 'backend: "remote"\n' + param("endpoint", node.address["grpc"])
         gateway = Server(
             directory / "gateway",
-            [*MODELS, Model("far", None, remote, verbatim=True)],
+            [*MODELS, remote("far", [node])],
             ["--cache-config=local,size=1048576"],
             env={"OTEL_EXPORTER_OTLP_ENDPOINT": collector.http_url},
         )

@@ -12,7 +12,7 @@ from prometheus_client.core import HistogramMetricFamily
 from prometheus_client.openmetrics.parser import text_string_to_metric_families
 
 from clearspan.metrics.histogram import PENDING_LIMIT, Histogram
-from clearspan.metrics.timings import Timings
+from clearspan.metrics.statistics import Statistics
 from clearspan.tracing.records import Step
 from harness import (
     TIMEOUT,
@@ -250,10 +250,10 @@ def test_a_bucket_counts_what_is_at_or_below_its_bound(durations_ns):
 
 
 def test_observations_do_not_pile_up_when_nothing_scrapes():
-    timings, call = Timings(), Step(1, "m", "1", "", 5, (), [], end_ns=9)
+    statistics, call = Statistics(), Step(1, "m", "1", "", 5, (), [], end_ns=9)
     for _ in range(3 * PENDING_LIMIT):
-        timings.add_step(call, 8)
-        timings.add_response(call, 7)
+        statistics.add_call(call, 8, 1)
+        statistics.timings.add_response(call, 7)
 
-    assert timings.step.count() >= 2 * PENDING_LIMIT
-    assert len(timings.first_response.pending) <= PENDING_LIMIT
+    assert statistics.timings.step.count() >= 2 * PENDING_LIMIT
+    assert len(statistics.timings.first_response.pending) <= PENDING_LIMIT

@@ -15,8 +15,10 @@ from clearspan.api.budget import Budget, Claim
 from clearspan.api.errors import error_document
 from clearspan.api.grpc import messages
 from clearspan.api.http import infer_format
-from clearspan.api.http.body import BodyBuffer
-from clearspan.api.http.connection import Connection
+from clearspan.api.http.body import unpack
+from clearspan.api.http.connection import Connection, Shared
+from clearspan.api.http.heads import KnownHeads
+from clearspan.api.http.outbox import Outbox
 from clearspan.api.inference import raw_tensor, read_options
 from clearspan.api.regions import Regions
 from clearspan.settings import Settings
@@ -30,6 +32,8 @@ from clearspan_engines.contract.tensors import (
     to_array,
     unpack_elements,
 )
+
+from .http2 import HTTP2_SEEDS, http2_framing
 
 SETTINGS = Settings(max_header_bytes=1024, max_request_bytes=20_000, max_decompressed_bytes=50_000)
 REGIONS = Regions(is_allowed=False)
@@ -128,22 +132,27 @@ def grpc_message(data):
 
 
 class Socket:
-    """Stands in for a connection's transport and its listener, and answers with each body."""
+    """Stands in for a connection's transport and its roster, and answers with each body."""
 
     def __init__(self):
         self.budget = Budget(SETTINGS, ())
         self.written, self.is_closed = b"", False
-        self.connection = Connection(self, SETTINGS)
+        self._soon = []
+        outbox = Outbox(self._soon.append)
+        self.connection = Connection(Shared(SETTINGS, self, self.handler, KnownHeads(), outbox))
         self.connection.connection_made(self)
 
     def send(self, data, piece_bytes):
         for at in range(0, len(data), piece_bytes):
             if not self.is_closed:
                 self.connection.data_received(data[at : at + piece_bytes])
+            while self._soon:
+                self._soon.pop()()
         self.connection.connection_lost(None)
 
-    def handler(self, connection, _method, _target, headers):
-        return _Echo(connection, Claim(self.budget, ""), headers)
+    def handler(self, connection, head):
+        head.reopen = lambda connection: _Echo(connection, Claim(self.budget, ""), head.headers)
+        return head.reopen(connection), None
 
     def write(self, data):
         self.written += data
@@ -164,28 +173,31 @@ class Socket:
         pass
 
     abort = pause_reading = close
-    opened = closed = fileno = resume_reading = ignore
+    add = remove = fileno = resume_reading = ignore
 
 
 class _Echo:
     def __init__(self, connection, claim, headers):
         self._connection, self._headers, self.claim = connection, headers, claim
-        self._body = BodyBuffer(SETTINGS, claim, headers)
-        self.feed, self.disconnected = self._body.feed, claim.release
+        self.disconnected = claim.release
 
-    def start(self):
-        self.claim.release()
+    def start(self, chunks, _size):
         try:
-            self._connection.respond(200, b"", [self._body.take(self._headers)])
+            body = unpack(chunks, self._headers, SETTINGS)
         except Fault as fault:
-            _check_refusal(fault)
-            self._connection.respond(413, b"", [])
+            self.refuse(fault)
+        else:
+            self.claim.release()
+            self._connection.respond(200, b"", [body])
+
+    def refuse(self, fault):
+        _check_refusal(fault)
+        self.claim.release()
+        self._connection.respond(413, b"", [])
 
 
 def http_framing(data):
     """The first byte is the size of the pieces."""
-    if b"upgrade" in data.lower():  # declining one needs an event loop
-        return
     socket = Socket()
     socket.send(data[1:], 1 + sum(data[:1]))
     assert socket.budget.total == 0
@@ -234,6 +246,7 @@ def _seeds():
             post + b"Transfer-Encoding: chunked\r\n\r\n2\r\nhi\r\n0\r\nTrailer: t\r\n\r\n",
             post + b"Content-Encoding: deflate\r\nContent-Length: 8\r\n\r\nx\x9c\x03\0\0\0\0\x01",
         ],
+        http2_framing: HTTP2_SEEDS,
     }
 
 

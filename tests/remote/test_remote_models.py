@@ -226,6 +226,25 @@ def test_a_models_own_refusal_is_not_retried(server, nodes, http_client):
     assert sum(node.statistics("probe")["execution_count"] for node in nodes) == before + 1
 
 
+def test_a_cancelled_request_lets_no_later_one_of_its_sequence_overtake(server, nodes, gate):
+    def send(name, **parameters):
+        request = grpc_request("sequences", ROW, {"sequence_id": 77, **parameters}, id=name)
+        call = server.stub.ModelInfer.future(request, 30)
+        wait_until(lambda: name in str(server.debug("traces", status="running")), f"{name} is open")
+        return call
+
+    first = send("held-first", sequence_start=True, **gate.parameters)
+    gate.wait_for("entered")
+    second, third = send("given-up"), send("sent-last", sequence_end=True)
+    second.cancel()
+    wait_until(lambda: "given-up" in str(server.debug("traces", status="cancelled")), "it is over")
+
+    waiting = server.trace("sent-last")
+    gate.open()
+    assert "clearspan.model.instance" not in model_spans(waiting)[0]["attributes"]
+    assert first.result().outputs and third.result().outputs
+
+
 def test_a_sequence_stays_on_one_node_and_in_order(stream):
     for number in range(10):
         for id in (1, 2):

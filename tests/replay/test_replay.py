@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 from harness import (
+    NUMBERS,
     TIMEOUT,
     Client,
     Server,
@@ -27,7 +28,6 @@ from harness import (
 )
 from harness.launch import CLEARSPAN
 
-NUMBERS = inp("IN", "INT32", [-1]) + out("OUT", "INT32", [-1])
 DECOUPLED = "model_transaction_policy { decoupled: true }\n"
 SHOW_INPUT = "p requests[0].inputs()[0].as_numpy().tolist()\n"
 DIVIDE = """

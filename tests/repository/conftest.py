@@ -1,6 +1,7 @@
 import pytest
 
-from clearspan.repository.source import ReadOptions, read_model
+from clearspan.repository.model_source import ReadOptions
+from clearspan.repository.reader import read_model
 from clearspan.repository.survey import survey_repository
 
 PLAIN_MODEL = "class TritonPythonModel:\n    pass\n"

@@ -7,7 +7,7 @@ import typer
 from typer.testing import CliRunner
 
 from clearspan.cli.check import check
-from clearspan.diagnosis.render import render_finding
+from clearspan.diagnosis.terminal.finding import render_finding
 from clearspan.diagnosis.text import printable
 from clearspan.repository import gpus
 from clearspan_engines.contract.catalogue.configs import CONFIG_SYNTAX

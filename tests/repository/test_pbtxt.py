@@ -5,17 +5,16 @@ from google.protobuf import text_format
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from clearspan.repository import schema
-from clearspan.repository.config_json import config_from_json, config_to_json
-from clearspan.repository.pbtxt.parser import parse
-from clearspan.repository.pbtxt.tokens import decode, tokenize
+from clearspan.repository.config import schema
+from clearspan.repository.config.json_form import config_from_json, config_to_json
+from clearspan.repository.config.pbtxt.parser import parse
+from clearspan.repository.config.pbtxt.tokens import decode, tokenize
 
 PLAIN = """name: "m"
 max_batch_size: 8
 input [ { name: "A" data_type: TYPE_FP32 dims: [ -1, 3 ] optional: true } ]
 parameters { key: "k" value { string_value: "é" } }
 """
-seeded = settings(derandomize=True, database=None, deadline=None, max_examples=60)
 
 
 @pytest.mark.parametrize(
@@ -144,7 +143,7 @@ def configs(draw):
     return config
 
 
-@seeded
+@settings(max_examples=60)
 @given(configs(), st.booleans(), st.booleans(), st.booleans())
 def test_whatever_protobuf_writes_is_read_back(config, one_line, utf8, short):
     text = text_format.MessageToString(
@@ -154,13 +153,13 @@ def test_whatever_protobuf_writes_is_read_back(config, one_line, utf8, short):
     assert (parsed.faults, parsed.config) == ([], config)
 
 
-@seeded
+@settings(max_examples=60)
 @given(configs())
 def test_json_form_loses_nothing(config):
     assert config_from_json(config_to_json(config)) == config
 
 
-@settings(seeded, max_examples=300)
+@settings(max_examples=300)
 @given(st.data())
 def test_damaged_text_is_refused_or_read_as_protobuf_reads_it(data):
     words = [token.text for token in tokenize(PLAIN)]

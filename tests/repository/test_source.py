@@ -4,15 +4,10 @@ import json
 
 import pytest
 
-from clearspan.repository.config_json import config_from_json, config_to_json
-from clearspan.repository.source import (
-    ReadOptions,
-    complete,
-    duplicate_model,
-    model_directories,
-    read_model,
-    signature_of,
-)
+from clearspan.repository.config.json_form import config_from_json, config_to_json
+from clearspan.repository.layout import model_directories
+from clearspan.repository.model_source import ReadOptions, signature_of
+from clearspan.repository.reader import complete, duplicate_model, read_model
 from clearspan_engines.contract.findings import Fault
 
 TENSORS = """input { name: "IN" data_type: TYPE_STRING dims: [ 1 ] }

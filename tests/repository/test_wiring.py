@@ -2,8 +2,8 @@
 
 import pytest
 
+from clearspan.repository.checks.wiring import nodes_of
 from clearspan.repository.drawing import draw_ensemble
-from clearspan.repository.wiring import nodes_of
 
 DECOUPLED = "model_transaction_policy { decoupled: true }"
 

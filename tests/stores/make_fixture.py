@@ -21,7 +21,8 @@ from clearspan.tracing.documents import trace_document
 from clearspan.tracing.packing import make_blocks
 from clearspan.tracing.queries import TraceFilter, find, search
 from clearspan.tracing.records import Record
-from clearspan.tracing.sqlite_store import FILE_NAME, SqliteStore
+from clearspan.tracing.sqlite_file import FILE_NAME
+from clearspan.tracing.sqlite_store import SqliteStore
 from harness import Client, Server, Stream, ensemble, ints, json_tensor, python_model, scale, step
 from harness.needs import ROOT
 from harness.remotes import NUMBERS, remote
@@ -68,7 +69,8 @@ BATCHING = """max_batch_size: 2
 dynamic_batching { preferred_batch_size: 2 max_queue_delay_microseconds: 9000000 }"""
 WARMUP = """response_cache { enable: true }
 model_warmup {
-  name: "zeros" inputs { key: "IN" value { data_type: TYPE_INT32 dims: 1 zero_data: true } }
+  name: "zeros" batch_size: 1
+  inputs { key: "IN" value { data_type: TYPE_INT32 dims: 1 zero_data: true } }
 }"""
 
 

@@ -78,3 +78,7 @@ def stored(state_dir, *ids):
         return all(find(store, id) for id in ids)
     except StoreError:
         return False
+
+
+def times_found(server, code):
+    return sum(finding["count"] for finding in server.findings(code))

@@ -14,7 +14,8 @@ from clearspan.tracing.blocks import BLOCKS_PER_PAGE, BlockFilter, StoreError, T
 from clearspan.tracing.packing import make_blocks
 from clearspan.tracing.queries import TraceFilter, find, search
 from clearspan.tracing.redis_store import PREFIX, RedisStore
-from clearspan.tracing.sqlite_store import FILE_NAME, SqliteStore
+from clearspan.tracing.sqlite_file import FILE_NAME
+from clearspan.tracing.sqlite_store import SqliteStore
 from harness.redis_process import RedisProcess
 from stores.samples import EPOCH_NS, callee_of, put, record
 

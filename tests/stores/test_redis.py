@@ -11,7 +11,7 @@ from clearspan.tracing.redis_store import PREFIX, RedisStore
 from harness import Server, wait_until
 from harness.launch import HOST
 from harness.redis_process import RedisProcess
-from stores.samples import PICKY, ask, put, record
+from stores.samples import PICKY, ask, put, record, times_found
 
 PASSWORD = "hunter2/@#secret"
 
@@ -34,10 +34,6 @@ def gateways(redis, tmp_path_factory):
 
 def knows(server, id):
     return server.http.get(f"/debug/traces/{id}").status_code == 200
-
-
-def count(server, code):
-    return sum(finding["count"] for finding in server.findings(code))
 
 
 def assert_no_password(server):
@@ -63,21 +59,24 @@ def test_without_redis_serving_and_local_tracing_go_on_and_then_it_catches_up(
     gateways, redis, outage
 ):
     first, second = gateways
-    warned, recovered = count(first, "redis_unavailable"), count(first, "redis_recovered")
+    warned, recovered = (
+        times_found(first, "redis_unavailable"),
+        times_found(first, "redis_recovered"),
+    )
     if outage == "killed":
         redis.kill()
     else:
         redis.process.send_signal(signal.SIGSTOP)
     try:
         ids = [ask(first), ask(first, -1)]
-        wait_until(lambda: count(first, "redis_unavailable") > warned, "it warns")
+        wait_until(lambda: times_found(first, "redis_unavailable") > warned, "it warns")
         assert all(knows(first, id) for id in ids)
         assert not knows(second, ids[0])
     finally:
         redis.start() if outage == "killed" else redis.process.send_signal(signal.SIGCONT)
 
     wait_until(lambda: all(knows(second, id) for id in ids), "the other gateway has them")
-    wait_until(lambda: count(first, "redis_recovered") > recovered, "it says so")
+    wait_until(lambda: times_found(first, "redis_recovered") > recovered, "it says so")
     assert_no_password(first)
 
 

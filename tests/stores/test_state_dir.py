@@ -12,16 +12,13 @@ import httpx
 import pytest
 
 from clearspan.tracing.queries import TraceFilter, search
-from clearspan.tracing.sqlite_store import DAMAGED_FILE_NAME, FILE_NAME, SqliteStore
+from clearspan.tracing.sqlite_file import DAMAGED_FILE_NAME, FILE_NAME
+from clearspan.tracing.sqlite_store import SqliteStore
 from harness import Server, Stream, ints, wait_until
-from stores.samples import PICKY, ask, put, record, stored
+from stores.samples import PICKY, ask, put, record, stored, times_found
 
 MODELS = [PICKY]
 NOISE = random.Random(0).randbytes(64 << 10)
-
-
-def count(server, code):
-    return sum(finding["count"] for finding in server.findings(code))
 
 
 def contents(folder):
@@ -44,13 +41,13 @@ def assert_serves_and_explains(server):
 
 def test_a_full_disk_loses_nothing(server, state):
     """A limit on file sizes fails writes as a full disk does, and needs no privileges."""
-    earlier, warned = ask(server), count(server, "store_degraded")
+    earlier, warned = ask(server), times_found(server, "store_degraded")
     wait_until(lambda: stored(state, earlier), "a request is stored")
     limits = resource.prlimit(server.process.pid, resource.RLIMIT_FSIZE)
     resource.prlimit(server.process.pid, resource.RLIMIT_FSIZE, (0, limits[1]))
     try:
         ids = assert_serves_and_explains(server)
-        wait_until(lambda: count(server, "store_degraded") > warned, "it warns")
+        wait_until(lambda: times_found(server, "store_degraded") > warned, "it warns")
         assert server.trace(earlier) and server.trace(ids[0]) and not stored(state, *ids)
     finally:
         resource.prlimit(server.process.pid, resource.RLIMIT_FSIZE, limits)
@@ -76,14 +73,14 @@ DAMAGE = {
 @pytest.mark.parametrize("damage", DAMAGE)
 def test_a_file_damaged_in_mid_run_is_set_aside(server, state, damage):
     (state / DAMAGED_FILE_NAME).unlink(missing_ok=True)
-    warned = count(server, "store_degraded")
+    warned = times_found(server, "store_degraded")
 
     DAMAGE[damage](state / FILE_NAME)
     ids = assert_serves_and_explains(server)
 
     wait_until(lambda: stored(state, *ids), "a new file has the requests")
     assert (state / DAMAGED_FILE_NAME).exists()
-    assert count(server, "store_degraded") > warned
+    assert times_found(server, "store_degraded") > warned
 
 
 def test_a_deleted_folder_is_made_again_and_private(server, state):

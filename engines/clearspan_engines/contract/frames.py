@@ -1,8 +1,9 @@
 """The messages between the gateway and a worker.
 
 A packet is a 4-byte length and a msgpack list of frames. There are two sockets. The worker's main
-thread reads work from the first, and all that the worker says goes back on it, in order. The
-second carries what must arrive while `execute` is running: cancellations, pauses and answers.
+thread reads work from the first. The second, the side socket, carries what must arrive while
+`execute` is running: cancellations, pauses and answers. All that the worker says goes back on the
+side socket, in order: on the first, each read by the gateway would wake the main thread in vain.
 """
 
 import struct
@@ -170,6 +171,7 @@ class Invoke(Frame):
     streaming: bool
     holds_instance: bool  # the worker takes no other batch until the call is answered
     where: str
+    blocks_loop: bool = False  # nor can it start one, even after this batch's `execute`
 
 
 # In both directions: to the worker for its calls, to the gateway for BLS calls.

@@ -31,7 +31,7 @@ def find_mismatch(
         "declared_at": spec.where,
     }
     if datatype != spec.datatype:
-        remedy = f"convert it with `.astype(np.{DTYPES[spec.datatype].type.__name__})`"
+        remedy = f"convert it with `.astype({_numpy_type(spec.datatype)})`"
         return Mismatch(DTYPE_MISMATCH, actual, expected, remedy, context)
     if batched and fits(shape, pattern[1:]):
         remedy = "keep the batch dimension in front, with one row for each row of the request"
@@ -52,3 +52,8 @@ def find_mismatch(
         f"produce {expected}" + (" even when it finds nothing" if actual_bytes == 0 else ""),
         context,
     )
+
+
+def _numpy_type(datatype: str) -> str:
+    # BF16 travels as uint16, but converting to that would make integers of the values.
+    return "ml_dtypes.bfloat16" if datatype == "BF16" else f"np.{DTYPES[datatype].type.__name__}"

@@ -8,11 +8,10 @@ def is_models_file(file: str, directory: str) -> bool:
     return file.startswith(f"{directory}/") and "/lib/python" not in file[len(directory) :]
 
 
-def show_place(place: Place, directory: str, label: str) -> str:
+def show_file(file: str, directory: str, label: str) -> str:
     """Relative to the repository's parent, so clients are not told the server's paths."""
-    file, line = place
-    return (
-        f"{label}{file[len(directory) :]}:{line}"
-        if file.startswith(f"{directory}/")
-        else f"{file}:{line}"
-    )
+    return f"{label}{file[len(directory) :]}" if file.startswith(f"{directory}/") else file
+
+
+def show_place(place: Place, directory: str, label: str) -> str:
+    return f"{show_file(place[0], directory, label)}:{place[1]}"

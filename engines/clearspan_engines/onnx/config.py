@@ -113,7 +113,7 @@ def disagreements(signature: Signature, graph: Graph, supplied: set[str]) -> Ite
         for spec in specs.values():
             if problem := _compare(kind, spec, ports):
                 yield Disagreement(*problem, spec.name, spec.where)
-    for name in graph.inputs.keys() - signature.inputs.keys() - supplied:
+    for name in sorted(graph.inputs.keys() - signature.inputs.keys() - supplied):
         message = f"the ONNX graph needs the input `{name}`, which the config lacks"
         yield Disagreement(message, f"declare it as {describe(*graph.inputs[name])}", name)
 

@@ -29,7 +29,7 @@ class OnnxEngine(TensorEngine):
         wanted = wanted_providers(self)
         self._run_options = run_options(self._runtime, self)
         self._session = self._open(wanted)
-        self.warn_of_misspelt_parameters()
+        self.settings.warn_of_misspellings()
         in_use = self._session.get_providers()
         self._check_providers(wanted, in_use)
         self._gpu = desk.load.device_id if CUDA in in_use else None

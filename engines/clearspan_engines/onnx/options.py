@@ -3,7 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from ..worker.tensor_engine import TensorEngine, switch, whole_number
+from ..worker.settings import switch, whole_number
+from ..worker.tensor_engine import TensorEngine
 
 CPU, CUDA, TENSORRT = "CPUExecutionProvider", "CUDAExecutionProvider", "TensorrtExecutionProvider"
 Providers = dict[str, dict[str, str]]  # the options of each, the most wanted first
@@ -41,7 +42,7 @@ _PRECISIONS = {"FP32": {}, "FP16": {"trt_fp16_enable": "True"}, "INT8": {"trt_in
 
 
 def session_options(runtime: Any, engine: TensorEngine) -> Any:
-    setting = engine.setting
+    setting, config = engine.settings.get, engine.desk.load.config
     options = runtime.SessionOptions()
     options.intra_op_num_threads = setting("intra_op_thread_count", whole_number, 0)
     options.inter_op_num_threads = setting("inter_op_thread_count", whole_number, 0)
@@ -49,14 +50,14 @@ def session_options(runtime: Any, engine: TensorEngine) -> Any:
     options.enable_mem_pattern = setting("enable_mem_pattern", switch, True)
     mode = setting("execution_mode", _numbered("ORT_SEQUENTIAL", "ORT_PARALLEL"), "ORT_SEQUENTIAL")
     options.execution_mode = getattr(runtime.ExecutionMode, mode)
-    level = engine.desk.load.config.get("optimization", {}).get("graph", {}).get("level")
+    level = config.get("optimization", {}).get("graph", {}).get("level")
     if name := _OPTIMIZATION_LEVELS.get(level):
         options.graph_optimization_level = getattr(runtime.GraphOptimizationLevel, name)
-    instances = sum(group["count"] for group in engine.desk.load.config["instance_group"])
-    if instances > 1 and _SPINNING not in engine.parameters:
+    instances = sum(group["count"] for group in config["instance_group"])
+    if instances > 1 and _SPINNING not in engine.settings.given:
         # An idle instance's threads would spin on the cores that a busy one needs.
         options.add_session_config_entry(_SPINNING, "0")
-    for key in engine.parameters:
+    for key in engine.settings.given:
         if key.startswith("session."):
             options.add_session_config_entry(key, setting(key, str, ""))
     return options
@@ -65,7 +66,7 @@ def session_options(runtime: Any, engine: TensorEngine) -> Any:
 def run_options(runtime: Any, engine: TensorEngine) -> Any:
     options = runtime.RunOptions()
     options.log_severity_level = _FATAL_ONLY  # a failed run is a finding, and is logged as that
-    if devices := engine.setting(_ARENA_SHRINKAGE, str, ""):
+    if devices := engine.settings.get(_ARENA_SHRINKAGE, str, ""):
         options.add_run_config_entry(_ARENA_SHRINKAGE, devices)
     return options
 
@@ -74,9 +75,10 @@ def wanted_providers(engine: TensorEngine) -> Providers:
     load = engine.desk.load
     accelerators = load.config.get("optimization", {}).get("execution_accelerators", {})
     for accelerator in accelerators.get("cpu_execution_accelerator", ()):
-        engine.warn_ignored(accelerator["name"], "on the CPU, only the default provider is used")
+        hint = "on the CPU, only the default provider is used"
+        engine.settings.warn_ignored(accelerator["name"], hint)
     device = {"device_id": str(load.device_id)}
-    cuda = {key: engine.setting(key, parse, "") for key, parse in _CUDA_SETTINGS.items()}
+    cuda = {key: engine.settings.get(key, parse, "") for key, parse in _CUDA_SETTINGS.items()}
     cuda = device | {key: value for key, value in cuda.items() if value}
     providers: Providers = {}
     for accelerator in accelerators.get("gpu_execution_accelerator", ()):

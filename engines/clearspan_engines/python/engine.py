@@ -65,7 +65,7 @@ class PythonEngine(Engine):
         self._call_hook("initialize", arguments)
 
     def execute(self, calls: list[Call]) -> Awaitable[None] | None:
-        requests = list(map(received_request, calls))
+        requests = [received_request(call) for call in calls]
         calls[0].batch.called_ns = monotonic_ns()
         returned = self._model.execute(requests.copy())  # a model may sort or empty its list
         if type(returned) is not list and inspect.isawaitable(returned):
@@ -103,11 +103,11 @@ class PythonEngine(Engine):
             returned = [None] * len(calls)
         elif problem := self._fault_in(returned, len(calls)):
             raise self._bad_return(problem, len(calls))
-        for call, request, response in zip(calls, requests, returned, strict=True):
-            if response is not None:
+        for index, call in enumerate(calls):
+            if (response := returned[index]) is not None:
                 call.answer(response._tensors, response._finding(), response._parameters)
             elif not call.ended:
-                call.watch(request._sender, None)
+                call.watch(requests[index]._sender, None)
 
     def _fault_in(self, returned: Any, count: int) -> str:
         if self.desk.signature.decoupled:

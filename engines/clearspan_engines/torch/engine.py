@@ -11,14 +11,8 @@ from ..contract.findings import Fault, name_list
 from ..contract.tensors import Array
 from ..worker.desk import Desk
 from ..worker.extras import import_extra
-from ..worker.tensor_engine import (
-    Arrays,
-    TensorEngine,
-    sequence_inputs,
-    sequence_outputs,
-    switch,
-    whole_number,
-)
+from ..worker.settings import switch, whole_number
+from ..worker.tensor_engine import Arrays, TensorEngine, sequence_inputs, sequence_outputs
 from .modules import Exported, Scripted
 from .naming import NamingError, match_inputs, positions
 
@@ -100,7 +94,7 @@ class TorchEngine(TensorEngine):
         return summary, hint
 
     def _apply_settings(self) -> None:
-        torch, setting = self._torch, self.setting
+        torch, setting = self._torch, self.settings.get
         self._inference_mode = setting("INFERENCE_MODE", switch, True)
         self._optimizes = not setting("DISABLE_OPTIMIZED_EXECUTION", switch, False)
         self._cleans_cache = setting("ENABLE_CACHE_CLEANING", switch, False)
@@ -112,8 +106,8 @@ class TorchEngine(TensorEngine):
             torch.set_num_interop_threads(threads)
         for key, hint in _IGNORED.items():
             if setting(key, str, ""):
-                self.warn_ignored(key, hint)
-        self.warn_of_misspelt_parameters()
+                self.settings.warn_ignored(key, hint)
+        self.settings.warn_of_misspellings()
 
     def _choose_gpu(self) -> int | None:
         torch, load = self._torch, self.desk.load

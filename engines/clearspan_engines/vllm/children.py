@@ -12,7 +12,7 @@ from time import monotonic, monotonic_ns, thread_time
 from ..worker.desk import Desk
 from ..worker.threads import start_own_thread
 
-_OUTPUT_DESCRIPTORS = (1, 2)
+_STDOUT, _STDERR = 1, 2
 _PIPE_BYTES = 1 << 20
 _KEPT_PIECES = 256
 _RECENT_SECS = 30
@@ -32,16 +32,17 @@ class ChildOutput:
         reader, writer = os.pipe()
         with suppress(OSError):  # so that native code that holds the GIL does not fill it
             fcntl.fcntl(writer, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
-        originals = [os.dup(descriptor) for descriptor in _OUTPUT_DESCRIPTORS]
-        start_own_thread("children", lambda: self._relay(reader, originals[-1]))
-        for descriptor in _OUTPUT_DESCRIPTORS:
-            os.dup2(writer, descriptor)
+        stdout, stderr = os.dup(_STDOUT), os.dup(_STDERR)
+        start_own_thread("children", lambda: self._relay(reader, stderr))
+        os.dup2(writer, _STDOUT)
+        os.dup2(writer, _STDERR)
         os.close(writer)
         try:
             yield
         finally:
-            for original, descriptor in zip(originals, _OUTPUT_DESCRIPTORS, strict=True):
-                os.dup2(original, descriptor)
+            os.dup2(stdout, _STDOUT)
+            os.dup2(stderr, _STDERR)
+            os.close(stdout)  # the relay keeps the other
 
     def recent(self) -> str:
         since = monotonic() - _RECENT_SECS

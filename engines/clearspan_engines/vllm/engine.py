@@ -19,6 +19,7 @@ from ..worker.engine import Engine
 from ..worker.extras import import_extra
 from ..worker.ledger import current_batch
 from ..worker.outputs import NamedArray
+from ..worker.settings import Settings
 from . import explain
 from .children import ChildOutput, work_is_progress
 from .metrics import EngineStats
@@ -49,7 +50,6 @@ class VllmEngine(Engine):
 
     def __init__(self, desk: Desk) -> None:
         super().__init__(desk)
-        self._where = f"{desk.load.label}/{desk.load.version}/{self.model_file.name}"
         self._model_json = ModelJson(desk, self.model_file)
         self._adapters = self._model_json.adapters()
         self._stats = EngineStats(desk)
@@ -77,14 +77,14 @@ class VllmEngine(Engine):
             except Fault:
                 raise
             except Exception as error:
-                raise Fault(self._failed_load(error, self._where)) from error
-            for name, folder in (self._adapters or {}).items():
+                raise Fault(self._failed_load(error, self.where)) from error
+            for name, folder in self._adapters.items():
                 try:
                     self._on_loop(self._runner.add_adapter(name, folder))
                 except Exception as error:
                     raise Fault(self._failed_adapter(error, name)) from error
-        switch = config["parameters"].get("REPORT_CUSTOM_METRICS", {}).get("string_value", "")
-        if switch.lower() != "false" and not arguments.get("disable_log_stats"):
+        reports = Settings(self.desk).get("REPORT_CUSTOM_METRICS", str.lower, "") != "false"
+        if reports and not arguments.get("disable_log_stats"):
             self._stats.publish(self._llm.model_config.max_model_len)
         self._children = multiprocessing.active_children()
         self._watcher = asyncio.run_coroutine_threadsafe(self._watch(), self.desk.loop.get())
@@ -175,7 +175,8 @@ class VllmEngine(Engine):
         return explain.failed_load(self.desk, error, self._child_output.recent(), where)
 
     def _failed_adapter(self, error: Exception, name: str) -> Finding:
-        finding = self._failed_load(error, f"{self._where.rpartition('/')[0]}/multi_lora.json")
+        where = self.desk.places.show_file(self._model_json.adapters_file)
+        finding = self._failed_load(error, where)
         finding.hint = f"check the folder of the adapter `{name}`, and `max_lora_rank`"
         return finding
 

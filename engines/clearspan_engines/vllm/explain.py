@@ -48,13 +48,14 @@ def failed_load(desk: Desk, error: Exception, output: str, where: str) -> Findin
 def dead_engine(desk: Desk, exit_codes: Iterable[int | None], output: str) -> Finding:
     number = next((-code for code in exit_codes if code and code < 0), 0)
     name = next((known.name for known in signal.Signals if known == number), "")
-    if cause := printed_cause(output) if name in ("", "SIGTERM") else "":
-        how, name, hint = f"died of {cause}", "", _remedy(cause, "the trace has its last output")
-    elif name == "SIGKILL":
-        how = "was killed by SIGKILL"
-        hint = "look for the kernel's out-of-memory killer (`dmesg`) or a container's memory limit"
+    hint = "the trace has its last output"
+    # SIGTERM may be only the clean-up after an exception.
+    if name in ("", "SIGTERM") and (cause := printed_cause(output)):
+        how, name, hint = f"died of {cause}", "", _remedy(cause, hint)
     else:
-        how, hint = f"was killed by {name}" if name else "died", "the trace has its last output"
+        how = f"was killed by {name}" if name else "died"
+    if name == "SIGKILL":
+        hint = "look for the kernel's out-of-memory killer (`dmesg`) or a container's memory limit"
     message = f"the vLLM engine of model `{desk.model}` {how}"
     finding = desk.finding(WORKER_CRASHED, message, hint, instance=desk.load.instance, signal=name)
     finding.traceback = output[-_MAX_OUTPUT_CHARS:]

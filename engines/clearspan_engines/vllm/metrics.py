@@ -19,24 +19,8 @@ _GAUGES = {
     "num_requests_waiting": "Requests in the engine's queue.",
 }
 # The buckets are Triton's, so that its dashboards carry over.
-_FIRST_TOKEN = (
-    0.001,
-    0.005,
-    0.01,
-    0.02,
-    0.04,
-    0.06,
-    0.08,
-    0.1,
-    0.25,
-    0.5,
-    0.75,
-    1,
-    2.5,
-    5,
-    7.5,
-    10,
-)
+_UNDER_100_MS = (0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08)
+_FIRST_TOKEN = (*_UNDER_100_MS, 0.1, 0.25, 0.5, 0.75, 1, 2.5, 5, 7.5, 10)
 _EACH_TOKEN = (0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.75, 1, 2.5)
 _WHOLE = (1, 2.5, 5, 10, 15, 20, 30, 40, 50, 60)
 _TOKENS = tuple(digit * 10**power for power in range(8) for digit in (1, 2, 5))

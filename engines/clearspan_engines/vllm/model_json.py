@@ -47,6 +47,7 @@ class ModelJson:
     def __init__(self, desk: Desk, file: Path) -> None:
         self._desk = desk
         self._file = file
+        self.adapters_file = file.with_name("multi_lora.json")
         self._values = self._read(file)
         if not isinstance(self._values.get("model"), str):
             hint = "set it to a Hugging Face model's name, or to a folder of weights"
@@ -76,17 +77,16 @@ class ModelJson:
                 hint = "use `instance_group [ { kind: KIND_MODEL } ]` in config.pbtxt"
                 raise Fault(self._about_key(CONFIG_INVALID, key, problem, hint))
 
-    def adapters(self) -> dict[str, str] | None:
-        """The LoRA adapters' folders by name, or None if LoRA is off."""
+    def adapters(self) -> dict[str, str]:
+        """The LoRA adapters' folders by name. There are none while LoRA is off."""
         if _as_flag(self._values.get("enable_lora")) is not True:
-            return None
-        file = self._file.with_name("multi_lora.json")
-        folders = self._read(file)
+            return {}
+        folders = self._read(self.adapters_file)
         for name, folder in folders.items():
             if not isinstance(folder, str):
                 hint = 'write it as {"name": "folder"}'
                 problem = f"gives no folder for the adapter `{name}`"
-                raise Fault(self._finding(FILE_INVALID, file, problem, hint))
+                raise Fault(self._finding(FILE_INVALID, self.adapters_file, problem, hint))
         return {name: self._locate(folder) for name, folder in folders.items()}
 
     def _locate(self, name: str) -> str:
@@ -117,9 +117,8 @@ class ModelJson:
     def _finding(
         self, code: Code, file: Path, problem: str, hint: str, line: int = 0, **context: Any
     ) -> Finding:
-        load = self._desk.load
-        where = f"{load.label}/{load.version}/{file.name}" + (f":{line}" if line else "")
-        message = f"{file.name} of model `{load.model}` {problem}"
+        where = self._desk.places.show_file(file) + (f":{line}" if line else "")
+        message = f"{file.name} of model `{self._desk.model}` {problem}"
         return self._desk.finding(code, message, hint, where=where, **context)
 
 

@@ -8,13 +8,14 @@ from time import monotonic_ns
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from msgspec import Struct, field
 
 from ..contract.catalogue import lifecycles as codes
 from ..contract.findings import Fault, Finding
-from ..contract.frames import Begun, Parameters, Request, Response
+from ..contract.frames import Begun, Options, Parameters, Request, Response
 from ..contract.places import Place
 from ..contract.signature import recast
-from ..contract.tensors import DTYPES, Array, to_array, to_bytes
+from ..contract.tensors import DTYPES, Array, Tensor, to_array, to_bytes
 from .device_faults import check_context
 from .outputs import NamedArray
 
@@ -31,45 +32,26 @@ class Refusal(Exception):
     reported = True
 
 
-class Batch:
+class Batch(Struct, eq=False):
     """One call of the engine's `execute`, and all that it sets going."""
 
-    __slots__ = (
-        "announced",
-        "begun_ns",
-        "called_ns",
-        "calls",
-        "clue",
-        "executing",
-        "failure",
-        "future_count",
-        "id",
-        "ids",
-        "live",
-        "progress_ns",
-        "read_a_failure",
-        "returned",
-        "returned_ns",
-        "stalled",
-        "waits",
-    )
-
-    def __init__(self, id: int, begun_ns: int) -> None:
-        self.id = id
-        self.calls: list[Call] = []  # those still open
-        self.ids: tuple[int, ...] = ()
-        self.begun_ns = self.called_ns = self.progress_ns = begun_ns
-        self.returned_ns = 0
-        self.executing = True
-        self.announced = False
-        self.returned: list[Response] = []
-        self.live: dict[int, Future] = {}
-        self.future_count = 0
-        self.failure: Failure | None = None
-        self.read_a_failure = False
-        self.waits = 0  # calls to other models that are under way
-        self.stalled = False
-        self.clue = ""  # why something that the model looked up was None
+    id: int
+    begun_ns: int
+    called_ns: int
+    progress_ns: int
+    calls: list[Call] = field(default_factory=list)  # those still open
+    ids: tuple[int, ...] = ()
+    returned_ns: int = 0
+    executing: bool = True
+    announced: bool = False
+    returned: list[Response] = field(default_factory=list)
+    live: dict[int, Future] = field(default_factory=dict)
+    future_count: int = 0
+    failure: Failure | None = None
+    read_a_failure: bool = False
+    waits: int = 0  # calls to other models that are under way
+    stalled: bool = False
+    clue: str = ""  # why something that the model looked up was None
 
     def is_idle(self) -> bool:
         return not self.executing and not self.live
@@ -83,57 +65,37 @@ class Batch:
             desk.link.post(Begun(self.id, self.begun_ns, self.called_ns))
 
 
-class Call:
-    __slots__ = (
-        "_desk",
-        "_held",
-        "_series",
-        "_watch",
-        "batch",
-        "buffered_bytes",
-        "cancelled",
-        "ended",
-        "failure",
-        "finalized",
-        "id",
-        "inputs",
-        "kept_sender",
-        "last_sent_at",
-        "options",
-        "paused",
-        "rescheduled",
-        "response_count",
-        "rows",
-        "sender",
-        "wanted",
-    )
+class Call(Struct, eq=False):
+    _desk: Desk
+    id: int
+    batch: Batch
+    inputs: list[Tensor]
+    wanted: tuple[str, ...]
+    options: Options
+    rows: int = 0  # if the model batches
+    cancelled: bool = False
+    paused: bool = False
+    rescheduled: bool = False
+    ended: bool = False  # the gateway has been told
+    finalized: bool = False  # the model has sent FINAL
+    response_count: int = 0
+    buffered_bytes: int = 0
+    sender: Future | None = None
+    failure: Failure | None = None
+    last_sent_at: Place | None = None
+    kept_sender: Any = None  # between the iterations of a rescheduled request
+    _held: Response | None = None
+    _series: dict[str, SizeSeries] | None = None  # of a stream's outputs
+    _watch: weakref.ref[Any] | None = None
 
-    def __init__(self, desk: Desk, batch: Batch, request: Request) -> None:
-        self._desk = desk
-        self.id = request.call
-        self.cancelled = self.paused = False
-        self.ended = False  # the gateway has been told
-        self.finalized = False  # the model has sent FINAL
-        self.response_count = self.buffered_bytes = 0
-        self.sender: Future | None = None
-        self.failure: Failure | None = None
-        self.last_sent_at: Place | None = None
-        self.kept_sender: Any = None  # between the iterations of a rescheduled request
-        self._held: Response | None = None
-        self._series: dict[str, SizeSeries] | None = {} if desk.signature.decoupled else None
-        self._watch: weakref.ref[Any] | None = None
-        self.join(batch, request)
+    def __repr__(self) -> str:  # the default would show tensors' values
+        return f"<call {self.id}>"
 
-    def join(self, batch: Batch, request: Request) -> None:
+    def rejoin(self, batch: Batch, request: Request) -> None:
         """A call that was rescheduled joins a batch for each iteration."""
-        self.batch = batch
-        self.inputs = request.inputs
-        self.wanted = request.outputs
-        self.options = request.options
-        self.rescheduled = False
-        batched = self._desk.signature.max_batch_size and request.inputs
-        self.rows = request.inputs[0].shape[0] if batched else 0
-        batch.calls.append(self)
+        self.batch.calls.remove(self)
+        self.batch, self.rescheduled = batch, False
+        self.inputs, self.wanted, self.options = request.inputs, request.outputs, request.options
 
     def take_inputs(self) -> list[tuple[str, Array]]:
         """The inputs as private, writable arrays, in the shapes that the model expects."""
@@ -189,7 +151,11 @@ class Call:
         self.finalized = final
         self.last_sent_at = place
         desk.sent_ns = monotonic_ns()
+        if self._series is None and desk.signature.decoupled:
+            self._series = {}
         shared_thread = desk.pacing.note_sender(self)
+        # Read before the copy: a response that took shared memory must be sent, to free it.
+        was_cancelled = self.cancelled
         response = None
         if outputs is not None or error is not None:
             if self.response_count and not desk.signature.decoupled:
@@ -211,11 +177,11 @@ class Call:
             response = response or self._held or Response(self.id, None)
             response.final, response.at_ns = True, monotonic_ns()
             self._end(response, "done")
-        elif response is None or self.ended:
+        elif response is None:
             return
         elif not desk.signature.decoupled:
-            self._held = response  # its client gets one reply, when FINAL follows
-        elif not self.cancelled:
+            self._held = None if self.ended else response  # its client gets one reply, with FINAL
+        elif not was_cancelled:
             self._emit(response)
             if self.paused:
                 desk.pacing.hold_back(self, response)
@@ -286,8 +252,10 @@ class Call:
             return False
         self.ended = True
         self.batch.calls.remove(self)
-        self._watch = self._held = self.failure = self.kept_sender = None
+        if self._held or self.failure or self.kept_sender:
+            self._held = self.failure = self.kept_sender = None
         if self.sender is not None:
+            self._watch = None
             desk.ledger.close(self.sender, state)
         return True
 

@@ -4,10 +4,10 @@
 the descriptors reaches the gateway through pipes, and belongs to no request.
 """
 
-import os
 import sys
 import threading
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any, TextIO
 
 from .desk import Desk
@@ -52,14 +52,5 @@ class _LineCatcher:
 
 
 def capture_output(desk: Desk) -> None:
-    pid = os.getpid()
     for name in ("stdout", "stderr"):
-        stream = getattr(sys, name)
-
-        def emit(text: str, name: str = name, stream: TextIO = stream) -> None:
-            if os.getpid() == pid:
-                desk.log("info", name, text)
-            else:  # a forked child must keep off the worker's socket
-                print(text, file=stream, flush=True)
-
-        setattr(sys, name, _LineCatcher(stream, emit))
+        setattr(sys, name, _LineCatcher(getattr(sys, name), partial(desk.log, "info", name)))

@@ -1,5 +1,7 @@
 """What the parts of a worker share: its open calls, its ledger, and its way to report."""
 
+import os
+import sys
 from collections.abc import Callable
 from queue import SimpleQueue
 from time import monotonic_ns, sleep
@@ -43,6 +45,7 @@ class Desk:
         # The watchdog runs these. SimpleQueue is safe to use even from a finalizer.
         self.chores: SimpleQueue[Callable[[], object]] = SimpleQueue()
         self.soon = self.chores.put
+        self._pid = os.getpid()
         self.adopt(Signature(load.model, load.version, {}, {}))
 
     def adopt(self, signature: Signature) -> None:
@@ -78,6 +81,9 @@ class Desk:
         self.link.post(Noted(calls, event))
 
     def log(self, level: LogLevel, source: str, text: str) -> None:
+        if os.getpid() != self._pid:  # a forked child must keep off the worker's socket
+            print(text, file=sys.__stdout__ if source == "stdout" else sys.__stderr__, flush=True)
+            return
         # Sent at once: the last line before a crash is the one that matters.
         batch = active_batch()
         calls = batch.ids if batch else ()

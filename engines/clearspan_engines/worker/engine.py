@@ -19,6 +19,7 @@ class Engine:
         self.desk = desk
         load = desk.load
         self.model_file = Path(load.directory, load.version, load.config["default_model_filename"])
+        self.where = desk.places.show_file(self.model_file)
 
     def complete_config(self, config: dict[str, Any]) -> dict[str, Any] | None:
         """The config with what the model knows about itself, if it knows anything."""

@@ -30,20 +30,20 @@ class Executor:
         self._tasks: set[asyncio.Task[None]] = set()
 
     def run(self, engine: Engine, frame: Execute) -> None:
-        desk = self._desk
-        batch = Batch(frame.batch, monotonic_ns())
-        self._begun[1] = batch.begun_ns
-        self._begun[0] = batch.id
+        desk, begun_ns = self._desk, monotonic_ns()
+        batch = Batch(frame.batch, begun_ns, begun_ns, begun_ns)
+        self._begun[1] = begun_ns
+        self._begun[0] = frame.batch
         with self._admitting:
             for request in frame.requests:
                 self._admit(batch, request)
         frame.requests.clear()
-        if batch.calls:
-            batch.ids = tuple(map(_ID, batch.calls))
+        if calls := batch.calls:
+            batch.ids = tuple(map(_ID, calls))
             desk.executing = batch
             current_batch.set(batch)
             try:
-                if (awaitable := engine.execute(batch.calls.copy())) is not None:
+                if (awaitable := engine.execute(calls.copy())) is not None:
                     self._run_async(batch, awaitable)
             except BaseException as error:  # SystemExit too: one request must not end the worker
                 self._fail(batch, error)
@@ -55,13 +55,13 @@ class Executor:
         returned, batch.returned = batch.returned, []
         desk.link.send(
             Executed(
-                batch.id,
-                batch.begun_ns,
+                frame.batch,
+                begun_ns,
                 batch.called_ns,
                 batch.returned_ns or ended_ns,
                 ended_ns,
                 returned,
-                [call.id for call in batch.calls if call.rescheduled] if batch.calls else [],
+                [call.id for call in calls if call.rescheduled] if calls else [],
                 batch.future_count > 0,
             )
         )
@@ -89,28 +89,34 @@ class Executor:
 
     def _admit(self, batch: Batch, request: Request) -> None:
         desk, id = self._desk, request.call
-        if 0 < id <= self._last_call:  # another iteration of a rescheduled request
-            if call := desk.calls.get(id):
-                call.batch.calls.remove(call)
-                call.join(batch, request)
+        if id > self._last_call or id < 0:  # it is new, or a filler
+            if id > 0:
+                self._last_call = id
+            if id in self._cancelled_early:
+                self._cancelled_early.remove(id)
+                self._paused_early.discard(id)
+                batch.returned.append(Response(id, None))
+                return
+            call = Call(desk, id, batch, request.inputs, request.outputs, request.options)
+            desk.calls[id] = call
+            if id in self._paused_early:
+                self._paused_early.remove(id)
+                call.paused = True
+        elif rescheduled := desk.calls.get(id):
+            call = rescheduled
+            call.rejoin(batch, request)
+        else:
             return
-        if id > 0:  # and not a filler
-            self._last_call = id
-        if id in self._cancelled_early:
-            self._cancelled_early.remove(id)
-            self._paused_early.discard(id)
-            batch.returned.append(Response(id, None))
-            return
-        call = desk.calls[id] = Call(desk, batch, request)
-        if id in self._paused_early:
-            self._paused_early.remove(id)
-            call.paused = True
+        if desk.signature.max_batch_size and request.inputs:
+            call.rows = request.inputs[0].shape[0]
+        batch.calls.append(call)
 
     def _run_async(self, batch: Batch, awaitable: Awaitable[None]) -> None:
         future = self._desk.ledger.open("execute", "async execute", None)
         # A decoupled model takes further requests while this one awaits, as in Triton.
         over = None if self._desk.signature.decoupled else threading.Event()
         loop = self._desk.loop.get()
+        self._desk.loop.runs_execute = True
 
         def start() -> None:
             # Made directly, since the ledger has it already and the hook would add it again.

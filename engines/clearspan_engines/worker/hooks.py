@@ -6,6 +6,7 @@ a model makes for itself. They change only this worker process.
 
 import asyncio
 import logging
+import os
 import threading
 import traceback
 import weakref
@@ -21,6 +22,12 @@ from .places import Places
 from .threads import start_untracked
 
 _local = threading.local()
+
+
+def _replace(owner: type, name: str, hook: Callable[..., Any]) -> None:
+    """A forked child gets the original back: it has no watchdog, and must keep off the socket."""
+    os.register_at_fork(after_in_child=partial(setattr, owner, name, getattr(owner, name)))
+    setattr(owner, name, hook)
 
 
 def _name_of(code: Any) -> str:
@@ -78,9 +85,8 @@ def hook_tasks(ledger: Ledger, failures: Failures, places: Places) -> None:
                 return
         call_exception_handler(loop, context)
 
-    loop_class: Any = asyncio.BaseEventLoop
-    loop_class.create_task = create_tracked_task
-    loop_class.call_exception_handler = handle_exception
+    _replace(asyncio.BaseEventLoop, "create_task", create_tracked_task)
+    _replace(asyncio.BaseEventLoop, "call_exception_handler", handle_exception)
 
 
 def hook_threads(ledger: Ledger, failures: Failures, places: Places) -> None:
@@ -113,8 +119,7 @@ def hook_threads(ledger: Ledger, failures: Failures, places: Places) -> None:
             ledger.close(future, "cancelled")
             raise
 
-    thread_class: Any = threading.Thread
-    thread_class.start = start_tracked
+    _replace(threading.Thread, "start", start_tracked)
 
 
 def hook_pools(ledger: Ledger, failures: Failures, places: Places) -> None:
@@ -144,14 +149,12 @@ def hook_pools(ledger: Ledger, failures: Failures, places: Places) -> None:
         result.add_done_callback(lambda _: ledger.close(future, "cancelled"))  # if it never ran
         return result
 
-    pool_class: Any = ThreadPoolExecutor
-    pool_class.submit = submit_tracked
+    _replace(ThreadPoolExecutor, "submit", submit_tracked)
 
 
 def hook_promises(ledger: Ledger, failures: Failures, places: Places) -> None:
     """Sees whether the model reads what a pool or `run_coroutine_threadsafe` caught for it."""
-    promise_class: Any = Promise
-    set_exception = promise_class.set_exception
+    set_exception = Promise.set_exception
 
     def set_watched(promise: Any, error: BaseException | None) -> None:
         error_id, failure = _local.__dict__.pop("failed", (0, None))
@@ -187,7 +190,9 @@ def hook_promises(ledger: Ledger, failures: Failures, places: Places) -> None:
             _add_untracked(ledger, failures, error)
         return True
 
-    logging.getLogger("concurrent.futures").addFilter(callback_raised)
-    promise_class.set_exception = set_watched
-    promise_class.result = noting(promise_class.result)
-    promise_class.exception = noting(promise_class.exception)
+    logger = logging.getLogger("concurrent.futures")
+    logger.addFilter(callback_raised)
+    os.register_at_fork(after_in_child=partial(logger.removeFilter, callback_raised))
+    _replace(Promise, "set_exception", set_watched)
+    _replace(Promise, "result", noting(Promise.result))
+    _replace(Promise, "exception", noting(Promise.exception))

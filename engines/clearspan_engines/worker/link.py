@@ -1,9 +1,10 @@
 """The worker's end of its sockets and shared memory."""
 
+import select
 import socket
 import threading
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from ..contract.frames import Frame, SideFrame, WorkFrame
@@ -41,7 +42,7 @@ class Link:
                     frames = [outbox.popleft()]
                     while outbox:
                         frames.append(outbox.popleft())
-                    self._work.sendall(pack(frames))
+                    self._side.sendall(pack(frames))
             finally:
                 self._writing = False
 
@@ -52,14 +53,17 @@ class Link:
         return (array.nbytes >= MIN_BLOCK_BYTES and self.memory.share(array)) or array.tobytes()
 
     def work_frames(self) -> Iterator[WorkFrame]:
-        return self._read(self._work, WorkFrame)
+        return self._read(self._work.recv, WorkFrame)
 
     def side_frames(self) -> Iterator[SideFrame]:
-        return self._read(self._side, SideFrame)
+        # A thread that waits in `recv` is also woken whenever the gateway reads from that socket.
+        poller = select.poll()
+        poller.register(self._side, select.POLLIN)
+        return self._read(lambda size: self._side.recv(size) if poller.poll() else b"", SideFrame)
 
-    def _read(self, source: socket.socket, frame_type: Any) -> Iterator[Any]:
+    def _read(self, receive: Callable[[int], bytes], frame_type: Any) -> Iterator[Any]:
         unpacker = Unpacker(frame_type, self.memory.open_block)
-        while data := source.recv(1 << 16):
+        while data := receive(1 << 16):
             # Popped one by one, so that nothing here holds the block of a request that is done.
             frames = deque(unpacker.feed(data))
             while frames:

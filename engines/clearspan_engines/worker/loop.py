@@ -10,6 +10,7 @@ class LoopThread:
     def __init__(self) -> None:
         self.running: asyncio.AbstractEventLoop | None = None
         self.thread_id = 0
+        self.runs_execute = False
         self._starting = threading.Lock()
 
     def get(self) -> asyncio.AbstractEventLoop:

@@ -143,6 +143,10 @@ def _trace_exits(dump_fd: int) -> Callable[[int], NoReturn]:
 
 def run(work_fd: int, side_fd: int, memory_fd: int, dump_fd: int) -> NoReturn:
     faulthandler.enable(dump_fd)
+    # With every core busy, a worker that wakes would push out the gateway, which all requests
+    # wait for. Under this policy it has the same share of the cores, but waits its turn.
+    with suppress(OSError):
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     exit_now = _trace_exits(dump_fd)
     link = Link(work_fd, side_fd, memory_fd)
     work = link.work_frames()

@@ -3,7 +3,8 @@
 from collections import deque
 from collections.abc import Callable
 from itertools import pairwise
-from typing import NamedTuple
+
+from msgspec import Struct
 
 _WINDOWS = 8
 # By the requests in a window, the least growth over all windows. Longer ones catch slower leaks.
@@ -11,7 +12,7 @@ _MIN_GROWTH_MIB = {8: 48, 24: 64, 64: 96, 512: 96, 4096: 96, 32768: 96}
 _SAMPLE_EVERY = min(_MIN_GROWTH_MIB)
 
 
-class Sample(NamedTuple):
+class Sample(Struct, frozen=True, gc=False):
     requests: int  # served so far
     size: int
 

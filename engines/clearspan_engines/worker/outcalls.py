@@ -10,8 +10,10 @@ from queue import SimpleQueue
 from time import monotonic_ns
 from typing import TYPE_CHECKING, Any
 
+from ..contract.events import FutureState
+from ..contract.findings import Finding
 from ..contract.frames import Answer, Ask, Cancel, Invoke, Options, Pause, Request, Response
-from ..contract.tensors import Tensor, datatype_of
+from ..contract.tensors import Tensor, datatype_of, to_bytes
 from .ledger import Future, active_batch
 from .outputs import NamedArray
 
@@ -54,10 +56,11 @@ class Outcalls:
         options: Options,
         *,
         streaming: bool,
+        blocking: bool,
         parent: Call | None,
     ) -> Outcall:
         desk = self._desk
-        tensors = [self._encode(named) for named in inputs]
+        tensors = self._encode(inputs)
         place = desk.places.caller()
         future = desk.ledger.open("call", model, place)
         batch = future.batch
@@ -76,9 +79,10 @@ class Outcalls:
                     desk.report(finding, calls)
         request = Request(outcall.id, tensors, tuple(outputs), options)
         where = desk.places.show(place)
-        desk.link.send(
-            Invoke(calls, model, version, request, streaming, self._holds_instance(), where)
-        )
+        loop = desk.loop
+        blocks_loop = blocking and loop.runs_execute and threading.get_ident() == loop.thread_id
+        holds = blocks_loop or self._holds_instance()
+        desk.link.send(Invoke(calls, model, version, request, streaming, holds, where, blocks_loop))
         return outcall
 
     def next_response(self, outcall: Outcall) -> Response:
@@ -103,10 +107,7 @@ class Outcalls:
         if response.final:
             del self.open[response.call]
             error = response.error
-            state: Any = (
-                "done" if not error else "cancelled" if error.status == "CANCELLED" else "failed"
-            )
-            self._desk.ledger.close(outcall.future, state, error.message if error else "")
+            self._desk.ledger.close(outcall.future, _outcome(error), error.message if error else "")
             if batch:
                 with self._lock:
                     batch.waits -= 1
@@ -143,12 +144,13 @@ class Outcalls:
             not self._desk.signature.decoupled and not any(call.sender for call in batch.calls)
         )
 
-    def _encode(self, named: NamedArray) -> Tensor:
-        datatype = datatype_of(named.array.dtype)
-        if datatype is None:
-            raise TypeError(f"input `{named.label}` has the unsupported type {named.array.dtype}")
-        data = self._desk.link.copy_out(named.array, datatype)
-        return Tensor(named.label, datatype, named.array.shape, data)
+    def _encode(self, inputs: Sequence[NamedArray]) -> list[Tensor]:
+        # What can raise comes first: a block of shared memory that is never sent is never freed.
+        tensors = list(map(_as_tensor, inputs))
+        for tensor in tensors:
+            if tensor.datatype != "BYTES":
+                tensor.data = self._desk.link.copy_out(tensor.data, tensor.datatype)
+        return tensors
 
     def _count_unread(self, outcall: Outcall, change: int) -> None:
         with self._lock:
@@ -158,6 +160,21 @@ class Outcalls:
             if paused != outcall.paused:
                 outcall.paused = paused
                 self._desk.link.send(Pause(outcall.id, paused))
+
+
+def _as_tensor(named: NamedArray) -> Tensor:
+    """Its data is still the model's array, unless it is BYTES."""
+    array, datatype = named.array, datatype_of(named.array.dtype)
+    if datatype is None:
+        raise TypeError(f"input `{named.label}` has the unsupported type {array.dtype}")
+    data = to_bytes(array, datatype) if datatype == "BYTES" else array
+    return Tensor(named.label, datatype, array.shape, data)
+
+
+def _outcome(error: Finding | None) -> FutureState:
+    if error is None:
+        return "done"
+    return "cancelled" if error.status == "CANCELLED" else "failed"
 
 
 def _cost(response: Response) -> int:

@@ -8,11 +8,12 @@ import linecache
 import sys
 import traceback
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from types import FrameType
 from typing import Any
 
 from ..contract.findings import Finding, clip
-from ..contract.places import Place, is_models_file, show_place
+from ..contract.places import Place, is_models_file, show_file, show_place
 
 _MAX_TRACEBACK_CHARS = 16_000
 
@@ -25,6 +26,9 @@ class Places:
 
     def show(self, place: Place | None) -> str:
         return show_place(place, self._directory, self._label) if place else ""
+
+    def show_file(self, file: Path) -> str:
+        return show_file(str(file), self._directory, self._label)
 
     def point(self, finding: Finding, place: Place | None) -> Finding:
         if place is not None:
@@ -102,8 +106,10 @@ def _cause_of(error: BaseException) -> BaseException | None:
         return error.__cause__
     while last.tb_next:
         last = last.tb_next
+    if last.tb_frame is not caught.__traceback__.tb_frame:  # first: Cython's may have no bytecode
+        return None
     is_raise = last.tb_frame.f_code.co_code[last.tb_lasti] == dis.opmap["RAISE_VARARGS"]
-    return caught if is_raise and last.tb_frame is caught.__traceback__.tb_frame else None
+    return caught if is_raise else None
 
 
 def summarize(error: BaseException) -> str:

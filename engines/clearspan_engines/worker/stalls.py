@@ -22,6 +22,7 @@ from .places import awaiting_frames
 _SECOND_NS = 10**9
 _BLOCKED_LOOP_NS = _SECOND_NS // 4
 _MAX_OTHER_LINES = 4
+_MAX_SEARCHED_FUTURES = 64
 _LOOP_IS_BLOCKED = "its event loop is blocked"
 _WAITS_FOR_THREADS = ("/threading.py", "/queue.py", "/futures/_base.py")
 _TAKES_A_LOCK = re.compile(r"\s*with [\w.]+:|.*\.acquire\(")
@@ -127,7 +128,7 @@ class Stalls:
         self, futures: list[Future], frames: dict[int, FrameType]
     ) -> Iterator[Whereabouts]:
         """The newest first: an older future is probably just waiting for it."""
-        for future in futures[:-64:-1]:
+        for future in reversed(futures[-_MAX_SEARCHED_FUTURES:]):
             doing = f"{future.kind} `{future.name}` is waiting"
             coroutine = future.coroutine()
             if coroutine is None or getattr(coroutine, "cr_running", False):

@@ -1,15 +1,11 @@
 """What engines share whose model is a function of tensors: batching, timing and reporting."""
 
-import linecache
-from collections.abc import Callable
-from difflib import get_close_matches
-from pathlib import Path
+from itertools import pairwise
 from time import monotonic_ns
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
-from ..contract.catalogue.configs import CONFIG_INVALID, SETTING_IGNORED
 from ..contract.catalogue.devices import CPU_FALLBACK, OUT_OF_MEMORY
 from ..contract.catalogue.lifecycles import EXECUTE_RAISED
 from ..contract.catalogue.tensors import BATCH_ROWS_MISMATCH
@@ -24,12 +20,11 @@ from .device_faults import batch_shapes, reconsider
 from .engine import Engine
 from .outputs import NamedArray
 from .places import summarize
+from .settings import Settings
 
-T = TypeVar("T")
 Arrays = dict[str, Array]
 
 _PHASES = ("copy_in", "compute", "copy_out")
-_SWITCHES = dict.fromkeys(("true", "1", "on"), True) | dict.fromkeys(("false", "0", "off"), False)
 
 
 class TensorEngine(Engine):
@@ -39,12 +34,7 @@ class TensorEngine(Engine):
 
     def __init__(self, desk: Desk) -> None:
         super().__init__(desk)
-        load = desk.load
-        self.where = f"{load.label}/{load.version}/{load.config['default_model_filename']}"
-        self.parameters: dict[str, str] = {
-            key: value["string_value"] for key, value in load.config["parameters"].items()
-        }
-        self._known_parameters: set[str] = set()
+        self.settings = Settings(desk)
         self._device = "cpu"
         self._stopwatch: Stopwatch | None = None
 
@@ -76,30 +66,6 @@ class TensorEngine(Engine):
         for members, arrays in groups.values():
             self._run(members, arrays)
 
-    def setting(self, key: str, parse: Callable[[str], T], default: T) -> T:
-        """One of the config's `parameters`. Raises Fault."""
-        self._known_parameters.add(key)
-        if key not in self.parameters:
-            return default
-        try:
-            return parse(self.parameters[key])
-        except ValueError as error:
-            message = f"parameter `{key}` of model `{self.desk.model}` is `{self.parameters[key]}`"
-            finding = self.desk.finding(CONFIG_INVALID, message, f"make it {error}", field=key)
-            raise Fault(self._point_at(finding, key)) from None
-
-    def warn_ignored(self, field: str, hint: str) -> None:
-        message = f"`{field}` of model `{self.desk.model}` has no effect"
-        finding = self.desk.finding(SETTING_IGNORED, message, hint, field=field)
-        self.desk.report(self._point_at(finding, field))
-
-    def warn_of_misspelt_parameters(self) -> None:
-        """Only the very near ones: a config may also hold parameters for its clients to read."""
-        known = {key.lower(): key for key in self._known_parameters}
-        for key in self.parameters.keys() - self._known_parameters:
-            for meant in get_close_matches(key.lower(), known, n=1, cutoff=0.9):
-                self.warn_ignored(key, f"did you mean `{known[meant]}`?")
-
     def settle_on(self, gpu: int | None, **facts: Any) -> None:
         """Put in the load's trace where the model really runs and, on a GPU, start timing."""
         if gpu is not None:
@@ -112,9 +78,10 @@ class TensorEngine(Engine):
         """Say that the model does not run as it was asked to. Raises Fault if it must."""
         desk = self.desk
         refused = to_cpu and desk.limits.require_gpu
-        outcome = ", and --require-gpu is set" if refused else ", so it runs on the CPU" * to_cpu
         message = f"model `{desk.model}` was placed on GPU {desk.load.device_id}, but {reason}"
-        finding = desk.finding(CPU_FALLBACK, message + outcome, hint, **context)
+        if to_cpu:
+            message += ", and --require-gpu is set" if refused else ", so it runs on the CPU"
+        finding = desk.finding(CPU_FALLBACK, message, hint, **context)
         if refused:
             finding.severity = "error"
             raise Fault(finding)
@@ -130,18 +97,14 @@ class TensorEngine(Engine):
         fault = self.load_fault(f"{self.library} raised {self.describe_error(error)[0]}", hint)
         return Fault(reconsider(self.desk, self.desk.places.blame(fault.finding, error), error, ()))
 
-    def _point_at(self, finding: Finding, quoted: str) -> Finding:
-        """At the line of config.pbtxt that has this string, if the config came from there."""
-        file = str(Path(self.desk.load.directory, "config.pbtxt"))
-        lines = enumerate(linecache.getlines(file), 1)
-        places = ((file, number) for number, line in lines if f'"{quoted}"' in line)
-        return self.desk.places.point(finding, next(places, None))
-
     def _run(self, calls: list[Call], inputs: list[Arrays]) -> None:
         declared = self.desk.signature.outputs
         names = list(dict.fromkeys(name for call in calls for name in call.wanted or declared))
         try:
-            outputs = self._phases(calls, _join(inputs), names)
+            if self._stopwatch is None:
+                outputs = self._run_on_cpu(calls, _join(inputs), names)
+            else:
+                outputs = self._run_on_gpu(self._stopwatch, calls, _join(inputs), names)
         except Exception as error:
             finding = self._explain(error, calls)
         else:
@@ -158,15 +121,18 @@ class TensorEngine(Engine):
             for call in calls:
                 call.fail(finding)
 
-    def _phases(self, calls: list[Call], inputs: Arrays, names: list[str]) -> list[Array]:
-        batch, watch = calls[0].batch, self._stopwatch
-        if watch is None:
-            placed = self.copy_in(inputs)
-            if not batch.returned_ns:  # and so this is the batch's first run
-                batch.called_ns = monotonic_ns()
-            results = self.compute(placed, names)
-            batch.returned_ns = monotonic_ns()
-            return self.copy_out(results, names)
+    def _run_on_cpu(self, calls: list[Call], inputs: Arrays, names: list[str]) -> list[Array]:
+        batch = calls[0].batch
+        placed = self.copy_in(inputs)
+        if not batch.returned_ns:  # and so this is the batch's first run
+            batch.called_ns = monotonic_ns()
+        results = self.compute(placed, names)
+        batch.returned_ns = monotonic_ns()
+        return self.copy_out(results, names)
+
+    def _run_on_gpu(
+        self, watch: Stopwatch, calls: list[Call], inputs: Arrays, names: list[str]
+    ) -> list[Array]:
         watch.start()
         placed = self.copy_in(inputs)
         watch.lap()
@@ -174,15 +140,14 @@ class TensorEngine(Engine):
         watch.lap()
         outputs = self.copy_out(results, names)
         watch.lap()
-        times_ns = watch.read()
+        times_ns, batch = watch.read(), calls[0].batch
         if not batch.returned_ns:
             batch.called_ns = times_ns[1]
         batch.returned_ns = times_ns[2]
         ids, attributes = tuple(call.id for call in calls), {"clearspan.device": self._device}
-        for phase, start_ns, end_ns in zip(_PHASES, times_ns, times_ns[1:], strict=False):
-            self.desk.note(
-                span_event(phase, start_ns, end_ns, attributes, shared=len(ids) > 1), ids
-            )
+        for phase, (start_ns, end_ns) in zip(_PHASES, pairwise(times_ns), strict=True):
+            span = span_event(phase, start_ns, end_ns, attributes, shared=len(ids) > 1)
+            self.desk.note(span, ids)
         return outputs
 
     def _explain(self, error: Exception, calls: list[Call]) -> Finding:
@@ -223,18 +188,6 @@ class TensorEngine(Engine):
                 )
                 finding.status = "INTERNAL"
                 raise Fault(finding)
-
-
-def switch(text: str) -> bool:
-    if text.lower() not in _SWITCHES:
-        raise ValueError("true or false")
-    return _SWITCHES[text.lower()]
-
-
-def whole_number(text: str) -> int:
-    if not (text.isascii() and text.isdigit()):
-        raise ValueError("a whole number")
-    return int(text)
 
 
 def sequence_inputs(config: dict[str, Any]) -> list[str]:

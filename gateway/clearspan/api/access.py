@@ -3,7 +3,6 @@
 import ipaddress
 from collections.abc import Iterator, Mapping
 from hmac import compare_digest
-from typing import Any
 
 from clearspan_engines.contract.catalogue.requests import (
     API_KEY_REQUIRED,
@@ -13,7 +12,7 @@ from clearspan_engines.contract.catalogue.requests import (
 from clearspan_engines.contract.findings import Fault, Finding
 
 from ..settings import Restriction, SettingError, Settings, key
-from .certificates import load_tls
+from .ports.certificates import load_tls
 
 _GRPC_PREFIX = "triton-grpc-protocol-"
 _RESTRICTING_FLAGS = {"http": "--http-restricted-api", "grpc": "--grpc-restricted-protocol"}
@@ -58,16 +57,18 @@ class Access:
         return _restricted("API", api, group.header)
 
     def check_grpc(
-        self, api: str, metadata: Mapping[str, Any], *, needs_key: bool = True
+        self, api: str, metadata: Mapping[bytes, bytes], *, needs_key: bool = True
     ) -> Fault | None:
         if not self.is_guarded:
             return None
-        if needs_key and (refusal := self.check_key(_value(metadata, "authorization"))):
+        if needs_key and (refusal := self.check_key(metadata.get(b"authorization", b""))):
             return refusal
         group = self._grpc.get(api)
-        if group is None or _matches(_value(metadata, _GRPC_PREFIX + group.header), group):
+        if group is None:
             return None
-        return _restricted("protocol", api, _GRPC_PREFIX + group.header)
+        header = _GRPC_PREFIX + group.header
+        is_allowed = _matches(metadata.get(header.encode(), b""), group)
+        return None if is_allowed else _restricted("protocol", api, header)
 
 
 def _read_keys(settings: Settings) -> list[str]:
@@ -88,11 +89,6 @@ def _read_keys(settings: Settings) -> list[str]:
 
 def _by_api(groups: tuple[Restriction, ...]) -> dict[str, Restriction]:
     return {api: group for group in groups for api in group.apis}
-
-
-def _value(metadata: Mapping[str, Any], name: str) -> bytes:
-    value = metadata.get(name, b"")
-    return value.encode(errors="replace") if isinstance(value, str) else bytes(value)
 
 
 def _matches(given: bytes, group: Restriction) -> bool:

@@ -65,10 +65,13 @@ class Claim(Struct, eq=False, gc=False):
             size = max(size, self.size)
             self.release()
             self.model = model
-        if size > self.size:
-            if self.budget.total >= self.budget.least_limit:
-                self.budget.check(model, self.size, size)
-            self.keep(size - self.size)
+        if (more := size - self.size) > 0:
+            budget = self.budget
+            if budget.total >= budget.least_limit:
+                budget.check(model, self.size, size)
+            self.size = size
+            budget.total += more
+            budget.by_model[model] = budget.by_model.get(model, 0) + more
 
     def keep(self, size: int) -> None:
         """Add bytes that exist already, such as an answer that has not been read."""

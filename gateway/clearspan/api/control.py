@@ -1,17 +1,16 @@
 """What the management endpoints answer, in the JSON form that both protocols are made from."""
 
 from importlib.metadata import version as package_version
-from typing import Any
 
 from clearspan_engines.contract.catalogue.requests import FEATURE_UNAVAILABLE
 from clearspan_engines.contract.findings import Fault
 from clearspan_engines.contract.signature import TensorSpec
 
 from ..repository.uploads import FILE_PREFIX
+from ..tracing.schema import Document
 from .errors import malformed
 from .gateway import Gateway
 
-Document = dict[str, Any]
 _EXTENSIONS = [
     "binary_tensor_data",
     "classification",

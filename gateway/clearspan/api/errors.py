@@ -27,7 +27,7 @@ HTTP_STATUS: dict[Status, int] = {
     "FORBIDDEN": 403,
 }
 _GRPC_MESSAGE_BYTES = 1024
-# What gRPC leaves as it is in a status message, less the space, which some versions encode.
+# What gRPC leaves as it is in a status message, less the space, which some proxies encode.
 _UNRESERVED = "".join(chr(code) for code in range(0x21, 0x7F) if chr(code) != "%")
 
 
@@ -80,8 +80,12 @@ def error_document(finding: Finding, record: Record | None) -> dict[str, Any]:
     }
 
 
+def grpc_text(text: str) -> str:
+    return quote(text.strip(), safe=_UNRESERVED + " ", errors="replace")
+
+
 def _encoded_size(text: str) -> int:
-    return len(quote(text, safe=_UNRESERVED))
+    return len(quote(text, safe=_UNRESERVED, errors="replace"))
 
 
 def _shorten(text: str, limit: int) -> str:

@@ -1,16 +1,22 @@
 """One client's inference request, from its first byte to its end, whatever the protocol."""
 
+import asyncio
+from collections.abc import Callable
+from typing import TypeVar
+
 from clearspan_engines.contract.findings import Fault, Finding
 from clearspan_engines.contract.frames import Options, Response
 from clearspan_engines.contract.tensors import Tensor
 
-from ..scheduling.calls import Call, cancellation, one_response
+from ..scheduling.calls import Call, OnResponse, cancellation, one_response
 from ..scheduling.model import Model
 from ..tracing.recorder import internal_error
 from ..tracing.records import Record
 from .budget import Claim
 from .gateway import Gateway
-from .inference import Wish, classify, missing_outputs
+from .inference import Wish, classify
+
+T = TypeVar("T")
 
 _MAX_RECORDED_NAME_CHARS = 256
 # Past this, even a binary request is read on a thread: it may hold millions of BYTES elements.
@@ -50,15 +56,42 @@ class Exchange:
 
     def submit(self, inputs: list[Tensor], options: Options, *, streaming: bool) -> None:
         """Raises Fault if there is no room for the request."""
+        model = self.model
+        on_response: OnResponse = self._on_response
         size = 0  # compressed, JSON and shared-memory inputs may be larger than what was sent
         for tensor in inputs:
             size += len(tensor.data)
-        self.claim.grow(self.model.name, size)
-        on_response = (
-            self._on_response if streaming else one_response(self.model, self._on_response)
-        )
-        self.call = Call(self.record, inputs, tuple(self.wishes), options, on_response)
-        self.model.submit(self.call)
+        self.claim.grow(model.name, size)
+        if model.signature.decoupled and not streaming:
+            on_response = one_response(model, on_response)
+        self.call = call = Call(self.record, inputs, tuple(self.wishes), options, on_response)
+        model.submit(call)
+
+    def off_loop(self, work: Callable[[], T], use: Callable[[T], None]) -> None:
+        """Do the work on a thread, and then use its result unless the request is over."""
+        # What the thread holds stays charged until it is done, even if the request ends sooner.
+        held, self.claim = self.claim, Claim(self.gateway.budget, self.claim.model)
+
+        def attempt() -> T | Finding | None:
+            try:
+                return None if self.done else work()
+            except Fault as fault:  # in the future, it would hold its frames' data in a cycle
+                return fault.finding
+
+        def resume(future: asyncio.Future[T | Finding | None]) -> None:
+            if self.done:
+                held.release()
+                return
+            self.claim = held
+            try:
+                if isinstance(result := future.result(), Finding):
+                    self.fail(result)
+                elif result is not None:
+                    use(result)
+            except Exception as error:
+                self.fail(error)
+
+        asyncio.get_running_loop().run_in_executor(None, attempt).add_done_callback(resume)
 
     def fail(self, error: BaseException | Finding) -> None:
         """End the request from the gateway's side, and tell the client."""
@@ -97,19 +130,11 @@ class Exchange:
             return
         try:
             outputs = response.outputs
-            if not outputs or len(outputs) < len(call.outputs):
-                self._check_missing(call, outputs or [])
-            if outputs and self.wishes:
+            if self.wishes and outputs:
                 outputs = self._as_wished(outputs)
             self.write_response(outputs, response)
         except Exception as error:
             self.fail(error)
-
-    def _check_missing(self, call: Call, outputs: list[Tensor]) -> None:
-        # A misspelt output has been reported already, with its line.
-        finding = missing_outputs(call.model, call.outputs, outputs)
-        if finding is not None and not self.record.findings:
-            call.model.report(call, finding)
 
     def _as_wished(self, outputs: list[Tensor]) -> list[Tensor]:
         by_name = {tensor.name: tensor for tensor in outputs}

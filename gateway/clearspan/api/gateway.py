@@ -45,7 +45,7 @@ class Gateway:
         self.access = Access(self.settings)
         self.budget = Budget(self.settings, self.repository.entries)
         self.regions = Regions(is_allowed=self.settings.allow_client_shm)
-        self.scraper = Scraper(self.repository, self.archive)
+        self.scraper = Scraper(self.repository, self.archive, self.budget)
 
     def is_starting(self) -> bool:
         """While it is, no model is reported ready.

@@ -3,16 +3,16 @@
 import math
 import re
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
+from msgspec import Struct
 
 from clearspan_engines.contract.catalogue.tensors import (
     BYTE_SIZE_MISMATCH,
-    OUTPUT_MISSING,
     OUTPUT_UNENCODABLE,
 )
-from clearspan_engines.contract.findings import Fault, Finding, name_list, near_match
+from clearspan_engines.contract.findings import Fault, name_list, near_match
 from clearspan_engines.contract.frames import SEQUENCE_END, SEQUENCE_START, Options
 from clearspan_engines.contract.tensors import (
     DTYPES,
@@ -31,10 +31,10 @@ from .regions import Regions, Window
 _MAX_RANK = 32  # numpy's
 _PARAMETER_TYPES = (bool, int, float, str)
 _MAX_REMEMBERED_LAYOUTS = 4096
-_possible_layouts: set[tuple[str, tuple[int, ...], int]] = set()
+_counts_of_layouts: dict[tuple[str, tuple[int, ...], int], int] = {}
 
 
-class Wish(NamedTuple):
+class Wish(Struct, frozen=True, gc=False):
     """How a client wants one output."""
 
     binary: bool | None = None
@@ -86,12 +86,14 @@ def _whole_number(key: str, value: Any) -> int:
 
 
 def forwarded(
-    headers: Iterable[tuple[str, Any]], pattern: re.Pattern[str], secret: Iterable[str]
+    headers: dict[bytes, bytes], pattern: re.Pattern[str], secret: Iterable[str]
 ) -> dict[str, str]:
     """The headers that become parameters. They cannot set the reserved ones."""
-    matching = {k: v for k, v in headers if isinstance(v, str) and pattern.search(k)}
+    texts = {k.decode(errors="replace"): v.decode(errors="replace") for k, v in headers.items()}
     reserved = ("sequence_id", "sequence_start", "sequence_end", "priority", "timeout", *secret)
-    return {key: value for key, value in matching.items() if key not in reserved}
+    return {
+        key: value for key, value in texts.items() if key not in reserved and pattern.search(key)
+    }
 
 
 def read_wish(name: str, parameters: dict[str, Any], regions: Regions) -> Wish:
@@ -120,11 +122,11 @@ def read_window(window: Window, earlier: list[Tensor], settings: Settings) -> by
     return window.read()
 
 
-def check_layout(name: str, datatype: str, shape: tuple[int, ...], max_elements: int) -> None:
-    """What must hold before a tensor's data can be read at all."""
+def check_layout(name: str, datatype: str, shape: tuple[int, ...], max_elements: int) -> int:
+    """What must hold before a tensor's data can be read at all. Returns its count of elements."""
     layout = (datatype, shape, max_elements)
-    if layout in _possible_layouts:
-        return
+    if count := _counts_of_layouts.get(layout):
+        return count
     if datatype not in DTYPES:
         meant = near_match(datatype.removeprefix("TYPE_").replace("STRING", "BYTES"), DTYPES)
         raise malformed(
@@ -142,9 +144,10 @@ def check_layout(name: str, datatype: str, shape: tuple[int, ...], max_elements:
         fault = too_large(problem, "--max-tensor-elements", max_elements)
         fault.finding.status = "INVALID_ARG"  # the shape is wrong, however few bytes came with it
         raise fault
-    if len(_possible_layouts) >= _MAX_REMEMBERED_LAYOUTS:
-        _possible_layouts.clear()
-    _possible_layouts.add(layout)
+    if len(_counts_of_layouts) >= _MAX_REMEMBERED_LAYOUTS:
+        _counts_of_layouts.clear()
+    count = _counts_of_layouts[layout] = math.prod(shape)
+    return count
 
 
 def raw_tensor(name: str, datatype: str, shape: tuple[int, ...], data: Any) -> Tensor:
@@ -166,26 +169,6 @@ def raw_tensor(name: str, datatype: str, shape: tuple[int, ...], data: Any) -> T
                 )
             )
     return Tensor(name, datatype, shape, data)
-
-
-def missing_outputs(model: Model, asked: tuple[str, ...], outputs: list[Tensor]) -> Finding | None:
-    """A model may leave outputs out, but hardly all of them, or one that was asked for by name."""
-    if (outputs and len(outputs) >= len(asked)) or model.signature.decoupled:
-        return None
-    sent = {tensor.name for tensor in outputs}
-    missing = [name for name in asked or model.signature.outputs if name not in sent]
-    if not missing:
-        return None
-    finding = OUTPUT_MISSING(
-        f"model `{model.name}` answered without {name_list(missing)}",
-        "send every output, with zero elements if there is nothing to say",
-        model=model.name,
-        version=model.version,
-        tensor=missing[0],
-        declared_at=model.signature.outputs[missing[0]].where,
-    )
-    finding.severity = "warning"
-    return finding
 
 
 def classify(model: Model, tensor: Tensor, classes: int) -> Tensor:

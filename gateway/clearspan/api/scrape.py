@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary
 
 import psutil
 from prometheus_client import ProcessCollector, exposition
-from prometheus_client.core import CounterMetricFamily, Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.openmetrics import exposition as open_exposition
 
 from ..metrics.gpu import GpuMetrics
@@ -25,6 +25,7 @@ from ..supervisor.engine_model import EngineModel
 from ..supervisor.instance import Instance
 from ..supervisor.remote.model import RemoteModel
 from ..tracing.archive import Archive
+from .budget import Budget
 
 _TEXT = "text/plain; version=0.0.4; charset=utf-8"
 _OPEN_METRICS = "application/openmetrics-text; version=1.0.0; charset=utf-8"
@@ -34,9 +35,10 @@ _ASK_SECS = 0.25
 class Scraper:
     """Make it on the event loop, before the first request."""
 
-    def __init__(self, repository: Repository, archive: Archive) -> None:
+    def __init__(self, repository: Repository, archive: Archive, budget: Budget) -> None:
         self._repository = repository
         self._archive = archive
+        self._budget = budget
         self._recorder = recorder = repository.recorder
         self._requests = recorder.meter = RequestMeter(lambda name: name in repository.entries)
         for entry in recorder.tally.newest_first():  # from while the parts were being made
@@ -74,6 +76,8 @@ class Scraper:
                     timings[step.model, step.version].illustrate(step, record)
         yield from self._requests.families({model.name for model in models})
         yield from state_families([self._state(model) for model in models])
+        held = "What open requests hold of --max-inflight-bytes"
+        yield GaugeMetricFamily("clearspan_inflight_bytes", held, self._budget.total)
         yield self._loop_lag.family()
         yield from self._process.collect()
         yield from self._trace_counts()
@@ -94,7 +98,7 @@ class Scraper:
     def _state(self, model: Model) -> ModelState:
         return ModelState(
             (model.name, model.version),
-            model.statistics,
+            model.statistics.settled(),
             model.is_up(),
             model.open_calls,
             model.signature.decoupled,
@@ -112,7 +116,9 @@ class Scraper:
             with suppress(psutil.Error):
                 memory = psutil.Process(instance.process.pid).memory_info()
                 resident_bytes = max(resident_bytes, memory.rss)
-        return Workers(len(model.instances), len(live), model.restarts, resident_bytes, futures)
+        return Workers(
+            len(model.instances), len(live), model.pool.restarts, resident_bytes, futures
+        )
 
     async def _ask_futures(self, instance: Instance) -> None:
         answer = await instance.ask("open_futures", _ASK_SECS)
@@ -135,11 +141,12 @@ class _Page:
 
 
 def _live(model: Model) -> list[Instance]:
-    return list(filter(None, model.instances)) if isinstance(model, EngineModel) else []
+    return model.pool.live() if isinstance(model, EngineModel) else []
 
 
 def _reading(model: Model) -> Reading:
     tags = model.config.metric_tags
     labels = {f"_{key}": tags[key] for key in tags if key.isidentifier() and key.isascii()}
     labels |= {"model": model.name, "version": model.version}
-    return Reading(labels, model.statistics, model.pending_count(), model.cache is not None)
+    statistics = model.statistics.settled()
+    return Reading(labels, statistics, model.pending_count(), model.cache is not None)

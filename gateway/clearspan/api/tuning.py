@@ -17,6 +17,7 @@ _TRACE_FLAGS = {
     "count": "trace_count",
     "triton,log-frequency": "log_frequency",
 }
+_LOG_HINTS = {bool: "give true or false", int: "give a whole number of at least 0"}
 
 
 class TraceSettings:
@@ -111,7 +112,7 @@ class LogSettings:
                 raise malformed(f"log_format cannot be {value!r:.40}", "use default or ISO8601")
             kind = type(values[key])
             if type(value) is not kind or (kind is int and not 0 <= value < 2**32):
-                raise malformed(f"{key} cannot be {value!r:.40}", f"give it a {kind.__name__}")
+                raise malformed(f"{key} cannot be {value!r:.40}", _LOG_HINTS[kind])
         values |= changes
         self._log.enabled = {
             "debug": values["log_verbose_level"] > 0,

@@ -1,7 +1,5 @@
 """`clearspan check DIR`: the faults of a repository, found without running any model."""
 
-import json
-import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, NoReturn
 
@@ -9,9 +7,6 @@ import typer
 
 if TYPE_CHECKING:
     from ..repository.survey import Survey
-
-_JSON_SCHEMA = 1
-_JSON_FIELDS = ("code", "severity", "message", "hint", "context")
 
 
 def check(
@@ -30,7 +25,7 @@ def check(
     Exits with 1 if there are errors, and with 2 if DIR is not a model repository.
     """
     from ..repository.gpus import count_gpus
-    from ..repository.source import ReadOptions
+    from ..repository.model_source import ReadOptions
     from ..repository.survey import survey_repository
 
     options = ReadOptions(model_config_name, gpus=count_gpus(), require_gpu=require_gpu)
@@ -67,9 +62,9 @@ def _require_repository(directory: Path) -> None:
 
 
 def _refuse(sentence: str) -> NoReturn:
-    from ..diagnosis.text import printable
+    from .output import remark
 
-    print(f"error: {printable(sentence)}", file=sys.stderr)
+    remark(f"error: {sentence}")
     raise typer.Exit(2)
 
 
@@ -83,17 +78,21 @@ def _drawings(survey: "Survey") -> dict[str, list[str]]:
 
 
 def _print_json(survey: "Survey", graph: bool) -> None:
-    findings = [{key: getattr(found, key) for key in _JSON_FIELDS} for found in survey.findings]
+    from ..tracing.documents import finding_document
+    from ..tracing.schema import SCHEMA
+    from .output import show_json
+
+    findings = [finding_document(finding, private=False) for finding in survey.findings]
     graphs = {"graphs": _drawings(survey)} if graph else {}
-    print(json.dumps({"schema": _JSON_SCHEMA, "findings": findings, **graphs}, indent=2))
+    show_json({"schema": SCHEMA, "findings": findings, **graphs})
 
 
 def _print_text(survey: "Survey", graph: bool) -> None:
-    from rich.console import Console
     from rich.text import Text
 
-    from ..diagnosis.render import render_finding
+    from ..diagnosis.terminal.finding import render_finding
     from ..diagnosis.text import printable
+    from .output import terminal
 
     blocks = []
     if graph:
@@ -101,34 +100,26 @@ def _print_text(survey: "Survey", graph: bool) -> None:
         blocks += [Text("\n".join(map(printable, lines))) for lines in drawings]
     blocks += map(render_finding, survey.findings)
     blocks.append(Text(printable(_summary(survey))))
-    if hasattr(sys.stdout, "reconfigure"):  # an ASCII terminal cannot show every name
-        sys.stdout.reconfigure(errors="backslashreplace")
-    # The terminal wraps long lines, so that a pipe gets each message whole.
-    Console(soft_wrap=True).print(Text("\n\n").join(blocks))
+    # Unwrapped, so that a caret stays under its column.
+    terminal().print(Text("\n\n").join(blocks), soft_wrap=True)
 
 
 def _summary(survey: "Survey") -> str:
     from clearspan_engines.contract.findings import name_list
 
+    from ..diagnosis.wording import counted
+
     severities = [finding.severity for finding in survey.findings]
     counts = [
-        _counted(severities.count(kind), kind)
-        for kind in ("error", "warning")
-        if kind in severities
+        counted(severities.count(kind), kind) for kind in ("error", "warning") if kind in severities
     ]
-    summary = (
-        f"Checked {_counted(len(survey.models), 'model')}: {', '.join(counts) or 'no faults'}."
-    )
+    summary = f"Checked {counted(len(survey.models), 'model')}: {', '.join(counts) or 'no faults'}."
     unknown = {
-        step.model_name: None
+        step: None
         for name in survey.steps
-        for step in survey.models[name].config.ensemble_scheduling.step
-        if (model := survey.models.get(step.model_name)) and model.provisional and not model.failed
+        for step in survey.models[name].step_names
+        if (model := survey.models.get(step)) and model.provisional and not model.failed
     }
     if unknown:
         summary += f" The tensors of {name_list(unknown)} are known, and checked, only at load."
     return summary
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'' if count == 1 else 's'}"

@@ -25,7 +25,7 @@ def explain(
     from clearspan_engines.contract.catalogue import CATALOGUE
     from clearspan_engines.contract.findings import near_match
 
-    from ..diagnosis import reference
+    from ..diagnosis.terminal import reference
     from .output import CommandError, errors_as_sentences, show, show_json
 
     with errors_as_sentences():

@@ -2,71 +2,15 @@
 
 import argparse
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from clearspan_engines.contract.catalogue.workers import FLAG_IGNORED
 from clearspan_engines.contract.findings import Finding, near_match
 
-from ..settings import Settings, boolean, pairs, size
-from ..tracing.export.config import FLAG_KEYS
+from ..settings import Settings, boolean, size
+from .ignored_flags import IGNORED, flag_warnings
 
-_NO_POOLS = "clearspan sizes its own threads and memory"
-_NO_GPU = "each engine's library manages its own GPU memory"
-_ALL_TRACED = "every request is recorded anyway; see `clearspan traces`"
-_NO_CLOUD = "clearspan serves only the KServe v2 endpoints"
-_IGNORED = {
-    **dict.fromkeys(
-        (
-            "--http-thread-count",
-            "--grpc-infer-thread-count",
-            "--grpc-infer-allocation-pool-size",
-            "--grpc-max-response-pool-size",
-            "--buffer-manager-thread-count",
-            "--pinned-memory-pool-byte-size",
-            "--metrics-interval-ms",
-            "--host-policy",
-        ),
-        _NO_POOLS,
-    ),
-    **dict.fromkeys(
-        (
-            "--cuda-memory-pool-byte-size",
-            "--cuda-virtual-address-size",
-            "--min-supported-compute-capability",
-            "--model-load-gpu-limit",
-            "--enable-peer-access",
-        ),
-        _NO_GPU,
-    ),
-    **dict.fromkeys(
-        ("--trace-file", "--trace-level", "--trace-rate", "--trace-count", "--trace-log-frequency"),
-        _ALL_TRACED,
-    ),
-    **dict.fromkeys(
-        (
-            "--allow-sagemaker",
-            "--sagemaker-port",
-            "--sagemaker-safe-port-range",
-            "--sagemaker-thread-count",
-            "--allow-vertex-ai",
-            "--vertex-ai-port",
-            "--vertex-ai-thread-count",
-            "--vertex-ai-default-model",
-        ),
-        _NO_CLOUD,
-    ),
-    **dict.fromkeys(
-        ("--backend-directory", "--cache-directory", "--repoagent-directory"),
-        "clearspan loads no plug-ins; its engines and cache are built in",
-    ),
-    **dict.fromkeys(("--rate-limit", "--rate-limit-resource"), "there is no rate limiter"),
-    "--model-namespacing": "model names must be unique across repositories",
-    "--response-cache-byte-size": "use --cache-config local,size=BYTES",
-}
-_OFF = ("false", "0", "off", "no")
 _TLS_FILES = ("server_cert", "server_key", "root_cert")
-_METRICS_SETTINGS = ("counter_latencies", "summary_latencies", "summary_quantiles")
 
 
 def read_flags(
@@ -80,9 +24,7 @@ def read_flags(
         meant = near_match(flag, parser._option_string_actions)
         parser.error(f"unknown argument {flag!r}" + (f"; did you mean {meant}?" if meant else ""))
     values = vars(given)
-    ignored = {
-        flag: why for flag, why in _IGNORED.items() if values.pop(flag, "no").lower() not in _OFF
-    }
+    ignored = {flag: values.pop(flag) for flag in IGNORED if flag in values}
     for field in dataclasses.fields(Settings):
         variable = f"CLEARSPAN_{field.name.upper()}"
         # An empty key is a secret that failed to arrive, and must not mean that none is needed.
@@ -98,11 +40,7 @@ def read_flags(
     settings = Settings(**values)
     if problem := _contradiction(settings) or _access_contradiction(settings, values):
         parser.error(problem)
-    ignored |= dict(_ignored_settings(settings))
-    return settings, [
-        FLAG_IGNORED(f"{flag} has no effect: {why}", "remove it to silence this", where=flag)
-        for flag, why in ignored.items()
-    ]
+    return settings, flag_warnings(ignored, settings)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -130,7 +68,7 @@ def _parser() -> argparse.ArgumentParser:
             help=field.metadata["help"] + _default_text(default, parse),
             **options,
         )
-    for flag in _IGNORED:
+    for flag in IGNORED:
         parser.add_argument(flag, dest=flag, nargs="?", const="true", help=argparse.SUPPRESS)
     return parser
 
@@ -191,25 +129,3 @@ def _access_contradiction(settings: Settings, given: Mapping[str, Any]) -> str:
         if twice := [api for api in apis if apis.count(api) > 1]:
             return f"{flag} has `{twice[0]}` in more than one group"
     return ""
-
-
-def _ignored_settings(settings: Settings) -> Iterator[tuple[str, str]]:
-    """Flags of which only some settings are read. Values are left out: one may be a password."""
-    for key in pairs(settings.metrics_config).keys() - set(_METRICS_SETTINGS):
-        yield f"--metrics-config {key}", f"only {', '.join(_METRICS_SETTINGS)} are read"
-    for key in pairs(settings.cache_config).keys() - {"local,size"}:
-        if not key.startswith("redis,"):
-            yield f"--cache-config {key}", "the caches are `local,size=BYTES` and `redis,...`"
-    for key in pairs(settings.backend_config):
-        yield f"--backend-config {key}", "engines are set up by each model's config"
-    for port in ("http", "grpc"):
-        if getattr(settings, f"{port}_root_cert") and not getattr(
-            settings, f"{port}_use_ssl_mutual"
-        ):
-            yield f"--{port}-root-cert", f"clients are checked only with --{port}-use-ssl-mutual"
-    tracing = pairs(settings.trace_config)
-    if tracing and tracing.get("mode", "").lower() != "opentelemetry":
-        yield "--trace-config mode=triton", f"no trace file is written; {_ALL_TRACED}"
-    else:
-        for key in tracing.keys() - FLAG_KEYS:
-            yield f"--trace-config {key}", f"only {', '.join(sorted(FLAG_KEYS))} are read"

@@ -16,10 +16,10 @@ from clearspan_engines.contract.findings import Fault, name_list
 from clearspan_engines.contract.frames import SEQUENCE_START
 
 from ..diagnosis import wording
-from ..diagnosis.page import Page
-from ..diagnosis.render import add_finding, render_finding
+from ..diagnosis.terminal.finding import add_finding, render_finding
+from ..diagnosis.terminal.page import Page
 from ..replay.comparison import compare, differing_outputs, render_comparison
-from ..replay.resend import Errand, ReplayError, Sender
+from ..replay.resend import OutgoingCall, ReplayError, Sender
 from ..tracing.blocks import StoreError
 from ..tracing.captures import (
     Answers,
@@ -69,10 +69,10 @@ class Replayer:
         culprit = max(batched, key=lambda call: call.blamed, default=capture.request)
         mates = list(self._mates(culprit, notes))
         after = Answers()
-        own = _errand(capture, after)
-        errands = [(capture.request.start_ns, own)]
-        errands += ((mate.request.start_ns, _errand(mate, Answers())) for mate in mates)
-        sender.send([errand for _, errand in sorted(errands, key=lambda pair: pair[0])])
+        own = _outgoing(capture, after)
+        calls = [(capture.request.start_ns, own)]
+        calls += ((mate.request.start_ns, _outgoing(mate, Answers())) for mate in mates)
+        sender.send([call for _, call in sorted(calls, key=lambda pair: pair[0])])
         if capture.request.options.sequence_id:
             notes.append("it ran as the start of a new sequence, with none of the old one's state")
         replay = self._ended_trace(own.trace_id)
@@ -184,7 +184,7 @@ class Replayer:
         return trace
 
 
-def _errand(capture: Capture, answers: Answers) -> Errand:
+def _outgoing(capture: Capture, answers: Answers) -> OutgoingCall:
     call, options = capture.request, capture.request.options
     if options.sequence_id:  # under its own id, it would disturb a sequence that is still going
         new_id = secrets.randbelow(2**31 - 1) + 1
@@ -194,7 +194,7 @@ def _errand(capture: Capture, answers: Answers) -> Errand:
             flags=options.flags | SEQUENCE_START,
         )
     streams = capture.streaming and call.decoupled
-    return Errand(
+    return OutgoingCall(
         call.model, call.version, call.inputs, call.outputs, options, streams, answers.add
     )
 

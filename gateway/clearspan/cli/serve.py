@@ -43,7 +43,7 @@ def run_server(
 def _show_load_failures(findings: list["Finding"]) -> None:
     from rich.console import Console
 
-    from ..diagnosis.render import render_finding
+    from ..diagnosis.terminal.finding import render_finding
 
     console = Console(stderr=True, soft_wrap=True, highlight=False)
     for finding in findings:

@@ -26,7 +26,7 @@ def trace(
     as_json: options.AsJson = False,
 ) -> None:
     """Show one request step by step, as a waterfall."""
-    from ..diagnosis.waterfall import render_trace
+    from ..diagnosis.terminal.waterfall import render_trace
     from .output import CommandError, show, show_json, terminal
     from .reader import reading
 

@@ -53,7 +53,7 @@ def traces(
 
     With --follow, --json prints one request on each line.
     """
-    from ..diagnosis.listings import TraceTable
+    from ..diagnosis.terminal.listings import TraceTable
     from .output import show, show_json, table_width, terminal
     from .reader import reading
 

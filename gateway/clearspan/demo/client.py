@@ -11,12 +11,13 @@ from typing import Any
 import grpc
 from tritonclient.grpc import InferResult, service_pb2, service_pb2_grpc
 
+from ..tracing.schema import Document
+
 HOST = "127.0.0.1"
 _TIMEOUT_SECS = 60
 
 # Every input of the demo's models is one string.
 Texts = Mapping[str, str]
-Document = dict[str, Any]
 
 
 @dataclass

@@ -18,9 +18,9 @@ def demo_settings(
         model_repository=(MODELS,),
         http_address=HOST,
         grpc_address=HOST,
-        http_port=_choose(http_port, Settings.http_port),
-        grpc_port=_choose(grpc_port, Settings.grpc_port),
-        metrics_port=_choose(metrics_port, Settings.metrics_port),
+        http_port=_choose(http_port, Settings().http_port),
+        grpc_port=_choose(grpc_port, Settings().grpc_port),
+        metrics_port=_choose(metrics_port, Settings().metrics_port),
         # Some of the models fail to load on purpose.
         exit_on_error=False,
         strict_readiness=False,

@@ -4,7 +4,8 @@ from collections.abc import Awaitable, Callable
 from pathlib import PurePath
 from typing import NamedTuple
 
-from .client import Answer, Client, Document
+from ..tracing.schema import Document
+from .client import Answer, Client
 
 _BURST_SIZE = 100
 

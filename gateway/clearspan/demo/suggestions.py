@@ -27,7 +27,7 @@ def suggestions(
     if http_port is None:
         source = f" --state-dir {shlex.quote(str(state_dir))}"
     else:
-        source = "" if http_port == Settings.http_port else f" --url http://{HOST}:{http_port}"
+        source = "" if http_port == Settings().http_port else f" --url http://{HOST}:{http_port}"
         purposes[f"replay {ids[stops.empty_tensor]}"] = "send a failed request again"
     commands = {f"  {_program()} {words}{source}": purpose for words, purpose in purposes.items()}
     column = max(map(len, commands))

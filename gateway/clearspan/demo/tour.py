@@ -9,8 +9,8 @@ from rich.padding import Padding
 from rich.text import Text
 
 from ..api.gateway import Gateway
+from ..diagnosis.terminal.why import render_why
 from ..diagnosis.text import printable
-from ..diagnosis.why import render_why
 from ..server.lifecycle import Ports
 from . import stops
 from .client import HOST, Client

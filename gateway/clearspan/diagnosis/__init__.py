@@ -1,1 +1,1 @@
-"""Detectors and explanations: pure functions over tensors and records."""
+"""Explains faults and slowness from tensors and traces, as data, as text and as a web page."""

@@ -13,7 +13,7 @@ from ..tracing.records import Record, Step
 from ..tracing.schema import SCHEMA, Document
 from ..tracing.spans import spans_of, tensor_document
 from .critical_path import critical_path
-from .tree import Node, span_tree
+from .tree import Node, input_bytes, span_tree
 
 # These bound the work, which a server does beside its requests.
 _SAMPLE_SIZE = 100
@@ -35,7 +35,9 @@ def surroundings_document(store: Store, match: Match, running: Sequence[Record] 
         "schema": SCHEMA,
         "span_id": record.span_id,
         "usual": usual,
-        "steps": [_company(store, part, step, running) for part, step in _telling_steps(match)],
+        "steps": [
+            _neighbours(store, part, step, running) for part, step in _steps_to_examine(match)
+        ],
     }
 
 
@@ -118,7 +120,7 @@ def _stage_times(tree: Node) -> dict[str, dict[str, int]]:
 
 
 def _usual_step(calls: list[Node]) -> Document:
-    by_size = sorted(calls, key=lambda call: sum(t["bytes"] for t in call.get("inputs", ())))
+    by_size = sorted(calls, key=lambda call: input_bytes(call.get("inputs", ())))
     return {
         "model": calls[0].name,
         "inputs": by_size[(len(calls) - 1) // 2].get("inputs", []),
@@ -127,7 +129,7 @@ def _usual_step(calls: list[Node]) -> Document:
     }
 
 
-def _telling_steps(match: Match) -> list[tuple[Record, Step]]:
+def _steps_to_examine(match: Match) -> list[tuple[Record, Step]]:
     """Those that failed, and then the longest."""
     now_ns = monotonic_ns()
     steps = [(r, step) for r in match.tree or [match.record] for step in r.walk() if step.queued]
@@ -135,7 +137,7 @@ def _telling_steps(match: Match) -> list[tuple[Record, Step]]:
     return steps[:_MAX_STEPS_EXAMINED]
 
 
-def _company(store: Store, record: Record, step: Step, running: Sequence[Record]) -> Document:
+def _neighbours(store: Store, record: Record, step: Step, running: Sequence[Record]) -> Document:
     """The other members of a step's batch, and what its model was doing while the step waited."""
     now_ns = monotonic_ns()
     waited_until_ns = step.begun_ns or step.end_ns or now_ns

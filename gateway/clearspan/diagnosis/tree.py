@@ -87,6 +87,10 @@ class Node:
         return list(futures.values())
 
 
+def input_bytes(inputs: Sequence[Document]) -> int:
+    return sum(tensor["bytes"] for tensor in inputs)
+
+
 def tree_of(trace: Document) -> Node:
     return span_tree(trace["spans"], trace["start_ns"] + trace["duration_ns"], trace["span_id"])
 

@@ -6,7 +6,7 @@ from statistics import median_low
 
 from ..tracing.schema import SCHEMA, Document
 from .critical_path import critical_path
-from .tree import Node, tree_of
+from .tree import Node, input_bytes, tree_of
 
 # A slow request must pass both of these, or noise would be blamed on something.
 SLOW_FACTOR = 2
@@ -63,10 +63,6 @@ def blamed_step(root: Node, finding: Document) -> Node | None:
     return max(named or producers or reporting, key=lambda step: step.depth, default=None)
 
 
-def input_bytes(inputs: list[Document]) -> int:
-    return sum(tensor["bytes"] for tensor in inputs)
-
-
 def _is_slow(took_ns: int, usual: Document) -> bool:
     factor = SLOW_FACTOR if usual["requests"] >= _MIN_SAMPLE else _SLOW_FACTOR_FOR_FEW
     return bool(
@@ -96,14 +92,14 @@ def _compared_path(root: Node, usual: Document | None) -> list[Document]:
 
 def _step_document(step: Node, trace: Document, surroundings: Document | None) -> Document:
     steps = surroundings["steps"] if surroundings else []
-    company: Document = next((s for s in steps if s["span_id"] == step.span["span_id"]), {})
+    neighbours: Document = next((s for s in steps if s["span_id"] == step.span["span_id"]), {})
     models = surroundings["usual"]["models"] if surroundings and surroundings["usual"] else []
     usual = next((model for model in models if model["model"] == step.name), None)
     inputs = step.get("inputs", [])
     execute = step.stage("execute")
     batch = None
     if execute is not None:
-        mates = company.get("mates", [])
+        mates = neighbours.get("mates", [])
         own = {"span_id": trace["span_id"], "request_id": trace["request_id"], "inputs": inputs}
         members = [own | {"code": step.error or None}, *mates]
         batch = {key: execute.get(f"batch.{key}") for key in ("id", "size", "rows", "reason")}
@@ -121,8 +117,8 @@ def _step_document(step: Node, trace: Document, surroundings: Document | None) -
         "responses": step.get("responses.count", 0),
         "usual": usual,
         "batch": batch,
-        "ahead": company.get("ahead", []),
-        "ahead_count": company.get("ahead_count", 0),
+        "ahead": neighbours.get("ahead", []),
+        "ahead_count": neighbours.get("ahead_count", 0),
     }
 
 

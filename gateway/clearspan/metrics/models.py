@@ -42,8 +42,6 @@ class ModelState:
 def state_families(states: Sequence[ModelState]) -> Iterator[Metric]:
     streaming = [state for state in states if state.is_decoupled]
     executing = [state for state in states if not state.is_ensemble]
-    for state in states:
-        state.statistics.timings.settle()
     for name, timing, description, chosen in (
         ("step_duration", "step", "A call of a model, whoever made it", states),
         ("queue_duration", "queue", "A call's wait for a batch and an instance", executing),

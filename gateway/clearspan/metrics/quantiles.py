@@ -13,10 +13,10 @@ class RecentQuantiles:
         self.count = 0
         self.total = 0
 
-    def add(self, value: int) -> None:
-        self._recent.append(value)
-        self.count += 1
-        self.total += value
+    def add(self, values: Sequence[int]) -> None:
+        self._recent += values
+        self.count += len(values)
+        self.total += sum(values)
 
     def at(self, quantiles: Sequence[float]) -> list[float]:
         ordered = sorted(self._recent)

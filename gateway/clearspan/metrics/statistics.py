@@ -1,17 +1,29 @@
 """Each model version's counts and times, as Triton's statistics extension defines them."""
 
+import operator
+import struct
 from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
+from ..tracing.records import Step
+from .histogram import PENDING_LIMIT
 from .quantiles import RecentQuantiles
-from .timings import Timings
+from .timings import Times, Timings
 
 STAGES = ("queue", "compute_input", "compute_infer", "compute_output")
+_CALL_FIELDS, _BATCH_FIELDS = 7, 5
+_pack_call = struct.Struct(f"{_CALL_FIELDS}l").pack
+_pack_batch = struct.Struct(f"{_BATCH_FIELDS}l").pack
+_MAX_PENDING_BYTES = PENDING_LIMIT * _CALL_FIELDS * 8
 
 
 @dataclass(slots=True)
 class Statistics:
+    """Calls and batches are noted, and counted many at a time. So read only the `settled` one."""
+
     last_inference_wall_ns: int = 0
     rows: int = 0
     executions: int = 0
@@ -33,19 +45,72 @@ class Statistics:
     # For "request" and each of STAGES, if --metrics-config asks for summaries.
     summaries: dict[str, RecentQuantiles] | None = None
     timings: Timings = field(default_factory=Timings)
+    _pending_calls: bytearray = field(default_factory=bytearray)
+    _pending_batches: bytearray = field(default_factory=bytearray)
 
-    def add_batch(self, rows: int, input_ns: int, infer_ns: int, output_ns: int) -> None:
-        self.executions += 1
-        totals = self.batches.get(rows) or self.batches.setdefault(rows, [0, 0, 0, 0])
-        totals[0] += 1
-        totals[1] += input_ns
-        totals[2] += infer_ns
-        totals[3] += output_ns
+    def add_call(self, step: Step, finished_ns: int, rows: int) -> None:
+        """One that has ended. A failure has -1 rows."""
+        self._pending_calls += _pack_call(
+            step.start_ns,
+            step.begun_ns,
+            step.called_ns,
+            finished_ns,
+            step.end_ns,
+            step.output_ns,
+            rows,
+        )
+        if len(self._pending_calls) > _MAX_PENDING_BYTES:
+            self.settled()
+
+    def add_batch(
+        self, rows: int, begun_ns: int, called_ns: int, returned_ns: int, ended_ns: int
+    ) -> None:
+        self._pending_batches += _pack_batch(rows, begun_ns, called_ns, returned_ns, ended_ns)
+        if len(self._pending_batches) > _MAX_PENDING_BYTES:
+            self.settled()
+
+    def settled(self) -> "Statistics":
+        calls, self._pending_calls = self._pending_calls, bytearray()
+        batches, self._pending_batches = self._pending_batches, bytearray()
+        if calls:
+            self._count_calls(np.frombuffer(calls, np.int64).reshape(-1, _CALL_FIELDS))
+        if batches:
+            self._count_batches(np.frombuffer(batches, np.int64).reshape(-1, _BATCH_FIELDS))
+        return self
+
+    def _count_calls(self, table: Times) -> None:
+        start, begun, called, finished, end, output_ns, rows = table.T
+        self.timings.add_calls(start, begun, finished, end)
+        good = rows >= 0
+        ran = good & (begun != 0)
+        self.successes += int(good.sum())
+        self.rows += int(rows[good].sum())
+        self.success_ns += int((end - start)[good].sum())
+        self.failure_ns += int((end - start)[~good].sum())
+        stages = np.stack([begun - start, called - begun, finished - called, output_ns])[:, ran]
+        queue_ns, input_ns, infer_ns, all_output_ns = stages.sum(axis=1).tolist()
+        self.queue_ns += queue_ns
+        self.compute_input_ns += input_ns
+        self.compute_infer_ns += infer_ns
+        self.compute_output_ns += all_output_ns
+        if self.summaries:
+            series = [(end - start)[good], *stages]
+            for stage, durations in zip(("request", *STAGES), series, strict=True):
+                self.summaries[stage].add(durations.tolist())
+
+    def _count_batches(self, table: Times) -> None:
+        self.executions += len(table)
+        sizes, durations = table[:, 0], np.diff(table[:, 1:])
+        for rows in set(sizes.tolist()):
+            chosen = durations[sizes == rows]
+            added = [len(chosen), *chosen.sum(axis=0).tolist()]
+            self.batches[rows] = list(map(operator.add, added, self.batches.get(rows, [0] * 4)))
 
     def stage_ns(self, stage: str) -> int:
         return self.success_ns if stage == "request" else int(getattr(self, f"{stage}_ns"))
 
     def document(self, name: str, version: str) -> dict[str, Any]:
+        self.settled()
         computed = self.successes - self.cache_hits
         stages = {stage: _duration(computed, self.stage_ns(stage)) for stage in STAGES}
         stages["queue"]["count"] = self.successes

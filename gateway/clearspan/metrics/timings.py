@@ -1,19 +1,16 @@
 """How long a model's calls take. Each is counted here as it happens, before any folding."""
 
-import struct
-
 import numpy as np
+from numpy.typing import NDArray
 
 from ..tracing.records import Record, Step
 from .histogram import PENDING_LIMIT, Histogram
 
-_TIMES = struct.Struct("4q")
-_pack = _TIMES.pack
-_PENDING_BYTES = PENDING_LIMIT * _TIMES.size
+Times = NDArray[np.int64]
 
 
 class Timings:
-    __slots__ = ("_pending", "execute", "first_response", "queue", "response_gap", "step")
+    __slots__ = ("execute", "first_response", "queue", "response_gap", "step")
 
     def __init__(self) -> None:
         self.step = Histogram()
@@ -21,13 +18,13 @@ class Timings:
         self.execute = Histogram()
         self.first_response = Histogram()
         self.response_gap = Histogram()
-        self._pending = bytearray()
 
-    def add_step(self, step: Step, finished_ns: int) -> None:
-        """Call this when it has ended, well or not."""
-        self._pending += _pack(step.start_ns, step.begun_ns, finished_ns, step.end_ns)
-        if len(self._pending) > _PENDING_BYTES:
-            self.settle()
+    def add_calls(self, start: Times, begun: Times, finished: Times, end: Times) -> None:
+        """Calls that have ended, well or not."""
+        ran = begun != 0
+        self.step.add(end - start)
+        self.queue.add((begun - start)[ran])
+        self.execute.add((finished - begun)[ran])
 
     def add_response(self, step: Step, at_ns: int) -> None:
         """Call this for each response of a stream, before it is added to the step."""
@@ -38,15 +35,6 @@ class Timings:
         histogram.pending.append(at_ns - since_ns)
         if len(histogram.pending) > PENDING_LIMIT:
             histogram.settle()
-
-    def settle(self) -> None:
-        pending, self._pending = self._pending, bytearray()
-        if pending:
-            start, begun, finished, end = np.frombuffer(pending, np.int64).reshape(-1, 4).T
-            ran = begun != 0
-            self.step.add(end - start)
-            self.queue.add((begun - start)[ran])
-            self.execute.add((finished - begun)[ran])
 
     def illustrate(self, step: Step, record: Record) -> None:
         self.step.illustrate(step.end_ns - step.start_ns, record)

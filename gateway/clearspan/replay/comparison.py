@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from clearspan_engines.contract.findings import name_list
 
 from ..diagnosis import wording
-from ..diagnosis.page import Page, cell
-from ..diagnosis.render import add_remark
+from ..diagnosis.terminal.finding import add_remark
+from ..diagnosis.terminal.page import Page, cell
 from ..tracing.captures import Answers
 from ..tracing.schema import SCHEMA, Document
 

@@ -20,11 +20,6 @@ from clearspan_engines.contract.tensors import Tensor
 from .. import kserve
 
 _HEADER_LENGTH = "Inference-Header-Content-Length"
-_CHANNEL_OPTIONS = [
-    ("grpc.max_send_message_length", -1),
-    ("grpc.max_receive_message_length", -1),
-    ("grpc.enable_http_proxy", 0),
-]
 
 
 class ReplayError(Exception):
@@ -32,7 +27,7 @@ class ReplayError(Exception):
 
 
 @dataclass
-class Errand:
+class OutgoingCall:
     model: str
     version: str
     inputs: list[Tensor]
@@ -52,45 +47,47 @@ class Sender:
     api_key: str
     timeout_secs: float
 
-    def send(self, errands: Sequence[Errand]) -> None:
+    def send(self, calls: Sequence[OutgoingCall]) -> None:
         """They arrive in order, and close enough together to share a batch."""
-        (self._over_grpc if any(each.streams for each in errands) else self._over_http)(errands)
+        (self._over_grpc if any(each.streams for each in calls) else self._over_http)(calls)
 
-    def _headers(self, errand: Errand) -> dict[str, str]:
+    def _headers(self, call: OutgoingCall) -> dict[str, str]:
         key = {"authorization": f"Bearer {self.api_key}"} if self.api_key else {}
-        return key | {"traceparent": f"00-{errand.trace_id}-{secrets.token_hex(8)}-00"}
+        return key | {"traceparent": f"00-{call.trace_id}-{secrets.token_hex(8)}-00"}
 
-    def _over_http(self, errands: Sequence[Errand]) -> None:
+    def _over_http(self, calls: Sequence[OutgoingCall]) -> None:
         try:
             with ExitStack() as stack:
-                begun = [self._begin(errand, stack) for errand in errands]
+                begun = [self._begin(call, stack) for call in calls]
                 for connection, last_byte in begun:
                     connection.send(last_byte)
-                for errand, (connection, _) in zip(errands, begun, strict=True):
-                    self._read(errand, connection)
+                for call, (connection, _) in zip(calls, begun, strict=True):
+                    self._read(call, connection)
         except (OSError, http.client.HTTPException) as error:
             raise ReplayError(f"The request to {self.url} failed: {error}.") from None
 
-    def _begin(self, errand: Errand, stack: ExitStack) -> tuple[http.client.HTTPConnection, bytes]:
+    def _begin(
+        self, call: OutgoingCall, stack: ExitStack
+    ) -> tuple[http.client.HTTPConnection, bytes]:
         """Sends all but the last byte, so that several requests can become whole at once."""
         parts = urlsplit(self.url)
         is_tls = parts.scheme == "https"
         kind = http.client.HTTPSConnection if is_tls else http.client.HTTPConnection
         connection = stack.enter_context(closing(kind(parts.netloc, timeout=self.timeout_secs)))
-        head = _request_head(errand)
-        body = b"".join([head, *(tensor.data for tensor in errand.inputs)])
+        head = _request_head(call)
+        body = b"".join([head, *(tensor.data for tensor in call.inputs)])
         lengths = {_HEADER_LENGTH: str(len(head)), "Content-Length": str(len(body))}
-        version = f"/versions/{errand.version}" if errand.version else ""
-        path = quote(f"{parts.path}/v2/models/{errand.model}{version}/infer")
-        connection.request("POST", path, memoryview(body)[:-1], self._headers(errand) | lengths)
+        version = f"/versions/{call.version}" if call.version else ""
+        path = quote(f"{parts.path}/v2/models/{call.model}{version}/infer")
+        connection.request("POST", path, memoryview(body)[:-1], self._headers(call) | lengths)
         return connection, body[-1:]
 
-    def _read(self, errand: Errand, connection: http.client.HTTPConnection) -> None:
+    def _read(self, call: OutgoingCall, connection: http.client.HTTPConnection) -> None:
         try:
             response = connection.getresponse()
             body = response.read()
         except TimeoutError:
-            errand.error = f"no answer within {self.timeout_secs:g} s"
+            call.error = f"no answer within {self.timeout_secs:g} s"
             return
         offset = int(response.headers.get(_HEADER_LENGTH, len(body)))
         try:
@@ -99,22 +96,22 @@ class Sender:
             raise ReplayError(f"{self.url} answered with status {response.status}.") from None
         if response.status in (http.client.UNAUTHORIZED, http.client.FORBIDDEN):
             raise _needs_key()
-        errand.error = head.get("error", "")
+        call.error = head.get("error", "")
         outputs = []
         for entry in head.get("outputs", ()):
             start, offset = offset, offset + entry["parameters"]["binary_data_size"]
             shape = tuple(entry["shape"])
             outputs.append(Tensor(entry["name"], entry["datatype"], shape, body[start:offset]))
         if outputs:
-            errand.on_response(outputs)
+            call.on_response(outputs)
 
-    def _over_grpc(self, errands: Sequence[Errand]) -> None:
+    def _over_grpc(self, calls: Sequence[OutgoingCall]) -> None:
         url = self.grpc_url()
         address = url.partition("://")[2] or url
         channel = (
-            grpc.secure_channel(address, _trusted_roots(), _CHANNEL_OPTIONS)
+            grpc.secure_channel(address, _trusted_roots(), kserve.CHANNEL_OPTIONS)
             if url.startswith("https://")
-            else grpc.insecure_channel(address, _CHANNEL_OPTIONS)
+            else grpc.insecure_channel(address, kserve.CHANNEL_OPTIONS)
         )
         with channel:
             try:
@@ -125,22 +122,22 @@ class Sender:
                     "address with --grpc-url."
                 ) from None
             stub = service_pb2_grpc.GRPCInferenceServiceStub(channel)
-            calls = [self._open_stream(stub, errand) for errand in errands]
-            for errand, call in zip(errands, calls, strict=True):
-                _read_stream(errand, call)
+            rpcs = [self._open_stream(stub, call) for call in calls]
+            for call, rpc in zip(calls, rpcs, strict=True):
+                _read_stream(call, rpc)
 
-    def _open_stream(self, stub: Any, errand: Errand) -> Any:
+    def _open_stream(self, stub: Any, call: OutgoingCall) -> Any:
         request = kserve.infer_request(
-            errand.model, errand.version, errand.inputs, errand.outputs, errand.options
+            call.model, call.version, call.inputs, call.outputs, call.options
         )
-        metadata = [*self._headers(errand).items(), (kserve.ONE_TRACE, "true")]
+        metadata = [*self._headers(call).items(), (kserve.ONE_TRACE, "true")]
         return stub.ModelStreamInfer(iter([request]), metadata=metadata, timeout=self.timeout_secs)
 
 
-def _request_head(errand: Errand) -> bytes:
+def _request_head(call: OutgoingCall) -> bytes:
     head = {
-        "id": errand.options.id,
-        "parameters": kserve.wire_parameters(errand.options) | {"binary_data_output": True},
+        "id": call.options.id,
+        "parameters": kserve.wire_parameters(call.options) | {"binary_data_output": True},
         "inputs": [
             {
                 "name": tensor.name,
@@ -148,23 +145,23 @@ def _request_head(errand: Errand) -> bytes:
                 "shape": tensor.shape,
                 "parameters": {"binary_data_size": len(tensor.data)},
             }
-            for tensor in errand.inputs
+            for tensor in call.inputs
         ],
-        "outputs": [{"name": name} for name in errand.outputs],
+        "outputs": [{"name": name} for name in call.outputs],
     }
     return json.dumps(head).encode()
 
 
-def _read_stream(errand: Errand, call: Any) -> None:
+def _read_stream(call: OutgoingCall, rpc: Any) -> None:
     try:
-        for message in call:
-            errand.error = message.error_message or errand.error
+        for message in rpc:
+            call.error = message.error_message or call.error
             if message.infer_response.outputs:
-                errand.on_response(kserve.read_outputs(message.infer_response))
+                call.on_response(kserve.read_outputs(message.infer_response))
     except grpc.RpcError:
-        if call.code() in (grpc.StatusCode.UNAUTHENTICATED, grpc.StatusCode.PERMISSION_DENIED):
+        if rpc.code() in (grpc.StatusCode.UNAUTHENTICATED, grpc.StatusCode.PERMISSION_DENIED):
             raise _needs_key() from None
-        errand.error = call.details()
+        call.error = rpc.details()
 
 
 def _trusted_roots() -> grpc.ChannelCredentials:

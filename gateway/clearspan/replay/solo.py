@@ -24,13 +24,14 @@ from clearspan_engines.worker.main import Worker
 
 from ..diagnosis.text import printable
 from ..metrics.custom import CustomMetrics
-from ..repository.config_json import config_to_json
+from ..repository.config.json_form import config_to_json
 from ..repository.gpus import count_gpus
-from ..repository.loader import load_order, placements, sequence_controls
-from ..repository.source import ModelSource, ReadOptions, complete, read_model, signature_of
+from ..repository.loading.engines import load_frame, placements, sequence_controls
+from ..repository.model_source import ModelSource, ReadOptions, raise_first_error, signature_of
+from ..repository.reader import complete, read_model
 from ..tracing.captures import Answers, CapturedCall
 from .debugger import debug_execute
-from .resend import Errand, ReplayError, Sender
+from .resend import OutgoingCall, ReplayError, Sender
 
 F = TypeVar("F", bound=frames.Frame)
 _NEVER_SECS = 10**7  # a pause in the debugger is no stall
@@ -50,8 +51,7 @@ def run_solo(
 ) -> SoloResult:
     """`sender` serves its calls to other models. Raises Fault if the model does not load."""
     source = read_model(directory, ReadOptions(gpus=count_gpus()))
-    if source.failed:
-        raise Fault(next(finding for finding in source.findings if finding.severity == "error"))
+    raise_first_error(source.findings)
     if source.engine != "python":
         kind = "an ensemble" if source.engine == "ensemble" else "not a Python model"
         raise ReplayError(f"`{source.name}` is {kind}, so it cannot run in this process.")
@@ -61,7 +61,7 @@ def run_solo(
     gateway = _Gateway(work, side, memory_fd, sender)
     version = int(own.version) if int(own.version) in source.versions else source.versions[-1]
     limits = frames.Limits(stall_secs=_NEVER_SECS)
-    load = load_order(source, version, limits, next(placements(source.config)))
+    load = load_frame(source, version, limits, next(placements(source.config)))
     outcome: Future[SoloResult] = Future()
 
     def play_gateway() -> None:
@@ -112,8 +112,7 @@ class _Gateway:
         imported = self._load_reply(frames.Imported)
         if imported.config is not None:
             source = complete(source, imported.config)
-            if source.failed:
-                raise Fault(source.findings[0])
+            raise_first_error(source.findings)
         signature = signature_of(source, int(load.version))
         self._work.sendall(pack([frames.Initialize(config_to_json(source.config), signature)]))
         self._load_reply(frames.Ready)
@@ -168,7 +167,7 @@ class _Gateway:
     def _read(self) -> Iterator[frames.WorkerFrame]:
         """The worker's frames, but for those that are dealt with here."""
         unpacker = Unpacker(frames.WorkerFrame, self._memory.open_block)
-        while data := self._work.recv(1 << 16):
+        while data := self._side.recv(1 << 16):
             for frame in unpacker.feed(data):
                 if isinstance(frame, frames.Logged):
                     lines = "\n".join(map(printable, frame.text.splitlines()))
@@ -188,7 +187,7 @@ class _Gateway:
             self._side.sendall(pack([frames.Response(request.call, outputs, error, final)]))
 
         got: list[list[Tensor]] = []
-        errand = Errand(
+        outgoing = OutgoingCall(
             frame.model,
             frame.version,
             request.inputs,
@@ -198,10 +197,10 @@ class _Gateway:
             respond if frame.streaming else got.append,
         )
         try:
-            self._sender.send([errand])
+            self._sender.send([outgoing])
         except ReplayError as error:
-            errand.error = f"the call to `{frame.model}` needs a running server. {error}"
-        failure = MODEL_ERROR(errand.error, "see the server's trace") if errand.error else None
+            outgoing.error = f"the call to `{frame.model}` needs a running server. {error}"
+        failure = MODEL_ERROR(outgoing.error, "see the server's trace") if outgoing.error else None
         respond(got[0] if got else None, failure)
 
     def _answer(self, ask: frames.Ask) -> None:

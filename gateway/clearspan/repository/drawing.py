@@ -6,8 +6,8 @@ from graphlib import CycleError
 from clearspan_engines.contract.signature import Signature, TensorSpec
 
 from ..scheduling.graph import Node, Streams, in_running_order, producers, trace_streams
-from .source import ModelSource, signature_of
-from .wiring import nodes_of
+from .checks.wiring import nodes_of
+from .model_source import ModelSource, signature_of
 
 
 def draw_ensemble(source: ModelSource, steps: Sequence[Signature | None]) -> Iterator[str]:

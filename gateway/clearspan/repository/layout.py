@@ -4,7 +4,7 @@ import os
 import re
 from pathlib import Path
 
-from .schema import ModelConfig
+from .config.schema import ModelConfig
 
 _STRAY_FOLDERS = {
     "__pycache__",

@@ -1,12 +1,14 @@
 """A model as its files describe it, and the means to point a finding at one of its fields."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from clearspan_engines.contract.findings import Code, Finding, Severity, clip
+from clearspan_engines.contract.findings import Code, Fault, Finding, Severity, clip
+from clearspan_engines.contract.signature import Signature, TensorSpec
 
-from .schema import FieldPath, ModelConfig
+from .config.schema import FieldPath, ModelConfig, protocol_type
 
 _MAX_EXCERPT_CHARS = 2000
 
@@ -65,6 +67,15 @@ class ModelSource:
         return any(finding.severity == "error" for finding in self.findings)
 
     @property
+    def parameters(self) -> dict[str, str]:
+        return {key: value.string_value for key, value in self.config.parameters.items()}
+
+    @property
+    def step_names(self) -> list[str]:
+        """The models that an ensemble calls, each once."""
+        return list(dict.fromkeys(step.model_name for step in self.config.ensemble_scheduling.step))
+
+    @property
     def has_workers(self) -> bool:
         """An ensemble or a remote model is only its config: it needs no version folder."""
         return self.engine not in ("ensemble", "remote")
@@ -91,3 +102,38 @@ class ModelSource:
         finding.source = self.text.excerpt(line)
         finding.severity = severity or code.severity
         return finding
+
+
+def raise_first_error(findings: Iterable[Finding]) -> None:
+    for finding in findings:
+        if finding.severity == "error":
+            raise Fault(finding)
+
+
+def signature_of(source: ModelSource, version: int) -> Signature:
+    config = source.config
+    batch = (-1,) if config.max_batch_size > 0 else ()
+
+    def specs(side: str) -> dict[str, TensorSpec]:
+        found: dict[str, TensorSpec] = {}
+        for index, tensor in enumerate(getattr(config, side)):
+            spec = TensorSpec(
+                tensor.name,
+                protocol_type(tensor.data_type),
+                shape=(*batch, *tensor.dims),
+                reshape=(*batch, *tensor.reshape.shape) if tensor.HasField("reshape") else None,
+                optional=side == "input" and tensor.optional,
+                ragged=side == "input" and tensor.allow_ragged_batch,
+                where=source.where(side, index),
+            )
+            found.setdefault(tensor.name, spec)
+        return found
+
+    return Signature(
+        source.name,
+        str(version),
+        specs("input"),
+        specs("output"),
+        config.max_batch_size,
+        config.model_transaction_policy.decoupled,
+    )

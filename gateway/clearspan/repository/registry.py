@@ -1,14 +1,18 @@
 """Which models there are, and which of them serve."""
 
-from collections.abc import Iterator
+import asyncio
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from clearspan_engines.contract.catalogue.configs import FILE_INVALID
 from clearspan_engines.contract.catalogue.requests import MODEL_UNAVAILABLE, UNKNOWN_MODEL
 from clearspan_engines.contract.findings import Fault, Finding, name_list, near_match
 
 from ..scheduling.model import Model
 from .fingerprint import Stamp
+from .layout import looks_like_model, model_directories
 from .model_source import ModelSource
 
 
@@ -22,9 +26,11 @@ class Entry:
     failure: Finding | None = None  # of the last load
     wanted: bool = False  # it should be serving
     asked_for: bool = False  # by name, and not just as a step
-    overridden: bool = False
-    loading: int = 0
-    draining: int = 0
+    overridden: bool = False  # its config came with a load request
+    uploaded: bool = False  # its files did too, so it stays listed even with no folder
+    loading: int = 0  # loads that are under way, or waiting for `lock`
+    draining: int = 0  # sets of old versions that are finishing their requests
+    lock: asyncio.Lock = field(default_factory=asyncio.Lock)  # held by a load or an unload
     unloaded: list[str] = field(default_factory=list)  # the versions that it used to serve
 
     def versions(self) -> list[Model]:
@@ -38,8 +44,38 @@ class Entry:
 
 
 class Registry:
-    def __init__(self) -> None:
+    def __init__(self, repositories: Sequence[Path]) -> None:
+        self._repositories = repositories
         self.entries: dict[str, Entry] = {}
+
+    def scan(self) -> None:
+        """Learn which model folders there are. Raises OSError."""
+        found = defaultdict(list)
+        for repository in self._repositories:
+            for directory in model_directories(repository.absolute()):
+                found[directory.name].append(directory)
+        for name in found:
+            self.entries.setdefault(name, Entry(name))
+        for name, entry in list(self.entries.items()):
+            entry.directories = found.get(name, [])
+            is_in_use = entry.models or entry.loading or entry.draining
+            if not (entry.directories or entry.uploaded or is_in_use):
+                del self.entries[name]
+
+    def rescan(self) -> None:
+        try:
+            self.scan()
+        except OSError as error:
+            message = f"a model repository cannot be listed: {error.strerror}"
+            raise Fault(FILE_INVALID(message, "check that it is still mounted")) from error
+
+    def misplaced(self) -> str:
+        """The commonest first mistake: naming one model's folder as the repository."""
+        for repository in self._repositories:
+            if looks_like_model(repository):
+                parent = repository.absolute().parent
+                return f"{repository} is one model's folder; give --model-repository {parent}"
+        return ""
 
     def find(self, name: str, version: str) -> Model:
         """An empty version is the latest. Raises Fault."""
@@ -51,6 +87,27 @@ class Registry:
     def models(self) -> Iterator[Model]:
         for entry in self.entries.values():
             yield from entry.versions()
+
+    async def is_model_ready(self, name: str, version: str) -> bool:
+        try:
+            return await self.find(name, version).is_ready()
+        except Fault:
+            return False
+
+    def all_are_up(self) -> bool:
+        wanted = [entry for entry in self.entries.values() if entry.wanted]
+        return all(
+            all(model.is_up() for model in entry.versions()) if entry.models else entry.loading
+            for entry in wanted
+        )
+
+    def ensembles_over(self, name: str) -> list[Entry]:
+        """Those that should be serving, and have this model as a step."""
+        return [
+            entry
+            for entry in self.entries.values()
+            if entry.wanted and entry.source and name in entry.source.step_names
+        ]
 
     def index(self) -> Iterator[dict[str, str]]:
         for name, entry in sorted(self.entries.items()):

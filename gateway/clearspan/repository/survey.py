@@ -10,9 +10,11 @@ from clearspan_engines.contract.catalogue.configs import FILE_INVALID
 from clearspan_engines.contract.findings import Finding, clip
 from clearspan_engines.contract.signature import Signature
 
-from .backends import parse_python
-from .source import ModelSource, ReadOptions, model_directories, read_model, signature_of
-from .wiring import check_wiring, ensemble_cycle, missing_step
+from .checks.wiring import check_wiring, ensemble_cycle, missing_step
+from .config.backends import parse_python
+from .layout import model_directories
+from .model_source import ModelSource, ReadOptions, signature_of
+from .reader import read_model
 
 
 @dataclass
@@ -46,7 +48,7 @@ def _check_ensembles_under(survey: Survey, top: ModelSource) -> None:
     chain = [top.name] if _is_unchecked(survey, top.name) else []
     while chain:
         source = survey.models[chain[-1]]
-        names = dict.fromkeys(step.model_name for step in source.config.ensemble_scheduling.step)
+        names = source.step_names
         inner = next((n for n in names if n not in chain and _is_unchecked(survey, n)), None)
         if inner is not None:
             chain.append(inner)

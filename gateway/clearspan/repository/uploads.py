@@ -34,9 +34,12 @@ class Uploads:
             ) from error
         return directory
 
+    def holds(self, directory: Path) -> bool:
+        return self._scratch is not None and directory.is_relative_to(self._scratch.name)
+
     def discard(self, directory: Path) -> None:
         """Does nothing to a folder that is not an upload."""
-        if self._scratch and directory.is_relative_to(self._scratch.name):
+        if self.holds(directory):
             shutil.rmtree(directory.parent.parent, ignore_errors=True)
 
     def close(self) -> None:

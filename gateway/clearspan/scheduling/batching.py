@@ -2,10 +2,12 @@
 
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import NamedTuple
 
 from msgspec import Struct
 
+from ..tracing.records import TensorFact
 from .calls import Call
 
 
@@ -70,7 +72,6 @@ def plan_batch(waiting: Iterable[Waiting], now_ns: int, policy: BatchPolicy) -> 
     return WaitUntil(due_ns) if policy.max_delay_ns else Take(calls, "instance_free")
 
 
-def layout_of(call: Call, ragged: frozenset[str]) -> Hashable:
-    return frozenset(
-        [(name, None if name in ragged else shape[1:]) for name, _, shape, _ in call.step.inputs]
-    )
+@lru_cache(maxsize=4096)
+def layout_of(inputs: tuple[TensorFact, ...], ragged: frozenset[str]) -> Hashable:
+    return frozenset((name, None if name in ragged else shape[1:]) for name, _, shape, _ in inputs)

@@ -24,7 +24,7 @@ OnResponse = Callable[["Call", Response], None]
 _NOT_YET: Any = None
 
 
-class Call(Struct, eq=False):
+class Call(Struct, eq=False, gc=False):
     """One request to one model: from a client, an ensemble or another model."""
 
     record: Record
@@ -44,6 +44,7 @@ class Call(Struct, eq=False):
     model: Model = _NOT_YET
     step: Step = _NOT_YET
     rows: int = 0
+    id: int = 0  # at the worker, once it has been sent
 
     def __repr__(self) -> str:  # the default would show tensors' values
         return f"<call in {self.record.span_id}>"

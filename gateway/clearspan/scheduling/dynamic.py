@@ -48,7 +48,7 @@ class _Level:
 
 
 class DynamicBatcher(Scheduler):
-    gathers = True
+    gathers = has_deadlines = True
 
     def __init__(self, signature: Signature, settings: Any) -> None:
         self._signature = signature
@@ -76,14 +76,16 @@ class DynamicBatcher(Scheduler):
         return self._count
 
     def add(self, call: Call, now_ns: int) -> None:
-        level = self._level_of(call)
+        level = self._levels.get(self._priority_of(call)) or self._level_of(call)
         policy = level.policy
         if policy.max_size and len(level.on_time) + len(level.late) >= policy.max_size:
             raise Fault(self._full(policy))
         self._enter(level, call)
         if self._priority_levels:
             call.note("priority", now_ns, level=self._priority_of(call))
-        if timeout_us := policy.timeout_for(call):
+        if (policy.timeout_us or policy.allows_override) and (
+            timeout_us := policy.timeout_for(call)
+        ):
             if len(self._timeouts) > 2 * self._count + 64:
                 self._timeouts = [entry for entry in self._timeouts if self._is_on_time(entry[2])]
                 heapq.heapify(self._timeouts)
@@ -144,8 +146,9 @@ class DynamicBatcher(Scheduler):
         return min(deadlines, default=None)
 
     def _enter(self, level: _Level, call: Call) -> None:
-        layout = layout_of(call, self._ragged)
-        level.on_time[call] = Waiting(call, call.rows, call.step.start_ns, layout)
+        step = call.step
+        layout = layout_of(step.inputs, self._ragged)
+        level.on_time[call] = Waiting(call, call.rows, step.start_ns, layout)
         self._count += 1
 
     def _priority_of(self, call: Call) -> int:
@@ -164,9 +167,9 @@ class DynamicBatcher(Scheduler):
         return level is not None and call in level.on_time
 
     def _in_order(self) -> Iterator[Waiting]:
-        for level in self._levels.values():
-            yield from level.on_time.values()
-            yield from level.late.values()
+        levels = self._levels.values()
+        queues = (queue.values() for level in levels for queue in (level.on_time, level.late))
+        return itertools.chain.from_iterable(queues)
 
     def _full(self, policy: QueuePolicy) -> Finding:
         model = self._signature.model

@@ -1,7 +1,6 @@
 """What every model does around its own work: check, record, count and cache each call."""
 
 import itertools
-from collections.abc import Iterable
 from functools import partial
 from time import monotonic_ns
 from typing import Any
@@ -10,14 +9,13 @@ from clearspan_engines.contract.catalogue.tensors import NAN_OUTPUT
 from clearspan_engines.contract.findings import Fault, Finding
 from clearspan_engines.contract.frames import Response
 from clearspan_engines.contract.signature import Signature
-from clearspan_engines.contract.tensors import Tensor, holds_nan
+from clearspan_engines.contract.tensors import holds_nan
 
 from ..diagnosis.fit import check_fit
-from ..metrics.quantiles import RecentQuantiles
 from ..metrics.statistics import Statistics
 from ..tracing import folding
 from ..tracing.recorder import Recorder
-from ..tracing.records import ResponseFact, Step, TensorFact
+from ..tracing.records import ResponseFact, Step
 from .cache import ResponseCache, cache_key
 from .calls import Call
 from .captor import Captor
@@ -31,7 +29,10 @@ _serials = itertools.count(1)
 
 
 class Model:
-    """One loaded version. A subclass starts and stops calls, and hands responses to `deliver`."""
+    """One loaded version. A subclass starts and stops calls, and hands responses to `deliver`.
+
+    Keep a subclass below 30 attributes in all: with more, CPython reads each of them slowly.
+    """
 
     def __init__(self, signature: Signature, config: Any, digest: str, recorder: Recorder) -> None:
         self.signature = signature
@@ -86,7 +87,10 @@ class Model:
     def submit(self, call: Call) -> None:
         """The call may get its end before this returns."""
         now_ns = monotonic_ns()
-        facts = _facts(call.inputs)
+        listed = []  # a comprehension would cost a call
+        for tensor in call.inputs:
+            listed.append((tensor.name, tensor.datatype, tensor.shape, len(tensor.data)))
+        facts = tuple(listed)
         call.model = self
         call.step = step = Step(
             next(_step_numbers),
@@ -121,29 +125,39 @@ class Model:
     def deliver(self, call: Call, response: Response) -> None:
         if call.ended:
             return
-        step = call.step
+        step, outputs = call.step, response.outputs
         at_ns = response.at_ns or monotonic_ns()
-        codes = self._report(call, response) if response.error or response.warnings else ()
-        if response.outputs is not None or codes:
-            facts = _facts(response.outputs or ())
-            for fact in facts:
-                step.response_bytes += fact[3]
-            if self.signature.decoupled and response.outputs is not None:
+        codes = self._report_all(call, response) if response.error or response.warnings else ()
+        if outputs is not None:
+            facts = []
+            for tensor in outputs:
+                step.response_bytes += (size := len(tensor.data))
+                facts.append((tensor.name, tensor.datatype, tensor.shape, size))
+            if self.signature.decoupled:
                 self.statistics.timings.add_response(step, at_ns)
-            folding.add_response(step, ResponseFact(step.response_count, at_ns, facts, codes))
-            step.response_count += response.outputs is not None
+            fact = ResponseFact(step.response_count, at_ns, tuple(facts), codes)
+            folding.add_response(step, fact)
+            step.response_count += 1
+        elif codes:
+            folding.add_response(step, ResponseFact(step.response_count, at_ns, (), codes))
         if self.captor is not None:
             self.captor.responded(call, response)
         on_response = call.on_response
         if response.final:
-            is_short = len(response.outputs or ()) < len(call.outputs or self.signature.outputs)
-            if (is_short or step.response_count > 1) and not (call.origin or response.error):
+            if not (call.origin or response.error) and (
+                not outputs
+                or len(outputs) < len(call.outputs or self.signature.outputs)
+                or step.response_count > 1
+            ):
                 for finding in review(call):
                     self.report(call, finding)
             if call.cache_key is not None and self.cache is not None and not codes:
                 self.cache.put(call.cache_key, response)
-            self._end(call, response.error, at_ns)
-        on_response(call, response)
+            self._end(call, response.error)
+            on_response(call, response)  # first, so that its client does not wait for the counting
+            self._count(call, response.error, at_ns)
+        else:
+            on_response(call, response)
 
     def fail(self, call: Call, finding: Finding) -> None:
         self.deliver(call, Response(0, None, finding))
@@ -153,7 +167,8 @@ class Model:
             call.ended = True
             if call.step.cache != _LOOKING_UP:
                 self._stop(call)
-            self._end(call, reason, monotonic_ns())
+            self._end(call, reason)
+            self._count(call, reason, call.step.end_ns)
 
     def pause(self, call: Call, paused: bool) -> None:
         if not call.ended and paused != bool(call.paused_since_ns):
@@ -164,12 +179,14 @@ class Model:
             if call.step.cache != _LOOKING_UP:
                 self._pause(call, paused)
 
-    def report(self, call: Call, finding: Finding) -> None:
+    def report(self, call: Call, finding: Finding) -> bool:
+        """Returns False if the finding is not this call's fault after all."""
         if finding.code == NAN_OUTPUT.name and (call.ended or _was_given_nan(call)):
-            return
+            return False
         if call.parent is not None and "call_path" not in finding.context:
             finding.context["call_path"] = call.path()
         self.recorder.report(finding, call.record, call.step)
+        return True
 
     def _check(self, call: Call) -> int:
         sources = first_sources(call)
@@ -201,63 +218,32 @@ class Model:
         except Fault as fault:
             self.fail(call, fault.finding)
 
-    def _report(self, call: Call, response: Response) -> tuple[str, ...]:
-        findings = [
-            warning
-            for warning in response.warnings or ()
-            if warning.code != NAN_OUTPUT.name or not _was_given_nan(call)
-        ]
-        if response.error is not None:
-            findings.append(response.error)
-        for finding in findings:
-            self.report(call, finding)
-        return tuple(finding.code for finding in findings)
+    def _report_all(self, call: Call, response: Response) -> tuple[str, ...]:
+        findings = filter(None, [*(response.warnings or ()), response.error])
+        return tuple(finding.code for finding in findings if self.report(call, finding))
 
-    def _end(self, call: Call, error: Finding | None, finished_ns: int) -> None:
-        step, statistics = call.step, self.statistics
-        step.end_ns = now_ns = monotonic_ns()
+    def _end(self, call: Call, error: Finding | None) -> None:
+        step = call.step
+        step.end_ns = monotonic_ns()
+        if error is not None:
+            step.error = error.code
         if call.paused_since_ns:
-            step.paused_ns += now_ns - call.paused_since_ns
+            step.paused_ns += step.end_ns - call.paused_since_ns
         if step.fold_at:
             folding.fold_children(step)
         call.ended = True
-        # Dropped now, so that no cycle keeps tensors, and their shared memory, for the collector.
+        # Calls are hidden from the collector, so these cycles must be broken here.
         call.inputs, call.on_response, call.state = [], _ignore, None
         self.open_calls -= 1
-        statistics.timings.add_step(step, finished_ns)
+
+    def _count(self, call: Call, error: Finding | None, finished_ns: int) -> None:
+        step, statistics = call.step, self.statistics
         statistics.last_inference_wall_ns = call.record.wall_ns
-        if error is not None:
-            step.error = error.code
+        if error is None:
+            statistics.add_call(step, finished_ns, 0 if step.cache == "hit" else call.rows)
+        else:
             statistics.failures[_failure_reason(error, step)] += 1
-            statistics.failure_ns += now_ns - step.start_ns
-            return
-        statistics.successes += 1
-        statistics.success_ns += now_ns - step.start_ns
-        if step.cache != "hit":
-            statistics.rows += call.rows
-        if step.begun_ns:
-            statistics.queue_ns += step.begun_ns - step.start_ns
-            statistics.compute_input_ns += step.called_ns - step.begun_ns
-            statistics.compute_infer_ns += finished_ns - step.called_ns
-            statistics.compute_output_ns += step.output_ns
-        if statistics.summaries:
-            _summarize(statistics.summaries, step, finished_ns)
-
-
-def _summarize(summaries: dict[str, RecentQuantiles], step: Step, finished_ns: int) -> None:
-    summaries["request"].add(step.end_ns - step.start_ns)
-    if step.begun_ns:
-        summaries["queue"].add(step.begun_ns - step.start_ns)
-        summaries["compute_input"].add(step.called_ns - step.begun_ns)
-        summaries["compute_infer"].add(finished_ns - step.called_ns)
-        summaries["compute_output"].add(step.output_ns)
-
-
-def _facts(tensors: Iterable[Tensor]) -> tuple[TensorFact, ...]:
-    facts = []  # a comprehension would cost a call, and this runs twice for each step
-    for tensor in tensors:
-        facts.append((tensor.name, tensor.datatype, tensor.shape, len(tensor.data)))
-    return tuple(facts)
+            statistics.add_call(step, finished_ns, -1)
 
 
 def _ignore(_call: Call, _response: Response) -> None:

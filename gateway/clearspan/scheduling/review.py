@@ -41,11 +41,15 @@ def first_sources(call: Call) -> dict[str, Source]:
 
 def _missing_outputs(call: Call) -> Iterator[Finding]:
     signature, options = call.model.signature, call.options
-    # Unless the client names them, outputs may depend on what else it chose to send.
-    has_choices = options.parameters or any(spec.optional for spec in signature.inputs.values())
-    if options.sequence_id or (has_choices and not call.outputs):
-        return
     sent = {fact[0] for response in call.step.responses for fact in response.outputs}
+    # Unless the client names them, which outputs it gets may depend on what it chose to send.
+    has_choices = (
+        options.parameters
+        or options.sequence_id
+        or any(spec.optional for spec in signature.inputs.values())
+    )
+    if sent and has_choices and not call.outputs:
+        return
     for name in call.outputs or signature.outputs:
         if name not in sent:
             producer, tensor = call.model.producer_of(name)

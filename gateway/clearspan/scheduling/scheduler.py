@@ -10,6 +10,7 @@ from clearspan_engines.contract.frames import Request, Response
 
 from .calls import Call
 
+UNBATCHED = "unbatched"
 Refusals = list[tuple[Call, Finding]]
 
 
@@ -28,6 +29,7 @@ class Scheduler:
     # could change that batch.
     sends_ahead = True
     gathers = False  # whether requests that arrive together may share a batch
+    has_deadlines = False  # whether it needs `expire` and `next_deadline_ns`
     follows_calls = False  # whether it needs `answered` and `executed`
 
     def __init__(self) -> None:
@@ -46,7 +48,7 @@ class Scheduler:
         return []
 
     def take(self, instance: int, now_ns: int, *, ahead: bool = False) -> Dispatch | None:
-        return Dispatch([self._queue.popitem(last=False)[0]], "unbatched") if self._queue else None
+        return Dispatch([self._queue.popitem(False)[0]], UNBATCHED) if self._queue else None
 
     def put_back(self, calls: Sequence[Call]) -> None:
         """Calls that were taken but never begun go to the front again."""

@@ -43,7 +43,7 @@ class _Sequence:
 
 class SequenceBatcher(Scheduler):
     sends_ahead = False
-    gathers = follows_calls = True
+    gathers = has_deadlines = follows_calls = True
 
     def __init__(
         self, signature: Signature, settings: Any, instances: int, controls: Controls
@@ -237,7 +237,8 @@ class SequenceBatcher(Scheduler):
             pass
         elif sequence.queue:
             call = sequence.queue[0]
-            waiting = Waiting(call, 1, call.step.start_ns, layout_of(call, self._ragged))
+            layout = layout_of(call.step.inputs, self._ragged)
+            waiting = Waiting(call, 1, call.step.start_ns, layout)
             self._runnable[sequence.slot[1]][sequence] = waiting
         elif sequence.is_open:
             self._idle_since_ns[sequence] = now_ns

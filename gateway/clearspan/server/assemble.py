@@ -14,7 +14,7 @@ from ..api.tuning import LogSettings, TraceSettings
 from ..metrics.triton import MetricsConfig
 from ..repository.gpus import count_gpus
 from ..repository.manager import Repository
-from ..repository.source import ReadOptions
+from ..repository.model_source import ReadOptions
 from ..scheduling.cache import LocalCache, ResponseCache
 from ..scheduling.captor import Captor
 from ..settings import Settings, boolean, pairs, size

@@ -35,9 +35,10 @@ def _never_ends(call: Call, suspects: frozenset[Instance]) -> bool:
         return any(_never_ends(step, suspects) for step in call.model.running_steps(call))
     if call.state is None:
         return is_deadlocked(call.model, suspects)  # type: ignore[arg-type]
-    instance: Instance = call.state[0]
+    instance: Instance = call.state
     is_executing_or_next = any(call in batch.calls for batch in instance.batches)
-    return is_executing_or_next and _is_stuck(instance, suspects)
+    needs_instance = is_executing_or_next or instance.outcalls.is_held_for(call)
+    return needs_instance and _is_stuck(instance, suspects)
 
 
 def explain_deadlock(call: Call) -> Finding:

@@ -1,12 +1,11 @@
-"""A model that runs in workers: it feeds its instances from a scheduler, and replaces the dead."""
+"""A model that runs in workers: it feeds its instances from a scheduler."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
 from time import monotonic_ns
 from typing import Any
 
-from clearspan_engines.contract.catalogue import workers as codes
 from clearspan_engines.contract.catalogue.requests import MODEL_UNAVAILABLE
+from clearspan_engines.contract.catalogue.workers import RESCHEDULE_REFUSED
 from clearspan_engines.contract.findings import Fault, Finding
 from clearspan_engines.contract.frames import Executed, Response
 from clearspan_engines.contract.signature import Signature
@@ -15,21 +14,10 @@ from ..scheduling.calls import Call
 from ..scheduling.model import Model
 from ..scheduling.ordering import InOrder
 from ..scheduling.scheduler import Refusals, Scheduler
-from ..tasks import Tasks
 from .deadlock import explain_deadlock, is_deadlocked
 from .host import Host
 from .instance import Batch, Instance, Owner
-
-# A quick model is sent batches ahead, so that it never waits for the gateway: this much work.
-_AHEAD_NS = 5_000_000
-_MAX_AHEAD = 64
-_TICK_SECS = 1.0
-_FIRST_BACK_OFF_SECS = 0.25
-_MAX_BACK_OFF_SECS = 10.0
-# A worker that lived this long, or took this many requests, was not in a crash loop.
-_STABLE_NS = 30 * 10**9
-_STABLE_CALLS = 2 * _MAX_AHEAD
-_READY_TIMEOUT_SECS = 5  # Triton's
+from .pool import Pool, Respawn
 
 
 class EngineModel(Model, Owner):
@@ -45,60 +33,40 @@ class EngineModel(Model, Owner):
         abandon_secs: float,
     ) -> None:
         super().__init__(signature, config, digest, host.recorder)
-        self.instances: list[Instance | None] = []  # None while it is being replaced
-        self.restarts = 0
+        self.pool = Pool(self, host.recorder, abandon_secs, self._on_restart)
+        self.instances = self.pool.instances
         self._scheduler = scheduler
         self._in_order = InOrder() if preserve_ordering else None
-        self._abandon_secs = abandon_secs
+        self._sends_ahead = self._needs_no_queue = False
         self._loop = asyncio.get_running_loop()
-        self._passive: list[Instance] = []
         self._pump_due = False
         self._timer: asyncio.TimerHandle | None = None
         self._timer_ns: int | None = None
-        self._tasks = Tasks()
         self._retried: set[Call] = set()
-        self._restart_failure: Finding | None = None
-        self._back_off: dict[int, tuple[float, int]] = {}  # by instance: seconds, and since when
-        self._readiness: asyncio.Task[bool] | None = None
-        self._closing = False
 
-    def adopt(
-        self,
-        instances: list[Instance],
-        passive: list[Instance],
-        respawn: Callable[[int], Awaitable[Instance]],
-    ) -> None:
-        """`respawn` gives a loaded replacement for the instance at an index, or raises Fault."""
-        self.instances, self._passive, self._respawn = list(instances), passive, respawn
-        for index, instance in enumerate(instances):
-            self._take_on(index, instance)
-        self._tasks.spawn(self._watch())
+    def adopt(self, instances: list[Instance], passive: list[Instance], respawn: Respawn) -> None:
+        self._sends_ahead = self._scheduler.sends_ahead and len(instances) == 1
+        self._needs_no_queue = self._sends_ahead and not self._scheduler.gathers
+        self.pool.adopt(instances, passive, respawn)
 
     def is_up(self) -> bool:
         return any(self.instances)
 
     async def is_ready(self) -> bool:
-        if not any(instance and instance.has_readiness_check for instance in self.instances):
-            return self.is_up()
-        if self._readiness is None or self._readiness.done():  # those who ask together share one
-            self._readiness = asyncio.create_task(self._ask_readiness())
-        return await asyncio.shield(self._readiness)
+        return await self.pool.is_ready()
 
     def pending_count(self) -> int:
-        sent_ahead = sum(len(instance.unbegun()) for instance in self.instances if instance)
+        sent_ahead = sum(len(instance.unbegun()) for instance in self.pool.live())
         return len(self._scheduler) + sent_ahead
 
     def refresh(self) -> None:
-        for instance in filter(None, self.instances):
+        for instance in self.pool.live():
             instance.note_begun()
 
     async def close(self) -> None:
-        self._closing = True
-        await self._tasks.cancel()
+        await self.pool.stop_replacing()
         self._refuse_waiting(self._unavailable("it is being unloaded"))
-        instances = [*filter(None, self.instances), *self._passive]
-        # One that is still executing would never get to `finalize`.
-        await asyncio.gather(*(self._stop_instance(instance) for instance in instances))
+        await self.pool.stop()
 
     def responded(self, call: Call, response: Response) -> None:
         if self._scheduler.follows_calls:
@@ -112,18 +80,15 @@ class EngineModel(Model, Owner):
 
     def executed(self, instance: Instance, batch: Batch, frame: Executed) -> None:
         self.statistics.add_batch(
-            batch.fact.rows,
-            frame.called_ns - frame.begun_ns,
-            frame.returned_ns - frame.called_ns,
-            frame.ended_ns - frame.returned_ns,
+            batch.fact.rows, frame.begun_ns, frame.called_ns, frame.returned_ns, frame.ended_ns
         )
         scheduler = self._scheduler
         if scheduler.follows_calls or self._in_order is not None or len(scheduler):
             self._wake()
         if not (scheduler.follows_calls or frame.rescheduled):
             return
-        for call, id in zip(batch.calls, batch.ids, strict=True):
-            again = id in frame.rescheduled
+        for call in batch.calls:
+            again = call.id in frame.rescheduled
             queued = scheduler.executed(call, frame.ended_ns, again=again)
             if again and not queued and not call.ended:
                 instance.cancel(call)
@@ -137,7 +102,8 @@ class EngineModel(Model, Owner):
         cause = cause or self._unavailable("it is being unloaded")
         # A request that brought a second worker down before it began is not tried on a third.
         self._retried = {call for call in self._retried if not call.ended}
-        again = [call for call in unbegun if call not in self._retried and not self._closing]
+        is_closing = self.pool.is_closing
+        again = [call for call in unbegun if call not in self._retried and not is_closing]
         self._retried.update(again)
         for call in again:
             call.state = call.step.batch = None
@@ -145,43 +111,46 @@ class EngineModel(Model, Owner):
         refusals = self._scheduler.instance_lost(index)
         failed = [call for call in (*begun, *unbegun) if call not in again]
         self._refuse([(call, cause) for call in failed] + refusals)
-        if self._closing:
+        if is_closing:
             return
         if not failed:
             self.recorder.report_alone(cause)
-        if instance.calls_sent > _STABLE_CALLS:
-            self._back_off.pop(index, None)
-        self._tasks.spawn(self._restart(index, len(failed)))
+        self.pool.replace(index, instance, len(failed))
         self._wake()
 
     def _start(self, call: Call, now_ns: int) -> None:
-        if self._restart_failure is not None and not self.is_up():
-            raise Fault(self._unavailable(self._restart_failure.message))
-        self._scheduler.add(call, now_ns)
+        scheduler, first = self._scheduler, self.instances[0]
+        if (
+            self._needs_no_queue
+            and first is not None
+            and not (len(scheduler) or first.outcalls.holding)
+            and first.has_room_ahead()
+        ):
+            call.step.queued = True
+            if first.run_alone(call) and not self._pump_due:
+                self._wake()
+            return
+        if self.pool.failure is not None and not self.is_up():
+            raise Fault(self._unavailable(self.pool.failure.message))
+        scheduler.add(call, now_ns)
         call.step.queued = True
-        first = self.instances[0]
         if first is not None and first.outcalls.holding and is_deadlocked(self):
-            self._refuse(self._scheduler.remove(call))
+            self._refuse(scheduler.remove(call))
             raise Fault(explain_deadlock(call))
         if self._in_order is not None and not self.config.dynamic_batching.priority_levels:
             self._in_order.expect(call)
-        if self._pump_due:
-            return
-        if self._scheduler.gathers or first is None or first.batches:
-            self._wake()
-        else:  # an idle worker can begin while this turn of the loop goes on
-            self._pump()
+        self._wake()
 
     def _stop(self, call: Call) -> None:
         self._refuse(self._scheduler.remove(call))
         if call.state is not None:
-            call.state[0].cancel(call)
+            call.state.cancel(call)
             self._scheduler.answered(call, Response(0, None, at_ns=monotonic_ns()))
         self._wake()
 
     def _pause(self, call: Call, paused: bool) -> None:
         if call.state is not None:
-            call.state[0].pause(call, paused)
+            call.state.pause(call, paused)
 
     def _wake(self) -> None:
         """Pump once this turn of the loop is over, so what arrives together leaves together."""
@@ -191,30 +160,25 @@ class EngineModel(Model, Owner):
 
     def _pump(self) -> None:
         self._pump_due = False
-        scheduler, now_ns = self._scheduler, monotonic_ns()
-        self._refuse(scheduler.expire(now_ns))
-        may_send_ahead = scheduler.sends_ahead and len(self.instances) == 1
-        for index, instance in self._by_idleness():
-            depth = 1
-            if may_send_ahead and instance.usual_batch_ns:
-                depth = min(_MAX_AHEAD, 1 + _AHEAD_NS // instance.usual_batch_ns)
-            while len(instance.batches) < depth:
-                dispatch = scheduler.take(index, now_ns, ahead=bool(instance.batches))
-                if dispatch is None:
-                    break
-                if self._in_order is not None:
+        scheduler, in_order, now_ns = self._scheduler, self._in_order, monotonic_ns()
+        if scheduler.has_deadlines:
+            self._refuse(scheduler.expire(now_ns))
+        for index in (0,) if len(self.instances) == 1 else self.pool.by_idleness():
+            if (instance := self.instances[index]) is None:
+                continue
+            batches = instance.batches
+            while (not batches or (self._sends_ahead and instance.has_room_ahead())) and (
+                dispatch := scheduler.take(index, now_ns, ahead=bool(batches))
+            ):
+                if in_order is not None:
                     for call in dispatch.calls:
-                        self._in_order.expect(call)
+                        in_order.expect(call)
                 instance.run(dispatch, now_ns)
             instance.flush()
-        if self._in_order is not None:
+        if in_order is not None:
             self._release_in_order()
-        self._set_timer(scheduler.next_deadline_ns(now_ns), now_ns)
-
-    def _by_idleness(self) -> list[tuple[int, Instance]]:
-        """The longest idle first, which spreads streams over a decoupled model's instances."""
-        live = [(index, instance) for index, instance in enumerate(self.instances) if instance]
-        return live if len(live) < 2 else sorted(live, key=lambda pair: pair[1].free_since_ns)
+        if scheduler.has_deadlines:
+            self._set_timer(scheduler.next_deadline_ns(now_ns), now_ns)
 
     def _set_timer(self, due_ns: int | None, now_ns: int) -> None:
         if due_ns is None or (self._timer_ns is not None and self._timer_ns <= due_ns):
@@ -242,87 +206,23 @@ class EngineModel(Model, Owner):
             self._refuse([(other, finding) for other, _ in self._scheduler.remove(call)])
             self.fail(call, finding)
 
-    def _take_on(self, index: int, instance: Instance) -> None:
-        instance.owner, instance.load_record = self, None
-        self.instances[index] = instance
-        if instance.process.exited.is_set():  # it died while the others were loading
-            self._loop.call_soon(instance.lost, instance.verdict)
-
-    async def _restart(self, index: int, failed_requests: int) -> None:
-        wait_secs, started_ns = self._back_off.get(index, (0, 0))
-        if monotonic_ns() - started_ns > _STABLE_NS:
-            wait_secs = 0
-        fields = {"model": self.name, "version": self.version, "failed_requests": failed_requests}
-        self.recorder.log.write("warning", "worker_lost", **fields, restart_in_s=wait_secs)
-        while True:
-            await asyncio.sleep(wait_secs)
-            wait_secs = min(_MAX_BACK_OFF_SECS, max(_FIRST_BACK_OFF_SECS, 2 * wait_secs))
-            self.restarts += 1
-            try:
-                instance = await self._respawn(index)
-                break
-            except Exception as error:  # whatever it was, the next try may work
-                failure = (
-                    error.finding if isinstance(error, Fault) else self.recorder.report_bug(error)
-                )
-                self._restart_failure = failure
-                if not self.is_up():
-                    self._refuse_waiting(self._unavailable(failure.message))
-        self._back_off[index] = (wait_secs, monotonic_ns())
-        self._restart_failure = None
-        self._take_on(index, instance)
+    def _on_restart(self) -> None:
+        if self.pool.failure is not None and not self.is_up():
+            self._refuse_waiting(self._unavailable(self.pool.failure.message))
         self._wake()
 
-    async def _watch(self) -> None:
-        while True:
-            await asyncio.sleep(_TICK_SECS)
-            for instance in filter(None, self.instances):
-                instance.note_begun()
-                instance.process.memory.trim()
-                silent_secs = (monotonic_ns() - instance.progress_ns) / 1e9
-                if silent_secs > self._abandon_secs and instance.is_abandoned():
-                    where = (await instance.ask("executing", 1)).value
-                    if instance.is_abandoned():
-                        instance.replace(self._hung(instance, silent_secs, where))
-
-    async def _ask_readiness(self) -> bool:
-        instances = list(filter(None, self.instances))
-        answers = await asyncio.gather(*(i.ask("ready", _READY_TIMEOUT_SECS) for i in instances))
-        for answer in answers:
-            if answer.error:
-                self.recorder.log.write(
-                    "warning", "is_ready_failed", model=self.name, why=answer.error
-                )
-        return bool(answers) and all(answer.value for answer in answers)
-
-    async def _stop_instance(self, instance: Instance) -> None:
-        for _ in range(100):
-            if not instance.batches:
-                break
-            await asyncio.sleep(0.02)
-        await instance.stop(gently=not instance.batches)
-
-    def _finding(self, code: Any, message: str, hint: str, **context: Any) -> Finding:
-        finding: Finding = code(message, hint, model=self.name, version=self.version, **context)
-        return finding
-
     def _unavailable(self, why: str) -> Finding:
-        message = f"model `{self.name}` has no worker: {why}"
-        return self._finding(MODEL_UNAVAILABLE, message, "try again when the model is ready")
-
-    def _not_iterative(self) -> Finding:
-        return self._finding(
-            codes.RESCHEDULE_REFUSED,
-            f"model `{self.name}` rescheduled a request, but its sequences are not iterative",
-            "add `sequence_batching { iterative_sequence: true }` to its config.pbtxt",
+        return MODEL_UNAVAILABLE(
+            f"model `{self.name}` has no worker: {why}",
+            "try again when the model is ready",
+            model=self.name,
+            version=self.version,
         )
 
-    def _hung(self, instance: Instance, silent_secs: float, where: str | None) -> Finding:
-        return self._finding(
-            codes.WORKER_HUNG,
-            f"the worker of model `{self.name}` made no progress for {silent_secs:.0f} s on "
-            "requests that their clients had given up, so it was replaced",
-            "check `is_cancelled()` in long loops; if the model is only slow, raise --abandon-secs",
-            instance=instance.load.instance,
-            where=where,
+    def _not_iterative(self) -> Finding:
+        return RESCHEDULE_REFUSED(
+            f"model `{self.name}` rescheduled a request, but its sequences are not iterative",
+            "add `sequence_batching { iterative_sequence: true }` to its config.pbtxt",
+            model=self.name,
+            version=self.version,
         )

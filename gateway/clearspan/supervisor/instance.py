@@ -1,17 +1,17 @@
 """One instance of a model: the batches that its worker has been sent, and their calls."""
 
 import itertools
-from collections import deque
+from collections import OrderedDict, deque
 from time import monotonic_ns
 
 from msgspec import Struct
 
 from clearspan_engines.contract import frames
 from clearspan_engines.contract.findings import Finding
-from clearspan_engines.contract.frames import Executed, Request, Response
+from clearspan_engines.contract.frames import Execute, Executed, Request, Response
 
 from ..scheduling.calls import Call
-from ..scheduling.scheduler import Dispatch
+from ..scheduling.scheduler import UNBATCHED, Dispatch
 from ..tracing.records import BatchFact
 from .host import Host
 from .worker import Worker
@@ -19,6 +19,11 @@ from .worker import Worker
 # A future or a finding can come after its request has ended, and still belongs in the trace.
 _REMEMBERED_CALLS = 512
 _MAX_LINKED_MEMBERS = 128
+# A quick model is sent batches ahead, so that it never waits for the gateway: this much work.
+_AHEAD_NS = 5_000_000
+_UNKNOWN_NS = 2 * _AHEAD_NS
+MAX_AHEAD = 64
+_BATCHES_PER_WRITE = 8
 _batch_ids = itertools.count(1)
 
 
@@ -40,21 +45,19 @@ class Owner:
 class Batch(Struct, gc=False):
     fact: BatchFact
     calls: list[Call]
-    ids: list[int]
 
 
 class Instance(Worker):
-    """A call's `state` is its instance and its id there, from when it is sent."""
+    """A call's `state` is its instance, from when it is sent."""
 
     def __init__(self, host: Host, load: frames.Load) -> None:
         super().__init__(host, load)
         self.owner = Owner()
         self.batches: deque[Batch] = deque()  # sent and not yet executed, in order
         self.free_since_ns = self.progress_ns = monotonic_ns()
-        self.usual_batch_ns = 0  # until one has run
-        self._calls: dict[int, Call] = {}
+        self._usual_batch_ns = 0  # until one has run
         self._unanswered: dict[int, Call] = {}  # the worker has yet to end these
-        self._answered: deque[int] = deque()
+        self._answered: OrderedDict[int, Call] = OrderedDict()
         self.calls_sent = 0  # which is also the last one's id
         self._filler_ids = itertools.count(-1, -1)  # nobody waits for their answers
         self._outbox: list[frames.Frame] = []
@@ -64,39 +67,47 @@ class Instance(Worker):
             Executed: self._on_executed,
         }
 
+    def has_room_ahead(self) -> bool:
+        """For another batch, if nothing that comes later could change that batch."""
+        count = len(self.batches)
+        return count < MAX_AHEAD and count * (self._usual_batch_ns or _UNKNOWN_NS) <= _AHEAD_NS
+
     def run(self, dispatch: Dispatch, now_ns: int) -> None:
         """The batch leaves at the next `flush`."""
         calls = dispatch.calls
         fact = BatchFact(next(_batch_ids), len(calls), 0, dispatch.reason)
         if len(calls) > 1:
             fact.members = "".join([call.record.span_id for call in calls[:_MAX_LINKED_MEMBERS]])
-        ids = []
-        requests = []
+        was_free = not self.batches and dispatch.reason != UNBATCHED
         for call in calls:
             fact.rows += call.rows
             if call.state is None:  # and not back for another iteration
-                self.calls_sent = id = self.calls_sent + 1
-                call.state = (self, id)
-                self._calls[id] = self._unanswered[id] = call
-                step = call.step
-                step.instance = self.load.instance
-                step.batch = fact
-                if not self.batches and dispatch.reason != "unbatched":
-                    step.batching_ns = now_ns - max(step.start_ns, self.free_since_ns)
-                if call.paused_since_ns:
-                    self.process.send_aside(frames.Pause(id, True))
-            else:
-                id = call.state[1]
-            ids.append(id)
-            requests.append(Request(id, call.inputs, call.outputs, call.options))
-        if dispatch.requests is not None:
-            requests, members = dispatch.requests, iter(ids)
+                self._take(call, fact)
+                if was_free:
+                    call.step.batching_ns = now_ns - max(call.step.start_ns, self.free_since_ns)
+        requests, outbound = dispatch.requests, self.process.outbound
+        if requests is None:
+            requests = [Request(c.id, outbound(c.inputs), c.outputs, c.options) for c in calls]
+        else:
+            members = iter(calls)
             for request in requests:
-                request.call = next(self._filler_ids if request.call < 0 else members)
-        for request in requests:
-            request.inputs = self.process.outbound(request.inputs)
-        self.batches.append(Batch(fact, calls, ids))
-        self._outbox.append(frames.Execute(fact.id, requests))
+                request.call = next(self._filler_ids) if request.call < 0 else next(members).id
+                request.inputs = outbound(request.inputs)
+        self.batches.append(Batch(fact, calls))
+        self._outbox.append(Execute(fact.id, requests))
+
+    def run_alone(self, call: Call) -> bool:
+        """For a new call that needs no scheduler. Returns whether it waits for a `flush`."""
+        fact = BatchFact(next(_batch_ids), 1, call.rows, UNBATCHED)
+        self._take(call, fact)
+        request = Request(call.id, self.process.outbound(call.inputs), call.outputs, call.options)
+        self._outbox.append(Execute(fact.id, [request]))
+        # A worker that is idle, or soon will be, need not wait for a long turn of the loop.
+        may_wait = bool(self.batches) and len(self._outbox) < _BATCHES_PER_WRITE
+        self.batches.append(Batch(fact, [call]))
+        if not may_wait:
+            self.flush()
+        return may_wait
 
     def flush(self) -> None:
         if self._outbox:
@@ -105,11 +116,11 @@ class Instance(Worker):
 
     def cancel(self, call: Call) -> None:
         self.note_begun()
-        self.process.send_aside(frames.Cancel(call.state[1]))
+        self.process.send_aside(frames.Cancel(call.id))
         self.outcalls.caller_cancelled(call)
 
     def pause(self, call: Call, paused: bool) -> None:
-        self.process.send_aside(frames.Pause(call.state[1], paused))
+        self.process.send_aside(frames.Pause(call.id, paused))
 
     def note_begun(self) -> None:
         """Learn from shared memory what the worker has begun and not yet spoken of."""
@@ -133,7 +144,7 @@ class Instance(Worker):
         return is_stuck and not self.outcalls and all(call.ended for call in running)
 
     def calls_for(self, ids: tuple[int, ...]) -> list[Call]:
-        return [self._calls[id] for id in ids if id in self._calls]
+        return [call for id in ids if (call := self._unanswered.get(id) or self._answered.get(id))]
 
     def running_ids(self) -> tuple[int, ...]:
         unbegun = set(self.unbegun())
@@ -146,8 +157,18 @@ class Instance(Worker):
         begun = [call for call in open_calls if call not in unbegun]
         self.batches.clear()
         self._unanswered.clear()
-        self._calls.clear()
+        self._answered.clear()
         self.owner.instance_lost(self, cause, begun, unbegun)
+
+    def _take(self, call: Call, fact: BatchFact) -> None:
+        call.state = self
+        call.id = id = self.calls_sent = self.calls_sent + 1
+        self._unanswered[id] = call
+        step = call.step
+        step.instance = self.load.instance
+        step.batch = fact
+        if call.paused_since_ns:
+            self.pause(call, True)
 
     def _stamp(
         self, batch: Batch, begun_ns: int, called_ns: int, returned_ns: int = 0, ended_ns: int = 0
@@ -173,13 +194,11 @@ class Instance(Worker):
         self.progress_ns = response.at_ns or self.progress_ns
         self.stalled = False
         if response.final:
-            del self._unanswered[response.call]
+            del self._unanswered[call.id]
             if may_say_more:
-                self._answered.append(response.call)
+                self._answered[call.id] = call
                 if len(self._answered) > _REMEMBERED_CALLS:
-                    del self._calls[self._answered.popleft()]
-            else:
-                del self._calls[response.call]
+                    self._answered.popitem(last=False)
         if not call.ended:
             self.owner.responded(call, response)
         elif response.error is not None and response.error.code != "model_error":
@@ -189,12 +208,12 @@ class Instance(Worker):
     def _on_executed(self, frame: Executed) -> None:
         batch = self.batches.popleft()
         self._stamp(batch, frame.begun_ns, frame.called_ns, frame.returned_ns, frame.ended_ns)
-        took_ns = frame.ended_ns - frame.begun_ns
-        self.usual_batch_ns = (7 * (self.usual_batch_ns or took_ns) + took_ns) // 8
         self.free_since_ns = frame.ended_ns
-        self.outcalls.holding.clear()
+        self.outcalls.batch_executed()
         try:
             for response in frame.responses:
                 self._on_response(response, frame.has_futures)
         finally:
+            took_ns = frame.ended_ns - frame.begun_ns
+            self._usual_batch_ns = (7 * (self._usual_batch_ns or took_ns) + took_ns) // 8
             self.owner.executed(self, batch, frame)

@@ -7,6 +7,7 @@ from clearspan_engines.contract.catalogue.lifecycles import BLS_TOO_DEEP
 from clearspan_engines.contract.catalogue.requests import CALL_FANOUT
 from clearspan_engines.contract.findings import Fault, Finding
 from clearspan_engines.contract.frames import Invoke, Response
+from clearspan_engines.contract.tensors import Tensor
 
 from ..scheduling.calls import Call, cancellation, one_response
 from ..scheduling.model import Model
@@ -20,6 +21,7 @@ from .process import WorkerProcess
 class _Outcall:
     id: int
     callers: list[Call]  # the batch that made it; none if it came from outside any request
+    blocks_loop: bool
 
 
 class Outcalls:
@@ -45,6 +47,7 @@ class Outcalls:
         except Fault as fault:
             self._refuse(frame, fault.finding, parent, record)
             return
+        _restore_bf16(request.inputs, model)
         call = Call(
             record,
             request.inputs,
@@ -54,7 +57,7 @@ class Outcalls:
             parent,
             Origin("call", where=frame.where, shared=len(callers) > 1),
         )
-        call.context = _Outcall(request.call, callers)
+        call.context = _Outcall(request.call, callers, frame.blocks_loop)
         self._open[request.call] = call
         self._open_by_request[_request_of(parent)] += 1
         if frame.holds_instance:
@@ -64,6 +67,14 @@ class Outcalls:
             if caller is not parent:
                 folding.add_child(caller.step, call.step)
                 caller.record.step_count += 1
+
+    def batch_executed(self) -> None:
+        """The instance is free again, unless the loop that runs its `execute` is blocked."""
+        if self.holding:
+            self.holding = {call for call in self.holding if call.context.blocks_loop}
+
+    def is_held_for(self, caller: Call) -> bool:
+        return any(caller in call.context.callers for call in self.holding)
 
     def cancel(self, id: int, why: str = "the model that made it gave up") -> None:
         if call := self._open.get(id):
@@ -139,6 +150,14 @@ class Outcalls:
                 recorder.end(call.record, "", response.error)
             for caller in outcall.callers:
                 recorder.amend(caller.record)
+
+
+def _restore_bf16(inputs: list[Tensor], callee: Model) -> None:
+    """A model holds BF16 as uint16, so only the callee's config tells the two apart."""
+    for tensor in inputs:
+        spec = callee.signature.inputs.get(tensor.name)
+        if tensor.datatype == "UINT16" and spec is not None and spec.datatype == "BF16":
+            tensor.datatype = "BF16"
 
 
 def _request_of(parent: Call | None) -> str:

@@ -129,7 +129,7 @@ class WorkerProcess(asyncio.Protocol):
         try:
             frames = self._unpacker.feed(data)
         except msgspec.MsgspecError as error:
-            self._transports[0].abort()
+            self._transports[1].abort()
             self._listener.on_garbled(str(error))
         else:
             self._listener.on_frames(frames)
@@ -149,7 +149,7 @@ class WorkerProcess(asyncio.Protocol):
         return Tensor(tensor.name, tensor.datatype, tensor.shape, block or tensor.data)
 
     async def _connect_and_reap(self, work: socket.socket, side: socket.socket) -> None:
-        for sock, protocol in ((work, self), (side, asyncio.Protocol())):
+        for sock, protocol in ((work, asyncio.Protocol()), (side, self)):
             factory = cast(Any, lambda protocol=protocol: protocol)
             self._transports.append(
                 (await self._loop.create_unix_connection(factory, sock=sock))[0]

@@ -1,9 +1,13 @@
 """Trace and span ids, and the W3C `traceparent` header."""
 
+import os
 import re
+from collections.abc import Iterator
 from hashlib import blake2b
+from itertools import chain
 from typing import NamedTuple
 
+_IDS_AT_A_TIME = 128
 _TRACEPARENT = re.compile(r"(?!ff)([0-9a-f]{2})-([0-9a-f]{32})-([0-9a-f]{16})-([0-9a-f]{2})(-.*)?")
 
 
@@ -11,6 +15,15 @@ class Parent(NamedTuple):
     trace_id: str
     span_id: str
     sampled: bool
+
+
+def new_ids() -> Iterator[tuple[str, str]]:
+    """Span and trace ids without end. Making them many at a time is cheaper."""
+
+    def some(size: int) -> list[str]:
+        return os.urandom(size * _IDS_AT_A_TIME).hex(" ", size).split()
+
+    return chain.from_iterable(iter(lambda: zip(some(8), some(16), strict=True), None))
 
 
 def parse_traceparent(header: str) -> Parent | None:

@@ -4,7 +4,9 @@ import zlib
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from functools import lru_cache
 
+from isal import isal_zlib
 from msgspec import DecodeError, EncodeError, Raw, msgpack
 
 from .blocks import Block, Tier
@@ -21,6 +23,7 @@ _decode_all = msgpack.Decoder(list[Record]).decode
 _decode_one = msgpack.Decoder(Record).decode
 
 
+@lru_cache(maxsize=4096)
 def label(fact: str, model: str = "") -> bytes:
     """Says that a record has this fact and, if one is given, used this model."""
     return f"\n{key_text(model)}\t{key_text(fact)}\n".encode()
@@ -72,7 +75,7 @@ def decode_records(data: bytes) -> list[Record]:
 
 def pack(records: bytes) -> bytes:
     """Compresses, and so adds a checksum. Two packed blocks join by concatenation."""
-    return zlib.compress(records, 1)
+    return isal_zlib.compress(records, 1)  # zlib's format, in a fraction of its time
 
 
 def unpack(packed: bytes) -> list[Record]:
@@ -96,14 +99,17 @@ def _block(tier: Tier, records: Sequence[Record], data: bytes) -> Block:
     for record in records:
         by_model[record.model].append(record)
     labels = set()
-    longest_ns = 0
+    longest_ns = last_wall_ns = 0
     for model, group in by_model.items():
-        took_ns = max([record.end_ns - record.start_ns for record in group])
-        longest_ns = max(longest_ns, took_ns)
-        models = {"", model}
+        models, took_ns = {"", model}, 0
         for record in group:
+            if (duration_ns := record.end_ns - record.start_ns) > took_ns:
+                took_ns = duration_ns
+            if record.wall_ns + duration_ns > last_wall_ns:
+                last_wall_ns = record.wall_ns + duration_ns
             if record.step_count > 1:
                 _add_models(record.steps, models)
+        longest_ns = max(longest_ns, took_ns)
         facts = _facts(tier, group, took_ns)
         labels.update([label(fact, name) for fact in facts for name in models])
     keys = [
@@ -116,7 +122,7 @@ def _block(tier: Tier, records: Sequence[Record], data: bytes) -> Block:
         tier,
         len(records),
         min([record.wall_ns for record in records]),
-        max([record.wall_ns + record.end_ns - record.start_ns for record in records]),
+        last_wall_ns,
         longest_ns,
         b"".join(labels),
         "".join(keys).encode(),

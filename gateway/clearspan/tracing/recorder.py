@@ -1,6 +1,5 @@
 """Begins and ends each request's record, and takes its findings. This is the hot path."""
 
-import random
 import traceback
 from collections.abc import Callable
 from time import monotonic_ns, time_ns
@@ -11,14 +10,12 @@ from clearspan_engines.contract.findings import Finding, clip
 
 from .export.exporter import Exporter
 from .folding import add_event
-from .ids import Parent
+from .ids import Parent, new_ids
 from .log import Log
 from .records import Kind, Record, Step
 from .tally import Tally
 
 _MAX_FINDINGS_PER_RECORD = 32
-# The module's own generator would follow any library's call to `random.seed`.
-_random_bits = random.Random().getrandbits
 
 
 def internal_error(error: BaseException) -> Finding:
@@ -50,13 +47,14 @@ class Recorder:
         self.meter = Meter()
         self.exporter: Exporter | None = None
         self._keep = keep
+        self._ids = new_ids()
 
     def begin(self, kind: Kind, route: str, model: str, parent: Parent | None = None) -> Record:
-        ids = _random_bits(192).to_bytes(24).hex()
-        record = Record(ids[:16], ids[16:], kind, route, model, time_ns(), monotonic_ns(), [])
+        span_id, trace_id = next(self._ids)
+        record = Record(span_id, trace_id, kind, route, model, time_ns(), monotonic_ns(), [])
         if parent is not None:
             record.trace_id, record.parent_id, record.sampled = parent
-        self.running[record.span_id] = record
+        self.running[span_id] = record
         return record
 
     def end(self, record: Record, status: str, error: Finding | None = None) -> None:

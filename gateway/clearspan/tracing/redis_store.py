@@ -101,17 +101,19 @@ while sizes[0] + sizes[1] + sizes[2] > max_bytes do
 end
 return {{dropped}}
 """
+# Takes a tier, the page's bounds, the latest start, a number of labels, the labels, and any keys.
 # Gives the page's last head, if more may follow, and then a head and its keys for each match.
 _SCAN = f"""{_PRELUDE}
 local heads, bodies = keys_of(ARGV[1] + 0)
 local page = redis.call('ZREVRANGEBYLEX', heads, ARGV[2], ARGV[3], 'LIMIT', 0, {BLOCKS_PER_PAGE})
 local found = {{page[{BLOCKS_PER_PAGE}] or ''}}
-local first_needle = 5 + ARGV[4]
+local latest_start, first_needle = ARGV[4] + 0, 6 + ARGV[5]
 for _, text in ipairs(page) do
-  local wanted, keys = true, ''
-  for at = 5, first_needle - 1 do wanted = wanted and text:find(ARGV[at], 1, true) end
+  local id, first = text:match('^%d+ (%d+) %d+ %d+ (%d+)')
+  local wanted, keys = first + 0 <= latest_start, ''
+  for at = 6, first_needle - 1 do wanted = wanted and text:find(ARGV[at], 1, true) end
   if wanted and ARGV[first_needle] then
-    keys, wanted = redis.call('HGET', bodies, text:match(' (%d+)') .. ':keys') or '', false
+    keys, wanted = redis.call('HGET', bodies, id .. ':keys') or '', false
     for at = first_needle, #ARGV do wanted = wanted or keys:find(ARGV[at], 1, true) end
   end
   if wanted then
@@ -180,7 +182,8 @@ class RedisStore:
 
     def _scan_tier(self, tier: Tier, wanted: BlockFilter) -> Iterator[Hit]:
         after, oldest = b"+", b"[%017d" % (wanted.since_wall_ns // 1000)
-        tests: list[int | bytes] = [len(wanted.labels), *wanted.labels, *wanted.any_key]
+        tests: list[int | bytes] = [wanted.until_wall_ns // 1000, len(wanted.labels)]
+        tests += (*wanted.labels, *wanted.any_key)
         while True:
             last_head, *found = self._run(_SCAN, int(tier), after, oldest, *tests)
             for text, keys in zip(found[::2], found[1::2], strict=True):

@@ -25,6 +25,9 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{- if not (or .Values.secrets.existingSecret .Values.secrets.values.CLEARSPAN_API_KEY .Values.secrets.allowAnonymous) -}}
 {{- fail "set secrets.existingSecret or secrets.values.CLEARSPAN_API_KEY, or secrets.allowAnonymous=true to serve with no key" -}}
 {{- end -}}
+{{- if and .Values.secrets.allowAnonymous .Values.secrets.values.CLEARSPAN_API_KEY -}}
+{{- fail "set secrets.allowAnonymous or secrets.values.CLEARSPAN_API_KEY, but not both" -}}
+{{- end -}}
 {{- .Values.secrets.existingSecret | default (empty .Values.secrets.values | ternary "" (include "clearspan.name" .)) -}}
 {{- end }}
 

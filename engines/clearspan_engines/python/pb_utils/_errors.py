@@ -52,7 +52,8 @@ class TritonError:
 
 def error_from_finding(finding: Finding) -> TritonError:
     """A called model's error. If the caller passes it on, it still blames the called model."""
-    error = TritonError(finding.message, ErrorCode.__members__.get(finding.status, ErrorCode(1)))
+    code = ErrorCode.__members__.get(finding.status, ErrorCode.INTERNAL)
+    error = TritonError(finding.message, code)
     error._finding = finding
     return error
 

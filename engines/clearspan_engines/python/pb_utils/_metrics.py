@@ -6,6 +6,7 @@ from typing import Any
 
 from . import _state
 from ._errors import TritonModelException, ask_gateway
+from ._text import as_text
 
 
 class MetricKind(IntEnum):
@@ -51,10 +52,14 @@ class MetricFamily:
     HISTOGRAM = MetricKind.HISTOGRAM
 
     def __init__(self, name: str, description: str, kind: MetricKind) -> None:
-        self._name = str(name)
+        self._name = as_text(name)
         self._kind = MetricKind(kind)
-        kind_name = self._kind.name.lower()
-        ask_gateway("metric_family", name=self._name, description=str(description), kind=kind_name)
+        ask_gateway(
+            "metric_family",
+            name=self._name,
+            description=as_text(description),
+            kind=self._kind.name.lower(),
+        )
 
     def Metric(
         self, labels: dict[str, Any] | None = None, buckets: Sequence[float] | None = None
@@ -62,7 +67,7 @@ class MetricFamily:
         series = ask_gateway(
             "metric_series",
             name=self._name,
-            labels={str(key): str(value) for key, value in (labels or {}).items()},
+            labels={as_text(key): as_text(value) for key, value in (labels or {}).items()},
             buckets=None if buckets is None else [float(bound) for bound in buckets],
         )
         return Metric(self._name, self._kind, series)

@@ -12,10 +12,14 @@ def get_model_dir() -> str:
     return str(Path(load.directory, load.version))
 
 
-def load_model(model_name: str, config: str = "", files: dict[str, bytes] | None = None) -> None:
-    ask_gateway(
-        "load_model", model=as_text(model_name), config=as_text(config), files=dict(files or {})
-    )
+def load_model(
+    model_name: str, config: str = "", files: dict[str, bytes | str] | None = None
+) -> None:
+    contents = {
+        as_text(path): data.encode() if isinstance(data, str) else bytes(memoryview(data))
+        for path, data in (files or {}).items()
+    }
+    ask_gateway("load_model", model=as_text(model_name), config=as_text(config), files=contents)
 
 
 def unload_model(model_name: str, unload_dependents: bool = False) -> None:

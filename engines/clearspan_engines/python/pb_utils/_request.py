@@ -3,7 +3,6 @@
 import asyncio
 import json
 from collections.abc import Sequence
-from itertools import starmap
 from typing import Any
 
 from ...contract.findings import near_match
@@ -139,12 +138,12 @@ class InferenceRequest(Holder):
         call.kept_sender = sender if call.rescheduled else None
 
     def exec(self, decoupled: bool = False) -> InferenceResponse | ResponseIterator:
-        outcall = self._invoke(decoupled)
+        outcall = self._invoke(decoupled, blocking=True)
         outcall.answered.result()
         return _result(outcall, decoupled)
 
     async def async_exec(self, decoupled: bool = False) -> InferenceResponse | ResponseIterator:
-        outcall = self._invoke(decoupled)
+        outcall = self._invoke(decoupled, blocking=False)
         try:
             await asyncio.wrap_future(outcall.answered)
         except asyncio.CancelledError:
@@ -162,7 +161,7 @@ class InferenceRequest(Holder):
             raise TritonModelException("only a request that `execute` received can be answered")
         return self._sender
 
-    def _invoke(self, streaming: bool) -> Outcall:
+    def _invoke(self, streaming: bool, *, blocking: bool) -> Outcall:
         if self._sender is not None:
             raise TritonModelException("to call a model, make a new InferenceRequest for it")
         return _state.desk.outcalls.invoke(
@@ -172,13 +171,16 @@ class InferenceRequest(Holder):
             self._outputs,
             self._options,
             streaming=bool(streaming),
+            blocking=blocking,
             parent=self._trace._call if self._trace else None,
         )
 
 
 def received_request(call: Call) -> InferenceRequest:
     request = InferenceRequest.__new__(InferenceRequest)
-    request._inputs = list(starmap(received_tensor, call.take_inputs()))
+    request._inputs = inputs = []
+    for name, array in call.take_inputs():
+        inputs.append(received_tensor(name, array))
     request._outputs = call.wanted
     request._options = call.options
     request._sender = call.kept_sender or InferenceResponseSender(call)

@@ -37,6 +37,10 @@ class Management:
     async def ServerReady(self, request: Any) -> Fields:
         return {"ready": self._gateway.is_ready()}
 
+    async def Check(self, request: Any) -> Fields:
+        """Of gRPC's own health service."""
+        return {"status": "SERVING" if self._gateway.is_ready() else "NOT_SERVING"}
+
     async def ModelReady(self, request: Any) -> Fields:
         gateway = self._gateway
         is_ready = await gateway.repository.is_model_ready(request.name, request.version)

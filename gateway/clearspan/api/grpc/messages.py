@@ -2,7 +2,7 @@
 
 import math
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -13,9 +13,11 @@ from clearspan_engines.contract.tensors import Shape, Tensor
 
 from ...kserve import CONTENTS_FIELDS, pack_contents, read_parameters, write_parameters
 from ...settings import Settings
+from ..compression import decompress, peek
 from ..errors import malformed
 from ..inference import Wish, check_layout, raw_tensor, read_window, read_wish, too_many_tensors
 from ..regions import Regions
+from .inbox import Message
 
 _NO_WISH = Wish()
 
@@ -24,14 +26,32 @@ def _tag(message: Any, field: str) -> bytes:
     return bytes([message.DESCRIPTOR.fields_by_name[field].number << 3 | 2])
 
 
+NAMES_BYTES = 4 << 10  # how far into a message `leading_names` looks
 _SPLIT_ABOVE_BYTES = 128 << 10
 _MAX_SPLIT_FIELDS = 1024
+(_MODEL_TAG,) = _tag(service_pb2.ModelInferRequest, "model_name")
+(_ID_TAG,) = _tag(service_pb2.ModelInferRequest, "id")
 (_RAW_INPUT_TAG,) = _tag(service_pb2.ModelInferRequest, "raw_input_contents")
 _RAW_OUTPUT_TAG = _tag(service_pb2.ModelInferResponse, "raw_output_contents")
 _INFER_RESPONSE_TAG = _tag(service_pb2.ModelStreamInferResponse, "infer_response")
 
 
-def parse_request(data: bytes) -> tuple[Any, Sequence[Any]]:
+def unpacked(message: Message, settings: Settings) -> bytes | memoryview:
+    """Raises Fault."""
+    if not message.is_compressed:
+        return message.data
+    limit = settings.max_request_bytes
+    return decompress(message.data, "the message", "--max-request-bytes", limit)
+
+
+def leading_names(beginning: Message) -> tuple[str, str]:
+    """The model and the id of a request that is still arriving. Encoders write them first."""
+    data = peek(bytes(beginning.data), NAMES_BYTES) if beginning.is_compressed else beginning.data
+    texts = {tag: str(data[start:stop], errors="replace") for tag, _, start, stop in _fields(data)}
+    return texts.get(_MODEL_TAG, ""), texts.get(_ID_TAG, "")
+
+
+def parse_request(data: bytes | memoryview) -> tuple[Any, Sequence[Any]]:
     """The message and its raw_input_contents, which in a large one are views and not copies."""
     head, raw = (len(data) > _SPLIT_ABOVE_BYTES and split_raw_contents(data)) or (data, None)
     try:
@@ -42,39 +62,38 @@ def parse_request(data: bytes) -> tuple[Any, Sequence[Any]]:
     return request, request.raw_input_contents if raw is None else raw
 
 
-def split_raw_contents(data: bytes) -> tuple[bytes, list[memoryview]] | None:
+def split_raw_contents(data: bytes | memoryview) -> tuple[bytes, list[memoryview]] | None:
     """Takes the raw contents out. Anything unusual is left to protobuf, by returning None."""
-    view, position = memoryview(data), 0
+    view, stop = memoryview(data), 0
     head: list[memoryview] = []
     raw: list[memoryview] = []
-    while position < len(data):
-        tag = data[position]
+    for tag, position, start, stop in _fields(data):
+        if tag == _RAW_INPUT_TAG:
+            raw.append(view[start:stop])
+        else:
+            head.append(view[position:stop])
+    return (b"".join(head), raw) if stop == len(data) else None
+
+
+def _fields(data: bytes | memoryview) -> Iterator[tuple[int, int, int, int]]:
+    """Each field's tag, its position, and its value's bounds, until one is cut or unusual."""
+    position = 0
+    for _ in range(_MAX_SPLIT_FIELDS):
         # Every field of this message has a tag of one byte, and then a length.
-        if tag & 0x87 != 2 or len(head) + len(raw) > _MAX_SPLIT_FIELDS:
-            return None
+        if position >= len(data) or data[position] & 0x87 != 2:
+            return
         length = 0
         for index, byte in enumerate(data[position + 1 : position + 6]):
             length |= (byte & 0x7F) << 7 * index
             if byte < 0x80:
                 break
         else:
-            return None
+            return
         start = position + index + 2
         if start + length > len(data):
-            return None
-        if tag == _RAW_INPUT_TAG:
-            raw.append(view[start : start + length])
-        else:
-            head.append(view[position : start + length])
+            return
+        yield data[position], position, start, start + length
         position = start + length
-    return b"".join(head), raw
-
-
-def is_read_by_element(request: Any) -> bool:
-    """Whether a large message may take long to read. Other raw contents are only measured."""
-    return len(request.inputs) > _MAX_SPLIT_FIELDS or any(
-        entry.datatype == "BYTES" or entry.HasField("contents") for entry in request.inputs
-    )
 
 
 def read_inputs(
@@ -190,6 +209,8 @@ def stream_message(parts: list[Any], error_message: str = "") -> bytes:
 
 
 def _varint(number: int) -> bytes:
+    if number <= 0x7F:
+        return number.to_bytes()
     encoded = bytearray()
     while number > 0x7F:
         encoded.append(number & 0x7F | 0x80)

@@ -1,7 +1,8 @@
-"""A finding as a gRPC status."""
+"""How a gRPC call ended, as its encoded trailers."""
 
 import json
-from typing import Any, NoReturn
+from base64 import b64encode
+from typing import Any
 
 from google.rpc import error_details_pb2, status_pb2
 from grpc import StatusCode
@@ -9,7 +10,8 @@ from grpc import StatusCode
 from clearspan_engines.contract.findings import Finding, Status
 
 from ...tracing.records import Record
-from ..errors import error_line
+from ..errors import error_line, grpc_text
+from ..http2.headers import field
 
 GRPC_STATUS: dict[Status, StatusCode] = {
     "UNKNOWN": StatusCode.UNKNOWN,
@@ -30,18 +32,33 @@ _MAX_METADATA_BYTES = 2000
 _MAX_VALUE_BYTES = 600
 _ENTRY_OVERHEAD_BYTES = 8
 
+OK = field(b"grpc-status", b"0")
+DEADLINE_EXCEEDED = field(b"grpc-status", b"4") + field(b"grpc-message", b"Deadline Exceeded")
+# The ids have fixed lengths, so they can be put into the encoded fields.
+_IDS = field(b"x-trace-id", b"?" * 32) + field(b"x-span-id", b"?" * 16)
+_IDS = _IDS.replace(b"?" * 32, b"%b").replace(b"?" * 16, b"%b")
 
-def id_trailers(record: Record) -> tuple[tuple[str, str], ...]:
-    return (("x-trace-id", record.trace_id), ("x-span-id", record.span_id))
+
+def success(record: Record) -> bytes:
+    return OK + _ids(record)
 
 
-async def abort(context: Any, finding: Finding, record: Record | None) -> NoReturn:
-    code, line = GRPC_STATUS[finding.status], error_line(finding, record, for_grpc=True)
-    status = status_pb2.Status(code=code.value[0], message=line)
-    status.details.add().Pack(_error_info(finding, record))
-    details = ("grpc-status-details-bin", status.SerializeToString())
-    await context.abort(code, line, (*(id_trailers(record) if record else ()), details))
-    raise AssertionError("abort raises")
+def failure(finding: Finding, record: Record | None) -> bytes:
+    code, line = GRPC_STATUS[finding.status].value[0], error_line(finding, record, for_grpc=True)
+    details = status_pb2.Status(code=code, message=line)
+    details.details.add().Pack(_error_info(finding, record))
+    return b"".join(
+        (
+            field(b"grpc-status", b"%d" % code),
+            field(b"grpc-message", grpc_text(line).encode()),
+            field(b"grpc-status-details-bin", b64encode(details.SerializeToString()).rstrip(b"=")),
+            _ids(record) if record else b"",
+        )
+    )
+
+
+def _ids(record: Record) -> bytes:
+    return _IDS % (record.trace_id.encode(), record.span_id.encode())
 
 
 def _error_info(finding: Finding, record: Record | None) -> Any:

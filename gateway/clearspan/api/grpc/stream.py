@@ -4,8 +4,6 @@ import asyncio
 from collections import deque
 from typing import Any
 
-import grpc
-
 from clearspan_engines.contract.catalogue.lifecycles import READER_TOO_SLOW
 from clearspan_engines.contract.catalogue.requests import SERVER_STOPPING
 from clearspan_engines.contract.findings import Fault, Finding
@@ -14,14 +12,19 @@ from clearspan_engines.contract.tensors import Tensor
 
 from ...kserve import ONE_TRACE
 from ...tracing.ids import parse_traceparent
+from ..budget import Claim
 from ..errors import error_line
 from ..gateway import Gateway
+from ..http2.multiplexer import Multiplexer
+from ..http2.streams import Stream
 from ..inference import read_options
-from . import messages
-from .status import GRPC_STATUS, abort
-from .unary import SERVICE, GrpcExchange, deadline_ns, why_cancelled
+from . import messages, status
+from .exchange import SERVICE, GrpcExchange
+from .inbox import Message
+from .rpc import Metadata, Rpc
+from .status import GRPC_STATUS
 
-_ROUTE = f"{SERVICE}/ModelStreamInfer"
+ROUTE = f"{SERVICE}/ModelStreamInfer"
 _MESSAGE_OVERHEAD_BYTES = 256
 _PAUSE_ABOVE_BYTES = 1 << 20  # unwritten, of one request
 _STOP_READING_ABOVE_BYTES = 32 << 20  # unwritten, of the whole stream
@@ -35,8 +38,8 @@ _LAST_READ_SECS = 0.1
 class _Request(GrpcExchange):
     __slots__ = ("_head", "_layout", "_stream", "_told_ids", "held", "unwritten", "wants_end")
 
-    def __init__(self, stream: "_Stream") -> None:
-        record = stream.gateway.recorder.begin("grpc_stream", _ROUTE, "", stream.parent)
+    def __init__(self, stream: "ModelStreamInfer") -> None:
+        record = stream.gateway.recorder.begin("grpc_stream", ROUTE, "", stream.parent)
         record.link, record.deadline_ns = stream.link, stream.deadline_ns
         super().__init__(stream.gateway, record)
         self._stream = stream
@@ -94,6 +97,7 @@ class _Request(GrpcExchange):
             self.held = []
             self._stream.in_order.append(self)
         self.submit(inputs, options, streaming=True)
+        self._stream.submitted(self)
 
     def _describe(self, parameters: dict[str, Any], final: bool, *, ids: bool) -> bytes:
         parameters = parameters | {"triton_final_response": final}
@@ -103,50 +107,55 @@ class _Request(GrpcExchange):
         return messages.describe_request(self.request_id, parameters)
 
 
-class _Stream:
-    def __init__(self, gateway: Gateway, context: Any) -> None:
-        self.gateway = gateway
-        self._context = context
-        self._metadata = dict(context.invocation_metadata())
-        header = self._metadata.get("traceparent", "")
+class ModelStreamInfer(Rpc):
+    is_unary = False
+
+    def __init__(
+        self,
+        open_streams: set["ModelStreamInfer"],
+        gateway: Gateway,
+        streams: Multiplexer,
+        stream: Stream,
+        metadata: Metadata,
+    ) -> None:
+        super().__init__(gateway, streams, stream, metadata)
+        self._open_streams = open_streams
+        header = metadata.get(b"traceparent", b"").decode("latin-1")
         parent = parse_traceparent(header)
-        self.parent = parent if ONE_TRACE in self._metadata else None
+        self.parent = parent if ONE_TRACE.encode() in metadata else None
         self.link = header.strip()[:55] if parent and not self.parent else ""
-        self.deadline_ns = deadline_ns(context)
-        self.errors_end_it = self._metadata.get("triton_grpc_error") == "true"
+        self.errors_end_it = metadata.get(b"triton_grpc_error") == b"true"
         self._open: dict[_Request, int] = {}  # with the bytes that each is charged
+        self._decoding: _Request | None = None  # the next is not read until it is submitted
         self._charged = 0
         # A stream that runs ahead of its model is made to wait before it has to be refused.
         settings = gateway.settings
         self._max_charged = min(settings.max_model_inflight_bytes, settings.max_inflight_bytes) // 2
         # As in Triton, models that are not decoupled answer in the order of the requests.
         self.in_order: deque[_Request] = deque()
-        self._outbox: deque[tuple[_Request, bytes | Finding]] = deque()
+        self._leaving: deque[tuple[_Request, int]] = deque()  # whose each message is, and its cost
         self.unwritten = self._unwritten_count = 0
-        self._has_news = asyncio.Event()
-        self._has_room = asyncio.Event()
+        self._has_read_all = False
 
-    async def serve(self) -> None:
-        reader = asyncio.create_task(self._read())
-        reader.add_done_callback(lambda _: self._has_news.set())
-        try:
-            while self._outbox or self._open or not reader.done():
-                if self._outbox:
-                    await self._write(*self._outbox.popleft())
-                elif self._open or not self.gateway.draining:
-                    self._has_news.clear()
-                    await self._has_news.wait()
-                else:
-                    await self._stop_if_idle(reader)
-            if not reader.cancelled() and (error := reader.exception()):
-                raise error
-        finally:
-            reader.cancel()
-            for request in list(self._open):
-                request.abandon(*why_cancelled(self._context))
+    def begin(self) -> None:
+        self._open_streams.add(self)
+        self.outbox.open()  # some clients wait for them before they send
+        self.end_if_idle()
 
-    def wake(self) -> None:
-        self._has_news.set()
+    def refuse(self, finding: Finding) -> None:
+        recorder = self.gateway.recorder
+        record = recorder.begin("grpc_stream", ROUTE, "")
+        recorder.end(record, GRPC_STATUS[finding.status].name, finding)
+        self.fail(finding, record)
+        self._abandon("its stream was refused", "CANCELLED")
+
+    def end_if_idle(self) -> None:
+        if self._open or self.is_over:
+            return
+        if self._has_read_all:
+            self.end(status.OK)
+        elif self.gateway.draining:
+            asyncio.get_running_loop().call_later(_LAST_READ_SECS, self._stop_if_idle)
 
     def check_backlog(self, request: _Request) -> None:
         """Raises Fault if there is no room for another response."""
@@ -171,85 +180,94 @@ class _Stream:
         if request.held is not None:
             request.held.append(message)
             return
-        self._outbox.append((request, message))
-        self._has_news.set()
+        self._write(request, message)
         if request.unwritten > _PAUSE_ABOVE_BYTES and request.call is not None:
             request.call.pause(True)
 
+    def submitted(self, request: _Request) -> None:
+        if not request.done:
+            self._open[request] = request.claim.size
+            self._charged += request.claim.size
+        if request is self._decoding:
+            self._decoding = None
+            self._pace()
+
     def finished(self, request: _Request) -> None:
         self._charged -= self._open.pop(request, 0)
-        self._has_room.set()
+        if request is self._decoding:
+            self._decoding = None
         while self.in_order and (first := self.in_order[0]).done:
-            self._outbox += [(first, message) for message in self.in_order.popleft().held or ()]
-        self._has_news.set()
+            for message in self.in_order.popleft().held or ():
+                self._write(first, message)
+        self.end_if_idle()
+        if not self._is_reading:  # not from here, which may be deep inside a model
+            asyncio.get_running_loop().call_soon(self._pace)
 
-    async def _stop_if_idle(self, reader: asyncio.Task[None]) -> None:
+    def sent(self) -> None:
+        super().sent()
+        for _ in range(self.outbox.count_gone()):
+            request, cost = self._leaving.popleft()
+            self.unwritten -= cost
+            self._unwritten_count -= 1
+            request.unwritten -= cost
+            call = request.call
+            if call and call.paused_since_ns and request.unwritten < _PAUSE_ABOVE_BYTES // 2:
+                call.pause(False)
+        self._pace()
+
+    def closed(self, why: str) -> None:
+        self._open_streams.discard(self)
+        super().closed(why)
+        self._leaving.clear()
+
+    def _accept(self, message: Message, claim: Claim | None) -> None:
+        request = self._decoding = self._add_request()
+        request.accept(message, claim, self.metadata)
+        self._pace()
+
+    def _refuse_message(self, finding: Finding, model: str, request_id: str) -> None:
+        request = self._add_request()
+        request.identify(model, request_id)
+        request.fail(finding)
+
+    def _input_ended(self) -> None:
+        self._has_read_all = True
+        self.end_if_idle()
+
+    def _abandon(self, why: str, code: str) -> None:
+        for request in list(self._open):
+            request.abandon(why, code)
+
+    def _add_request(self) -> _Request:
+        request = _Request(self)
+        self._open[request] = 0
+        return request
+
+    def _pace(self) -> None:
+        is_full = self.unwritten > _STOP_READING_ABOVE_BYTES or self._charged > self._max_charged
+        self.set_reading(not (is_full or self._decoding or self._has_read_all or self.is_over))
+
+    def _write(self, request: _Request, message: bytes | Finding) -> None:
+        if self.is_over:
+            return
+        if isinstance(message, Finding):
+            self.fail(message, request.record)
+            # Later, so that the request that failed is recorded with its own error.
+            why = "another request on its stream failed"
+            asyncio.get_running_loop().call_soon(self._abandon, why, "CANCELLED")
+        else:
+            self.outbox.put([message])
+            self._leaving.append((request, _cost(message)))
+
+    def _stop_if_idle(self) -> None:
         """Ending with OK would tell the client that what it has sent since was answered too."""
-        await asyncio.wait([reader], timeout=_LAST_READ_SECS)
-        if not (self._outbox or self._open or reader.done()):
+        if not self._open:
             finding = SERVER_STOPPING(
                 "the server is stopping, and takes no more requests on this stream",
                 "send those that have no answer again, on a new stream",
             )
-            reader.cancel()
-            await abort(self._context, finding, None)
-
-    async def _read(self) -> None:
-        while (data := await self._context.read()) is not grpc.aio.EOF:
-            await self._accept(data)
-            del data
-            while self.unwritten > _STOP_READING_ABOVE_BYTES or self._charged > self._max_charged:
-                self._has_room.clear()
-                await self._has_room.wait()
-
-    async def _accept(self, data: bytes) -> None:
-        request = _Request(self)
-        self._open[request] = 0
-        try:
-            await request.accept(data, self._metadata)
-        except Exception as error:
-            request.fail(error)
-        if not request.done:
-            self._open[request] = request.claim.size
-            self._charged += request.claim.size
-
-    async def _write(self, request: _Request, message: bytes | Finding) -> None:
-        if isinstance(message, Finding):
-            await abort(self._context, message, request.record)
-        await self._context.write(message)
-        cost = _cost(message)
-        self.unwritten -= cost
-        self._unwritten_count -= 1
-        request.unwritten -= cost
-        self._has_room.set()
-        call = request.call
-        if call and call.paused_since_ns and request.unwritten < _PAUSE_ABOVE_BYTES // 2:
-            call.pause(False)
+            self.fail(finding, None)
 
 
 def _cost(message: bytes | Finding) -> int:
     return _MESSAGE_OVERHEAD_BYTES + (len(message) if isinstance(message, bytes) else 0)
-
-
-class Streams:
-    def __init__(self, gateway: Gateway) -> None:
-        self._gateway = gateway
-        self._open: set[_Stream] = set()
-
-    async def serve(self, _requests: Any, context: Any) -> None:
-        gateway = self._gateway
-        if refusal := gateway.access.check_grpc("inference", dict(context.invocation_metadata())):
-            record = gateway.recorder.begin("grpc_stream", _ROUTE, "")
-            gateway.recorder.end(record, GRPC_STATUS[refusal.finding.status].name, refusal.finding)
-            await abort(context, refusal.finding, record)
-        stream = _Stream(gateway, context)
-        self._open.add(stream)
-        try:
-            await stream.serve()
-        finally:
-            self._open.discard(stream)
-
-    def drain(self) -> None:
-        """Once the gateway is draining, a stream ends as soon as it has no open request."""
-        for stream in self._open:
-            stream.wake()

@@ -9,8 +9,9 @@ from starlette.exceptions import HTTPException
 from clearspan_engines.contract.catalogue.requests import MALFORMED_REQUEST, UNKNOWN_ROUTE
 from clearspan_engines.contract.findings import Fault, Finding
 
-from ..errors import HTTP_STATUS, error_document
+from ..errors import HTTP_STATUS
 from ..gateway import Gateway
+from ..openai.errors import error_at
 from ..openai.models import model_routes
 from .captures import capture_routes
 from .debug import debug_routes
@@ -63,7 +64,8 @@ async def _error_response(request: Request, error: Any) -> Response:
             f"there is no endpoint {request.method} {request.scope['path'][:200]}",
             "inference is POST /v2/models/NAME/infer, /generate or /generate_stream",
         )
-    response = json_response(error_document(finding, None), status or HTTP_STATUS[finding.status])
+    document = error_at(request.scope["path"], finding)
+    response = json_response(document, status or HTTP_STATUS[finding.status])
     if finding.status == "UNAUTHENTICATED":
         response.headers["www-authenticate"] = "Bearer"
     return response

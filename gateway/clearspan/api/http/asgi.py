@@ -11,10 +11,12 @@ from clearspan_engines.contract.findings import Fault, Finding
 
 from ...tasks import Tasks
 from ..budget import Claim
-from ..errors import error_document, http_status
+from ..errors import http_status
 from ..gateway import Gateway
-from .body import BodyBuffer
-from .connection import Connection, Headers, error_headers
+from ..openai.errors import error_at
+from .body import Chunks, unpack
+from .connection import Connection, error_headers
+from .heads import Head
 
 Message = Any
 Application = Callable[[Any, Any, Any], Awaitable[None]]
@@ -23,45 +25,36 @@ _tasks = Tasks()
 
 class AsgiHandler:
     def __init__(
-        self,
-        gateway: Gateway,
-        application: Application,
-        connection: Connection,
-        request_line: tuple[bytes, bytes],
-        headers: Headers,
+        self, gateway: Gateway, application: Application, connection: Connection, head: Head
     ) -> None:
         self._gateway = gateway
         self._application = application
         self._connection: Connection | None = connection
-        self._headers = headers
+        self._headers = head.headers
         self.claim = Claim(gateway.budget, "")
-        self._body = BodyBuffer(gateway.settings, self.claim, headers)
-        self.refuse = self._body.refuse
         self._is_running = False
-        method, target = request_line
-        path, _, query = target.partition(b"?")
+        path, _, query = head.target.partition(b"?")
+        self._path = unquote(path.decode(errors="replace"))
         self._scope = {
             "type": "http",
             "asgi": {"version": "3.0"},
             "http_version": "1.1",
             "scheme": "http",
-            "method": "GET" if method == b"HEAD" else method.decode(),
-            "path": unquote(path.decode(errors="replace")),
+            "method": "GET" if head.method == b"HEAD" else head.method.decode(),
+            "path": self._path,
             "raw_path": path,
             "query_string": query,
-            "headers": list(headers.items()),
+            "headers": list(head.headers.items()),
             "client": (connection.peer, 0),
         }
 
-    def feed(self, chunk: bytes) -> bool:
-        # Some GETs need no key, and none reads a body.
-        if self._scope["method"] == "GET":
-            return self._body.refusal is not None
-        return self._body.feed(chunk)
-
-    def start(self) -> None:
+    def start(self, chunks: Chunks, size: int) -> None:
         self._is_running = True
-        _tasks.spawn(self._run())
+        _tasks.spawn(self._run(chunks))
+
+    def refuse(self, fault: Fault) -> None:
+        self._gateway.recorder.report_alone(fault.finding)
+        self._respond_error(fault.finding)
 
     def pause(self, paused: bool) -> None:
         pass
@@ -71,7 +64,7 @@ class AsgiHandler:
         if not self._is_running:
             self.claim.release()
 
-    async def _run(self) -> None:
+    async def _run(self, chunks: Chunks) -> None:
         messages: list[Message] = []
 
         async def receive() -> Message:
@@ -81,12 +74,9 @@ class AsgiHandler:
             messages.append(message)
 
         try:
-            if self._body.refusal is not None:
-                self._gateway.recorder.report_alone(self._body.refusal.finding)
-                raise Fault(self._body.refusal.finding)
-            body = (
-                await asyncio.to_thread(self._body.take, self._headers) if self._body.size else b""
-            )
+            body, settings = b"", self._gateway.settings
+            if chunks:
+                body = await asyncio.to_thread(unpack, chunks, self._headers, settings)
             await self._application(self._scope, receive, send)
         except Fault as fault:
             self._respond_error(fault.finding)
@@ -99,7 +89,7 @@ class AsgiHandler:
             self._respond(start["status"], lines, [part.get("body", b"") for part in parts])
 
     def _respond_error(self, finding: Finding) -> None:
-        body = msgspec.json.encode(error_document(finding, None))
+        body = msgspec.json.encode(error_at(self._path, finding))
         self._respond(http_status(finding), error_headers(finding), [body])
 
     def _respond(self, status: int, headers: bytes, body: list[bytes]) -> None:

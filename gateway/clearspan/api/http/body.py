@@ -2,97 +2,81 @@
 
 import gzip
 import zlib
+from collections.abc import Sequence
 
 from clearspan_engines.contract.findings import Fault
 
 from ...settings import Settings
 from ..budget import Claim
+from ..compression import CODINGS, decompress
 from ..errors import malformed, too_large
-from .connection import Body, Headers
+from .heads import Headers
 
-_STEP_BYTES = 8 << 10  # unpacks to 8 MiB at most
+Body = Sequence[bytes | memoryview]  # of a response
+Chunks = list[bytes | bytearray]  # of a request's body
+
 _SMALL_CHUNK_BYTES = 1024  # kept apart, each would cost far more than it is charged
 
 
 class BodyBuffer:
     """Counts and charges bytes as they arrive. A declared length can only bring a refusal."""
 
-    __slots__ = ("_chunks", "_claim", "_settings", "refusal", "size")
+    __slots__ = ("_claim", "_max_bytes", "chunks", "refusal", "size")
 
-    def __init__(self, settings: Settings, claim: Claim, headers: Headers) -> None:
-        self._settings = settings
+    def __init__(
+        self, settings: Settings, claim: Claim, headers: Headers, refusal: Fault | None
+    ) -> None:
+        self._max_bytes = settings.max_request_bytes
         self._claim = claim
-        self._chunks: list[bytes | bytearray] = []
+        self.chunks: Chunks = []
         self.size = 0
-        self.refusal: Fault | None = None
-        declared = headers.get(b"content-length", b"")
+        self.refusal = refusal
         # The parser has checked that it is a 64-bit number, but allows leading zeros.
-        if len(declared) > 4 and int(declared.strip()[-20:]) > settings.max_request_bytes:
+        declared = int(headers.get(b"content-length", b"0").strip()[-20:])
+        if refusal is None and declared > self._max_bytes:
             self.refuse(self._too_large())
 
-    def feed(self, chunk: bytes) -> bool:
-        """Returns True once the body is refused."""
+    def feed(self, chunk: bytes) -> None:
         if self.refusal is not None:
-            return True
+            return
         self.size += len(chunk)
         try:
-            if self.size > self._settings.max_request_bytes:
+            if self.size > self._max_bytes:
                 raise self._too_large()
             self._claim.grow(self._claim.model, self.size)
         except Fault as fault:
             self.refuse(fault)
-            return True
-        chunks = self._chunks
+            return
+        chunks = self.chunks
         if not chunks or len(chunk) >= _SMALL_CHUNK_BYTES:
             chunks.append(chunk)
         elif isinstance(chunks[-1], bytearray):
             chunks[-1] += chunk
         else:
             chunks.append(bytearray(chunk))
-        return False
 
     def refuse(self, fault: Fault) -> None:
         self.refusal = fault.with_traceback(None)
-        self._chunks.clear()
+        self.chunks.clear()
         self._claim.release()
 
     def _too_large(self) -> Fault:
         problem = "the request's body is larger than {} bytes"
-        return too_large(problem, "--max-request-bytes", self._settings.max_request_bytes)
+        return too_large(problem, "--max-request-bytes", self._max_bytes)
 
-    def take(self, headers: Headers) -> bytes:
-        """The whole body, unpacked. Raises Fault."""
-        if self.refusal is not None:
-            raise Fault(self.refusal.finding)
-        body = b"".join(self._chunks)
-        self._chunks.clear()
-        coding = headers.get(b"content-encoding")
-        if coding is None or (coding := coding.strip().lower()) == b"identity":
-            return body
+
+def unpack(chunks: Chunks, headers: Headers, settings: Settings) -> bytes:
+    """The whole body. It takes the chunks, so that a large one is not held twice. Raises Fault."""
+    body = b"".join(chunks)
+    chunks.clear()
+    coding = headers.get(b"content-encoding")
+    if coding is None or (coding := coding.strip().lower()) == b"identity":
+        return body
+    if coding not in CODINGS:
         name = coding[:40].decode(errors="replace")
-        if coding not in (b"gzip", b"x-gzip", b"deflate"):
-            raise malformed(f"the Content-Encoding `{name}` is unknown", "use gzip or deflate")
-        try:
-            return _decompress(body, self._settings.max_decompressed_bytes)
-        except zlib.error as error:
-            hint = "compress it, or leave out Content-Encoding"
-            raise malformed(f"the body is not whole {name} data: {error}", hint) from None
-
-
-def _decompress(body: bytes, limit: int) -> bytes:
-    unpacker = zlib.decompressobj(zlib.MAX_WBITS | 32)  # tells gzip from zlib by the header
-    parts, size, view = [], 0, memoryview(body)
-    for start in range(0, len(body), _STEP_BYTES):
-        parts.append(unpacker.decompress(view[start : start + _STEP_BYTES]))
-        size += len(parts[-1])
-        if size > limit:
-            problem = "the request's body unpacks to more than {} bytes"
-            raise too_large(problem, "--max-decompressed-bytes", limit)
-        if unpacker.unused_data:
-            raise zlib.error("other bytes follow it")
-    if not unpacker.eof:
-        raise zlib.error("it ends early")
-    return b"".join(parts)
+        raise malformed(f"the Content-Encoding `{name}` is unknown", "use gzip or deflate")
+    limit = settings.max_decompressed_bytes
+    return decompress(body, "the request's body", "--max-decompressed-bytes", limit)
 
 
 def choose_coding(accepted: bytes) -> bytes | None:

@@ -10,16 +10,16 @@ from ...tracing.blocks import StoreError
 from ...tracing.captures import not_captured
 from ...tracing.schema import SCHEMA
 from ..gateway import Gateway
-from .debug import may_see_private
+from .debug_access import guarded_router, has_token
 from .routes import json_response
 
 
 def capture_routes(gateway: Gateway) -> APIRouter:
-    router = APIRouter(prefix="/debug")
+    router = guarded_router(gateway)
 
     @router.get("/captures/{span_id}")
     async def capture(span_id: str, request: Request) -> Response:
-        if not may_see_private(gateway, request):
+        if not has_token(gateway, request):
             hint = "the CLI takes --token or CLEARSPAN_DEBUG_TOKEN"
             raise Fault(TOKEN_REQUIRED("captured tensors need the debug token", hint))
         try:
@@ -32,9 +32,8 @@ def capture_routes(gateway: Gateway) -> APIRouter:
         return Response(data, media_type="application/vnd.msgpack")
 
     @router.get("/ports")
-    async def ports(request: Request) -> Response:
+    async def ports() -> Response:
         """A stream is replayed over gRPC, whose port the CLI cannot guess."""
-        may_see_private(gateway, request)
         return json_response({"schema": SCHEMA, "ports": gateway.ports})
 
     return router

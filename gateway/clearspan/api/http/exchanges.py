@@ -1,80 +1,90 @@
 """The inference endpoints: `infer`, `generate` and `generate_stream`."""
 
-import asyncio
-from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any
 
 import msgspec
 
 from clearspan_engines.contract.findings import Fault, Finding
-from clearspan_engines.contract.frames import Response
+from clearspan_engines.contract.frames import Options, Response
 from clearspan_engines.contract.tensors import Tensor
 
-from ...tracing.ids import parse_traceparent
+from ...tracing.ids import Parent, parse_traceparent
 from ..errors import error_document, http_status, malformed
 from ..exchange import OFF_LOOP_BINARY_BYTES, Exchange
 from ..gateway import Gateway
 from ..inference import forwarded, read_options
 from . import generate_format, infer_format
-from .body import BodyBuffer, choose_coding, compress
-from .connection import JSON, Body, Connection, Headers, error_headers
-from .infer_format import HEADER_LENGTH, Decoded
-
-T = TypeVar("T")
+from .body import Body, Chunks, choose_coding, compress, unpack
+from .connection import JSON, Connection, error_headers
+from .heads import Headers
+from .infer_format import HEADER_LENGTH, Decoded, Reply
 
 # Past this much JSON or compression, the work moves to a thread so that the loop keeps turning.
 _OFF_LOOP_BYTES = 256 << 10
+_OFF_LOOP_ANSWER_BYTES = _OFF_LOOP_BYTES // 4  # of tensors, whose JSON is longer
+_SHORT_JSON_DIGITS = 5
 _BINARY = b"content-type: application/octet-stream\r\n" + HEADER_LENGTH + b": %d\r\n"
 _EVENTS = b"content-type: text/event-stream; charset=utf-8\r\ncache-control: no-cache\r\n"
 
 
-class Route(NamedTuple):
+class Route(msgspec.Struct, frozen=True, gc=False):
     exchange: type["HttpExchange"]
     template: str
     model: str
     version: str
 
 
+class Terms(msgspec.Struct, frozen=True, gc=False):
+    """What a request's head says. Requests with equal heads share one."""
+
+    route: Route
+    headers: Headers
+    parent: Parent | None
+    json_length: bytes | None  # as the client wrote it
+    most_on_loop_bytes: int  # of a body that is read without a thread
+    coding: bytes | None  # for the answer
+
+
+def read_terms(route: Route, headers: Headers) -> Terms:
+    traceparent, accepted = headers.get(b"traceparent"), headers.get(b"accept-encoding")
+    json_length = headers.get(HEADER_LENGTH)
+    is_mostly_binary = json_length is not None and len(json_length) <= _SHORT_JSON_DIGITS
+    most_bytes = OFF_LOOP_BINARY_BYTES if is_mostly_binary else _OFF_LOOP_BYTES
+    return Terms(
+        route,
+        headers,
+        parse_traceparent(traceparent.decode("latin-1")) if traceparent else None,
+        json_length,
+        -1 if b"content-encoding" in headers else most_bytes,
+        choose_coding(accepted) if accepted else None,
+    )
+
+
 class HttpExchange(Exchange):
-    __slots__ = ("_binary_outputs", "_body", "_connection", "_headers", "_route")
+    __slots__ = ("_binary_outputs", "_connection", "_terms")
     streaming = False
 
-    def __init__(
-        self, gateway: Gateway, connection: Connection, route: Route, headers: Headers
-    ) -> None:
-        header = headers.get(b"traceparent")
-        parent = parse_traceparent(header.decode("latin-1")) if header else None
-        super().__init__(
-            gateway, gateway.recorder.begin("http", route.template, route.model, parent)
-        )
+    def __init__(self, gateway: Gateway, terms: Terms, connection: Connection) -> None:
+        route = terms.route
+        record = gateway.recorder.begin("http", route.template, route.model, terms.parent)
+        Exchange.__init__(self, gateway, record)
         self._connection = connection
-        self._route = route
-        self._headers = headers
-        self._body = BodyBuffer(gateway.settings, self.claim, headers)
+        self._terms = terms
 
-    def feed(self, chunk: bytes) -> bool:
-        return self._body.feed(chunk)
-
-    def refuse(self, fault: Fault) -> None:
-        self._body.refuse(fault)
-
-    def start(self) -> None:
-        headers, size = self._headers, self._body.size
-        if self._body.refusal is not None:
-            self.fail(self._body.refusal)
-            return
-        if (
-            b"content-encoding" in headers
-            or size > OFF_LOOP_BINARY_BYTES
-            or (size > _OFF_LOOP_BYTES and len(headers.get(HEADER_LENGTH, b"999999")) > 5)
-        ):
-            self._off_loop(self._decode, self._submit_later)
-            return
+    def start(self, chunks: Chunks, size: int) -> None:
         try:
-            self._submit(self._decode())
+            claim = self.claim
+            claim.grow(claim.model, size)  # if it came in one piece, it has not been charged yet
+            if size <= self._terms.most_on_loop_bytes:
+                self._submit(self._read(b"".join(chunks)))
+            else:
+                self.off_loop(partial(self._unpack, chunks), self._submit_later)
         except Exception as error:
             self.fail(error)
+
+    def refuse(self, fault: Fault) -> None:
+        self.fail(fault)
 
     def pause(self, paused: bool) -> None:
         pass
@@ -89,14 +99,11 @@ class HttpExchange(Exchange):
             self.fail(finding)
 
     def write_response(self, outputs: list[Tensor] | None, response: Response) -> None:
-        outputs = outputs or []
-        accepted = self._headers.get(b"accept-encoding")
-        coding = choose_coding(accepted) if accepted else None
-        is_work = coding is not None or not self._binary_outputs
-        if is_work and self.record.steps[0].response_bytes > _OFF_LOOP_BYTES // 4:
-            self._off_loop(partial(self._package, outputs, response, coding), self._respond)
+        is_large = self.record.steps[0].response_bytes > _OFF_LOOP_ANSWER_BYTES
+        if is_large and (self._terms.coding or not self._binary_outputs):
+            self.off_loop(partial(self._package, outputs or [], response), self._respond)
         else:
-            self._respond(self._package(outputs, response, coding))
+            self._respond(self._package(outputs or [], response))
 
     def write_error(self, finding: Finding, *, final: bool) -> None:
         status = http_status(finding)
@@ -116,56 +123,40 @@ class HttpExchange(Exchange):
     def _encode(self, outputs: list[Tensor], response: Response) -> Body:
         raise NotImplementedError
 
-    def _decode(self) -> Decoded:
-        return self._read(self._body.take(self._headers))
+    def _unpack(self, chunks: Chunks) -> Decoded:
+        return self._read(unpack(chunks, self._terms.headers, self.gateway.settings))
 
-    def _find_model(self, request_id: str) -> None:
-        route = self._route
-        self.identify(route.model, request_id)
-        self.model = self.gateway.repository.find(route.model, route.version)
+    def _find_model(self, name: str, request_id: str) -> None:
+        self.identify(name, request_id)
+        self.model = self.gateway.repository.find(name, self._terms.route.version)
 
     def _submit(self, decoded: Decoded) -> None:
         parameters = decoded.parameters
-        self.wishes, self._binary_outputs = decoded.wishes, decoded.binary_outputs
+        self.wishes = decoded.wishes
+        self._binary_outputs = decoded.binary_outputs
         if pattern := self.gateway.settings.http_header_forward_pattern:
-            headers = ((k.decode(), v.decode(errors="replace")) for k, v in self._headers.items())
-            parameters |= forwarded(headers, pattern, self.gateway.access.secret_headers)
-        options = read_options(self.request_id, parameters)
+            secret = self.gateway.access.secret_headers
+            parameters |= forwarded(self._terms.headers, pattern, secret)
+        id = self.request_id
+        options = read_options(id, parameters) if parameters else Options(id)
         self.submit(decoded.inputs, options, streaming=self.streaming)
 
-    def _respond(self, encoded: tuple[bytes, Body]) -> None:
-        self.finish("200")
-        self._connection.respond(200, encoded[0] + self._id_headers(), encoded[1])
-
-    def _package(
-        self, outputs: list[Tensor], response: Response, coding: bytes | None
-    ) -> tuple[bytes, Body]:
-        body = self._encode(outputs, response)
-        headers = JSON if len(body) == 1 else _BINARY % len(body[0])
-        if coding is None:
-            return headers, body
-        return b"%bcontent-encoding: %b\r\n" % (headers, coding), [compress(body, coding)]
-
     def _submit_later(self, decoded: Decoded) -> None:
-        self._find_model(self.request_id)  # a reload may have retired it while the body was read
+        # A reload may have retired it while the body was read.
+        self._find_model(self.model.name, self.request_id)
         self._submit(decoded)
 
-    def _off_loop(self, work: Callable[[], T], use: Callable[[T], None]) -> None:
-        def resume(future: asyncio.Future[T]) -> None:
-            try:
-                result = future.result()
-                if not self.done:
-                    use(result)
-            except Exception as error:
-                self.fail(error)
+    def _package(self, outputs: list[Tensor], response: Response) -> tuple[bytes, Body]:
+        body = self._encode(outputs, response)
+        headers = JSON if len(body) == 1 else _BINARY % len(body[0])
+        if coding := self._terms.coding:
+            return b"%bcontent-encoding: %b\r\n" % (headers, coding), [compress(body, coding)]
+        return headers, body
 
-        asyncio.get_running_loop().run_in_executor(None, work).add_done_callback(resume)
-
-    def _envelope(self) -> dict[str, Any]:
-        envelope = {"model_name": self.model.name, "model_version": self.model.version}
-        if self.request_id:
-            envelope["id"] = self.request_id
-        return envelope
+    def _respond(self, package: tuple[bytes, Body]) -> None:
+        # The answer leaves first, so the client need not wait for the bookkeeping.
+        self._connection.respond(200, package[0] + self._id_headers(), package[1])
+        self.finish("200")
 
     def _id_headers(self) -> bytes:
         record = self.record
@@ -176,17 +167,20 @@ class Infer(HttpExchange):
     __slots__ = ()
 
     def _read(self, body: bytes) -> Decoded:
-        settings, length = self.gateway.settings, self._headers.get(HEADER_LENGTH)
-        head, tail = infer_format.split_body(body, length, settings.max_json_depth)
-        self._find_model((head and head.id) or "")
+        gateway, route = self.gateway, self._terms.route
+        settings = gateway.settings
+        head, tail = infer_format.split_body(body, self._terms.json_length, settings.max_json_depth)
+        if head and head.id:
+            self.identify(route.model, head.id)
+        self.model = gateway.repository.find(route.model, route.version)
         if head is None:
             return infer_format.read_raw_request(self.model.signature, tail)
-        return infer_format.read_request(head, tail, self.gateway.regions, settings)
+        return infer_format.read_request(head, tail, gateway.regions, settings)
 
     def _encode(self, outputs: list[Tensor], response: Response) -> Body:
-        return infer_format.write_response(
-            self._envelope(), outputs, response.parameters, self.wishes, self._binary_outputs
-        )
+        model = self.model
+        reply = Reply(model.name, model.version, self.request_id, response.parameters or None)
+        return infer_format.write_response(reply, outputs, self.wishes, self._binary_outputs)
 
 
 class Generate(HttpExchange):
@@ -197,12 +191,14 @@ class Generate(HttpExchange):
         request_id = fields.get("id") or ""
         if not isinstance(request_id, (str, int)):
             raise malformed("`id` is not a string", "send it as one")
-        self._find_model(str(request_id))
+        self._find_model(self._terms.route.model, str(request_id))
         return generate_format.read_request(self.model.signature, fields)
 
     def _encode(self, outputs: list[Tensor], response: Response) -> Body:
-        envelope = (response.parameters or {}) | self._envelope()
-        return [generate_format.write_response(envelope, outputs)]
+        envelope = {"model_name": self.model.name, "model_version": self.model.version}
+        if self.request_id:
+            envelope["id"] = self.request_id
+        return [generate_format.write_response((response.parameters or {}) | envelope, outputs)]
 
 
 class GenerateStream(Generate):
@@ -211,10 +207,8 @@ class GenerateStream(Generate):
     __slots__ = ("_begun",)
     streaming = True
 
-    def __init__(
-        self, gateway: Gateway, connection: Connection, route: Route, headers: Headers
-    ) -> None:
-        super().__init__(gateway, connection, route, headers)
+    def __init__(self, gateway: Gateway, terms: Terms, connection: Connection) -> None:
+        super().__init__(gateway, terms, connection)
         self._begun = False
 
     def pause(self, paused: bool) -> None:

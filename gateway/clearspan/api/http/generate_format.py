@@ -43,13 +43,16 @@ def read_request(signature: Signature, fields: dict[str, Any]) -> Decoded:
 
 
 def _unknown_input(signature: Signature, name: str, unsent: list[str]) -> Fault:
-    meant = near_match(name, unsent)
+    required = [each for each in unsent if not signature.inputs[each].optional]
+    meant = near_match(name, unsent) or (required[0] if len(required) == 1 else None)
     return Fault(
         UNKNOWN_TENSOR(
             f"`{name[:200]}` is not an input of model `{signature.model}`, whose inputs are "
             f"{name_list(signature.inputs)}, and a parameter cannot be a list or an object",
             f"did you mean `{meant}`?" if meant else "send it as JSON in a string",
             model=signature.model,
+            requested=name,
+            near_match=meant,
         )
     )
 

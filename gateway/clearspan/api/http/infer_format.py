@@ -28,6 +28,7 @@ from ..regions import Regions
 from .json_tensors import decode_data, decode_document, encode_data
 
 HEADER_LENGTH = b"inference-header-content-length"
+_BINARY_OUTPUT = "binary_data_output"
 _NO_DATA = Raw()
 _NO_TAIL = memoryview(b"")
 _NO_WISH = Wish()
@@ -60,6 +61,22 @@ class Decoded(Struct, gc=False):
     binary_outputs: bool
 
 
+class _Entry(Struct, gc=False, omit_defaults=True):
+    name: str
+    datatype: str
+    shape: tuple[int, ...]
+    data: Raw | None = None
+    parameters: dict[str, int] | None = None
+
+
+class Reply(Struct, gc=False, omit_defaults=True):
+    model_name: str
+    model_version: str
+    id: str = ""
+    parameters: Parameters | None = None
+    outputs: list[_Entry] | None = None
+
+
 # Not strict, so that `1.0` is a size.
 _head_decoder = msgspec.json.Decoder(Head, strict=False)
 _encode = msgspec.json.Encoder().encode
@@ -85,12 +102,12 @@ def split_body(
 
 def read_request(head: Head, tail: memoryview, regions: Regions, settings: Settings) -> Decoded:
     most = settings.max_request_tensors
-    if len(head.inputs) > most or len(head.outputs or ()) > most:
+    if len(head.inputs) > most or (head.outputs and len(head.outputs) > most):
         raise too_many_tensors(settings)
     inputs: list[Tensor] = []
     for entry in head.inputs:
         name, datatype, shape = entry.name, entry.datatype, entry.shape
-        check_layout(name, datatype, shape, settings.max_tensor_elements)
+        count = check_layout(name, datatype, shape, settings.max_tensor_elements)
         parameters = entry.parameters
         if parameters and "binary_data_size" in parameters:
             size = parameters["binary_data_size"]
@@ -101,7 +118,8 @@ def read_request(head: Head, tail: memoryview, regions: Regions, settings: Setti
         elif parameters and (window := regions.window(name, parameters)):
             inputs.append(raw_tensor(name, datatype, shape, read_window(window, inputs, settings)))
         else:
-            inputs.append(_json_tensor(entry))
+            data = decode_data(name, datatype, entry.data, shape, count)
+            inputs.append(Tensor(name, datatype, shape, data))
     if tail:
         message = f"{len(tail)} bytes of the body belong to no input"
         raise malformed(message, "check each binary_data_size and Inference-Header-Content-Length")
@@ -110,27 +128,8 @@ def read_request(head: Head, tail: memoryview, regions: Regions, settings: Setti
         given = output.parameters
         wishes[output.name] = read_wish(output.name, given, regions) if given else _NO_WISH
     parameters = head.parameters or {}
-    binary = bool(parameters) and read_flag(
-        "binary_data_output", parameters.get("binary_data_output", False)
-    )
+    binary = _BINARY_OUTPUT in parameters and read_flag(_BINARY_OUTPUT, parameters[_BINARY_OUTPUT])
     return Decoded(inputs, parameters, wishes, binary)
-
-
-def _json_tensor(entry: _Input) -> Tensor:
-    name = entry.name
-    if not len(entry.data):
-        hint = "give it `data`, a `binary_data_size` parameter, or a shared-memory region"
-        raise malformed(f"input `{name[:200]}` has no data", hint)
-    data, count = decode_data(name, entry.datatype, entry.data)
-    if count != (expected := math.prod(entry.shape)):
-        raise malformed(
-            f"input `{name[:200]}` has {count} values in its data, but its shape "
-            f"{list(entry.shape)} takes {expected}",
-            "look for a row that is short or long",
-            expected_elements=expected,
-            actual_elements=count,
-        )
-    return Tensor(name, entry.datatype, entry.shape, data)
 
 
 def _short_tail(name: str, declared: Any, left: int) -> Fault:
@@ -171,32 +170,21 @@ def read_raw_request(signature: Signature, body: memoryview) -> Decoded:
 
 
 def write_response(
-    envelope: dict[str, Any],
-    outputs: list[Tensor],
-    parameters: Parameters | None,
-    wishes: dict[str, Wish],
-    binary_outputs: bool,
+    reply: Reply, outputs: list[Tensor], wishes: dict[str, Wish], binary_outputs: bool
 ) -> list[bytes | memoryview]:
     """The JSON, followed by the binary tensors if there are any."""
-    entries = []
+    entries = reply.outputs = []
     parts: list[bytes | memoryview] = [b""]
     for tensor in outputs:
-        entry: dict[str, Any] = {
-            "name": tensor.name,
-            "datatype": tensor.datatype,
-            "shape": tensor.shape,
-        }
+        entry = _Entry(tensor.name, tensor.datatype, tensor.shape)
         wish = wishes.get(tensor.name, _NO_WISH)
         if wish.window is not None:
             pass  # Triton's C++ client takes any `parameters` to mean that binary data follows
         elif binary_outputs if wish.binary is None else wish.binary:
-            entry["parameters"] = {"binary_data_size": len(tensor.data)}
+            entry.parameters = {"binary_data_size": len(tensor.data)}
             parts.append(tensor.data)
         else:
-            entry["data"] = Raw(encode_data(tensor, envelope["model_name"]))
+            entry.data = Raw(encode_data(tensor, reply.model_name))
         entries.append(entry)
-    if parameters:
-        envelope["parameters"] = parameters
-    envelope["outputs"] = entries
-    parts[0] = _encode(envelope)
+    parts[0] = _encode(reply)
     return parts

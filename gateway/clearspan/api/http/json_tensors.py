@@ -5,7 +5,8 @@ import json
 import math
 import re
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import lru_cache
 from typing import Any, TypeVar
 
 import msgspec
@@ -15,6 +16,7 @@ from clearspan_engines.contract.catalogue.tensors import OUTPUT_UNENCODABLE
 from clearspan_engines.contract.findings import Fault
 from clearspan_engines.contract.tensors import (
     FLOAT_TYPES,
+    Shape,
     Tensor,
     narrow_to_bf16,
     pack_elements,
@@ -35,6 +37,9 @@ _STRUCT_CODES = dict(
         strict=True,
     )
 )
+_PLAIN_TYPES = _STRUCT_CODES.keys() - {"BOOL", "BF16"}  # `struct` takes these as they are
+_VIEW_CODES = {name: code for name, code in _STRUCT_CODES.items() if name not in ("FP16", "BF16")}
+_N_OF_NULL = ord("n")  # msgspec writes NaN and Infinity as null
 _PIECE_BYTES = 64 << 10
 _PIECE_ELEMENTS = 8192
 _UTF16_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
@@ -72,8 +77,34 @@ def _standardize(body: bytes) -> bytes:
     return body
 
 
-def decode_data(name: str, datatype: str, text: msgspec.Raw) -> tuple[bytes, int]:
-    """The bytes of a JSON array, nested or flat, and how many elements it has."""
+def decode_data(name: str, datatype: str, text: msgspec.Raw, shape: Shape, count: int) -> bytes:
+    """The bytes of a JSON array, nested or flat, which must have `count` elements."""
+    if count and len(text) <= _PIECE_BYTES and datatype in _PLAIN_TYPES:
+        try:
+            return _packer(datatype, count)(*_decode_any(text))
+        except (struct.error, OverflowError, TypeError, ValueError):
+            pass  # it is nested, or wrong
+    if not len(text):
+        hint = "give it `data`, a `binary_data_size` parameter, or a shared-memory region"
+        raise malformed(f"input `{name[:200]}` has no data", hint)
+    data, actual = _decode_all(name, datatype, text)
+    if actual != count:
+        raise malformed(
+            f"input `{name[:200]}` has {actual} values in its data, but its shape {list(shape)} "
+            f"takes {count}",
+            "look for a row that is short or long",
+            expected_elements=count,
+            actual_elements=actual,
+        )
+    return data
+
+
+@lru_cache(maxsize=1024)
+def _packer(datatype: str, count: int) -> Callable[..., bytes]:
+    return struct.Struct(f"<{count}{_STRUCT_CODES[datatype]}").pack
+
+
+def _decode_all(name: str, datatype: str, text: msgspec.Raw) -> tuple[bytes, int]:
     try:
         if len(text) <= _PIECE_BYTES or datatype == "BYTES":
             return pack_values(name, datatype, _decode_any(text))
@@ -98,9 +129,9 @@ def _pieces(text: bytes) -> Iterator[bytes]:
 
 def pack_values(name: str, datatype: str, data: Any) -> tuple[bytes, int]:
     values = data if type(data) is list else [data]
-    if datatype not in ("BYTES", "BOOL", "BF16"):
+    if datatype in _PLAIN_TYPES:
         try:
-            return struct.pack(f"<{len(values)}{_STRUCT_CODES[datatype]}", *values), len(values)
+            return _packer(datatype, len(values))(*values), len(values)
         except (struct.error, OverflowError):
             pass
     values = _flatten(values)
@@ -149,23 +180,14 @@ def _flatten(values: list[Any]) -> list[Any]:
 
 def encode_data(tensor: Tensor, model: str) -> bytes:
     """A flat JSON array. As in Triton, NaN and Infinity are written bare."""
-    if tensor.datatype == "BYTES":
-        try:
-            return _encode([element.decode() for element in unpack_elements(tensor.data)])
-        except UnicodeDecodeError:
-            message = (
-                f"output `{tensor.name}` of model `{model}` is not UTF-8, so JSON cannot hold it"
-            )
-            hint = "ask for it with `binary_data: true`, or use gRPC"
-            raise Fault(
-                OUTPUT_UNENCODABLE(message, hint, model=model, tensor=tensor.name)
-            ) from None
     values: Any
-    if tensor.datatype in ("FP16", "BF16") or not tensor.data:
+    if (code := _VIEW_CODES.get(tensor.datatype)) and tensor.data:
+        values = memoryview(tensor.data).cast(code)  # type: ignore[call-overload]
+    elif tensor.datatype == "BYTES":
+        return _encode_text(tensor, model)
+    else:
         values = to_array(tensor).ravel()
         values = widen_bf16(values) if tensor.datatype == "BF16" else values
-    else:
-        values = memoryview(tensor.data).cast(_STRUCT_CODES[tensor.datatype])  # type: ignore[call-overload]
     if len(values) <= _PIECE_ELEMENTS:
         return _encode_numbers(values.tolist())
     starts = range(0, len(values), _PIECE_ELEMENTS)
@@ -175,4 +197,13 @@ def encode_data(tensor: Tensor, model: str) -> bytes:
 
 def _encode_numbers(values: list[Any]) -> bytes:
     text = _encode(values)
-    return json.dumps(values, separators=(",", ":")).encode() if b"null" in text else text
+    return json.dumps(values, separators=(",", ":")).encode() if _N_OF_NULL in text else text
+
+
+def _encode_text(tensor: Tensor, model: str) -> bytes:
+    try:
+        return _encode([element.decode() for element in unpack_elements(tensor.data)])
+    except UnicodeDecodeError:
+        message = f"output `{tensor.name}` of model `{model}` is not UTF-8, so JSON cannot hold it"
+        hint = "ask for it with `binary_data: true`, or use gRPC"
+        raise Fault(OUTPUT_UNENCODABLE(message, hint, model=model, tensor=tensor.name)) from None

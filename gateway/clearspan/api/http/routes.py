@@ -11,7 +11,7 @@ from msgspec import Struct
 from clearspan_engines.contract.catalogue.requests import MODEL_UNAVAILABLE
 from clearspan_engines.contract.findings import Fault
 
-from ...repository.config_json import config_to_json
+from ...repository.config.json_form import config_to_json
 from ...repository.uploads import FILE_PREFIX
 from .. import control
 from ..errors import error_document, malformed

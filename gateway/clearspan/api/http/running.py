@@ -103,7 +103,7 @@ def _is_calling(step: Step) -> bool:
 
 
 def _model(model: Model) -> Document:
-    statistics = model.statistics
+    statistics = model.statistics.settled()
     return {
         "model": model.name,
         "version": model.version,

@@ -18,3 +18,8 @@ def openai_error(finding: Finding, record: Record | None) -> dict[str, Any]:
         "param": finding.context.get("parameter"),
     }
     return {"error": theirs | ours}
+
+
+def error_at(path: str, finding: Finding) -> dict[str, Any]:
+    """For a request that is not an inference, in the form that the clients of its path read."""
+    return (openai_error if path.startswith("/v1/") else error_document)(finding, None)

@@ -10,7 +10,7 @@ from clearspan_engines.contract.frames import Response
 from clearspan_engines.contract.tensors import Tensor
 
 from ..http import generate_format
-from ..http.connection import Body
+from ..http.body import Body
 from ..http.exchanges import GenerateStream, HttpExchange, Route
 from ..http.infer_format import Decoded
 from . import replies, requests
@@ -41,9 +41,9 @@ class _OpenAiExchange(GenerateStream):
 
     def _read(self, body: bytes) -> Decoded:
         fields = generate_format.read_fields(body, self.gateway.settings.max_json_depth)
-        self._route = self._route._replace(model=requests.model_name(fields))
         # The reply's id is also the request's, so `clearspan why` takes it.
-        self._find_model(f"{self.reply_type.id_prefix}-{self.record.span_id}")
+        request_id = f"{self.reply_type.id_prefix}-{self.record.span_id}"
+        self._find_model(requests.model_name(fields), request_id)
         order = self._order = self.read_order(fields)
         self.streaming = order.streams
         created = self.record.wall_ns // 10**9

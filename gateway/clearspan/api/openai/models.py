@@ -5,13 +5,9 @@ from typing import Any
 
 from fastapi import APIRouter, Response
 
-from clearspan_engines.contract.findings import Fault
-
 from ...scheduling.model import Model
-from ..errors import HTTP_STATUS
 from ..gateway import Gateway
 from ..http.routes import json_response
-from .errors import openai_error
 from .tensors import check_served, is_served
 
 
@@ -30,12 +26,8 @@ def model_routes(gateway: Gateway) -> APIRouter:
 
     @router.get("/v1/models/{name:path}")
     async def get_model(name: str) -> Response:
-        try:
-            model = gateway.repository.find(name, "")
-            check_served(model.signature)
-        except Fault as fault:
-            finding = fault.finding
-            return json_response(openai_error(finding, None), HTTP_STATUS[finding.status])
+        model = gateway.repository.find(name, "")
+        check_served(model.signature)
         return json_response(describe(model))
 
     return router

@@ -11,9 +11,8 @@ import numpy as np
 from clearspan_engines.contract.llm import UNFINISHED
 from clearspan_engines.contract.tensors import Tensor, to_array, unpack_elements
 
+from ...tracing.schema import Document
 from .requests import Order
-
-Document = dict[str, Any]
 
 
 class _Logprob(msgspec.Struct):

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from xml.etree.ElementTree import Element
 
 from .. import wording
-from ..tree import Node
-from ..waterfall import tone_of
+from ..outline import tone_of
+from ..tree import Node, input_bytes
 from .elements import element
 
 _BOX_WIDTH, _BOX_HEIGHT = 150, 46
@@ -109,7 +109,7 @@ def _draw_box(box: _Box, ensemble: Node) -> Element:
 
 def _caption(box: _Box, ensemble: Node) -> str:
     if not box.calls:
-        return wording.size(sum(tensor["bytes"] for tensor in ensemble.get("inputs", ())))
+        return wording.size(input_bytes(ensemble.get("inputs", ())))
     if error := next((call.error for call in box.calls if call.error), ""):
         return _cut(error, _LABEL_CHARS + 3)
     position = box.calls[0].get("step.position")

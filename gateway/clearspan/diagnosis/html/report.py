@@ -8,10 +8,8 @@ from xml.etree.ElementTree import Element, tostring
 from ...tracing.schema import Document
 from .. import wording
 from ..details import Detail, details_of, stream_summary
-from ..headers import header_facts
-from ..render import finding_notes, finding_of
+from ..outline import finding_notes, finding_of, header_facts, rows_below, title_of, tone_of
 from ..tree import Node, tree_of
-from ..waterfall import rows_below, title_of, tone_of
 from .elements import element, preformatted
 from .graph import draw_graph, ensemble_steps
 from .timeline import draw_timeline

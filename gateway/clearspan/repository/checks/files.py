@@ -18,8 +18,8 @@ from clearspan_engines.contract.findings import Code, Finding, name_list, near_m
 from clearspan_engines.contract.tensors import byte_size
 
 from .. import layout
+from ..config.schema import FieldPath, Message, protocol_type
 from ..model_source import ModelSource
-from ..schema import FieldPath, Message, protocol_type
 
 _LFS_POINTER = b"version https://git-lfs"
 _MODEL_DIRECTORY = "$$TRITON_MODEL_DIRECTORY/"
@@ -150,9 +150,8 @@ def _needed_files(source: ModelSource) -> Iterator[_Needed]:
                 yield _Needed(
                     "initial state", "initial_state", first.data_file, field, _size(first)
                 )
-    if source.engine == "python" and "EXECUTION_ENV_PATH" in config.parameters:
+    if source.engine == "python" and (path := source.parameters.get("EXECUTION_ENV_PATH")):
         # A path elsewhere may exist only on the machine that serves.
-        path = config.parameters["EXECUTION_ENV_PATH"].string_value
         name = path.removeprefix(_MODEL_DIRECTORY).lstrip("/")
         if path.startswith(_MODEL_DIRECTORY) and ".." not in name:
             field = ("parameters", "EXECUTION_ENV_PATH")

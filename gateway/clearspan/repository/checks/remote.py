@@ -36,7 +36,7 @@ def read_hosts(text: str) -> tuple[tuple[str, int], ...]:
 def check_remote(source: ModelSource) -> Iterator[Finding]:
     if source.engine != "remote":
         return
-    given = {key: value.string_value for key, value in source.config.parameters.items()}
+    given = source.parameters
 
     def invalid(key: str, problem: str, hint: str) -> Finding:
         message = f"remote model `{source.name}` {problem}"

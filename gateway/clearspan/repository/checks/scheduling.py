@@ -6,8 +6,8 @@ from clearspan_engines.contract.catalogue.configs import CONFIG_INVALID
 from clearspan_engines.contract.findings import Finding, name_list
 from clearspan_engines.contract.signature import fits
 
+from ..config.schema import FieldPath, Message, ModelConfig, type_name
 from ..model_source import ModelSource
-from ..schema import FieldPath, Message, ModelConfig, type_name
 
 # The field at fault, a problem that completes "model `name` ...", and a hint.
 Faults = Iterator[tuple[FieldPath, str, str]]

@@ -10,9 +10,9 @@ from clearspan_engines.contract.catalogue.configs import (
 )
 from clearspan_engines.contract.findings import Finding, name_list, near_match
 
-from ..backends import BACKENDS, EXPORT_ADVICE, backend_named
+from ..config.backends import BACKENDS, EXPORT_ADVICE, backend_named
+from ..config.schema import FieldPath
 from ..model_source import ModelSource
-from ..schema import FieldPath
 
 _IGNORED = {
     "model_repository_agents": "no agent runs, so do its work (checksums, decryption) beforehand",

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from clearspan_engines.contract.catalogue.configs import CONFIG_TEMPLATE
 from clearspan_engines.contract.findings import Finding
 
-from .. import schema
+from ..config import schema
+from ..config.schema import FieldPath, Message
 from ..model_source import ModelSource
-from ..schema import FieldPath, Message
 
 FILL_HINT = "replace it with a value, or run the script that fills in this template"
 # `$$TRITON_MODEL_DIRECTORY` is Triton's own, and `$5` or `US$` is just text.

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 from clearspan_engines.contract.catalogue.configs import CONFIG_INVALID
 from clearspan_engines.contract.findings import Finding
 
+from ..config.schema import Message
 from ..model_source import ModelSource
-from ..schema import Message
 
 
 def check_tensors(source: ModelSource) -> Iterator[Finding]:
@@ -20,19 +20,17 @@ def check_tensors(source: ModelSource) -> Iterator[Finding]:
                     CONFIG_INVALID, (side, index, field), message, hint, tensor=tensor.name
                 )
             first = first_of.setdefault(tensor.name, index)
-            if tensor.name and first != index:
-                # Triton takes the first and loads, so an exact repeat does no harm.
-                same = tensor == getattr(source.config, side)[first]
-                if not same:
-                    yield source.finding(
-                        CONFIG_INVALID,
-                        (side, index, "name"),
-                        f"{subject} of model `{source.name}` is declared twice, differently",
-                        "remove or rename one of them; until then the first is used",
-                        severity="warning",
-                        tensor=tensor.name,
-                        declared_at=source.where(side, first),
-                    )
+            # Triton takes the first and loads, so an exact repeat does no harm.
+            if tensor.name and tensor != getattr(source.config, side)[first]:
+                yield source.finding(
+                    CONFIG_INVALID,
+                    (side, index, "name"),
+                    f"{subject} of model `{source.name}` is declared twice, differently",
+                    "remove or rename one of them; until then the first is used",
+                    severity="warning",
+                    tensor=tensor.name,
+                    declared_at=source.where(side, first),
+                )
 
 
 def _faults(source: ModelSource, tensor: Message) -> Iterator[tuple[str, str, str]]:

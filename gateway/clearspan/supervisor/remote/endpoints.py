@@ -9,15 +9,14 @@ from typing import Any
 import grpc
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
+from ...kserve import CHANNEL_OPTIONS
 from ...tasks import Tasks
 
 _CHECK_SECS = 1.0
 _CHECK_TIMEOUT_SECS = 6.0  # a model's own `is_ready` may take 5
 _RESOLVE_SECS = 5.0
 _CHANNEL_OPTIONS = [
-    ("grpc.max_send_message_length", -1),
-    ("grpc.max_receive_message_length", -1),
-    ("grpc.enable_http_proxy", 0),
+    *CHANNEL_OPTIONS,
     ("grpc.use_local_subchannel_pool", 1),
     ("grpc.initial_reconnect_backoff_ms", 250),
     ("grpc.max_reconnect_backoff_ms", 1000),

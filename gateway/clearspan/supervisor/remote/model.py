@@ -31,7 +31,7 @@ _DEADLINE_MARGIN_SECS = 0.05
 
 
 @dataclass(slots=True)
-class _Errand:
+class _CallState:
     task: "asyncio.Task[None]"
     may_read: asyncio.Event
 
@@ -40,6 +40,7 @@ class _Errand:
 class _Sequence:
     endpoint: Endpoint | None = None
     latest: "asyncio.Task[None] | None" = None
+    over: "asyncio.Task[None] | None" = None  # when all its calls so far have ended
 
 
 class RemoteModel(Model):
@@ -77,17 +78,19 @@ class RemoteModel(Model):
         if id := call.options.sequence_id:
             sequence = self._sequences.setdefault(id, _Sequence())
             self._sequences.move_to_end(id)
-            earlier = sequence.latest
+            earlier = sequence.over
             if len(self._sequences) > _MAX_SEQUENCES:
                 self._sequences.popitem(last=False)
         call.step.queued = True
         task = asyncio.create_task(self._run(call, sequence, earlier))
-        call.state = _Errand(task, asyncio.Event())
+        call.state = _CallState(task, asyncio.Event())
         self._pause(call, bool(call.paused_since_ns))
         self._open.add(call)
         task.add_done_callback(lambda _: self._open.discard(call))
         if sequence is not None:
             sequence.latest = task
+            # One that is cancelled while it waits must not let the next overtake those before it.
+            sequence.over = asyncio.create_task(_all_over([earlier, task] if earlier else [task]))
 
     def _stop(self, call: Call) -> None:
         call.state.task.cancel()
@@ -158,7 +161,8 @@ class RemoteModel(Model):
             await (self._read_stream if self.signature.decoupled else self._read_one)(
                 call, endpoint, rpc
             )
-            self.statistics.add_batch(call.rows, 0, monotonic_ns() - step.called_ns, 0)
+            now_ns = monotonic_ns()
+            self.statistics.add_batch(call.rows, step.called_ns, step.called_ns, now_ns, now_ns)
         finally:
             endpoint.outstanding -= 1
             rpc.cancel()
@@ -222,3 +226,7 @@ def no_endpoint(model: str, endpoints: Endpoints) -> Finding:
         "check its `endpoint` parameter, which takes gRPC ports, and that those servers are up",
         model=model,
     )
+
+
+async def _all_over(calls: "list[asyncio.Task[None]]") -> None:
+    await asyncio.wait(calls)

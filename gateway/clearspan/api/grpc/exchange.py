@@ -1,0 +1,75 @@
+"""An inference request that came as a gRPC message, alone or on a stream."""
+
+from functools import partial
+from typing import Any
+
+from clearspan_engines.contract.tensors import Tensor
+
+from ...kserve import read_parameters
+from ..budget import Claim
+from ..exchange import OFF_LOOP_BINARY_BYTES, Exchange
+from ..inference import forwarded
+from . import messages
+from .inbox import Message
+from .rpc import Metadata
+
+SERVICE = "inference.GRPCInferenceService"
+_OFF_LOOP_COMPRESSED_BYTES = 4 << 10  # unpacks to 4 MiB at most
+_TRANSPORT_METADATA = (b":", b"grpc-", b"content-type")
+
+Decoded = tuple[list[Tensor], dict[str, Any], int]  # inputs, parameters and the message's size
+
+
+class GrpcExchange(Exchange):
+    __slots__ = ("_version",)
+
+    def accept(self, message: Message, claim: Claim | None, metadata: Metadata) -> None:
+        """Read a message and submit it, at once unless it is large."""
+        self.claim = claim or self.claim
+        size = len(message.data)
+        most = _OFF_LOOP_COMPRESSED_BYTES if message.is_compressed else OFF_LOOP_BINARY_BYTES
+        try:
+            if size > most:
+                self.claim.grow(self.claim.model, size)
+                self.off_loop(partial(self._decode, message, metadata), self._admit_later)
+            else:
+                self._admit(self._decode(message, metadata))
+        except Exception as error:
+            self.fail(error)
+
+    def _submit(self, inputs: list[Tensor], parameters: dict[str, Any]) -> None:
+        raise NotImplementedError
+
+    def _decode(self, message: Message, metadata: Metadata) -> Decoded:
+        gateway, settings = self.gateway, self.gateway.settings
+        data = messages.unpacked(message, settings)
+        request, raw = messages.parse_request(data)
+        name, self._version = request.model_name, request.model_version
+        self.identify(name, request.id)
+        self.model = gateway.repository.find(name, self._version)
+        inputs = messages.read_inputs(request, raw, gateway.regions, settings)
+        parameters = read_parameters(request.parameters)
+        if pattern := settings.grpc_header_forward_pattern:
+            parameters |= forwarded(_own(metadata), pattern, gateway.access.secret_headers)
+        if request.outputs:
+            self.wishes = messages.read_wishes(request, gateway.regions)
+        return inputs, parameters, len(data)
+
+    def _admit(self, decoded: Decoded) -> None:
+        inputs, parameters, size = decoded
+        self.claim.grow(self.model.name, size)
+        self._submit(inputs, parameters)
+
+    def _admit_later(self, decoded: Decoded) -> None:
+        # A reload may have retired it while the message was read.
+        self.model = self.gateway.repository.find(self.model.name, self._version)
+        self._admit(decoded)
+
+
+def _own(metadata: Metadata) -> Metadata:
+    """The text that the caller, and not its gRPC library, put there."""
+    return {
+        name: value
+        for name, value in metadata.items()
+        if not (name.startswith(_TRANSPORT_METADATA) or name.endswith(b"-bin") or name == b"te")
+    }

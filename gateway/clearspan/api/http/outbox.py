@@ -1,0 +1,30 @@
+"""Sends the answers of one turn of the loop back to back.
+
+Written as each is made, every answer would wake a client that has just gone back to sleep. That
+costs the gateway a tenth of its time.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+Release = Callable[[], None]
+
+
+class Outbox:
+    def __init__(self, call_soon: Callable[[Callable[[], None]], Any]) -> None:
+        self._call_soon = call_soon
+        self._due: list[Release] = []
+        self.is_busy = False  # whether an answer should wait for its release
+
+    def add(self, release: Release) -> None:
+        """Has `release` called after this turn."""
+        if not self._due:
+            self._call_soon(self._flush)
+            self.is_busy = True
+        self._due.append(release)
+
+    def _flush(self) -> None:
+        due, self._due = self._due, []
+        self.is_busy = len(due) > 1
+        for release in due:
+            release()

@@ -1,0 +1,136 @@
+"""The pages that `clearspan ps` prints: the running requests, and each model's rates."""
+
+from collections.abc import Sequence
+
+from rich.cells import cell_len
+
+from ...tracing.schema import Document
+from .. import wording
+from .page import ID_STYLE, Page, Piece, cell, styled
+
+_STATE_STYLES = {"executing": "green", "queued": "yellow", "paused": "magenta"}
+_COUNTERS = ("successes", "failures", "success_ns", "queue_ns")
+_MIN_NAME_COLUMNS = 12
+# The other columns, with the gaps between them.
+_REQUEST_COLUMNS = 54
+_RATE_COLUMNS = 54
+
+
+def rates_between(earlier: Document, later: Document) -> list[Document]:
+    """From two readings of /debug/running. Times are means over the requests that succeeded."""
+    secs = (later["clock_ns"] - earlier["clock_ns"]) / 1e9
+    before = {(model["model"], model["version"]): model for model in earlier["models"]}
+    rates = []
+    for model in later["models"]:
+        old = before.get((model["model"], model["version"]), {})
+        gains = {key: model[key] - old.get(key, 0) for key in _COUNTERS}
+        if min(gains.values()) < 0:  # it was loaded again, and counts from zero
+            gains = {key: model[key] for key in _COUNTERS}
+        done = gains["successes"]
+        rates.append(
+            {key: model[key] for key in ("model", "version", "running", "queued")}
+            | {
+                "requests_per_s": (done + gains["failures"]) / secs if secs > 0 else None,
+                "failures_per_s": gains["failures"] / secs if secs > 0 else None,
+                "mean_ns": gains["success_ns"] // done if done else None,
+                "mean_queue_ns": gains["queue_ns"] // done if done else None,
+            }
+        )
+    return rates
+
+
+def add_rates(page: Page, rates: Sequence[Document], width: int | None, limit: int) -> None:
+    """If there are more than `limit`, the busiest."""
+    if len(rates) > limit:
+        rates = sorted(rates, key=lambda rate: (-rate["running"], -(rate["requests_per_s"] or 0)))
+    names = [f"{rate['model']} v{rate['version']}" for rate in rates[:limit]]
+    columns = _name_columns(names, width and width - _RATE_COLUMNS)
+
+    def add_row(name: Piece, *figures: Piece) -> None:
+        page.row(cell(name, columns), *(cell(figure, 9, right=True) for figure in figures))
+
+    titles = ("MODEL", "REQ/S", "FAIL/S", "LATENCY", "QUEUE", "RUNNING", "QUEUED")
+    add_row(*((title, "dim") for title in titles))
+    for name, rate in zip(names, rates, strict=False):
+        add_row(
+            name,
+            _per_second(rate["requests_per_s"]),
+            (_per_second(rate["failures_per_s"]), "red" if rate["failures_per_s"] else ""),
+            "-" if rate["mean_ns"] is None else wording.duration(rate["mean_ns"]),
+            wording.duration(rate["mean_queue_ns"]) if rate["mean_queue_ns"] else "-",
+            str(rate["running"]),
+            (str(rate["queued"]), "yellow" if rate["queued"] else ""),
+        )
+    if len(rates) > limit:
+        page.say((f"… and {wording.counted(len(rates) - limit, 'quieter model')}", "dim"))
+
+
+def _per_second(rate: float | None) -> str:
+    return "-" if rate is None else f"{rate:.1f}" if 0 < rate < 100 else f"{rate:.0f}"
+
+
+def add_running(page: Page, running: Document, width: int | None) -> None:
+    requests = running["requests"]
+    if not requests:
+        page.say("Nothing is running.")
+        return
+    names = [_step_name(request, step) for request in requests for step in request["steps"] or [{}]]
+    columns = _name_columns(names, width and width - _REQUEST_COLUMNS)
+
+    def add_row(id: Piece, age: Piece, name: Piece, state: Piece, *figures: Piece) -> None:
+        left = [cell(id, 8), cell(age, 7, right=True), cell(name, columns), cell(state, 9)]
+        right = (cell(f, room, right=True) for f, room in zip(figures, (6, 9, 9), strict=False))
+        page.row(styled("  ").join(left), *right)
+
+    titles = ("ID", "AGE", "STEP", "STATE", "SENT", "SILENT", "FUTURES")
+    add_row(*((title, "dim") for title in titles))
+    for request in requests:
+        id: Piece = (wording.short_id(request["span_id"]), ID_STYLE)
+        age = wording.duration(request["duration_ns"])
+        if not request["steps"]:
+            add_row(id, age, request["model"] or "-", _state_without_steps(request))
+            _add_aside(page, request["where"] and f"at {request['where']}")
+        for step in request["steps"]:
+            add_row(
+                id,
+                age,
+                _fitted(_step_name(request, step), columns),
+                (step["state"], _STATE_STYLES.get(step["state"], "")),
+                str(step["responses"]),
+                wording.duration(step["silent_ns"]),
+                str(step["open_futures"]),
+            )
+            _add_aside(page, step["where"] and f"at {step['where']}")
+            id = age = ""
+        if request["more_steps"]:
+            _add_aside(page, f"… and {wording.counted(request['more_steps'], 'more step')}")
+        if request["codes"]:
+            _add_aside(page, f"findings: {', '.join(request['codes'])}", "yellow")
+    if more := running["more_requests"]:
+        page.say((f"… and {wording.counted(more, 'newer request')}", "dim"))
+
+
+def _state_without_steps(request: Document) -> str:
+    if request["kind"] == "load":
+        return "loading"
+    return "replying" if request["responses"] else "receiving"
+
+
+def _step_name(request: Document, step: Document) -> str:
+    asked, running = request["model"], step.get("model", request["model"])
+    return str(asked) if running == asked else f"{asked} > {running}"
+
+
+def _fitted(name: str, columns: int) -> str:
+    """The step matters more than the model that was asked for, so the start is what is cut."""
+    return name if len(name) <= columns else f"…{name[1 - columns :]}"
+
+
+def _name_columns(names: Sequence[str], room: int | None) -> int:
+    longest = max(map(cell_len, names), default=0)
+    return max(_MIN_NAME_COLUMNS, longest if room is None else min(room, longest))
+
+
+def _add_aside(page: Page, text: str | None, style: str = "dim") -> None:
+    if text:
+        page.say((text, style), lead=" " * 19)

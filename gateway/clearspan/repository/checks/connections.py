@@ -1,0 +1,195 @@
+"""Each tensor of an ensemble needs one writer, and readers that agree on its type and shape."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from clearspan_engines.contract.catalogue.configs import ENSEMBLE_WIRING
+from clearspan_engines.contract.catalogue.tensors import DTYPE_MISMATCH, SHAPE_MISMATCH
+from clearspan_engines.contract.findings import Finding, name_list, near_match
+from clearspan_engines.contract.signature import TensorSpec, fits
+from clearspan_engines.contract.tensors import Shape, describe
+
+from ...scheduling.graph import Node
+from ..config.schema import FieldPath
+from ..model_source import ModelSource, signature_of
+
+
+@dataclass(frozen=True)
+class _End:
+    """One writer or reader of a tensor."""
+
+    owner: str  # as messages name it
+    node: Node | None  # None for the ensemble's own input or output
+    path: FieldPath
+    spec: TensorSpec | None
+    batched: bool
+
+    @property
+    def shape(self) -> Shape:
+        """The shape on the way between steps: inside the ensemble's reshape, outside a step's."""
+        if self.spec is None:
+            return ()
+        inside = self.node is None and self.spec.reshape is not None
+        return (self.spec.reshape or ()) if inside else self.spec.shape
+
+
+def step_path(position: int, *fields: str) -> FieldPath:
+    return ("ensemble_scheduling", "step", position, *fields)
+
+
+def step_name(source: ModelSource, node: Node) -> str:
+    """A step goes by its model's name, and also by its number if that is not enough."""
+    models = [step.model_name for step in source.config.ensemble_scheduling.step]
+    name = models[node.position]
+    return f"step `{name}`" if models.count(name) == 1 else f"step {node.position + 1} (`{name}`)"
+
+
+def check_connections(source: ModelSource, nodes: Sequence[Node]) -> Iterator[Finding]:
+    writers, readers = _ends(source, nodes, "input"), _ends(source, nodes, "output")
+    unread = [tensor for tensor in writers if tensor not in readers]
+    unwritten = [tensor for tensor in readers if tensor not in writers]
+    # A step that lacks a whole map is reported elsewhere, and explains any loose end here.
+    whole = all(node.input_map and node.output_map for node in nodes)
+    for tensor, ends in writers.items():
+        for second in ends[1:]:
+            yield _two_writers(source, tensor, ends[0], second)
+        if len(ends) == 1:
+            yield from _disagreements(source, tensor, ends[0], readers.get(tensor, []))
+    for tensor in unwritten if all(node.output_map for node in nodes) else ():
+        reader = readers[tensor][0]
+        others = [name for name, ends in writers.items() if _may_feed(ends[0], reader)]
+        loose = [name for name in unread if name in others]
+        guess = near_match(tensor, loose) or near_match(tensor, others)
+        if len(unwritten) == len(loose) == 1:
+            guess = loose[0]
+        yield _no_writer(source, tensor, reader, guess, writers)
+    if whole and not unwritten and not any(_lacks_input(node) for node in nodes):
+        for tensor in unread:
+            yield _no_reader(source, tensor, writers[tensor][0])
+
+
+def _ends(source: ModelSource, nodes: Sequence[Node], side: str) -> dict[str, list[_End]]:
+    """The writers, which begin with the ensemble's "input" side, or the readers."""
+    own = signature_of(source, version=0)
+    own_specs = own.inputs if side == "input" else own.outputs
+    names = [tensor.name for tensor in getattr(source.config, side)]
+    ends: dict[str, list[_End]] = defaultdict(list)
+    for name, spec in own_specs.items():
+        path = (side, names.index(name))
+        ends[name].append(_End(f"the ensemble's {side}", None, path, spec, own.max_batch_size > 0))
+    for node in nodes:
+        signature = node.signature
+        field, entries, specs = (
+            ("output_map", node.output_map, signature.outputs)
+            if side == "input"
+            else ("input_map", node.input_map, signature.inputs)
+        )
+        for key, tensor in entries.items():
+            where, batched = step_path(node.position, field, key), signature.max_batch_size > 0
+            ends[tensor].append(_End(step_name(source, node), node, where, specs.get(key), batched))
+    return dict(ends)
+
+
+def _may_feed(writer: _End, reader: _End) -> bool:
+    return writer.node is not reader.node
+
+
+def _lacks_input(node: Node) -> bool:
+    required = (name for name, spec in node.signature.inputs.items() if not spec.optional)
+    return any(name not in node.input_map for name in required)
+
+
+def _two_writers(source: ModelSource, tensor: str, first: _End, second: _End) -> Finding:
+    return source.finding(
+        ENSEMBLE_WIRING,
+        second.path,
+        f"tensor `{tensor}` of ensemble `{source.name}` has two writers, "
+        f"{first.owner} and {second.owner}",
+        "give one of them another name, and use that name where it is read",
+        tensor=tensor,
+        declared_at=source.where(*first.path),
+    )
+
+
+def _no_writer(
+    source: ModelSource,
+    tensor: str,
+    reader: _End,
+    guess: str | None,
+    writers: dict[str, list[_End]],
+) -> Finding:
+    ensemble = f"ensemble `{source.name}`"
+    if reader.node is None:
+        message = f"no step of {ensemble} writes its output `{tensor}`"
+    else:
+        message = f"{reader.owner} of {ensemble} reads `{tensor}`, which nothing writes"
+    hint = f"make it the value of an `output_map`; the tensors written are {name_list(writers)}"
+    declared_at = None
+    if guess:
+        message += f"; the nearest is `{guess}`, from {writers[guess][0].owner}"
+        hint = f"if `{tensor}` and `{guess}` are the same tensor, give them the same name"
+        declared_at = source.where(*writers[guess][0].path)
+    return source.finding(
+        ENSEMBLE_WIRING,
+        reader.path,
+        message,
+        hint,
+        tensor=tensor,
+        near_match=guess,
+        declared_at=declared_at,
+    )
+
+
+def _no_reader(source: ModelSource, tensor: str, writer: _End) -> Finding:
+    return source.finding(
+        ENSEMBLE_WIRING,
+        writer.path,
+        f"nothing in ensemble `{source.name}` reads `{tensor}`, from {writer.owner}",
+        "map it to a step's input or an ensemble output, or remove it",
+        severity="warning",
+        tensor=tensor,
+    )
+
+
+def _disagreements(
+    source: ModelSource, tensor: str, writer: _End, readers: Sequence[_End]
+) -> Iterator[Finding]:
+    given = writer.spec
+    for reader in readers:
+        wanted = reader.spec
+        if not (given and wanted and _is_complete(writer) and _is_complete(reader)):
+            continue
+        if given.datatype != wanted.datatype:
+            code, field = DTYPE_MISMATCH, "data_type"
+        elif not _shapes_agree(writer, reader):
+            code, field = SHAPE_MISMATCH, "dims"
+        else:
+            continue
+        produced = describe(given.datatype, writer.shape)
+        expected = describe(wanted.datatype, reader.shape)
+        hint = f"make `{field}` agree in {given.where} and {wanted.where}"
+        if field == "dims" and (writer.batched or reader.batched):
+            hint += "; `max_batch_size` above 0 puts a -1 before `dims`"
+        yield source.finding(
+            code,
+            reader.path,
+            f"in ensemble `{source.name}`, {writer.owner} gives `{tensor}` as {produced}, "
+            f"but {reader.owner} takes {expected}",
+            hint,
+            tensor=tensor,
+            declared_at=wanted.where,
+        )
+
+
+def _is_complete(end: _End) -> bool:
+    """A tensor without a type or dims is a fault of its own model."""
+    spec = end.spec
+    return spec is not None and spec.datatype != "INVALID" and len(spec.shape) > end.batched
+
+
+def _shapes_agree(writer: _End, reader: _End) -> bool:
+    """Either the whole shapes fit, or they do once a batch of one is added or dropped."""
+    return fits(writer.shape, reader.shape) or fits(
+        writer.shape[writer.batched :], reader.shape[reader.batched :]
+    )

@@ -1,0 +1,247 @@
+"""Whether an ensemble's steps connect, and their graph once they do."""
+
+import dataclasses
+from collections.abc import Iterable, Iterator, Sequence
+from graphlib import CycleError
+
+from clearspan_engines.contract.catalogue.configs import (
+    ENSEMBLE_BATCH,
+    ENSEMBLE_CYCLE,
+    ENSEMBLE_STREAMS,
+    ENSEMBLE_WIRING,
+    STEP_MISSING,
+)
+from clearspan_engines.contract.findings import Finding, name_list, near_match
+from clearspan_engines.contract.signature import Signature
+
+from ...scheduling.graph import Node, in_running_order, trace_streams
+from ..model_source import ModelSource
+from .connections import check_connections, step_name, step_path
+
+
+def nodes_of(source: ModelSource, steps: Sequence[Signature | None]) -> list[Node]:
+    """The steps in the config's order. An unknown signature becomes one with no tensors."""
+    return [
+        Node(
+            position,
+            signature or Signature(step.model_name, "", {}, {}),
+            version="" if step.model_version == -1 else str(step.model_version),
+            input_map=dict(sorted(step.input_map.items())),
+            output_map=dict(sorted(step.output_map.items())),
+        )
+        for position, (step, signature) in enumerate(
+            zip(source.config.ensemble_scheduling.step, steps, strict=True)
+        )
+    ]
+
+
+def check_wiring(source: ModelSource, steps: Sequence[Signature | None]) -> list[Finding]:
+    """Every fault in an ensemble's wiring. A step whose signature is unknown is given as None."""
+    findings: list[Finding] = []
+    nodes = []
+    for node, signature in zip(nodes_of(source, steps), steps, strict=True):
+        findings += _check_step(source, node)
+        if signature:
+            # Later checks see the maps as they were meant, so that one slip is reported once.
+            input_map = _check_map(source, node, "input", findings)
+            output_map = _check_map(source, node, "output", findings)
+            node = dataclasses.replace(node, input_map=input_map, output_map=output_map)
+            findings += _check_required(source, node)
+        nodes.append(node)
+    findings += check_connections(source, nodes)
+    findings += _check_flow(source, nodes)
+    return findings
+
+
+def missing_step(
+    source: ModelSource,
+    position: int,
+    known_models: Iterable[str],
+    served_versions: Sequence[int] | None,
+) -> Finding:
+    """A step's model does not exist (`served_versions` is None), or lacks the version asked for."""
+    step = source.config.ensemble_scheduling.step[position]
+    name, version, ensemble = step.model_name, step.model_version, f"ensemble `{source.name}`"
+    if served_versions is None:
+        others = sorted(set(known_models) - {source.name})
+        guess = near_match(name, others)
+        hint = f"did you mean `{guess}`?" if guess else f"the models are {name_list(others)}"
+        message = f"{ensemble} has a step for model `{name}`, which is not in the repository"
+        if not name:
+            message = f"step {position + 1} of {ensemble} has no `model_name`"
+        path = step_path(position, "model_name")
+        return source.finding(STEP_MISSING, path, message, hint, step=name)
+    path = step_path(position, "model_version")
+    asked = "the latest version" if version == -1 else f"version {version}"
+    if version == 0 and path not in source.text.field_lines:
+        asked += " (it has no `model_version`, which means 0)"
+    served = ", ".join(map(str, served_versions)) or "none"
+    hint = "write `model_version: -1` for the latest"
+    if version > 0:
+        hint += f", or add version {version} to the folder and the `version_policy` of `{name}`"
+    message = f"step `{name}` of {ensemble} asks for {asked}, but the versions served are: {served}"
+    return source.finding(STEP_MISSING, path, message, hint, step=name)
+
+
+def ensemble_cycle(source: ModelSource, chain: Sequence[str]) -> Finding:
+    """`chain` names ensembles of which each contains the next; the last may repeat an earlier."""
+    names = list(chain) or [source.name]
+    if names[-1] in names[:-1]:
+        names = names[names.index(names[-1]) : -1]
+    steps = [step.model_name for step in source.config.ensemble_scheduling.step]
+    if source.name in names:
+        start = names.index(source.name)
+        names = names[start:] + names[:start]
+    position = next((index for index, name in enumerate(steps) if name in names), None)
+    problem = "contains itself" if source.name in names else "has steps that contain themselves"
+    loop = " -> ".join(f"`{name}`" for name in [*names, names[0]])
+    return source.finding(
+        ENSEMBLE_CYCLE,
+        ("ensemble_scheduling",) if position is None else step_path(position, "model_name"),
+        f"ensemble `{source.name}` {problem}: {loop}",
+        "remove one of these steps; for a loop, use a Python model that calls the others",
+    )
+
+
+def _check_step(source: ModelSource, node: Node) -> Iterator[Finding]:
+    step = f"{step_name(source, node)} of ensemble `{source.name}`"
+    for field, entries in (("input_map", node.input_map), ("output_map", node.output_map)):
+        if not entries:
+            hint = f'add `{field} {{ key: "MODEL_TENSOR" value: "ENSEMBLE_TENSOR" }}`'
+            message = f"{step} has no `{field}`"
+            yield source.finding(ENSEMBLE_WIRING, step_path(node.position), message, hint)
+    model, limit = node.signature.model, node.signature.max_batch_size
+    wanted = source.config.max_batch_size
+    earlier = source.config.ensemble_scheduling.step[: node.position]
+    if 0 < limit < wanted and all(other.model_name != model for other in earlier):
+        yield source.finding(
+            ENSEMBLE_BATCH,
+            step_path(node.position, "model_name"),
+            f"{step} has max_batch_size {limit}, but the ensemble has {wanted}",
+            f"lower the ensemble's `max_batch_size` to {limit}, or raise that of `{model}`",
+            step=model,
+            declared_at=source.where("max_batch_size"),
+        )
+
+
+def _check_map(
+    source: ModelSource, node: Node, side: str, findings: list[Finding]
+) -> dict[str, str]:
+    """Report the keys that the step's model lacks, and return the map that was likely meant."""
+    written = node.input_map if side == "input" else node.output_map
+    declared = node.signature.inputs if side == "input" else node.signature.outputs
+    meant = dict(written)
+    unknown = [key for key in written if key not in declared]
+    for key in unknown:
+        tensor = written[key]
+        unmapped = [name for name in declared if name not in meant]
+        required = [name for name in unmapped if not declared[name].optional]
+        guess = near_match(key, unmapped)
+        if not guess and len(unknown) == len(required) == 1:
+            guess = required[0]
+        hint = f"the {side}s of `{node.signature.model}` are {name_list(declared)}"
+        if tensor in unmapped and _is_swapped(source, node, side, key, tensor):
+            hint = "swap key and value: the key is the model's name for the tensor"
+            del meant[key]
+            meant[tensor] = key
+        elif guess:
+            hint = f"did you mean `{guess}`?"
+            meant[guess] = meant.pop(key)
+        findings.append(
+            source.finding(
+                ENSEMBLE_WIRING,
+                step_path(node.position, f"{side}_map", key),
+                f"{step_name(source, node)} of ensemble `{source.name}` maps `{key}`, "
+                f"but its model has no such {side}",
+                hint,
+                tensor=key,
+                step=node.signature.model,
+            )
+        )
+    return meant
+
+
+def _is_swapped(source: ModelSource, node: Node, side: str, key: str, tensor: str) -> bool:
+    """Whether the rest of the ensemble knows an entry's key, rather than its value."""
+    config = source.config
+    names = {declared.name for declared in getattr(config, side)}
+    for position, step in enumerate(config.ensemble_scheduling.step):
+        if position != node.position:
+            other_side = step.output_map if side == "input" else step.input_map
+            names.update(other_side.values())
+    return key in names or tensor not in names
+
+
+def _check_required(source: ModelSource, node: Node) -> Iterator[Finding]:
+    if not node.input_map or node.input_map.keys() - node.signature.inputs.keys():
+        return  # already reported, and likely the same mistake
+    for name, spec in node.signature.inputs.items():
+        if not spec.optional and name not in node.input_map:
+            yield source.finding(
+                ENSEMBLE_WIRING,
+                step_path(node.position),
+                f"{step_name(source, node)} of ensemble `{source.name}` "
+                f"maps nothing to its required input `{name}`",
+                f'add `input_map {{ key: "{name}" value: "..." }}`, or make the input `optional`',
+                tensor=name,
+                step=node.signature.model,
+                declared_at=spec.where,
+            )
+
+
+def _check_flow(source: ModelSource, nodes: Sequence[Node]) -> Iterator[Finding]:
+    """Cycles, and then streams. Cutting each cycle that is found lets the rest be checked."""
+    # A tensor with several writers is reported elsewhere; here the first one counts.
+    taken = {tensor.name for tensor in source.config.input}
+    remaining = []
+    for node in nodes:
+        outputs = {key: tensor for key, tensor in node.output_map.items() if tensor not in taken}
+        taken.update(outputs.values())
+        remaining.append(dataclasses.replace(node, output_map=outputs))
+    while True:
+        try:
+            in_running_order(remaining)
+            break
+        except CycleError as error:
+            loop: list[Node] = error.args[1]
+        yield _step_cycle(source, loop)
+        remaining = [node for node in remaining if node not in loop]
+    yield from _check_streams(source, remaining)
+
+
+def _step_cycle(source: ModelSource, loop: Sequence[Node]) -> Finding:
+    """`loop` has each step before the one that it feeds, and ends with the first again."""
+    route = step_name(source, loop[0])
+    for index in range(1, len(loop)):
+        made, reader = loop[index - 1].output_map.values(), loop[index]
+        key = next(key for key, tensor in reader.input_map.items() if tensor in made)
+        route += f" -> `{reader.input_map[key]}` -> {step_name(source, reader)}"
+    return source.finding(
+        ENSEMBLE_CYCLE,
+        step_path(reader.position, "input_map", key),
+        f"the steps of ensemble `{source.name}` form a cycle: {route}",
+        "feed one of these steps from an ensemble input or from a step outside the cycle",
+    )
+
+
+def _check_streams(source: ModelSource, nodes: Sequence[Node]) -> Iterator[Finding]:
+    of_node, of_tensor = trace_streams(nodes)
+    by_position = {node.position: node for node in nodes}
+    reported: set[frozenset[int]] = set()
+    for node, streams in of_node.items():
+        for key, tensor in node.input_map.items():
+            pairs = zip(streams, of_tensor.get(tensor, ()), strict=False)
+            rivals = next((frozenset(pair) for pair in pairs if pair[0] != pair[1]), None)
+            if not rivals or rivals in reported:
+                continue
+            reported.add(rivals)
+            first, second = (step_name(source, by_position[at]) for at in sorted(rivals))
+            yield source.finding(
+                ENSEMBLE_STREAMS,
+                step_path(node.position, "input_map", key),
+                f"{step_name(source, node)} of ensemble `{source.name}` takes tensors from two "
+                f"independent streams, those of {first} and {second}",
+                "feed one decoupled step from the other, or join them in one Python model",
+                tensor=tensor,
+                step=node.signature.model,
+            )

@@ -1,0 +1,1 @@
+"""ModelConfig: its schema, its text and JSON forms, and Triton's defaults."""

@@ -1,0 +1,198 @@
+"""Brings one version of an engine model up: its workers, its final config and its scheduler."""
+
+import asyncio
+from collections.abc import Awaitable, Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from msgspec.structs import replace
+
+from clearspan_engines.contract.catalogue.configs import CONFIG_INVALID, FILE_INVALID
+from clearspan_engines.contract.findings import Fault
+from clearspan_engines.contract.frames import Limits, Load
+from clearspan_engines.contract.signature import Signature
+
+from ...scheduling.controls import Controls
+from ...scheduling.dynamic import DynamicBatcher
+from ...scheduling.scheduler import Scheduler
+from ...scheduling.sequences import SequenceBatcher
+from ...settings import seconds
+from ...supervisor.engine_model import EngineModel
+from ...supervisor.environment import Environments, Interpreter
+from ...supervisor.host import Host
+from ...supervisor.instance import Instance
+from ...tracing.records import Record
+from .. import fingerprint
+from ..config.json_form import config_to_json
+from ..model_source import ModelSource, raise_first_error, signature_of
+from ..reader import complete
+from .warmup import warm_up
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Placement:
+    name: str
+    device_kind: str
+    device_id: int
+    passive: bool
+
+
+class EngineLoader:
+    """It stays with the model, to start replacements for workers that die."""
+
+    def __init__(self, host: Host, source: ModelSource, version: int) -> None:
+        self._host = host
+        self._source = source
+        self._version = version
+        self._placements = sorted(placements(source.config), key=lambda place: place.passive)
+        self._interpreter = Interpreter()
+
+    async def load(self, environments: Environments, record: Record) -> EngineModel:
+        """Raises Fault, and leaves no process behind."""
+        self._interpreter = await self._find_interpreter(environments)
+        may_complete = self._source.options.auto_complete
+        instances = [
+            self._new_instance(index, completes=may_complete and index == 0)
+            for index in range(len(self._placements))
+        ]
+        try:
+            configs = await _all_or_none(
+                i.import_model(self._interpreter, record) for i in instances
+            )
+            if configs[0] is not None:
+                self._source = complete(self._source, configs[0])
+                raise_first_error(self._source.findings)
+            model = self._new_model(await asyncio.to_thread(self._digest))
+            await _all_or_none(self._initialize(instance, record) for instance in instances)
+        except BaseException:
+            await asyncio.gather(*(instance.stop(gently=False) for instance in instances))
+            raise
+        active = sum(not placement.passive for placement in self._placements)
+        model.adopt(instances[:active], instances[active:], self._respawn)
+        return model
+
+    async def _respawn(self, index: int) -> Instance:
+        recorder, name = self._host.recorder, self._source.name
+        record = recorder.begin("load", f"restart {name}", name)
+        instance = self._new_instance(index, completes=False)
+        try:
+            await instance.import_model(self._interpreter, record)
+            await self._initialize(instance, record)
+        except BaseException as error:
+            recorder.end(record, "", error.finding if isinstance(error, Fault) else None)
+            await instance.stop(gently=False)
+            raise
+        recorder.end(record, "")
+        return instance
+
+    def _new_instance(self, index: int, *, completes: bool) -> Instance:
+        limits = self._host.settings.worker_limits
+        load = load_frame(self._source, self._version, limits, self._placements[index])
+        return Instance(self._host, replace(load, complete_config=completes))
+
+    async def _initialize(self, instance: Instance, record: Record) -> None:
+        await instance.initialize(config_to_json(self._source.config), self._worker_signature)
+        await warm_up(instance, self._source, self._worker_signature, record)
+
+    def _digest(self) -> str:
+        return fingerprint.digest(self._source, self._version)
+
+    def _new_model(self, digest: str) -> EngineModel:
+        config = self._source.config
+        signature = self._worker_signature = signature_of(self._source, self._version)
+        in_order = config.dynamic_batching.preserve_ordering
+        return EngineModel(
+            signature,
+            config,
+            digest,
+            self._host,
+            self._new_scheduler(signature),
+            preserve_ordering=in_order or config.sequence_batching.oldest.preserve_ordering,
+            abandon_secs=self._abandon_secs(),
+        )
+
+    def _new_scheduler(self, signature: Signature) -> Scheduler:
+        config = self._source.config
+        if config.HasField("dynamic_batching"):
+            return DynamicBatcher(signature, config.dynamic_batching)
+        if not config.HasField("sequence_batching"):
+            return Scheduler()
+        controls = sequence_controls(self._source, signature)
+        # The model produces the state, which clients see only if it is also a declared output.
+        outputs = controls.state_outputs | signature.outputs
+        self._worker_signature = replace(signature, outputs=outputs)
+        instances = sum(not placement.passive for placement in self._placements)
+        return SequenceBatcher(signature, config.sequence_batching, instances, controls)
+
+    def _abandon_secs(self) -> float:
+        key = "CLEARSPAN_ABANDON_SECS"
+        try:
+            return seconds(self._parameter(key) or str(self._host.settings.abandon_secs))
+        except ValueError as error:
+            raise self._bad_parameter(key, error, "give it a number of seconds") from error
+
+    async def _find_interpreter(self, environments: Environments) -> Interpreter:
+        key = "EXECUTION_ENV_PATH"
+        try:
+            return await environments.interpreter(self._parameter(key), self._source.directory)
+        except ValueError as error:
+            hint = "name a virtualenv's folder or a conda-pack archive, with numpy in it"
+            raise self._bad_parameter(key, error, hint) from error
+
+    def _parameter(self, key: str) -> str:
+        return self._source.parameters.get(key, "")
+
+    def _bad_parameter(self, key: str, error: ValueError, hint: str) -> Fault:
+        message = f"{key} of model `{self._source.name}` is `{self._parameter(key)}`, but {error}"
+        return Fault(self._source.finding(CONFIG_INVALID, ("parameters", key), message, hint))
+
+
+def load_frame(source: ModelSource, version: int, limits: Limits, placement: Placement) -> Load:
+    return Load(
+        engine=source.engine,
+        model=source.name,
+        version=str(version),
+        directory=str(source.directory),
+        label=source.label,
+        instance=placement.name,
+        device_kind=placement.device_kind,
+        device_id=placement.device_id,
+        config=config_to_json(source.config),
+        complete_config=source.options.auto_complete,
+        limits=limits,
+    )
+
+
+def sequence_controls(source: ModelSource, signature: Signature) -> Controls:
+    def read_initial_state(name: str) -> bytes:
+        try:
+            return Path(source.directory, "initial_state", name).read_bytes()
+        except OSError as error:
+            message = f"model `{source.name}` cannot read initial_state/{name}"
+            hint = f"the system says: {error.strerror}"
+            path = ("sequence_batching",)
+            raise Fault(source.finding(FILE_INVALID, path, message, hint)) from error
+
+    return Controls(signature, source.config.sequence_batching, read_initial_state)
+
+
+def placements(config: Any) -> Iterator[Placement]:
+    for group in config.instance_group:
+        kind = type(group).Kind.Name(group.kind).removeprefix("KIND_")
+        for index in range(group.count):
+            for device in (group.gpus if kind == "GPU" else None) or [0]:
+                yield Placement(f"{group.name}_{index}", kind, device, group.passive)
+
+
+async def _all_or_none(work: Iterable[Awaitable[T]]) -> list[T]:
+    """Like gather, but the first failure cancels the rest."""
+    tasks = [asyncio.ensure_future(item) for item in work]
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)

@@ -1,0 +1,60 @@
+"""Loads the versions of an engine's model or a remote one, and keeps those that are unchanged."""
+
+import asyncio
+
+from clearspan_engines.contract.findings import Fault
+
+from ...scheduling.model import Model
+from ...supervisor.environment import Environments
+from ...supervisor.host import Host
+from ...tracing.records import Record
+from ..fingerprint import Stamp, stamp
+from ..model_source import ModelSource
+from ..registry import Entry
+from .engines import EngineLoader
+from .remotes import load_remote
+
+
+class VersionLoader:
+    def __init__(self, host: Host) -> None:
+        self._host = host
+        self._environments = Environments()
+        self._slots = asyncio.Semaphore(host.settings.model_load_thread_count)
+
+    async def load(
+        self, entry: Entry, source: ModelSource, record: Record, *, may_keep: bool
+    ) -> list[Model]:
+        """All that `source` serves. Raises Fault, and then leaves no new version running."""
+        models: list[Model] = []
+        stamps: dict[int | None, Stamp] = {}
+        try:
+            for version in source.versions:
+                stamps[version] = await asyncio.to_thread(stamp, source.directory, version)
+                old = entry.models.get(str(version))
+                if old and may_keep and stamps[version] == entry.stamps.get(version):
+                    models.append(old)
+                else:
+                    models.append(await self._load_version(source, version, record))
+        except BaseException:
+            await asyncio.gather(*(m.close() for m in models if m not in entry.versions()))
+            raise
+        entry.stamps |= stamps
+        return models
+
+    def close(self) -> None:
+        self._environments.close()
+
+    async def _load_version(self, source: ModelSource, version: int, record: Record) -> Model:
+        host = self._host
+        if source.engine == "remote":
+            return await load_remote(source, version, host.recorder, record)
+        retries = host.settings.model_load_retry_count
+        while True:
+            try:
+                async with self._slots:
+                    loader = EngineLoader(host, source, version)
+                    return await loader.load(self._environments, record)
+            except Fault:
+                retries -= 1
+                if retries < 0:
+                    raise

@@ -1,0 +1,147 @@
+"""`model_warmup`: runs sample requests through an instance before it serves."""
+
+import asyncio
+import math
+from time import monotonic_ns
+from typing import Any
+
+import numpy as np
+from msgspec.structs import replace
+
+from clearspan_engines.contract.catalogue.workers import LOAD_FAILED
+from clearspan_engines.contract.findings import Fault, Finding
+from clearspan_engines.contract.frames import Executed, Options, Response
+from clearspan_engines.contract.signature import Signature, TensorSpec, fits, recast
+from clearspan_engines.contract.tensors import (
+    DTYPES,
+    FLOAT_TYPES,
+    Tensor,
+    narrow_to_bf16,
+    to_bytes,
+    unpack_elements,
+)
+
+from ...scheduling.calls import Call
+from ...scheduling.controls import datatype_in, zeros
+from ...scheduling.model import Model
+from ...scheduling.scheduler import Dispatch
+from ...supervisor.instance import Batch, Instance, Owner
+from ...tracing.recorder import Recorder
+from ...tracing.records import Origin, Record
+from ..model_source import ModelSource
+
+
+async def warm_up(
+    instance: Instance, source: ModelSource, signature: Signature, record: Record
+) -> None:
+    """Raises Fault if a sample fails. The calls show in the load's trace, and in no statistic."""
+    for position, sample in enumerate(source.config.model_warmup):
+        if not sample.batch_size:  # as in Triton; the checks pass over its files too
+            continue
+        where = source.where("model_warmup", position)
+        try:
+            inputs = [_tensor(source, signature, *item) for item in sample.inputs.items()]
+            runner = _Runner(_with_controls(signature, source, inputs), instance.host.recorder)
+            rows = sample.batch_size if signature.max_batch_size else 1
+            for _ in range(max(1, sample.count)):
+                await runner.run(instance, record, inputs, rows, Origin("warmup", where=where))
+        except (Fault, OSError, ValueError) as error:
+            cause = error.finding if isinstance(error, Fault) else None
+            finding = LOAD_FAILED(
+                f"model `{source.name}` failed to load: warm-up `{sample.name}` failed: {error}",
+                cause.hint if cause else "check the sample's `input_data_file`",
+                model=source.name,
+                version=signature.version,
+                where=cause.context.get("where", where) if cause else where,
+            )
+            if cause:
+                finding.source, finding.traceback = cause.source, cause.traceback
+            raise Fault(finding) from error
+
+
+class _Runner(Model, Owner):
+    """Stands in for the model as the instance's owner."""
+
+    def __init__(self, signature: Signature, recorder: Recorder) -> None:
+        super().__init__(signature, None, "", recorder)
+        self._changed = asyncio.Event()
+        self._error: Finding | None = None
+
+    async def run(
+        self, instance: Instance, record: Record, inputs: list[Tensor], rows: int, origin: Origin
+    ) -> None:
+        instance.owner = self
+        calls = [
+            Call(record, inputs, (), Options(), self._on_response, origin=origin)
+            for _ in range(rows)
+        ]
+        for call in calls:
+            self.submit(call)
+        if self._error is None:
+            instance.run(Dispatch(calls, "warmup"), monotonic_ns())
+            instance.flush()
+        while self._error is None and (self.open_calls or instance.batches):
+            self._changed.clear()
+            await self._changed.wait()
+        if self._error is not None:
+            raise Fault(self._error)
+
+    def responded(self, call: Call, response: Response) -> None:
+        self.deliver(call, response)
+
+    def executed(self, instance: Instance, batch: Batch, frame: Executed) -> None:
+        # One iteration is enough to warm a model that reschedules its requests.
+        for call in batch.calls:
+            if call.id in frame.rescheduled:
+                instance.cancel(call)
+        self._changed.set()
+
+    def instance_lost(
+        self, instance: Instance, cause: Finding | None, begun: list[Call], unbegun: list[Call]
+    ) -> None:
+        self._error = cause
+        self._changed.set()
+
+    def report(self, call: Call, finding: Finding) -> bool:
+        """Zeros and noise make NaN in healthy models, and an error fails the load in its words."""
+        return True
+
+    def _start(self, call: Call, now_ns: int) -> None:
+        call.step.queued = True
+
+    def _on_response(self, call: Call, response: Response) -> None:
+        self._error = self._error or response.error
+        self._changed.set()
+
+
+def _with_controls(signature: Signature, source: ModelSource, inputs: list[Tensor]) -> Signature:
+    """A sample for a sequence model brings the controls and state that the batcher would add."""
+    if not source.config.HasField("sequence_batching"):
+        return signature
+    given = {t.name: TensorSpec(t.name, t.datatype, (-1,) * len(t.shape)) for t in inputs}
+    return replace(signature, inputs=given | signature.inputs)
+
+
+def _tensor(source: ModelSource, signature: Signature, name: str, sample: Any) -> Tensor:
+    datatype = datatype_in(sample)
+    shape = (*((1,) if signature.max_batch_size else ()), *sample.dims)
+    spec = signature.inputs.get(name)
+    if (
+        spec
+        and spec.reshape is not None
+        and not fits(shape, spec.shape)
+        and fits(shape, spec.reshape)
+    ):
+        shape = recast(shape, spec.reshape, spec.shape)
+    tensor = zeros(name, datatype, shape)
+    if sample.input_data_file:
+        data = (source.directory / "warmup" / sample.input_data_file).read_bytes()
+        if datatype == "BYTES" and len(unpack_elements(data)) != math.prod(shape):
+            raise ValueError(f"{sample.input_data_file} does not hold {math.prod(shape)} elements")
+        tensor.data = data if datatype == "BYTES" else data[: len(tensor.data)]
+    elif sample.random_data and datatype != "BYTES":  # as in Triton, random strings are empty
+        # Small values, since random bits would be NaN as floats and out of range as indices.
+        values = np.random.default_rng().random(shape) * (1 if datatype in FLOAT_TYPES else 2)
+        array = narrow_to_bf16(values) if datatype == "BF16" else values.astype(DTYPES[datatype])
+        tensor.data = to_bytes(array, datatype)
+    return tensor

@@ -1,0 +1,135 @@
+"""Puts models into service and takes them out. A new version serves before the old one stops."""
+
+import asyncio
+from dataclasses import dataclass, field
+from time import monotonic
+
+from clearspan_engines.contract.catalogue.configs import FILE_INVALID, SETTING_IGNORED
+from clearspan_engines.contract.findings import Fault
+
+from ..metrics.triton import MetricsConfig
+from ..scheduling.cache import ResponseCache
+from ..scheduling.captor import Captor
+from ..scheduling.ensemble import Ensemble
+from ..scheduling.model import Model
+from ..tasks import Tasks
+from ..tracing.recorder import Recorder
+from ..tracing.records import Record
+from .loading.ensembles import assemble, find_steps
+from .model_source import ModelSource
+from .registry import Entry, Registry
+from .uploads import Uploads
+
+_DRAIN_POLL_SECS = 0.02
+
+
+@dataclass
+class Publisher:
+    registry: Registry
+    recorder: Recorder
+    metrics_config: MetricsConfig
+    cache: ResponseCache | None
+    captor: Captor
+    uploads: Uploads
+    _drains: Tasks = field(default_factory=Tasks, init=False)
+    _closing: bool = field(default=False, init=False)
+
+    def publish(
+        self, entry: Entry, source: ModelSource, models: list[Model], record: Record
+    ) -> None:
+        """Ends the load's record. Raises Fault, and then the old versions go on serving."""
+        old = entry.versions()
+        new = [model for model in models if model not in old]
+        try:
+            for model in new:
+                self._equip(model, entry.models.get(model.version), source, record)
+        except Fault:
+            entry.stamps.clear()  # they describe the files of the versions that are given up
+            for model in new:
+                self._drains.spawn(model.close())
+            raise
+        self._retire(entry, [model for model in old if model not in models], source)
+        entry.serve(models)
+        entry.source, entry.failure = source, None
+        self.recorder.end(record, "")
+        versions = [model.version for model in models]
+        self.recorder.log.write("info", "model_ready", model=entry.name, versions=versions)
+
+    def withdraw(self, entry: Entry) -> None:
+        """It takes no more requests. Those that it has run to their end."""
+        self._retire(entry, entry.versions(), None)
+        entry.serve([])
+
+    def refresh_ensembles(self, changed: str) -> None:
+        """An ensemble follows its steps: down when one goes, and up again when it is back."""
+        for entry in self.registry.ensembles_over(changed):
+            source, serving = entry.source, entry.models.get("")
+            if entry.loading or source is None or source.failed:
+                continue
+            record = self.recorder.begin("load", f"load {entry.name}", entry.name)
+            try:
+                steps = find_steps(source, self.registry)
+                if isinstance(serving, Ensemble) and serving.is_made_of(steps):
+                    self.recorder.end(record, "")
+                    continue
+                models = assemble(source, steps, self.registry, self.recorder, record)
+                self.publish(entry, source, models, record)
+            except Fault as fault:
+                entry.serve([])
+                entry.failure = fault.finding
+                self.recorder.end(record, "", fault.finding)
+            if serving or entry.models:
+                self.refresh_ensembles(entry.name)
+
+    async def close(self) -> None:
+        """Stops every model, whatever requests it has."""
+        self._closing = True
+        closings = (model.close() for model in self.registry.models())
+        await asyncio.gather(self._drains.wait(), *closings)
+
+    def _equip(self, model: Model, old: Model | None, source: ModelSource, record: Record) -> None:
+        model.labels = _read_labels(model, source)
+        model.directory = str(source.directory)
+        model.captor = self.captor if self.captor.is_on else None
+        model.statistics = old.statistics if old else self.metrics_config.new_statistics()
+        model.statistics.load_secs = monotonic() - record.start_ns / 1e9
+        if model.config.response_cache.enable:
+            model.cache = self.cache
+            if self.cache is None:
+                message = f"model `{model.name}` enables `response_cache`, but there is no cache"
+                hint = "start the server with --cache-config local,size=BYTES"
+                finding = source.finding(SETTING_IGNORED, ("response_cache",), message, hint)
+                self.recorder.report(finding, record)
+
+    def _retire(self, entry: Entry, models: list[Model], successor: ModelSource | None) -> None:
+        old = entry.source
+
+        async def drain() -> None:
+            while any(model.open_calls for model in models) and not self._closing:
+                await asyncio.sleep(_DRAIN_POLL_SECS)
+            await asyncio.gather(*(model.close() for model in models))
+            if old and (successor is None or successor.directory != old.directory):
+                self.uploads.discard(old.directory)
+            entry.draining -= 1
+
+        if models:
+            entry.draining += 1
+            self._drains.spawn(drain())
+
+
+def _read_labels(model: Model, source: ModelSource) -> dict[str, list[str]]:
+    """By output. The files were checked when the config was read, but may have gone since."""
+    labels = {}
+    for index, output in enumerate(model.config.output):
+        if filename := output.label_filename:
+            try:
+                text = (source.directory / filename).read_bytes()
+            except OSError as error:
+                message = (
+                    f"the label file of model `{source.name}`, {source.label}/{filename}, "
+                    f"cannot be read: {error.strerror}"
+                )
+                path, hint = ("output", index, "label_filename"), "restore it, and load the model"
+                raise Fault(source.finding(FILE_INVALID, path, message, hint)) from error
+            labels[output.name] = text.decode("utf-8-sig", "replace").splitlines()
+    return labels

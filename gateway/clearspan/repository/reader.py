@@ -1,0 +1,223 @@
+"""Reads a model's folder into a ModelSource, with every fault that its own files can show."""
+
+import dataclasses
+import json
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from clearspan_engines.contract.catalogue.configs import (
+    CONFIG_SYNTAX,
+    CONFIG_TEMPLATE,
+    FILE_INVALID,
+    MODEL_DUPLICATED,
+)
+from clearspan_engines.contract.findings import Fault, Finding, clip
+
+from . import layout
+from .checks import files, settings, templates
+from .checks.remote import check_remote
+from .checks.scheduling import check_scheduling
+from .checks.tensors import check_tensors
+from .config import defaults, schema
+from .config.backends import may_auto_complete
+from .config.json_form import config_from_json
+from .config.pbtxt.parser import SyntaxFault, parse
+from .config.pbtxt.tokens import decode
+from .config.schema import FieldPath, ModelConfig
+from .model_source import ConfigText, ModelSource, ReadOptions
+
+_MAX_CONFIG_BYTES = 16 * 2**20
+
+
+def read_model(directory: Path, options: ReadOptions, override: str | None = None) -> ModelSource:
+    """Read and check one model. Faults become findings; how its steps connect is `wiring`'s job.
+
+    `override` is the JSON config of a load request, which takes the place of the file.
+    """
+    label = clip(layout.label_of(directory), 1000)
+    name = label.rpartition("/")[2]
+    source = ModelSource(name, directory, label, schema.empty_config(), ConfigText(label), options)
+    filename = _config_filename(directory, options)
+    if override is not None:
+        _read_override(source, override)
+    elif filename:
+        _read_file(source, filename)
+    source.findings += _placeholders(source)
+    _fill_in(source)
+    if override is None and not filename and (finding := files.absent_config(source)):
+        source.findings.append(finding)
+        if source.failed:
+            source.legible = False
+            return source
+    source.findings += files.check_versions(source)
+    if source.legible:
+        source.findings += _check_config(source)
+    if not options.gpus:
+        defaults.move_to_cpu(source.config)
+    return source
+
+
+def complete(source: ModelSource, config: dict[str, Any]) -> ModelSource:
+    """The model with the config that auto-complete gave it. Its findings are the new errors."""
+    result = dataclasses.replace(source, findings=[], provisional=False)
+    try:
+        result.config = config_from_json(config)
+    except Fault as fault:
+        result.findings.append(_json_finding(source, "auto-completed config", fault.finding))
+        return result
+    result.text = _follow_tensors(source, result.config)
+    result.config.backend = result.config.backend or source.config.backend
+    defaults.fill_backend(result.config, ())
+    defaults.fill_defaults(result.config, source.name, source.options.gpus)
+    known = {finding.message for finding in source.findings}
+    result.findings = [
+        finding
+        for finding in _check_config(result)
+        if finding.severity == "error" and finding.message not in known
+    ]
+    if not source.options.gpus:
+        defaults.move_to_cpu(result.config)
+    return result
+
+
+def duplicate_model(name: str, directories: Sequence[Path]) -> Finding:
+    places = [layout.label_of(directory) for directory in directories]
+    if len(set(places)) < len(places):  # repositories are often all called `models`
+        places = [str(directory) for directory in directories]
+    return MODEL_DUPLICATED(
+        f"model `{name}` is in {len(places)} repositories: {', '.join(places)}",
+        "keep one of the folders, or give them different names",
+        model=name,
+        where=places[0],
+    )
+
+
+def _config_filename(directory: Path, options: ReadOptions) -> str | None:
+    custom = f"configs/{options.config_name}.pbtxt"
+    if options.config_name and layout.exists(directory / custom):
+        return custom
+    # A broken link, or a folder that cannot be listed, is reported by the attempt to read.
+    try:
+        (directory / "config.pbtxt").lstat()
+    except FileNotFoundError:
+        return None
+    except (OSError, ValueError):
+        pass
+    return "config.pbtxt"
+
+
+def _read_file(source: ModelSource, filename: str) -> None:
+    source.text = ConfigText(f"{source.label}/{filename}")
+    path = source.directory / filename
+    try:
+        if path.stat().st_size > _MAX_CONFIG_BYTES or not path.is_file():
+            raise ValueError("it is not a text file of at most 16 MiB")
+        text = decode(path.read_bytes())
+    except (OSError, ValueError) as error:
+        reason = error.strerror if isinstance(error, OSError) else error
+        message = f"the config of model `{source.name}` cannot be read: {reason}"
+        hint = "check its permissions and, if it is a link, its target"
+        source.findings.append(source.finding(FILE_INVALID, (), message, hint))
+        source.legible = False
+        return
+    parsed = parse(text)
+    source.config = parsed.config
+    source.text = ConfigText(source.text.label, text.split("\n"), parsed.lines)
+    source.findings += [_syntax_finding(source, fault) for fault in parsed.faults]
+    source.legible = not any(fault.lossy for fault in parsed.faults)
+
+
+def _syntax_finding(source: ModelSource, fault: SyntaxFault) -> Finding:
+    token, model = fault.token, f"model `{source.name}`"
+    context: dict[str, Any] = {
+        "model": source.name,
+        "where": source.text.place(token.line),
+        "line": token.line,
+        "column": token.column,
+        "field": fault.field,
+    }
+    # The client of a failed load sees only the message, so that has the line too.
+    if token.kind == "placeholder":
+        subject = f"`{fault.field}`" if fault.field else "the config"
+        message = f"{subject} of {model} holds the unfilled placeholder {token} (line {token.line})"
+        finding = CONFIG_TEMPLATE(message, templates.FILL_HINT, placeholder=token.text, **context)
+    else:
+        position = f"line {token.line}, column {token.column}"
+        message = f"in the config of {model}, {fault.problem} ({position})"
+        finding = CONFIG_SYNTAX(message, fault.hint, **context)
+    finding.source = source.text.excerpt(token.line)
+    return finding
+
+
+def _read_override(source: ModelSource, override: str) -> None:
+    source.text = ConfigText(f"{source.label} (the load request's config)")
+    try:
+        source.config = config_from_json(json.loads(override.removeprefix("\ufeff")))
+        return
+    except Fault as fault:
+        cause = fault.finding
+    except (ValueError, RecursionError) as error:
+        hint = "send it in the form that GET /v2/models/NAME/config gives, not as config.pbtxt text"
+        cause = CONFIG_SYNTAX(f"the text is not JSON: {error}", hint)
+    source.findings.append(_json_finding(source, "load request's config", cause))
+    source.legible = False
+
+
+def _json_finding(source: ModelSource, origin: str, cause: Finding) -> Finding:
+    message = f"in the {origin} for model `{source.name}`, {cause.message}"
+    return source.finding(CONFIG_SYNTAX, (), message, cause.hint, **cause.context)
+
+
+def _placeholders(source: ModelSource) -> list[Finding]:
+    findings = list(templates.check_placeholders(source))
+    if any(finding.severity == "error" for finding in findings):
+        source.legible = False
+    return findings
+
+
+def _fill_in(source: ModelSource) -> None:
+    config = source.config
+    on_disk = layout.versions_on_disk(source.directory)
+    source.versions = layout.served_versions(config, on_disk)
+    newest = source.directory / str(max(source.versions or on_disk, default=1))
+    source.engine = defaults.fill_backend(config, layout.names_in(newest))
+    defaults.fill_defaults(config, source.name, source.options.gpus)
+    if not source.has_workers:
+        source.versions = source.versions if on_disk else [1]
+        source.provisional = source.engine == "remote" and not (config.input or config.output)
+    elif source.options.auto_complete:
+        folders = [source.directory / str(version) for version in source.versions] or [newest]
+        source.provisional = any(
+            may_auto_complete(config, folder / config.default_model_filename) for folder in folders
+        )
+
+
+def _check_config(source: ModelSource) -> Iterator[Finding]:
+    for check in (
+        settings.check_name,
+        settings.check_backend,
+        check_tensors,
+        check_scheduling,
+        check_remote,
+        settings.check_devices,
+        files.check_files,
+        settings.check_ignored,
+    ):
+        yield from check(source)
+
+
+def _follow_tensors(source: ModelSource, completed: ModelConfig) -> ConfigText:
+    """Keep each tensor's lines, though auto-complete may have moved it in its list."""
+    moved: dict[FieldPath, FieldPath] = {}
+    for side in ("input", "output"):
+        now = [tensor.name for tensor in getattr(completed, side)]
+        for index, tensor in enumerate(getattr(source.config, side)):
+            if tensor.name in now and (side, now.index(tensor.name)) not in moved.values():
+                moved[side, index] = (side, now.index(tensor.name))
+    field_lines = {
+        (*moved.get(path[:2], path[:2]), *path[2:]): line
+        for path, line in source.text.field_lines.items()
+        if path[0] not in ("input", "output") or path[:2] in moved
+    }
+    return dataclasses.replace(source.text, field_lines=field_lines)

@@ -1,0 +1,139 @@
+"""The trace store's SQLite file: its schema, opening it, and setting a damaged one aside.
+
+Each operation opens the file anew, so one that was deleted, replaced or damaged is noticed at
+once. It uses the rollback journal: a write-ahead log is mapped into memory, where a damaged file
+would crash the server, and it does not work on network file systems.
+"""
+
+import fcntl
+import os
+import sqlite3
+import threading
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+from .blocks import FORMAT_VERSION, StoreError, newer_format
+
+FILE_NAME = "traces.sqlite"
+DAMAGED_FILE_NAME = "traces.sqlite.damaged"
+_APPLICATION_ID = int.from_bytes(b"clsp")
+PAGE_BYTES = 4096
+_BUSY_SECS = 2
+_DAMAGE = ("SQLITE_CORRUPT", "SQLITE_NOTADB")
+_SCHEMA = f"""
+PRAGMA page_size = {PAGE_BYTES};
+PRAGMA auto_vacuum = INCREMENTAL;
+BEGIN IMMEDIATE;
+CREATE TABLE IF NOT EXISTS heads (
+    id INTEGER PRIMARY KEY AUTOINCREMENT, tier INTEGER, count INTEGER, size INTEGER,
+    first_wall_ns INTEGER, last_wall_ns INTEGER, longest_ns INTEGER, labels BLOB
+);
+CREATE INDEX IF NOT EXISTS heads_in_order ON heads (tier, last_wall_ns);
+-- Apart, so that a scan of the heads does not page through these.
+CREATE TABLE IF NOT EXISTS bodies (id INTEGER PRIMARY KEY, keys BLOB, records BLOB);
+CREATE TABLE IF NOT EXISTS totals (tier INTEGER PRIMARY KEY, size INTEGER);
+INSERT OR IGNORE INTO totals VALUES (0, 0), (1, 0), (2, 0);
+CREATE TRIGGER IF NOT EXISTS block_added AFTER INSERT ON heads BEGIN
+    UPDATE totals SET size = size + new.size WHERE tier = new.tier;
+END;
+CREATE TRIGGER IF NOT EXISTS block_dropped AFTER DELETE ON heads BEGIN
+    UPDATE totals SET size = size - old.size WHERE tier = old.tier;
+    DELETE FROM bodies WHERE id = old.id;
+END;
+PRAGMA application_id = {_APPLICATION_ID};
+PRAGMA user_version = {FORMAT_VERSION};
+COMMIT;
+"""
+# Closing any descriptor of a file drops all of the process's locks on it, so one thread at a time.
+_one_at_a_time = threading.Lock()
+
+
+class DamageError(StoreError):
+    pass
+
+
+class SqliteFile:
+    """Several processes may share it."""
+
+    def __init__(self, state_dir: Path, *, is_writable: bool) -> None:
+        self._file = state_dir.absolute() / FILE_NAME
+        self._writable = is_writable
+
+    @contextmanager
+    def open(self) -> Iterator[sqlite3.Connection]:
+        if not _one_at_a_time.acquire(timeout=2 * _BUSY_SECS):
+            raise StoreError("its disk does not answer")
+        try:
+            header, identity = self._read_header()
+            try:
+                with self._connect(header) as db:
+                    yield db
+            except DamageError as damage:
+                if not self._writable:
+                    raise
+                self._set_aside(identity)
+                message = f"it was damaged ({damage}), and is now {DAMAGED_FILE_NAME}"
+                raise StoreError(message) from damage
+        except OSError as error:
+            raise StoreError(f"{error.filename or self._file}: {error.strerror}") from error
+        finally:
+            _one_at_a_time.release()
+
+    def _read_header(self) -> tuple[bytes, os.stat_result]:
+        if not self._file.exists():
+            if not self._writable:
+                raise StoreError(f"there is no {FILE_NAME} in {self._file.parent}")
+            # Private, since traces hold models' logs and tracebacks.
+            self._file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            self._file.touch(mode=0o600)
+        with self._file.open("rb") as file:
+            return file.read(100), os.fstat(file.fileno())
+
+    @contextmanager
+    def _connect(self, header: bytes) -> Iterator[sqlite3.Connection]:
+        if header:
+            _check_format(header)
+        # Even a reader asks to write, to undo what a killed server left half done. If it may
+        # not, SQLite opens the file read-only.
+        address = f"{self._file.as_uri()}?mode=rw"
+        try:
+            with closing(
+                sqlite3.connect(address, _BUSY_SECS, isolation_level=None, uri=True)
+            ) as db:
+                db.executescript("PRAGMA synchronous = NORMAL; PRAGMA secure_delete = OFF")
+                if not pragma(db, "user_version"):
+                    if not self._writable:
+                        raise StoreError("it is empty")
+                    db.executescript(_SCHEMA)
+                yield db
+        except sqlite3.Error as error:
+            is_damage = getattr(error, "sqlite_errorname", "").startswith(_DAMAGE)
+            raise (DamageError if is_damage else StoreError)(str(error)) from error
+
+    def _set_aside(self, identity: os.stat_result) -> None:
+        """Unless a server that shares the folder has done so, and begun a new file."""
+        folder = os.open(self._file.parent, os.O_RDONLY)
+        try:
+            fcntl.flock(folder, fcntl.LOCK_EX)
+            if self._file.exists() and os.path.samestat(identity, self._file.stat()):
+                self._file.with_name(f"{FILE_NAME}-journal").unlink(missing_ok=True)
+                self._file.replace(self._file.with_name(DAMAGED_FILE_NAME))
+        finally:
+            os.close(folder)
+
+
+def _check_format(header: bytes) -> None:
+    """From the bytes, since SQLite may change a file just by opening it."""
+    if len(header) < 100 or not header.startswith(b"SQLite format 3\0"):
+        raise DamageError("file is not a database")
+    version, application = int.from_bytes(header[60:64]), int.from_bytes(header[68:72])
+    if version > FORMAT_VERSION:
+        raise newer_format(version)
+    # With a write-ahead log, the true version may be in the log.
+    if application != _APPLICATION_ID or header[18] == 2:
+        raise StoreError("it is from a newer clearspan, or from another program")
+
+
+def pragma(db: sqlite3.Connection, name: str) -> int:
+    return int(db.execute(f"PRAGMA {name}").fetchone()[0])

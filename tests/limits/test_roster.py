@@ -1,0 +1,64 @@
+"""The sweep that applies a port's time limits, on real connections with no server."""
+
+import asyncio
+
+import pytest
+
+from clearspan.api.http2.connection import Connection
+from clearspan.api.ports.port import Port
+from clearspan.settings import Settings
+from harness import TIMEOUT
+
+SETTINGS = Settings(half_sent_secs=0.02)
+
+
+class Faulty(Connection):
+    def drop_if_stuck(self, now, limit_secs):
+        raise RuntimeError("a bug")
+
+
+class Patient(Connection):
+    def drop_if_stuck(self, now, limit_secs):
+        pass
+
+
+class PortOf(Port):
+    def __init__(self, *kinds):
+        super().__init__(SETTINGS, None)
+        self._kinds = iter(kinds)
+
+    def _connect(self):
+        return next(self._kinds)(self.roster, SETTINGS, lambda *_: pytest.fail("no call is made"))
+
+
+async def connect_until_closed(number):
+    reader, writer = await asyncio.open_connection("127.0.0.1", number)
+    assert await asyncio.wait_for(reader.read(), TIMEOUT) == b""
+    writer.close()
+
+
+def test_a_bug_in_one_connections_check_is_reported_and_the_sweep_goes_on():
+    async def main():
+        asyncio.get_running_loop().set_exception_handler(lambda _, context: errors.append(context))
+        port = PortOf(Faulty, Connection)
+        number = await port.listen("127.0.0.1", 0)
+        for _ in range(2):
+            await connect_until_closed(number)
+        port.drain()
+        await port.close(0)
+
+    errors = []
+    asyncio.run(main())
+    assert [str(context["exception"]) for context in errors] == ["a bug"]
+
+
+def test_a_connection_that_is_entered_after_the_drain_began_is_closed_too():
+    async def main():
+        port = PortOf(Patient)
+        number = await port.listen("127.0.0.1", 0)
+        port.roster.is_draining = True
+        await connect_until_closed(number)
+        port.drain()
+        await port.close(0)
+
+    asyncio.run(main())

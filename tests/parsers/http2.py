@@ -1,0 +1,190 @@
+"""The `http2_framing` target: a connection with no socket, whose gRPC calls echo their messages."""
+
+import asyncio
+import gzip
+import struct
+from functools import cache
+from types import SimpleNamespace
+
+import hpack
+from hyperframe import frame as wire
+
+from clearspan.api.budget import Budget
+from clearspan.api.grpc import messages, status
+from clearspan.api.grpc.rpc import Rpc
+from clearspan.api.http2.connection import Connection
+from clearspan.api.http2.frames import PREFACE
+from clearspan.settings import Settings
+
+SETTINGS = Settings(max_header_bytes=1024, max_request_bytes=20_000, max_inflight_bytes=10_000)
+
+
+def cut_frames(data):
+    """The whole frames, as another library reads them, and the bytes that are left."""
+    found, at, view = [], 0, memoryview(data)
+    while at + 9 <= len(data):
+        frame, length = wire.Frame.parse_frame_header(view[at : at + 9])
+        if at + 9 + length > len(data):
+            break
+        frame.parse_body(view[at + 9 : at + 9 + length])
+        found.append(frame)
+        at += 9 + length
+    return found, data[at:]
+
+
+def prefixed(message, is_compressed=False):
+    return struct.pack(">BI", is_compressed, len(message)) + message
+
+
+@cache
+def _loop():
+    return asyncio.new_event_loop()
+
+
+def run(work):
+    """Also fails for an exception in one of the loop's callbacks."""
+    errors = []
+    _loop().set_exception_handler(lambda _, context: errors.append(context))
+    result = _loop().run_until_complete(work)
+    assert not errors, errors
+    return result
+
+
+async def settle():
+    for _ in range(3):
+        await asyncio.sleep(0)
+
+
+class Socket:
+    """Stands in for a connection's transport and its roster."""
+
+    def __init__(self):
+        self.written, self.is_closed, self.is_reading = bytearray(), False, True
+
+    def write(self, data):
+        self.written += data
+
+    def close(self):
+        self.is_closed = True
+
+    def is_closing(self):
+        return self.is_closed
+
+    def pause_reading(self):
+        self.is_reading = False
+
+    def resume_reading(self):
+        self.is_reading = True
+
+    def get_extra_info(self, _name):
+        return self
+
+    def ignore(self, *_):
+        pass
+
+    abort = close
+    add = remove = fileno = ignore
+
+
+class Echo(Rpc):
+    is_unary = False
+
+    def refuse(self, finding):
+        self.gateway.refusals.append(finding)
+        super().refuse(finding)
+
+    def closed(self, why):
+        self.gateway.open_calls.remove(self)
+        super().closed(why)
+
+    def _accept(self, message, claim):
+        if claim is not None:
+            claim.release()
+        self.outbox.put([messages.unpacked(message, SETTINGS)])
+
+    def _input_ended(self):
+        self.end(status.OK)
+
+    def _abandon(self, why, code):
+        pass
+
+
+def connect(socket):
+    """The connection, and what its calls share."""
+    gateway = SimpleNamespace(
+        settings=SETTINGS, budget=Budget(SETTINGS, ()), open_calls=set(), refusals=[]
+    )
+
+    def serve(connection, stream, head):
+        gateway.open_calls.add(call := Echo(gateway, connection.streams, stream, head.fields))
+        return call
+
+    connection = Connection(socket, SETTINGS, serve)
+    connection.connection_made(socket)
+    return connection, gateway
+
+
+async def feed(socket, connection, data, piece_bytes):
+    for at in range(0, len(data), piece_bytes):
+        if not socket.is_closed:
+            connection.data_received(data[at : at + piece_bytes])
+            await asyncio.sleep(0)
+        while not (socket.is_reading or socket.is_closed):
+            await asyncio.sleep(0)
+    await settle()
+
+
+def http2_framing(data):
+    """The first byte gives the size of the pieces. The rest follows a client's preface."""
+
+    async def converse():
+        connection, gateway = connect(socket)
+        await feed(socket, connection, PREFACE + data[1:], 1 + sum(data[:1]) ** 2)
+        connection.drop_if_stuck(connection.active_at, 60)
+        connection.connection_lost(None)
+        await settle()
+        return gateway
+
+    socket = Socket()
+    gateway = run(converse())
+    assert (gateway.budget.total, gateway.open_calls) == (0, set())
+    assert "internal_error" not in [finding.code for finding in gateway.refusals]
+    frames, rest = cut_frames(bytes(socket.written))
+    assert isinstance(frames[0], wire.SettingsFrame) and not rest
+    decoder, begun, ended = hpack.Decoder(), set(), set()
+    for frame in frames:
+        if isinstance(frame, wire.HeadersFrame):
+            has_status = decoder.decode(frame.data)[0][0] == ":status"
+            assert has_status == (frame.stream_id not in begun)
+            begun.add(frame.stream_id)
+        if isinstance(frame, (wire.HeadersFrame, wire.DataFrame)):
+            assert frame.stream_id in begun and frame.stream_id not in ended
+        if isinstance(frame, wire.RstStreamFrame) or "END_STREAM" in frame.flags:
+            ended.add(frame.stream_id)
+
+
+def _seeds():
+    encoder = hpack.Encoder()
+    fields = [(":path", "/echo"), ("grpc-timeout", "9S"), ("grpc-encoding", "gzip")]
+    first, again = encoder.encode(fields), encoder.encode(fields)
+    small = [
+        wire.SettingsFrame(settings={1: 0, 4: 3, 5: 20_000}),
+        wire.HeadersFrame(1, first[:4], flags=["PADDED", "PRIORITY"], pad_length=2),
+        wire.ContinuationFrame(1, first[4:], flags=["END_HEADERS"]),
+        wire.DataFrame(1, prefixed(b"one") + prefixed(b"two")[:6], flags=["PADDED"], pad_length=1),
+        wire.HeadersFrame(3, again, flags=["END_HEADERS"]),
+        wire.DataFrame(3, prefixed(gzip.compress(b"three", mtime=0), True)),
+        wire.PingFrame(opaque_data=b"12345678"),
+        wire.WindowUpdateFrame(1, 50),
+        wire.DataFrame(1, b"wo", flags=["END_STREAM"]),
+        wire.WindowUpdateFrame(0, 50),
+        wire.RstStreamFrame(3, 8),
+    ]
+    large = [wire.HeadersFrame(1, first, flags=["END_HEADERS"])]
+    large += [wire.DataFrame(1, prefixed(bytes(7000))[:6500])]
+    large += [wire.HeadersFrame(3, again, flags=["END_HEADERS"])]
+    large += [wire.DataFrame(3, prefixed(bytes(7000))[:4200])]
+    return [b"\x09" + b"".join(frame.serialize() for frame in each) for each in (small, large)]
+
+
+HTTP2_SEEDS = _seeds()
