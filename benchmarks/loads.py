@@ -39,6 +39,7 @@ class Workload:
     clients: int = 32
     added: int = 1  # every output element is the input plus this
     responses: int = 1  # to each request
+    headers: tuple = ()  # pairs, for JSON
 
     def sample(self):
         return np.arange(np.prod(self.shape), dtype=np.float32).reshape(self.shape) % 251
@@ -49,7 +50,7 @@ class Workload:
     def http_request(self):
         values = self.sample()
         if self.protocol == "json":
-            return json.dumps({"inputs": [json_tensor("X", values)]}).encode(), {}
+            return json.dumps({"inputs": [json_tensor("X", values)]}).encode(), dict(self.headers)
         tensor = {"name": "X", "datatype": "FP32", "shape": self.shape}
         tensor["parameters"] = {"binary_data_size": values.nbytes}
         head = json.dumps({"inputs": [tensor], "parameters": {"binary_data_output": True}}).encode()
@@ -175,7 +176,7 @@ def in_turns(contenders, arguments):
     ]
 
 
-def timing_options(parser, rounds=3):
-    parser.add_argument("--seconds", type=int, default=3)
+def timing_options(parser, rounds=3, seconds=3):
+    parser.add_argument("--seconds", type=int, default=seconds)
     parser.add_argument("--rounds", type=int, default=rounds)
     return parser.parse_args()

@@ -26,7 +26,8 @@ def exporting(sink, share):
 
 
 def main():
-    arguments = timing_options(argparse.ArgumentParser(description=__doc__), rounds=9)
+    # The differences are smaller than the machine's moods, so the turns are many and short.
+    arguments = timing_options(argparse.ArgumentParser(description=__doc__), rounds=25, seconds=1)
 
     def against_default(env):
         with serving(env=env) as server:

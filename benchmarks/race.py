@@ -20,13 +20,20 @@ TARGETS = {  # our rate over Triton's
     Workload("grpc-stream", "stream", "tokens", clients=8, responses=64): 1.5,
     Workload("grpc-stream-ensemble", "stream", "chat", clients=8, added=3, responses=64): 1.5,
 }
+# The gateway remembers the heads that it has read. These have no target, and show the cost of one
+# that it takes apart for its traceparent, and of one that it must parse every time.
+TRACEPARENT = "00-4bf92f3577b34da6a3ce929d0e0e4736-00f067aa0ba902b7-01"
+OTHER_HEADS = (
+    Workload("http-small-traced", "json", "echo", headers=(("traceparent", TRACEPARENT),)),
+    Workload("http-small-parsed", "json", "echo", headers=(("TRACEPARENT", TRACEPARENT),)),
+)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", default="", help="run workloads whose name matches this regex")
-    arguments = timing_options(parser)
-    chosen = [work for work in TARGETS if re.search(arguments.only, work.name)]
+    arguments = timing_options(parser, rounds=7)
+    chosen = [work for work in (*TARGETS, *OTHER_HEADS) if re.search(arguments.only, work.name)]
     short = []
     with serving() as ours, serving(TRITON) as peer:
         columns = ("ours/s", "peer/s", "ours µs", "peer µs", "ratio", "target")
@@ -34,10 +41,12 @@ def main():
         for work in chosen:
             a, b = in_turns([(work, ours), (work, peer)], arguments)
             figures = "".join(f"{value:9.0f}" for value in (a.rate, b.rate, a.micros, b.micros))
-            print(f"{work.name:22}{figures}{a.rate_ratio:9.2f}{TARGETS[work]:9.1f}", flush=True)
-            if a.rate_ratio < TARGETS[work]:
+            target = TARGETS.get(work, "")
+            print(f"{work.name:22}{figures}{a.rate_ratio:9.2f}{target:9}", flush=True)
+            if target and a.rate_ratio < target:
                 short.append(f"{work.name} {a.rate_ratio:.2f}")
-    print(f"{len(chosen) - len(short)}/{len(chosen)} at target", *short, sep="; ")
+    count = sum(work in TARGETS for work in chosen)
+    print(f"{count - len(short)}/{count} at target", *short, sep="; ")
     return 1 if short else 0
 
 

@@ -24,7 +24,8 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 from clearspan.settings import Settings
 from clearspan.tracing.archive import open_archive
 from clearspan.tracing.queries import TraceFilter, search
-from clearspan.tracing.sqlite_store import FILE_NAME, SqliteStore
+from clearspan.tracing.sqlite_file import FILE_NAME
+from clearspan.tracing.sqlite_store import SqliteStore
 from harness import Server
 from harness.launch import CLEARSPAN
 from harness.redis_process import RedisProcess

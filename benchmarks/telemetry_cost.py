@@ -17,7 +17,7 @@ from msgspec import msgpack
 from opentelemetry.exporter.otlp.proto.common.trace_encoder import encode_spans
 
 from clearspan.metrics.requests import RequestMeter
-from clearspan.metrics.timings import Timings
+from clearspan.metrics.statistics import Statistics
 from clearspan.tracing.export.config import read_config
 from clearspan.tracing.export.exporter import Exporter
 from clearspan.tracing.export.sampling import Sampling
@@ -43,11 +43,11 @@ def small_request():
 
 
 def metrics():
-    meter, timings = RequestMeter(lambda _: True), Timings()
+    meter, statistics = RequestMeter(lambda _: True), Statistics()
 
     def count(records):
         for record in records:
-            timings.add_step(record.steps[0], record.end_ns)
+            statistics.add_call(record.steps[0], record.end_ns, 1)
             meter.ended(record, True)
 
     return count

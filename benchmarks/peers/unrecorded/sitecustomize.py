@@ -1,6 +1,7 @@
 """On PYTHONPATH, this takes recording and detectors out of clearspan, which has no such switch.
 
-What is left of them is the making of a request's ids and of its record's few structs.
+What is left of them is the making of a request's ids and of its record's few structs. The model
+statistics stay, since Triton keeps those with tracing off.
 """
 
 import sys
@@ -28,4 +29,4 @@ else:
     blank(archive.Archive, "keep")
     blank(folding, "add_response")
     blank(requests.RequestMeter, "ended")
-    blank(timings.Timings, "add_step")
+    blank(timings.Timings, "add_calls")
