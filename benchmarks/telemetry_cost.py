@@ -14,14 +14,13 @@ import sys
 import time
 
 from msgspec import msgpack
-from opentelemetry.exporter.otlp.proto.common.trace_encoder import encode_spans
 
 from clearspan.metrics.requests import RequestMeter
 from clearspan.metrics.statistics import Statistics
 from clearspan.tracing.export.config import read_config
+from clearspan.tracing.export.encoder import Encoder
 from clearspan.tracing.export.exporter import Exporter
 from clearspan.tracing.export.sampling import Sampling
-from clearspan.tracing.export.sdk_spans import SpanMaker
 from clearspan.tracing.records import BatchFact, Record, ResponseFact, Step
 
 # Enough of each for the work that is done once for thousands of requests to be included.
@@ -70,11 +69,11 @@ def choosing(share):
 
 def sending():
     """The sender's part, up to the bytes that it writes to the collector."""
-    maker = SpanMaker("http")
+    encoder = Encoder("http")
 
     def send(records):
-        spans = [span for record in records for span in maker.spans(record, {})]
-        encode_spans(spans).SerializeToString()
+        spans = [span for record in records for span in encoder.spans(record, {})]
+        encoder.request(spans).SerializeToString()
 
     return send
 

@@ -10,8 +10,8 @@ from .spans import Span
 Scalar = str | bool | int | float
 Value = Scalar | list[str] | list[bool] | list[int] | list[float]
 
-_KINDS = {"internal": 1, "server": 2, "client": 3}
-_STATUS_ERROR = 2
+KINDS = {"internal": 1, "server": 2, "client": 3}
+STATUS_ERROR = 2
 _SERVED_KINDS = ("http", "grpc", "grpc_stream")
 _GRPC_SERVER_ERRORS = {
     "UNKNOWN",
@@ -96,7 +96,7 @@ def _span(span: Span, trace: Mapping[str, Any]) -> dict[str, Any]:
         "spanId": span["span_id"],
         "parentSpanId": span["parent_id"] or "",
         "name": span["name"],
-        "kind": _KINDS[span_kind(span)],
+        "kind": KINDS[span_kind(span)],
         "startTimeUnixNano": str(span["start_ns"]),
         "endTimeUnixNano": str(end_ns),
         "attributes": _key_values(span["attributes"] | running),
@@ -116,7 +116,7 @@ def _span(span: Span, trace: Mapping[str, Any]) -> dict[str, Any]:
     }
     if is_error(span):
         message = _message(span["attributes"].get("error.type", ""), trace["findings"])
-        encoded["status"] = {"code": _STATUS_ERROR, "message": message}
+        encoded["status"] = {"code": STATUS_ERROR, "message": message}
     return encoded
 
 

@@ -6,12 +6,14 @@ import os
 import re
 import sys
 from functools import cached_property
+from importlib import import_module
+from typing import Any
 
 from msgspec import Raw, msgpack
-from opentelemetry.sdk.trace.export import SpanExporter, SpanExportResult
+from opentelemetry.sdk.trace.export import SpanExportResult
 
 from ..records import Record
-from .sdk_spans import SpanMaker
+from .encoder import Encoder
 
 _split = msgpack.Decoder(list[Raw]).decode
 _decode = msgpack.Decoder(tuple[Record, dict[str, str]]).decode
@@ -38,11 +40,11 @@ class _Sender:
         logging.getLogger().addHandler(self._complaints)
 
     def send(self, batch: bytes) -> tuple[str, int]:
-        (maker, exporter), limit = self._sdk, self._max_spans
+        (encoder, exporter), limit = self._sdk, self._max_spans
         spans, skipped = [], 0
         for parcel in _split(batch):
             try:
-                spans += list(maker.spans(*_decode(parcel)))
+                spans += encoder.spans(*_decode(parcel))
             except Exception:  # one record must not cost the others their export
                 skipped += 1
         self._complaints.first = ""  # one about a malformed header would quote its secret
@@ -52,16 +54,16 @@ class _Sender:
         return "", skipped
 
     @cached_property
-    def _sdk(self) -> tuple[SpanMaker, SpanExporter]:
+    def _sdk(self) -> tuple[Encoder, Any]:
         """Made for the first batch, so that a bad variable comes back as that batch's problem."""
-        maker = SpanMaker(self._url_scheme)
-        if self._protocol == "grpc":
-            from opentelemetry.exporter.otlp.proto.grpc import trace_exporter as over_grpc
-
-            return maker, over_grpc.OTLPSpanExporter()
-        from opentelemetry.exporter.otlp.proto.http import trace_exporter as over_http
-
-        return maker, over_http.OTLPSpanExporter()
+        encoder = Encoder(self._url_scheme)
+        transport = self._protocol.removesuffix("/protobuf")
+        module: Any = import_module(f"opentelemetry.exporter.otlp.proto.{transport}.trace_exporter")
+        if not hasattr(module, "encode_spans"):
+            raise ImportError(f"{module.__name__} is too new; install constraints.txt's version")
+        # The exporter is wanted for its settings, TLS and retries, but takes no other encoder.
+        module.encode_spans = encoder.request
+        return encoder, module.OTLPSpanExporter()
 
 
 def main() -> None:
