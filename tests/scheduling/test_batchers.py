@@ -122,12 +122,12 @@ def test_the_dynamic_batcher_ends_each_request_once(new_call, config, script):
             batcher.remove(waiting.pop(value))
         elif kind == "wait":
             now_ns += value
-        assert len(batcher) == len(waiting) and set(batcher.waiting()) == set(waiting)
+        assert batcher.size == len(waiting) and set(batcher.waiting()) == set(waiting)
 
     now_ns += HOUR_NS
     for _ in range(len(waiting)):
         take()
-    assert waiting == [] and len(batcher) == 0
+    assert waiting == [] and batcher.size == 0
 
 
 @settings(max_examples=300)
@@ -193,9 +193,9 @@ def test_a_sequence_runs_in_order_on_one_instance(new_call, strategy, script):
             leave(batcher.expire(now_ns))
         elif kind != "cancel":
             {"take": take, "finish": finish}[kind](value)
-        assert len(batcher) == sum(map(len, queues.values()))
+        assert batcher.size == sum(map(len, queues.values()))
 
-    for _ in range(len(batcher) + 1):
+    for _ in range(batcher.size + 1):
         now_ns += HOUR_NS
         for instance in running:
             finish(instance)

@@ -6,7 +6,7 @@ import pytest
 from clearspan_engines.contract.findings import Fault
 from clearspan_engines.contract.frames import Limits
 from clearspan_engines.contract.signature import Signature, TensorSpec
-from clearspan_engines.contract.tensors import narrow_to_bf16
+from clearspan_engines.contract.tensors import DTYPES, has_nan, narrow_to_bf16, widen_bf16
 from clearspan_engines.worker.outputs import NamedArray, OutputChecker
 from clearspan_engines.worker.places import Places
 
@@ -28,6 +28,22 @@ def test_nan_is_found_in_every_float_type_but_infinity_is_allowed(datatype, odd,
     array = narrow_to_bf16(values) if datatype == "BF16" else values.astype(f"float{datatype[2:]}")
 
     assert warnings_for(array, datatype) == codes
+
+
+@pytest.mark.parametrize("datatype", ["FP16", "BF16", "FP32", "FP64"])
+def test_the_search_for_nan_agrees_with_numpy_on_any_bits_size_and_layout(datatype):
+    rng, dtype, seen = np.random.default_rng(0), DTYPES[datatype], set()
+    for _ in range(2000):
+        size = rng.choice([0, 1, 2, 5, 300, 600]) * dtype.itemsize
+        array = rng.choice(np.uint8([0, 1, 0x7B, 0x7C, 0x7F, 0x80, 0xF0, 0xFF]), size).view(dtype)
+        array = array[:: rng.choice([1, -1, 2])]
+        expected = np.isnan(widen_bf16(array.copy()) if datatype == "BF16" else array).any()
+        if datatype != "BF16" and rng.random() < 0.3:
+            array = array.astype(dtype.newbyteorder())
+
+        assert has_nan(array, datatype) == expected
+        seen.add(expected)
+    assert seen == {False, True}
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ from msgspec import Struct
 from .events import Event, LogLevel
 from .findings import Finding
 from .signature import Signature
+from .structs import plain_writes
 from .tensors import Tensor
 
 PACKET_LENGTH = struct.Struct("<I")
@@ -116,6 +117,7 @@ class Begun(Frame):
     called_ns: int  # when the inputs were ready, and the model was called
 
 
+@plain_writes
 class Response(Frame):
     """Tensors, an error, or neither if it is only the end. BLS answers take this form too."""
 

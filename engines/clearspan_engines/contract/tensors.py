@@ -9,6 +9,8 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
+from .structs import plain_writes
+
 Shape = tuple[int, ...]
 Array = NDArray[Any]
 
@@ -25,8 +27,12 @@ ITEM_BYTES = {name: dtype.itemsize for name, dtype in DTYPES.items() if name != 
 FLOAT_TYPES = frozenset({"FP16", "BF16", "FP32", "FP64"})
 _DATATYPES = {dtype: name for name, dtype in DTYPES.items() if name != "BF16"}
 _LENGTH = struct.Struct("<I")
+_SMALL_BYTES = 1024
+# In each float type, a NaN's exponent is all ones, and five or more of its bits follow the sign.
+_NEVER_LAST_IN_NAN = bytes(byte for byte in range(256) if byte & 0x7C != 0x7C)
 
 
+@plain_writes
 class Tensor(Struct, array_like=True, gc=False):
     name: str
     datatype: str
@@ -110,8 +116,13 @@ def narrow_to_bf16(values: Array) -> Array:
 
 def has_nan(array: Array, datatype: str) -> bool:
     """Whether an array of one of FLOAT_TYPES holds a NaN. Infinities are often meant."""
-    if not array.size:
+    if not (size := array.nbytes):
         return False
+    if size <= _SMALL_BYTES and (dtype := array.dtype).isnative:
+        # Nearly always, each element's last byte rules NaN out, for less than a call of numpy.
+        last_bytes = array.tobytes()[dtype.itemsize - 1 :: dtype.itemsize]
+        if not last_bytes.translate(None, _NEVER_LAST_IN_NAN):
+            return False
     if datatype == "BF16":
         return bool(((array.view(np.uint16) & 0x7FFF) > 0x7F80).any())
     # argmax stops at a NaN. Unlike isnan it allocates nothing, and it is quick to call.

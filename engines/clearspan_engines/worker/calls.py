@@ -7,14 +7,15 @@ from collections.abc import Sequence
 from time import monotonic_ns
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 from msgspec import Struct, field
+from numpy import ndarray
 
 from ..contract.catalogue import lifecycles as codes
 from ..contract.findings import Fault, Finding
 from ..contract.frames import Begun, Options, Parameters, Request, Response
 from ..contract.places import Place
 from ..contract.signature import recast
+from ..contract.structs import plain_writes
 from ..contract.tensors import DTYPES, Array, Tensor, to_array, to_bytes
 from .device_faults import check_context
 from .outputs import NamedArray
@@ -32,6 +33,7 @@ class Refusal(Exception):
     reported = True
 
 
+@plain_writes
 class Batch(Struct, eq=False):
     """One call of the engine's `execute`, and all that it sets going."""
 
@@ -65,6 +67,7 @@ class Batch(Struct, eq=False):
             desk.link.post(Begun(self.id, self.begun_ns, self.called_ns))
 
 
+@plain_writes
 class Call(Struct, eq=False):
     _desk: Desk
     id: int
@@ -110,7 +113,7 @@ class Call(Struct, eq=False):
                 array = to_array(tensor).reshape(shape)
             else:
                 buffer = bytearray(data) if type(data) is bytes else data
-                array = np.ndarray(shape, DTYPES[tensor.datatype], buffer)
+                array = ndarray(shape, DTYPES[tensor.datatype], buffer)
             arrays.append((tensor.name, array))
             tensor.data = None  # frees its block; the shape stays, for findings
         return arrays

@@ -10,6 +10,7 @@ from msgspec import Struct
 
 from clearspan_engines.contract.catalogue.requests import OVERLOADED
 from clearspan_engines.contract.findings import Fault
+from clearspan_engines.contract.structs import plain_writes
 
 from ..settings import Settings
 
@@ -51,6 +52,7 @@ class Budget:
             raise self._refusal(model, "--max-inflight-bytes", self._limit)
 
 
+@plain_writes
 class Claim(Struct, eq=False, gc=False):
     """One request's part of the budget."""
 

@@ -11,6 +11,7 @@ from clearspan_engines.contract.catalogue.requests import REQUEST_CANCELLED, UNA
 from clearspan_engines.contract.events import Event
 from clearspan_engines.contract.findings import Finding
 from clearspan_engines.contract.frames import Options, Response
+from clearspan_engines.contract.structs import plain_writes
 from clearspan_engines.contract.tensors import Tensor
 
 from ..tracing.folding import add_event
@@ -24,6 +25,7 @@ OnResponse = Callable[["Call", Response], None]
 _NOT_YET: Any = None
 
 
+@plain_writes
 class Call(Struct, eq=False, gc=False):
     """One request to one model: from a client, an ensemble or another model."""
 

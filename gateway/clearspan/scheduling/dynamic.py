@@ -67,13 +67,10 @@ class DynamicBatcher(Scheduler):
         }
         self.sends_ahead = not self._priority_levels and self._default == QueuePolicy()
         self._levels: dict[int, _Level] = {}  # those in use, in order of priority
-        self._count = 0
+        self.size = 0
         self._timeouts: list[tuple[int, int, Call]] = []  # a heap; some are no longer waiting
         self._serials = itertools.count()
         self._due_ns: int | None = None
-
-    def __len__(self) -> int:
-        return self._count
 
     def add(self, call: Call, now_ns: int) -> None:
         level = self._levels.get(self._priority_of(call)) or self._level_of(call)
@@ -86,7 +83,7 @@ class DynamicBatcher(Scheduler):
         if (policy.timeout_us or policy.allows_override) and (
             timeout_us := policy.timeout_for(call)
         ):
-            if len(self._timeouts) > 2 * self._count + 64:
+            if len(self._timeouts) > 2 * self.size + 64:
                 self._timeouts = [entry for entry in self._timeouts if self._is_on_time(entry[2])]
                 heapq.heapify(self._timeouts)
             heapq.heappush(self._timeouts, (now_ns + timeout_us * 1000, next(self._serials), call))
@@ -95,13 +92,13 @@ class DynamicBatcher(Scheduler):
         priority = self._priority_of(call)
         level = self._levels.get(priority)
         if level and (level.on_time.pop(call, None) or level.late.pop(call, None)):
-            self._count -= 1
+            self.size -= 1
             if self._priority_levels and not level.on_time and not level.late:
                 del self._levels[priority]
         return []
 
     def take(self, instance: int, now_ns: int, *, ahead: bool = False) -> Dispatch | None:
-        if not self._count:
+        if not self.size:
             return None
         plan = plan_batch(self._in_order(), now_ns, self._policy)
         if not isinstance(plan, Take):
@@ -138,7 +135,7 @@ class DynamicBatcher(Scheduler):
         return refusals
 
     def next_deadline_ns(self, now_ns: int) -> int | None:
-        if not self._count:
+        if not self.size:
             return None
         deadlines = [self._timeouts[0][0]] if self._timeouts else []
         if self._due_ns is not None and self._due_ns > now_ns:
@@ -149,7 +146,7 @@ class DynamicBatcher(Scheduler):
         step = call.step
         layout = layout_of(step.inputs, self._ragged)
         level.on_time[call] = Waiting(call, call.rows, step.start_ns, layout)
-        self._count += 1
+        self.size += 1
 
     def _priority_of(self, call: Call) -> int:
         priority = call.options.priority

@@ -13,6 +13,7 @@ from collections.abc import Callable, Generator, Iterable, Sequence
 from contextlib import suppress
 from typing import Any
 
+from msgspec import Struct, field
 from msgspec.structs import replace
 
 from clearspan_engines.contract.findings import Fault, Finding
@@ -101,16 +102,13 @@ class Ensemble(Model):
         call.state.pace_all()
 
 
-class _Scope:
-    __slots__ = ("below", "lineage", "size", "started", "streams", "values")
-
-    def __init__(self, streams: Streams, lineage: tuple[int, ...], values: Values) -> None:
-        self.streams = streams
-        self.lineage = lineage
-        self.values = values
-        self.size = 0
-        self.started: set[PlannedStep] = set()
-        self.below: dict[int, _Stream] = {}
+class _Scope(Struct, eq=False):
+    streams: Streams
+    lineage: tuple[int, ...]
+    values: Values
+    size: int = 0
+    started: set[PlannedStep] = field(default_factory=set)
+    below: dict[int, _Stream] = field(default_factory=dict)
 
 
 class _Stream:
@@ -166,7 +164,8 @@ class _Run:
         rows: list[list[Tensor]] = []
         while not self._call.ended:
             if self._ready:
-                self._submit(*self._ready.popleft())
+                step, scope = self._ready.popleft()
+                self._submit(step, scope)
             elif self._walk is None:
                 break
             elif (row := next(self._walk, ())) == ():
@@ -176,7 +175,7 @@ class _Run:
             elif not self._ready:
                 break
         self._working = False
-        if self._call.ended:  # a step was refused as it was submitted
+        if self._call.ended or (self.calls and not rows):  # a step was refused, or is running
             return
         done = not self.calls and self._walk is None
         if done and not self._plan.is_streaming:
@@ -238,9 +237,10 @@ class _Run:
     def _store(self, step: PlannedStep, values: Values, scope: _Scope) -> None:
         scope.values |= values
         self._unlock(step.feeds, scope)
-        for stream in scope.below.values():
-            for child in stream.scopes:
-                self._store(step, values, child)
+        if scope.below:
+            for stream in scope.below.values():
+                for child in stream.scopes:
+                    self._store(step, values, child)
 
     def _unlock(self, steps: Iterable[PlannedStep], scope: _Scope) -> None:
         for step in steps:
@@ -264,8 +264,8 @@ class _Run:
                 (*parent.streams, step.node.position),
                 (*parent.lineage, stream.count),
                 parent.values | _values_of(step, outputs),
+                sum([len(tensor.data) for tensor in outputs]),
             )
-            scope.size = sum([len(tensor.data) for tensor in outputs])
             stream.count += 1
             stream.held_bytes += scope.size
             stream.scopes.append(scope)

@@ -34,27 +34,31 @@ class Scheduler:
 
     def __init__(self) -> None:
         self._queue: OrderedDict[Call, None] = OrderedDict()
-
-    def __len__(self) -> int:
-        return len(self._queue)
+        self.size = 0  # how many calls wait
 
     def add(self, call: Call, now_ns: int) -> None:
         """Raises Fault to refuse the call."""
         self._queue[call] = None
+        self.size = len(self._queue)
 
     def remove(self, call: Call) -> Refusals:
         """Take out a waiting call. Returns the others that cannot run without it."""
         self._queue.pop(call, None)
+        self.size = len(self._queue)
         return []
 
     def take(self, instance: int, now_ns: int, *, ahead: bool = False) -> Dispatch | None:
-        return Dispatch([self._queue.popitem(False)[0]], UNBATCHED) if self._queue else None
+        if not self.size:
+            return None
+        self.size -= 1
+        return Dispatch([self._queue.popitem(False)[0]], UNBATCHED)
 
     def put_back(self, calls: Sequence[Call]) -> None:
         """Calls that were taken but never begun go to the front again."""
         for call in reversed(calls):
             self._queue[call] = None
             self._queue.move_to_end(call, last=False)
+        self.size = len(self._queue)
 
     def waiting(self) -> list[Call]:
         return list(self._queue)

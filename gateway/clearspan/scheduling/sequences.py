@@ -77,11 +77,8 @@ class SequenceBatcher(Scheduler):
         self._idle_since_ns: OrderedDict[_Sequence, int] = OrderedDict()
         self._dropped: OrderedDict[int | str, str] = OrderedDict()  # and why
         self._due_ns: dict[int, int] = {}
-        self._count = 0
+        self.size = 0
         self._generated_ids = itertools.count(_FIRST_GENERATED_ID)
-
-    def __len__(self) -> int:
-        return self._count
 
     def add(self, call: Call, now_ns: int) -> None:
         if self._is_iterative and not call.options.sequence_id:
@@ -100,7 +97,7 @@ class SequenceBatcher(Scheduler):
         sequence.is_open = not ends
         sequence.queue.append(call)
         self._of_call[call] = sequence
-        self._count += 1
+        self.size += 1
         self._update(sequence, now_ns)
 
     def remove(self, call: Call) -> Refusals:
@@ -130,7 +127,7 @@ class SequenceBatcher(Scheduler):
         for sequence in sequences:
             del runnable[sequence]
             call = sequence.running = sequence.queue.popleft()
-            self._count -= 1
+            self.size -= 1
             while self._fills_gaps and sequence.slot and len(requests) < sequence.slot[0]:
                 requests.append(self._filler(call))
             calls.append(call)
@@ -142,7 +139,7 @@ class SequenceBatcher(Scheduler):
             sequence = self._of_call[call]
             sequence.running, sequence.awaits_state = None, False
             sequence.queue.appendleft(call)
-            self._count += 1
+            self.size += 1
             self._update(sequence, call.step.start_ns)
 
     def waiting(self) -> list[Call]:
@@ -264,7 +261,7 @@ class SequenceBatcher(Scheduler):
         self._dropped[sequence.id] = why
         if len(self._dropped) > _MAX_REMEMBERED_ENDS:
             self._dropped.popitem(last=False)
-        self._count -= len(sequence.queue)
+        self.size -= len(sequence.queue)
         for call in (*sequence.queue, sequence.running):
             if call is not None:
                 del self._of_call[call]

@@ -57,7 +57,7 @@ class EngineModel(Model, Owner):
 
     def pending_count(self) -> int:
         sent_ahead = sum(len(instance.unbegun()) for instance in self.pool.live())
-        return len(self._scheduler) + sent_ahead
+        return self._scheduler.size + sent_ahead
 
     def refresh(self) -> None:
         for instance in self.pool.live():
@@ -83,7 +83,7 @@ class EngineModel(Model, Owner):
             batch.fact.rows, frame.begun_ns, frame.called_ns, frame.returned_ns, frame.ended_ns
         )
         scheduler = self._scheduler
-        if scheduler.follows_calls or self._in_order is not None or len(scheduler):
+        if scheduler.follows_calls or self._in_order is not None or scheduler.size:
             self._wake()
         if not (scheduler.follows_calls or frame.rescheduled):
             return
@@ -123,7 +123,7 @@ class EngineModel(Model, Owner):
         if (
             self._needs_no_queue
             and first is not None
-            and not (len(scheduler) or first.outcalls.holding)
+            and not (scheduler.size or first.outcalls.holding)
             and first.has_room_ahead()
         ):
             call.step.queued = True

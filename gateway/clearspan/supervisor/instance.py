@@ -209,7 +209,8 @@ class Instance(Worker):
         batch = self.batches.popleft()
         self._stamp(batch, frame.begun_ns, frame.called_ns, frame.returned_ns, frame.ended_ns)
         self.free_since_ns = frame.ended_ns
-        self.outcalls.batch_executed()
+        if self.outcalls.holding:
+            self.outcalls.batch_executed()
         try:
             for response in frame.responses:
                 self._on_response(response, frame.has_futures)

@@ -70,8 +70,7 @@ class Outcalls:
 
     def batch_executed(self) -> None:
         """The instance is free again, unless the loop that runs its `execute` is blocked."""
-        if self.holding:
-            self.holding = {call for call in self.holding if call.context.blocks_loop}
+        self.holding = {call for call in self.holding if call.context.blocks_loop}
 
     def is_held_for(self, caller: Call) -> bool:
         return any(caller in call.context.callers for call in self.holding)

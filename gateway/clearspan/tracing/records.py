@@ -11,6 +11,7 @@ from msgspec import Struct
 
 from clearspan_engines.contract.events import Event
 from clearspan_engines.contract.findings import Finding
+from clearspan_engines.contract.structs import plain_writes
 
 # Name, datatype, shape and bytes. Never values. Importing `Shape` would make readers load numpy.
 TensorFact = tuple[str, str, tuple[int, ...], int]
@@ -26,6 +27,7 @@ class ResponseFact(Struct, array_like=True, gc=False):
     codes: tuple[str, ...] = ()  # of its error and its warnings
 
 
+@plain_writes
 class BatchFact(Struct, array_like=True, gc=False):
     id: int
     size: int
@@ -62,6 +64,7 @@ class Fold(Struct, array_like=True, gc=False):
     longest_ns: int = 0
 
 
+@plain_writes
 class Step(Struct, array_like=True, gc=False):
     """One call of one model."""
 
@@ -102,6 +105,7 @@ class Step(Struct, array_like=True, gc=False):
             yield from child.walk()
 
 
+@plain_writes
 class Record(Struct, array_like=True, gc=False):
     span_id: str
     trace_id: str

@@ -14,6 +14,7 @@ from typing import NamedTuple, Protocol, cast
 import msgspec
 
 from clearspan_engines.contract.findings import Fault, Finding
+from clearspan_engines.contract.structs import plain_writes
 
 from ...settings import Settings
 from ..budget import Claim
@@ -55,6 +56,7 @@ class Handler(Protocol):
 FindHandler = Callable[["Connection", Head], tuple[Handler, Fault | None]]
 
 
+@plain_writes
 class _Turn(msgspec.Struct, eq=False, gc=False):
     handler: Handler
     head: Head

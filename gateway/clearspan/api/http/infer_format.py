@@ -11,6 +11,7 @@ from clearspan_engines.contract.catalogue.tensors import BYTE_SIZE_MISMATCH
 from clearspan_engines.contract.findings import Fault
 from clearspan_engines.contract.frames import Parameters
 from clearspan_engines.contract.signature import Signature
+from clearspan_engines.contract.structs import plain_writes
 from clearspan_engines.contract.tensors import ITEM_BYTES, Tensor, pack_elements
 
 from ...settings import Settings
@@ -61,6 +62,7 @@ class Decoded(Struct, gc=False):
     binary_outputs: bool
 
 
+@plain_writes
 class _Entry(Struct, gc=False, omit_defaults=True):
     name: str
     datatype: str
@@ -69,6 +71,7 @@ class _Entry(Struct, gc=False, omit_defaults=True):
     parameters: dict[str, int] | None = None
 
 
+@plain_writes
 class Reply(Struct, gc=False, omit_defaults=True):
     model_name: str
     model_version: str
