@@ -1,5 +1,6 @@
 """Python models that do something unusual to their worker."""
 
+import ml_dtypes
 import numpy as np
 
 from harness import (
@@ -7,6 +8,7 @@ from harness import (
     Client,
     Model,
     Server,
+    assert_same,
     inp,
     ints,
     needs,
@@ -67,7 +69,16 @@ class TritonPythonModel:
         except KeyError:
             np.random.default_rng().integers(-1)
 """
+THROUGH_A_CAPSULE = """
+class TritonPythonModel:
+    def execute(self, requests):
+        given = pb_utils.get_input_tensor_by_name(requests[0], "IN")
+        answer = pb_utils.Tensor.from_dlpack("OUT", given.to_dlpack())
+        assert answer.triton_dtype() == given.triton_dtype() == 14  # TYPE_BF16
+        return [pb_utils.InferenceResponse([answer])]
+"""
 MODELS = [
+    python_model("capsule", inp("IN", "BF16", [2]) + out("OUT", "BF16", [2]), THROUGH_A_CAPSULE),
     python_model("errands", NUMBERS, ERRANDS),
     Model("brain", "echo.py", inp("IN", "FP32", [1]) + out("OUT", "BF16", [1])),
 ]
@@ -111,6 +122,12 @@ def test_the_hint_for_bf16_does_not_turn_numbers_into_integers(server, http_clie
 
     (finding,) = server.findings("dtype_mismatch", "brain")
     assert ".astype(ml_dtypes.bfloat16)" in finding["hint"]
+
+
+def test_bf16_keeps_its_type_through_dlpack_without_pytorch(grpc_client):
+    values = np.array([1.5, -2], ml_dtypes.bfloat16)
+
+    assert_same(grpc_client.infer("capsule", {"IN": values})["OUT"], values)
 
 
 def test_an_exception_from_cython_is_explained_under_python_3_10(tmp_path):

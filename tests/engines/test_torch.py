@@ -97,11 +97,29 @@ class TritonPythonModel:
         turned = pb_utils.Tensor.from_dlpack("turned", (x.requires_grad_() * 2).T)
         return [pb_utils.InferenceResponse([brain, turned])]
 """
+# It doubles its input, has a model of its own kind double that, and doubles the answer.
+DOUBLE_BF16 = """
+import torch
+
+def doubled(name, tensor):
+    return pb_utils.Tensor.from_dlpack(name, torch.from_dlpack(tensor) * 2)
+
+class TritonPythonModel:
+    def execute(self, requests):
+        given = pb_utils.get_input_tensor_by_name(requests[0], "IN")
+        if callee := requests[0].request_id():
+            call = pb_utils.InferenceRequest(model_name=callee, inputs=[doubled("IN", given)])
+            (given,) = call.exec().output_tensors()
+        return [pb_utils.InferenceResponse([doubled("OUT", given)])]
+"""
+BF16_PAIR = inp("IN", "BF16", [2]) + out("OUT", "BF16", [2])
 ROWS = torch.export.Dim("rows", min=1, max=4)
 ONE = torch.ones(1)
 # Out of order, so that only the names can put them right.
 NETWORK_OUTPUTS = out("best__1", "INT64", [2]) + out("sum__0", "FP32", [3])
 MODELS = [
+    python_model("outer_bf16", BF16_PAIR, DOUBLE_BF16),
+    python_model("inner_bf16", BF16_PAIR, DOUBLE_BF16),
     scripted(
         "script",
         NETWORK,
@@ -202,6 +220,14 @@ def test_a_bad_input_fails_alone_and_shows_no_source(grpc_client, model):
     assert_same(good.result()["sum__0"], directly(slice(3))[0])
     assert "index out of range in self" in str(bad.exception())
     assert "Traceback" not in str(bad.exception())
+
+
+def test_a_python_model_computes_with_bf16_from_its_client_and_from_a_call(grpc_client):
+    values = np.array([1.5, -2], ml_dtypes.bfloat16)
+
+    result = grpc_client.infer("outer_bf16", {"IN": values}, request_id="inner_bf16")
+
+    assert_same(result["OUT"], np.array([12, -16], ml_dtypes.bfloat16))
 
 
 def test_fp16_bf16_and_strings(grpc_client):

@@ -110,7 +110,7 @@ class VllmEngine(Engine):
         await asyncio.gather(*map(self._serve, calls))
 
     async def _serve(self, call: Call) -> None:
-        inputs = Inputs(dict(call.take_inputs()), call.options.parameters)
+        inputs = Inputs(call.take_inputs(), call.options.parameters)
         timeline = Timeline(inputs.operation(), self.desk.model)
         outputs: list[NamedArray] | None = None
         finding: Finding | None = None

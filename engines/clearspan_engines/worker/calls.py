@@ -100,10 +100,10 @@ class Call(Struct, eq=False):
         self.batch, self.rescheduled = batch, False
         self.inputs, self.wanted, self.options = request.inputs, request.outputs, request.options
 
-    def take_inputs(self) -> list[tuple[str, Array]]:
+    def take_inputs(self) -> dict[str, Array]:
         """The inputs as private, writable arrays, in the shapes that the model expects."""
         specs = self._desk.signature.inputs
-        arrays: list[tuple[str, Array]] = []
+        arrays = {}
         for tensor in self.inputs:
             shape, data = tensor.shape, tensor.data
             spec = specs.get(tensor.name)
@@ -114,7 +114,7 @@ class Call(Struct, eq=False):
             else:
                 buffer = bytearray(data) if type(data) is bytes else data
                 array = ndarray(shape, DTYPES[tensor.datatype], buffer)
-            arrays.append((tensor.name, array))
+            arrays[tensor.name] = array
             tensor.data = None  # frees its block; the shape stays, for findings
         return arrays
 

@@ -53,12 +53,12 @@ class TensorEngine(Engine):
 
     def execute(self, calls: list[Call]) -> None:
         if len(calls) == 1:
-            self._run(calls, [dict(calls[0].take_inputs())])
+            self._run(calls, [calls[0].take_inputs()])
             return
         # The batcher keeps shapes apart, unless the config calls an input ragged or optional.
         groups: dict[Any, tuple[list[Call], list[Arrays]]] = {}
         for call in calls:
-            inputs = dict(call.take_inputs())
+            inputs = call.take_inputs()
             layout = frozenset((name, array.shape[1:]) for name, array in inputs.items())
             members, arrays = groups.setdefault(layout if call.rows else call.id, ([], []))
             members.append(call)

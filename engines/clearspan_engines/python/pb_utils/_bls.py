@@ -53,9 +53,8 @@ def to_response(outcall: Outcall, frame: Response) -> InferenceResponse:
     tensors = []
     for tensor in frame.outputs or ():
         array = to_array(tensor)
-        tensors.append(
-            received_tensor(tensor.name, array if array.flags.writeable else array.copy())
-        )
+        writable = array if array.flags.writeable else array.copy()
+        tensors.append(received_tensor(tensor.name, tensor.datatype, writable))
     return InferenceResponse(tensors, parameters=frame.parameters)
 
 

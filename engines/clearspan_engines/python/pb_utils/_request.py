@@ -179,8 +179,9 @@ class InferenceRequest(Holder):
 def received_request(call: Call) -> InferenceRequest:
     request = InferenceRequest.__new__(InferenceRequest)
     request._inputs = inputs = []
-    for name, array in call.take_inputs():
-        inputs.append(received_tensor(name, array))
+    arrays = call.take_inputs()
+    for tensor in call.inputs:
+        inputs.append(received_tensor(tensor.name, tensor.datatype, arrays[tensor.name]))
     request._outputs = call.wanted
     request._options = call.options
     request._sender = call.kept_sender or InferenceResponseSender(call)

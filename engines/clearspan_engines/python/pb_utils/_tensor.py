@@ -11,6 +11,7 @@ from ...contract.tensors import DTYPES, Array, datatype_of, to_bytes, unpack_ele
 from ...worker.ledger import active_batch
 from ...worker.outputs import NamedArray
 from . import _state
+from ._capsules import BF16, DLPACK_CPU, DLPACK_CUDA, UINT16, Capsule, relabel
 from ._errors import TritonModelException
 from ._text import as_text
 
@@ -20,8 +21,7 @@ _TYPE_NAMES = [
     *(f"{kind}{bits}" for kind in ("UINT", "INT") for bits in (8, 16, 32, 64)),
     *("FP16", "FP32", "FP64", "BYTES", "BF16"),
 ]
-_DLPACK_CPU = (1, 0)
-_DLPACK_CUDA = 2
+_blank = object.__new__
 
 TRITON_STRING_TO_NUMPY: dict[str, Any] = {
     **{f"TYPE_{name.replace('BYTES', 'STRING')}": DTYPES[name].type for name in _TYPE_NAMES},
@@ -69,7 +69,7 @@ class Tensor(NamedArray):
         return self.array.__dlpack__(**options)
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return _DLPACK_CPU
+        return DLPACK_CPU
 
     @staticmethod
     def from_dlpack(name: str, tensor: Any) -> "Tensor":
@@ -82,8 +82,22 @@ class Tensor(NamedArray):
         return result
 
 
-class _Foreign(Tensor):
-    """A tensor that numpy cannot view: one on a GPU, or in BF16.
+class _Bf16(Tensor):
+    """`array` holds the bits, as uint16."""
+
+    __slots__ = ()
+
+    def triton_dtype(self) -> int:
+        return _TYPE_NAMES.index("BF16") + 1
+
+    def __dlpack__(self, stream: Any = None, **options: Any) -> Any:
+        capsule = (self.array.copy() if options.get("copy") else self.array).__dlpack__()
+        relabel(capsule, UINT16, BF16)
+        return capsule
+
+
+class _OnGpu(Tensor):
+    """A tensor that numpy cannot view.
 
     DLPack hands out the original. `array` is in host memory, which is how it leaves the process.
     """
@@ -95,7 +109,7 @@ class _Foreign(Tensor):
         self._source = source
 
     def is_cpu(self) -> bool:
-        return self.__dlpack_device__()[0] != _DLPACK_CUDA
+        return False
 
     def triton_dtype(self) -> int:
         is_bf16 = "bfloat16" in str(getattr(self._source, "dtype", ""))
@@ -110,47 +124,37 @@ class _Foreign(Tensor):
 
 
 def _import(name: str, source: Any) -> Tensor:
-    if isinstance(source, _Foreign):
-        return _Foreign(name, source._source, source.array)
+    if isinstance(source, _OnGpu):
+        return _OnGpu(name, source._source, source.array)
     if isinstance(source, Tensor):
-        return Tensor(name, source.array)
-    torch = sys.modules.get("torch")
-    if not hasattr(source, "__dlpack__"):
-        # Unlike numpy, PyTorch opens a capsule of any device and type.
-        source = torch.from_dlpack(source) if torch else _Capsule(source)
+        return (_Bf16 if isinstance(source, _Bf16) else Tensor)(name, source.array)
+    torch, is_bf16 = sys.modules.get("torch"), False
+    if hasattr(source, "__dlpack__"):
+        pass
+    elif torch:  # unlike numpy, it opens a capsule of any device
+        source = torch.from_dlpack(source)
+    else:
+        is_bf16, source = relabel(source, BF16, UINT16), Capsule(source)
     kind, index = source.__dlpack_device__()
     started_ns = monotonic_ns()
     if torch and isinstance(source, torch.Tensor):
         source = source.detach()
         is_bf16 = source.dtype == torch.bfloat16
         array = (source.view(torch.uint16) if is_bf16 else source).numpy(force=True)
-        if is_bf16 and kind != _DLPACK_CUDA:
-            return _Foreign(name, source, array)
-    elif kind == _DLPACK_CUDA:
+    elif kind == DLPACK_CUDA:
         array = np.from_dlpack(source, device="cpu")  # the producer copies; needs numpy 2.1
     else:
         array = np.from_dlpack(source)
-    if kind != _DLPACK_CUDA:
+    if kind != DLPACK_CUDA:
         # numpy cannot tell that an unversioned capsule is writable, but Triton's tensors are.
-        return Tensor(name, array if array.flags.writeable else array.copy())
+        return (_Bf16 if is_bf16 else Tensor)(
+            name, array if array.flags.writeable else array.copy()
+        )
     if batch := active_batch():
         facts = {"clearspan.device": f"cuda:{index}", "clearspan.tensor": name}
         copy = span_event("copy_out", started_ns, monotonic_ns(), facts, shared=len(batch.ids) > 1)
         _state.desk.note(copy, batch.ids)
-    return _Foreign(name, source, array)
-
-
-class _Capsule:
-    """Offers a bare DLPack capsule through the protocol that numpy reads."""
-
-    def __init__(self, capsule: Any) -> None:
-        self._capsule = capsule
-
-    def __dlpack__(self, **_options: Any) -> Any:
-        return self._capsule
-
-    def __dlpack_device__(self) -> tuple[int, int]:
-        return _DLPACK_CPU
+    return _OnGpu(name, source, array)
 
 
 def _as_name(name: object) -> str:
@@ -165,8 +169,8 @@ def _as_array(name: str, value: Any) -> Array:
     return np.asarray(value)
 
 
-def received_tensor(name: str, array: Array) -> Tensor:
-    tensor = Tensor.__new__(Tensor)
+def received_tensor(name: str, datatype: str, array: Array) -> Tensor:
+    tensor = _blank(_Bf16 if datatype == "BF16" else Tensor)
     tensor.label, tensor.array, tensor.made_at = name, array, None
     return tensor
 
