@@ -77,8 +77,10 @@ def _our_tracer() -> Any:
         sdk = importlib.import_module("opentelemetry.sdk.trace")
     except ImportError:
         return None
-    # OTEL_TRACES_SAMPLER is about export, and every request is recorded.
-    provider = sdk.TracerProvider(sdk.sampling.ALWAYS_ON, shutdown_on_exit=False)
+    # OTEL_TRACES_SAMPLER is about export, and every request is recorded. The default resource is
+    # detected on a pool, whose jobs would show as the model's futures.
+    resource = sdk.Resource.get_empty()
+    provider = sdk.TracerProvider(sdk.sampling.ALWAYS_ON, resource, shutdown_on_exit=False)
     return provider.get_tracer("clearspan")
 
 
