@@ -7,6 +7,7 @@ from msgspec import Struct
 from ..errors import malformed, too_large
 
 PREFIX = struct.Struct(">BI")  # whether it is compressed, and its length
+_MAX_PROBE_BYTES = 4 << 10  # anyone may call one, so its message is charged to no budget
 
 
 class Message(Struct, gc=False):
@@ -15,10 +16,11 @@ class Message(Struct, gc=False):
 
 
 class Inbox:
-    __slots__ = ("_buffer", "_to_skip", "max_bytes", "missing_bytes")
+    __slots__ = ("_buffer", "_max_bytes", "_to_skip", "is_for_probe", "missing_bytes")
 
     def __init__(self, max_bytes: int) -> None:
-        self.max_bytes = max_bytes
+        self._max_bytes = max_bytes
+        self.is_for_probe = False
         self._buffer: bytes | bytearray = b""
         self._to_skip = 0
         self.missing_bytes = 0  # of the message that `take` found unfinished
@@ -49,9 +51,12 @@ class Inbox:
         flag, length = PREFIX.unpack_from(buffer)
         if flag > 1:
             raise malformed("the call's data is not gRPC messages", "use a gRPC client")
-        if length > self.max_bytes:
+        if length > self._max_bytes:
             problem = f"the message has {length} bytes, which is more than {{}}"
-            raise too_large(problem, "--max-request-bytes", self.max_bytes)
+            raise too_large(problem, "--max-request-bytes", self._max_bytes)
+        if self.is_for_probe and length > _MAX_PROBE_BYTES:
+            problem = f"a health check's message has {length} bytes, more than {_MAX_PROBE_BYTES}"
+            raise malformed(problem, "send an empty one")
         stop = PREFIX.size + length
         if stop > len(buffer):
             self.missing_bytes = stop - len(buffer)

@@ -53,8 +53,7 @@ class MethodCall(Rpc):
         self._task: asyncio.Task[None] | None = None
 
     def begin(self) -> None:
-        if self._method.name in PROBES:  # anyone may call these, so nothing is kept of a message
-            self._inbox.max_bytes = messages.NAMES_BYTES
+        self._inbox.is_for_probe = self._method.name in PROBES
 
     def refuse(self, finding: Finding) -> None:
         self.gateway.recorder.report_alone(finding)
