@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 from tritonclient.grpc import service_pb2_grpc
 
-from harness import TIMEOUT, Model, Server, grpc_request, inp, ints, out, wait_until
+from harness import LENIENT, TIMEOUT, Model, Server, grpc_request, inp, ints, out, wait_until
 from harness.launch import CLEARSPAN
 from harness.needs import program
 from harness.remotes import remote
@@ -140,9 +140,8 @@ def test_a_remote_model_presents_its_certificate_and_its_key(tmp_path, pki):
             remote("wrong_key", [node], config, **roots, **identity, api_key_env="WRONG"),
             remote("anonymous", [node], config, **roots, api_key_env="RIGHT"),
         ]
-        flags = ["--strict-readiness=false", "--exit-on-error=false"]
         env = {"RIGHT": "right-key", "WRONG": "wrong-key"}
-        with Server(tmp_path / "gateway", models, flags, env=env) as gateway:
+        with Server(tmp_path / "gateway", models, LENIENT, env=env) as gateway:
             wait_until(lambda: gateway.model_ready("good"), "the remote model is ready")
             answer = gateway.http.post("/v2/models/good/generate", json={"IN_X": 7})
             assert answer.json()["OUT_X"] == 7

@@ -4,11 +4,10 @@ import subprocess
 import sys
 
 import numpy as np
-import pytest
 from tritonclient.utils import triton_to_np_dtype
 
 from harness import Client, Server, assert_same, inp, out, param, python_model, strings
-from harness.needs import TOOLS
+from harness.needs import model_environment
 
 TYPES = ["BOOL", "UINT8", "INT64", "FP16", "FP32", "FP64", "STRING"]
 SOURCE = """
@@ -34,11 +33,6 @@ def model_under(path):
     return python_model("own", config, SOURCE)
 
 
-def installed(name):
-    path = TOOLS / "environments" / name
-    return path if path.exists() else pytest.skip("needs .ci/install/model-environments.sh")
-
-
 def versions_after_echo(server):
     """Large enough that some tensors go through shared memory, and small enough that some don't."""
     numbers = np.arange(40_000) % 7
@@ -53,14 +47,14 @@ def versions_after_echo(server):
 
 
 def test_a_virtualenv_with_numpy_1_and_nothing_else(tmp_path):
-    with Server(tmp_path, [model_under(installed("numpy1"))]) as server:
+    with Server(tmp_path, [model_under(model_environment("numpy1"))]) as server:
         assert versions_after_echo(server)[1] == "1.26.4"
 
 
 def test_a_conda_pack_archive_of_another_python_in_the_models_folder(tmp_path):
     folder = tmp_path / "repository" / "own"
     folder.mkdir(parents=True)
-    (folder / "env.tar.gz").symlink_to(installed("python310.tar.gz"))
+    (folder / "env.tar.gz").symlink_to(model_environment("python310.tar.gz"))
 
     with Server(tmp_path, [model_under("$$TRITON_MODEL_DIRECTORY/env.tar.gz")]) as server:
         assert versions_after_echo(server) == [[3, 10], "1.26.4"]

@@ -5,7 +5,7 @@ import math
 
 import pytest
 
-from harness import NUMBERS, Client, Model, Server, inp, ints, out, scale, step
+from harness import LENIENT, NUMBERS, Client, Model, Server, inp, ints, out, scale, step
 
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
 ON_GPU = scale("on_gpu", 2, "instance_group { kind: KIND_GPU }")
@@ -39,8 +39,7 @@ def server(tmp_path_factory):
         (repository / stray).mkdir()
     (repository / "README.md").touch()
 
-    flags = ["--exit-on-error=false", "--strict-readiness=false"]
-    with Server(directory, [], flags, env=NO_GPU) as server:
+    with Server(directory, [], LENIENT, env=NO_GPU) as server:
         yield server
 
 

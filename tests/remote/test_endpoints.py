@@ -6,12 +6,11 @@ import subprocess
 import pytest
 
 from clearspan.supervisor.remote import endpoints
-from harness import Client, Server, ints, probe, rejected, scale, wait_until
+from harness import LENIENT, Client, Server, ints, probe, rejected, scale, wait_until
 from harness.launch import CLEARSPAN, HOST, SERVICES, free_port
 from harness.remotes import NUMBERS, remote
 
 ONE = {"IN": ints([1])}
-LENIENT = ["--exit-on-error=false", "--strict-readiness=false"]
 
 
 def test_a_model_is_ready_only_while_a_node_is(tmp_path):

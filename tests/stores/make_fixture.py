@@ -23,7 +23,18 @@ from clearspan.tracing.queries import TraceFilter, find, search
 from clearspan.tracing.records import Record
 from clearspan.tracing.sqlite_file import FILE_NAME
 from clearspan.tracing.sqlite_store import SqliteStore
-from harness import Client, Server, Stream, ensemble, ints, json_tensor, python_model, scale, step
+from harness import (
+    LENIENT,
+    Client,
+    Server,
+    Stream,
+    ensemble,
+    ints,
+    json_tensor,
+    python_model,
+    scale,
+    step,
+)
 from harness.needs import ROOT
 from harness.remotes import NUMBERS, remote
 from stores.samples import PICKY, ask
@@ -109,7 +120,7 @@ def record_traffic(folder):
                 step("picky", {"IN": "index"}, {"OUT": "OUT"}),
             ),
         ]
-        flags += ["--exit-on-error=false", "--strict-readiness=false", "--capture=failures"]
+        flags += [*LENIENT, "--capture=failures"]
         flags += ["--cache-config=local,size=65536", "--pinned-memory-pool-byte-size=1"]
         with Server(folder / "gateway", models, flags) as server:
             send_traffic(server)
