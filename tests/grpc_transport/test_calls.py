@@ -108,6 +108,15 @@ def test_an_unknown_method_is_unimplemented(server, path):
     assert caught.value.code() == grpc.StatusCode.UNIMPLEMENTED
 
 
+def test_a_health_check_takes_no_large_message_and_blames_no_flag(server):
+    with (
+        grpc.insecure_channel(server.address["grpc"], CHANNEL_OPTIONS) as channel,
+        pytest.raises(grpc.RpcError, match="a health check's message has 5000 bytes") as caught,
+    ):
+        channel.unary_unary("/inference.GRPCInferenceService/ServerLive")(bytes(5000), TIMEOUT)
+    assert "--max" not in caught.value.details()
+
+
 @pytest.mark.parametrize("address", ["0.0.0.0", "[::]"])
 def test_every_address_means_both_families_as_in_triton(tmp_path, address):
     hosts = ["127.0.0.1", "::1"] if has_ipv6_loopback() else ["127.0.0.1"]

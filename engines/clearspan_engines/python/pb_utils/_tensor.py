@@ -147,9 +147,8 @@ def _import(name: str, source: Any) -> Tensor:
         array = np.from_dlpack(source)
     if kind != DLPACK_CUDA:
         # numpy cannot tell that an unversioned capsule is writable, but Triton's tensors are.
-        return (_Bf16 if is_bf16 else Tensor)(
-            name, array if array.flags.writeable else array.copy()
-        )
+        writable = array if array.flags.writeable else array.copy()
+        return (_Bf16 if is_bf16 else Tensor)(name, writable)
     if batch := active_batch():
         facts = {"clearspan.device": f"cuda:{index}", "clearspan.tensor": name}
         copy = span_event("copy_out", started_ns, monotonic_ns(), facts, shared=len(batch.ids) > 1)
