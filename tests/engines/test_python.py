@@ -63,6 +63,10 @@ class TritonPythonModel:
             files = {"file:1/model.py": source.read()}
         pb_utils.load_model("copy", '{"backend": "python"}', files)
 
+    def use_a_set_and_an_enum(self, request):
+        pb_utils.Logger.log("by its enum", pb_utils.Logger.LogLevel.WARNING)
+        return len(request.requested_output_names() & {"OUT", "OTHER"})
+
     def raise_in_cython(self, request):
         try:
             lose_key()
@@ -115,6 +119,11 @@ def test_the_files_of_a_load_may_be_text(server, http_client):
     run(http_client, "load_from_text")
 
     assert server.model_ready("copy")
+
+
+def test_requested_outputs_are_a_set_and_log_levels_an_enum_as_in_triton(server, http_client):
+    assert run(http_client, "use_a_set_and_an_enum") == 1
+    wait_until(lambda: "by its enum" in server.log(), "the line is in the log")
 
 
 def test_the_hint_for_bf16_does_not_turn_numbers_into_integers(server, http_client):

@@ -17,6 +17,7 @@ _NAMES: tuple[LogLevel, ...] = ("info", "warning", "error", "debug")
 
 
 class Logger:
+    LogLevel = Level
     INFO = Level.INFO
     WARNING = Level.WARNING
     ERROR = Level.ERROR

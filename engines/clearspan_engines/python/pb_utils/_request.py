@@ -113,10 +113,10 @@ class InferenceRequest(Holder):
     def parameters(self) -> str:
         return json.dumps(self._options.parameters or {})
 
-    def requested_output_names(self) -> list[str]:
+    def requested_output_names(self) -> set[str]:
         if self._outputs or self._sender is None:
-            return list(self._outputs)
-        return list(_state.desk.signature.outputs)
+            return set(self._outputs)
+        return set(_state.desk.signature.outputs)
 
     def trace(self) -> InferenceTrace:
         if self._sender is None:
