@@ -2,9 +2,19 @@
 
 import json
 
-from harness import NUMBERS, inp, ints, out, probe, python_model, rejected, strings, wait_until
+from harness import (
+    DECOUPLED,
+    NUMBERS,
+    inp,
+    ints,
+    out,
+    probe,
+    python_model,
+    rejected,
+    strings,
+    wait_until,
+)
 
-DECOUPLED = "model_transaction_policy { decoupled: true }\n"
 ROW = {"IN": ints([[1]])}
 FLAGS = ["--model-control-mode", "explicit", "--load-model", "*"]
 MODELS = [

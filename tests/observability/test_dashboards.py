@@ -13,6 +13,7 @@ import pytest
 import yaml
 
 from harness import (
+    NUMBERS,
     Model,
     Server,
     ensemble,
@@ -36,14 +37,13 @@ RULES = yaml.safe_load((FOLDER / "alerts.yml").read_text())["groups"][0]["rules"
 # Exempt from real traffic: their numbers come from a stand-in for NVIDIA's driver.
 GPU_ONLY = {"GPU utilization", "GPU memory", "GPU power"}
 
-TENSORS = inp("IN", "INT32", [-1]) + out("OUT", "INT32", [-1])
 MODELS = [
-    Model("repeat", "repeat.py", TENSORS + "model_transaction_policy { decoupled: true }"),
+    Model("repeat", "repeat.py", NUMBERS + "model_transaction_policy { decoupled: true }"),
     probe("probe"),
     scale("cached", 1, "response_cache { enable: true }"),
     ensemble(
         "chain",
-        TENSORS,
+        NUMBERS,
         step("repeat", {"IN": "IN"}, {"OUT": "each"}),
         step("far", {"IN": "each"}, {"OUT": "OUT"}),
     ),

@@ -15,6 +15,8 @@ from clearspan.tracing.export.exporter import Exporter
 from clearspan.tracing.export.sampling import Sampling
 from clearspan.tracing.records import Record
 from harness import (
+    DECOUPLED,
+    NUMBERS,
     TIMEOUT,
     Model,
     Server,
@@ -32,8 +34,6 @@ from harness import (
 from harness.collector import Collector
 from harness.launch import HOST, free_port
 
-TENSORS = inp("IN", "INT32", [-1]) + out("OUT", "INT32", [-1])
-DECOUPLED = "model_transaction_policy { decoupled: true }"
 DOUBLE = scale("double", 2)
 MOODY = python_model(
     "moody",
@@ -95,7 +95,7 @@ class TestSampledAtTheTail:
             "OTEL_TRACES_SAMPLER": "parentbased_always_off",
             "OTEL_SPAN_EVENT_COUNT_LIMIT": "10",
         }
-        models = [DOUBLE, MOODY, probe("probe"), Model("repeat", "repeat.py", TENSORS + DECOUPLED)]
+        models = [DOUBLE, MOODY, probe("probe"), Model("repeat", "repeat.py", NUMBERS + DECOUPLED)]
         with Server(tmp_path_factory.mktemp("tail"), models, env=env) as server:
             yield server
 

@@ -15,14 +15,14 @@ from clearspan.metrics.histogram import PENDING_LIMIT, Histogram
 from clearspan.metrics.statistics import Statistics
 from clearspan.tracing.records import Step
 from harness import (
+    DECOUPLED,
+    NUMBERS,
     TIMEOUT,
     Model,
     ensemble,
-    inp,
     ints,
     json_tensor,
     needs,
-    out,
     probe,
     python_model,
     scale,
@@ -30,25 +30,23 @@ from harness import (
     wait_until,
 )
 
-TENSORS = inp("IN", "INT32", [-1]) + out("OUT", "INT32", [-1])
-DECOUPLED = "model_transaction_policy { decoupled: true }"
 MODELS = [
     scale("double", 2),
     scale("after", 3),
     scale("rows", 1, "max_batch_size: 8"),
     scale("passing", 1),
     probe("gated"),
-    Model("repeat", "repeat.py", TENSORS + DECOUPLED),
-    Model("paused", "repeat.py", TENSORS + DECOUPLED),
+    Model("repeat", "repeat.py", NUMBERS + DECOUPLED),
+    Model("paused", "repeat.py", NUMBERS + DECOUPLED),
     ensemble(
         "chain",
-        TENSORS,
+        NUMBERS,
         step("repeat", {"IN": "IN"}, {"OUT": "each"}),
         step("after", {"IN": "each"}, {"OUT": "OUT"}),
     ),
     python_model(
         "own",
-        TENSORS,
+        NUMBERS,
         """
         import os
 

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 from harness import (
+    DECOUPLED,
     NUMBERS,
     TIMEOUT,
     Client,
@@ -28,7 +29,6 @@ from harness import (
 )
 from harness.launch import CLEARSPAN
 
-DECOUPLED = "model_transaction_policy { decoupled: true }\n"
 SHOW_INPUT = "p requests[0].inputs()[0].as_numpy().tolist()\n"
 DIVIDE = """
     class TritonPythonModel:

@@ -3,12 +3,12 @@
 import pytest
 
 from harness import (
+    DECOUPLED,
+    NUMBERS,
     TIMEOUT,
     ensemble,
     grpc_request,
-    inp,
     ints,
-    out,
     python_model,
     scale,
     step,
@@ -16,14 +16,12 @@ from harness import (
 )
 
 RESPONSES = 100_000
-TENSORS = inp("IN", "INT32", [-1]) + out("OUT", "INT32", [-1])
-DECOUPLED = "model_transaction_policy { decoupled: true }\n"
 
 MODELS = [
     # Sends IN[0] responses, each holding the rest of IN. It is talkative, and one of them is off.
     python_model(
         "source",
-        TENSORS + DECOUPLED,
+        NUMBERS + DECOUPLED,
         """
         class TritonPythonModel:
             def execute(self, requests):
@@ -41,13 +39,13 @@ MODELS = [
     scale("twice", 2),
     ensemble(
         "chain",
-        TENSORS,
+        NUMBERS,
         step("source", {"IN": "IN"}, {"OUT": "chunk"}),
         step("twice", {"IN": "chunk"}, {"OUT": "OUT"}),
     ),
     ensemble(
         "nested",
-        TENSORS,
+        NUMBERS,
         step("source", {"IN": "IN"}, {"OUT": "sentence"}),
         step("source", {"IN": "sentence"}, {"OUT": "OUT"}),
     ),

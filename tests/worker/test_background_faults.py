@@ -2,11 +2,10 @@
 
 import pytest
 
-from harness import Stream, inp, ints, out, python_model, wait_until
+from harness import NUMBERS, Stream, ints, python_model, wait_until
 
 FLAGS = ["--stall-secs", "2"]
-CONFIG = inp("IN", "INT32", [-1]) + out("OUT", "INT32", [-1])
-DECOUPLED = CONFIG + "model_transaction_policy { decoupled: true }"
+DECOUPLED = NUMBERS + "model_transaction_policy { decoupled: true }"
 SOURCE = """
 import asyncio, os, threading, time
 from concurrent.futures import ThreadPoolExecutor

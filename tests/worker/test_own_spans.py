@@ -1,8 +1,7 @@
 """A model's own OpenTelemetry spans land in its requests' traces."""
 
-from harness import Stream, inp, ints, out, python_model, wait_until
+from harness import NUMBERS, Stream, ints, python_model, wait_until
 
-TENSORS = inp("IN", "INT32", [-1]) + out("OUT", "INT32", [-1])
 ANSWER = """
 
         def answer(value):
@@ -12,7 +11,7 @@ ANSWER = """
 MODELS = [
     python_model(
         "api_only",
-        TENSORS,
+        NUMBERS,
         """
         from opentelemetry import trace
 
@@ -32,7 +31,7 @@ MODELS = [
     ),
     python_model(
         "own_provider",
-        TENSORS,
+        NUMBERS,
         """
         from opentelemetry import trace
         from opentelemetry.sdk.trace import TracerProvider, export
@@ -55,7 +54,7 @@ MODELS = [
     ),
     python_model(
         "streaming",
-        TENSORS + "model_transaction_policy { decoupled: true }",
+        NUMBERS + "model_transaction_policy { decoupled: true }",
         """
         import asyncio
         from opentelemetry import trace
@@ -70,7 +69,7 @@ MODELS = [
     ),
     python_model(
         "silent",
-        TENSORS,
+        NUMBERS,
         """
         import sys
 
