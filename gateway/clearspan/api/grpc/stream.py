@@ -70,12 +70,14 @@ class _Request(GrpcExchange):
             self.finish("OK")
 
     def write_error(self, finding: Finding, *, final: bool) -> None:
+        model = getattr(self, "model", None)
+        if self.held is None and not (model and model.signature.decoupled):
+            self._join_order()  # it was refused before it could
         if self._stream.errors_end_it:
             self._stream.post(self, finding)
             if self.call is not None:
                 self.call.cancel(finding)
         else:
-            model = getattr(self, "model", None)
             name, version = (model.name, model.version) if model else (self.record.model, "")
             parts = [
                 messages.describe_outputs(name, version, [], {}),
@@ -94,10 +96,13 @@ class _Request(GrpcExchange):
         self.wants_end = parameters.get("triton_enable_empty_final_response") is True
         options = read_options(self.request_id, parameters)
         if not self.model.signature.decoupled:
-            self.held = []
-            self._stream.in_order.append(self)
+            self._join_order()
         self.submit(inputs, options, streaming=True)
         self._stream.submitted(self)
+
+    def _join_order(self) -> None:
+        self.held = []
+        self._stream.in_order.append(self)
 
     def _describe(self, parameters: dict[str, Any], final: bool, *, ids: bool) -> bytes:
         parameters = parameters | {"triton_final_response": final}
@@ -135,6 +140,7 @@ class ModelStreamInfer(Rpc):
         self.in_order: deque[_Request] = deque()
         self._leaving: deque[tuple[_Request, int]] = deque()  # whose each message is, and its cost
         self.unwritten = self._unwritten_count = 0
+        self._held_bytes = 0  # the part of `unwritten` that waits its turn
         self._has_read_all = False
 
     def begin(self) -> None:
@@ -160,17 +166,24 @@ class ModelStreamInfer(Rpc):
     def check_backlog(self, request: _Request) -> None:
         """Raises Fault if there is no room for another response."""
         limit = self.gateway.settings.max_stream_buffer_bytes
-        if self.unwritten > _BUFFERS_PER_STREAM * limit and self._unwritten_count > _FEW_MESSAGES:
-            raise Fault(
-                READER_TOO_SLOW(
-                    f"the responses that wait to be read from this gRPC stream are more than "
-                    f"{_BUFFERS_PER_STREAM} times --max-stream-buffer-bytes, which is {limit}",
-                    "read faster, keep fewer requests open on one stream, or raise the limit",
-                    model=request.model.name,
-                    setting="--max-stream-buffer-bytes",
-                    limit=limit,
-                )
+        unread = self.unwritten - self._held_bytes
+        # The oldest request's answer is what lets the held ones go.
+        waiting = unread if self.in_order and self.in_order[0] is request else self.unwritten
+        if waiting <= _BUFFERS_PER_STREAM * limit or self._unwritten_count <= _FEW_MESSAGES:
+            return
+        why, remedy = "to be read from this gRPC stream", "read faster"
+        if unread < self._held_bytes:
+            why, remedy = "for an earlier request on this gRPC stream", "use unary calls"
+        raise Fault(
+            READER_TOO_SLOW(
+                f"the responses that wait {why} are more than {_BUFFERS_PER_STREAM} times "
+                f"--max-stream-buffer-bytes, which is {limit}",
+                f"{remedy}, keep fewer requests open on one stream, or raise the limit",
+                model=request.model.name,
+                setting="--max-stream-buffer-bytes",
+                limit=limit,
             )
+        )
 
     def post(self, request: _Request, message: bytes | Finding) -> None:
         cost = _cost(message)
@@ -179,6 +192,7 @@ class ModelStreamInfer(Rpc):
         request.unwritten += cost
         if request.held is not None:
             request.held.append(message)
+            self._held_bytes += cost
             return
         self._write(request, message)
         if request.unwritten > _PAUSE_ABOVE_BYTES and request.call is not None:
@@ -198,6 +212,7 @@ class ModelStreamInfer(Rpc):
             self._decoding = None
         while self.in_order and (first := self.in_order[0]).done:
             for message in self.in_order.popleft().held or ():
+                self._held_bytes -= _cost(message)
                 self._write(first, message)
         self.end_if_idle()
         if not self._is_reading:  # not from here, which may be deep inside a model
