@@ -10,8 +10,10 @@ from harness import (
     Server,
     ensemble,
     grpc_request,
+    inp,
     ints,
     json_tensor,
+    out,
     probe,
     python_model,
     rejected,
@@ -23,6 +25,13 @@ from harness.launch import HOST, free_port
 from harness.remotes import EACH, NUMBERS, model_spans, remote
 
 ONE, ROW = {"IN": ints([1])}, {"IN": ints([[1]])}
+CALLS_FAR = """
+class TritonPythonModel:
+    def execute(self, requests):
+        (request,) = requests
+        given = {"inputs": request.inputs(), "parameters": request.parameters()}
+        return [pb_utils.InferenceRequest(model_name="probe", **given).exec()]
+"""
 NODE_MODELS = [
     scale("double", 2),
     probe("probe"),
@@ -68,6 +77,9 @@ def server(tmp_path_factory, nodes):
     models = [remote(model.name, nodes) for model in NODE_MODELS] + [
         remote("by_name", [f"localhost:{nodes[0].ports['grpc']}"], remote_model="double"),
         remote("declared", [f"{HOST}:{free_port()}", nodes[0]], NUMBERS, remote_model="double"),
+        python_model(
+            "calls_far", inp("IN", "INT32", [-1]) + out("REPORT", "STRING", [1]), CALLS_FAR
+        ),
         ensemble(
             "pipeline",
             NUMBERS,
@@ -258,3 +270,13 @@ def test_a_sequence_stays_on_one_node_and_in_order(stream):
         assert len(own) == 10 and len({report["instance"] for report in own}) == 1
         assert [report["call"] for report in own] == sorted(report["call"] for report in own)
     assert len({report["instance"] for report in reports}) == 2
+
+
+def test_a_model_that_waits_for_a_remote_one_queues_its_other_requests(server, grpc_client, gate):
+    first = grpc_client.submit("calls_far", ONE, parameters=gate.parameters)
+    gate.wait_for("entered")
+    second = grpc_client.submit("calls_far", ONE)
+    server.wait_queued("calls_far", 1)
+    gate.open()
+
+    assert [list(answer.result().lists()) for answer in (first, second)] == [["REPORT"]] * 2

@@ -9,10 +9,10 @@ from clearspan_engines.contract.findings import Finding
 
 from ..scheduling.calls import Call
 from ..scheduling.ensemble import Ensemble
+from .instance import Instance, Owner
 
 if TYPE_CHECKING:
     from .engine_model import EngineModel
-    from .instance import Instance
 
 
 def is_deadlocked(model: EngineModel, suspects: frozenset[Instance] = frozenset()) -> bool:
@@ -33,6 +33,8 @@ def _never_ends(call: Call, suspects: frozenset[Instance]) -> bool:
         return False
     if isinstance(call.model, Ensemble):
         return any(_never_ends(step, suspects) for step in call.model.running_steps(call))
+    if not isinstance(call.model, Owner):  # a remote model, whose instances cannot be seen
+        return False
     if call.state is None:
         return is_deadlocked(call.model, suspects)  # type: ignore[arg-type]
     instance: Instance = call.state
