@@ -66,7 +66,11 @@ class Repository(Registry):
                 await self._unload(entry)
             elif entry.stamps.get(None) != await asyncio.to_thread(stamp, entry.directories[0]):
                 changed.append(entry.name)
+        # An ensemble's new config may have failed only because its step was still to be changed.
+        failed = [e.name for e in self.entries.values() if e.failure and e.is_ensemble()]
         await self.load_all(changed)
+        if changed:
+            await self.load_all([name for name in failed if name not in changed])
 
     async def load(self, name: str, config: str = "", files: Mapping[str, bytes] = {}) -> None:
         """A load request. Raises Fault."""

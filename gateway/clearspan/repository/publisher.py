@@ -64,6 +64,9 @@ class Publisher:
         """An ensemble follows its steps: down when one goes, and up again when it is back."""
         for entry in self.registry.ensembles_over(changed):
             source, serving = entry.source, entry.models.get("")
+            for version in entry.versions():
+                if isinstance(version, Ensemble):
+                    version.note_steps()
             if entry.loading or source is None or source.failed:
                 continue
             record = self.recorder.begin("load", f"load {entry.name}", entry.name)
@@ -75,6 +78,7 @@ class Publisher:
                 models = assemble(source, steps, self.registry, self.recorder, record)
                 self.publish(entry, source, models, record)
             except Fault as fault:
+                self._retire(entry, entry.versions(), source)
                 entry.serve([])
                 entry.failure = fault.finding
                 self.recorder.end(record, "", fault.finding)
@@ -105,13 +109,15 @@ class Publisher:
         old = entry.source
 
         async def drain() -> None:
-            while any(model.open_calls for model in models) and not self._closing:
+            while any(m.open_calls or m.holders for m in models) and not self._closing:
                 await asyncio.sleep(_DRAIN_POLL_SECS)
             await asyncio.gather(*(model.close() for model in models))
             if old and (successor is None or successor.directory != old.directory):
                 self.uploads.discard(old.directory)
             entry.draining -= 1
 
+        for model in models:
+            model.retire()
         if models:
             entry.draining += 1
             self._drains.spawn(drain())

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from clearspan_engines.contract.catalogue.configs import FILE_INVALID
 from clearspan_engines.contract.catalogue.requests import MODEL_UNAVAILABLE, UNKNOWN_MODEL
+from clearspan_engines.contract.catalogue.workers import STEP_UNAVAILABLE
 from clearspan_engines.contract.findings import Fault, Finding, name_list, near_match
 
 from ..scheduling.model import Model
@@ -35,6 +36,15 @@ class Entry:
 
     def versions(self) -> list[Model]:
         return [model for version, model in self.models.items() if version]
+
+    def is_ensemble(self) -> bool:
+        return self.source is not None and self.source.engine == "ensemble"
+
+    def waits_for_step(self) -> bool:
+        """Whether it is down only because one of its steps, however deep, was unloaded."""
+        failure = None if self.models else self.failure
+        cause = failure and failure.context.get("cause", failure.code)
+        return cause == STEP_UNAVAILABLE.name
 
     def serve(self, models: list[Model]) -> None:
         self.unloaded = [model.version for model in self.versions()] or self.unloaded
@@ -95,7 +105,7 @@ class Registry:
             return False
 
     def all_are_up(self) -> bool:
-        wanted = [entry for entry in self.entries.values() if entry.wanted]
+        wanted = [e for e in self.entries.values() if e.wanted and not e.waits_for_step()]
         return all(
             all(model.is_up() for model in entry.versions()) if entry.models else entry.loading
             for entry in wanted

@@ -53,6 +53,28 @@ class Ensemble(Model):
         self.find_model = find_model
         self.max_open_scopes = config.ensemble_scheduling.max_inflight_requests or _MAX_OPEN_SCOPES
         self._plans: dict[tuple[str, ...], Plan] = {}
+        self.held_steps: dict[Node, Model] = {}  # once it is retired
+        self._latest_steps: dict[Node, Model] = {}
+        self.note_steps()
+
+    def note_steps(self) -> None:
+        """Call this when a step has changed. One that is gone, or no longer fits, is remembered."""
+        for node in self.nodes:
+            with suppress(Fault):
+                step = self.find_model(node.signature.model, node.version)
+                if step.signature == node.signature:
+                    self._latest_steps[node] = step
+
+    def retire(self) -> None:
+        """Its open requests need the steps that they began with, even if those are unloaded."""
+        for node, step in self._latest_steps.items():
+            if isinstance(step, Ensemble) or step.is_up():  # and not stopped already
+                self.held_steps[node] = step
+                step.holders += 1
+
+    async def close(self) -> None:
+        while self.held_steps:
+            self.held_steps.popitem()[1].holders -= 1
 
     def steps(self) -> list[Model]:
         """Raises Fault if one is not loaded."""
@@ -187,9 +209,10 @@ class _Run:
             self._model.deliver(self._call, Response(0, last))
 
     def _submit(self, step: PlannedStep, scope: _Scope) -> None:
-        node, parent = step.node, self._call
+        node, parent, ensemble = step.node, self._call, self._model
         try:
-            model = self._model.find_model(node.signature.model, node.version)
+            held = ensemble.held_steps.get(node)
+            model = held or ensemble.find_model(node.signature.model, node.version)
         except Fault as fault:
             self._fail(fault.finding)
             return
@@ -217,7 +240,10 @@ class _Run:
             call.pause(True)
 
     def _on_response(self, call: Call, response: Response) -> None:
-        step, scope = self.calls.pop(call) if response.final else self.calls[call]
+        place = self.calls.pop(call, None) if response.final else self.calls.get(call)
+        if place is None:  # the run is stopping, and cancelling one of its calls failed this one
+            return
+        step, scope = place
         if response.error is not None:
             self._fail(response.error)
             return

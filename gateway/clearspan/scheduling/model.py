@@ -49,6 +49,7 @@ class Model:
         self.labels: dict[str, list[str]] = {}  # for classification, by output
         self.stream_source = self.name  # the model that makes this one decoupled, if it is
         self.open_calls = 0
+        self.holders = 0  # retired ensembles whose open requests may yet call it
         self._rows_of_layout: dict[Any, int] = {}
 
     def is_up(self) -> bool:
@@ -70,6 +71,9 @@ class Model:
 
     def refresh(self) -> None:
         """Bring the steps of running calls up to date, for a reader of their traces."""
+
+    def retire(self) -> None:
+        """It gets no more requests from clients, and will be closed once it is out of use."""
 
     async def close(self) -> None:
         """Free what the model holds. It has no open calls by now."""
