@@ -139,6 +139,7 @@ def test_the_dynamic_batcher_ends_each_request_once(new_call, config, script):
         take=st.integers(0, 1),
         finish=st.integers(0, 1),
         lose=st.integers(0, 1),
+        restart=st.integers(0, 1),
         cancel=small,
         wait=st.integers(0, 3000),
     ),
@@ -147,6 +148,7 @@ def test_a_sequence_runs_in_order_on_one_instance(new_call, strategy, script):
     config = model_config_pb2.ModelSequenceBatching(max_sequence_idle_microseconds=5, **strategy)
     batcher = SequenceBatcher(SIGNATURE, config, 2, Controls(SIGNATURE, config, None))
     now_ns, queues, running, homes = 0, defaultdict(list), {0: [], 1: []}, {}
+    down = set()
 
     def leave(refusals):
         for call, _ in refusals:
@@ -154,6 +156,7 @@ def test_a_sequence_runs_in_order_on_one_instance(new_call, strategy, script):
 
     def take(instance):
         dispatch = None if running[instance] else batcher.take(instance, now_ns)
+        assert dispatch is None or instance not in down
         for call in dispatch.calls if dispatch else ():
             id = call.options.sequence_id
             assert queues[id].pop(0) is call
@@ -184,8 +187,13 @@ def test_a_sequence_runs_in_order_on_one_instance(new_call, strategy, script):
                 assert not flags & SEQUENCE_START
         elif kind == "lose":
             leave(batcher.instance_lost(value))
+            down.add(value)
+            batcher.avoid(down)
             running[value].clear()
             homes = {id: place for id, place in homes.items() if place[0] != value}
+        elif kind == "restart":
+            down.discard(value)
+            batcher.avoid(down)
         elif kind == "cancel" and value < len(waiting):
             leave([(waiting[value], None), *batcher.remove(waiting[value])])
         elif kind == "wait":
@@ -195,6 +203,8 @@ def test_a_sequence_runs_in_order_on_one_instance(new_call, strategy, script):
             {"take": take, "finish": finish}[kind](value)
         assert batcher.size == sum(map(len, queues.values()))
 
+    down.discard(0)  # one instance is enough for all that wait
+    batcher.avoid(down)
     for _ in range(batcher.size + 1):
         now_ns += HOUR_NS
         for instance in running:

@@ -1,7 +1,7 @@
 """The interface of a model's queue, and the plain one. The time is always passed in."""
 
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 from msgspec import Struct
 
@@ -79,3 +79,6 @@ class Scheduler:
 
     def instance_lost(self, instance: int) -> Refusals:
         return []
+
+    def avoid(self, instances: Container[int]) -> None:
+        """These, and no others, have no worker now. Each has been through `instance_lost`."""

@@ -3,6 +3,7 @@
 import heapq
 import itertools
 from collections import OrderedDict, deque
+from collections.abc import Container
 from collections.abc import Sequence as Items
 from dataclasses import dataclass, field
 from typing import Any
@@ -37,7 +38,8 @@ class _Sequence:
     slot: tuple[int, int] | None = None  # its index in the batch, and its instance
     is_open: bool = True  # its END has not been accepted
     running: Call | None = None
-    awaits_state: bool = False
+    awaits_state: bool = False  # `execute` is through with the running call, which has not answered
+    has_state: bool = False  # it has answered, though its response may be held for order's sake
     state: dict[str, Tensor] = field(default_factory=dict)
 
 
@@ -70,6 +72,7 @@ class SequenceBatcher(Scheduler):
             self._policy = BatchPolicy(rows, frozenset(oldest.preferred_batch_size), delay_ns)
         # A heap, so low indices fill first: sequences spread over instances, and leave few gaps.
         self._free_slots = list(itertools.product(range(slots), range(instances)))
+        self._avoided_slots: list[tuple[int, int]] = []
         self._sequences: dict[int | str, _Sequence] = {}
         self._of_call: dict[Call, _Sequence] = {}
         self._backlog: OrderedDict[_Sequence, None] = OrderedDict()
@@ -103,7 +106,7 @@ class SequenceBatcher(Scheduler):
     def remove(self, call: Call) -> Refusals:
         """With a request missing, the rest of its sequence would get wrong answers."""
         sequence = self._of_call.get(call)
-        if sequence is None or call is sequence.running:
+        if sequence is None or (call is sequence.running and not self._loses_state(sequence, call)):
             return []
         refusals = self._drop(sequence, "one of its requests was cancelled")
         return [refusal for refusal in refusals if refusal[0] is not call]
@@ -127,6 +130,7 @@ class SequenceBatcher(Scheduler):
         for sequence in sequences:
             del runnable[sequence]
             call = sequence.running = sequence.queue.popleft()
+            sequence.has_state = False
             self.size -= 1
             while self._fills_gaps and sequence.slot and len(requests) < sequence.slot[0]:
                 requests.append(self._filler(call))
@@ -173,6 +177,7 @@ class SequenceBatcher(Scheduler):
             wanted = call.outputs or self._signature.outputs
             response.outputs = [tensor for tensor in response.outputs if tensor.name in wanted]
         if sequence and response.final:
+            sequence.has_state = True
             was_executed, sequence.awaits_state = sequence.awaits_state, False
             if was_executed:
                 self._release(sequence, call, response.at_ns)
@@ -188,7 +193,7 @@ class SequenceBatcher(Scheduler):
             return True
         if self._is_iterative and not sequence.queue:
             sequence.is_open = False
-        if self._controls.state_inputs and not call.ended:
+        if self._controls.state_inputs and not (call.ended or sequence.has_state):
             sequence.awaits_state = True
         else:
             self._release(sequence, call, now_ns)
@@ -202,6 +207,24 @@ class SequenceBatcher(Scheduler):
             if on_it and (sequence.running or not starts_afresh):
                 refusals += self._drop(sequence, "the worker that held its state was lost")
         return refusals
+
+    def avoid(self, instances: Container[int]) -> None:
+        slots = [*self._free_slots, *self._avoided_slots]
+        for sequence in reversed(self._sequences.values()):
+            if sequence.slot is not None and sequence.slot[1] in instances:  # it has yet to start
+                self._runnable[sequence.slot[1]].pop(sequence, None)
+                slots.append(sequence.slot)
+                sequence.slot = None
+                self._backlog[sequence] = None
+                self._backlog.move_to_end(sequence, last=False)
+        self._avoided_slots = [slot for slot in slots if slot[1] in instances]
+        self._free_slots = sorted(slot for slot in slots if slot[1] not in instances)
+        self._fill_slots()
+
+    def _loses_state(self, sequence: _Sequence, running: Call) -> bool:
+        """The state comes with the answer, which a cancelled call never gets."""
+        is_last = running.options.flags & SEQUENCE_END
+        return bool(self._controls.state_inputs) and not (sequence.has_state or is_last)
 
     def _check(self, call: Call, sequence: _Sequence | None) -> None:
         model, options = self._signature.model, call.options

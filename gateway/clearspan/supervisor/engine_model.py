@@ -109,6 +109,7 @@ class EngineModel(Model, Owner):
             call.state = call.step.batch = None
         self._scheduler.put_back(again)
         refusals = self._scheduler.instance_lost(index)
+        self._scheduler.avoid(self.pool.vacancies())
         failed = [call for call in (*begun, *unbegun) if call not in again]
         self._refuse([(call, cause) for call in failed] + refusals)
         if is_closing:
@@ -137,7 +138,10 @@ class EngineModel(Model, Owner):
         if first is not None and first.outcalls.holding and is_deadlocked(self):
             self._refuse(scheduler.remove(call))
             raise Fault(explain_deadlock(call))
-        if self._in_order is not None and not self.config.dynamic_batching.priority_levels:
+        # One that others may pass, by priority or while it has no slot, is expected when it runs.
+        if self._in_order is not None and not (
+            scheduler.follows_calls or self.config.dynamic_batching.priority_levels
+        ):
             self._in_order.expect(call)
         self._wake()
 
@@ -207,6 +211,7 @@ class EngineModel(Model, Owner):
             self.fail(call, finding)
 
     def _on_restart(self) -> None:
+        self._scheduler.avoid(self.pool.vacancies())
         if self.pool.failure is not None and not self.is_up():
             self._refuse_waiting(self._unavailable(self.pool.failure.message))
         self._wake()

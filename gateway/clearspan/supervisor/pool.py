@@ -50,6 +50,9 @@ class Pool:
     def live(self) -> list[Instance]:
         return list(filter(None, self.instances))
 
+    def vacancies(self) -> list[int]:
+        return [index for index, instance in enumerate(self.instances) if instance is None]
+
     def by_idleness(self) -> list[int]:
         """The longest idle first, which spreads streams over a decoupled model's instances."""
         live = [(i.free_since_ns, index) for index, i in enumerate(self.instances) if i]
