@@ -15,7 +15,7 @@ from ..contract.findings import Fault, name_list
 from ..worker.calls import Call
 from ..worker.desk import Desk
 from ..worker.engine import Engine
-from . import pb_utils
+from . import for_children, pb_utils
 from .importing import import_model
 from .pb_utils import InferenceRequest, InferenceResponse, _state
 from .pb_utils._request import received_request
@@ -25,20 +25,14 @@ class PythonEngine(Engine):
     def __init__(self, desk: Desk) -> None:
         super().__init__(desk)
         _state.desk = desk
-        sys.modules["triton_python_backend_utils"] = pb_utils
+        for name in ("triton_python_backend_utils", "c_python_backend_utils"):
+            sys.modules[name] = pb_utils
+        sys.path += for_children.__path__
         module = import_model(self.model_file, Path(desk.load.directory), desk.load.version)
         self._class: Any = getattr(module, "TritonPythonModel", None)
-        if not callable(getattr(self._class, "execute", None)):
+        if not callable(self._class):
             classes = [name for name, value in vars(module).items() if inspect.isclass(value)]
-            raise Fault(
-                desk.finding(
-                    LOAD_FAILED,
-                    f"model `{desk.model}` failed to load: {self.model_file.name} has no class "
-                    f"TritonPythonModel with an `execute` method (it has {name_list(classes)})",
-                    "name the class TritonPythonModel, and define `execute(self, requests)`",
-                    where=desk.places.show((str(self.model_file), 1)),
-                )
-            )
+            raise self._not_a_model(f"has no class TritonPythonModel (it has {name_list(classes)})")
         self._model: Any = None
 
     def complete_config(self, config: dict[str, Any]) -> dict[str, Any] | None:
@@ -63,6 +57,8 @@ class PythonEngine(Engine):
             "model_name": load.model,
         }
         self._call_hook("initialize", arguments)
+        if not callable(getattr(self._model, "execute", None)):  # which `initialize` may have set
+            raise self._not_a_model("has a TritonPythonModel with no `execute` method")
 
     def execute(self, calls: list[Call]) -> Awaitable[None] | None:
         requests = [received_request(call) for call in calls]
@@ -84,6 +80,17 @@ class PythonEngine(Engine):
 
     def finalize(self) -> None:
         self._call_hook("finalize")
+
+    def _not_a_model(self, problem: str) -> Fault:
+        desk = self.desk
+        return Fault(
+            desk.finding(
+                LOAD_FAILED,
+                f"model `{desk.model}` failed to load: {self.model_file.name} {problem}",
+                "name the class TritonPythonModel, and define `execute(self, requests)`",
+                where=desk.places.show((str(self.model_file), 1)),
+            )
+        )
 
     def _call_hook(self, name: str, *arguments: Any) -> Any:
         hook = getattr(self._model, name, None)
@@ -131,7 +138,7 @@ class PythonEngine(Engine):
             else "return a list with one InferenceResponse for each request, in their order",
             batch_size=count,
         )
-        code = getattr(inspect.unwrap(self._class.execute), "__code__", None)
+        code = getattr(inspect.unwrap(self._model.execute), "__code__", None)
         return Fault(desk.places.point(finding, code and (code.co_filename, code.co_firstlineno)))
 
 

@@ -10,6 +10,9 @@ import signal
 import sys
 from pathlib import Path
 
+_HERE = Path(__file__).resolve().parent
+_MSGSPEC_FOLDER = "_CLEARSPAN_MSGSPEC"  # a variable, so that the model's children know it too
+
 
 def _die_with_gateway(lifeline: int) -> None:
     """Have the kernel kill this process group when the gateway's end of the pipe closes.
@@ -43,17 +46,23 @@ def _import_package(folder: Path) -> None:
     spec.loader.exec_module(module)
 
 
+def borrow_packages() -> None:
+    folder = os.environ.get(_MSGSPEC_FOLDER)
+    if folder and importlib.util.find_spec("msgspec") is None:
+        _import_package(Path(folder))
+    _import_package(_HERE.parent)
+
+
 def _launch() -> None:
-    here = Path(__file__).resolve().parent
-    sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() != here]
+    sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() != _HERE]
     descriptors = [int(argument) for argument in sys.argv[1:6]]
     for descriptor in descriptors:
         os.set_inheritable(descriptor, False)
     _die_with_gateway(descriptors.pop())
     _outlast_stop_signals()
-    if sys.argv[6:] and importlib.util.find_spec("msgspec") is None:
-        _import_package(Path(sys.argv[6]))
-    _import_package(here.parent)
+    if sys.argv[6:]:
+        os.environ[_MSGSPEC_FOLDER] = sys.argv[6]
+    borrow_packages()
     del sys.argv[1:]  # a model's libraries may parse them
 
     from clearspan_engines.worker.main import run

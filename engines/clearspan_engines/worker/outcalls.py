@@ -87,7 +87,7 @@ class Outcalls:
 
     def next_response(self, outcall: Outcall) -> Response:
         response = outcall.responses.get()
-        self._count_unread(outcall, -_cost(response))
+        self._count_unread(outcall, -response_cost(response))
         return response
 
     def cancel(self, outcall: Outcall) -> None:
@@ -112,7 +112,7 @@ class Outcalls:
                 with self._lock:
                     batch.waits -= 1
         if not outcall.discarding:
-            self._count_unread(outcall, _cost(response))
+            self._count_unread(outcall, response_cost(response))
             outcall.responses.put(response)
         if not outcall.answered.done():
             outcall.answered.set_result(None)
@@ -177,5 +177,5 @@ def _outcome(error: Finding | None) -> FutureState:
     return "cancelled" if error.status == "CANCELLED" else "failed"
 
 
-def _cost(response: Response) -> int:
+def response_cost(response: Response) -> int:
     return _RESPONSE_OVERHEAD_BYTES + sum(len(tensor.data) for tensor in response.outputs or ())

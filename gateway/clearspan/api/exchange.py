@@ -137,10 +137,10 @@ class Exchange:
             self.fail(error)
 
     def _as_wished(self, outputs: list[Tensor]) -> list[Tensor]:
-        by_name = {tensor.name: tensor for tensor in outputs}
+        """In the model's order, as in Triton, and not in the request's."""
         wished = []
-        for name, wish in self.wishes.items():
-            if (tensor := by_name.get(name)) is not None:
+        for tensor in outputs:
+            if (wish := self.wishes.get(tensor.name)) is not None:
                 if wish.window is not None:
                     wish.window.write(tensor.data)
                 wished.append(

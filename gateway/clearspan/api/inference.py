@@ -28,6 +28,7 @@ from ..settings import Settings
 from .errors import malformed, too_large
 from .regions import Regions, Window
 
+SEQUENCE_PARAMETERS = ("sequence_id", "sequence_start", "sequence_end")
 _MAX_RANK = 32  # numpy's
 _PARAMETER_TYPES = (bool, int, float, str)
 _MAX_REMEMBERED_LAYOUTS = 4096
@@ -60,16 +61,18 @@ def read_options(id: str, parameters: dict[str, Any]) -> Options:
             options.timeout_us = _whole_number(key, value)
         elif value is None or key == "binary_data_output" or key.startswith("triton_"):
             continue
-        elif type(value) in _PARAMETER_TYPES and (
-            type(value) is not int or -(2**63) <= value < 2**64
-        ):
-            own[key] = value
         else:
-            raise malformed(
-                f"the parameter `{key[:200]}` is not a string, a 64-bit number or a boolean",
-                "send lists and objects as JSON in a string, or as an input tensor",
-            )
+            own[key] = check_parameter(key, value)
     return options
+
+
+def check_parameter(key: str, value: Any) -> Any:
+    if type(value) in _PARAMETER_TYPES and (type(value) is not int or -(2**63) <= value < 2**64):
+        return value
+    raise malformed(
+        f"the parameter `{key[:200]}` is not a string, a 64-bit number or a boolean",
+        "send lists and objects as JSON in a string, or as an input tensor",
+    )
 
 
 def read_flag(key: str, value: Any) -> bool:
@@ -90,7 +93,7 @@ def forwarded(
 ) -> dict[str, str]:
     """The headers that become parameters. They cannot set the reserved ones."""
     texts = {k.decode(errors="replace"): v.decode(errors="replace") for k, v in headers.items()}
-    reserved = ("sequence_id", "sequence_start", "sequence_end", "priority", "timeout", *secret)
+    reserved = (*SEQUENCE_PARAMETERS, "priority", "timeout", *secret)
     return {
         key: value for key, value in texts.items() if key not in reserved and pattern.search(key)
     }

@@ -85,7 +85,8 @@ class CustomMetrics:
         self, owner: object, name: str, labels: dict[str, str], buckets: list[float] | None
     ) -> int:
         family = self._families[name]
-        if bad := [label for label in labels if not _LABEL.fullmatch(label) or label == "le"]:
+        taken = "le" if family.kind == "histogram" else None
+        if bad := [label for label in labels if not _LABEL.fullmatch(label) or label == taken]:
             raise ValueError(f"`{bad[0]}` is not a valid label name")
         if (family.kind == "histogram") != (buckets is not None):
             raise ValueError(f"`{name}` is a {family.kind}, and only a histogram needs `buckets`")

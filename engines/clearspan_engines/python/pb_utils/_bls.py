@@ -6,11 +6,13 @@ from ...contract.catalogue.lifecycles import BLS_ERROR_IGNORED
 from ...contract.findings import Finding
 from ...contract.frames import Response
 from ...contract.tensors import to_array
-from ...worker.outcalls import Outcall
+from ...worker.outcalls import Outcall, response_cost
 from . import _state
-from ._errors import TritonError, error_from_finding
+from ._errors import TritonError, TritonModelException, error_from_finding
 from ._response import InferenceResponse
 from ._tensor import Tensor, received_tensor
+
+_MAX_KEPT_BYTES = 16 << 20
 
 
 class _FailedResponse(InferenceResponse):
@@ -59,21 +61,39 @@ def to_response(outcall: Outcall, frame: Response) -> InferenceResponse:
 
 
 class ResponseIterator:
-    """As in Triton, a FINAL flag that came alone shows as a last response with no tensors."""
+    """As in Triton, a FINAL flag that came alone shows as a last response with no tensors.
+
+    Also as there, it can be read again once it has ended, though only if the stream was short.
+    """
 
     def __init__(self, outcall: Outcall) -> None:
         self._outcall = outcall
         self._ended = False
+        self._kept: list[InferenceResponse] = []
+        self._cost = 0
 
     def __iter__(self) -> Iterator[InferenceResponse]:
-        return self
+        if not self._ended:
+            return self
+        if self._cost > _MAX_KEPT_BYTES:
+            raise TritonModelException(
+                f"a stream of more than {_MAX_KEPT_BYTES >> 20} MiB can be read only once; "
+                "to keep its responses, put them in a list"
+            )
+        return iter(self._kept)
 
     def __next__(self) -> InferenceResponse:
         if self._ended:
             raise StopIteration
         frame = _state.desk.outcalls.next_response(self._outcall)
         self._ended = frame.final
-        return to_response(self._outcall, frame)
+        response = to_response(self._outcall, frame)
+        self._cost += response_cost(frame)
+        if self._cost > _MAX_KEPT_BYTES:
+            self._kept.clear()
+        else:
+            self._kept.append(response)
+        return response
 
     def cancel(self) -> None:
         _state.desk.outcalls.cancel(self._outcall)

@@ -49,6 +49,7 @@ class InferenceTrace:
 class InferenceRequest(Holder):
     __slots__ = (
         "__dict__",
+        "__weakref__",
         "_inputs",
         "_model",
         "_options",

@@ -64,6 +64,7 @@ def read_terms(route: Route, headers: Headers) -> Terms:
 class HttpExchange(Exchange):
     __slots__ = ("_binary_outputs", "_connection", "_terms")
     streaming = False
+    _read_options = staticmethod(read_options)
 
     def __init__(self, gateway: Gateway, terms: Terms, connection: Connection) -> None:
         route = terms.route
@@ -138,7 +139,7 @@ class HttpExchange(Exchange):
             secret = self.gateway.access.secret_headers
             parameters |= forwarded(self._terms.headers, pattern, secret)
         id = self.request_id
-        options = read_options(id, parameters) if parameters else Options(id)
+        options = self._read_options(id, parameters) if parameters else Options(id)
         self.submit(decoded.inputs, options, streaming=self.streaming)
 
     def _submit_later(self, decoded: Decoded) -> None:
@@ -185,6 +186,7 @@ class Infer(HttpExchange):
 
 class Generate(HttpExchange):
     __slots__ = ()
+    _read_options = staticmethod(generate_format.read_generate_options)
 
     def _read(self, body: bytes) -> Decoded:
         fields = generate_format.read_fields(body, self.gateway.settings.max_json_depth)

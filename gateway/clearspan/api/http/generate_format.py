@@ -7,10 +7,12 @@ import msgspec
 
 from clearspan_engines.contract.catalogue.requests import UNKNOWN_TENSOR
 from clearspan_engines.contract.findings import Fault, name_list, near_match
+from clearspan_engines.contract.frames import Options
 from clearspan_engines.contract.signature import Signature, TensorSpec, fits
 from clearspan_engines.contract.tensors import Shape, Tensor
 
 from ..errors import malformed
+from ..inference import SEQUENCE_PARAMETERS, check_parameter, read_options
 from .infer_format import Decoded
 from .json_tensors import decode_document, encode_data, pack_values
 
@@ -24,6 +26,8 @@ def read_fields(body: bytes, max_depth: int) -> dict[str, Any]:
 
 def read_request(signature: Signature, fields: dict[str, Any]) -> Decoded:
     """A field, at the top or under `parameters`, is an input if the model has one of that name."""
+    if "id" not in signature.inputs:
+        fields.pop("id", None)  # the request's own
     if "parameters" not in signature.inputs:
         nested = fields.pop("parameters", None) or {}
         if not isinstance(nested, dict):
@@ -34,12 +38,19 @@ def read_request(signature: Signature, fields: dict[str, Any]) -> Decoded:
         for name, value in fields.items()
         if name in signature.inputs and value is not None
     ]
-    parameters = {k: v for k, v in fields.items() if k not in signature.inputs and k != "id"}
+    parameters = {k: v for k, v in fields.items() if k not in signature.inputs}
     for name, value in parameters.items():
         # No parameter holds a list or an object, so this was meant as an input.
         if isinstance(value, (list, dict)):
             raise _unknown_input(signature, name, [n for n in signature.inputs if n not in fields])
     return Decoded(inputs, parameters, {}, False)
+
+
+def read_generate_options(id: str, parameters: dict[str, Any]) -> Options:
+    """As in Triton, no name is reserved here, so a `timeout` or a `priority` is the model's own."""
+    options = read_options(id, {k: v for k, v in parameters.items() if k in SEQUENCE_PARAMETERS})
+    options.parameters = {k: check_parameter(k, v) for k, v in parameters.items() if v is not None}
+    return options
 
 
 def _unknown_input(signature: Signature, name: str, unsent: list[str]) -> Fault:
