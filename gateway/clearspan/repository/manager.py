@@ -67,7 +67,8 @@ class Repository(Registry):
             elif entry.stamps.get(None) != await asyncio.to_thread(stamp, entry.directories[0]):
                 changed.append(entry.name)
         # An ensemble's new config may have failed only because its step was still to be changed.
-        failed = [e.name for e in self.entries.values() if e.failure and e.is_ensemble()]
+        ensembles = [entry for entry in self.entries.values() if entry.is_ensemble()]
+        failed = [entry.name for entry in ensembles if entry.failure and not entry.waits_for_step()]
         await self.load_all(changed)
         if changed:
             await self.load_all([name for name in failed if name not in changed])

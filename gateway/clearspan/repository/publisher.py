@@ -111,6 +111,8 @@ class Publisher:
         async def drain() -> None:
             while any(m.open_calls or m.holders for m in models) and not self._closing:
                 await asyncio.sleep(_DRAIN_POLL_SECS)
+            for model in models:
+                model.is_closed = True  # at once, so that nothing takes hold of it meanwhile
             await asyncio.gather(*(model.close() for model in models))
             if old and (successor is None or successor.directory != old.directory):
                 self.uploads.discard(old.directory)

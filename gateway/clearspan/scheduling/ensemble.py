@@ -50,10 +50,10 @@ class Ensemble(Model):
     ) -> None:
         super().__init__(signature, config, digest, recorder)
         self.nodes = nodes
-        self.find_model = find_model
+        self._find_model = find_model
         self.max_open_scopes = config.ensemble_scheduling.max_inflight_requests or _MAX_OPEN_SCOPES
         self._plans: dict[tuple[str, ...], Plan] = {}
-        self.held_steps: dict[Node, Model] = {}  # once it is retired
+        self._held_steps: dict[Node, Model] = {}  # once it is retired
         self._latest_steps: dict[Node, Model] = {}
         self.note_steps()
 
@@ -61,24 +61,28 @@ class Ensemble(Model):
         """Call this when a step has changed. One that is gone, or no longer fits, is remembered."""
         for node in self.nodes:
             with suppress(Fault):
-                step = self.find_model(node.signature.model, node.version)
+                step = self._find_model(node.signature.model, node.version)
                 if step.signature == node.signature:
                     self._latest_steps[node] = step
 
     def retire(self) -> None:
         """Its open requests need the steps that they began with, even if those are unloaded."""
         for node, step in self._latest_steps.items():
-            if isinstance(step, Ensemble) or step.is_up():  # and not stopped already
-                self.held_steps[node] = step
+            if not step.is_closed:
+                self._held_steps[node] = step
                 step.holders += 1
 
     async def close(self) -> None:
-        while self.held_steps:
-            self.held_steps.popitem()[1].holders -= 1
+        while self._held_steps:
+            self._held_steps.popitem()[1].holders -= 1
 
     def steps(self) -> list[Model]:
         """Raises Fault if one is not loaded."""
-        return [self.find_model(node.signature.model, node.version) for node in self.nodes]
+        return [self.step_at(node) for node in self.nodes]
+
+    def step_at(self, node: Node) -> Model:
+        """Raises Fault if it is not loaded."""
+        return self._held_steps.get(node) or self._find_model(node.signature.model, node.version)
 
     def parts(self) -> list[Model]:
         return [self, *(part for step in self.steps() for part in step.parts())]
@@ -91,7 +95,7 @@ class Ensemble(Model):
             for name, target in node.output_map.items():
                 if target == output:
                     with suppress(Fault):
-                        return self.find_model(node.signature.model, node.version).producer_of(name)
+                        return self.step_at(node).producer_of(name)
         return self, output
 
     def running_steps(self, call: Call) -> list[Call]:
@@ -209,10 +213,9 @@ class _Run:
             self._model.deliver(self._call, Response(0, last))
 
     def _submit(self, step: PlannedStep, scope: _Scope) -> None:
-        node, parent, ensemble = step.node, self._call, self._model
+        node, parent = step.node, self._call
         try:
-            held = ensemble.held_steps.get(node)
-            model = held or ensemble.find_model(node.signature.model, node.version)
+            model = self._model.step_at(node)
         except Fault as fault:
             self._fail(fault.finding)
             return

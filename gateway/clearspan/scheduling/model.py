@@ -50,6 +50,7 @@ class Model:
         self.stream_source = self.name  # the model that makes this one decoupled, if it is
         self.open_calls = 0
         self.holders = 0  # retired ensembles whose open requests may yet call it
+        self.is_closed = False
         self._rows_of_layout: dict[Any, int] = {}
 
     def is_up(self) -> bool:
