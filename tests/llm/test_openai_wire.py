@@ -22,6 +22,9 @@ class TritonPythonModel:
             given = {tensor.name(): tensor.as_numpy() for tensor in request.inputs()}
             fails = given["text_input"][0] == b"fail"
             sender = request.get_response_sender()
+            if given["text_input"][0] == b"say nothing":
+                nothing = pb_utils.Tensor("text_output", np.array([""], dtype=object))
+                return sender.send(pb_utils.InferenceResponse([nothing]), 1)
             reason = np.array(["None" if fails else "stop"], dtype=object)
             sender.send(pb_utils.InferenceResponse([
                 pb_utils.Tensor("text_output", given["sampling_parameters"]),
@@ -54,6 +57,12 @@ def server(tmp_path_factory):
     models = [mirror("mirror"), mirror("no_chat", without="messages"), scale("scale", 2)]
     with Server(tmp_path_factory.mktemp("openai"), models) as server:
         yield server
+
+
+def test_an_empty_answer_is_still_a_choice(server):
+    reply = server.http.post("/v1/completions", json={"model": "mirror", "prompt": "say nothing"})
+
+    assert [choice["text"] for choice in reply.json()["choices"]] == [""]
 
 
 def test_options_become_sampling_parameters(openai_client):

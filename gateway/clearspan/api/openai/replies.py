@@ -99,7 +99,7 @@ class Completion(Reply):
             reason = reasons[index].decode() if reasons else UNFINISHED
             positions = _read_logprobs(logprobs[index]) if logprobs else None
             ends = reason != UNFINISHED
-            if index in self._finished or not (text or positions or ends):
+            if index in self._finished or (self._order.streams and not (text or positions or ends)):
                 continue
             if ends:
                 self._finished.add(index)
