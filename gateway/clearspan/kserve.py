@@ -74,7 +74,9 @@ def wire_parameters(options: Options) -> Parameters:
         "priority": options.priority,
         "timeout": options.timeout_us,
     }
-    return (options.parameters or {}) | {key: value for key, value in reserved.items() if value}
+    # On `generate`, a model's own may have one of these names, which would change its meaning.
+    own = {key: value for key, value in (options.parameters or {}).items() if key not in reserved}
+    return own | {key: value for key, value in reserved.items() if value}
 
 
 def infer_request(

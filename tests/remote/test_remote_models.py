@@ -272,6 +272,14 @@ def test_a_sequence_stays_on_one_node_and_in_order(stream):
     assert len({report["instance"] for report in reports}) == 2
 
 
+def test_generates_own_parameters_do_not_become_reserved_ones(server):
+    body = {"IN": [1], "timeout": 30, "priority": "high", "kept": 1}
+
+    report = json.loads(server.http.post("/v2/models/probe/generate", json=body).json()["REPORT"])
+
+    assert (report["parameters"], report["timeout"]) == ({"kept": 1}, 0)
+
+
 def test_a_model_that_waits_for_a_remote_one_queues_its_other_requests(server, grpc_client, gate):
     first = grpc_client.submit("calls_far", ONE, parameters=gate.parameters)
     gate.wait_for("entered")
