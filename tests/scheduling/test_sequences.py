@@ -70,11 +70,15 @@ def count(client, model, id, inputs=ONE, **options):
 
 def test_one_that_waits_for_a_slot_does_not_hold_up_the_one_in_it(server, grpc_client):
     count(grpc_client, "one_slot", 1, sequence_start=True)
-    waiting = grpc_client.submit("one_slot", ONE, sequence_id=2, sequence_start=True)
+    waiting = grpc_client.submit(
+        "one_slot", ONE, sequence_id=2, sequence_start=True, request_id="waits"
+    )
     server.wait_queued("one_slot", 1)
 
     assert count(grpc_client, "one_slot", 1, sequence_end=True) == 2
     assert waiting.result().lists() == {"OUT": [1]}
+    (queue,) = [span for span in server.trace("waits")["spans"] if span["name"] == "queue"]
+    assert queue["attributes"]["clearspan.queue.batching_ns"] == 0, "it has no queue delay"
 
 
 def test_a_sequence_goes_on_after_its_answer_was_held_for_order(server, grpc_client, gate):

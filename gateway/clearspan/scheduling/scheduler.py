@@ -20,6 +20,8 @@ class Dispatch(Struct, gc=False):
     # What the engine gets, if that is not just the calls' own tensors. A request whose `call` is
     # negative only fills a gap in the batch; the others stand for the calls, in order.
     requests: list[Request] | None = None
+    # How long a call can have waited for this batch to fill, if it may have waited for a slot too.
+    max_batching_ns: int = 2**63
 
 
 class Scheduler:

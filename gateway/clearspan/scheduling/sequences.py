@@ -136,7 +136,7 @@ class SequenceBatcher(Scheduler):
                 requests.append(self._filler(call))
             calls.append(call)
             requests.append(self._request(sequence, call))
-        return Dispatch(calls, plan.reason, requests)
+        return Dispatch(calls, plan.reason, requests, self._policy.max_delay_ns)
 
     def put_back(self, calls: Items[Call]) -> None:
         for call in calls:

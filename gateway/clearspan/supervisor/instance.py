@@ -84,7 +84,8 @@ class Instance(Worker):
             if call.state is None:  # and not back for another iteration
                 self._take(call, fact)
                 if was_free:
-                    call.step.batching_ns = now_ns - max(call.step.start_ns, self.free_since_ns)
+                    waited_ns = now_ns - max(call.step.start_ns, self.free_since_ns)
+                    call.step.batching_ns = min(waited_ns, dispatch.max_batching_ns)
         requests, outbound = dispatch.requests, self.process.outbound
         if requests is None:
             requests = [Request(c.id, outbound(c.inputs), c.outputs, c.options) for c in calls]

@@ -88,6 +88,7 @@ class Pool:
 
     def _take_on(self, index: int, instance: Instance) -> None:
         instance.owner, instance.load_record = self._owner, None
+        instance.free_since_ns = monotonic_ns()
         self.instances[index] = instance
         if instance.process.exited.is_set():  # it died while the others were loading
             asyncio.get_running_loop().call_soon(instance.lost, instance.verdict)
