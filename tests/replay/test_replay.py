@@ -105,6 +105,17 @@ MODELS = [
         step("divide", {"IN": "one"}, {"OUT": "OUT"}),
     ),
     python_model(
+        "zeros", NUMBERS, DIVIDE.replace('array([share], "i4")', 'zeros(divisor + 6, "i4")')
+    ),
+    python_model("takes_two", inp("IN", "INT32", [2]) + out("OUT", "INT32", [-1]), DIVIDE),
+    ensemble(
+        "sized",
+        NUMBERS,
+        step("each", {"IN": "IN"}, {"OUT": "size"}),
+        step("zeros", {"IN": "size"}, {"OUT": "zeros"}),
+        step("takes_two", {"IN": "zeros"}, {"OUT": "OUT"}),
+    ),
+    python_model(
         "calls",
         NUMBERS,
         """
@@ -173,6 +184,47 @@ def test_after_a_restart_and_a_fix_it_says_what_changed(tmp_path):
     assert [compared[side]["status"] for side in ("original", "replay")] == ["error", "ok"]
     assert (compared["same"], compared["changed_models"]) == (False, ["divide"])
     assert again.startswith("The same")
+
+
+def test_another_exception_from_a_newer_version_is_not_the_same_fault(tmp_path):
+    with Server(tmp_path, [python_model("divide", NUMBERS, DIVIDE)], FLAGS) as server:
+        id = send(server, "divide", [6])
+    first, second = (tmp_path / "repository" / "divide" / version for version in "12")
+    second.mkdir()
+    (second / "model.py").write_text((first / "model.py").read_text().replace("60 //", "{}[0] +"))
+
+    with Server(tmp_path, []) as server:
+        text = replay(server, id)
+
+    assert text.startswith("Different") and "KeyError" in text and "version 1 is not served" in text
+
+
+def test_a_replayed_sequence_keeps_no_slot(tmp_path):
+    one_slot = scale("slot", 1, "sequence_batching { max_sequence_idle_microseconds: 600000000 }")
+    inputs = {"IN": ints([1])}
+    with (
+        Server(tmp_path, [one_slot], ["--capture=all"]) as server,
+        Client(server, "http") as client,
+    ):
+        client.infer("slot", inputs, request_id="start", sequence_id=1, sequence_start=True)
+        client.infer("slot", inputs, sequence_id=1, sequence_end=True)
+
+        assert replay(server, "start").startswith("The same")
+        result = client.infer("slot", inputs, sequence_id=2, sequence_start=True)
+
+    assert result.lists() == {"OUT": [1]}
+
+
+def test_why_blames_the_repeat_that_made_the_bad_tensor(server):
+    with Stream(server) as stream:
+        stream.send("sized", {"IN": ints([2, 7, 2, 2])}, id="sized")
+        stream.finish()
+
+    blamed = json.loads(server.cli("why", "sized", "--json").stdout)["step"]["span_id"]
+
+    (span,) = [span for span in server.trace("sized")["spans"] if span["span_id"] == blamed]
+    assert span["attributes"]["clearspan.outputs"][0]["shape"] == [7]
+    assert "only the first call" in server.cli("replay", "sized", "--step", "zeros").stderr
 
 
 def test_a_stream_is_replayed_with_every_response(server):

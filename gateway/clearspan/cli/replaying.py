@@ -1,5 +1,6 @@
 """What `clearspan replay` does. It is apart from the command so that --help stays quick."""
 
+import faulthandler
 import os
 import secrets
 import sys
@@ -12,8 +13,9 @@ from urllib.parse import urlsplit
 
 from msgspec.structs import replace
 
+from clearspan_engines.contract.catalogue.workers import WORKER_CRASHED
 from clearspan_engines.contract.findings import Fault, name_list
-from clearspan_engines.contract.frames import SEQUENCE_START
+from clearspan_engines.contract.frames import SEQUENCE_END, SEQUENCE_START
 
 from ..diagnosis import wording
 from ..diagnosis.terminal.finding import add_finding, render_finding
@@ -72,9 +74,17 @@ class Replayer:
         own = _outgoing(capture, after)
         calls = [(capture.request.start_ns, own)]
         calls += ((mate.request.start_ns, _outgoing(mate, Answers())) for mate in mates)
+        served = {(m["model"], m["version"]) for m in self.server.get("running")["models"]}
+        for _, call in calls:
+            if (call.model, call.version) not in served:
+                call.version = ""
+        if not own.version:
+            notes.append(
+                f"version {capture.request.version} is not served, so the latest was asked"
+            )
         sender.send([call for _, call in sorted(calls, key=lambda pair: pair[0])])
         if capture.request.options.sequence_id:
-            notes.append("it ran as the start of a new sequence, with none of the old one's state")
+            notes.append("it ran as a whole sequence of its own, with none of the old one's state")
         replay = self._ended_trace(own.trace_id)
         document = compare(original, capture.request.answers, replay, after, notes)
         sizes = [document[side]["batch_size"] for side in ("original", "replay")]
@@ -101,7 +111,7 @@ class Replayer:
         directory = repository.absolute() / own.model if repository else Path(own.directory)
         if not directory.is_dir():
             raise CommandError(f"There is no folder {directory}. Give --model-repository.")
-        notes: list[str] = []
+        notes = list(_step_notes(own, original))
         mates = [
             call
             for mate in self._mates(own, notes)
@@ -110,6 +120,7 @@ class Replayer:
         ]
         for note in notes:
             remark(f"note: {note}")
+        faulthandler.enable()
         try:
             result = run_solo(directory, own, mates, sender, pdb=pdb)
         except Fault as fault:
@@ -184,6 +195,16 @@ class Replayer:
         return trace
 
 
+def _step_notes(own: CapturedCall, original: Document) -> Iterator[str]:
+    models = [span["attributes"].get("clearspan.model") for span in original["spans"]]
+    if models.count(own.model) > 1 and not own.blamed:
+        yield f"`{own.model}` was called several times, and only the first call was captured"
+    if own.options.sequence_id and not own.options.flags & SEQUENCE_START:
+        yield "it is from the middle of a sequence, and runs with none of that one's state"
+    if WORKER_CRASHED.name in original["codes"]:
+        yield "the original's worker died; if the model does that again, this command dies with it"
+
+
 def _outgoing(capture: Capture, answers: Answers) -> OutgoingCall:
     call, options = capture.request, capture.request.options
     if options.sequence_id:  # under its own id, it would disturb a sequence that is still going
@@ -191,7 +212,7 @@ def _outgoing(capture: Capture, answers: Answers) -> OutgoingCall:
         options = replace(
             options,
             sequence_id=type(options.sequence_id)(new_id),
-            flags=options.flags | SEQUENCE_START,
+            flags=SEQUENCE_START | SEQUENCE_END,  # left open, it would keep a slot from clients
         )
     streams = capture.streaming and call.decoupled
     return OutgoingCall(

@@ -59,8 +59,19 @@ def blamed_step(root: Node, finding: Document) -> Node | None:
     model = finding["context"].get("model")
     named = [step for step in reporting if step.name == model]
     # The producer of a bad tensor has often ended well, and it is its consumer that reports.
-    producers = [step for step in steps if step.name == model][-1:]
-    return max(named or producers or reporting, key=lambda step: step.depth, default=None)
+    producers = [step for step in steps if step.name == model]
+    if consumer := max(reporting, key=lambda step: step.depth, default=None):
+        producers = [step for step in producers if _may_feed(step, consumer)] or producers
+    return max(named or producers[-1:] or reporting, key=lambda step: step.depth, default=None)
+
+
+def _may_feed(producer: Node, consumer: Node) -> bool:
+    """Below a stream, a step runs once for each response, and feeds only that response's calls."""
+    made, taken = (
+        [index for node in reversed(list(step.lineage())) for index in node.get("lineage", ())]
+        for step in (producer, consumer)
+    )
+    return producer.start_ns <= consumer.start_ns and made == taken[: len(made)]
 
 
 def _is_slow(took_ns: int, usual: Document) -> bool:

@@ -24,7 +24,10 @@ def compare(
     """Both are trace documents, each with a summary of the responses that its request got."""
     sides = _side(original, before), _side(replay, after)
     same_outcome = all(sides[0][key] == sides[1][key] for key in ("status", "code", "codes"))
+    same_outcome &= _exception(original) == _exception(replay)
     differing = differing_outputs(before, after)
+    if any(span["attributes"].get("clearspan.cache") == "hit" for span in replay["spans"]):
+        notes.append("the response cache answered in place of a model; --step runs the model")
     hashes = _hashes(original), _hashes(replay)
     return {
         "schema": SCHEMA,
@@ -51,6 +54,10 @@ def _side(trace: Document, answers: Answers) -> Document:
         "batch_size": max(sizes),
         "duration_ns": trace["duration_ns"],
     }
+
+
+def _exception(trace: Document) -> str | None:
+    return trace["findings"][0]["context"].get("exception") if trace["findings"] else None
 
 
 def _hashes(trace: Document) -> dict[str, str]:
