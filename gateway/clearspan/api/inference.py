@@ -25,6 +25,7 @@ from clearspan_engines.contract.tensors import (
 
 from ..scheduling.model import Model
 from ..settings import Settings
+from ..tracing.ids import Parent, parse_traceparent
 from .errors import malformed, too_large
 from .regions import Regions, Window
 
@@ -86,6 +87,11 @@ def _whole_number(key: str, value: Any) -> int:
         message = f"the parameter `{key}` must be a whole number from 0 to 2^64 - 1"
         raise malformed(message, "send it as an integer")
     return int(value)
+
+
+def read_parent(headers: dict[bytes, bytes]) -> Parent | None:
+    traceparent = headers.get(b"traceparent")
+    return parse_traceparent(traceparent.decode("latin-1")) if traceparent else None
 
 
 def forwarded(

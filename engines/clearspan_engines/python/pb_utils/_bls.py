@@ -10,7 +10,7 @@ from ...worker.outcalls import Outcall, response_cost
 from . import _state
 from ._errors import TritonError, TritonModelException, error_from_finding
 from ._response import InferenceResponse
-from ._tensor import Tensor, received_tensor
+from ._tensor import Tensor, received_tensor, writable
 
 _MAX_KEPT_BYTES = 16 << 20
 
@@ -52,11 +52,10 @@ class _FailedResponse(InferenceResponse):
 def to_response(outcall: Outcall, frame: Response) -> InferenceResponse:
     if frame.error is not None:
         return _FailedResponse(outcall, frame.error)
-    tensors = []
-    for tensor in frame.outputs or ():
-        array = to_array(tensor)
-        writable = array if array.flags.writeable else array.copy()
-        tensors.append(received_tensor(tensor.name, tensor.datatype, writable))
+    tensors = [
+        received_tensor(tensor.name, tensor.datatype, writable(to_array(tensor)))
+        for tensor in frame.outputs or ()
+    ]
     return InferenceResponse(tensors, parameters=frame.parameters)
 
 

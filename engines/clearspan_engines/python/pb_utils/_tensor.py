@@ -147,8 +147,7 @@ def _import(name: str, source: Any) -> Tensor:
         array = np.from_dlpack(source)
     if kind != DLPACK_CUDA:
         # numpy cannot tell that an unversioned capsule is writable, but Triton's tensors are.
-        writable = array if array.flags.writeable else array.copy()
-        return (_Bf16 if is_bf16 else Tensor)(name, writable)
+        return (_Bf16 if is_bf16 else Tensor)(name, writable(array))
     if batch := active_batch():
         facts = {"clearspan.device": f"cuda:{index}", "clearspan.tensor": name}
         copy = span_event("copy_out", started_ns, monotonic_ns(), facts, shared=len(batch.ids) > 1)
@@ -166,6 +165,10 @@ def _as_array(name: str, value: Any) -> Array:
     if value is None:
         raise TritonModelException(f"tensor `{name}` was given None in place of an array")
     return np.asarray(value)
+
+
+def writable(array: Array) -> Array:
+    return array if array.flags.writeable else array.copy()
 
 
 def received_tensor(name: str, datatype: str, array: Array) -> Tensor:

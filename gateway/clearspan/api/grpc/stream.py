@@ -11,13 +11,12 @@ from clearspan_engines.contract.frames import Response
 from clearspan_engines.contract.tensors import Tensor
 
 from ...kserve import ONE_TRACE
-from ...tracing.ids import parse_traceparent
 from ..budget import Claim
 from ..errors import error_line
 from ..gateway import Gateway
 from ..http2.multiplexer import Multiplexer
 from ..http2.streams import Stream
-from ..inference import read_options
+from ..inference import read_options, read_parent
 from . import messages, status
 from .exchange import SERVICE, GrpcExchange
 from .inbox import Message
@@ -125,10 +124,10 @@ class ModelStreamInfer(Rpc):
     ) -> None:
         super().__init__(gateway, streams, stream, metadata)
         self._open_streams = open_streams
-        header = metadata.get(b"traceparent", b"").decode("latin-1")
-        parent = parse_traceparent(header)
+        parent = read_parent(metadata)
         self.parent = parent if ONE_TRACE.encode() in metadata else None
-        self.link = header.strip()[:55] if parent and not self.parent else ""
+        is_link = parent and not self.parent
+        self.link = metadata[b"traceparent"].decode("latin-1").strip()[:55] if is_link else ""
         self.errors_end_it = metadata.get(b"triton_grpc_error") == b"true"
         self._open: dict[_Request, int] = {}  # with the bytes that each is charged
         self._decoding: _Request | None = None  # the next is not read until it is submitted

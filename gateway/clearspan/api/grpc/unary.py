@@ -6,12 +6,11 @@ from clearspan_engines.contract.findings import Finding
 from clearspan_engines.contract.frames import Response
 from clearspan_engines.contract.tensors import Tensor
 
-from ...tracing.ids import parse_traceparent
 from ..budget import REQUEST_OVERHEAD_BYTES, Claim
 from ..gateway import Gateway
 from ..http2.multiplexer import Multiplexer
 from ..http2.streams import Piece, Stream
-from ..inference import read_options
+from ..inference import read_options, read_parent
 from . import messages, status
 from .exchange import SERVICE, GrpcExchange
 from .inbox import Message
@@ -24,8 +23,7 @@ class _Request(GrpcExchange):
     __slots__ = ("_rpc",)
 
     def __init__(self, rpc: "ModelInfer") -> None:
-        header = rpc.metadata.get(b"traceparent")
-        parent = parse_traceparent(header.decode("latin-1")) if header else None
+        parent = read_parent(rpc.metadata)
         super().__init__(rpc.gateway, rpc.gateway.recorder.begin("grpc", ROUTE, "", parent))
         self.record.deadline_ns = rpc.deadline_ns
         self._rpc = rpc

@@ -9,11 +9,11 @@ from clearspan_engines.contract.findings import Fault, Finding
 from clearspan_engines.contract.frames import Options, Response
 from clearspan_engines.contract.tensors import Tensor
 
-from ...tracing.ids import Parent, parse_traceparent
+from ...tracing.ids import Parent
 from ..errors import error_document, http_status, malformed
 from ..exchange import OFF_LOOP_BINARY_BYTES, Exchange
 from ..gateway import Gateway
-from ..inference import forwarded, read_options
+from ..inference import forwarded, read_options, read_parent
 from . import generate_format, infer_format
 from .body import Body, Chunks, choose_coding, compress, unpack
 from .connection import JSON, Connection, error_headers
@@ -47,14 +47,14 @@ class Terms(msgspec.Struct, frozen=True, gc=False):
 
 
 def read_terms(route: Route, headers: Headers) -> Terms:
-    traceparent, accepted = headers.get(b"traceparent"), headers.get(b"accept-encoding")
+    accepted = headers.get(b"accept-encoding")
     json_length = headers.get(HEADER_LENGTH)
     is_mostly_binary = json_length is not None and len(json_length) <= _SHORT_JSON_DIGITS
     most_bytes = OFF_LOOP_BINARY_BYTES if is_mostly_binary else _OFF_LOOP_BYTES
     return Terms(
         route,
         headers,
-        parse_traceparent(traceparent.decode("latin-1")) if traceparent else None,
+        read_parent(headers),
         json_length,
         -1 if b"content-encoding" in headers else most_bytes,
         choose_coding(accepted) if accepted else None,
