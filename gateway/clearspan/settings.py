@@ -231,6 +231,12 @@ class Settings:
         "", key, "Clients must send `Authorization: Bearer KEY`.", secret=True, guard=True
     )
     api_key_file: Path | None = _ours(None, Path, "A file of such keys, one a line.", guard=True)
+    redact: bool = _ours(
+        False, boolean, "Mask values in the exception messages and logs that are kept or exported."
+    )
+    error_text: str = _ours(
+        "full", one_of("full", "plain"), "With plain, clients get a model's own error verbatim."
+    )
     http_use_ssl: bool = _ours(False, boolean, "Serve HTTP over TLS.")
     http_use_ssl_mutual: bool = _ours(False, boolean, "Also require a client certificate.")
     http_server_cert: Path | None = _ours(None, Path, "The server's certificate chain, as PEM.")
