@@ -1,10 +1,61 @@
-"""Background tasks with an owner."""
+"""Background work whose exceptions are always reported.
+
+asyncio reports a task's exception only when the task is garbage-collected, so the failure of a
+task that some object still refers to goes unseen. Everything here passes exceptions at once to the
+loop's exception handler, which the server turns into `internal_error` findings.
+"""
 
 import asyncio
-from collections.abc import Coroutine
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
+from clearspan_engines.contract.findings import Fault
+
 T = TypeVar("T")
+
+# The pause before a failed loop starts again, so that a lasting failure does not spin.
+_RERUN_SECS = 1.0
+
+
+def report_exception(error: BaseException) -> None:
+    """Report an exception that no caller can handle. This must run on the event loop."""
+    context = {"message": "background work failed", "exception": error}
+    asyncio.get_running_loop().call_exception_handler(context | {"task": asyncio.current_task()})
+
+
+@contextmanager
+def reporting_exceptions() -> Iterator[None]:
+    """Report an exception in the block, and go on with the code after it."""
+    try:
+        yield
+    except Exception as error:
+        report_exception(error)
+
+
+def start_task(work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+    """Like `asyncio.create_task`, but an exception is reported as soon as it ends the task.
+
+    A Fault is not reported: it is an expected outcome, meant for the code that awaits the task.
+    """
+    task = asyncio.create_task(work)
+    task.add_done_callback(_report_failure)
+    return task
+
+
+async def rerun_on_error(work: Callable[[], Awaitable[object]]) -> None:
+    """Run a long-lived loop until it returns, and start it again whenever it raises."""
+    while True:
+        with reporting_exceptions():
+            await work()
+            return
+        await asyncio.sleep(_RERUN_SECS)
+
+
+def _report_failure(task: asyncio.Task[Any]) -> None:
+    error = None if task.cancelled() else task.exception()
+    if error is not None and not isinstance(error, Fault):
+        report_exception(error)
 
 
 class Tasks:
@@ -14,7 +65,7 @@ class Tasks:
         self._running: set[asyncio.Task[Any]] = set()
 
     def spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
-        task = asyncio.create_task(work)
+        task = start_task(work)
         self._running.add(task)
         task.add_done_callback(self._running.discard)
         return task
