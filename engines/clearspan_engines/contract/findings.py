@@ -31,7 +31,10 @@ class Finding(Struct, omit_defaults=True):
 
     `message` stands alone: it names the model and both sides of the disagreement. `context` holds
     the evidence as JSON values. Its keys `model`, `version`, `tensor` and `where` (`file:line`)
-    say which findings are repeats of one another.
+    say which findings are about the same thing.
+
+    Text from a model or a library, such as an exception's, goes after our own words and a ": " in
+    `message`, and never into `hint`. That is how --redact knows what to mask.
     """
 
     code: str
@@ -43,6 +46,9 @@ class Finding(Struct, omit_defaults=True):
     # These quote the model's code, so /debug shows them only to a caller that has the token.
     source: str = ""  # the text of the line that `where` points at
     traceback: str = ""
+    # A model's own error text, unwrapped, which clients get under --error-text=plain. It is for
+    # the caller only, so the recorder leaves it out of what it keeps.
+    verbatim: str = ""
 
     @property
     def key(self) -> tuple[str, ...]:
