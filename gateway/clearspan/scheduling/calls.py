@@ -17,6 +17,7 @@ from clearspan_engines.contract.tensors import Tensor
 from ..tracing.folding import add_event
 from ..tracing.ids import Parent, format_traceparent, inner_span_id
 from ..tracing.records import Origin, Record, Step
+from .backpressure import Account
 
 if TYPE_CHECKING:
     from .model import Model
@@ -37,6 +38,7 @@ class Call(Struct, eq=False, gc=False):
     parent: Call | None = None
     origin: Origin | None = None
     lineage: tuple[int, ...] = ()
+    account: Account | None = None
     ended: bool = False
     paused_since_ns: int = 0
     cache_key: bytes | None = None
