@@ -6,6 +6,8 @@ loop's exception handler, which the server turns into `internal_error` findings.
 """
 
 import asyncio
+import sys
+import threading
 from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -31,6 +33,15 @@ def reporting_exceptions() -> Iterator[None]:
         yield
     except Exception as error:
         report_exception(error)
+
+
+@contextmanager
+def reporting_thread_exceptions() -> Iterator[None]:
+    """The same as `reporting_exceptions`, for code that runs off the event loop."""
+    try:
+        yield
+    except Exception:
+        threading.excepthook(threading.ExceptHookArgs((*sys.exc_info(), None)))
 
 
 def start_task(work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:

@@ -31,6 +31,7 @@ class Http:
     async def send(self, path, body, headers="", missing=0):
         if self._writer is None:
             self._reader, self._writer = await asyncio.open_connection(HOST, self._port)
+        headers += "host: localhost\r\n"
         head = f"POST {path} HTTP/1.1\r\n{headers}content-length: {len(body) + missing}\r\n\r\n"
         self._writer.write(head.encode() + body)
 

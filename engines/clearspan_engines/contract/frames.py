@@ -47,6 +47,7 @@ class Limits(Struct, frozen=True):
     max_runaway_bytes: int = 64 << 20
     max_stream_buffer_bytes: int = 64 << 20
     require_gpu: bool = False
+    error_text: str = "full"
 
 
 class Frame(Struct, array_like=True, gc=False, tag=True):

@@ -6,18 +6,20 @@ tensors in each direction. The sender takes a block and sets its first byte. The
 that byte when its last view of the block is collected, so freeing needs no message.
 """
 
+import ctypes
 import mmap
 import os
 import struct
 import threading
 import weakref
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 from msgspec import DecodeError
 from msgspec.msgpack import Ext
 
-from .tensors import Array
+from .tensors import Array, Tensor
 
 # Below this, a copy through the socket is cheaper than a block.
 MIN_BLOCK_BYTES = 128 << 10
@@ -26,11 +28,24 @@ _PAGE = mmap.ALLOCATIONGRANULARITY
 _HEADER_BYTES = 64  # keeps the data aligned for vector instructions
 _BLOCK = struct.Struct("<QQ")
 _TOTAL_BYTES = _PAGE + 2 * POOL_BYTES
+_MFD_CLOEXEC = 1
 
 
 def create_file() -> int:
-    descriptor = os.memfd_create("clearspan")
-    os.ftruncate(descriptor, _TOTAL_BYTES)
+    """Return the descriptor of a new anonymous file. Raises OSError."""
+    # A Python that was built against an old C library, as conda-forge's is, has no
+    # `os.memfd_create`, although the library that it runs with has the function.
+    libc = ctypes.CDLL(None, use_errno=True)
+    if not hasattr(libc, "memfd_create"):
+        raise OSError("the C library has no memfd_create; glibc 2.27 or later is needed")
+    descriptor: int = libc.memfd_create(b"clearspan", _MFD_CLOEXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    try:
+        os.ftruncate(descriptor, _TOTAL_BYTES)
+    except OSError:
+        os.close(descriptor)
+        raise
     return descriptor
 
 
@@ -70,6 +85,12 @@ class SharedMemory:
         block: Any = np.frombuffer(self._memory, np.uint8, size, start + _HEADER_BYTES)
         weakref.finalize(block, _release, self._memory, start, os.getpid()).atexit = False
         return memoryview(block)
+
+    def take_back(self, tensors: Iterable[Tensor]) -> None:
+        """Free the blocks of tensors that will not be sent after all."""
+        for tensor in tensors:
+            if isinstance(tensor.data, Ext):
+                self._memory[_BLOCK.unpack(tensor.data.data)[0]] = 0
 
     def trim(self) -> None:
         """Give the free end of the pool back to the system, if it went unused since last time."""

@@ -15,6 +15,12 @@ class _UncachedLoader(machinery.SourceFileLoader):
         return self.source_to_code(self.get_data(self.path), self.path)
 
 
+def find_source(model_file: Path) -> Path:
+    """Return the file to run. As in Triton, a package `model/` comes before `model.py`."""
+    package_source = model_file.with_suffix("") / "__init__.py"
+    return package_source if package_source.is_file() else model_file
+
+
 def import_model(file: Path, model_directory: Path, version: str) -> ModuleType:
     version_directory = model_directory / version
 
@@ -29,9 +35,12 @@ def import_model(file: Path, model_directory: Path, version: str) -> ModuleType:
         )
 
     sys.path_hooks.insert(0, find_in_repository)
-    sys.path += [str(version_directory), str(model_directory)]
+    # The empty entry is the working directory. Triton searches it first. Here it is last, so that
+    # a stray `random.py` there cannot replace a module that the worker or the model relies on.
+    sys.path += [str(version_directory), str(model_directory), ""]
     # The version's folder is the package, which gives `from .sibling import x` its meaning.
     name = ".".join(file.relative_to(model_directory).with_suffix("").parts)
+    name = name.removesuffix(".__init__")
     importlib.import_module(name.rpartition(".")[0])
     spec = importlib.util.spec_from_loader(name, _UncachedLoader(name, str(file)))
     if spec is None or spec.loader is None:

@@ -96,4 +96,5 @@ def _out_of_memory(desk: Desk, finding: Finding, calls: Sequence[Call]) -> Findi
 def _recode(original: Finding, recoded: Finding) -> Finding:
     """The new code and words, at the original's place."""
     context = original.context | recoded.context
-    return replace(recoded, context=context, source=original.source, traceback=original.traceback)
+    kept = {name: getattr(original, name) for name in ("source", "traceback", "verbatim")}
+    return replace(recoded, context=context, **kept)

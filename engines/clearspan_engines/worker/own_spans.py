@@ -7,6 +7,7 @@ model's to set.
 
 import functools
 import importlib
+import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from importlib.machinery import ModuleSpec
@@ -80,7 +81,13 @@ def _our_tracer() -> Any:
     # OTEL_TRACES_SAMPLER is about export, and every request is recorded. The default resource is
     # detected on a pool, whose jobs would show as the model's futures.
     resource = sdk.Resource.get_empty()
-    provider = sdk.TracerProvider(sdk.sampling.ALWAYS_ON, resource, shutdown_on_exit=False)
+    # OTEL_SDK_DISABLED is also about export, and this provider exports nothing.
+    disabled = os.environ.pop("OTEL_SDK_DISABLED", None)
+    try:
+        provider = sdk.TracerProvider(sdk.sampling.ALWAYS_ON, resource, shutdown_on_exit=False)
+    finally:
+        if disabled is not None:
+            os.environ["OTEL_SDK_DISABLED"] = disabled
     return provider.get_tracer("clearspan")
 
 
@@ -94,6 +101,9 @@ def _join_providers(processor: "_Processor", sdk: Any) -> None:
     def initialize_and_join(provider: Any, *args: Any, **kwargs: Any) -> None:
         initialize(provider, *args, **kwargs)
         provider.add_span_processor(joined)
+        if os.environ.get("OTEL_SDK_DISABLED", "").strip().lower() == "true":
+            # The model's exporters must stay silent, but its spans still belong in the trace.
+            provider.get_tracer = lambda *_, **__: _our_tracer()
 
     sdk.TracerProvider.__init__ = initialize_and_join
     if isinstance(existing := sdk.trace_api._TRACER_PROVIDER, sdk.TracerProvider):

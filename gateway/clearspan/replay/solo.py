@@ -19,6 +19,7 @@ from clearspan_engines.contract.catalogue.lifecycles import MODEL_ERROR
 from clearspan_engines.contract.findings import Fault, Finding
 from clearspan_engines.contract.packets import Unpacker, pack
 from clearspan_engines.contract.tensors import Tensor
+from clearspan_engines.python.importing import find_source
 from clearspan_engines.worker.link import Link
 from clearspan_engines.worker.main import Worker
 
@@ -88,7 +89,7 @@ def run_solo(
 
 
 def _model_class(source: ModelSource, version: int) -> object:
-    file = str(source.directory / str(version) / source.config.default_model_filename)
+    file = str(find_source(source.directory / str(version) / source.config.default_model_filename))
     modules = (m for m in list(sys.modules.values()) if vars(m).get("__file__") == file)
     return next(modules).TritonPythonModel
 

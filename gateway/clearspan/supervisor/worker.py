@@ -186,13 +186,13 @@ class Worker:
 
     def _on_logged(self, frame: frames.Logged) -> None:
         calls = self.calls_for(frame.calls[:1])
-        self._log(frame.level, frame.source, frame.text, calls[0].record.span_id if calls else "")
+        self._log(frame.level, frame.source, frame.text, calls[0].record if calls else None)
         text = clip(frame.text, _MAX_TRACED_LOG_CHARS)
         attributes = {"level": frame.level, "source": frame.source, "text": text}
         self._note(frame.calls, Event(frame.at_ns, "log", attributes, len(frame.calls) > 1))
 
-    def _log(self, level: LogLevel, source: str, text: str, span_id: str = "") -> None:
-        fields = {"span_id": span_id} if span_id else {}
+    def _log(self, level: LogLevel, source: str, text: str, record: Record | None = None) -> None:
+        fields = {"trace_id": record.trace_id, "span_id": record.span_id} if record else {}
         log = self.host.recorder.log
         log.write(level, "model_output", model=self.load.model, source=source, text=text, **fields)
 

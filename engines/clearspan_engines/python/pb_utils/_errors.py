@@ -4,8 +4,10 @@ from enum import IntEnum
 from typing import Any, cast
 
 from ...contract.catalogue.lifecycles import MODEL_ERROR
-from ...contract.findings import Finding, Status
+from ...contract.findings import Finding, Status, clip
 from . import _state
+
+_MAX_VERBATIM_CHARS = 1 << 20
 
 
 class TritonModelException(Exception):
@@ -53,7 +55,8 @@ class TritonError:
 def error_from_finding(finding: Finding) -> TritonError:
     """A called model's error. If the caller passes it on, it still blames the called model."""
     code = ErrorCode.__members__.get(finding.status, ErrorCode.INTERNAL)
-    error = TritonError(finding.message, code)
+    is_plain = _state.desk.limits.error_text == "plain"
+    error = TritonError((is_plain and finding.verbatim) or finding.message, code)
     error._finding = finding
     return error
 
@@ -67,6 +70,7 @@ def finding_from_error(error: TritonError) -> Finding:
         f"model `{desk.model}` answered with an error: {error._message}",
         "the model chose to fail; see the line that made the error for its condition",
     )
+    finding.verbatim = clip(error._message, _MAX_VERBATIM_CHARS)
     finding.status = cast(Status, error._code.name)
     if error._code is ErrorCode.CANCELLED:
         finding.severity = "info"

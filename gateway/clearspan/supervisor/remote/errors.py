@@ -7,6 +7,7 @@ from google.protobuf.message import DecodeError
 from google.rpc import error_details_pb2, status_pb2
 
 from clearspan_engines.contract.catalogue import CATALOGUE
+from clearspan_engines.contract.catalogue.lifecycles import MODEL_ERROR
 from clearspan_engines.contract.catalogue.remotes import REMOTE_ERROR, REMOTE_LOST
 from clearspan_engines.contract.findings import Finding, Status
 
@@ -60,6 +61,8 @@ def read_failure(
         **context,
     )
     finding.status = _STATUS.get(error.code(), "INTERNAL")
+    # Triton appends a traceback, which has that server's paths, to the text of an exception.
+    finding.verbatim = details.partition("\n\nAt:\n")[0]
     return Failure(finding)
 
 
@@ -78,7 +81,8 @@ def _their_finding(
     error: grpc.aio.AioRpcError, code: str, theirs: dict[str, str], context: dict[str, Any]
 ) -> Finding:
     """A clearspan's finding keeps its code, its place and its advice."""
-    cause = (error.details() or "").rpartition(" (clearspan why ")[0] or error.details()
+    details = error.details() or ""
+    cause = details.rpartition(" (clearspan why ")[0] or details
     where = theirs.get("where", "")
     # A code that this version lacks would make a metric label of a remote's text.
     finding = CATALOGUE.get(code, REMOTE_ERROR)(
@@ -91,4 +95,9 @@ def _their_finding(
         **context,
     )
     finding.severity, finding.status = "error", _STATUS.get(error.code(), "INTERNAL")
+    if code == MODEL_ERROR.name:
+        # A remote server that runs with --error-text=plain has added nothing to the model's text.
+        is_plain = cause == details
+        unwrapped = cause.removesuffix(f" [{where}]").split(" answered with an error: ", 1)[-1]
+        finding.verbatim = details if is_plain else unwrapped
     return finding
