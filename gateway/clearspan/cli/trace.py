@@ -20,6 +20,9 @@ def trace(
         Path | None, typer.Option(metavar="FILE", help="Write a self-contained web page to FILE.")
     ] = None,
     otlp: Annotated[bool, typer.Option("--otlp", help="Print the spans as OTLP JSON.")] = False,
+    logs: Annotated[
+        bool, typer.Option("--logs", help="With --otlp, include what models printed or logged.")
+    ] = False,
     url: options.Url = None,
     token: options.Token = None,
     state_dir: options.StateDir = None,
@@ -41,7 +44,7 @@ def trace(
 
         from ..tracing.otlp import otlp_document
 
-        show_json(otlp_document(document, version("clearspan")), one_line=True)
+        show_json(otlp_document(document, version("clearspan"), logs=logs), one_line=True)
     elif as_json:
         show_json(document)
     elif html is None:

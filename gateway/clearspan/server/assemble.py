@@ -4,7 +4,7 @@ import os
 import secrets
 import sys
 from collections.abc import Callable
-from typing import TextIO
+from functools import partial
 
 from clearspan_engines.contract.catalogue.workers import STORE_DEGRADED
 from clearspan_engines.contract.findings import Fault, Finding
@@ -34,7 +34,7 @@ class StartError(Exception):
 
 def assemble(settings: Settings) -> Gateway:
     """Call this on the event loop."""
-    log = Log(_log_stream(settings))
+    log = _open_log(settings)
     log_settings = LogSettings(settings, log)
     try:
         trace_settings = TraceSettings(settings)
@@ -54,7 +54,11 @@ def assemble(settings: Settings) -> Gateway:
         captor.ended(record)
         archive.keep(record)
 
-    recorder: Recorder = Recorder(log, capture_and_keep if captor.is_on else archive.keep)
+    keep = capture_and_keep if captor.is_on else archive.keep
+    recorder: Recorder = Recorder(log, keep, redact=settings.redact)
+    if settings.redact and captor.is_on:
+        hint = "--capture stores inputs for replay, and --redact does not mask them"
+        log.write("warning", "captures_not_redacted", hint=hint)
     if export := _export_config(settings):
         sampling = trace_settings.sampling
         recorder.exporter = Exporter(export, sampling, recorder.running, recorder.report_alone)
@@ -67,16 +71,23 @@ def assemble(settings: Settings) -> Gateway:
     )
     repository = Repository(settings, recorder, options, metrics_config, cache, captor)
     token = settings.debug_token or _users_token(log)
-    return Gateway(settings, recorder, archive, repository, trace_settings, log_settings, token)
+    gateway = Gateway(settings, recorder, archive, repository, trace_settings, log_settings, token)
+    log.capture_stderr()  # This comes last, so that a failure to start is printed as plain text.
+    return gateway
 
 
-def _log_stream(settings: Settings) -> TextIO:
-    if settings.log_file is None:
-        return sys.stderr
+def _open_log(settings: Settings) -> Log:
+    file, redact = settings.log_file, settings.redact
+    if file is None:
+        return Log(sys.stderr.fileno, is_terminal=sys.stderr.isatty(), redact=redact)
+    open_file = partial(os.open, file, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
     try:
-        return settings.log_file.open("a", encoding="utf-8")
+        if file.is_fifo():  # Opening one waits for a reader, so the log's thread does it.
+            return Log(open_file, redact=redact)
+        descriptor = open_file()
     except OSError as error:
-        raise StartError(f"--log-file {settings.log_file}: {error.strerror}") from None
+        raise StartError(f"--log-file {file}: {error.strerror}") from None
+    return Log(lambda: descriptor, is_terminal=os.isatty(descriptor), redact=redact)
 
 
 def _captures_lost(settings: Settings, error: str) -> Finding:

@@ -10,7 +10,7 @@ from .queries import Match
 from .records import Record
 from .schema import SCHEMA, Document
 from .spans import spans_of
-from .tally import Entry
+from .tally import Entry, cause_of
 
 
 def finding_document(finding: Finding, *, private: bool) -> Document:
@@ -86,12 +86,17 @@ def _findings(record: Record, records: Sequence[Record]) -> list[Finding]:
     listed: dict[tuple[str, ...], Finding] = {}
     relayed = set()
     for finding in filter(None, found):
-        if finding.key in listed or finding.key in relayed:
+        if (identity := _identity(finding)) in listed or identity in relayed:
             continue
         origin = finding
         while further := errors.pop(origin.context.get("remote_span_id", ""), None):
             origin = further
-            relayed.add(origin.key)
+            relayed.add(_identity(origin))
         # These two do not travel with an error, but the record of its process has them.
-        listed[finding.key] = replace(finding, source=origin.source, traceback=origin.traceback)
+        listed[identity] = replace(finding, source=origin.source, traceback=origin.traceback)
     return list(listed.values())
+
+
+def _identity(finding: Finding) -> tuple[str, ...]:
+    """A request lists each unlike error, but only one warning about each thing."""
+    return cause_of(finding) if finding.severity == "error" else finding.key

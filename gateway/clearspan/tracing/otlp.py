@@ -72,11 +72,14 @@ def is_error(span: Span) -> bool:
     return True
 
 
-def otlp_document(trace: Mapping[str, Any], version: str) -> dict[str, Any]:
-    """A trace of the debug API as an ExportTraceServiceRequest, in OTLP's JSON encoding."""
+def otlp_document(trace: Mapping[str, Any], version: str, *, logs: bool = False) -> dict[str, Any]:
+    """A trace of the debug API as an ExportTraceServiceRequest, in OTLP's JSON encoding.
+
+    The result is meant for other systems, so it has models' logs only if `logs` asks for them.
+    """
     resource = {"service.name": "clearspan", "service.version": version}
     scope = {"name": "clearspan", "version": version}
-    spans = [_span(span, trace) for span in trace["spans"]]
+    spans = [_span(span, trace, logs) for span in trace["spans"]]
     return {
         "resourceSpans": [
             {
@@ -87,7 +90,7 @@ def otlp_document(trace: Mapping[str, Any], version: str) -> dict[str, Any]:
     }
 
 
-def _span(span: Span, trace: Mapping[str, Any]) -> dict[str, Any]:
+def _span(span: Span, trace: Mapping[str, Any], logs: bool) -> dict[str, Any]:
     # OTLP has no open spans, so one that is running ends at the moment when it was read.
     end_ns = span["end_ns"] or max(span["start_ns"], trace["start_ns"] + trace["duration_ns"])
     running = {"clearspan.running": True} if span["status"] == "running" else {}
@@ -107,6 +110,7 @@ def _span(span: Span, trace: Mapping[str, Any]) -> dict[str, Any]:
                 "attributes": _key_values(event["attributes"]),
             }
             for event in span["events"]
+            if logs or event["name"] != "log"
         ],
         "links": [
             {"traceId": link["trace_id"], "spanId": link["span_id"]}

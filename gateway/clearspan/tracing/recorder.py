@@ -1,8 +1,11 @@
 """Begins and ends each request's record, and takes its findings. This is the hot path."""
 
+import asyncio
 import traceback
 from collections.abc import Callable
 from time import monotonic_ns, time_ns
+
+from msgspec.structs import replace
 
 from clearspan_engines.contract.catalogue.workers import INTERNAL_ERROR
 from clearspan_engines.contract.events import Event
@@ -13,9 +16,13 @@ from .folding import add_event
 from .ids import Parent, new_ids
 from .log import Log
 from .records import Kind, Record, Step
-from .tally import Tally
+from .redaction import redact_event, redact_finding
+from .tally import Tally, cause_of
 
+# Errors have room of their own, so that warnings cannot crowd them out. The error that ends a
+# request is kept even past both limits.
 _MAX_FINDINGS_PER_RECORD = 32
+_MAX_FINDINGS_WITH_ERRORS = 48
 
 
 def internal_error(error: BaseException) -> Finding:
@@ -40,13 +47,14 @@ class Meter:
 
 
 class Recorder:
-    def __init__(self, log: Log, keep: Callable[[Record], None]) -> None:
+    def __init__(self, log: Log, keep: Callable[[Record], None], *, redact: bool = False) -> None:
         self.log = log
         self.tally = Tally()
         self.running: dict[str, Record] = {}
         self.meter = Meter()
         self.exporter: Exporter | None = None
         self._keep = keep
+        self._redact = redact
         self._ids = new_ids()
 
     def begin(self, kind: Kind, route: str, model: str, parent: Parent | None = None) -> Record:
@@ -61,8 +69,8 @@ class Recorder:
         if self.running.pop(record.span_id, None) is None:
             return
         if error is not None:
-            self.report(error, record)
-            record.error = error
+            record.error = self._recordable(error)
+            self._attach(record.error, record, None, is_final=True)
         record.status = status
         record.end_ns = monotonic_ns()
         self._keep(record)
@@ -75,6 +83,11 @@ class Recorder:
     async def close(self) -> None:
         if self.exporter is not None:
             await self.exporter.close()
+        await asyncio.to_thread(self.log.close)
+
+    def redacted(self, event: Event) -> Event:
+        """A worker's event as it may be recorded, which under --redact is without its values."""
+        return redact_event(event) if self._redact else event
 
     def amend(self, record: Record) -> None:
         """Say that a record has changed. If it was stored already, the new copy replaces it."""
@@ -86,30 +99,13 @@ class Recorder:
         """A finding that rises through steps, or recurs along a stream, counts once."""
         if step is not None and finding.severity != "info":
             step.flagged = True
-        findings = record.findings = record.findings or []
-        key, is_repeat = finding.key, False
-        for position, known in enumerate(findings):
-            if known is finding or known.key == key:
-                if finding.severity == "error" and known.severity != "error":
-                    findings[position] = finding  # a warning has had consequences
-                    is_repeat = True
-                    break
-                return
-        else:
-            if len(findings) >= _MAX_FINDINGS_PER_RECORD:
-                return
-            findings.append(finding)
-        attributes = {"code": finding.code, "severity": finding.severity}
-        add_event(step or record, Event(monotonic_ns(), "finding", attributes))
-        self._count(finding, record, is_repeat=is_repeat)
-        self.amend(record)
-        if record.end_ns and self.exporter is not None and finding.severity != "info":
-            self.exporter.flagged_late(record)
+        self._attach(self._recordable(finding), record, step)
 
     def report_alone(self, finding: Finding) -> None:
         """A finding with no request. The first of its kind gets a record, so `why` can find it."""
-        if finding in self.tally:
-            self._count(finding, None)
+        kept = self._recordable(finding)
+        if not self.tally.is_new(kept, time_ns()):
+            self._count(kept, None)
             return
         record = self.begin("event", finding.code, str(finding.context.get("model", "")))
         self.report(finding, record)
@@ -120,9 +116,41 @@ class Recorder:
         self.report_alone(finding)
         return finding
 
-    def _count(self, finding: Finding, record: Record | None, *, is_repeat: bool = False) -> None:
+    def _recordable(self, finding: Finding) -> Finding:
+        """The finding without what is meant for its caller alone."""
+        if self._redact:
+            return redact_finding(finding)
+        return replace(finding, verbatim="") if finding.verbatim else finding
+
+    def _attach(
+        self, finding: Finding, record: Record, step: Step | None, *, is_final: bool = False
+    ) -> None:
+        findings = record.findings = record.findings or []
+        key, is_error = finding.key, finding.severity == "error"
+        for position, known in enumerate(findings):
+            if known is not finding and known.key != key:
+                continue
+            if is_error and known.severity != "error":  # A warning has had consequences.
+                findings[position] = finding
+                self.tally.retract(known)
+                break
+            if known is finding or not is_error or cause_of(known) == cause_of(finding):
+                return
+        else:
+            limit = _MAX_FINDINGS_WITH_ERRORS if is_error else _MAX_FINDINGS_PER_RECORD
+            if len(findings) >= limit and not is_final:
+                return
+            findings.append(finding)
+        attributes = {"code": finding.code, "severity": finding.severity}
+        add_event(step or record, Event(monotonic_ns(), "finding", attributes))
+        self._count(finding, record)
+        self.amend(record)
+        if record.end_ns and self.exporter is not None and finding.severity != "info":
+            self.exporter.flagged_late(record)
+
+    def _count(self, finding: Finding, record: Record | None) -> None:
         self.meter.found(finding, record)
-        if self.tally.add(finding, record, time_ns(), is_repeat=is_repeat):
+        if self.tally.add(finding, record, time_ns()):
             context = finding.context
             self.log.write(
                 "debug" if finding.severity == "info" else finding.severity,
@@ -130,5 +158,6 @@ class Recorder:
                 message=finding.message,
                 **{key: context[key] for key in ("model", "where") if key in context},
                 hint=finding.hint,
+                trace_id=record.trace_id if record else "",
                 span_id=record.span_id if record else "",
             )

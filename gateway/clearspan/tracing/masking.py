@@ -1,0 +1,119 @@
+"""Masks the values in text that a model or a library wrote.
+
+No pattern can tell a value from prose: `f"no account for {name}"` quotes nothing. So everything is
+masked except what is known not to be a value: the stock phrases of common errors, the names of
+exceptions, and the frames of a traceback. An unfamiliar message is masked whole.
+"""
+
+import builtins
+import re
+from collections.abc import Iterator
+
+MASK = "<redacted>"
+
+_BUILTIN_EXCEPTIONS = [name for name in vars(builtins) if name.endswith(("Error", "Exception"))]
+_SHAPE = r"\([\d, ]*\)"
+_STOCK_PHRASES = (
+    # These are Python's.
+    r"could not convert string to float",
+    r"invalid literal for int\(\) with base \d+",
+    r"(?:float |integer )?division (?:or modulo )?by zero",
+    r"(?:list|tuple|string) index out of range",
+    r"'\w+' object (?:has no attribute|is not (?:subscriptable|iterable|callable))",
+    r"unsupported operand type\(s\)",
+    r"(?:too many|not enough) values to unpack",
+    r"codec can't (?:de|en)code",
+    r"maximum recursion depth exceeded",
+    r"No module named '[\w.]+'",
+    r"No such file or directory|Permission denied|No space left on device|Too many open files",
+    r"Connection (?:refused|reset by peer)",
+    r"Fatal Python error: (?:Segmentation fault|Aborted|Bus error|Illegal instruction)",
+    # These are NumPy's.
+    r"is out of bounds for (?:axis|dimension) \d+ with size \d+",
+    r"cannot reshape array of size \d+",
+    rf"operands could not be broadcast together with shapes {_SHAPE} {_SHAPE}",
+    # These are ONNX Runtime's and PyTorch's.
+    r"Non-zero status code returned while running \w+ node",
+    r"indices element out of data bounds",
+    r"Got invalid dimensions for input",
+    r"index out of range in self",
+    r"mat1 and mat2 shapes cannot be multiplied \(\d+x\d+ and \d+x\d+\)",
+    r"CUDA out of memory|device-side assert triggered",
+    # These are ours, around an exception that another one wraps.
+    r"model `[^`\s]+` (?:raised|answered with an error|failed to load)",
+    rf"(?:caused by )?(?:{'|'.join(_BUILTIN_EXCEPTIONS)})",
+)
+_KNOWN = re.compile(rf"(?<!\w)({'|'.join(_STOCK_PHRASES)})(?!\w)")
+_PUNCTUATION = " :,.()"
+# The search runs on the event loop, and a model may print 64 KiB at a time.
+_MAX_SEARCHED_CHARS = 2000
+
+# An exception group draws a margin to the left of its members.
+_MARGIN = re.compile(r"(?: +[|+] )?")
+_FRAME = re.compile(r'  File "(?P<file>[^"]+)", line \d+(?P<comma>,?) in [\w<>.]+')
+_CARETS = re.compile(r" +[~^]+")
+_EXCEPTION_NAME = re.compile(r"[A-Za-z_][\w.<>]*(?=: |$)")
+_HEADING = re.compile(
+    r"|(?:Exception Group )?Traceback \(most recent call last\):"
+    r"|The above exception was the direct cause of the following exception:"
+    r"|During handling of the above exception, another exception occurred:"
+    r"|(?:Current thread|Thread) 0x[0-9a-f]+ \(most recent call first\):"
+    r"|  \[Previous line repeated \d+ more times?\]"
+)
+
+
+def mask_text(text: str) -> str:
+    """Keep the stock phrases, and put a mask in the place of each stretch between them."""
+    pieces = _KNOWN.split(text[:_MAX_SEARCHED_CHARS])
+    pieces[-1] += text[_MAX_SEARCHED_CHARS:]
+    pieces[::2] = map(_mask_between_phrases, pieces[::2])
+    return "".join(pieces)
+
+
+def mask_exception(summary: str, name: str) -> str:
+    """Mask `NAME: text`, where `name` is known to be the exception's class."""
+    if name and (summary == name or summary.startswith(f"{name}: ")):
+        return name + mask_text(summary.removeprefix(name))
+    return mask_text(summary)
+
+
+def mask_output(text: str) -> str:
+    """Mask a traceback, or output that may hold some. Frames and their lines of code are kept."""
+    if '  File "' not in text:
+        return mask_text(text)
+    kept: list[str] = []
+    for line in _masked_lines(text):
+        if line != MASK or kept[-1:] != [MASK]:
+            kept.append(line)
+    return "\n".join(kept)
+
+
+def _mask_between_phrases(text: str) -> str:
+    if not text.strip(_PUNCTUATION) and len(text) <= len(": "):
+        return text
+    before = ": " if text.startswith(": ") else " " if text.startswith(" ") else ""
+    after = " (" if text.endswith(" (") else " " if text.endswith(" ") else ""
+    return before + MASK + after
+
+
+def _masked_lines(text: str) -> Iterator[str]:
+    # Python prints a frame, then its code, and after the last frame the exception. faulthandler's
+    # frames have no comma and no code, and a file such as <string> may be a client's text.
+    code_follows = exception_follows = False
+    for whole in text.split("\n"):
+        line = _MARGIN.sub("", whole, count=1)
+        margin = whole.removesuffix(line)
+        if frame := _FRAME.fullmatch(line):
+            exception_follows = bool(frame["comma"])
+            code_follows = exception_follows and not frame["file"].startswith("<")
+            yield whole
+        elif (code_follows and line.startswith("    ")) or _CARETS.fullmatch(line):
+            code_follows = False
+            yield whole
+        elif _HEADING.fullmatch(line):
+            code_follows = False
+            yield whole
+        else:
+            name = _EXCEPTION_NAME.match(line) if exception_follows else None
+            code_follows = exception_follows = False
+            yield margin + mask_exception(line, name[0] if name else "")
