@@ -97,23 +97,18 @@ def _mask_between_phrases(text: str) -> str:
 
 
 def _masked_lines(text: str) -> Iterator[str]:
-    # Python prints a frame, then its code, and after the last frame the exception. faulthandler's
+    # Python prints a heading, then frames with their code, and then the exception. faulthandler's
     # frames have no comma and no code, and a file such as <string> may be a client's text.
-    code_follows = exception_follows = False
+    in_traceback = code_follows = False
     for whole in text.split("\n"):
         line = _MARGIN.sub("", whole, count=1)
-        margin = whole.removesuffix(line)
-        if frame := _FRAME.fullmatch(line):
-            exception_follows = bool(frame["comma"])
-            code_follows = exception_follows and not frame["file"].startswith("<")
-            yield whole
-        elif (code_follows and line.startswith("    ")) or _CARETS.fullmatch(line):
-            code_follows = False
-            yield whole
-        elif _HEADING.fullmatch(line):
-            code_follows = False
+        frame = _FRAME.fullmatch(line)
+        is_code = code_follows and line.startswith("    ")
+        if frame or is_code or _CARETS.fullmatch(line) or _HEADING.fullmatch(line):
+            in_traceback |= line.endswith("call last):")
             yield whole
         else:
-            name = _EXCEPTION_NAME.match(line) if exception_follows else None
-            code_follows = exception_follows = False
-            yield margin + mask_exception(line, name[0] if name else "")
+            name = _EXCEPTION_NAME.match(line) if in_traceback else None
+            in_traceback = False
+            yield whole.removesuffix(line) + mask_exception(line, name[0] if name else "")
+        code_follows = bool(frame and frame["comma"] and not frame["file"].startswith("<"))
