@@ -1,19 +1,51 @@
 """Frames to bytes and back."""
 
+import struct
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from msgspec import DecodeError, msgpack
+from msgspec import DecodeError, EncodeError, msgpack
 
-from .frames import PACKET_LENGTH, Frame
+from .catalogue.workers import VALUE_UNENCODABLE
+from .findings import Finding
+from .frames import PACKET_LENGTH, Execute, Frame, Invoke, Load, Noted, Response
+
+# These come from a type that msgpack lacks, an integer over 64 bits, a lone surrogate, a value
+# that contains itself, or a packet of 4 GiB or more.
+ENCODING_ERRORS = (
+    EncodeError,
+    TypeError,
+    OverflowError,
+    UnicodeError,
+    RecursionError,
+    struct.error,
+)
+_SUBJECTS: dict[type, str] = {
+    Execute: "a request",
+    Response: "a response",
+    Invoke: "a call to another model",
+    Noted: "a trace event",
+    Load: "the path or config",
+}
 
 _encode = msgpack.Encoder().encode
 _LENGTH_BYTES, _read_length = PACKET_LENGTH.size, PACKET_LENGTH.unpack_from
 
 
 def pack(frames: Sequence[Frame]) -> bytes:
+    """Raises one of ENCODING_ERRORS."""
     body = _encode(frames)
     return PACKET_LENGTH.pack(len(body)) + body
+
+
+def explain_unencodable(frame: Frame, error: Exception, load: Load) -> Finding:
+    subject = _SUBJECTS.get(type(frame), "a message")
+    return VALUE_UNENCODABLE(
+        f"{subject} of model `{load.model}` cannot pass between the server and its worker: {error}",
+        "use valid Unicode, integers of up to 64 bits, plain Python types, and less than 4 GiB",
+        model=load.model,
+        version=load.version,
+    )
 
 
 class Unpacker:

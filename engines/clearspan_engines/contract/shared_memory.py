@@ -89,7 +89,7 @@ class SharedMemory:
     def take_back(self, tensors: Iterable[Tensor]) -> None:
         """Free the blocks of tensors that will not be sent after all."""
         for tensor in tensors:
-            if isinstance(tensor.data, Ext):
+            if isinstance(tensor.data, Ext) and not self._is_closed:
                 self._memory[_BLOCK.unpack(tensor.data.data)[0]] = 0
 
     def trim(self) -> None:

@@ -23,7 +23,8 @@ _BUSY_CPU_SECS = 0.02  # in one sample; the worker's own threads use less while 
 class ChildOutput:
     """Passes on what the children print, and keeps the end of it."""
 
-    def __init__(self) -> None:
+    def __init__(self, desk: Desk) -> None:
+        self._desk = desk
         self._pieces: deque[tuple[float, bytes]] = deque(maxlen=_KEPT_PIECES)
 
     @contextmanager
@@ -33,7 +34,7 @@ class ChildOutput:
         with suppress(OSError):  # so that native code that holds the GIL does not fill it
             fcntl.fcntl(writer, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
         stdout, stderr = os.dup(_STDOUT), os.dup(_STDERR)
-        start_own_thread("children", lambda: self._relay(reader, stderr))
+        start_own_thread("children", lambda: self._relay(reader, stderr), self._desk.report_bug)
         os.dup2(writer, _STDOUT)
         os.dup2(writer, _STDERR)
         os.close(writer)
@@ -71,7 +72,7 @@ def work_is_progress(desk: Desk) -> Iterator[None]:
             before = now
 
     if find_spec("psutil"):  # if not, vLLM is missing too, and the load is about to fail
-        start_own_thread("loading", watch)
+        start_own_thread("loading", watch, desk.report_bug)
     try:
         yield
     finally:

@@ -5,6 +5,7 @@ import dataclasses
 import multiprocessing
 import os
 from collections.abc import Awaitable, Coroutine
+from concurrent.futures import Future
 from contextlib import suppress
 from time import monotonic_ns, sleep
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -53,7 +54,7 @@ class VllmEngine(Engine):
         self._model_json = ModelJson(desk, self.model_file)
         self._adapters = self._model_json.adapters()
         self._stats = EngineStats(desk)
-        self._child_output = ChildOutput()
+        self._child_output = ChildOutput(desk)
         self._running: dict[Call, asyncio.Task[Any]] = {}
         self._stalled: set[int] = set()
         if desk.load.config["max_batch_size"]:
@@ -88,6 +89,7 @@ class VllmEngine(Engine):
             self._stats.publish(self._llm.model_config.max_model_len)
         self._children = multiprocessing.active_children()
         self._watcher = asyncio.run_coroutine_threadsafe(self._watch(), self.desk.loop.get())
+        self._watcher.add_done_callback(self._on_watcher_done)
 
     def execute(self, calls: list[Call]) -> Awaitable[None]:
         return self._serve_all(calls)
@@ -149,11 +151,19 @@ class VllmEngine(Engine):
             for call in calls:
                 if call.cancelled and (task := self._running.pop(call, None)):
                     task.cancel()
-            self._check_progress(calls)
+            try:
+                self._check_progress(calls)
+            except Exception as error:  # Cancellation and the engine's death still need watching.
+                self.desk.report_bug(error)
             await asyncio.sleep(_WATCH_SECS)
         await asyncio.sleep(_LAST_WORDS_SECS)
         exit_codes = [child.exitcode for child in self._children]
         self.desk.retire(explain.dead_engine(self.desk, exit_codes, self._child_output.recent()))
+
+    def _on_watcher_done(self, watcher: "Future[None]") -> None:
+        """Without the watcher, the requests of an engine that dies would wait for ever."""
+        if not watcher.cancelled() and (error := watcher.exception()):
+            self.desk.retire(self.desk.explain_bug(error))
 
     def _check_progress(self, calls: list[Call]) -> None:
         """In the watchdog's place: waiting for its turn in an engine at work is no stall."""

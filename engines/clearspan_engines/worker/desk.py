@@ -2,11 +2,16 @@
 
 import os
 import sys
+import traceback
 from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
 from queue import SimpleQueue
 from time import monotonic_ns, sleep
 from typing import Any, NoReturn
 
+from ..contract.catalogue.workers import INTERNAL_ERROR
 from ..contract.events import Event, LogLevel
 from ..contract.findings import Code, Finding, clip
 from ..contract.frames import Load, Logged, Noted, Reported, Unfit
@@ -21,8 +26,10 @@ from .outcalls import Outcalls
 from .outputs import OutputChecker
 from .pacing import Pacing
 from .places import Places, summarize
+from .unencodable import substitutes
 
 _MAX_LOG_CHARS = 64 << 10
+_MAX_TRACEBACK_CHARS = 16_000
 
 
 class Desk:
@@ -34,7 +41,7 @@ class Desk:
         self.places = Places(load.directory, load.label)
         self.ledger = Ledger(link, self.places)
         self.failures = Failures(self)
-        self.loop = LoopThread()
+        self.loop = LoopThread(self.report_bug)
         self.pacing = Pacing(self)
         self.outcalls = Outcalls(self)
         self.calls: dict[int, Call] = {}
@@ -45,6 +52,7 @@ class Desk:
         # The watchdog runs these. SimpleQueue is safe to use even from a finalizer.
         self.chores: SimpleQueue[Callable[[], object]] = SimpleQueue()
         self.soon = self.chores.put
+        link.substitutes = partial(substitutes, self)
         self._pid = os.getpid()
         self.adopt(Signature(load.model, load.version, {}, {}))
 
@@ -66,6 +74,22 @@ class Desk:
             hint = "test for that case before using the value"
         finding = self.places.blame(self.finding(code, message, hint, **context), error)
         return reconsider(self, finding, error, batch.calls.copy() if batch else ())
+
+    def explain_bug(self, error: BaseException) -> Finding:
+        """A finding for an exception in the worker's own code."""
+        finding = self.finding(
+            INTERNAL_ERROR,
+            f"clearspan's worker for model `{self.model}` failed with {summarize(error)}",
+            "this is a bug in clearspan; report it with the trace",
+        )
+        if stack := traceback.extract_tb(error.__traceback__):
+            finding.context["where"] = f"{Path(stack[-1].filename).name}:{stack[-1].lineno}"
+        finding.traceback = clip("".join(traceback.format_exception(error)), _MAX_TRACEBACK_CHARS)
+        return finding
+
+    def report_bug(self, error: BaseException) -> None:
+        with suppress(OSError):  # The gateway has gone, and this process is about to follow.
+            self.report(self.explain_bug(error))
 
     def retire(self, finding: Finding) -> NoReturn:
         """Have this worker replaced. The requests that it has begun fail with `finding`."""

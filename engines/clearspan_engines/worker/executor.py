@@ -149,13 +149,16 @@ class Executor:
         if isinstance(error, Fault):
             finding = error.finding
         else:
-            finding = desk.explain(
-                EXECUTE_RAISED,
-                error,
-                f"model `{desk.model}` raised",
-                "fix that line, or catch the exception and answer with a TritonError",
-                batch_size=len(batch.ids) if len(batch.ids) > 1 else None,
-            )
+            try:
+                finding = desk.explain(
+                    EXECUTE_RAISED,
+                    error,
+                    f"model `{desk.model}` raised",
+                    "fix that line, or catch the exception and answer with a TritonError",
+                    batch_size=len(batch.ids) if len(batch.ids) > 1 else None,
+                )
+            except Exception as bug:  # The requests need an answer all the same.
+                finding = desk.explain_bug(bug)
         open_calls = batch.calls.copy()
         for call in open_calls:
             call.fail(finding)

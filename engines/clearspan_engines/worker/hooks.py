@@ -18,7 +18,7 @@ from typing import Any
 
 from .failures import Failure, Failures
 from .ledger import Future, Ledger, current_batch
-from .places import Places
+from .places import Places, is_our_own
 from .threads import start_untracked
 
 _local = threading.local()
@@ -42,7 +42,16 @@ def _add_untracked(ledger: Ledger, failures: Failures, error: BaseException) -> 
     failures.add(ledger.open("job", name, None), error, unhandled=True)
 
 
-def hook_tasks(ledger: Ledger, failures: Failures, places: Places) -> None:
+def _is_from_our_code(error: BaseException) -> bool:
+    """Whether this came out of one of the worker's own tasks or callbacks."""
+    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+    outermost = next((f for f in frames if "/asyncio/" not in f.f_code.co_filename), None)
+    return outermost is not None and is_our_own(outermost)
+
+
+def hook_tasks(
+    ledger: Ledger, failures: Failures, places: Places, report_bug: Callable[[BaseException], None]
+) -> None:
     create_task = asyncio.BaseEventLoop.create_task
     call_exception_handler = asyncio.BaseEventLoop.call_exception_handler
 
@@ -83,6 +92,9 @@ def hook_tasks(ledger: Ledger, failures: Failures, places: Places) -> None:
             _add_untracked(ledger, failures, error)
             if loop.get_exception_handler() is None:
                 return
+        elif error is not None and _is_from_our_code(error):
+            report_bug(error)
+            return
         call_exception_handler(loop, context)
 
     _replace(asyncio.BaseEventLoop, "create_task", create_tracked_task)

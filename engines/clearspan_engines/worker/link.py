@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from ..contract.frames import Frame, SideFrame, WorkFrame
-from ..contract.packets import Unpacker, pack
+from ..contract.packets import ENCODING_ERRORS, Unpacker, pack
 from ..contract.shared_memory import MIN_BLOCK_BYTES, SharedMemory
 from ..contract.tensors import Array, to_bytes
 
@@ -24,6 +24,8 @@ class Link:
         self._lock = threading.RLock()
         self._writing = False
         self.post = self._outbox.append
+        # This gives the frames to send in place of one that cannot be encoded.
+        self.substitutes: Callable[[Frame, Exception], list[Frame]] = lambda *_: []
 
     def send(self, frame: Frame) -> None:
         self._outbox.append(frame)
@@ -42,7 +44,10 @@ class Link:
                     frames = [outbox.popleft()]
                     while outbox:
                         frames.append(outbox.popleft())
-                    self._side.sendall(pack(frames))
+                    try:
+                        self._side.sendall(pack(frames))
+                    except ENCODING_ERRORS:
+                        self._send_singly(frames)
             finally:
                 self._writing = False
 
@@ -60,6 +65,13 @@ class Link:
         poller = select.poll()
         poller.register(self._side, select.POLLIN)
         return self._read(lambda size: self._side.recv(size) if poller.poll() else b"", SideFrame)
+
+    def _send_singly(self, frames: list[Frame]) -> None:
+        for frame in frames:
+            try:
+                self._side.sendall(pack([frame]))
+            except ENCODING_ERRORS as error:
+                self._send_singly(self.substitutes(frame, error))
 
     def _read(self, receive: Callable[[int], bytes], frame_type: Any) -> Iterator[Any]:
         unpacker = Unpacker(frame_type, self.memory.open_block)

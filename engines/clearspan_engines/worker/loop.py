@@ -2,12 +2,14 @@
 
 import asyncio
 import threading
+from collections.abc import Callable
 
 from .threads import start_own_thread
 
 
 class LoopThread:
-    def __init__(self) -> None:
+    def __init__(self, report_bug: Callable[[BaseException], None]) -> None:
+        self._report_bug = report_bug
         self.running: asyncio.AbstractEventLoop | None = None
         self.thread_id = 0
         self.runs_execute = False
@@ -18,7 +20,8 @@ class LoopThread:
             if self.running is None:
                 # Not the policy's loop, which a library may have swapped for one without our hooks.
                 loop = self.running = asyncio.SelectorEventLoop()
-                self.thread_id = start_own_thread("loop", lambda: _run(loop)).ident or 0
+                thread = start_own_thread("loop", lambda: _run(loop), self._report_bug)
+                self.thread_id = thread.ident or 0
             return self.running
 
 

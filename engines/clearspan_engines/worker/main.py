@@ -36,21 +36,26 @@ class Worker:
 
     def serve(self, work: Iterator[frames.WorkFrame]) -> None:
         desk = self._desk
-        for hook in (hooks.hook_tasks, hooks.hook_threads, hooks.hook_pools, hooks.hook_promises):
+        hooks.hook_tasks(desk.ledger, desk.failures, desk.places, desk.report_bug)
+        for hook in (hooks.hook_threads, hooks.hook_pools, hooks.hook_promises):
             hook(desk.ledger, desk.failures, desk.places)
         capture_output(desk)
         capture_spans(desk)
-        start_own_thread("side", self._read_side)
-        start_own_thread("watchdog", self._watchdog.run)
+        start_own_thread("side", self._read_side, self._give_up)
+        start_own_thread("watchdog", self._watchdog.run, self._give_up)
         engine = self._engine = self._load(work)
         if engine is None:
             return
-        for frame in work:
-            if not isinstance(frame, frames.Execute):
-                break
-            count = len(frame.requests)
-            self._executor.run(engine, frame)
-            self._watchdog.count_requests(count)
+        try:
+            for frame in work:
+                if not isinstance(frame, frames.Execute):
+                    break
+                count = len(frame.requests)
+                self._executor.run(engine, frame)
+                self._watchdog.count_requests(count)
+        except Exception as error:
+            self._give_up(error)
+            raise
         try:
             engine.finalize()
         except BaseException as error:
@@ -84,20 +89,31 @@ class Worker:
         self._link.send(frames.Ready(engine.has_readiness_check()))
         return engine
 
+    def _give_up(self, error: BaseException) -> None:
+        """Ask to be replaced, because a thread that the worker cannot do without has failed."""
+        with suppress(OSError):  # The gateway has gone, and this process is about to follow.
+            self._link.send(frames.Unfit(self._desk.explain_bug(error)))
+
     def _read_side(self) -> None:
         for frame in self._link.side_frames():
-            match frame:
-                case frames.Response():
-                    self._desk.outcalls.deliver(frame)
-                case frames.Cancel():
-                    self._executor.cancel(frame.call)
-                case frames.Pause():
-                    self._executor.pause(frame.call, frame.paused)
-                case frames.Answer():
-                    self._desk.outcalls.answer(frame)
-                case frames.Ask():  # on a thread of its own, since `is_ready` is the model's code
-                    start_own_thread("answer", partial(self._answer, frame))
+            try:
+                self._on_side_frame(frame)
+            except Exception as error:  # The frames behind it belong to other requests.
+                self._desk.report_bug(error)
             del frame
+
+    def _on_side_frame(self, frame: frames.SideFrame) -> None:
+        match frame:
+            case frames.Response():
+                self._desk.outcalls.deliver(frame)
+            case frames.Cancel():
+                self._executor.cancel(frame.call)
+            case frames.Pause():
+                self._executor.pause(frame.call, frame.paused)
+            case frames.Answer():
+                self._desk.outcalls.answer(frame)
+            case frames.Ask():  # on a thread of its own, since `is_ready` is the model's code
+                start_own_thread("answer", partial(self._answer, frame), self._desk.report_bug)
 
     def _answer(self, ask: frames.Ask) -> None:
         try:
@@ -111,7 +127,7 @@ class Worker:
             else:
                 value = self._engine is not None and self._engine.is_ready()
             self._link.send(frames.Answer(ask.id, value))
-        except Exception as error:
+        except BaseException as error:  # The model's `is_ready` may call `sys.exit`.
             self._link.send(frames.Answer(ask.id, error=summarize(error)))
 
 

@@ -25,7 +25,8 @@ class Places:
         self._is_models = functools.cache(lambda file: is_models_file(file, directory))
 
     def show(self, place: Place | None) -> str:
-        return show_place(place, self._directory, self._label) if place else ""
+        # A file's name need not be valid Unicode, and `clip` makes it fit for a frame.
+        return clip(show_place(place, self._directory, self._label), 1000) if place else ""
 
     def show_file(self, file: Path) -> str:
         return show_file(str(file), self._directory, self._label)

@@ -5,7 +5,6 @@ import gc
 import mmap
 import os
 import queue
-import traceback
 from time import monotonic_ns
 from typing import Any
 
@@ -41,8 +40,8 @@ class Watchdog:
                 self._desk.chores.get(timeout=max(0, due_ns - monotonic_ns()) / _SECOND_NS)()
             except queue.Empty:
                 pass
-            except Exception:  # without this thread, lost requests would wait for ever
-                self._desk.log("error", "worker", traceback.format_exc())
+            except Exception as error:  # without this thread, lost requests would wait for ever
+                self._desk.report_bug(error)
 
     def count_requests(self, count: int) -> None:
         if leak := self._memory.add(count, self._private_bytes):

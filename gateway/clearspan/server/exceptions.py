@@ -40,7 +40,8 @@ def uncaught_exceptions_reported(recorder: Recorder) -> Iterator[None]:
 
     loop.set_exception_handler(on_loop_error)
     earlier_hooks = threading.excepthook, sys.unraisablehook
-    threading.excepthook = sys.unraisablehook = lambda uncaught: report(uncaught.exc_value)
+    threading.excepthook = lambda uncaught: report(uncaught.exc_value)
+    sys.unraisablehook = lambda uncaught: report(uncaught.exc_value)
     try:
         yield
     finally:

@@ -1,17 +1,22 @@
 """One instance of a model: the batches that its worker has been sent, and their calls."""
 
+import asyncio
 import itertools
 from collections import OrderedDict, deque
+from collections.abc import Callable
 from time import monotonic_ns
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from clearspan_engines.contract import frames
 from clearspan_engines.contract.findings import Finding
-from clearspan_engines.contract.frames import Execute, Executed, Request, Response
+from clearspan_engines.contract.frames import Execute, Executed, Options, Request, Response
+from clearspan_engines.contract.packets import ENCODING_ERRORS, explain_unencodable, pack
 
 from ..scheduling.calls import Call
 from ..scheduling.scheduler import UNBATCHED, Dispatch
+from ..tasks import reporting_exceptions
 from ..tracing.records import BatchFact
 from .host import Host
 from .worker import Worker
@@ -53,6 +58,8 @@ class Instance(Worker):
     def __init__(self, host: Host, load: frames.Load) -> None:
         super().__init__(host, load)
         self.owner = Owner()
+        # This is called last when the worker is gone, with the number of requests it had begun.
+        self.after_loss: Callable[[int], None] = lambda _: None
         self.batches: deque[Batch] = deque()  # sent and not yet executed, in order
         self.free_since_ns = self.progress_ns = monotonic_ns()
         self._usual_batch_ns = 0  # until one has run
@@ -60,7 +67,7 @@ class Instance(Worker):
         self._answered: OrderedDict[int, Call] = OrderedDict()
         self.calls_sent = 0  # which is also the last one's id
         self._filler_ids = itertools.count(-1, -1)  # nobody waits for their answers
-        self._outbox: list[frames.Frame] = []
+        self._outbox: list[Execute] = []
         self._handlers |= {
             frames.Begun: self._on_begun,
             Response: self._on_response,
@@ -113,7 +120,11 @@ class Instance(Worker):
     def flush(self) -> None:
         if self._outbox:
             outbox, self._outbox = self._outbox, []
-            self.process.send(outbox)
+            try:
+                self.process.send(outbox)
+            except ENCODING_ERRORS:
+                for frame in outbox:
+                    self._send_encodable_part(frame)
 
     def cancel(self, call: Call) -> None:
         self.note_begun()
@@ -144,6 +155,19 @@ class Instance(Worker):
         is_stuck = bool(self.batches) or (self.stalled and bool(running))
         return is_stuck and not self.outcalls and all(call.ended for call in running)
 
+    def silent_since_ns(self) -> int:
+        """When it last showed progress. The time in which it had nothing to do is left out."""
+        if not self.batches:
+            return self.progress_ns
+        return max(self.progress_ns, self.free_since_ns, self.batches[0].calls[0].step.start_ns)
+
+    def is_next_batch_wanted(self) -> bool:
+        """Whether a client still waits for the oldest batch that it has not finished."""
+        return bool(self.batches) and not all(call.ended for call in self.batches[0].calls)
+
+    def has_served(self) -> bool:
+        return self.calls_sent > len(self._unanswered)
+
     def calls_for(self, ids: tuple[int, ...]) -> list[Call]:
         return [call for id in ids if (call := self._unanswered.get(id) or self._answered.get(id))]
 
@@ -152,14 +176,52 @@ class Instance(Worker):
         return tuple(id for id, call in self._unanswered.items() if call not in unbegun)
 
     def lost(self, cause: Finding | None) -> None:
-        self.note_begun()
+        with reporting_exceptions():
+            self.note_begun()
         unbegun = [call for call in self.unbegun() if not call.step.begun_ns]
         open_calls = [call for call in self._unanswered.values() if not call.ended]
         begun = [call for call in open_calls if call not in unbegun]
         self.batches.clear()
         self._unanswered.clear()
         self._answered.clear()
-        self.owner.instance_lost(self, cause, begun, unbegun)
+        try:
+            self.owner.instance_lost(self, cause, begun, unbegun)
+        except Exception as error:  # Nothing else would ever answer these calls.
+            bug = self.host.recorder.report_bug(error)
+            for call in open_calls:
+                _fail(call, cause or bug)
+        finally:
+            self.after_loss(len(begun))
+
+    def _send_encodable_part(self, frame: Execute) -> None:
+        """Send a batch without its requests that cannot be encoded, and fail those."""
+        kept = []
+        for request in frame.requests:
+            try:
+                pack([Execute(frame.batch, [request])])
+            except ENCODING_ERRORS as error:
+                self._refuse(request, explain_unencodable(frame, error, self.load))
+                if request.options.sequence_id:
+                    # A stateful model may know a sequence by its position in the batch.
+                    options = Options(flags=request.options.flags)
+                    kept.append(Request(next(self._filler_ids), request.inputs, (), options))
+                else:
+                    self.process.memory.take_back(request.inputs)
+            else:
+                kept.append(request)
+        try:
+            self.process.send([Execute(frame.batch, kept)])
+        except ENCODING_ERRORS as error:  # Together they are too large for one packet.
+            for request in kept:
+                self._refuse(request, explain_unencodable(frame, error, self.load))
+                self.process.memory.take_back(request.inputs)
+            self.process.send([Execute(frame.batch, [])])
+
+    def _refuse(self, request: Request, finding: Finding) -> None:
+        """Answer for the worker, on a later turn, since the scheduler is still dispatching."""
+        finding.status = "INVALID_ARG"
+        response = Response(request.call, None, finding, at_ns=monotonic_ns())
+        asyncio.get_running_loop().call_soon(self._on_response, response)
 
     def _take(self, call: Call, fact: BatchFact) -> None:
         call.state = self
@@ -201,7 +263,10 @@ class Instance(Worker):
                 if len(self._answered) > _REMEMBERED_CALLS:
                     self._answered.popitem(last=False)
         if not call.ended:
-            self.owner.responded(call, response)
+            try:
+                self.owner.responded(call, response)
+            except Exception as error:  # The other responses of its batch must still be delivered.
+                _fail(call, self.host.recorder.report_bug(error))
         elif response.error is not None and response.error.code != "model_error":
             # Its caller has left, but a fault in the model is still worth knowing.
             call.model.report(call, response.error)
@@ -219,3 +284,9 @@ class Instance(Worker):
             took_ns = frame.ended_ns - frame.begun_ns
             self._usual_batch_ns = (7 * (self._usual_batch_ns or took_ns) + took_ns) // 8
             self.owner.executed(self, batch, frame)
+
+
+def _fail(call: Call, finding: Finding) -> None:
+    """End a call after a bug. It gets its own copy, since a finding is given its call's path."""
+    with reporting_exceptions():
+        call.model.fail(call, replace(finding, context=dict(finding.context)))

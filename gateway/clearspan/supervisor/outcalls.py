@@ -6,11 +6,13 @@ from dataclasses import dataclass
 from clearspan_engines.contract.catalogue.lifecycles import BLS_TOO_DEEP
 from clearspan_engines.contract.catalogue.requests import CALL_FANOUT
 from clearspan_engines.contract.findings import Fault, Finding
-from clearspan_engines.contract.frames import Invoke, Response
+from clearspan_engines.contract.frames import Invoke, Load, Response
+from clearspan_engines.contract.packets import ENCODING_ERRORS, explain_unencodable
 from clearspan_engines.contract.tensors import Tensor
 
 from ..scheduling.calls import Call, cancellation, one_response
 from ..scheduling.model import Model
+from ..tasks import reporting_exceptions
 from ..tracing import folding
 from ..tracing.records import Origin, Record
 from .host import Host
@@ -25,10 +27,11 @@ class _Outcall:
 
 
 class Outcalls:
-    def __init__(self, host: Host, process: WorkerProcess, caller: str) -> None:
+    def __init__(self, host: Host, process: WorkerProcess, load: Load) -> None:
         self._host = host
         self._process = process
-        self._caller = caller
+        self._load = load
+        self._caller = load.model
         self._open: dict[int, Call] = {}
         self._open_by_request: Counter[str] = Counter()  # "" is for calls outside any request
         # Those that the instance waits for before it takes other work.
@@ -93,7 +96,8 @@ class Outcalls:
 
     def cancel_all(self) -> None:
         for id in list(self._open):
-            self.cancel(id, "the worker that made it is gone")
+            with reporting_exceptions():
+                self.cancel(id, "the worker that made it is gone")
 
     def _find(self, frame: Invoke, parent: Call | None) -> Model:
         limit = self._host.settings.max_call_depth
@@ -130,12 +134,20 @@ class Outcalls:
             self._host.recorder.end(record, "", finding)
         else:
             parent.model.report(parent, finding)
-        self._process.send_aside(Response(frame.request.call, None, finding))
+        self._send(Response(frame.request.call, None, finding))
+
+    def _send(self, response: Response) -> None:
+        try:
+            self._process.send_aside(response)
+        except ENCODING_ERRORS as error:
+            self._process.memory.take_back(response.outputs or ())
+            finding = explain_unencodable(response, error, self._load)
+            self._process.send_aside(Response(response.call, None, finding, response.final))
 
     def _forward(self, call: Call, response: Response) -> None:
         outcall: _Outcall = call.context
         outputs = response.outputs and self._process.outbound(response.outputs)
-        self._process.send_aside(
+        self._send(
             Response(outcall.id, outputs, response.error, response.final, 0, response.parameters)
         )
         self.holding.discard(call)

@@ -2,13 +2,14 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from functools import partial
 from time import monotonic_ns
 
-from clearspan_engines.contract.catalogue.workers import WORKER_HUNG
 from clearspan_engines.contract.findings import Fault, Finding
 
-from ..tasks import Tasks
+from ..tasks import Tasks, reporting_exceptions, start_task
 from ..tracing.recorder import Recorder
+from .hang_watch import HangWatch
 from .instance import MAX_AHEAD, Instance, Owner
 
 # Gives a loaded replacement for the instance at an index, or raises Fault.
@@ -34,11 +35,12 @@ class Pool:
         self.is_closing = False
         self._owner = owner
         self._recorder = recorder
-        self._abandon_secs = abandon_secs
+        self._hangs = HangWatch(abandon_secs)
         self._restarted = restarted
         self._passive: list[Instance] = []
         self._tasks = Tasks()
         self._back_off: dict[int, tuple[float, int]] = {}  # by instance: seconds, and since when
+        self._restarting: set[int] = set()
         self._readiness: asyncio.Task[bool] | None = None
 
     def adopt(self, instances: list[Instance], passive: list[Instance], respawn: Respawn) -> None:
@@ -59,9 +61,16 @@ class Pool:
         return [index for _, index in sorted(live)]
 
     def replace(self, index: int, lost: Instance, failed_requests: int) -> None:
+        """Start a new worker in place of one that is gone. A repeated call does nothing."""
+        if self.instances[index] is lost:
+            self.instances[index] = None
+        if self.is_closing or self.instances[index] is not None or index in self._restarting:
+            return
         wait_secs, started_ns = self._back_off.get(index, (0, 0))
         if lost.calls_sent > _STABLE_CALLS or monotonic_ns() - started_ns > _STABLE_NS:
             wait_secs = 0
+        self._restarting.add(index)
+        self._tasks.spawn(self._restart(index, wait_secs))
         self._recorder.log.write(
             "warning",
             "worker_lost",
@@ -70,13 +79,12 @@ class Pool:
             failed_requests=failed_requests,
             restart_in_s=wait_secs,
         )
-        self._tasks.spawn(self._restart(index, wait_secs))
 
     async def is_ready(self) -> bool:
         if not any(instance.has_readiness_check for instance in self.live()):
             return any(self.instances)
         if self._readiness is None or self._readiness.done():  # those who ask together share one
-            self._readiness = asyncio.create_task(self._ask_readiness())
+            self._readiness = start_task(self._ask_readiness())
         return await asyncio.shield(self._readiness)
 
     async def stop_replacing(self) -> None:
@@ -88,6 +96,8 @@ class Pool:
 
     def _take_on(self, index: int, instance: Instance) -> None:
         instance.owner, instance.load_record = self._owner, None
+        # The owner may fail while it cleans up, and the restart must not depend on it.
+        instance.after_loss = partial(self.replace, index, instance)
         instance.free_since_ns = monotonic_ns()
         self.instances[index] = instance
         if instance.process.exited.is_set():  # it died while the others were loading
@@ -103,23 +113,25 @@ class Pool:
             except Fault as fault:
                 self.failure = fault.finding
             except Exception as error:  # whatever it was, the next try may work
-                self.failure = self._recorder.report_bug(error)
+                with reporting_exceptions():
+                    self.failure = self._recorder.report_bug(error)
             else:
                 self._back_off[index], self.failure = (wait_secs, monotonic_ns()), None
+                self._restarting.remove(index)
                 self._take_on(index, instance)
-            self._restarted()
+            with reporting_exceptions():
+                self._restarted()
 
     async def _watch(self) -> None:
         while True:
             await asyncio.sleep(_TICK_SECS)
-            for instance in filter(None, self.instances):
-                instance.note_begun()
-                instance.process.memory.trim()
-                silent_secs = (monotonic_ns() - instance.progress_ns) / 1e9
-                if silent_secs > self._abandon_secs and instance.is_abandoned():
-                    where = (await instance.ask("executing", 1)).value
-                    if instance.is_abandoned():
-                        instance.replace(_hung(instance, silent_secs, where))
+            for index, instance in enumerate(self.instances):
+                if instance is not None:
+                    with reporting_exceptions():
+                        instance.note_begun()
+                        await self._hangs.check(index, instance)
+                    with reporting_exceptions():
+                        instance.process.memory.trim()
 
     async def _ask_readiness(self) -> bool:
         instances = self.live()
@@ -140,16 +152,3 @@ async def _stop(instance: Instance) -> None:
             break
         await asyncio.sleep(0.02)
     await instance.stop(gently=not instance.batches)
-
-
-def _hung(instance: Instance, silent_secs: float, where: str | None) -> Finding:
-    load = instance.load
-    return WORKER_HUNG(
-        f"the worker of model `{load.model}` made no progress for {silent_secs:.0f} s on "
-        "requests that their clients had given up, so it was replaced",
-        "check `is_cancelled()` in long loops; if the model is only slow, raise --abandon-secs",
-        model=load.model,
-        version=load.version,
-        instance=load.instance,
-        where=where,
-    )

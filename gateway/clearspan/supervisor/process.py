@@ -22,10 +22,13 @@ from clearspan_engines.contract.shared_memory import MIN_BLOCK_BYTES, SharedMemo
 from clearspan_engines.contract.tensors import Tensor
 
 from ..settings import secret_variables
+from ..tasks import report_exception, reporting_exceptions, start_task
 from .environment import Interpreter
 
 _LAUNCHER = Path(clearspan_engines.__file__).parent / "worker" / "launch.py"
 _MAX_LINE_BYTES = 64 << 10
+# A process that is stuck in a driver does not die of SIGKILL. It is given up after this long.
+_DYING_SECS = 30.0
 
 
 class Listener(Protocol):
@@ -51,7 +54,9 @@ class WorkerProcess(asyncio.Protocol):
         self._pipes: dict[int, Callable[[bytes], None]] = {}
         self._partial_line = b""
         self._socket_closed = asyncio.Event()
+        self._is_over = asyncio.Event()  # It has died, or has been given up.
         self._popen: subprocess.Popen[bytes] | None = None
+        self._give_up: asyncio.TimerHandle | None = None
         self.exited = asyncio.Event()
         self.pid = 0
 
@@ -101,7 +106,7 @@ class WorkerProcess(asyncio.Protocol):
         for descriptor in self._pipes:
             os.set_blocking(descriptor, False)
             self._loop.add_reader(descriptor, self._read_pipe, descriptor)
-        self._reaper = self._loop.create_task(self._connect_and_reap(work, side))
+        self._reaper = start_task(self._connect_and_reap(work, side))
         while len(self._transports) < 2 and not self._reaper.done():
             await asyncio.sleep(0)
 
@@ -109,7 +114,7 @@ class WorkerProcess(asyncio.Protocol):
         self._write(0, frames)
 
     def send_aside(self, frame: Frame) -> None:
-        """For what the worker must get while `execute` is running."""
+        """For what the worker must get while `execute` is running. Raises ENCODING_ERRORS."""
         self._write(1, (frame,))
 
     def outbound(self, tensors: list[Tensor]) -> list[Tensor]:
@@ -124,6 +129,10 @@ class WorkerProcess(asyncio.Protocol):
         if self._popen is not None and self._popen.returncode is None:
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(self.pid, signal.SIGKILL)
+            if not self._is_over.is_set():
+                self._give_up = self._give_up or self._loop.call_later(
+                    _DYING_SECS, self._is_over.set
+                )
 
     def data_received(self, data: bytes) -> None:
         try:
@@ -149,44 +158,61 @@ class WorkerProcess(asyncio.Protocol):
         return Tensor(tensor.name, tensor.datatype, tensor.shape, block or tensor.data)
 
     async def _connect_and_reap(self, work: socket.socket, side: socket.socket) -> None:
-        for sock, protocol in ((work, asyncio.Protocol()), (side, self)):
-            factory = cast(Any, lambda protocol=protocol: protocol)
-            self._transports.append(
-                (await self._loop.create_unix_connection(factory, sock=sock))[0]
-            )
-        await self._wait_for_death()
+        """Whichever step fails, the worker is ended and the listener hears of that."""
+        try:
+            for sock, protocol in ((work, asyncio.Protocol()), (side, self)):
+                factory = cast(Any, lambda protocol=protocol: protocol)
+                self._transports.append(
+                    (await self._loop.create_unix_connection(factory, sock=sock))[0]
+                )
+        except Exception as error:
+            report_exception(error)
+            self.kill()
+            for sock in (work, side)[len(self._transports) :]:
+                sock.close()
+        with reporting_exceptions():
+            await self._wait_for_death()
         self.kill()  # its children, which may also hold the socket open
-        status = self._popen.wait() if self._popen else 0
+        status = self._popen.poll() if self._popen else 0
         with suppress(TimeoutError):
             await asyncio.wait_for(self._socket_closed.wait(), 0.5)
-        self._close()
+        with reporting_exceptions():
+            self._close()
         self.exited.set()
-        self._listener.on_exit(status)
+        self._listener.on_exit(-signal.SIGKILL if status is None else status)
 
     async def _wait_for_death(self) -> None:
         """It is not reaped here, so that its id stays ours until its group has been killed."""
-        died, flags = asyncio.Event(), os.WEXITED | os.WNOWAIT
+
+        def has_died(flags: int) -> bool:
+            try:
+                return os.waitid(os.P_PID, self.pid, os.WEXITED | os.WNOWAIT | flags) is not None
+            except ChildProcessError:  # SIGCHLD is ignored, so the kernel has reaped it.
+                return True
 
         def wait() -> None:
-            os.waitid(os.P_PID, self.pid, flags)
+            has_died(0)
             with suppress(RuntimeError):  # the loop has closed
-                self._loop.call_soon_threadsafe(died.set)
+                self._loop.call_soon_threadsafe(self._is_over.set)
 
         try:
             threading.Thread(target=wait, name=f"clearspan-wait-{self.pid}", daemon=True).start()
         except RuntimeError:  # at the limit on threads
-            while os.waitid(os.P_PID, self.pid, flags | os.WNOHANG) is None:
+            while not (self._is_over.is_set() or has_died(os.WNOHANG)):
                 await asyncio.sleep(0.1)
-        else:
-            await died.wait()
+            self._is_over.set()
+        await self._is_over.wait()
 
     def _close(self) -> None:
+        if self._give_up is not None:
+            self._give_up.cancel()
         for transport in self._transports:
             transport.abort()
         for descriptor in self._pipes:
-            for _ in range(32):
-                if not self._read_pipe(descriptor):
-                    break
+            with reporting_exceptions():
+                for _ in range(32):
+                    if not self._read_pipe(descriptor):
+                        break
             self._loop.remove_reader(descriptor)
             os.close(descriptor)
         os.close(self._lifeline)

@@ -10,11 +10,12 @@ from clearspan_engines.contract import frames
 from clearspan_engines.contract.catalogue.workers import LOAD_FAILED, WORKER_CRASHED
 from clearspan_engines.contract.events import Event, LogLevel
 from clearspan_engines.contract.findings import Fault, Finding, clip
+from clearspan_engines.contract.packets import ENCODING_ERRORS, explain_unencodable
 from clearspan_engines.contract.signature import Signature
 
 from ..diagnosis.crashes import explain_crash, explain_freeze
 from ..scheduling.calls import Call
-from ..tasks import Tasks
+from ..tasks import Tasks, reporting_exceptions
 from ..tracing.folding import add_event
 from ..tracing.records import Record
 from .environment import Interpreter
@@ -35,7 +36,7 @@ class Worker:
         self.host = host
         self.load = load
         self.process = WorkerProcess(self)
-        self.outcalls = Outcalls(host, self.process, load.model)
+        self.outcalls = Outcalls(host, self.process, load)
         self.has_readiness_check = False
         # While it loads, what belongs to no request goes into this record.
         self.load_record: Record | None = None
@@ -146,23 +147,33 @@ class Worker:
         )
 
     def on_exit(self, status: int) -> None:
-        self.host.custom_metrics.release(self)
+        with reporting_exceptions():
+            self.host.custom_metrics.release(self)
         self.outcalls.cancel_all()
         cause = self.verdict
         if cause is None and not self._stopping:
-            dump = self._dump[self._dump.find(_FATAL) :] if _FATAL in self._dump else ""
-            loading = self.load_record is not None
-            cause = explain_crash(self.load, status, dump, self._last_output, loading=loading)
+            cause = self._explain_exit(status)
         self.verdict, self._dump = cause, ""
         if cause is not None:
             self._on_load_reply(frames.LoadFailed(cause))
         self.lost(cause)
 
+    def _explain_exit(self, status: int) -> Finding:
+        dump = self._dump[self._dump.find(_FATAL) :] if _FATAL in self._dump else ""
+        loading = self.load_record is not None
+        try:
+            return explain_crash(self.load, status, dump, self._last_output, loading=loading)
+        except Exception as error:  # The worker's requests need an answer all the same.
+            return self.host.recorder.report_bug(error)
+
     async def _exchange(self, frame: frames.Frame) -> Any:
         if self.process.exited.is_set() and self.verdict is not None:
             raise Fault(self.verdict)
         self._load_reply = asyncio.get_running_loop().create_future()
-        self.process.send([frame])
+        try:
+            self.process.send([frame])
+        except ENCODING_ERRORS as error:
+            raise Fault(explain_unencodable(frame, error, self.load)) from error
         reply = await self._load_reply
         if isinstance(reply, frames.LoadFailed):
             raise Fault(reply.finding)
@@ -222,8 +233,10 @@ class Worker:
                 answer.value = self.host.custom_metrics.handle(self, ask.topic, ask.arguments)
             except ValueError as error:
                 answer.error = str(error)
+            except Exception as error:
+                answer.error = self.host.recorder.report_bug(error).message
             if ask.id:
-                self.process.send_aside(answer)
+                self._send_answer(answer)
         elif ask.topic == "traceparent":
             calls = self.calls_for((ask.arguments["call"],))
             self.process.send_aside(frames.Answer(ask.id, calls[0].traceparent() if calls else ""))
@@ -238,4 +251,11 @@ class Worker:
             answer.error = fault.finding.message
         except Exception as error:
             answer.error = self.host.recorder.report_bug(error).message
-        self.process.send_aside(answer)
+        self._send_answer(answer)
+
+    def _send_answer(self, answer: frames.Answer) -> None:
+        try:
+            self.process.send_aside(answer)
+        except ENCODING_ERRORS as error:  # The model is waiting, so it must get something.
+            problem = explain_unencodable(answer, error, self.load).message
+            self.process.send_aside(frames.Answer(answer.id, error=problem))

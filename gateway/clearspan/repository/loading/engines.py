@@ -22,6 +22,7 @@ from ...supervisor.engine_model import EngineModel
 from ...supervisor.environment import Environments, Interpreter
 from ...supervisor.host import Host
 from ...supervisor.instance import Instance
+from ...tasks import reporting_exceptions
 from ...tracing.records import Record
 from .. import fingerprint
 from ..config.json_form import config_to_json
@@ -82,10 +83,12 @@ class EngineLoader:
             await instance.import_model(self._interpreter, record)
             await self._initialize(instance, record)
         except BaseException as error:
-            recorder.end(record, "", error.finding if isinstance(error, Fault) else None)
+            with reporting_exceptions():
+                recorder.end(record, "", error.finding if isinstance(error, Fault) else None)
             await instance.stop(gently=False)
             raise
-        recorder.end(record, "")
+        with reporting_exceptions():
+            recorder.end(record, "")
         return instance
 
     def _new_instance(self, index: int, *, completes: bool) -> Instance:

@@ -4,13 +4,14 @@ import asyncio
 import socket
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import grpc
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
 from ...kserve import CHANNEL_OPTIONS
-from ...tasks import Tasks
+from ...tasks import Tasks, reporting_exceptions, rerun_on_error
 
 _CHECK_SECS = 1.0
 _CHECK_TIMEOUT_SECS = 6.0  # a model's own `is_ready` may take 5
@@ -67,7 +68,7 @@ class Endpoints:
         self._tasks = Tasks()
         for host, port in target.hosts:
             self._unresolved[host_and_port(host, port)] = "its name has not resolved yet"
-            self._tasks.spawn(self._follow_name(host, port))
+            self._tasks.spawn(rerun_on_error(partial(self._follow_name, host, port)))
 
     def __len__(self) -> int:
         return sum(endpoint.is_listed for endpoint in self._known.values())
@@ -127,7 +128,8 @@ class Endpoints:
     async def _watch(self, endpoint: Endpoint) -> None:
         try:
             while endpoint.is_listed or endpoint.outstanding:
-                self.mark(endpoint, await self._check(endpoint))
+                with reporting_exceptions():
+                    self.mark(endpoint, await self._check(endpoint))
                 await asyncio.sleep(_CHECK_SECS / 4 if endpoint.problem else _CHECK_SECS)
         finally:
             del self._known[endpoint.address]

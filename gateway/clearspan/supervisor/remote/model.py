@@ -19,6 +19,7 @@ from clearspan_engines.contract.tensors import Tensor, holds_nan
 from ... import kserve
 from ...scheduling.calls import Call
 from ...scheduling.model import Model
+from ...tasks import start_task
 from ...tracing.recorder import Recorder, internal_error
 from ...tracing.records import BatchFact
 from .endpoints import Endpoint, Endpoints, Target
@@ -82,7 +83,7 @@ class RemoteModel(Model):
             if len(self._sequences) > _MAX_SEQUENCES:
                 self._sequences.popitem(last=False)
         call.step.queued = True
-        task = asyncio.create_task(self._run(call, sequence, earlier))
+        task = start_task(self._run(call, sequence, earlier))
         call.state = _CallState(task, asyncio.Event())
         self._pause(call, bool(call.paused_since_ns))
         self._open.add(call)
@@ -90,7 +91,7 @@ class RemoteModel(Model):
         if sequence is not None:
             sequence.latest = task
             # One that is cancelled while it waits must not let the next overtake those before it.
-            sequence.over = asyncio.create_task(_all_over([earlier, task] if earlier else [task]))
+            sequence.over = start_task(_all_over([earlier, task] if earlier else [task]))
 
     def _stop(self, call: Call) -> None:
         call.state.task.cancel()

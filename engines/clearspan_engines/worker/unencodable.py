@@ -1,0 +1,48 @@
+"""What the worker sends in place of a frame that cannot be encoded.
+
+Whoever waits for that frame gets an error, and the frames beside it are sent as they are.
+"""
+
+from __future__ import annotations
+
+from time import monotonic_ns
+from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
+
+from ..contract import frames
+from ..contract.packets import explain_unencodable
+
+if TYPE_CHECKING:
+    from .desk import Desk
+
+
+def substitutes(desk: Desk, frame: frames.Frame, error: Exception) -> list[frames.Frame]:
+    """This runs under the link's lock, so whatever takes another lock is left to the watchdog."""
+    finding = explain_unencodable(frame, error, desk.load)
+    match frame:
+        case frames.Executed() if frame.responses:
+            # Sent one by one, the responses that can be encoded still arrive.
+            begun = frames.Begun(frame.batch, frame.begun_ns, frame.called_ns)
+            return [begun, *frame.responses, replace(frame, responses=[])]
+        case frames.Response():
+            desk.link.memory.take_back(frame.outputs or ())
+            if call := desk.calls.get(frame.call):  # The model is in the middle of a stream.
+                desk.soon(lambda: call.fail(finding))
+            return [frames.Response(frame.call, None, finding, True, monotonic_ns())]
+        case frames.Invoke():
+            desk.link.memory.take_back(frame.request.inputs)
+            refusal = frames.Response(frame.request.call, None, finding)
+            desk.soon(lambda: desk.outcalls.deliver(refusal))
+            return []
+        case frames.Ask() if frame.id:
+            desk.soon(lambda: desk.outcalls.answer(frames.Answer(frame.id, error=finding.message)))
+            return []
+        case frames.Answer():
+            return [frames.Answer(frame.id, error=finding.message)]
+        case frames.Imported() | frames.Ready() | frames.LoadFailed():
+            return [frames.LoadFailed(finding)]
+        case frames.Unfit():
+            return [frames.Unfit(finding)]
+        case _:
+            return [frames.Reported(getattr(frame, "calls", ()), finding)]
