@@ -1,6 +1,7 @@
 """Who may call what: API keys, restricted APIs, and what is left open without them."""
 
 import ipaddress
+import re
 from collections.abc import Iterator, Mapping
 from hmac import compare_digest
 
@@ -14,6 +15,8 @@ from clearspan_engines.contract.findings import Fault, Finding
 from ..settings import Restriction, SettingError, Settings, key
 from .ports.certificates import load_tls
 
+# A `#` inside a word starts no comment, because generated keys may contain one.
+_COMMENT = re.compile(r"(?:^|\s)#.*")
 _GRPC_PREFIX = "triton-grpc-protocol-"
 _RESTRICTING_FLAGS = {"http": "--http-restricted-api", "grpc": "--grpc-restricted-protocol"}
 
@@ -26,6 +29,7 @@ class Access:
         self._keys = [text.encode() for text in _read_keys(settings)]
         self._http = _by_api(settings.http_restricted_api)
         self._grpc = _by_api(settings.grpc_restricted_protocol)
+        self.has_keys = bool(self._keys)
         self.is_guarded = bool(self._keys or self._http or self._grpc)
         self.http_tls, self.grpc_tls = load_tls(settings, "http"), load_tls(settings, "grpc")
         # These are never forwarded to a model, which might log them.
@@ -76,15 +80,28 @@ def _read_keys(settings: Settings) -> list[str]:
     if (path := settings.api_key_file) is None:
         return keys
     try:
-        lines = path.read_text("utf-8-sig", "replace").splitlines()
-        from_file = [key(line) for line in lines if line.strip()]
+        return keys + parse_key_file(path.read_text("utf-8-sig"))
     except OSError as error:
         raise SettingError(f"--api-key-file {path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise SettingError(f"--api-key-file {path}: it is not UTF-8; save it as that") from None
     except ValueError as error:
-        raise SettingError(f"--api-key-file {path}: on each line, {error}") from None
-    if not from_file:
-        raise SettingError(f"--api-key-file {path}: it holds no key")
-    return keys + from_file
+        raise SettingError(f"--api-key-file {path}: {error}") from None
+
+
+def parse_key_file(text: str) -> list[str]:
+    """Returns the keys, one a line. Raises ValueError, whose message never quotes a line."""
+    keys = []
+    # `splitlines` would also end a comment at a form feed, and make a key of the rest of it.
+    for number, line in enumerate(text.split("\n"), 1):
+        if entry := _COMMENT.sub("", line).strip():
+            try:
+                keys.append(key(entry))
+            except ValueError as error:
+                raise ValueError(f"on line {number}, {error}") from None
+    if not keys:
+        raise ValueError("it holds no key")
+    return keys
 
 
 def _by_api(groups: tuple[Restriction, ...]) -> dict[str, Restriction]:

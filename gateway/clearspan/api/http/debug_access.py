@@ -22,10 +22,14 @@ _FORWARDING_HEADERS = (
 
 
 def guarded_router(gateway: Gateway) -> APIRouter:
-    """Its routes refuse a caller who has no token, unless that caller is direct and local."""
+    """Its routes need the debug token. A server with no API key also trusts local callers."""
 
     async def admit(request: Request) -> None:
-        if has_token(gateway, request) or _is_direct_and_local(request):
+        if has_token(gateway, request):
+            return
+        # A stock nginx on this machine looks exactly like a local caller, so a server that has a
+        # key cannot trust one.
+        if not gateway.access.has_keys and _is_direct_and_local(request):
             return
         _, token = _authorization(request)
         raise Fault(
@@ -51,7 +55,7 @@ def _authorization(request: Request) -> tuple[str, bytes]:
 
 def _is_direct_and_local(request: Request) -> bool:
     # A proxy on this machine makes every caller local, and a web page can point its own name at
-    # 127.0.0.1. The first leaves a forwarding header, and the second its name in Host.
+    # 127.0.0.1. Most proxies add a forwarding header, and the page leaves its name in Host.
     if any(name.startswith(_FORWARDING_HEADERS) for name in request.headers):
         return False
     try:
