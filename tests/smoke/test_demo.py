@@ -3,20 +3,15 @@
 import json
 import re
 import shlex
-import shutil
 import signal
 import subprocess
-import sys
-import sysconfig
-from pathlib import Path
 
 import pytest
 
 from harness import TIMEOUT, wait_until
+from harness.demo import ANY_PORTS, run
 from harness.launch import CLEARSPAN, isolated_environment
-from harness.needs import ROOT
 
-ANY_PORTS = ["--http-port=0", "--grpc-port=0", "--metrics-port=0"]
 SIGHTS = {
     1: ["no false alarm", "a task died of KeyError at translator/1/model.py:"],
     2: ["summarizer raised KeyError: 'max_words'"],
@@ -36,17 +31,6 @@ ANSWERS = [
     ("why", "runaway_growth"),
     ("replay", "byte_size_mismatch"),
 ]
-
-
-def run(command, directory):
-    return subprocess.run(
-        command,
-        cwd=directory,
-        env=isolated_environment(directory),
-        capture_output=True,
-        text=True,
-        timeout=3 * TIMEOUT,
-    )
 
 
 def check_suggestions(output, directory, answers):
@@ -115,29 +99,3 @@ def test_it_keeps_serving_the_suggested_commands_until_interrupted(tmp_path):
         assert demo.wait(TIMEOUT) == 0
     finally:
         demo.kill()
-
-
-def test_the_wheel_alone_runs_the_demo(tmp_path):
-    source, venv = tmp_path / "source", tmp_path / "venv"
-    leftovers = shutil.ignore_patterns("__pycache__", "*.egg-info")
-    for folder in ("gateway", "engines"):
-        shutil.copytree(ROOT / folder, source / folder, ignore=leftovers)
-    for file in ("pyproject.toml", "README.md", "LICENSE"):
-        shutil.copy(ROOT / file, source)
-    python = [sys.executable, "-m"]
-    subprocess.run([*python, "build", "--wheel", "--outdir", tmp_path, source], check=True)
-    shutil.rmtree(source)
-    subprocess.run([*python, "venv", "--without-pip", venv], check=True)
-    (wheel,) = tmp_path.glob("*.whl")
-    install = ["--python", venv / "bin/python", "install", "--no-deps", "--no-index", wheel]
-    subprocess.run([*python, "pip", *install], check=True)
-    # This lends it our dependencies, but not the .pth files among them that lead to the checkout.
-    (packages,) = venv.glob("lib/*/site-packages")
-    Path(packages, "borrowed.pth").write_text(sysconfig.get_path("purelib"))
-
-    found = run(
-        [venv / "bin/python", "-c", "import clearspan; print(clearspan.__file__)"], tmp_path
-    )
-    assert found.stdout.startswith(str(venv))
-    result = run([venv / "bin/clearspan", "demo", "--once", *ANY_PORTS], tmp_path)
-    assert result.returncode == 0, result.stdout + result.stderr
