@@ -87,7 +87,7 @@ def main():
         arguments, environment = json.loads(options.model_json.read_text()), None
         python, variables = Path(sys.executable), support.NO_TELEMETRY
     else:
-        arguments = support.TEXT_MODEL | {"max_num_seqs": options.streams}
+        arguments = support.downloaded(support.TEXT_MODEL) | {"max_num_seqs": options.streams}
         environment = support.VLLM_ENVIRONMENT
         python, variables = environment / "bin" / "python", support.CPU_VARIABLES
     if not python.exists():

@@ -12,6 +12,7 @@ from .support import (
     EMBEDDING_MODEL,
     TEXT_MODEL,
     VISION_MODEL,
+    downloaded,
     serving,
     vllm_model,
     vllm_python,
@@ -30,9 +31,9 @@ def server(tmp_path_factory):
     shutil.copytree(CHAT_EXAMPLE / "models", directory / "repository")
     write_adapter(directory / "repository/llm/1/noise")
     models = [
-        vllm_model("llm", LLM, files={"1/multi_lora.json": '{"noise": "noise"}'}),
-        vllm_model("embedder", EMBEDDING_MODEL),
-        vllm_model("vision", VISION_MODEL),
+        vllm_model("llm", downloaded(LLM), files={"1/multi_lora.json": '{"noise": "noise"}'}),
+        vllm_model("embedder", downloaded(EMBEDDING_MODEL)),
+        vllm_model("vision", downloaded(VISION_MODEL)),
     ]
     with serving(directory, models) as (server, failed):
         assert failed == {}, server.log()[-4000:]

@@ -10,15 +10,17 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from huggingface_hub import hf_hub_download, list_repo_files
 from PIL import Image
 from safetensors.numpy import save_file
 
 from harness import Model, Server, launch, param, strings, wait_until
-from harness.needs import ROOT
+from harness.needs import ROOT, TOOLS
 
 VLLM_ENVIRONMENT = ROOT / ".venv-vllm"
 CHAT_EXAMPLE = ROOT / "examples" / "chat"
-# A start takes half a minute on idle cores, and the first one downloads the weights.
+_MODEL_FILES = (".json", ".txt", ".jinja", ".safetensors")
+# A start takes half a minute on idle cores, and much longer on busy ones.
 START_SECS = 900
 NO_TELEMETRY = launch.NO_TELEMETRY | {"VLLM_NO_USAGE_STATS": "1"}
 CPU_VARIABLES = NO_TELEMETRY | {
@@ -52,6 +54,23 @@ def vllm_python():
     if not python.exists():
         pytest.skip("needs vLLM for the CPU: run .ci/install/vllm.sh")
     return python
+
+
+def downloaded(arguments):
+    """The engine arguments, with the model's hub name replaced by a folder of its files.
+
+    Given a name, vLLM asks the hub for one revision's listing and files, which a mirror may not
+    have. A folder also keeps the download out of the time that a load is allowed.
+    """
+    name = arguments["model"]
+    folder = TOOLS / "models" / name
+    complete = folder / ".complete"
+    if not complete.exists():
+        for file in list_repo_files(name):
+            if file.endswith(_MODEL_FILES) and not file.startswith(("onnx/", "openvino/")):
+                hf_hub_download(name, file, local_dir=folder)
+        complete.touch()
+    return arguments | {"model": str(folder)}
 
 
 def vllm_model(name, arguments, config="", files=None, environment=VLLM_ENVIRONMENT):

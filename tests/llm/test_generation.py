@@ -14,6 +14,7 @@ from .support import (
     START_SECS,
     TEXT_MODEL,
     call_directly,
+    downloaded,
     engine_spans,
     greedy,
     inputs,
@@ -46,7 +47,7 @@ def text_of(response):
 def test_greedy_tokens_equal_those_of_vllm_called_directly(server, grpc_client):
     prompts = [PROMPT, "def fibonacci(n):", "Übersetze: 你好 🙂", MESSAGES]
     expected = call_directly(
-        vllm_python(), server.env, arguments=TEXT_MODEL, prompts=prompts, max_tokens=16
+        vllm_python(), server.env, arguments=downloaded(TEXT_MODEL), prompts=prompts, max_tokens=16
     )
 
     for prompt, reference in zip(prompts, expected, strict=True):
@@ -62,7 +63,9 @@ def test_greedy_tokens_equal_those_of_vllm_called_directly(server, grpc_client):
 
 def test_embeddings_equal_those_of_vllm_called_directly(server, grpc_client):
     texts = ["A cat sits on a mat.", "Interest rates rose again."]
-    expected = call_directly(vllm_python(), server.env, arguments=EMBEDDING_MODEL, prompts=texts)
+    expected = call_directly(
+        vllm_python(), server.env, arguments=downloaded(EMBEDDING_MODEL), prompts=texts
+    )
 
     for given, reference in ((texts, expected), (texts[0], expected[:1])):
         document = strings([json.dumps({"input": given}).encode()])

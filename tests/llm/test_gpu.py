@@ -13,6 +13,7 @@ from .support import (
     NO_TELEMETRY,
     PROMPT,
     call_directly,
+    downloaded,
     engine_spans,
     greedy,
     inputs,
@@ -39,7 +40,7 @@ def start(tmp_path):
     with ExitStack() as stack:
 
         def start(arguments):
-            model = vllm_model("llm", arguments, environment=None)
+            model = vllm_model("llm", downloaded(arguments), environment=None)
             model.config = f'backend: "vllm"\n{ON_GPU}'
             flags = ["--exit-on-error=false"]
             server, failed = stack.enter_context(serving(tmp_path, [model], flags, NO_TELEMETRY))

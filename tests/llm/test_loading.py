@@ -6,7 +6,7 @@ import pytest
 
 from clearspan_engines.vllm.explain import printed_cause
 
-from .support import TEXT_MODEL, serving, vllm_model, vllm_python
+from .support import TEXT_MODEL, downloaded, serving, vllm_model, vllm_python
 
 
 def failures(directory, models):
@@ -57,10 +57,10 @@ def test_vllms_own_refusals_arrive_with_their_cause(tmp_path):
     found = failures(
         tmp_path,
         [
-            vllm_model("typo", TEXT_MODEL | {"max_model_length": 64}),
-            vllm_model("dtype", TEXT_MODEL | {"dtype": "float7"}),
+            vllm_model("typo", downloaded(TEXT_MODEL) | {"max_model_length": 64}),
+            vllm_model("dtype", downloaded(TEXT_MODEL) | {"dtype": "float7"}),
             # This one fails in the child process, which tells its parent only that it did.
-            vllm_model("memory", TEXT_MODEL | {"kv_cache_memory_bytes": 1 << 50}),
+            vllm_model("memory", downloaded(TEXT_MODEL) | {"kv_cache_memory_bytes": 1 << 50}),
         ],
     )
 

@@ -14,6 +14,7 @@ from .support import (
     PROMPT,
     START_SECS,
     TEXT_MODEL,
+    downloaded,
     engine_spans,
     greedy,
     inputs,
@@ -65,7 +66,7 @@ def test_a_killed_engine_recovers_and_leaves_no_process(server, stream):
 def test_a_hung_engine_is_replaced_once_its_client_gives_up(tmp_path):
     vllm_python()
     flags = ["--stall-secs=5", "--abandon-secs=5"]
-    with serving(tmp_path, [vllm_model("llm", TEXT_MODEL)], flags) as (server, failed):
+    with serving(tmp_path, [vllm_model("llm", downloaded(TEXT_MODEL))], flags) as (server, failed):
         assert failed == {}
         with Stream(server) as stream:
             stream.send("llm", inputs(PROMPT, greedy(480, ignore_eos=True), "stream"), id="stuck")
@@ -90,7 +91,7 @@ def test_an_engine_at_its_limits_says_what_went_wrong(tmp_path):
     for folder in adapters.values():
         write_adapter(Path(folder))
     block_bytes = 128 * 30 * 2 * 192 * 4  # tokens, layers, keys and values, their width, FP32
-    tight = TEXT_MODEL | {"enable_lora": True, "max_loras": 1, "max_num_queued_reqs": 2}
+    tight = downloaded(TEXT_MODEL) | {"enable_lora": True, "max_loras": 1, "max_num_queued_reqs": 2}
     tight["kv_cache_memory_bytes"] = 5 * block_bytes
     model = vllm_model("llm", tight, files={"1/multi_lora.json": json.dumps(adapters)})
     with serving(tmp_path, [model]) as (server, failed):
