@@ -1,16 +1,30 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
+CONSTRAINTS ?= constraints.txt
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c $(CONSTRAINTS)
 PYTEST_ARGS ?=
+QUICK_TESTS ?= tests/unit tests/smoke
+# Tests of one file share a server, so each file stays in one process.
+IN_PARALLEL := --numprocesses=2 --dist=loadfile
+OTHER_TESTS := $(addprefix --ignore=,$(QUICK_TESTS))
 
-.PHONY: demo test test-gpu test-slow bench lint format
+# Without bytecode, every server and worker that a test starts compiles its imports again.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo test test-all test-gpu test-slow bench lint format
 
 demo: $(VENV)/.base
 	$(BIN)/clearspan demo
 
-test: $(VENV)/.dev
-	$(BIN)/pytest $(PYTEST_ARGS)
+test: $(VENV)/.test
+	$(BIN)/pytest $(IN_PARALLEL) $(QUICK_TESTS) $(PYTEST_ARGS)
+
+# The second run happens even if the first fails, so that one go shows every failure.
+test-all: $(VENV)/.dev
+	$(BIN)/pytest $(OTHER_TESTS) -m 'not slow and not serial' $(IN_PARALLEL) $(PYTEST_ARGS); \
+	status=$$?; \
+	$(BIN)/pytest $(OTHER_TESTS) -m 'not slow and serial' $(PYTEST_ARGS) && exit $$status
 
 test-gpu: $(VENV)/.dev
 	$(BIN)/pytest -m gpu $(PYTEST_ARGS)
@@ -41,12 +55,17 @@ $(BIN)/python:
 		{ echo "clearspan needs Python 3.11 or later: make PYTHON=python3.12 $(MAKECMDGOALS)"; exit 1; }
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/.base: pyproject.toml constraints.txt | $(BIN)/python
+$(VENV)/.base: pyproject.toml $(CONSTRAINTS) | $(BIN)/python
 	@echo "Installing clearspan into $(VENV)"
 	@$(INSTALL) -e .
 	@touch $@
 
-$(VENV)/.dev: pyproject.toml constraints.txt | $(BIN)/python
+$(VENV)/.test: pyproject.toml $(CONSTRAINTS) | $(BIN)/python
 	@echo "Installing clearspan and its test tools into $(VENV)"
-	@$(INSTALL) -e '.[dev]'
+	@$(INSTALL) -e '.[test]'
 	@touch $@ $(VENV)/.base
+
+$(VENV)/.dev: pyproject.toml $(CONSTRAINTS) | $(BIN)/python
+	@echo "Installing clearspan and all its development tools into $(VENV)"
+	@$(INSTALL) -e '.[dev]'
+	@touch $@ $(VENV)/.test $(VENV)/.base

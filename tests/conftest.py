@@ -1,6 +1,7 @@
 """The fixtures and hooks live in the harness package, which every suite shares."""
 
 import os
+from pathlib import Path
 
 import pytest
 from hypothesis import settings
@@ -14,3 +15,16 @@ pytest_plugins = ["harness.fixtures", "harness.needs"]
 os.environ.update(NO_TELEMETRY)
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
 settings.load_profile("seeded")
+
+# vLLM and the chaos run fill both cores. Drills and incidents have deadlines of a few seconds,
+# which a busy neighbour could make them miss.
+SERIAL_FOLDERS = {
+    Path(__file__).with_name(name) for name in ("chaos", "drills", "incidents", "llm")
+}
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.path.parent in SERIAL_FOLDERS:
+            item.add_marker("serial")
