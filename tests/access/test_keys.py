@@ -52,7 +52,7 @@ FORWARD_ALL = ["--http-header-forward-pattern=.*", "--grpc-header-forward-patter
 @pytest.fixture(scope="module")
 def keyed(tmp_path_factory):
     directory = tmp_path_factory.mktemp("keyed")
-    (directory / "keys").write_text(f"\n{SECOND_KEY}\r\n")
+    (directory / "keys").write_text(f"#\n\n{SECOND_KEY}\r\n")
     flags = ["--api-key-file=keys", "--capture=all", "--log-verbose=1", *FORWARD_ALL]
     with Server(directory, MODELS, flags, env={"CLEARSPAN_API_KEY": KEY}) as server:
         yield server
@@ -122,6 +122,21 @@ def test_probes_metrics_and_the_debug_api_do_not_take_the_key(keyed):
     assert keyed.scrape().status_code == 200
     assert status(keyed, "GET /debug/findings", bearer(KEY) | {"via": "1.1 proxy"}) == 401
     assert status(keyed, "GET /v2", bearer(keyed.token)) == 401
+
+
+@pytest.mark.parametrize("route", ["GET /debug/findings", "GET /debug/traces"])
+def test_the_debug_api_needs_its_token_even_on_loopback(keyed, route):
+    """A stock nginx on the same machine sends nothing that tells it from a local caller."""
+    assert status(keyed, route) == status(keyed, route, bearer(KEY)) == 401
+    assert status(keyed, route, bearer(keyed.token)) == 200
+
+
+def test_the_cli_finds_the_token_by_itself(keyed):
+    assert keyed.cli("findings").returncode == 0
+
+
+def test_a_comment_in_the_key_file_opens_nothing(keyed):
+    assert status(keyed, "GET /v2", bearer("#")) == 401
 
 
 def test_a_refused_request_is_traced(keyed):
