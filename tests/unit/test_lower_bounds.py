@@ -12,7 +12,7 @@ PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 DECLARED = PROJECT["dependencies"] + PROJECT["optional-dependencies"]["onnx"]
 
 
-@pytest.mark.parametrize("requirement", map(Requirement, DECLARED), ids=lambda found: found.name)
+@pytest.mark.parametrize("requirement", [*map(Requirement, DECLARED)], ids=lambda found: found.name)
 def test_ci_pins_the_lower_bound(requirement):
     lines = (ROOT / ".ci/lowest.txt").read_text().splitlines()
     pins = [Requirement(line) for line in lines if not line.startswith("#")]
