@@ -35,7 +35,7 @@ class WaitUntil(NamedTuple):
 
 
 def plan_batch(waiting: Iterable[Waiting], now_ns: int, policy: BatchPolicy) -> Take | WaitUntil:
-    """Choose from the front of a queue that is not empty."""
+    """Choose from the front of a queue. An empty queue gives a batch of no calls."""
     calls: list[Call] = []
     rows = preferred_count = 0
     oldest_ns = now_ns
@@ -58,6 +58,8 @@ def plan_batch(waiting: Iterable[Waiting], now_ns: int, policy: BatchPolicy) -> 
             break
         if rows in policy.preferred_rows:
             preferred_count = len(calls)
+    if not calls:
+        return Take(calls, "")
     if rows == policy.max_rows and (rows in policy.preferred_rows or not preferred_count):
         return Take(calls, "full")
     due_ns = oldest_ns + policy.max_delay_ns

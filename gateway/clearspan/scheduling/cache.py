@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 from collections import OrderedDict
 from collections.abc import Callable
 from hashlib import blake2b
@@ -17,19 +18,31 @@ if TYPE_CHECKING:
     from .model import Model
 
 _ENTRY_OVERHEAD_BYTES = 512
+_OFF_LOOP_HASH_BYTES = 2 << 20  # about 3 ms of hashing
 
 
-def cache_key(model: Model, call: Call, *, shared: bool) -> bytes:
-    """It covers all that a model can see, but for the request's id."""
+def find_key(model: Model, call: Call, then: Callable[[bytes], None], *, shared: bool) -> None:
+    """Pass the call's key to `then`: at once, or later if its inputs are large.
+
+    The key covers all that a model can see, but for the request's id.
+    """
     layout = sorted(call.step.inputs)
     parameters = sorted((call.options.parameters or {}).items())
     # In one server, any reload starts afresh. Between servers, only the files can be compared.
     code = [(m.name, m.version, m.digest) if shared else m.serial for m in model.parts()]
-    digest = blake2b(
-        msgpack.encode((code, layout, sorted(call.outputs), parameters)), digest_size=24
-    )
-    for tensor in sorted(call.inputs, key=lambda tensor: tensor.name):
-        digest.update(tensor.data)
+    parts = [msgpack.encode((code, layout, sorted(call.outputs), parameters))]
+    parts += [tensor.data for tensor in sorted(call.inputs, key=lambda tensor: tensor.name)]
+    if sum(map(len, parts)) <= _OFF_LOOP_HASH_BYTES:
+        then(_digest(parts))
+    else:
+        hashing = asyncio.get_running_loop().run_in_executor(None, _digest, parts)
+        hashing.add_done_callback(lambda done: then(done.result()))
+
+
+def _digest(parts: list[bytes]) -> bytes:
+    digest = blake2b(digest_size=24)
+    for part in parts:
+        digest.update(part)  # it releases the GIL
     return digest.digest()
 
 

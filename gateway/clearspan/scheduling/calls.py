@@ -17,7 +17,7 @@ from clearspan_engines.contract.tensors import Tensor
 from ..tracing.folding import add_event
 from ..tracing.ids import Parent, format_traceparent, inner_span_id
 from ..tracing.records import Origin, Record, Step
-from .backpressure import Account
+from .backpressure import Account, Resume
 
 if TYPE_CHECKING:
     from .model import Model
@@ -40,6 +40,7 @@ class Call(Struct, eq=False, gc=False):
     lineage: tuple[int, ...] = ()
     account: Account | None = None
     ended: bool = False
+    stream_error: Finding | None = None  # an error response that did not end the call
     paused_since_ns: int = 0
     cache_key: bytes | None = None
     state: Any = None  # the model's own note of where the call is
@@ -60,6 +61,10 @@ class Call(Struct, eq=False, gc=False):
     def pause(self, paused: bool) -> None:
         """Ask the producer to wait for the reader. What is on its way still arrives."""
         self.model.pause(self, paused)
+
+    def must_wait(self, resume: Resume) -> bool:
+        """Whether the call has to stay queued for now. If so, `resume` is called later."""
+        return self.account is not None and self.account.must_wait(resume)
 
     def note(self, name: str, at_ns: int, **attributes: Any) -> None:
         """Add an event to this call's span."""

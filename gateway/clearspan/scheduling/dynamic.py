@@ -80,13 +80,8 @@ class DynamicBatcher(Scheduler):
         self._enter(level, call)
         if self._priority_levels:
             call.note("priority", now_ns, level=self._priority_of(call))
-        if (policy.timeout_us or policy.allows_override) and (
-            timeout_us := policy.timeout_for(call)
-        ):
-            if len(self._timeouts) > 2 * self.size + 64:
-                self._timeouts = [entry for entry in self._timeouts if self._is_on_time(entry[2])]
-                heapq.heapify(self._timeouts)
-            heapq.heappush(self._timeouts, (now_ns + timeout_us * 1000, next(self._serials), call))
+        if policy.timeout_us or policy.allows_override:
+            self._set_timeout(call, policy, now_ns)
 
     def remove(self, call: Call) -> Refusals:
         priority = self._priority_of(call)
@@ -100,21 +95,26 @@ class DynamicBatcher(Scheduler):
     def take(self, instance: int, now_ns: int, *, ahead: bool = False) -> Dispatch | None:
         if not self.size:
             return None
-        plan = plan_batch(self._in_order(), now_ns, self._policy)
+        resume = self.resume
+        startable = (entry for entry in self._in_order() if not entry.call.must_wait(resume))
+        plan = plan_batch(startable, now_ns, self._policy)
         if not isinstance(plan, Take):
             self._due_ns = plan.due_ns
             return None
-        if ahead and plan.reason != "full":
+        if not plan.calls or (ahead and plan.reason != "full"):
             return None
         for call in plan.calls:
             self.remove(call)
         return Dispatch(*plan)
 
-    def put_back(self, calls: Sequence[Call]) -> None:
+    def put_back(self, calls: Sequence[Call]) -> Refusals:
         for call in reversed(calls):
             level = self._level_of(call)
             self._enter(level, call)
             level.on_time.move_to_end(call, last=False)
+            # Its first time-out may have been discarded while it was out of the queue.
+            self._set_timeout(call, level.policy, call.step.start_ns)
+        return []
 
     def waiting(self) -> list[Call]:
         return [request.call for request in self._in_order()]
@@ -147,6 +147,14 @@ class DynamicBatcher(Scheduler):
         layout = layout_of(step.inputs, self._ragged)
         level.on_time[call] = Waiting(call, call.rows, step.start_ns, layout)
         self.size += 1
+
+    def _set_timeout(self, call: Call, policy: QueuePolicy, since_ns: int) -> None:
+        if timeout_us := policy.timeout_for(call):
+            if len(self._timeouts) > 2 * self.size + 64:
+                self._timeouts = [entry for entry in self._timeouts if self._is_on_time(entry[2])]
+                heapq.heapify(self._timeouts)
+            due_ns = since_ns + timeout_us * 1000
+            heapq.heappush(self._timeouts, (due_ns, next(self._serials), call))
 
     def _priority_of(self, call: Call) -> int:
         priority = call.options.priority

@@ -234,6 +234,7 @@ class _Run:
             parent,
             step.origin,
             scope.lineage,
+            parent.account,
         )
         self.calls[call] = (step, scope)
         if node.signature.decoupled:

@@ -5,6 +5,8 @@ from functools import partial
 from time import monotonic_ns
 from typing import Any
 
+from msgspec.structs import replace
+
 from clearspan_engines.contract.catalogue.tensors import NAN_OUTPUT
 from clearspan_engines.contract.findings import Fault, Finding
 from clearspan_engines.contract.frames import Response
@@ -16,13 +18,14 @@ from ..metrics.statistics import Statistics
 from ..tracing import folding
 from ..tracing.recorder import Recorder
 from ..tracing.records import ResponseFact, Step
-from .cache import ResponseCache, cache_key
+from .cache import ResponseCache, find_key
 from .calls import Call
 from .captor import Captor
 from .review import first_sources, review
 
 _MAX_REMEMBERED_LAYOUTS = 1024
 _LOOKING_UP = "pending"
+_LARGE_ANSWER_BYTES = 64 << 10  # a smaller one is encoded at once, so it never waits uncounted
 # Not by record, because the step of a batch's call to another model is in several.
 _step_numbers = itertools.count(1)
 _serials = itertools.count(1)
@@ -121,9 +124,9 @@ class Model:
             if self.cache is None:
                 self._start(call, now_ns)
             else:
-                key = cache_key(self, call, shared=self.cache.is_shared)
                 step.cache = _LOOKING_UP
-                self.cache.look_up(key, partial(self._after_look_up, call, key))
+                look_up = partial(self._look_up, self.cache, call)
+                find_key(self, call, look_up, shared=self.cache.is_shared)
         except Fault as fault:
             self.fail(call, fault.finding)
 
@@ -158,9 +161,12 @@ class Model:
                     self.report(call, finding)
             if call.cache_key is not None and self.cache is not None and not codes:
                 self.cache.put(call.cache_key, response)
+            if step.response_bytes > _LARGE_ANSWER_BYTES and call.account and not call.parent:
+                # A stream's earlier responses have left, so only one of average size is counted.
+                call.account.expect_answer(step.response_bytes // step.response_count)
             self._end(call, response.error)
             on_response(call, response)  # first, so that its client does not wait for the counting
-            self._count(call, response.error, at_ns)
+            self._count(call, response.error or call.stream_error, at_ns)
         else:
             on_response(call, response)
 
@@ -188,9 +194,7 @@ class Model:
         """Returns False if the finding is not this call's fault after all."""
         if finding.code == NAN_OUTPUT.name and (call.ended or _was_given_nan(call)):
             return False
-        if call.parent is not None and "call_path" not in finding.context:
-            finding.context["call_path"] = call.path()
-        self.recorder.report(finding, call.record, call.step)
+        self.recorder.report(_with_call_path(finding, call), call.record, call.step)
         return True
 
     def _check(self, call: Call) -> int:
@@ -204,6 +208,10 @@ class Model:
             self._rows_of_layout.clear()
         self._rows_of_layout[call.step.inputs, call.outputs] = rows
         return rows
+
+    def _look_up(self, cache: ResponseCache, call: Call, key: bytes) -> None:
+        if not call.ended:
+            cache.look_up(key, partial(self._after_look_up, call, key))
 
     def _after_look_up(self, call: Call, key: bytes, response: Response | None) -> None:
         if call.ended:
@@ -224,6 +232,8 @@ class Model:
             self.fail(call, fault.finding)
 
     def _report_all(self, call: Call, response: Response) -> tuple[str, ...]:
+        if response.error is not None:
+            call.stream_error = response.error = _with_call_path(response.error, call)
         findings = filter(None, [*(response.warnings or ()), response.error])
         return tuple(finding.code for finding in findings if self.report(call, finding))
 
@@ -253,6 +263,19 @@ class Model:
 
 def _ignore(_call: Call, _response: Response) -> None:
     pass
+
+
+def _with_call_path(finding: Finding, call: Call) -> Finding:
+    """The finding as this call's request sees it. Several requests may share the original."""
+    path = call.path()
+    if known := finding.context.get("call_path"):
+        if known[: len(path)] == path or path[-1] not in known:
+            return finding
+        # A batch's call to another model (BLS) was made under only one of the batch's requests.
+        path += known[known.index(path[-1]) + 1 :]
+    elif call.parent is None:
+        return finding
+    return replace(finding, context=finding.context | {"call_path": path})
 
 
 def _failure_reason(error: Finding, step: Step) -> str:

@@ -1,4 +1,7 @@
-"""The interface of a model's queue, and the plain one. The time is always passed in."""
+"""The interface of a model's queue, and the plain one. The time is always passed in.
+
+Every scheduler passes over the calls that backpressure holds, and keeps their places.
+"""
 
 from collections import OrderedDict
 from collections.abc import Container, Sequence
@@ -8,6 +11,7 @@ from msgspec import Struct
 from clearspan_engines.contract.findings import Finding
 from clearspan_engines.contract.frames import Request, Response
 
+from .backpressure import Resume
 from .calls import Call
 
 UNBATCHED = "unbatched"
@@ -33,6 +37,7 @@ class Scheduler:
     gathers = False  # whether requests that arrive together may share a batch
     has_deadlines = False  # whether it needs `expire` and `next_deadline_ns`
     follows_calls = False  # whether it needs `answered` and `executed`
+    resume: Resume = staticmethod(lambda: None)  # its owner sets this, to hear when a hold ends
 
     def __init__(self) -> None:
         self._queue: OrderedDict[Call, None] = OrderedDict()
@@ -52,15 +57,23 @@ class Scheduler:
     def take(self, instance: int, now_ns: int, *, ahead: bool = False) -> Dispatch | None:
         if not self.size:
             return None
-        self.size -= 1
-        return Dispatch([self._queue.popitem(False)[0]], UNBATCHED)
+        for call in self._queue:
+            if not call.must_wait(self.resume):
+                del self._queue[call]
+                self.size -= 1
+                return Dispatch([call], UNBATCHED)
+        return None
 
-    def put_back(self, calls: Sequence[Call]) -> None:
-        """Calls that were taken but never begun go to the front again."""
+    def put_back(self, calls: Sequence[Call]) -> Refusals:
+        """Queue again, at the front, open calls that were taken but never begun.
+
+        Returns those that can no longer run.
+        """
         for call in reversed(calls):
             self._queue[call] = None
             self._queue.move_to_end(call, last=False)
         self.size = len(self._queue)
+        return []
 
     def waiting(self) -> list[Call]:
         return list(self._queue)

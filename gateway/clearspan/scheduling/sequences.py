@@ -5,6 +5,7 @@ import itertools
 from collections import OrderedDict, deque
 from collections.abc import Container
 from collections.abc import Sequence as Items
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -22,6 +23,7 @@ from clearspan_engines.contract.frames import (
 from clearspan_engines.contract.signature import Signature
 from clearspan_engines.contract.tensors import Tensor
 
+from .backpressure import Account
 from .batching import BatchPolicy, Take, Waiting, layout_of, plan_batch
 from .calls import Call
 from .controls import Controls, zeros
@@ -29,6 +31,7 @@ from .scheduler import Dispatch, Refusals, Scheduler
 
 _MAX_REMEMBERED_ENDS = 4096
 _FIRST_GENERATED_ID = 1 << 62
+_CANCELLED = "one of its requests was cancelled"
 
 
 @dataclass(eq=False)
@@ -41,6 +44,7 @@ class _Sequence:
     awaits_state: bool = False  # `execute` is through with the running call, which has not answered
     has_state: bool = False  # it has answered, though its response may be held for order's sake
     state: dict[str, Tensor] = field(default_factory=dict)
+    slot_waits: list[Account] = field(default_factory=list)  # those told that it has no slot
 
 
 class SequenceBatcher(Scheduler):
@@ -79,6 +83,7 @@ class SequenceBatcher(Scheduler):
         self._runnable: list[dict[_Sequence, Waiting]] = [{} for _ in range(instances)]
         self._idle_since_ns: OrderedDict[_Sequence, int] = OrderedDict()
         self._dropped: OrderedDict[int | str, str] = OrderedDict()  # and why
+        self._refusals: Refusals = []  # of sequences that `add` dropped, until the next `expire`
         self._due_ns: dict[int, int] = {}
         self.size = 0
         self._generated_ids = itertools.count(_FIRST_GENERATED_ID)
@@ -91,8 +96,12 @@ class SequenceBatcher(Scheduler):
         id, flags = call.options.sequence_id, call.options.flags
         sequence = self._sequences.get(id)
         self._check(call, sequence)
-        if sequence is None:
-            sequence = self._sequences[id] = _Sequence(id)
+        is_new = sequence is None
+        sequence = sequence or _Sequence(id)
+        if sequence.slot is None and not self._free_slots:
+            self._admit_to_backlog(sequence, call)
+        if is_new:
+            self._sequences[id] = sequence
             self._dropped.pop(id, None)
             self._backlog[sequence] = None
         starts, ends = bool(flags & SEQUENCE_START), bool(flags & SEQUENCE_END)
@@ -108,14 +117,15 @@ class SequenceBatcher(Scheduler):
         sequence = self._of_call.get(call)
         if sequence is None or (call is sequence.running and not self._loses_state(sequence, call)):
             return []
-        refusals = self._drop(sequence, "one of its requests was cancelled")
+        refusals = self._drop(sequence, _CANCELLED)
         return [refusal for refusal in refusals if refusal[0] is not call]
 
     def take(self, instance: int, now_ns: int, *, ahead: bool = False) -> Dispatch | None:
         runnable = self._runnable[instance]
-        if not runnable:
+        oldest_first = [w for w in runnable.values() if not w.call.must_wait(self.resume)]
+        if not oldest_first:
             return None
-        oldest_first = sorted(runnable.values(), key=lambda waiting: waiting.arrived_ns)
+        oldest_first.sort(key=lambda waiting: waiting.arrived_ns)
         if self._is_direct:  # those of another shape wait, and do not hold up the rest
             oldest_first = [w for w in oldest_first if w.layout == oldest_first[0].layout]
         plan = plan_batch(oldest_first, now_ns, self._policy)
@@ -138,16 +148,22 @@ class SequenceBatcher(Scheduler):
             requests.append(self._request(sequence, call))
         return Dispatch(calls, plan.reason, requests, self._policy.max_delay_ns)
 
-    def put_back(self, calls: Items[Call]) -> None:
+    def put_back(self, calls: Items[Call]) -> Refusals:
+        refusals = []
         for call in calls:
-            sequence = self._of_call[call]
+            sequence = self._of_call.get(call)
+            if sequence is None:  # it was dropped while this call was on its way to a worker
+                refusals.append((call, self._expired(call.options.sequence_id, _CANCELLED)))
+                continue
             sequence.running, sequence.awaits_state = None, False
             sequence.queue.appendleft(call)
             self.size += 1
             self._update(sequence, call.step.start_ns)
+        return refusals
 
     def waiting(self) -> list[Call]:
-        return [call for sequence in self._sequences.values() for call in sequence.queue]
+        queued = [call for sequence in self._sequences.values() for call in sequence.queue]
+        return queued + [call for call, _ in self._refusals]
 
     def expire(self, now_ns: int) -> Refusals:
         while self._idle_since_ns:
@@ -156,7 +172,8 @@ class SequenceBatcher(Scheduler):
                 break
             limit = f"max_sequence_idle_microseconds ({self._idle_us})"
             self._drop(sequence, f"it was idle for longer than {limit}")
-        return []
+        refusals, self._refusals = self._refusals, []
+        return refusals
 
     def next_deadline_ns(self, now_ns: int) -> int | None:
         deadlines = [due_ns for due_ns in self._due_ns.values() if due_ns > now_ns]
@@ -184,13 +201,14 @@ class SequenceBatcher(Scheduler):
 
     def executed(self, call: Call, now_ns: int, *, again: bool) -> bool:
         sequence = self._of_call.get(call)
-        if sequence is None:
-            return False
-        if again and self._is_iterative and not call.ended:
+        again = again and self._is_iterative and not call.ended
+        if again:
             call.options = replace(call.options, flags=call.options.flags & ~SEQUENCE_START)
             call.note("rescheduled", now_ns)
-            self.put_back([call])
+            self._refusals += self.put_back([call])
             return True
+        if sequence is None:
+            return False
         if self._is_iterative and not sequence.queue:
             sequence.is_open = False
         if self._controls.state_inputs and not (call.ended or sequence.has_state):
@@ -217,6 +235,9 @@ class SequenceBatcher(Scheduler):
                 sequence.slot = None
                 self._backlog[sequence] = None
                 self._backlog.move_to_end(sequence, last=False)
+                with suppress(Fault):  # these were admitted, so they stay even if there is no room
+                    for call in sequence.queue:
+                        self._begin_slot_wait(sequence, call)
         self._avoided_slots = [slot for slot in slots if slot[1] in instances]
         self._free_slots = sorted(slot for slot in slots if slot[1] not in instances)
         self._fill_slots()
@@ -242,6 +263,27 @@ class SequenceBatcher(Scheduler):
             raise Fault(self._expired(id, why))
         message = f"sequence {id!r} of model `{model}` was never started, or has ended"
         raise Fault(self._finding(codes.SEQUENCE_NOT_STARTED, message))
+
+    def _admit_to_backlog(self, sequence: _Sequence, call: Call) -> None:
+        """Raises Fault if the requests that wait for a slot have used up their budget."""
+        try:
+            self._begin_slot_wait(sequence, call)
+        except Fault:
+            # With this request missing it would get wrong answers, or keep a slot and never end.
+            if sequence.is_open and not call.options.flags & SEQUENCE_START:
+                why = "there was no room for one of its requests while it waited for a slot"
+                self._refusals += self._drop(sequence, why)
+            raise
+
+    def _begin_slot_wait(self, sequence: _Sequence, call: Call) -> None:
+        # An iterative sequence gives up its slot by itself, so no request is needed to free one.
+        if call.account is not None and not self._is_iterative:
+            call.account.begin_slot_wait()
+            sequence.slot_waits.append(call.account)
+
+    def _end_slot_waits(self, sequence: _Sequence) -> None:
+        while sequence.slot_waits:
+            sequence.slot_waits.pop().end_slot_wait()
 
     def _release(self, sequence: _Sequence, call: Call, now_ns: int) -> None:
         sequence.running = None
@@ -269,10 +311,12 @@ class SequenceBatcher(Scheduler):
         while self._backlog and self._free_slots:
             sequence, _ = self._backlog.popitem(last=False)
             sequence.slot = heapq.heappop(self._free_slots)
+            self._end_slot_waits(sequence)
             self._update(sequence, 0)
 
     def _forget(self, sequence: _Sequence) -> None:
         del self._sequences[sequence.id]
+        self._end_slot_waits(sequence)
         self._backlog.pop(sequence, None)
         self._idle_since_ns.pop(sequence, None)
         if sequence.slot is not None:

@@ -14,6 +14,7 @@ from ..scheduling.calls import Call
 from ..scheduling.model import Model
 from ..scheduling.ordering import InOrder
 from ..scheduling.scheduler import Refusals, Scheduler
+from ..tasks import reporting_exceptions
 from .deadlock import explain_deadlock, is_deadlocked
 from .host import Host
 from .instance import Batch, Instance, Owner
@@ -36,6 +37,7 @@ class EngineModel(Model, Owner):
         self.pool = Pool(self, host.recorder, abandon_secs, self._on_restart)
         self.instances = self.pool.instances
         self._scheduler = scheduler
+        scheduler.resume = self._wake
         self._in_order = InOrder() if preserve_ordering else None
         self._sends_ahead = self._needs_no_queue = False
         self._loop = asyncio.get_running_loop()
@@ -65,7 +67,8 @@ class EngineModel(Model, Owner):
 
     async def close(self) -> None:
         await self.pool.stop_replacing()
-        self._refuse_waiting(self._unavailable("it is being unloaded"))
+        with reporting_exceptions():
+            self._refuse_waiting(self._unavailable("it is being unloaded"))
         await self.pool.stop()
 
     def responded(self, call: Call, response: Response) -> None:
@@ -107,17 +110,21 @@ class EngineModel(Model, Owner):
         self._retried.update(again)
         for call in again:
             call.state = call.step.batch = None
-        self._scheduler.put_back(again)
-        refusals = self._scheduler.instance_lost(index)
-        self._scheduler.avoid(self.pool.vacancies())
-        failed = [call for call in (*begun, *unbegun) if call not in again]
+        failed = [call for call in (*begun, *unbegun) if call.state is not None]
+        # The restart comes first, and the answers come whatever the scheduler does, so that a bug
+        # in the clean-up can neither keep the model down nor leave a client waiting.
+        if not is_closing:
+            self.pool.replace(index, instance, len(failed))
+            self._wake()
+        refusals = [(call, cause) for call in again]
+        with reporting_exceptions():
+            refusals = self._scheduler.put_back(again)
+        with reporting_exceptions():
+            refusals += self._scheduler.instance_lost(index)
+            self._scheduler.avoid(self.pool.vacancies())
         self._refuse([(call, cause) for call in failed] + refusals)
-        if is_closing:
-            return
-        if not failed:
+        if not (failed or is_closing):
             self.recorder.report_alone(cause)
-        self.pool.replace(index, instance, len(failed))
-        self._wake()
 
     def _start(self, call: Call, now_ns: int) -> None:
         scheduler, first = self._scheduler, self.instances[0]
@@ -126,6 +133,7 @@ class EngineModel(Model, Owner):
             and first is not None
             and not (scheduler.size or first.outcalls.holding)
             and first.has_room_ahead()
+            and not call.must_wait(scheduler.resume)
         ):
             call.step.queued = True
             if first.run_alone(call) and not self._pump_due:
@@ -133,17 +141,12 @@ class EngineModel(Model, Owner):
             return
         if self.pool.failure is not None and not self.is_up():
             raise Fault(self._unavailable(self.pool.failure.message))
+        self._wake()  # even a refusal can change the queue, by dropping the call's sequence
         scheduler.add(call, now_ns)
         call.step.queued = True
         if first is not None and first.outcalls.holding and is_deadlocked(self):
             self._refuse(scheduler.remove(call))
             raise Fault(explain_deadlock(call))
-        # One that others may pass, by priority or while it has no slot, is expected when it runs.
-        if self._in_order is not None and not (
-            scheduler.follows_calls or self.config.dynamic_batching.priority_levels
-        ):
-            self._in_order.expect(call)
-        self._wake()
 
     def _stop(self, call: Call) -> None:
         self._refuse(self._scheduler.remove(call))
@@ -174,6 +177,7 @@ class EngineModel(Model, Owner):
             while (not batches or (self._sends_ahead and instance.has_room_ahead())) and (
                 dispatch := scheduler.take(index, now_ns, ahead=bool(batches))
             ):
+                # The order is that of running, since a queued call can be passed by later ones.
                 if in_order is not None:
                     for call in dispatch.calls:
                         in_order.expect(call)
@@ -203,12 +207,13 @@ class EngineModel(Model, Owner):
 
     def _refuse(self, refusals: Refusals) -> None:
         for call, finding in refusals:
-            self.fail(call, finding)
+            with reporting_exceptions():  # the other callers still need their answers
+                self.fail(call, finding)
 
     def _refuse_waiting(self, finding: Finding) -> None:
         for call in self._scheduler.waiting():
-            self._refuse([(other, finding) for other, _ in self._scheduler.remove(call)])
-            self.fail(call, finding)
+            others = [other for other, _ in self._scheduler.remove(call)]
+            self._refuse([(refused, finding) for refused in (call, *others)])
 
     def _on_restart(self) -> None:
         self._scheduler.avoid(self.pool.vacancies())
