@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterator
 from enum import StrEnum
+from itertools import pairwise
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -54,7 +55,7 @@ def traces(
     With --follow, --json prints one request on each line.
     """
     from ..diagnosis.terminal.listings import TraceTable
-    from .output import show, show_json, table_width, terminal
+    from .output import remark, show, show_json, table_width, terminal
     from .reader import reading
 
     query = {
@@ -77,11 +78,13 @@ def traces(
                 heading, table = table is None, table or TraceTable(news, width)
                 show(table.render(news, heading=heading))
         document = reader.get("traces", **query, limit=limit)
+    for gap in document.get("incomplete", ()):
+        remark(f"This list may be incomplete, because {gap}.")
     if as_json:
         show_json(document)
     elif listed := document["traces"][::-1]:
         show(TraceTable(listed, width).render(listed))
-    else:
+    elif "incomplete" not in document:
         show("No recorded request matches." if any(query.values()) else "Nothing is recorded yet.")
 
 
@@ -92,13 +95,10 @@ def _follow(reader: "Reader", query: dict[str, Any], limit: int) -> Iterator[lis
     def is_due(trace: "Document") -> bool:
         return bool(query["status"] == "running" or trace["status"] != "running")
 
-    def end_ns(trace: "Document") -> int:
-        return int(trace["start_ns"] + trace["duration_ns"])
-
     found = reader.get("traces", **query, limit=max(limit, _MAX_PER_POLL))["traces"]
-    found = list(filter(is_due, found))
+    found = list(filter(is_due, _without_future(found)))
     yield found[:limit][::-1]
-    seen = {trace["span_id"]: end_ns(trace) for trace in found}
+    seen = {trace["span_id"]: _end_ns(trace) for trace in found}
     floor_ns = min(seen.values(), default=0)  # what ended before this is history, though unseen
     lost = False
     while True:
@@ -109,11 +109,27 @@ def _follow(reader: "Reader", query: dict[str, Any], limit: int) -> Iterator[lis
         if answer is None and not lost:
             remark("The server has stopped answering. Waiting for it.")
         lost = answer is None
-        found = answer["traces"] if answer else []
+        found = _without_future(answer["traces"]) if answer else []
         due = list(filter(is_due, found))
         news = [trace for trace in due if trace["span_id"] not in seen]
-        seen |= {trace["span_id"]: end_ns(trace) for trace in due}
+        seen |= {trace["span_id"]: _end_ns(trace) for trace in due}
         if len(found) == _MAX_PER_POLL and len(news) == len(due):
             remark("Requests are ending faster than they can be listed, so some are left out.")
         if news:
             yield news[::-1]
+        elif answer and (latest := reader.poll("traces", **query, limit=limit)):
+            newest = next(filter(is_due, latest["traces"]), None)
+            if newest and _end_ns(newest) < floor_ns:  # The server's clock has stepped back.
+                seen, floor_ns = {}, _end_ns(newest) - _LATE_NS
+
+
+def _without_future(traces: list["Document"]) -> list["Document"]:
+    """Leave out what was recorded before the clock stepped back, which a listing has last."""
+    for position, (newer, older) in enumerate(pairwise(traces), 1):
+        if _end_ns(older) > _end_ns(newer) + _LATE_NS:
+            return traces[:position]
+    return traces
+
+
+def _end_ns(trace: "Document") -> int:
+    return int(trace["start_ns"] + trace["duration_ns"])

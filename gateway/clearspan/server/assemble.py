@@ -60,6 +60,8 @@ def assemble(settings: Settings) -> Gateway:
         hint = "--capture stores inputs for replay, and --redact does not mask them"
         log.write("warning", "captures_not_redacted", hint=hint)
     if export := _export_config(settings):
+        for problem in export.ignored:
+            log.write("warning", "otel_variable_ignored", message=problem)
         sampling = trace_settings.sampling
         recorder.exporter = Exporter(export, sampling, recorder.running, recorder.report_alone)
 

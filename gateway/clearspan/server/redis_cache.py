@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from time import monotonic
 from typing import Any
 
@@ -110,6 +111,10 @@ class RedisCache:
             why = str(error) or f"no answer within {self._timeout_secs:g} s"
             message = f"the response cache at {self._address} cannot be used: {why}"
             self._report(CACHE_UNAVAILABLE(message, "check Redis, and --cache-config"))
+            # After a failover, the open connections lead to a replica or to nothing. New ones
+            # look the name up again.
+            with suppress(RedisError, OSError):
+                await self._pool.disconnect(inuse_connections=False)
             return None
 
 

@@ -16,7 +16,6 @@ from .blocks import (
     Block,
     BlockFilter,
     Hit,
-    Store,
     StoreError,
     Tier,
     latest_first,
@@ -93,6 +92,25 @@ def _redis_finding(address: str, problem: str) -> Finding:
     )
 
 
+class Reading:
+    """All the stores as one query sees them. It goes on past a store that fails, and notes why."""
+
+    def __init__(self, feeders: list[Feeder]) -> None:
+        self._feeders = feeders
+        self._unread: dict[str, str] = {}
+
+    def scan(self, wanted: BlockFilter) -> Iterator[Hit]:
+        return latest_first(feeder.scan(wanted, self._unread) for feeder in self._feeders)
+
+    @property
+    def gaps(self) -> list[str]:
+        """A sentence for each store that has not been searched to the end."""
+        return [
+            f"{'Redis' if name == 'redis' else 'the trace store'} cannot be read: {problem}"
+            for name, problem in self._unread.items()
+        ]
+
+
 class Archive:
     def __init__(self, feeders: list[Feeder]) -> None:
         self._feeders = feeders
@@ -120,13 +138,10 @@ class Archive:
         elif len(self._finished) == RECORDS_PER_BLOCK:
             self._loop.call_soon(self._seal)
 
-    async def read(self, query: Callable[[Store], T]) -> T:
+    async def read(self, query: Callable[[Reading], T]) -> T:
         """The query sees every record that has been kept, and those of the fleet."""
         self._flush()
-        return await self._loop.run_in_executor(self._readers, query, self)
-
-    def scan(self, wanted: BlockFilter) -> Iterator[Hit]:
-        return latest_first(feeder.scan(wanted) for feeder in self._feeders)
+        return await self._loop.run_in_executor(self._readers, query, Reading(self._feeders))
 
     async def close(self) -> None:
         self._flush()

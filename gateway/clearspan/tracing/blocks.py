@@ -52,6 +52,10 @@ class StoreError(Exception):
     pass
 
 
+class BusyError(StoreError):
+    """Another process holds the store's lock. Nothing is wrong with the store or its disk."""
+
+
 @dataclass(frozen=True)
 class BlockFilter:
     tiers: Sequence[Tier] = tuple(Tier)
@@ -93,7 +97,8 @@ class LastingStore(Store, Protocol):
     def append(self, blocks: Sequence[Block]) -> int:
         """Returns how many records were dropped to stay under the cap.
 
-        A small block is joined to its tier's latest, so that slow traffic fills blocks too.
+        A tier's blocks are dropped in the order that they were written, since the clock can step.
+        A small block is joined to its tier's last, so that slow traffic fills blocks too.
         """
 
     def close(self) -> None: ...

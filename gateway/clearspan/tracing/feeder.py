@@ -3,11 +3,14 @@
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 
+from ..tasks import reporting_thread_exceptions
 from .blocks import (
     Block,
     BlockFilter,
+    BusyError,
     Hit,
     LastingStore,
     StoreError,
@@ -111,9 +114,10 @@ class Feeder:
         self.backlog.add(blocks)
         self._woken.set()
 
-    def scan(self, wanted: BlockFilter) -> Iterator[Hit]:
+    def scan(self, wanted: BlockFilter, unread: dict[str, str]) -> Iterator[Hit]:
+        """If the store cannot be read to the end, `unread` gets the reason, under its name."""
         # The backlog is looked at first, or a block that is being written could be in neither.
-        return latest_first([self.backlog.scan(wanted), self._scan_store(wanted)])
+        return latest_first([self.backlog.scan(wanted), self._scan_store(wanted, unread)])
 
     def close(self, timeout_secs: float) -> None:
         self._closing.set()
@@ -121,6 +125,15 @@ class Feeder:
         self._thread.join(_RETRY_SECS if self._problem else timeout_secs)
 
     def _run(self) -> None:
+        while True:
+            with reporting_thread_exceptions():
+                self._feed_until_closed()
+                break
+            if self._closing.wait(_RETRY_SECS):
+                break
+        self._store.close()
+
+    def _feed_until_closed(self) -> None:
         untried = True  # so that a store that is of no use says so before any request comes
         while True:
             self._woken.clear()
@@ -136,7 +149,6 @@ class Feeder:
                 break
             else:
                 self._woken.wait()
-        self._store.close()
 
     def _write(self, blocks: Sequence[Block]) -> bool:
         try:
@@ -148,28 +160,34 @@ class Feeder:
         self._set_problem("")
         return True
 
-    def _scan_store(self, wanted: BlockFilter) -> Iterator[Hit]:
-        if self._is_avoided():
-            return
-        try:
+    def _scan_store(self, wanted: BlockFilter, unread: dict[str, str]) -> Iterator[Hit]:
+        with self._noting_failure(unread):
+            if self._is_avoided(unread):
+                return
             for hit in self._store.scan(wanted):
-                yield hit._replace(read=partial(self._read, hit), copy=self.name)
-        except StoreError as error:
-            self._failed_to_read(error)
+                yield hit._replace(read=partial(self._read, hit, unread), copy=self.name)
 
-    def _read(self, hit: Hit) -> list[Record]:
+    def _read(self, hit: Hit, unread: dict[str, str]) -> list[Record]:
+        with self._noting_failure(unread):
+            if not self._is_avoided(unread):
+                return hit.read()
+        return []
+
+    def _is_avoided(self, unread: dict[str, str]) -> bool:
+        """A query does not wait again for a store that has already failed it."""
+        if self._slow_to_fail and (problem := self._problem):
+            unread[self.name] = problem
+        return self.name in unread
+
+    @contextmanager
+    def _noting_failure(self, unread: dict[str, str]) -> Iterator[None]:
         try:
-            return [] if self._is_avoided() else hit.read()
+            yield
         except StoreError as error:
-            self._failed_to_read(error)
-            return []
-
-    def _is_avoided(self) -> bool:
-        return self._slow_to_fail and bool(self._problem)
-
-    def _failed_to_read(self, error: StoreError) -> None:
-        self._set_problem(str(error))
-        self._woken.set()
+            unread[self.name] = str(error)
+            if not isinstance(error, BusyError):
+                self._set_problem(str(error))
+                self._woken.set()
 
     def _set_problem(self, problem: str) -> None:
         with self._changing:

@@ -4,10 +4,12 @@ import heapq
 import re
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from time import time_ns
 from typing import NamedTuple
 
 from clearspan_engines.contract.catalogue.requests import UNKNOWN_TRACE
+from clearspan_engines.contract.catalogue.telemetry import SEARCH_INCOMPLETE
 from clearspan_engines.contract.findings import Finding
 
 from .blocks import END_OF_TIME_NS, BlockFilter, Hit, Store, Tier
@@ -16,6 +18,12 @@ from .records import Kind, Outcome, Record
 from .relatives import latest_copies, tree_of
 
 _HEX_ID = re.compile(r"[0-9a-f]{4,32}")
+_SPAN_ID = re.compile(r"[0-9a-fA-F]{16}")
+# A span ID names one request, and most lookups are for a recent one, so these ages are tried first.
+_RECENT_NS = (60 * 10**9, 15 * 60 * 10**9)
+# A record that starts later than now was written before the clock stepped back, so it is older than
+# its time says. This much is put down to the clocks of other servers instead.
+_CLOCK_TOLERANCE_NS = 5 * 10**9
 # Beyond this many matches, a record that was stored twice may be counted twice.
 _MAX_COUNTED_EXACTLY = 10_000
 _TIERS: dict[Outcome, list[Tier]] = {
@@ -73,7 +81,19 @@ class TraceFilter:
 
 
 def search(store: Store, wanted: TraceFilter) -> list[Record]:
-    """Stored records, the last to end first."""
+    """Stored records, the last to end first. Those dated in the future come after the rest."""
+    present_ns = time_ns() + _CLOCK_TOLERANCE_NS
+    if wanted.until_wall_ns <= present_ns:
+        return _search(store, wanted)
+    found = _search(store, replace(wanted, until_wall_ns=present_ns))
+    if len(found) < wanted.limit:
+        since_ns = max(wanted.since_wall_ns, present_ns)
+        later = _search(store, replace(wanted, since_wall_ns=since_ns))
+        found += [record for record in later if record.wall_ns > present_ns]
+    return found[: wanted.limit]
+
+
+def _search(store: Store, wanted: TraceFilter) -> list[Record]:
     found: dict[str, Record] = {}
     revisions: dict[str, int] = {}  # of those that were stored more than once
     for hit in store.scan(wanted.for_blocks()):
@@ -98,14 +118,25 @@ def find(
 
     If the time at which it started is known, most of the store need not be searched.
     """
+    if start_wall_ns:
+        return _find(store, id, running, start_wall_ns, start_wall_ns)
+    for age_ns in _RECENT_NS if _SPAN_ID.fullmatch(id) else ():
+        match = _find(store, id, running, time_ns() - age_ns, END_OF_TIME_NS)
+        if match and id.lower() in (record.span_id for record in (match.record, *match.tree)):
+            return match
+    return _find(store, id, running, 0, END_OF_TIME_NS)
+
+
+def _find(
+    store: Store, id: str, running: Sequence[Record], since_ns: int, until_ns: int
+) -> Match | None:
     # Prefixes count only if nothing matches whole: a request id such as "1234" is also hex.
     readings = [_Matches(id, whole=True)]
     needles = readings[0].needles
     if _HEX_ID.fullmatch(id.lower()):
         readings.append(_Matches(id, whole=False))
         needles = list({id.encode(), id.lower().encode()})
-    until_ns = start_wall_ns or END_OF_TIME_NS
-    wanted = BlockFilter(any_key=needles, since_wall_ns=start_wall_ns, until_wall_ns=until_ns)
+    wanted = BlockFilter(any_key=needles, since_wall_ns=since_ns, until_wall_ns=until_ns)
     for hit in store.scan(wanted) if id else ():
         for matches in readings:
             matches.add(hit)
@@ -127,11 +158,19 @@ def unknown_id(id: str) -> Finding:
     )
 
 
+def search_incomplete(id: str, gaps: Sequence[str]) -> Finding:
+    return SEARCH_INCOMPLETE(
+        f"the search for the ID `{id[:200]}` was cut short, because {' and '.join(gaps)}",
+        "the request may still be recorded; try again, and see `clearspan findings`",
+    )
+
+
 class _Matches:
     """The records that an ID names, either whole or as a prefix."""
 
     def __init__(self, id: str, *, whole: bool) -> None:
         self._whole = whole
+        self._present_ns = time_ns() + _CLOCK_TOLERANCE_NS
         self._request_id, self._hex = key_text(id), key_text(id.lower())
         request_id, hex = self._request_id.encode(), self._hex.encode()
         if whole:
@@ -166,7 +205,11 @@ class _Matches:
         stored = self._newest(failed=True) or self._newest(failed=False)
         return max(
             latest_copies([*stored, *running]),
-            key=lambda record: (record.outcome == "error", record.wall_ns),
+            key=lambda record: (
+                record.outcome == "error",
+                record.wall_ns <= self._present_ns,
+                record.wall_ns,
+            ),
             default=None,
         )
 
@@ -180,9 +223,13 @@ class _Matches:
     def _newest(self, *, failed: bool) -> list[Record]:
         """Some matches, among them every copy of the one that started last."""
         found: list[Record] = []
+        latest_ns = 0  # This leaves out the records that are dated in the future.
         for hit in self._hits:
-            if any(record.wall_ns > hit.last_wall_ns for record in found):
+            if latest_ns > hit.last_wall_ns:
                 break
             if (hit.tier is Tier.FAILED) == failed:
-                found += filter(self.names, hit.read())
+                matches = list(filter(self.names, hit.read()))
+                found += matches
+                starts = (r.wall_ns for r in matches if r.wall_ns <= self._present_ns)
+                latest_ns = max([latest_ns, *starts])
         return found

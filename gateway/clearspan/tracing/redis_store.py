@@ -2,6 +2,10 @@
 
 Each tier has a sorted set of heads, in the order of their text, and a hash of bodies. Scripts keep
 the two in step whatever the number of writers. Times are in microseconds, which Lua's numbers hold.
+
+Heads sort by time, but blocks are dropped in the order of their ids, because clocks step and
+differ between servers. So the hash also has `ID:last`, the time that leads to a block's head, and
+`oldest`, the lowest id. Earlier releases do not write those, so they are rebuilt when missing.
 """
 
 from collections.abc import Iterator, Sequence
@@ -64,9 +68,42 @@ local function remove(tier, text)
   local heads, bodies = keys_of(tier)
   local head = parse(text)
   redis.call('ZREM', heads, text)
-  redis.call('HDEL', bodies, head.id .. ':keys', head.id .. ':records')
+  redis.call('HDEL', bodies, head.id .. ':keys', head.id .. ':records', head.id .. ':last')
   sizes[tier] = redis.call('HINCRBY', bodies, 'size', -head.size)
   return head.count
+end
+
+local function head_of(tier, id)
+  local heads, bodies = keys_of(tier)
+  local last = id and redis.call('HGET', bodies, id .. ':last')
+  if not last then return nil end
+  local prefix = last .. ' ' .. id
+  return redis.call('ZRANGEBYLEX', heads, '[' .. prefix .. ' ', '(' .. prefix .. '!')[1]
+end
+
+local function reindex(tier)
+  local heads, bodies = keys_of(tier)
+  local oldest_id, oldest_text = math.huge, nil
+  for _, text in ipairs(redis.call('ZRANGE', heads, 0, -1)) do
+    local last, id = text:match('^(%d+) (%d+)')
+    redis.call('HSET', bodies, id .. ':last', last)
+    if id + 0 < oldest_id then oldest_id, oldest_text = id + 0, text end
+  end
+  return oldest_text
+end
+
+local function drop_oldest(tier)
+  local _, bodies = keys_of(tier)
+  local id = redis.call('HGET', bodies, 'oldest')
+  -- An earlier release that shares the store drops blocks by time, which leaves gaps in the ids.
+  while id and id + 0 < redis.call('HGET', bodies, 'ids') + 0
+      and redis.call('HEXISTS', bodies, id .. ':keys') == 0 do
+    redis.call('HDEL', bodies, id .. ':last')
+    id = string.format('%d', id + 1)
+  end
+  local text = head_of(tier, id) or reindex(tier)
+  redis.call('HSET', bodies, 'oldest', string.format('%d', parse(text).id + 1))
+  return remove(tier, text)
 end
 
 for at = 4, #ARGV, 8 do
@@ -74,7 +111,7 @@ for at = 4, #ARGV, 8 do
   local first, last, longest = ARGV[at + 2] + 0, ARGV[at + 3] + 0, ARGV[at + 4] + 0
   local labels, keys, records = unpack(ARGV, at + 5, at + 7)
   local heads, bodies = keys_of(tier)
-  local text = redis.call('ZRANGE', heads, -1, -1)[1]
+  local text = head_of(tier, redis.call('HGET', bodies, 'ids'))
   local old, id = text and parse(text), nil
   if old and old.count + count <= {RECORDS_PER_BLOCK}
       and old.size + #keys + #records <= max_joined then
@@ -91,13 +128,14 @@ for at = 4, #ARGV, 8 do
   local size = #labels + #keys + #records + {_OVERHEAD_BYTES}
   local numbers = string.format('%017d %d %d %d %d %d ', last, id, count, size, first, longest)
   redis.call('ZADD', heads, 0, numbers .. labels)
-  redis.call('HSET', bodies, id .. ':keys', keys, id .. ':records', records)
+  redis.call('HSET', bodies, id .. ':keys', keys, id .. ':records', records,
+             id .. ':last', string.format('%017d', last))
   sizes[tier] = redis.call('HINCRBY', bodies, 'size', size)
 end
 
 while sizes[0] + sizes[1] + sizes[2] > max_bytes do
   local tier = sizes[0] > floor and 0 or sizes[1] > floor and 1 or 2
-  dropped = dropped + remove(tier, redis.call('ZRANGE', keys_of(tier), 0, 0)[1])
+  dropped = dropped + drop_oldest(tier)
 end
 return {{dropped}}
 """
@@ -206,6 +244,9 @@ class RedisStore:
         try:
             reply = self._scripts[script](_KEYS, arguments)
         except (redis.RedisError, OSError, TypeError, ValueError) as error:
+            # After a failover, the open connections lead to a replica or to nothing. New ones
+            # look the name up again.
+            self._client.connection_pool.disconnect(inuse_connections=False)
             # A server that does not know a command quotes its arguments.
             message = str(error).partition(", with args")[0]
             for password in filter(None, self._passwords):

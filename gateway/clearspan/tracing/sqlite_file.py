@@ -12,14 +12,17 @@ import threading
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
+from time import monotonic
 
-from .blocks import FORMAT_VERSION, StoreError, newer_format
+from .blocks import FORMAT_VERSION, BusyError, StoreError, newer_format
 
 FILE_NAME = "traces.sqlite"
 DAMAGED_FILE_NAME = "traces.sqlite.damaged"
 _APPLICATION_ID = int.from_bytes(b"clsp")
 PAGE_BYTES = 4096
 _BUSY_SECS = 2
+# No single operation reads or writes more than some megabytes, so one this slow is stuck.
+_STUCK_SECS = 10
 _DAMAGE = ("SQLITE_CORRUPT", "SQLITE_NOTADB")
 _SCHEMA = f"""
 PRAGMA page_size = {PAGE_BYTES};
@@ -45,12 +48,33 @@ PRAGMA application_id = {_APPLICATION_ID};
 PRAGMA user_version = {FORMAT_VERSION};
 COMMIT;
 """
-# Closing any descriptor of a file drops all of the process's locks on it, so one thread at a time.
-_one_at_a_time = threading.Lock()
 
 
 class DamageError(StoreError):
     pass
+
+
+class _Turns:
+    """A lock whose waiters give up only if one holder is stuck, however many are ahead of them."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._changed_at = monotonic()
+
+    @contextmanager
+    def take(self) -> Iterator[None]:
+        while not self._lock.acquire(timeout=_BUSY_SECS):
+            if monotonic() - self._changed_at > _STUCK_SECS:
+                raise StoreError("its disk does not answer")
+        self._changed_at = monotonic()
+        try:
+            yield
+        finally:
+            self._lock.release()
+
+
+# Closing any descriptor of a file drops all of the process's locks on it, so one thread at a time.
+_turns = _Turns()
 
 
 class SqliteFile:
@@ -62,8 +86,11 @@ class SqliteFile:
 
     @contextmanager
     def open(self) -> Iterator[sqlite3.Connection]:
-        if not _one_at_a_time.acquire(timeout=2 * _BUSY_SECS):
-            raise StoreError("its disk does not answer")
+        with _turns.take(), self._open() as db:
+            yield db
+
+    @contextmanager
+    def _open(self) -> Iterator[sqlite3.Connection]:
         try:
             header, identity = self._read_header()
             try:
@@ -77,8 +104,6 @@ class SqliteFile:
                 raise StoreError(message) from damage
         except OSError as error:
             raise StoreError(f"{error.filename or self._file}: {error.strerror}") from error
-        finally:
-            _one_at_a_time.release()
 
     def _read_header(self) -> tuple[bytes, os.stat_result]:
         if not self._file.exists():
@@ -108,8 +133,10 @@ class SqliteFile:
                     db.executescript(_SCHEMA)
                 yield db
         except sqlite3.Error as error:
-            is_damage = getattr(error, "sqlite_errorname", "").startswith(_DAMAGE)
-            raise (DamageError if is_damage else StoreError)(str(error)) from error
+            name = getattr(error, "sqlite_errorname", "")
+            if name.startswith("SQLITE_BUSY"):
+                raise BusyError("another process has it locked") from error
+            raise (DamageError if name.startswith(_DAMAGE) else StoreError)(str(error)) from error
 
     def _set_aside(self, identity: os.stat_result) -> None:
         """Unless a server that shares the folder has done so, and begun a new file."""

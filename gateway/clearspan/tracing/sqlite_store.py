@@ -27,15 +27,26 @@ from .records import Record
 from .sqlite_file import PAGE_BYTES, DamageError, SqliteFile, pragma
 
 _ROWS_PER_INSERT = 100  # older SQLite takes 999 values
-# The ids of a tier's oldest blocks, until they make up so many bytes, and their records' count.
+# A scan lets go of the file after this many blocks, whether or not any of them matched.
+_BLOCKS_PER_TURN = 4096
+# Ids rise with each block, and an index is ordered by id within each value. Earlier releases made
+# no such index, and are not disturbed by it.
+_INDEX_BY_WRITE_ORDER = "CREATE INDEX IF NOT EXISTS heads_as_written ON heads (tier)"
+# The ids of the blocks that a tier got first, until they make up so many bytes, and their records'
+# count.
 _OLDEST = """
 SELECT group_concat(id), sum(count) FROM (
-    SELECT id, count, sum(size) OVER (ORDER BY last_wall_ns, id) - size AS before FROM (
-        SELECT id, count, size, last_wall_ns FROM heads WHERE tier = ?
-        ORDER BY last_wall_ns LIMIT 256
+    SELECT id, count, sum(size) OVER (ORDER BY id) - size AS before FROM (
+        SELECT id, count, size FROM heads WHERE tier = ? ORDER BY id LIMIT 256
     )
 ) WHERE before < ?
 """
+_BETWEEN = "tier = ? AND (last_wall_ns, id) < (?, ?) AND (last_wall_ns, id) >= (?, ?)"
+_LATEST_FIRST = "ORDER BY last_wall_ns DESC, id DESC"
+_END_OF_TURN = (
+    f"SELECT last_wall_ns, id FROM heads WHERE {_BETWEEN} {_LATEST_FIRST} "
+    f"LIMIT 1 OFFSET {_BLOCKS_PER_TURN}"
+)
 
 
 class SqliteStore:
@@ -67,6 +78,7 @@ class SqliteStore:
         with self._file.open() as db:
             with db:
                 db.execute("BEGIN IMMEDIATE")
+                db.execute(_INDEX_BY_WRITE_ORDER)
                 dropped += self._make_room(db, sum(row.size for row in rows) + 2 * PAGE_BYTES)
                 for _, of_tier in groupby(rows, lambda block: block.tier):
                     self._add(db, list(of_tier))
@@ -82,27 +94,26 @@ class SqliteStore:
         """It holds nothing open between operations."""
 
     def _scan_tier(self, tier: Tier, wanted: BlockFilter) -> Iterator[Hit]:
-        tests = ["longest_ns >= ?", "last_wall_ns >= ?", "first_wall_ns <= ?"]
+        tests = ["longest_ns >= ?", "first_wall_ns <= ?"]
         tests += ["instr(labels, ?)"] * len(wanted.labels)
         source = "x'' FROM heads"
         if wanted.any_key:
             source = "keys FROM heads CROSS JOIN bodies USING (id)"
             tests.append(f"({' OR '.join(['instr(keys, ?)'] * len(wanted.any_key))})")
         query = (
-            f"SELECT last_wall_ns, id, {source} WHERE tier = ? AND (last_wall_ns, id) < (?, ?) "
-            f"AND {' AND '.join(tests)} ORDER BY last_wall_ns DESC, id DESC LIMIT {BLOCKS_PER_PAGE}"
+            f"SELECT last_wall_ns, id, {source} WHERE {_BETWEEN} AND {' AND '.join(tests)} "
+            f"{_LATEST_FIRST} LIMIT {BLOCKS_PER_PAGE}"
         )
-        bounds = (wanted.min_duration_ns, wanted.since_wall_ns, wanted.until_wall_ns)
-        values = (*bounds, *wanted.labels, *wanted.any_key)
-        after = (END_OF_TIME_NS, 0)
-        while True:
-            with self._file.open() as db:  # a page at a time, so that writers get their turn
-                rows = db.execute(query, (tier, *after, *values)).fetchall()
+        values = (wanted.min_duration_ns, wanted.until_wall_ns, *wanted.labels, *wanted.any_key)
+        # These are positions in the index, which is walked from the latest block backwards.
+        position, last = (END_OF_TIME_NS, 0), (wanted.since_wall_ns, 0)
+        while position != last:
+            with self._file.open() as db:
+                end = db.execute(_END_OF_TURN, (tier, *position, *last)).fetchone() or last
+                rows = db.execute(query, (tier, *position, *end, *values)).fetchall()
             for last_wall_ns, id, keys in rows:
                 yield Hit(tier, last_wall_ns, keys, partial(self._read, id))
-            if len(rows) < BLOCKS_PER_PAGE:
-                return
-            after = rows[-1][:2]
+            position = rows[-1][:2] if len(rows) == BLOCKS_PER_PAGE else end
 
     def _read(self, id: int) -> list[Record]:
         with self._file.open() as db:
@@ -128,9 +139,9 @@ class SqliteStore:
         )
 
     def _take_latest(self, db: sqlite3.Connection, new: Block) -> tuple[int, Block] | None:
-        """The tier's latest block, removed, if the new one can be joined to it under its id."""
+        """The tier's last block, removed, if the new one can be joined to it under its id."""
         latest = db.execute(
-            "SELECT id, count, size FROM heads WHERE tier = ? ORDER BY last_wall_ns DESC LIMIT 1",
+            "SELECT id, count, size FROM heads WHERE tier = ? ORDER BY id DESC LIMIT 1",
             (new.tier,),
         ).fetchone()
         if latest is None or not self._may_join(new.tier, latest[1], latest[2], new):

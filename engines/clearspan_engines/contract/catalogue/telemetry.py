@@ -11,3 +11,11 @@ EXPORT_FAILING = Code(
     "five times, and healthy ones once; `clearspan_traces_dropped_total` counts those that were "
     "lost. A common cause is the wrong port for the protocol: 4318 is HTTP, and 4317 is gRPC.",
 )
+SEARCH_INCOMPLETE = Code(
+    "search_incomplete",
+    "error",
+    "UNAVAILABLE",
+    "A request was not found, but one of the trace stores could not be searched.",
+    "The request may still be recorded. The message names the store and the reason: Redis is "
+    "down, another process has the SQLite file locked, or the file cannot be read.",
+)

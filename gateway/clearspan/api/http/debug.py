@@ -1,36 +1,24 @@
 """The read-only debug API, which the CLI is a client of."""
 
-from collections.abc import Callable
 from functools import partial
 from time import monotonic_ns
-from typing import Annotated, TypeVar
+from typing import Annotated
 
 from fastapi import APIRouter, Query, Request, Response
 
-from clearspan_engines.contract.catalogue.workers import STORE_DEGRADED
 from clearspan_engines.contract.findings import Fault
 
 from ...diagnosis.surroundings import surroundings_document
 from ...tracing import documents
-from ...tracing.blocks import Store, StoreError
-from ...tracing.queries import Match, TraceFilter, find, search, unknown_id
+from ...tracing.queries import Match, TraceFilter, find, search, search_incomplete, unknown_id
 from ...tracing.records import Kind, Outcome, Record
 from ..gateway import Gateway
 from .debug_access import guarded_router, has_token
 from .routes import json_response
 from .running import running_document
 
-T = TypeVar("T")
 Nanoseconds = Annotated[int, Query(ge=0, lt=2**63)]
 Limit = Annotated[int, Query(ge=1, le=10_000)]
-
-
-async def _read_store(gateway: Gateway, query: Callable[[Store], T]) -> T:
-    try:
-        return await gateway.archive.read(query)
-    except StoreError as error:
-        message = f"the trace store cannot be read: {error}"
-        raise Fault(STORE_DEGRADED(message, "check the disk under --state-dir")) from error
 
 
 def _running_records(gateway: Gateway) -> list[Record]:
@@ -41,9 +29,11 @@ def _running_records(gateway: Gateway) -> list[Record]:
 
 async def _find_request(gateway: Gateway, id: str, start_ns: int = 0) -> Match:
     running = _running_records(gateway)
-    match = await _read_store(gateway, lambda store: find(store, id, running, start_ns))
+    match, gaps = await gateway.archive.read(
+        lambda stores: (find(stores, id, running, start_ns), stores.gaps)
+    )
     if match is None:
-        raise Fault(unknown_id(id))
+        raise Fault(search_incomplete(id, gaps) if gaps else unknown_id(id))
     return match
 
 
@@ -68,10 +58,13 @@ def debug_routes(gateway: Gateway) -> APIRouter:
         limit: Limit = 20,
     ) -> Response:
         wanted = TraceFilter(model, status, code, kind, min_duration_ns, since_ns, until_ns, limit)
-        stored = await _read_store(gateway, lambda store: search(store, wanted))
+        stored, gaps = await gateway.archive.read(
+            lambda stores: (search(stores, wanted), stores.gaps)
+        )
         now_ns = monotonic_ns()
         running = [r for r in reversed(_running_records(gateway)) if wanted.admits(r, now_ns)]
-        return json_response(documents.list_document([*running, *stored][:limit], now_ns))
+        document = documents.list_document([*running, *stored][:limit], now_ns)
+        return json_response(document | {"incomplete": gaps} if gaps else document)
 
     @router.get("/traces/{id:path}")
     async def trace(id: str, request: Request) -> Response:
@@ -85,7 +78,7 @@ def debug_routes(gateway: Gateway) -> APIRouter:
     async def surroundings(id: str, start_ns: Nanoseconds = 0) -> Response:
         match, running = await _find_request(gateway, id, start_ns), _running_records(gateway)
         return json_response(
-            await _read_store(gateway, lambda store: surroundings_document(store, match, running))
+            await gateway.archive.read(lambda stores: surroundings_document(stores, match, running))
         )
 
     @router.get("/running")

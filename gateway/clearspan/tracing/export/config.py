@@ -35,12 +35,17 @@ class ExportConfig:
     max_batch_spans: int
     url_scheme: str  # of our own HTTP port
     variables: dict[str, str]  # the sender's environment, where the SDK finds all the rest
+    ignored: tuple[str, ...] = ()  # What is wrong with each variable that was passed over.
 
 
 def read_config(
     flags: Sequence[str], environment: Mapping[str, str], *, serves_https: bool = False
 ) -> ExportConfig | None:
-    """None if export is off. A flag wins over a variable. Raises ValueError, naming the cause."""
+    """None if export is off. A flag wins over a variable.
+
+    A bad flag or endpoint raises ValueError, naming the cause. Any other bad variable is passed over
+    for its default, as OpenTelemetry's specification asks, since it may be meant for another SDK.
+    """
     entries = [(key.strip(), value) for key, _, value in (flag.partition("=") for flag in flags)]
     mode = dict(entries).get("mode", "triton").lower()
     if mode not in ("triton", "opentelemetry"):
@@ -48,6 +53,7 @@ def read_config(
     by_flag = mode == "opentelemetry"
     variables = dict(environment) | (_flag_variables(entries, environment) if by_flag else {})
     source = {variable: f"--trace-config {key}" for key, variable in _VARIABLE_OF_FLAG.items()}
+    ignored: list[str] = []
 
     def read(parse: Callable[[str], T], default: str, *names: str) -> T:
         name = next((name for name in names if variables.get(name, "").strip()), "")
@@ -55,7 +61,11 @@ def read_config(
             return parse(variables[name].strip() if name else default)
         except ValueError as error:
             origin = name if variables[name] == environment.get(name) else source[name]
-            raise ValueError(f"{origin}: {error}") from None
+            if origin != name or name in endpoints:
+                raise ValueError(f"{origin}: {error}") from None
+            ignored.append(f"{name} is ignored, and {default} is used: {error}")
+            del variables[name]
+            return parse(default)
 
     endpoints = (f"{_OTLP}TRACES_ENDPOINT", f"{_OTLP}ENDPOINT")
     exporters = read(lambda text: text.lower().replace(" ", ""), "", "OTEL_TRACES_EXPORTER")
@@ -74,6 +84,10 @@ def read_config(
     share = float(sampler.endswith("always_on"))
     if sampler.endswith("traceidratio"):
         share = read(_share, "1", "OTEL_TRACES_SAMPLER_ARG")
+    # The specification counts milliseconds, but Python's exporters read this variable as seconds.
+    timeouts = (f"{_OTLP}TRACES_TIMEOUT", f"{_OTLP}TIMEOUT")
+    timeout_ms = read(positive, "10000", *timeouts)
+    variables |= dict.fromkeys(timeouts, str(timeout_ms / 1000))
     return ExportConfig(
         protocol,
         Ratio(share, follows_parent=sampler.startswith("parentbased_")),
@@ -82,6 +96,7 @@ def read_config(
         read(positive, "512", "OTEL_BSP_MAX_EXPORT_BATCH_SIZE"),
         "https" if serves_https else "http",
         variables,
+        tuple(ignored),
     )
 
 

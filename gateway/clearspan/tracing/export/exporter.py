@@ -10,6 +10,7 @@ from msgspec import Raw, msgpack
 from clearspan_engines.contract.catalogue.telemetry import EXPORT_FAILING
 from clearspan_engines.contract.findings import Finding
 
+from ...tasks import rerun_on_error, start_task
 from ..records import Record
 from ..spans import batch_mates
 from .backlog import Backlog, Parcel
@@ -68,7 +69,8 @@ class Exporter:
         self._wake_at = max(1, config.max_queued // 4)
         self._due = asyncio.Event()
         self._closing = asyncio.Event()
-        self._task = asyncio.create_task(self._run(max(config.delay_secs, _LINGER_NS / 1e9)))
+        delay_secs = max(config.delay_secs, _LINGER_NS / 1e9)
+        self._task = start_task(rerun_on_error(lambda: self._run(delay_secs)))
 
     def offer(self, record: Record) -> bool:
         """Returns whether it will be exported. This runs for every request."""
