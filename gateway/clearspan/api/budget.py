@@ -113,8 +113,8 @@ class SharedStream(Protocol):
 
     def is_reader_behind(self) -> bool: ...
 
-    def count_slot_wait(self, change: int) -> None:
-        """One more (1) or one fewer (-1) of its requests waits for a sequence slot."""
+    def count_slot_wait(self, size: int) -> None:
+        """So many more of its bytes wait for a sequence slot, or fewer if `size` is negative."""
 
 
 @plain_writes
@@ -152,8 +152,12 @@ class Claim(Struct, eq=False, gc=False):
         if self.slot_waits:
             self.slot_waits = 1
             self.end_slot_wait()
+        self.stream = None  # a claim is hidden from the collector, so it must leave no cycle
         if self.size:
-            self.budget.add(self.model, -self.size)
+            budget = self.budget
+            budget.total -= self.size
+            if left := budget.by_model.pop(self.model) - self.size:
+                budget.by_model[self.model] = left
             self.size = 0
         if self.answer_bytes:
             size, self.answer_bytes = self.answer_bytes, 0
@@ -191,7 +195,7 @@ class Claim(Struct, eq=False, gc=False):
         self.budget.add(self.model, -sign * self.size)
         self.budget.slot_waits.add(self.model, sign * self.size)
         if self.stream is not None:
-            self.stream.count_slot_wait(sign)
+            self.stream.count_slot_wait(sign * self.size)
 
 
 class UnreadAnswers:

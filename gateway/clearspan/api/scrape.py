@@ -76,8 +76,9 @@ class Scraper:
                     timings[step.model, step.version].illustrate(step, record)
         yield from self._requests.families({model.name for model in models})
         yield from state_families([self._state(model) for model in models])
-        held = "What open requests hold of --max-inflight-bytes"
-        yield GaugeMetricFamily("clearspan_inflight_bytes", held, self._budget.total)
+        held = "What open requests and unread answers hold of --max-inflight-bytes"
+        held_bytes = self._budget.total + self._budget.slot_waits.total
+        yield GaugeMetricFamily("clearspan_inflight_bytes", held, held_bytes)
         yield self._loop_lag.family()
         yield from self._process.collect()
         yield from self._trace_counts()

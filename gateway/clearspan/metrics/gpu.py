@@ -9,6 +9,7 @@ from typing import Any
 
 import pynvml
 
+from ..tasks import reporting_thread_exceptions
 from .text import Family, Sample
 
 _INTERVAL_SECS = 2  # Triton's
@@ -48,7 +49,8 @@ class GpuMetrics:
     def _poll(self) -> None:
         while True:
             sleep(_INTERVAL_SECS)
-            self.families = list(self._read())
+            with reporting_thread_exceptions():
+                self.families = list(self._read())
 
     def _read(self) -> Iterator[Family]:
         for name, (description, read) in _GAUGES.items():

@@ -27,7 +27,7 @@ class LoopLag:
         asyncio.get_running_loop().call_later(_PERIOD_NS / 1e9, self._fire, due_ns)
 
     def _fire(self, due_ns: int) -> None:
+        self._arm()  # first, so that an exception below does not stop the timer
         self._lags.pending.append(monotonic_ns() - due_ns)
         if len(self._lags.pending) > PENDING_LIMIT:
             self._lags.settle()
-        self._arm()

@@ -4,6 +4,7 @@ import asyncio
 import gzip
 from collections import deque
 
+from ...tasks import start_task
 from ..http2.frames import Reason
 from ..http2.headers import field
 from ..http2.multiplexer import Multiplexer
@@ -80,7 +81,7 @@ class GzipOutbox(Outbox):
             self._queue(self._compress(parts), is_compressed=True)
             return
         self._waiting.append(parts)
-        self._task = self._task or asyncio.create_task(self._catch_up())
+        self._task = self._task or start_task(self._catch_up())
 
     def end(self, trailers: bytes) -> None:
         if self._task is None:

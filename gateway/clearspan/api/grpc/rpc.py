@@ -84,6 +84,10 @@ class Rpc:
         """Nobody is waiting for the answer any more."""
         raise NotImplementedError
 
+    def _must_be_read(self) -> bool:
+        """Whether a client that reads nothing more should lose the call, after a while."""
+        return bool(self._stream.trailers)
+
     def end(self, trailers: bytes) -> None:
         if not self.is_over:
             self._stop()
@@ -127,7 +131,7 @@ class Rpc:
             self._abandon(why, "CANCELLED")
 
     def check(self, now: float, limit_secs: float) -> None:
-        is_unread = self.is_unary and bool(self._stream.trailers)
+        is_unread = self._must_be_read()
         is_half_sent = self._wants_data() and (self.is_unary or not self._inbox.is_between_messages)
         progress = self._progress
         if self._stream.is_queued:  # it waits its turn, so it is read as long as its connection is

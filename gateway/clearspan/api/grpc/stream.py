@@ -11,15 +11,16 @@ from clearspan_engines.contract.frames import Response
 from clearspan_engines.contract.tensors import Tensor
 
 from ...kserve import ONE_TRACE
-from ..budget import Claim
+from ..budget import Claim, UnreadAnswers
 from ..errors import error_line
 from ..gateway import Gateway
 from ..http2.multiplexer import Multiplexer
-from ..http2.streams import Stream
+from ..http2.streams import Piece, Stream
 from ..inference import read_options, read_parent
 from . import messages, status
 from .exchange import SERVICE, GrpcExchange
 from .inbox import Message
+from .open_sequences import OpenSequences
 from .rpc import Metadata, Rpc
 from .status import GRPC_STATUS
 
@@ -31,7 +32,11 @@ _STOP_READING_ABOVE_BYTES = 32 << 20  # unwritten, of the whole stream
 # a stream holds at most this many times --max-stream-buffer-bytes, or else just a few messages.
 _BUFFERS_PER_STREAM = 4
 _FEW_MESSAGES = 8
+# Messages are joined and left out of the budget below this size, which saves time on each token.
+_SMALL_BYTES = 64 << 10
 _LAST_READ_SECS = 0.1
+
+Outgoing = list[Piece] | Finding  # a message in parts, or the error that ends the stream
 
 
 class _Request(GrpcExchange):
@@ -47,7 +52,10 @@ class _Request(GrpcExchange):
         self._told_ids = False
         self.wants_end = False  # a message for a FINAL flag that comes alone
         self.unwritten = 0
-        self.held: list[bytes | Finding] | None = None  # while it waits its turn
+        self.held: list[Outgoing] | None = None  # while it waits its turn
+
+    def is_reader_behind(self) -> bool:
+        return self.unwritten > _PAUSE_ABOVE_BYTES
 
     def write_response(self, outputs: list[Tensor] | None, response: Response) -> None:
         if outputs is not None or self.wants_end or not self.model.signature.decoupled:
@@ -64,7 +72,7 @@ class _Request(GrpcExchange):
                     response.parameters or {}, response.final, ids=not self._told_ids
                 )
             parts = [self._head, *messages.raw_contents(outputs, self.wishes)]
-            self._stream.post(self, messages.stream_message(parts))
+            self._stream.post(self, messages.stream_parts(parts))
         if response.final:
             self.finish("OK")
 
@@ -83,12 +91,14 @@ class _Request(GrpcExchange):
                 self._describe({}, final, ids=True),
             ]
             line = error_line(finding, self.record, for_grpc=True)
-            self._stream.post(self, messages.stream_message(parts, line))
+            self._stream.post(self, messages.stream_parts(parts, line))
         if final or self._stream.errors_end_it:
             self.finish(GRPC_STATUS[finding.status].name, finding)
 
     def finish(self, status: str, error: Finding | None = None) -> None:
         super().finish(status, error)
+        if error is not None and self.call is not None and self.call.options.sequence_id:
+            self._stream.sequences.failed(self.model.name, self.call.options, error)
         self._stream.finished(self)
 
     def _submit(self, inputs: list[Tensor], parameters: dict[str, Any]) -> None:
@@ -96,6 +106,9 @@ class _Request(GrpcExchange):
         options = read_options(self.request_id, parameters)
         if not self.model.signature.decoupled:
             self._join_order()
+        if options.sequence_id:
+            self._stream.sequences.submitted(self.model.name, options, self.claim)
+        self.claim.stream = self._stream
         self.submit(inputs, options, streaming=True)
         self._stream.submitted(self)
 
@@ -132,12 +145,17 @@ class ModelStreamInfer(Rpc):
         self._open: dict[_Request, int] = {}  # with the bytes that each is charged
         self._decoding: _Request | None = None  # the next is not read until it is submitted
         self._charged = 0
+        self._slot_wait_bytes = 0  # the part of `_charged` that waits for a sequence slot
+        self.sequences = OpenSequences()
         # A stream that runs ahead of its model is made to wait before it has to be refused.
         settings = gateway.settings
         self._max_charged = min(settings.max_model_inflight_bytes, settings.max_inflight_bytes) // 2
+        self._max_unread = min(self._max_charged, _STOP_READING_ABOVE_BYTES)
         # As in Triton, models that are not decoupled answer in the order of the requests.
         self.in_order: deque[_Request] = deque()
-        self._leaving: deque[tuple[_Request, int]] = deque()  # whose each message is, and its cost
+        # Whose each message is, its cost, and whether the budget counts it.
+        self._leaving: deque[tuple[_Request, int, bool]] = deque()
+        self._unread = UnreadAnswers()
         self.unwritten = self._unwritten_count = 0
         self._held_bytes = 0  # the part of `unwritten` that waits its turn
         self._has_read_all = False
@@ -162,6 +180,15 @@ class ModelStreamInfer(Rpc):
         elif self.gateway.draining:
             asyncio.get_running_loop().call_later(_LAST_READ_SECS, self._stop_if_idle)
 
+    def is_reader_behind(self) -> bool:
+        """While it is, the stream is not read, and its queued requests do not start."""
+        return self.unwritten - self._held_bytes > self._max_unread
+
+    def count_slot_wait(self, size: int) -> None:
+        self._slot_wait_bytes += size
+        if not self._is_reading:  # not from here, which is deep inside a scheduler
+            asyncio.get_running_loop().call_soon(self._pace)
+
     def check_backlog(self, request: _Request) -> None:
         """Raises Fault if there is no room for another response."""
         limit = self.gateway.settings.max_stream_buffer_bytes
@@ -184,7 +211,7 @@ class ModelStreamInfer(Rpc):
             )
         )
 
-    def post(self, request: _Request, message: bytes | Finding) -> None:
+    def post(self, request: _Request, message: Outgoing) -> None:
         cost = _cost(message)
         self.unwritten += cost
         self._unwritten_count += 1
@@ -193,7 +220,7 @@ class ModelStreamInfer(Rpc):
             request.held.append(message)
             self._held_bytes += cost
             return
-        self._write(request, message)
+        self._write(request, message, cost)
         if request.unwritten > _PAUSE_ABOVE_BYTES and request.call is not None:
             request.call.pause(True)
 
@@ -211,28 +238,34 @@ class ModelStreamInfer(Rpc):
             self._decoding = None
         while self.in_order and (first := self.in_order[0]).done:
             for message in self.in_order.popleft().held or ():
-                self._held_bytes -= _cost(message)
-                self._write(first, message)
+                self._held_bytes -= (cost := _cost(message))
+                self._write(first, message, cost)
         self.end_if_idle()
         if not self._is_reading:  # not from here, which may be deep inside a model
             asyncio.get_running_loop().call_soon(self._pace)
 
     def sent(self) -> None:
         super().sent()
+        was_behind = self.is_reader_behind()
         for _ in range(self.outbox.count_gone()):
-            request, cost = self._leaving.popleft()
+            request, cost, is_counted = self._leaving.popleft()
+            if is_counted:
+                self._unread.remove(request.claim.model, cost)
             self.unwritten -= cost
             self._unwritten_count -= 1
             request.unwritten -= cost
             call = request.call
             if call and call.paused_since_ns and request.unwritten < _PAUSE_ABOVE_BYTES // 2:
                 call.pause(False)
+        if was_behind and not self.is_reader_behind():
+            self.gateway.budget.resume_queues()
         self._pace()
 
     def closed(self, why: str) -> None:
         self._open_streams.discard(self)
         super().closed(why)
         self._leaving.clear()
+        self._unread.release()
 
     def _accept(self, message: Message, claim: Claim | None) -> None:
         request = self._decoding = self._add_request()
@@ -252,16 +285,29 @@ class ModelStreamInfer(Rpc):
         for request in list(self._open):
             request.abandon(why, code)
 
+    def _must_be_read(self) -> bool:
+        return self._unread.is_blocking_others
+
     def _add_request(self) -> _Request:
         request = _Request(self)
         self._open[request] = 0
         return request
 
     def _pace(self) -> None:
-        is_full = self.unwritten > _STOP_READING_ABOVE_BYTES or self._charged > self._max_charged
-        self.set_reading(not (is_full or self._decoding or self._has_read_all or self.is_over))
+        self.set_reading(
+            not (self._decoding or self._has_read_all or self.is_over or self._is_full())
+        )
 
-    def _write(self, request: _Request, message: bytes | Finding) -> None:
+    def _is_full(self) -> bool:
+        held = self._charged + self.unwritten - self._held_bytes
+        if held <= self._max_charged and self.unwritten <= _STOP_READING_ABOVE_BYTES:
+            return False
+        if self.is_reader_behind() or held - self._slot_wait_bytes > self._max_charged:
+            return True
+        # Only reading on can free a slot. The budget of slot waits bounds what that brings in.
+        return not (self._slot_wait_bytes and self.sequences.any_holds_a_slot())
+
+    def _write(self, request: _Request, message: Outgoing, cost: int) -> None:
         if self.is_over:
             return
         if isinstance(message, Finding):
@@ -270,8 +316,10 @@ class ModelStreamInfer(Rpc):
             why = "another request on its stream failed"
             asyncio.get_running_loop().call_soon(self._abandon, why, "CANCELLED")
         else:
-            self.outbox.put([message])
-            self._leaving.append((request, _cost(message)))
+            self.outbox.put(message if cost > _SMALL_BYTES else [b"".join(message)])
+            if is_counted := self.unwritten > min(_SMALL_BYTES, self._max_unread):
+                self._unread.add(request.claim, cost)
+            self._leaving.append((request, cost, is_counted))
 
     def _stop_if_idle(self) -> None:
         """Ending with OK would tell the client that what it has sent since was answered too."""
@@ -283,5 +331,5 @@ class ModelStreamInfer(Rpc):
             self.fail(finding, None)
 
 
-def _cost(message: bytes | Finding) -> int:
-    return _MESSAGE_OVERHEAD_BYTES + (len(message) if isinstance(message, bytes) else 0)
+def _cost(message: Outgoing) -> int:
+    return _MESSAGE_OVERHEAD_BYTES + (sum(map(len, message)) if isinstance(message, list) else 0)

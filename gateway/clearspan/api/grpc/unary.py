@@ -6,7 +6,7 @@ from clearspan_engines.contract.findings import Finding
 from clearspan_engines.contract.frames import Response
 from clearspan_engines.contract.tensors import Tensor
 
-from ..budget import REQUEST_OVERHEAD_BYTES, Claim
+from ..budget import REQUEST_OVERHEAD_BYTES, Claim, UnreadAnswers
 from ..gateway import Gateway
 from ..http2.multiplexer import Multiplexer
 from ..http2.streams import Piece, Stream
@@ -38,10 +38,10 @@ class _Request(GrpcExchange):
         parts += messages.raw_contents(outputs, self.wishes)
         self._rpc.outbox.put(parts)
         self._rpc.end(status.success(self.record))
-        self.finish("OK")
-        # It stays in memory until the client has read it.
         if (size := sum(map(len, parts))) > REQUEST_OVERHEAD_BYTES:
-            self.claim.keep(size)
+            self._rpc.unread = UnreadAnswers()
+            self._rpc.unread.add(self.claim, size)
+        self.finish("OK")
 
     def write_error(self, finding: Finding, *, final: bool) -> None:
         self._rpc.fail(finding, self.record)
@@ -52,6 +52,8 @@ class _Request(GrpcExchange):
 
 
 class ModelInfer(Rpc):
+    unread: UnreadAnswers | None = None  # the answer stays in memory until the client has read it
+
     def __init__(
         self, gateway: Gateway, streams: Multiplexer, stream: Stream, metadata: Metadata
     ) -> None:
@@ -63,7 +65,8 @@ class ModelInfer(Rpc):
 
     def closed(self, why: str) -> None:
         super().closed(why)
-        self._request.claim.release()
+        if self.unread is not None:
+            self.unread.release()
         del self._request  # the two refer to each other
 
     def _accept(self, message: Message, claim: Claim | None) -> None:
