@@ -1,5 +1,6 @@
 """KServe's gRPC messages: what server and client share, and the client's side of inference."""
 
+import io
 import math
 import struct
 from collections.abc import Mapping, Sequence
@@ -34,6 +35,7 @@ CONTENTS_FIELDS = {
     "FP64": "fp64_contents",
     "BYTES": "bytes_contents",
 }
+_PIECE_ELEMENTS = 8192
 _PARAMETER_FIELDS = {
     bool: "bool_param",
     int: "int64_param",
@@ -59,6 +61,12 @@ def write_parameters(target: Any, values: Mapping[str, Any]) -> None:
 
 def pack_contents(datatype: str, values: Sequence[Any]) -> bytes:
     """Typed contents as a tensor's bytes. Raises struct.error if a value is out of range."""
+    if len(values) > _PIECE_ELEMENTS:
+        # As Python objects, all the values at once would take many times the tensor's size.
+        packed = io.BytesIO()
+        for start in range(0, len(values), _PIECE_ELEMENTS):
+            packed.write(pack_contents(datatype, values[start : start + _PIECE_ELEMENTS]))
+        return packed.getvalue()
     if datatype == "BYTES":
         return pack_elements(values)
     code = {"UINT64": "Q", "INT64": "q"}.get(datatype, DTYPES[datatype].char)

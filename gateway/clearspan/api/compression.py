@@ -1,24 +1,32 @@
 """Unpacks what a client compressed, up to a limit."""
 
+import io
 import zlib
 
 from .errors import malformed, too_large
+from .offload import INLINE_BYTES, charge, leave_loop
 
 CODINGS = (b"gzip", b"x-gzip", b"deflate")
 _EITHER_HEADER = zlib.MAX_WBITS | 32  # tells gzip from zlib by itself
 _STEP_BYTES = 8 << 10  # unpacks to 8 MiB at most
+_CHARGE_STEP_BYTES = 4 << 20
 
 
 def decompress(data: bytes | memoryview, subject: str, flag: str, limit: int) -> bytes:
-    """Raises Fault."""
+    """Raises Fault, or TooHeavyError on the event loop. What it unpacks is charged as it grows."""
+    if len(data) > INLINE_BYTES or not _unpacks_to_little(data):
+        leave_loop()
     unpacker = zlib.decompressobj(_EITHER_HEADER)
-    parts, size, view = [], 0, memoryview(data)
+    unpacked, charged, view = io.BytesIO(), 0, memoryview(data)
     try:
         for start in range(0, len(data), _STEP_BYTES):
-            parts.append(unpacker.decompress(view[start : start + _STEP_BYTES]))
-            size += len(parts[-1])
+            unpacked.write(unpacker.decompress(view[start : start + _STEP_BYTES]))
+            size = unpacked.tell()
             if size > limit:
                 raise too_large(f"{subject} unpacks to more than {{}} bytes", flag, limit)
+            if size - charged > _CHARGE_STEP_BYTES:
+                charge(size)
+                charged = size
             if unpacker.unused_data:
                 raise zlib.error("other bytes follow it")
         if not unpacker.eof:
@@ -26,7 +34,15 @@ def decompress(data: bytes | memoryview, subject: str, flag: str, limit: int) ->
     except zlib.error as error:
         hint = "compress it, or do not say that it is compressed"
         raise malformed(f"{subject} is not whole gzip or deflate data: {error}", hint) from None
-    return b"".join(parts)
+    charge(unpacked.tell())
+    return unpacked.getvalue()
+
+
+def _unpacks_to_little(data: bytes | memoryview) -> bool:
+    try:
+        return len(zlib.decompressobj(_EITHER_HEADER).decompress(data, INLINE_BYTES)) < INLINE_BYTES
+    except zlib.error:
+        return True  # It breaks within its first few bytes, and `decompress` will say how.
 
 
 def peek(start: bytes, size: int) -> bytes:

@@ -1,8 +1,9 @@
 """What the management endpoints answer, in the JSON form that both protocols are made from."""
 
+from functools import partial
 from importlib.metadata import version as package_version
 
-from clearspan_engines.contract.catalogue.requests import FEATURE_UNAVAILABLE
+from clearspan_engines.contract.catalogue.requests import FEATURE_UNAVAILABLE, REQUEST_TOO_LARGE
 from clearspan_engines.contract.findings import Fault
 from clearspan_engines.contract.signature import TensorSpec
 
@@ -10,7 +11,13 @@ from ..repository.uploads import FILE_PREFIX
 from ..tracing.schema import Document
 from .errors import malformed
 from .gateway import Gateway
+from .http.json_structure import count_values
+from .inference import check_value_count
+from .offload import compute
 
+# The offloader's lane for large management requests, apart from those of every model.
+MANAGEMENT_LANE = "management"
+_MAX_CONFIG_CHARS = 16 << 20
 _EXTENSIONS = [
     "binary_tensor_data",
     "classification",
@@ -76,7 +83,17 @@ async def load_model(gateway: Gateway, name: str, parameters: Document) -> None:
         if not key.startswith(FILE_PREFIX) or not isinstance(value, bytes):
             message = f"a load request has no parameter `{key[:200]}` of that type"
             raise malformed(message, "it takes `config`, and `file:PATH` with a file's bytes")
+    await gateway.offloader.run(MANAGEMENT_LANE, partial(_check_config_size, config))
     await gateway.repository.load(name, config, files)
+
+
+def _check_config_size(config: str) -> None:
+    """The repository parses a config whole, in the gateway's own process. Raises Fault."""
+    if len(config) > _MAX_CONFIG_CHARS:
+        message = f"the `config` parameter is longer than {_MAX_CONFIG_CHARS} characters"
+        hint = "send bulk data as a `file:PATH` parameter"
+        raise Fault(REQUEST_TOO_LARGE(message, hint, limit=_MAX_CONFIG_CHARS))
+    check_value_count(compute(len(config), count_values, config.encode()))
 
 
 def trace_settings(gateway: Gateway, model: str, changes: Document) -> Document:

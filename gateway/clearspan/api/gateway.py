@@ -10,6 +10,7 @@ from ..tracing.archive import Archive
 from ..tracing.recorder import Recorder
 from .access import Access
 from .budget import Budget
+from .offload import Offloader
 from .regions import Regions
 from .scrape import Scraper
 from .tuning import LogSettings, TraceSettings
@@ -33,6 +34,7 @@ class Gateway:
     budget: Budget = field(init=False)
     regions: Regions = field(init=False)
     scraper: Scraper = field(init=False)
+    offloader: Offloader = field(default_factory=Offloader)
     ports: dict[str, int] = field(default_factory=dict)  # as bound, by protocol
     # The requests that clients are waiting for, so that a shutdown can end them.
     exchanges: set["Exchange"] = field(default_factory=set)

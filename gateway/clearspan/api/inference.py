@@ -3,34 +3,30 @@
 import math
 import re
 from collections.abc import Iterable
+from itertools import islice
 from typing import Any
 
-import numpy as np
 from msgspec import Struct
 
-from clearspan_engines.contract.catalogue.tensors import (
-    BYTE_SIZE_MISMATCH,
-    OUTPUT_UNENCODABLE,
-)
+from clearspan_engines.contract.catalogue.requests import REQUEST_TOO_LARGE
+from clearspan_engines.contract.catalogue.tensors import BYTE_SIZE_MISMATCH
 from clearspan_engines.contract.findings import Fault, name_list, near_match
 from clearspan_engines.contract.frames import SEQUENCE_END, SEQUENCE_START, Options
-from clearspan_engines.contract.tensors import (
-    DTYPES,
-    Tensor,
-    element_bounds,
-    pack_elements,
-    to_array,
-    widen_bf16,
-)
+from clearspan_engines.contract.tensors import DTYPES, Tensor, element_bounds
 
-from ..scheduling.model import Model
 from ..settings import Settings
 from ..tracing.ids import Parent, parse_traceparent
 from .errors import malformed, too_large
+from .offload import INLINE_COPY_BYTES, charge, compute, leave_loop
 from .regions import Regions, Window
 
 SEQUENCE_PARAMETERS = ("sequence_id", "sequence_start", "sequence_end")
-_MAX_RANK = 32  # numpy's
+MAX_RANK = 32  # numpy's
+# Beyond this many inputs, checks that are quick for each one can add up to a long time.
+MANY_TENSORS = 32
+# The most values in a request apart from tensor data: parameters, sizes, options and so on.
+MAX_VALUES = 100_000
+_FEW_ELEMENTS = 1024
 _PARAMETER_TYPES = (bool, int, float, str)
 _MAX_REMEMBERED_LAYOUTS = 4096
 _counts_of_layouts: dict[tuple[str, tuple[int, ...], int], int] = {}
@@ -118,16 +114,32 @@ def read_wish(name: str, parameters: dict[str, Any], regions: Regions) -> Wish:
     return wish
 
 
-def too_many_tensors(settings: Settings) -> Fault:
+def too_many_tensors(limit: int) -> Fault:
     problem = "the request names more than {} inputs or outputs"
-    return too_large(problem, "--max-request-tensors", settings.max_request_tensors)
+    return too_large(problem, "--max-request-tensors", limit)
+
+
+def check_value_count(count: int) -> None:
+    """Raises Fault. Each such value becomes an object that the event loop has to handle."""
+    if count > MAX_VALUES:
+        raise Fault(
+            REQUEST_TOO_LARGE(
+                f"the request holds more than {MAX_VALUES} values that are not tensor data",
+                "send bulk data as an input tensor, not as parameters or other fields",
+                limit=MAX_VALUES,
+            )
+        )
 
 
 def read_window(window: Window, earlier: list[Tensor], settings: Settings) -> bytes:
     """A short request could otherwise have one large region copied thousands of times."""
-    if window.size + sum(len(tensor.data) for tensor in earlier) > settings.max_request_bytes:
+    total = window.size + sum(len(tensor.data) for tensor in earlier)
+    if total > settings.max_request_bytes:
         problem = "the request's inputs in shared memory are larger than {} bytes"
         raise too_large(problem, "--max-request-bytes", settings.max_request_bytes)
+    if total > INLINE_COPY_BYTES:
+        leave_loop()
+        charge(total)
     return window.read()
 
 
@@ -142,10 +154,10 @@ def check_layout(name: str, datatype: str, shape: tuple[int, ...], max_elements:
             f"input `{name[:200]}` has the unknown datatype `{datatype[:40]}`",
             f"did you mean `{meant}`?" if meant else f"use one of {name_list(DTYPES, 20)}",
         )
-    if len(shape) > _MAX_RANK or (shape and not 0 <= min(shape) <= max(shape) < 2**63):
+    if len(shape) > MAX_RANK or (shape and not 0 <= min(shape) <= max(shape) < 2**63):
         raise malformed(
             f"input `{name[:200]}` has the impossible shape {str(list(shape[:40]))[:200]}",
-            f"give its real sizes, at most {_MAX_RANK} of them; -1 belongs only in a config",
+            f"give its real sizes, at most {MAX_RANK} of them; -1 belongs only in a config",
         )
     # A zero makes the tensor empty, but numpy still multiplies the other sizes.
     if (math.prod(shape) or math.prod(filter(None, shape))) > max_elements:
@@ -163,11 +175,9 @@ def raw_tensor(name: str, datatype: str, shape: tuple[int, ...], data: Any) -> T
     """A tensor from a client's bytes. Fixed-size types are measured with the rest of the fit."""
     if datatype == "BYTES":
         expected = math.prod(shape)
-        try:
-            count = sum(1 for _ in element_bounds(data))
-            problem = "" if count == expected else f"they hold {count} elements, not {expected}"
-        except ValueError as error:
-            problem = str(error)
+        problem = _miscount(data, expected, _FEW_ELEMENTS)
+        if problem is None:
+            problem = compute(len(data), _miscount, data, expected, None)
         if problem:
             raise Fault(
                 BYTE_SIZE_MISMATCH(
@@ -180,30 +190,12 @@ def raw_tensor(name: str, datatype: str, shape: tuple[int, ...], data: Any) -> T
     return Tensor(name, datatype, shape, data)
 
 
-def classify(model: Model, tensor: Tensor, classes: int) -> Tensor:
-    """The classification extension: the top scores of each row, as `score:index[:label]`."""
-    if tensor.datatype in ("BYTES", "BOOL"):
-        raise Fault(
-            OUTPUT_UNENCODABLE(
-                f"output `{tensor.name}` of model `{model.name}` is {tensor.datatype}, which "
-                "cannot be classified",
-                "leave out its `classification` parameter",
-                model=model.name,
-                tensor=tensor.name,
-            )
-        )
-    array = to_array(tensor)
-    array = widen_bf16(array) if tensor.datatype == "BF16" else array
-    batch = array.shape[:1] if model.signature.max_batch_size else ()
-    rows = array.reshape(math.prod(batch), math.prod(array.shape[len(batch) :]))
-    labels = model.labels.get(tensor.name, [])
-    is_float = rows.dtype.kind == "f"
-    # Negating puts NaN last, and inverting cannot overflow. Ties keep the lower index first.
-    ranked = np.argsort(-rows if is_float else ~rows, axis=1, kind="stable")[:, :classes]
-    entries = [
-        (f"{row[index]:f}:{index}" if is_float else f"{row[index]}:{index}")
-        + (f":{labels[index]}" if index < len(labels) else "")
-        for row, indices in zip(rows, ranked.tolist(), strict=True)
-        for index in indices
-    ]
-    return Tensor(tensor.name, "BYTES", (*batch, ranked.shape[1]), pack_elements(entries))
+def _miscount(data: bytes | memoryview, expected: int, give_up_at: int | None) -> str | None:
+    """What is wrong with the elements of a BYTES tensor, or None if there are too many to tell."""
+    try:
+        count = sum(1 for _ in islice(element_bounds(data), give_up_at))
+    except ValueError as error:
+        return str(error)
+    if count == give_up_at:
+        return None
+    return "" if count == expected else f"they hold {count} elements, not {expected}"

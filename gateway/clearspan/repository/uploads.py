@@ -2,6 +2,7 @@
 
 import shutil
 import tempfile
+import threading
 from collections.abc import Mapping
 from pathlib import Path, PurePosixPath
 
@@ -14,13 +15,16 @@ FILE_PREFIX = "file:"
 class Uploads:
     def __init__(self) -> None:
         self._scratch: tempfile.TemporaryDirectory[str] | None = None
+        self._lock = threading.Lock()  # Uploads are written on threads.
 
     def write(self, model: str, files: Mapping[str, bytes]) -> Path:
         """A new model folder. Raises Fault if a name would lead out of it."""
         if len(_parts(model, model)) != 1:
             raise _refusal(model, model)
         paths = {_parts(key.removeprefix(FILE_PREFIX), model): data for key, data in files.items()}
-        self._scratch = self._scratch or tempfile.TemporaryDirectory(prefix="clearspan-uploads-")
+        with self._lock:
+            if self._scratch is None:
+                self._scratch = tempfile.TemporaryDirectory(prefix="clearspan-uploads-")
         directory = Path(tempfile.mkdtemp(dir=self._scratch.name), "uploaded", model)
         try:
             for parts, data in paths.items():

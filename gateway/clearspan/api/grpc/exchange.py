@@ -7,14 +7,14 @@ from clearspan_engines.contract.tensors import Tensor
 
 from ...kserve import read_parameters
 from ..budget import Claim
-from ..exchange import OFF_LOOP_BINARY_BYTES, Exchange
+from ..exchange import Exchange
 from ..inference import forwarded
+from ..offload import TooHeavyError
 from . import messages
 from .inbox import Message
 from .rpc import Metadata
 
 SERVICE = "inference.GRPCInferenceService"
-_OFF_LOOP_COMPRESSED_BYTES = 4 << 10  # unpacks to 4 MiB at most
 _TRANSPORT_METADATA = (b":", b"grpc-", b"content-type")
 
 Decoded = tuple[list[Tensor], dict[str, Any], int]  # inputs, parameters and the message's size
@@ -26,14 +26,15 @@ class GrpcExchange(Exchange):
     def accept(self, message: Message, claim: Claim | None, metadata: Metadata) -> None:
         """Read a message and submit it, at once unless it is large."""
         self.claim = claim or self.claim
-        size = len(message.data)
-        most = _OFF_LOOP_COMPRESSED_BYTES if message.is_compressed else OFF_LOOP_BINARY_BYTES
         try:
-            if size > most:
-                self.claim.grow(self.claim.model, size)
-                self.off_loop(partial(self._decode, message, metadata), self._admit_later)
+            try:
+                decoded = self._decode(message, metadata)
+            except TooHeavyError:
+                model = self.record.model or messages.leading_names(message)[0]
+                self.claim.grow(model, len(message.data))
+                self.read_later(model, partial(self._decode, message, metadata), self._admit_later)
             else:
-                self._admit(self._decode(message, metadata))
+                self._admit(decoded)
         except Exception as error:
             self.fail(error)
 
@@ -43,11 +44,11 @@ class GrpcExchange(Exchange):
     def _decode(self, message: Message, metadata: Metadata) -> Decoded:
         gateway, settings = self.gateway, self.gateway.settings
         data = messages.unpacked(message, settings)
-        request, raw = messages.parse_request(data)
+        request, contents = messages.parse_request(data, settings)
         name, self._version = request.model_name, request.model_version
         self.identify(name, request.id)
         self.model = gateway.repository.find(name, self._version)
-        inputs = messages.read_inputs(request, raw, gateway.regions, settings)
+        inputs = messages.read_inputs(request, contents, gateway.regions, settings)
         parameters = read_parameters(request.parameters)
         if pattern := settings.grpc_header_forward_pattern:
             parameters |= forwarded(_own(metadata), pattern, gateway.access.secret_headers)

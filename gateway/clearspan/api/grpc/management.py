@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from ...kserve import read_parameters
 from .. import control
 from ..gateway import Gateway
 
@@ -28,6 +27,8 @@ PROBES = ("ServerLive", "ServerReady", "Check")  # these need no API key
 
 
 class Management:
+    """Each method takes its request as `read_fields` gives it."""
+
     def __init__(self, gateway: Gateway) -> None:
         self._gateway = gateway
 
@@ -62,13 +63,11 @@ class Management:
         return {"models": control.repository_index(self._gateway, ready_only=request.ready)}
 
     async def RepositoryModelLoad(self, request: Any) -> Fields:
-        await control.load_model(
-            self._gateway, request.model_name, read_parameters(request.parameters)
-        )
+        await control.load_model(self._gateway, request.model_name, request.parameters)
         return {}
 
     async def RepositoryModelUnload(self, request: Any) -> Fields:
-        dependents = read_parameters(request.parameters).get("unload_dependents") is True
+        dependents = request.parameters.get("unload_dependents") is True
         await self._gateway.repository.unload(request.model_name, dependents)
         return {}
 
@@ -97,8 +96,7 @@ class Management:
 
     async def TraceSetting(self, request: Any) -> Fields:
         changes: Fields = {}
-        for key, setting in request.settings.items():
-            values = list(setting.value)
+        for key, values in request.settings.items():
             changes[key] = (values if key == "trace_level" else values[0]) if values else None
         settings = control.trace_settings(self._gateway, request.model_name, changes)
         return {
@@ -109,5 +107,5 @@ class Management:
         }
 
     async def LogSettings(self, request: Any) -> Fields:
-        settings = self._gateway.log_settings.update(read_parameters(request.settings))
+        settings = self._gateway.log_settings.update(request.settings)
         return {"settings": {key: {_LOG_FIELDS[type(v)]: v} for key, v in settings.items()}}

@@ -1,23 +1,32 @@
 """ModelInferRequest and ModelInferResponse, to and from tensors."""
 
-import math
-import struct
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from functools import lru_cache
 from typing import Any
 
-from google.protobuf.message import DecodeError
 from tritonclient.grpc import service_pb2
 
+from clearspan_engines.contract.findings import Fault
 from clearspan_engines.contract.tensors import Shape, Tensor
 
-from ...kserve import CONTENTS_FIELDS, pack_contents, read_parameters, write_parameters
+from ...kserve import read_parameters, write_parameters
 from ...settings import Settings
 from ..compression import decompress, peek
 from ..errors import malformed
-from ..inference import Wish, check_layout, raw_tensor, read_window, read_wish, too_many_tensors
+from ..inference import (
+    MANY_TENSORS,
+    Wish,
+    check_layout,
+    raw_tensor,
+    read_window,
+    read_wish,
+    too_many_tensors,
+)
+from ..offload import INLINE_BYTES, compute, leave_loop, unwrap
 from ..regions import Regions
+from .contents import parse, typed_contents
 from .inbox import Message
+from .large_requests import Contents, shrink
 
 _NO_WISH = Wish()
 
@@ -27,7 +36,6 @@ def _tag(message: Any, field: str) -> bytes:
 
 
 NAMES_BYTES = 4 << 10  # how far into a message `leading_names` looks
-_SPLIT_ABOVE_BYTES = 128 << 10
 _MAX_SPLIT_FIELDS = 1024
 (_MODEL_TAG,) = _tag(service_pb2.ModelInferRequest, "model_name")
 (_ID_TAG,) = _tag(service_pb2.ModelInferRequest, "id")
@@ -46,24 +54,28 @@ def unpacked(message: Message, settings: Settings) -> bytes | memoryview:
 
 def leading_names(beginning: Message) -> tuple[str, str]:
     """The model and the id of a request that is still arriving. Encoders write them first."""
-    data = peek(bytes(beginning.data), NAMES_BYTES) if beginning.is_compressed else beginning.data
+    start = bytes(beginning.data[:NAMES_BYTES])
+    data = peek(start, NAMES_BYTES) if beginning.is_compressed else start
     texts = {tag: str(data[start:stop], errors="replace") for tag, _, start, stop in _fields(data)}
     return texts.get(_MODEL_TAG, ""), texts.get(_ID_TAG, "")
 
 
-def parse_request(data: bytes | memoryview) -> tuple[Any, Sequence[Any]]:
-    """The message and its raw_input_contents, which in a large one are views and not copies."""
-    head, raw = (len(data) > _SPLIT_ABOVE_BYTES and split_raw_contents(data)) or (data, None)
-    try:
-        request = service_pb2.ModelInferRequest.FromString(head)
-    except DecodeError:
-        message = f"the message of {len(data)} bytes is not a ModelInferRequest"
-        raise malformed(message, "check that the client was built from Triton's .proto") from None
-    return request, request.raw_input_contents if raw is None else raw
+def parse_request(data: bytes | memoryview, settings: Settings) -> tuple[Any, Contents]:
+    """The message and its tensor data. Large raw contents are views of `data`, not copies."""
+    if len(data) <= INLINE_BYTES:
+        request = parse(service_pb2.ModelInferRequest, data)
+        return request, Contents(request.raw_input_contents)
+    if split := split_raw_contents(data):
+        head, contents = split[0], Contents(split[1])
+        if len(contents.raw) > MANY_TENSORS:
+            leave_loop()
+    else:
+        head, contents = compute(len(data), shrink, data, settings.max_request_tensors)
+    return parse(service_pb2.ModelInferRequest, head), contents
 
 
 def split_raw_contents(data: bytes | memoryview) -> tuple[bytes, list[memoryview]] | None:
-    """Takes the raw contents out. Anything unusual is left to protobuf, by returning None."""
+    """Takes the raw contents out. Returns None if the rest is large, or anything is unusual."""
     view, stop = memoryview(data), 0
     head: list[memoryview] = []
     raw: list[memoryview] = []
@@ -72,7 +84,9 @@ def split_raw_contents(data: bytes | memoryview) -> tuple[bytes, list[memoryview
             raw.append(view[start:stop])
         else:
             head.append(view[position:stop])
-    return (b"".join(head), raw) if stop == len(data) else None
+    if stop < len(data) or sum(map(len, head)) > INLINE_BYTES:
+        return None
+    return b"".join(head), raw
 
 
 def _fields(data: bytes | memoryview) -> Iterator[tuple[int, int, int, int]]:
@@ -97,11 +111,13 @@ def _fields(data: bytes | memoryview) -> Iterator[tuple[int, int, int, int]]:
 
 
 def read_inputs(
-    request: Any, raw: Sequence[Any], regions: Regions, settings: Settings
+    request: Any, contents: Contents, regions: Regions, settings: Settings
 ) -> list[Tensor]:
-    entries = request.inputs
+    if contents.refusal is not None:
+        raise Fault(contents.refusal)
+    entries, raw, typed = request.inputs, contents.raw, contents.typed
     if max(len(entries), len(request.outputs)) > settings.max_request_tensors:
-        raise too_many_tensors(settings)
+        raise too_many_tensors(settings.max_request_tensors)
     used = 0
     inputs: list[Tensor] = []
     for entry in entries:
@@ -109,8 +125,10 @@ def read_inputs(
         check_layout(name, datatype, shape, settings.max_tensor_elements)
         if entry.parameters and (window := regions.window(name, read_parameters(entry.parameters))):
             inputs.append(raw_tensor(name, datatype, shape, read_window(window, inputs, settings)))
+        elif typed and len(inputs) in typed:
+            inputs.append(Tensor(name, datatype, shape, unwrap(typed[len(inputs)])))
         elif not raw or (entry.HasField("contents") and entry.contents.ByteSize()):
-            inputs.append(Tensor(name, datatype, shape, _typed_contents(entry)))
+            inputs.append(Tensor(name, datatype, shape, typed_contents(entry)))
         elif used < len(raw):
             inputs.append(raw_tensor(name, datatype, shape, raw[used]))
             used += 1
@@ -123,27 +141,6 @@ def read_inputs(
         message = f"raw_input_contents has {len(raw)} entries, but {used} inputs take one"
         raise malformed(message, "give one entry for each input, in their order")
     return inputs
-
-
-def _typed_contents(entry: Any) -> bytes:
-    name, datatype = entry.name[:200], entry.datatype
-    field = CONTENTS_FIELDS.get(datatype)
-    values = getattr(entry.contents, field) if field else ()
-    if len(values) != (expected := math.prod(entry.shape)):
-        raise malformed(
-            f"input `{name}` has {len(values)} values in {field or 'its contents'}, but its shape "
-            f"{list(entry.shape)} takes {expected}",
-            f"fill contents.{field}, or raw_input_contents" if field else "use raw_input_contents",
-            expected_elements=expected,
-            actual_elements=len(values),
-        )
-    try:
-        return pack_contents(datatype, values)
-    except struct.error:
-        message = f"input `{name}` has a value that {datatype} cannot hold"
-        raise malformed(
-            message, "check the datatype, and that each element is in its range"
-        ) from None
 
 
 def read_wishes(request: Any, regions: Regions) -> dict[str, Wish]:
@@ -199,13 +196,17 @@ def raw_contents(outputs: list[Tensor], wishes: dict[str, Wish]) -> list[Any]:
 
 
 def stream_message(parts: list[Any], error_message: str = "") -> bytes:
+    return b"".join(stream_parts(parts, error_message))
+
+
+def stream_parts(parts: list[Any], error_message: str = "") -> list[Any]:
     """A ModelStreamInferResponse around the parts of a ModelInferResponse."""
     error = b""
     if error_message:
         error = service_pb2.ModelStreamInferResponse(
             error_message=error_message
         ).SerializeToString()
-    return b"".join([error, _INFER_RESPONSE_TAG, _varint(sum(map(len, parts))), *parts])
+    return [error + _INFER_RESPONSE_TAG + _varint(sum(map(len, parts))), *parts]
 
 
 def _varint(number: int) -> bytes:

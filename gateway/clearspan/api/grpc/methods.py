@@ -1,20 +1,23 @@
 """A call to one of the methods other than inference."""
 
 import asyncio
+from functools import partial
 from typing import Any, NamedTuple
 
-from google.protobuf.message import DecodeError
 from grpc_health.v1 import health_pb2
 from tritonclient.grpc import service_pb2
 
 from clearspan_engines.contract.findings import Fault, Finding
 
+from ...tasks import start_task
 from ..budget import REQUEST_OVERHEAD_BYTES, Claim
-from ..errors import malformed
+from ..control import MANAGEMENT_LANE
 from ..gateway import Gateway
 from ..http2.multiplexer import Multiplexer
 from ..http2.streams import Stream
+from ..offload import compute
 from . import messages, status
+from .fields import read_fields
 from .inbox import Message
 from .management import APIS, PROBES, Management
 from .rpc import Metadata, Rpc
@@ -62,25 +65,26 @@ class MethodCall(Rpc):
     def _accept(self, message: Message, claim: Claim | None) -> None:
         held = claim or Claim(self.gateway.budget, "")
         held.keep(max(0, REQUEST_OVERHEAD_BYTES + len(message.data) - held.size))
-        self._task = asyncio.create_task(self._answer(message))
+        self._task = start_task(self._answer(message, held))
         self._task.add_done_callback(lambda _: held.release())
 
     def _abandon(self, why: str, code: str) -> None:
         if self._task is not None:
             self._task.cancel()
 
-    async def _answer(self, message: Message) -> None:
-        gateway, (name, request_type, response_type) = self.gateway, self._method
+    def _read_request(self, message: Message) -> Any:
+        is_ignored = self._method.name in PROBES or not message.data
+        data = b"" if is_ignored else messages.unpacked(message, self.gateway.settings)
+        return compute(len(data), read_fields, self._method.request_type.DESCRIPTOR.full_name, data)
+
+    async def _answer(self, message: Message, claim: Claim) -> None:
+        gateway, (name, _, response_type) = self.gateway, self._method
         try:
-            data = b"" if name in PROBES else message.data
-            if data and message.is_compressed:
-                data = await asyncio.to_thread(messages.unpacked, message, gateway.settings)
-            fields = await getattr(Management(gateway), name)(request_type.FromString(data))
+            read = partial(self._read_request, message)
+            request = await gateway.offloader.run(MANAGEMENT_LANE, read, claim)
+            fields = await getattr(Management(gateway), name)(request)
             self.outbox.put([response_type(**fields).SerializeToString()])
             self.end(status.OK)
-        except DecodeError:
-            problem = f"the message is not a {request_type.__name__}"
-            self.fail(malformed(problem, "build the client from Triton's .proto").finding, None)
         except Fault as fault:
             self.fail(fault.finding, None)
         except Exception as error:

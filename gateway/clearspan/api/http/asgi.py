@@ -1,7 +1,7 @@
-"""Hands a request to an ASGI application. These bodies are small, so both are buffered whole."""
+"""Hands a request to an ASGI application. Its body and its answer are buffered whole."""
 
-import asyncio
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Any
 from urllib.parse import unquote
 
@@ -11,6 +11,7 @@ from clearspan_engines.contract.findings import Fault, Finding
 
 from ...tasks import Tasks
 from ..budget import Claim
+from ..control import MANAGEMENT_LANE
 from ..errors import http_status
 from ..gateway import Gateway
 from ..openai.errors import error_at
@@ -74,9 +75,10 @@ class AsgiHandler:
             messages.append(message)
 
         try:
-            body, settings = b"", self._gateway.settings
+            body, gateway = b"", self._gateway
             if chunks:
-                body = await asyncio.to_thread(unpack, chunks, self._headers, settings)
+                work = partial(unpack, chunks, self._headers, gateway.settings)
+                body = await gateway.offloader.run(MANAGEMENT_LANE, work, self.claim)
             await self._application(self._scope, receive, send)
         except Fault as fault:
             self._respond_error(fault.finding)

@@ -10,6 +10,7 @@ from ...settings import Settings
 from ..budget import Claim
 from ..compression import CODINGS, decompress
 from ..errors import malformed, too_large
+from ..offload import INLINE_COPY_BYTES, leave_loop
 from .heads import Headers
 
 Body = Sequence[bytes | memoryview]  # of a response
@@ -66,9 +67,20 @@ class BodyBuffer:
 
 
 def unpack(chunks: Chunks, headers: Headers, settings: Settings) -> bytes:
-    """The whole body. It takes the chunks, so that a large one is not held twice. Raises Fault."""
-    body = b"".join(chunks)
+    """The whole body. It takes the chunks, so that a large one is not held twice.
+
+    Raises Fault, or TooHeavyError on the event loop.
+    """
+    if sum(map(len, chunks)) > INLINE_COPY_BYTES:
+        leave_loop()
+    # A join releases the GIL only if all its parts are bytes.
+    chunks[:] = [b"".join(map(bytes, chunks))]
+    body = _decode_content(bytes(chunks[0]), headers, settings)
     chunks.clear()
+    return body
+
+
+def _decode_content(body: bytes, headers: Headers, settings: Settings) -> bytes:
     coding = headers.get(b"content-encoding")
     if coding is None or (coding := coding.strip().lower()) == b"identity":
         return body

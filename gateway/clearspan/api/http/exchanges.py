@@ -1,5 +1,6 @@
 """The inference endpoints: `infer`, `generate` and `generate_stream`."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -10,22 +11,32 @@ from clearspan_engines.contract.frames import Options, Response
 from clearspan_engines.contract.tensors import Tensor
 
 from ...tracing.ids import Parent
-from ..errors import error_document, http_status, malformed
-from ..exchange import OFF_LOOP_BINARY_BYTES, Exchange
+from ..errors import error_document, http_status
+from ..exchange import Exchange
 from ..gateway import Gateway
 from ..inference import forwarded, read_options, read_parent
+from ..offload import (
+    INLINE_BYTES,
+    INLINE_COPY_BYTES,
+    TooHeavyError,
+    compute,
+    leave_loop,
+    outcome,
+    unwrap,
+)
 from . import generate_format, infer_format
 from .body import Body, Chunks, choose_coding, compress, unpack
 from .connection import JSON, Connection, error_headers
 from .heads import Headers
 from .infer_format import HEADER_LENGTH, Decoded, Reply
 
-# Past this much JSON or compression, the work moves to a thread so that the loop keeps turning.
-_OFF_LOOP_BYTES = 256 << 10
-_OFF_LOOP_ANSWER_BYTES = _OFF_LOOP_BYTES // 4  # of tensors, whose JSON is longer
-_SHORT_JSON_DIGITS = 5
 _BINARY = b"content-type: application/octet-stream\r\n" + HEADER_LENGTH + b": %d\r\n"
-_EVENTS = b"content-type: text/event-stream; charset=utf-8\r\ncache-control: no-cache\r\n"
+# Without the last header, nginx would hold events back until its buffer is full.
+_EVENTS = (
+    b"content-type: text/event-stream; charset=utf-8\r\n"
+    b"cache-control: no-cache\r\n"
+    b"x-accel-buffering: no\r\n"
+)
 
 
 class Route(msgspec.Struct, frozen=True, gc=False):
@@ -42,21 +53,18 @@ class Terms(msgspec.Struct, frozen=True, gc=False):
     headers: Headers
     parent: Parent | None
     json_length: bytes | None  # as the client wrote it
-    most_on_loop_bytes: int  # of a body that is read without a thread
+    is_compressed: bool
     coding: bytes | None  # for the answer
 
 
 def read_terms(route: Route, headers: Headers) -> Terms:
     accepted = headers.get(b"accept-encoding")
-    json_length = headers.get(HEADER_LENGTH)
-    is_mostly_binary = json_length is not None and len(json_length) <= _SHORT_JSON_DIGITS
-    most_bytes = OFF_LOOP_BINARY_BYTES if is_mostly_binary else _OFF_LOOP_BYTES
     return Terms(
         route,
         headers,
         read_parent(headers),
-        json_length,
-        -1 if b"content-encoding" in headers else most_bytes,
+        headers.get(HEADER_LENGTH),
+        b"content-encoding" in headers,
         choose_coding(accepted) if accepted else None,
     )
 
@@ -77,10 +85,16 @@ class HttpExchange(Exchange):
         try:
             claim = self.claim
             claim.grow(claim.model, size)  # if it came in one piece, it has not been charged yet
-            if size <= self._terms.most_on_loop_bytes:
-                self._submit(self._read(b"".join(chunks)))
+            try:
+                if self._terms.is_compressed or size > INLINE_COPY_BYTES:
+                    decoded = self._unpack(chunks.copy())
+                else:
+                    decoded = self._read(b"".join(chunks))
+            except TooHeavyError:
+                model = self._likely_model(chunks)
+                self.read_later(model, partial(self._unpack, chunks), self._submit_later)
             else:
-                self.off_loop(partial(self._unpack, chunks), self._submit_later)
+                self._submit(decoded)
         except Exception as error:
             self.fail(error)
 
@@ -100,22 +114,30 @@ class HttpExchange(Exchange):
             self.fail(finding)
 
     def write_response(self, outputs: list[Tensor] | None, response: Response) -> None:
-        is_large = self.record.steps[0].response_bytes > _OFF_LOOP_ANSWER_BYTES
-        if is_large and (self._terms.coding or not self._binary_outputs):
-            self.off_loop(partial(self._package, outputs or [], response), self._respond)
+        try:
+            package = self._package(outputs or [], response)
+        except TooHeavyError:
+            self.write_later(partial(self._package, outputs or [], response), self._respond)
         else:
-            self._respond(self._package(outputs or [], response))
+            self._respond(package)
 
     def write_error(self, finding: Finding, *, final: bool) -> None:
         status = http_status(finding)
         if self.call is not None:
             self.call.cancel(finding)
         self.finish(str(status), finding)
-        body = msgspec.json.encode(self._error_document(finding))
-        self._connection.respond(status, error_headers(finding) + self._id_headers(), [body])
+        headers, body = self._error_reply(finding)
+        self._connection.respond(status, headers + self._id_headers(), [body])
+
+    def _error_reply(self, finding: Finding) -> tuple[bytes, bytes]:
+        return error_headers(finding), msgspec.json.encode(self._error_document(finding))
 
     def _error_document(self, finding: Finding) -> dict[str, Any]:
         return error_document(finding, self.record)
+
+    def _likely_model(self, chunks: Chunks) -> str:
+        """The model whose turn a large request waits for, before it has been read."""
+        return self._terms.route.model
 
     def _read(self, body: bytes) -> Decoded:
         """Sets the model, and the request's id before that, so a refusal can be found by it."""
@@ -148,9 +170,12 @@ class HttpExchange(Exchange):
         self._submit(decoded)
 
     def _package(self, outputs: list[Tensor], response: Response) -> tuple[bytes, Body]:
+        coding = self._terms.coding
+        if coding and sum(len(tensor.data) for tensor in outputs) > INLINE_BYTES:
+            leave_loop()
         body = self._encode(outputs, response)
         headers = JSON if len(body) == 1 else _BINARY % len(body[0])
-        if coding := self._terms.coding:
+        if coding:
             return b"%bcontent-encoding: %b\r\n" % (headers, coding), [compress(body, coding)]
         return headers, body
 
@@ -170,7 +195,7 @@ class Infer(HttpExchange):
     def _read(self, body: bytes) -> Decoded:
         gateway, route = self.gateway, self._terms.route
         settings = gateway.settings
-        head, tail = infer_format.split_body(body, self._terms.json_length, settings.max_json_depth)
+        head, tail = infer_format.split_body(body, self._terms.json_length, settings)
         if head and head.id:
             self.identify(route.model, head.id)
         self.model = gateway.repository.find(route.model, route.version)
@@ -189,56 +214,106 @@ class Generate(HttpExchange):
     _read_options = staticmethod(generate_format.read_generate_options)
 
     def _read(self, body: bytes) -> Decoded:
-        fields = generate_format.read_fields(body, self.gateway.settings.max_json_depth)
-        request_id = fields.get("id") or ""
-        if not isinstance(request_id, (str, int)):
-            raise malformed("`id` is not a string", "send it as one")
-        self._find_model(self._terms.route.model, str(request_id))
-        return generate_format.read_request(self.model.signature, fields)
+        gateway, route = self.gateway, self._terms.route
+        model = outcome(gateway.repository.find, route.model, route.version)
+        signature = model if isinstance(model, Finding) else model.signature
+        request_id, decoded = compute(
+            len(body), generate_format.read_body, body, signature, gateway.settings.max_json_depth
+        )
+        self.identify(route.model, request_id)
+        self.model = unwrap(model)
+        return unwrap(decoded)
 
     def _encode(self, outputs: list[Tensor], response: Response) -> Body:
+        return [self._render(generate_format.write_response, outputs, response)]
+
+    def _render(
+        self,
+        write: Callable[[dict[str, Any], list[Tensor]], bytes],
+        outputs: list[Tensor],
+        response: Response,
+    ) -> bytes:
         envelope = {"model_name": self.model.name, "model_version": self.model.version}
         if self.request_id:
             envelope["id"] = self.request_id
-        return [generate_format.write_response((response.parameters or {}) | envelope, outputs)]
+        size = sum([len(tensor.data) for tensor in outputs])
+        return compute(size, write, (response.parameters or {}) | envelope, outputs)
 
 
 class GenerateStream(Generate):
     """The status waits for the first event, so that an early error can set it."""
 
-    __slots__ = ("_begun",)
+    __slots__ = ("_begun", "_is_reader_behind", "_is_submitting")
     streaming = True
 
     def __init__(self, gateway: Gateway, terms: Terms, connection: Connection) -> None:
         super().__init__(gateway, terms, connection)
-        self._begun = False
+        self._begun = self._is_reader_behind = self._is_submitting = False
+
+    def is_reader_behind(self) -> bool:
+        return self._is_reader_behind
 
     def pause(self, paused: bool) -> None:
+        self._is_reader_behind = paused
         if self.call is not None:
             self.call.pause(paused)
 
     def write_response(self, outputs: list[Tensor] | None, response: Response) -> None:
-        if outputs or (outputs is not None and response.parameters):
-            self._write_event(b"".join(self._encode(outputs or [], response)))
-        if response.final:
-            self._end(None)
+        try:
+            events = self._events(outputs, response)
+        except TooHeavyError:
+            write = partial(self._write_events, final=response.final)
+            self.write_later(partial(self._events, outputs, response), write)
+        else:
+            self._write_events(events, final=response.final)
 
     def write_error(self, finding: Finding, *, final: bool) -> None:
         if not self._begun:
             super().write_error(finding, final=final)
             return
-        self._write_event(msgspec.json.encode(self._error_document(finding)))
+        self._write_events(self._error_event(finding), final=False)
         if final:
             self._end(finding)
+
+    def _error_reply(self, finding: Finding) -> tuple[bytes, bytes]:
+        """As in Triton, a model's first error sets the status, and is an event all the same.
+
+        A client that has not asked for events gets plain JSON, like for any other failed request.
+        """
+        accepted = self._terms.headers.get(b"accept", b"").lower()
+        if b"text/event-stream" in accepted and self._has_reached_model():
+            return _EVENTS, self._error_event(finding)
+        return super()._error_reply(finding)
+
+    def _has_reached_model(self) -> bool:
+        """A request that does not fit the model, or its queue, fails while it is submitted."""
+        return self.call is not None and not self._is_submitting
+
+    def _error_event(self, finding: Finding) -> bytes:
+        return generate_format.event(msgspec.json.encode(self._error_document(finding)))
+
+    def _events(self, outputs: list[Tensor] | None, response: Response) -> bytes:
+        """The server-sent events for one response. It may be called off the loop."""
+        if outputs or (outputs is not None and response.parameters):
+            return self._render(generate_format.write_event, outputs or [], response)
+        return b""
+
+    def _submit(self, decoded: Decoded) -> None:
+        self._is_submitting = True
+        super()._submit(decoded)
+        self._is_submitting = False
 
     def _begin(self) -> None:
         if not self._begun:
             self._begun = True
             self._connection.begin_stream(_EVENTS + self._id_headers())
 
-    def _write_event(self, document: bytes) -> None:
-        self._begin()
-        self._connection.write_chunk(b"data: %b\n\n" % document)
+    def _write_events(self, events: bytes, *, final: bool) -> None:
+        if events:
+            self._begin()
+            self._connection.write_chunk(events)
+        if final:
+            self._end(None)
 
     def _end(self, error: Finding | None) -> None:
         self._begin()

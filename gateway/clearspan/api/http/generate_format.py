@@ -6,22 +6,33 @@ from typing import Any
 import msgspec
 
 from clearspan_engines.contract.catalogue.requests import UNKNOWN_TENSOR
-from clearspan_engines.contract.findings import Fault, name_list, near_match
+from clearspan_engines.contract.findings import Fault, Finding, name_list, near_match
 from clearspan_engines.contract.frames import Options
 from clearspan_engines.contract.signature import Signature, TensorSpec, fits
-from clearspan_engines.contract.tensors import Shape, Tensor
+from clearspan_engines.contract.tensors import Shape, Tensor, pack_elements
 
 from ..errors import malformed
 from ..inference import SEQUENCE_PARAMETERS, check_parameter, read_options
+from ..offload import outcome
 from .infer_format import Decoded
-from .json_tensors import decode_document, encode_data, pack_values
+from .json_documents import compact, is_raw_object, read_fields, read_nested_fields
+from .json_structure import leading_shape
+from .json_tensors import encode_data, pack_text, pack_values
 
-_decoder = msgspec.json.Decoder(dict[str, Any])
 _encode = msgspec.json.Encoder().encode
 
 
-def read_fields(body: bytes, max_depth: int) -> dict[str, Any]:
-    return decode_document(body, _decoder, max_depth)
+def read_body(
+    body: bytes, model: Signature | Finding, max_depth: int
+) -> tuple[str, Decoded | Finding]:
+    """The request's id, and the request or its refusal. `model` is a finding if there is none."""
+    fields = read_fields(body, max_depth)
+    request_id = fields.get("id") or ""
+    if not isinstance(request_id, (str, int)):
+        raise malformed("`id` is not a string", "send it as one")
+    if isinstance(model, Finding):
+        return str(request_id), model
+    return str(request_id), outcome(read_request, model, fields)
 
 
 def read_request(signature: Signature, fields: dict[str, Any]) -> Decoded:
@@ -30,6 +41,8 @@ def read_request(signature: Signature, fields: dict[str, Any]) -> Decoded:
         fields.pop("id", None)  # the request's own
     if "parameters" not in signature.inputs:
         nested = fields.pop("parameters", None) or {}
+        if is_raw_object(nested):
+            nested = read_nested_fields(nested)
         if not isinstance(nested, dict):
             raise malformed("`parameters` is not an object", 'write it as {"name": value}')
         fields = nested | fields
@@ -41,7 +54,7 @@ def read_request(signature: Signature, fields: dict[str, Any]) -> Decoded:
     parameters = {k: v for k, v in fields.items() if k not in signature.inputs}
     for name, value in parameters.items():
         # No parameter holds a list or an object, so this was meant as an input.
-        if isinstance(value, (list, dict)):
+        if isinstance(value, (list, dict, msgspec.Raw)):
             raise _unknown_input(signature, name, [n for n in signature.inputs if n not in fields])
     return Decoded(inputs, parameters, {}, False)
 
@@ -69,11 +82,14 @@ def _unknown_input(signature: Signature, name: str, unsent: list[str]) -> Fault:
 
 
 def _tensor(signature: Signature, spec: TensorSpec, value: Any) -> Tensor:
-    if spec.datatype == "BYTES" and isinstance(value, dict):  # such as vLLM's sampling_parameters
-        value = _encode(value).decode()
-    data, count = pack_values(spec.name, spec.datatype, value)
+    if type(value) is msgspec.Raw:
+        data, count, written = _pack_raw(spec, value)
+    else:
+        if spec.datatype == "BYTES" and isinstance(value, dict):  # as for sampling_parameters
+            value = _encode(value).decode()
+        data, count = pack_values(spec.name, spec.datatype, value)
+        written = _nesting(value)
     pattern = (1, *spec.shape[1:]) if signature.max_batch_size else spec.shape
-    written = _nesting(value)
     if math.prod(written) == count:
         for shape in (written, (1, *written)):
             if fits(shape, pattern) or (shape is written and fits(shape, spec.shape)):
@@ -88,6 +104,14 @@ def _tensor(signature: Signature, spec: TensorSpec, value: Any) -> Tensor:
             tensor=spec.name,
         )
     return Tensor(spec.name, spec.datatype, shape, data)
+
+
+def _pack_raw(spec: TensorSpec, value: msgspec.Raw) -> tuple[bytes, int, Shape]:
+    """The bytes of a field that is still JSON text, its count of elements, and its nesting."""
+    if spec.datatype == "BYTES" and is_raw_object(value):
+        return pack_elements([compact(value)]), 1, ()
+    written = leading_shape(bytes(value))
+    return *pack_text(spec.name, spec.datatype, value), written
 
 
 def _nesting(value: Any) -> Shape:
@@ -113,3 +137,11 @@ def write_response(envelope: dict[str, Any], outputs: list[Tensor]) -> bytes:
         text = encode_data(tensor, model)
         envelope[tensor.name] = msgspec.Raw(text[1:-1] if math.prod(tensor.shape) == 1 else text)
     return _encode(envelope)
+
+
+def write_event(envelope: dict[str, Any], outputs: list[Tensor]) -> bytes:
+    return event(write_response(envelope, outputs))
+
+
+def event(document: bytes) -> bytes:
+    return b"data: %b\n\n" % document

@@ -8,7 +8,7 @@ from msgspec import Raw, Struct
 
 from clearspan_engines.contract.catalogue.requests import INPUT_MISMATCH
 from clearspan_engines.contract.catalogue.tensors import BYTE_SIZE_MISMATCH
-from clearspan_engines.contract.findings import Fault
+from clearspan_engines.contract.findings import Fault, Finding
 from clearspan_engines.contract.frames import Parameters
 from clearspan_engines.contract.signature import Signature
 from clearspan_engines.contract.structs import plain_writes
@@ -17,16 +17,21 @@ from clearspan_engines.contract.tensors import ITEM_BYTES, Tensor, pack_elements
 from ...settings import Settings
 from ..errors import malformed
 from ..inference import (
+    MANY_TENSORS,
     Wish,
     check_layout,
+    check_value_count,
     raw_tensor,
     read_flag,
     read_window,
     read_wish,
     too_many_tensors,
 )
+from ..offload import INLINE_BYTES, compute, leave_loop, outcome, unwrap
 from ..regions import Regions
-from .json_tensors import decode_data, decode_document, encode_data
+from .json_documents import decode_document
+from .json_structure import count_values
+from .json_tensors import decode_data, encode_data
 
 HEADER_LENGTH = b"inference-header-content-length"
 _BINARY_OUTPUT = "binary_data_output"
@@ -55,6 +60,28 @@ class Head(Struct, gc=False):
     parameters: dict[str, Any] | None = None
 
 
+class _PackedHead(Head, gc=False):
+    """A large head, in which the JSON data of each input has been packed already."""
+
+    # A refusal waits here for its turn, so that errors come in the same order as for a small head.
+    packed: list[bytes | Finding] = []
+
+
+class _InputOutline(Struct, gc=False):
+    name: str
+    datatype: str
+    shape: Raw
+    parameters: Raw = _NO_DATA
+
+
+class _Outline(Struct, gc=False):
+    """The parts of a head that would become Python objects, still as text."""
+
+    inputs: list[_InputOutline]
+    outputs: Raw = _NO_DATA
+    parameters: Raw = _NO_DATA
+
+
 class Decoded(Struct, gc=False):
     inputs: list[Tensor]
     parameters: dict[str, Any]
@@ -81,16 +108,19 @@ class Reply(Struct, gc=False, omit_defaults=True):
 
 
 # Not strict, so that `1.0` is a size.
-_head_decoder = msgspec.json.Decoder(Head, strict=False)
+_decode_head = msgspec.json.Decoder(Head, strict=False).decode
+_decode_outline = msgspec.json.Decoder(_Outline).decode
 _encode = msgspec.json.Encoder().encode
 
 
 def split_body(
-    body: bytes, header_length: bytes | None, max_depth: int
+    body: bytes, header_length: bytes | None, settings: Settings
 ) -> tuple[Head | None, memoryview]:
     """The JSON head and the binary tail. A raw binary request has no head."""
     if header_length is None:
-        return decode_document(body, _head_decoder, max_depth), _NO_TAIL
+        if len(body) > INLINE_BYTES:
+            return _read_large_head(body, settings), _NO_TAIL
+        return decode_document(body, _decode_head, settings.max_json_depth), _NO_TAIL
     text = header_length.strip()
     if not text.isdigit() or len(text) > 18 or int(text) > len(body):
         raise malformed(
@@ -99,14 +129,48 @@ def split_body(
             "set it to the length of the JSON that comes before the binary tensors",
         )
     view, length = memoryview(body), int(text)
-    head = decode_document(body[:length], _head_decoder, max_depth) if length else None
+    if length > INLINE_BYTES:
+        return _read_large_head(view[:length], settings), view[length:]
+    head = decode_document(body[:length], _decode_head, settings.max_json_depth) if length else None
     return head, view[length:]
+
+
+def _read_large_head(text: bytes | memoryview, settings: Settings) -> Head:
+    limits = settings.max_json_depth, settings.max_request_tensors, settings.max_tensor_elements
+    return compute(len(text), _pack_head, text, *limits)
+
+
+def _pack_head(
+    text: bytes | memoryview, max_depth: int, max_tensors: int, max_elements: int
+) -> _PackedHead:
+    def decode(document: bytes) -> Head:
+        _check_outline(_decode_outline(document), max_tensors)
+        return _decode_head(document)
+
+    def pack(entry: _Input) -> bytes:
+        count = check_layout(entry.name, entry.datatype, entry.shape, max_elements)
+        return decode_data(entry.name, entry.datatype, entry.data, entry.shape, count)
+
+    head = decode_document(bytes(text), decode, max_depth)
+    packed = [outcome(pack, entry) for entry in head.inputs]
+    for entry in head.inputs:
+        entry.data = _NO_DATA
+    return _PackedHead(head.inputs, head.id, head.outputs, head.parameters, packed)
+
+
+def _check_outline(outline: _Outline, max_tensors: int) -> None:
+    if len(outline.inputs) > max_tensors:
+        raise too_many_tensors(max_tensors)
+    parts = [part for entry in outline.inputs for part in (entry.shape, entry.parameters)]
+    check_value_count(count_values(b" ".join([*parts, outline.outputs, outline.parameters])))
 
 
 def read_request(head: Head, tail: memoryview, regions: Regions, settings: Settings) -> Decoded:
     most = settings.max_request_tensors
     if len(head.inputs) > most or (head.outputs and len(head.outputs) > most):
-        raise too_many_tensors(settings)
+        raise too_many_tensors(most)
+    if len(head.inputs) > MANY_TENSORS and len(tail) > INLINE_BYTES:
+        leave_loop()
     inputs: list[Tensor] = []
     for entry in head.inputs:
         name, datatype, shape = entry.name, entry.datatype, entry.shape
@@ -120,6 +184,8 @@ def read_request(head: Head, tail: memoryview, regions: Regions, settings: Setti
             tail = tail[size:]
         elif parameters and (window := regions.window(name, parameters)):
             inputs.append(raw_tensor(name, datatype, shape, read_window(window, inputs, settings)))
+        elif type(head) is _PackedHead:
+            inputs.append(Tensor(name, datatype, shape, unwrap(head.packed[len(inputs)])))
         else:
             data = decode_data(name, datatype, entry.data, shape, count)
             inputs.append(Tensor(name, datatype, shape, data))
@@ -161,7 +227,8 @@ def read_raw_request(signature: Signature, body: memoryview) -> Decoded:
     pattern = (1, *spec.shape[1:]) if signature.max_batch_size else spec.shape
     data: bytes | memoryview = body
     if spec.datatype == "BYTES":
-        data, free = pack_elements([bytes(body)]), 1
+        # With no head, the view covers all of the body. Joining bytes releases the GIL.
+        data, free = pack_elements([body.obj]), 1
         if abs(math.prod(pattern)) != 1:
             raise refusal(f"its input is {spec}, not a single element")
     elif pattern.count(-1) > 1:
@@ -178,6 +245,7 @@ def write_response(
     """The JSON, followed by the binary tensors if there are any."""
     entries = reply.outputs = []
     parts: list[bytes | memoryview] = [b""]
+    as_json, json_size = [], 0
     for tensor in outputs:
         entry = _Entry(tensor.name, tensor.datatype, tensor.shape)
         wish = wishes.get(tensor.name, _NO_WISH)
@@ -187,7 +255,17 @@ def write_response(
             entry.parameters = {"binary_data_size": len(tensor.data)}
             parts.append(tensor.data)
         else:
-            entry.data = Raw(encode_data(tensor, reply.model_name))
+            as_json.append((entry, tensor))
+            json_size += len(tensor.data)
         entries.append(entry)
-    parts[0] = _encode(reply)
+    if json_size > INLINE_BYTES:
+        parts[0] = compute(json_size, _encode_reply, reply, as_json)
+    else:
+        parts[0] = _encode_reply(reply, as_json) if as_json else _encode(reply)
     return parts
+
+
+def _encode_reply(reply: Reply, as_json: list[tuple[_Entry, Tensor]]) -> bytes:
+    for entry, tensor in as_json:
+        entry.data = Raw(encode_data(tensor, reply.model_name))
+    return _encode(reply)

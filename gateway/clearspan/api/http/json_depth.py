@@ -4,7 +4,7 @@ import numpy as np
 
 from ..errors import too_large
 
-_PIECE_BYTES = 1 << 20
+_PIECE_BYTES = 128 << 10
 _IRRELEVANT = bytes(code for code in range(256) if code not in b'"[]{}')
 _STEPS = np.zeros(256, np.int8)
 _STEPS[list(b"[{")], _STEPS[list(b"]}")] = 1, -1

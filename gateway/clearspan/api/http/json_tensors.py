@@ -1,13 +1,13 @@
-"""Tensors as JSON arrays. Large ones are handled in pieces, so that a thread can yield the GIL."""
+"""Tensors as JSON arrays. Large ones are converted in pieces, to bound time and memory."""
 
-import codecs
+import io
 import json
 import math
-import re
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache
-from typing import Any, TypeVar
+from itertools import islice
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -18,17 +18,15 @@ from clearspan_engines.contract.tensors import (
     FLOAT_TYPES,
     Shape,
     Tensor,
+    element_bounds,
     narrow_to_bf16,
     pack_elements,
     to_array,
-    unpack_elements,
     widen_bf16,
 )
 
 from ..errors import malformed
-from .json_depth import check_depth
-
-T = TypeVar("T")
+from .json_structure import array_pieces
 
 _STRUCT_CODES = dict(
     zip(
@@ -42,39 +40,9 @@ _VIEW_CODES = {name: code for name, code in _STRUCT_CODES.items() if name not in
 _N_OF_NULL = ord("n")  # msgspec writes NaN and Infinity as null
 _PIECE_BYTES = 64 << 10
 _PIECE_ELEMENTS = 8192
-_UTF16_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 _NON_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
-_BARE_NON_FINITE = re.compile(rb'("[^"\\]*+(?:\\.[^"\\]*+)*+"?)|(NaN|-?Infinity)', re.DOTALL)
 _decode_any = msgspec.json.Decoder().decode
 _encode = msgspec.json.Encoder().encode
-
-
-def decode_document(body: bytes, decoder: msgspec.json.Decoder[T], max_depth: int) -> T:
-    """JSON as people send it: with a BOM, or with the NaN and Infinity that Python writes."""
-    try:
-        if body.startswith(_UTF16_MARKS):  # PowerShell's `>` writes this
-            body = body.decode("utf-16").encode()
-        check_depth(body, max_depth)
-        try:
-            return decoder.decode(body)
-        except msgspec.ValidationError:
-            raise
-        except msgspec.DecodeError:
-            return decoder.decode(_standardize(body))
-    except msgspec.ValidationError as error:
-        hint = "see the KServe v2 protocol for this endpoint's fields"
-        raise malformed(f"the JSON body does not have the right form: {error}", hint) from None
-    except (msgspec.DecodeError, UnicodeError) as error:
-        hint = "send UTF-8 JSON; binary tensors need the Inference-Header-Content-Length header"
-        problem = f"is not valid: {error}" if len(body) else "is empty"
-        raise malformed(f"the JSON body {problem}", hint) from None
-
-
-def _standardize(body: bytes) -> bytes:
-    body = body.removeprefix(codecs.BOM_UTF8)
-    if b"NaN" in body or b"Infinity" in body:
-        body = _BARE_NON_FINITE.sub(lambda match: match[1] or b'"%b"' % match[2], body)
-    return body
 
 
 def decode_data(name: str, datatype: str, text: msgspec.Raw, shape: Shape, count: int) -> bytes:
@@ -87,7 +55,7 @@ def decode_data(name: str, datatype: str, text: msgspec.Raw, shape: Shape, count
     if not len(text):
         hint = "give it `data`, a `binary_data_size` parameter, or a shared-memory region"
         raise malformed(f"input `{name[:200]}` has no data", hint)
-    data, actual = _decode_all(name, datatype, text)
+    data, actual = pack_text(name, datatype, text)
     if actual != count:
         raise malformed(
             f"input `{name[:200]}` has {actual} values in its data, but its shape {list(shape)} "
@@ -104,45 +72,50 @@ def _packer(datatype: str, count: int) -> Callable[..., bytes]:
     return struct.Struct(f"<{count}{_STRUCT_CODES[datatype]}").pack
 
 
-def _decode_all(name: str, datatype: str, text: msgspec.Raw) -> tuple[bytes, int]:
+def pack_text(name: str, datatype: str, text: msgspec.Raw) -> tuple[bytes, int]:
+    """The bytes of the elements in JSON text, and their count."""
     try:
-        if len(text) <= _PIECE_BYTES or datatype == "BYTES":
+        if len(text) <= _PIECE_BYTES:
             return pack_values(name, datatype, _decode_any(text))
-        try:
-            pieces = [pack_values(name, datatype, _decode_any(p)) for p in _pieces(bytes(text))]
-        except (Fault, msgspec.DecodeError):  # whole, it gives the right index or the right answer
-            return pack_values(name, datatype, _decode_any(text))
-        return b"".join(data for data, _ in pieces), sum(count for _, count in pieces)
+        packed, count = io.BytesIO(), 0
+        for piece in array_pieces(bytes(text)):
+            data, more = pack_values(name, datatype, _decode_piece(piece), count)
+            packed.write(data)
+            count += more
+        return packed.getvalue(), count
     except (msgspec.DecodeError, UnicodeError) as error:
         message = f"the data of input `{name[:200]}` is not valid: {error}"
         raise malformed(message, "send bytes that are not text as a binary tensor") from None
 
 
-def _pieces(text: bytes) -> Iterator[bytes]:
-    start = 0
-    while start < len(text):
-        stop = text.find(b",", start + _PIECE_BYTES)
-        stop = len(text) if stop < 0 else stop
-        yield b"[%b]" % text[start:stop].translate(None, b"[]")
-        start = stop + 1
+def _decode_piece(piece: bytes) -> Any:
+    if b'"' not in piece:
+        try:
+            # Dropping the brackets is much quicker than building nested lists and flattening them.
+            return _decode_any(b"[%b]" % piece.translate(None, b"[]"))
+        except msgspec.DecodeError:
+            pass  # An empty list has left a stray comma.
+    return _decode_any(piece)
 
 
-def pack_values(name: str, datatype: str, data: Any) -> tuple[bytes, int]:
+def pack_values(name: str, datatype: str, data: Any, first_index: int = 0) -> tuple[bytes, int]:
+    """The bytes of decoded elements, and their count. Errors count from `first_index`."""
     values = data if type(data) is list else [data]
     if datatype in _PLAIN_TYPES:
         try:
             return _packer(datatype, len(values))(*values), len(values)
         except (struct.error, OverflowError):
             pass
-    values = _flatten(values)
+    values = _flatten(values, [])
     try:
         return _pack_exactly(datatype, values), len(values)
     except (struct.error, ValueError, OverflowError, TypeError):
-        index = next(i for i, value in enumerate(values) if not _can_hold(datatype, value))
+        index = _first_misfit(datatype, values)
     # The value itself is the client's data, and findings are stored.
     kind = {str: "a string", dict: "an object", type(None): "null"}.get(
         type(values[index]), "a value"
     )
+    index += first_index
     raise malformed(
         f"element {index} of input `{name[:200]}` is {kind} that {datatype} cannot hold",
         "check the datatype, and that each element is in its range",
@@ -164,18 +137,26 @@ def _pack_exactly(datatype: str, values: list[Any]) -> bytes:
     return narrow_to_bf16(np.frombuffer(data, np.float32)).tobytes() if datatype == "BF16" else data
 
 
-def _can_hold(datatype: str, value: Any) -> bool:
-    try:
-        _pack_exactly(datatype, [value])
-    except (struct.error, ValueError, OverflowError, TypeError):
-        return False
-    return True
+def _first_misfit(datatype: str, values: list[Any]) -> int:
+    """The index of the first value that the datatype cannot hold, found by bisection."""
+    low, high = 0, len(values)
+    while high - low > 1:
+        middle = (low + high) // 2
+        try:
+            _pack_exactly(datatype, values[low:middle])
+            low = middle
+        except (struct.error, ValueError, OverflowError, TypeError):
+            high = middle
+    return low
 
 
-def _flatten(values: list[Any]) -> list[Any]:
-    while list in set(map(type, values)):
-        values = [item for value in values for item in (value if type(value) is list else [value])]
-    return values
+def _flatten(values: list[Any], flat: list[Any]) -> list[Any]:
+    for value in values:
+        if type(value) is list:
+            _flatten(value, flat)
+        else:
+            flat.append(value)
+    return flat
 
 
 def encode_data(tensor: Tensor, model: str) -> bytes:
@@ -191,8 +172,13 @@ def encode_data(tensor: Tensor, model: str) -> bytes:
     if len(values) <= _PIECE_ELEMENTS:
         return _encode_numbers(values.tolist())
     starts = range(0, len(values), _PIECE_ELEMENTS)
-    pieces = [_encode_numbers(values[at : at + _PIECE_ELEMENTS].tolist())[1:-1] for at in starts]
-    return b"[%b]" % b",".join(pieces)
+    return _join_arrays(
+        _encode_numbers(values[at : at + _PIECE_ELEMENTS].tolist()) for at in starts
+    )
+
+
+def _join_arrays(arrays: Iterable[bytes]) -> bytes:
+    return b"[%b]" % b",".join([array[1:-1] for array in arrays])
 
 
 def _encode_numbers(values: list[Any]) -> bytes:
@@ -201,9 +187,18 @@ def _encode_numbers(values: list[Any]) -> bytes:
 
 
 def _encode_text(tensor: Tensor, model: str) -> bytes:
+    data = tensor.data
     try:
-        return _encode([element.decode() for element in unpack_elements(tensor.data)])
+        if len(data) <= _PIECE_BYTES:
+            return _encode([str(data[start:stop], "utf-8") for start, stop in element_bounds(data)])
+        return _join_arrays(map(_encode, _text_pieces(data)))
     except UnicodeDecodeError:
         message = f"output `{tensor.name}` of model `{model}` is not UTF-8, so JSON cannot hold it"
         hint = "ask for it with `binary_data: true`, or use gRPC"
         raise Fault(OUTPUT_UNENCODABLE(message, hint, model=model, tensor=tensor.name)) from None
+
+
+def _text_pieces(data: bytes | memoryview) -> Iterator[list[str]]:
+    texts = (str(data[start:stop], "utf-8") for start, stop in element_bounds(data))
+    while piece := list(islice(texts, _PIECE_ELEMENTS)):
+        yield piece

@@ -1,50 +1,40 @@
 """KServe v2 and Triton's extensions over HTTP, apart from inference."""
 
-import base64
-import binascii
+from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar
 
 import msgspec
 from fastapi import APIRouter, Depends, Request, Response
-from msgspec import Struct
 
 from clearspan_engines.contract.catalogue.requests import MODEL_UNAVAILABLE
 from clearspan_engines.contract.findings import Fault
 
 from ...repository.config.json_form import config_to_json
-from ...repository.uploads import FILE_PREFIX
 from .. import control
-from ..errors import error_document, malformed
+from ..errors import error_document
 from ..gateway import Gateway
-from .json_tensors import decode_document
+from ..offload import compute
+from .management_format import Control, Index, Region, read_body, read_load_parameters
 
 T = TypeVar("T")
 _MODEL = "/v2/models/{model}"
 _VERSION = "/v2/models/{model}/versions/{version}"
 
 
-class _Index(Struct):
-    ready: bool = False
-
-
-class _Control(Struct):
-    parameters: dict[str, Any] = {}
-
-
-class _Region(Struct):
-    key: str
-    byte_size: int
-    offset: int = 0
-
-
 def json_response(document: Any, status: int = 200) -> Response:
     return Response(msgspec.json.encode(document), status, media_type="application/json")
 
 
-async def _body(request: Request, kind: type[T]) -> T:
-    """Triton's clients label these bodies in several ways, or send none."""
-    body, decoder = (await request.body()).strip() or b"{}", msgspec.json.Decoder(kind)
-    return decode_document(body, decoder, request.app.state.max_json_depth)
+async def _read(gateway: Gateway, request: Request, read: Callable[[bytes, int], T]) -> T:
+    # The bridge delivers the body in one message, which `request.body()` would copy on the loop.
+    body = (await request.receive())["body"]
+    work = partial(compute, len(body), read, body, gateway.settings.max_json_depth)
+    return await gateway.offloader.run(control.MANAGEMENT_LANE, work)
+
+
+async def _body(gateway: Gateway, request: Request, kind: type[T]) -> T:
+    return await _read(gateway, request, partial(read_body, kind))
 
 
 def _name_and_version(request: Request) -> tuple[str, str]:
@@ -131,18 +121,12 @@ def _add_config(router: APIRouter, gateway: Gateway) -> None:
 def _add_repository(router: APIRouter, gateway: Gateway) -> None:
     @router.post("/v2/repository/index")
     async def index(request: Request) -> Response:
-        ready_only = (await _body(request, _Index)).ready
+        ready_only = (await _body(gateway, request, Index)).ready
         return json_response(control.repository_index(gateway, ready_only=ready_only))
 
     @router.post("/v2/repository/models/{model}/load")
     async def load(model: str, request: Request) -> Response:
-        parameters = (await _body(request, _Control)).parameters
-        for key, value in parameters.items():
-            if key.startswith(FILE_PREFIX):
-                try:
-                    parameters[key] = base64.b64decode("".join(value.split()), validate=True)
-                except (binascii.Error, ValueError, AttributeError):
-                    raise malformed(f"`{key[:200]}` is not base64", "encode the file") from None
+        parameters = await _read(gateway, request, read_load_parameters)
         try:
             await control.load_model(gateway, model, parameters)
         except Fault as fault:
@@ -154,7 +138,7 @@ def _add_repository(router: APIRouter, gateway: Gateway) -> None:
 
     @router.post("/v2/repository/models/{model}/unload")
     async def unload(model: str, request: Request) -> Response:
-        parameters = (await _body(request, _Control)).parameters
+        parameters = (await _body(gateway, request, Control)).parameters
         await gateway.repository.unload(model, parameters.get("unload_dependents") is True)
         return Response()
 
@@ -169,7 +153,7 @@ def _add_shared_memory(router: APIRouter, gateway: Gateway) -> None:
 
     @router.post(f"{system}/region/{{name}}/register")
     async def register(name: str, request: Request) -> Response:
-        region = await _body(request, _Region)
+        region = await _body(gateway, request, Region)
         gateway.regions.register(name, region.key, region.offset, region.byte_size)
         return Response()
 
@@ -192,8 +176,8 @@ def _add_shared_memory(router: APIRouter, gateway: Gateway) -> None:
         raise control.no_cuda_shared_memory()
 
 
-async def _changes(request: Request) -> dict[str, Any]:
-    return await _body(request, dict[str, Any]) if request.method == "POST" else {}
+async def _changes(gateway: Gateway, request: Request) -> dict[str, Any]:
+    return await _body(gateway, request, dict[str, Any]) if request.method == "POST" else {}
 
 
 def _add_trace(router: APIRouter, gateway: Gateway) -> None:
@@ -201,10 +185,11 @@ def _add_trace(router: APIRouter, gateway: Gateway) -> None:
     @router.api_route(f"{_MODEL}/trace/setting", methods=["GET", "POST"])
     async def trace(request: Request) -> Response:
         model, _ = _name_and_version(request)
-        return json_response(control.trace_settings(gateway, model, await _changes(request)))
+        changes = await _changes(gateway, request)
+        return json_response(control.trace_settings(gateway, model, changes))
 
 
 def _add_logging(router: APIRouter, gateway: Gateway) -> None:
     @router.api_route("/v2/logging", methods=["GET", "POST"])
     async def logging(request: Request) -> Response:
-        return json_response(gateway.log_settings.update(await _changes(request)))
+        return json_response(gateway.log_settings.update(await _changes(gateway, request)))

@@ -1,23 +1,23 @@
 """POST /v1/completions, /v1/chat/completions and /v1/embeddings."""
 
+import re
 from collections.abc import Callable
 from typing import Any, cast
-
-import msgspec
 
 from clearspan_engines.contract.findings import Finding
 from clearspan_engines.contract.frames import Response
 from clearspan_engines.contract.tensors import Tensor
 
-from ..http import generate_format
-from ..http.body import Body
+from ..http.body import Body, Chunks
 from ..http.exchanges import GenerateStream, HttpExchange, Route
 from ..http.infer_format import Decoded
+from ..offload import compute, unwrap
 from . import replies, requests
 from .errors import openai_error
 from .tensors import input_tensors
 
-_encode = msgspec.json.Encoder().encode
+_MODEL_FIELD = re.compile(rb'"model"\s*:\s*"([^"]+)"')
+_SEARCHED_BYTES = 4 << 10
 
 
 class _OpenAiExchange(GenerateStream):
@@ -27,37 +27,49 @@ class _OpenAiExchange(GenerateStream):
     reply_type: type[replies.Reply]
 
     def write_response(self, outputs: list[Tensor] | None, response: Response) -> None:
-        if not self.streaming:
-            HttpExchange.write_response(self, outputs, response)
-            return
-        reply = cast(replies.Completion, self._reply)
-        for chunk in reply.chunks(outputs or []):
-            self._write_event(_encode(chunk))
-        if response.final:
-            if self._order.streams_usage:
-                self._write_event(_encode(reply.usage_chunk()))
-            self._write_event(b"[DONE]")
-            self._end(None)
+        writer = GenerateStream if self.streaming else HttpExchange
+        writer.write_response(self, outputs, response)
+
+    def _likely_model(self, chunks: Chunks) -> str:
+        # Clients write the name before or after the long prompt. A wrong guess only costs a wait.
+        ends = bytes(chunks[0][:_SEARCHED_BYTES] + chunks[-1][-_SEARCHED_BYTES:])
+        match = _MODEL_FIELD.search(ends)
+        return match[1].decode(errors="replace") if match else ""
 
     def _read(self, body: bytes) -> Decoded:
-        fields = generate_format.read_fields(body, self.gateway.settings.max_json_depth)
+        max_depth = self.gateway.settings.max_json_depth
+        name, read = compute(len(body), requests.read_body, body, self.read_order, max_depth)
         # The reply's id is also the request's, so `clearspan why` takes it.
-        request_id = f"{self.reply_type.id_prefix}-{self.record.span_id}"
-        self._find_model(requests.model_name(fields), request_id)
-        order = self._order = self.read_order(fields)
+        self._find_model(name, f"{self.reply_type.id_prefix}-{self.record.span_id}")
+        order = unwrap(read)
         self.streaming = order.streams
         created = self.record.wall_ns // 10**9
         self._reply = self.reply_type(order, self.model.name, self.request_id, created)
         return Decoded(input_tensors(self.model.signature, order.inputs), {}, {}, False)
 
     def _encode(self, outputs: list[Tensor], response: Response) -> Body:
-        return [_encode(self._reply.whole(outputs))]
+        return [compute(_size(outputs), replies.write_whole, self._reply, outputs)]
+
+    def _events(self, outputs: list[Tensor] | None, response: Response) -> bytes:
+        reply, outputs = cast(replies.Completion, self._reply), outputs or []
+        events, self._reply = compute(
+            _size(outputs), replies.write_events, reply, outputs, response.final
+        )
+        return events
+
+    def _error_reply(self, finding: Finding) -> tuple[bytes, bytes]:
+        # OpenAI's clients read the body of any failed request as JSON.
+        return HttpExchange._error_reply(self, finding)
 
     def _error_document(self, finding: Finding) -> dict[str, Any]:
         return openai_error(finding, self.record)
 
     def _id_headers(self) -> bytes:
         return super()._id_headers() + b"x-request-id: %b\r\n" % self.record.span_id.encode()
+
+
+def _size(outputs: list[Tensor]) -> int:
+    return sum([len(tensor.data) for tensor in outputs])
 
 
 class _Completions(_OpenAiExchange):

@@ -3,6 +3,7 @@
 import base64
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import msgspec
@@ -12,6 +13,7 @@ from clearspan_engines.contract.llm import UNFINISHED
 from clearspan_engines.contract.tensors import Tensor, to_array, unpack_elements
 
 from ...tracing.schema import Document
+from ..http.generate_format import event
 from .requests import Order
 
 
@@ -30,7 +32,7 @@ class Reply:
     id_prefix = "embd"
 
     def __init__(self, order: Order, model: str, id: str, created: int) -> None:
-        self._order = order
+        self._order = replace(order, inputs={})  # A reply has no use for the prompt.
         self._model = model
         self._id = id
         self._created = created
@@ -77,6 +79,7 @@ class Completion(Reply):
 
     def __init__(self, order: Order, model: str, id: str, created: int) -> None:
         super().__init__(order, model, id, created)
+        self.streams_usage = order.streams_usage
         self._begun: set[int] = set()
         self._finished: set[int] = set()
         self._offsets: defaultdict[int, int] = defaultdict(int)
@@ -163,6 +166,19 @@ class Chat(Completion):
             top = [_token(entry) for entry in likeliest[: self._order.top_logprobs]]
             content.append(_token(_sampled(position)) | {"top_logprobs": top})
         return {"content": content}
+
+
+def write_whole(reply: Reply, outputs: list[Tensor]) -> bytes:
+    return msgspec.json.encode(reply.whole(outputs))
+
+
+def write_events(reply: Completion, outputs: list[Tensor], final: bool) -> tuple[bytes, Completion]:
+    """One response's events, and the reply's new state, which is a copy in a helper process."""
+    documents = list(reply.chunks(outputs))
+    if final and reply.streams_usage:
+        documents.append(reply.usage_chunk())
+    events = [event(msgspec.json.encode(document)) for document in documents]
+    return b"".join([*events, event(b"[DONE]")] if final else events), reply
 
 
 def _sampled(position: dict[int, _Logprob]) -> _Logprob:

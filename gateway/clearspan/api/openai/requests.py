@@ -1,20 +1,25 @@
 """OpenAI's request bodies, as the inputs of a vLLM model."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
-from msgspec import Meta, Struct
+from msgspec import Meta, Raw, Struct
 
 from clearspan_engines.contract.catalogue.llms import OPTION_UNSUPPORTED
-from clearspan_engines.contract.findings import Fault, near_match
+from clearspan_engines.contract.findings import Fault, Finding, near_match
 
 from ..errors import malformed
+from ..http.json_documents import build_values, compact, is_raw_object, read_fields
+from ..offload import outcome
 
 T = TypeVar("T", bound=Struct)
 
 _Choices = Annotated[int, Meta(ge=1, le=128)]
 _TopLogprobs = Annotated[int, Meta(ge=0)]
+# These lists can be long, and the engine checks their elements, so they are passed on as text.
+_PASSED_ON = ("messages", "input")
 # Options that we lack, each with the values that ask for nothing.
 _SWITCHED_OFF: dict[str, tuple[Any, ...]] = {
     "best_of": (1,),
@@ -113,7 +118,19 @@ class Order:
     as_base64: bool = False
 
 
-def model_name(fields: dict[str, Any]) -> str:
+def read_body(
+    body: bytes, read_order: Callable[[dict[str, Any]], Order], max_depth: int
+) -> tuple[str, Order | Finding]:
+    """The model's name, and the request or its refusal, which waits until the model is found."""
+    fields = read_fields(body, max_depth)
+    for key in _PASSED_ON:
+        if type(value := fields.get(key)) is Raw and not is_raw_object(value):
+            # A list of one Raw, which holds all the elements, is encoded as the list that was sent.
+            fields[key] = [Raw(memoryview(compact(value))[1:-1])]
+    return _model_name(fields), outcome(lambda: read_order(build_values(fields)))
+
+
+def _model_name(fields: dict[str, Any]) -> str:
     name = fields.get("model")
     if not isinstance(name, str):
         hint = "name one of those that GET /v1/models lists"

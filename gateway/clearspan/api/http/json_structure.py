@@ -1,0 +1,77 @@
+"""Finds the structure of JSON text without building its values, which take far more memory."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+_MASK_STEP_BYTES = 1 << 20
+_PIECE_BYTES = 32 << 10
+_QUOTE, _FILLER = b'"_'
+
+
+def mask_strings(text: bytes) -> bytes | bytearray:
+    """The text with the inside of each string overwritten, so that all its punctuation is real."""
+    if b'"' not in text:
+        return text
+    masked = bytearray(text.replace(b"\\\\", b"__").replace(b'\\"', b"__"))
+    codes = np.frombuffer(masked, np.uint8)
+    starts_inside = False
+    for start in range(0, len(codes), _MASK_STEP_BYTES):
+        step = codes[start : start + _MASK_STEP_BYTES]
+        is_quote = step == _QUOTE
+        if starts_inside or is_quote.any():
+            is_inside = np.logical_xor.accumulate(is_quote) ^ starts_inside
+            starts_inside = bool(is_inside[-1])
+            np.putmask(step, is_inside & ~is_quote, _FILLER)
+    return masked
+
+
+def count_values(text: bytes) -> int:
+    """How many values the text holds at all depths. An empty array or object counts twice."""
+    masked = mask_strings(text)
+    return 1 + masked.count(b",") + masked.count(b"[") + masked.count(b"{")
+
+
+def count_keys(text: bytes) -> int:
+    """How many members its objects have, at all depths."""
+    return mask_strings(text).count(b":")
+
+
+def array_pieces(text: bytes) -> Iterator[bytes]:
+    """Cut a valid array, nested or flat, into short arrays with the same elements in order.
+
+    No tensor holds an object, so the first one is given as `{}` and ends the last piece.
+    """
+    masked = mask_strings(text)
+    first_object = masked.find(b"{")
+    end = len(text) if first_object < 0 else first_object
+    start = depth = 0
+    while True:
+        comma = masked.find(b",", start + _PIECE_BYTES, end)
+        stop = end if comma < 0 else comma
+        opening = b"[" * depth
+        depth += masked.count(b"[", start, stop) - masked.count(b"]", start, stop)
+        ending = b"{}" if stop == first_object else b""
+        yield b"".join((opening, memoryview(text)[start:stop], ending, b"]" * depth))
+        if comma < 0:
+            return
+        start = comma + 1
+
+
+def leading_shape(text: bytes) -> tuple[int, ...]:
+    """The length of a valid array, of its first element if that is an array, and so on."""
+    masked = mask_strings(text).translate(None, b" \t\r\n")
+    rank = len(masked) - len(masked.lstrip(b"["))
+    shape = [1] * rank
+    if masked[rank : rank + 1] == b"]":
+        shape[-1] = 0
+    depth = lowest = rank
+    for start in range(rank, len(masked), _PIECE_BYTES):
+        codes = np.frombuffer(masked[start : start + _PIECE_BYTES], np.uint8)
+        depths = depth + np.cumsum((codes == ord("[")).astype(np.int8) - (codes == ord("]")))
+        # The first array at a level is open until the depth first falls below that level.
+        lowests = np.minimum(np.minimum.accumulate(depths), lowest)
+        commas = np.bincount(depths[(codes == ord(",")) & (depths == lowests)], minlength=rank + 1)
+        shape = [size + int(more) for size, more in zip(shape, commas[1:], strict=True)]
+        depth, lowest = int(depths[-1]), int(lowests[-1])
+    return tuple(shape)

@@ -1,0 +1,38 @@
+"""A helper process: it calls each function that arrives on its socket, and sends the outcome."""
+
+import pickle
+import signal
+import socket
+import sys
+import traceback
+from contextlib import suppress
+from io import BufferedRWPair
+from pathlib import Path
+
+from .outcomes import outcome
+from .pickling import send
+
+
+def main() -> None:
+    # A service manager may signal every process at once, but the gateway drains its requests first.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    # When memory runs out, the kernel should end this process before the gateway or a model.
+    with suppress(OSError):
+        Path("/proc/self/oom_score_adj").write_text("1000")
+    with socket.socket(fileno=sys.stdin.fileno()).makefile("rwb") as channel:
+        while channel.peek(1):
+            _serve_one(channel)
+
+
+def _serve_one(channel: BufferedRWPair) -> None:
+    work = pickle.load(channel)
+    try:
+        reply = outcome(work), ""
+    except Exception:
+        reply = None, traceback.format_exc()
+    del work  # The request's data is freed before the gateway makes its copy of the result.
+    send(reply, channel)
+
+
+if __name__ == "__main__":
+    main()
