@@ -15,7 +15,7 @@ FLAGS = ["--api-key=right", "--max-json-depth=8"]
 
 def head(length, *lines, key=b"right", version=b"1.1"):
     start = b"POST /v2/models/double/infer HTTP/%b" % version
-    fields = [b"Authorization: Bearer " + key, b"Content-Length: %d" % length, *lines]
+    fields = [b"Host: h", b"Authorization: Bearer " + key, b"Content-Length: %d" % length, *lines]
     return b"\r\n".join([start, *fields, b"", b""])
 
 

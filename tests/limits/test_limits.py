@@ -87,7 +87,7 @@ FLAGS = [
     "--http-header-forward-pattern=^x-",
 ]
 GENERATE = "/v2/models/probe/generate"
-POST = b"POST %b HTTP/1.1\r\n" % GENERATE.encode()
+POST = b"POST %b HTTP/1.1\r\nHost: h\r\n" % GENERATE.encode()
 
 
 def connect(server, port="http"):
@@ -236,7 +236,7 @@ def test_an_unread_answer_is_charged_and_then_dropped(server):
 
     entry = {"name": "IN", "datatype": "INT32", "shape": [1], "data": [16 * MIB]}
     body = json.dumps({"inputs": [entry], "parameters": {"binary_data_output": True}}).encode()
-    head = b"POST /v2/models/zeros/infer HTTP/1.1\r\nContent-Length: %d\r\n\r\n" % len(body)
+    head = b"POST /v2/models/zeros/infer HTTP/1.1\r\nHost: h\r\nContent-Length: %d\r\n\r\n" % len(body)
     with connect(server) as connection:
         connection.sendall(head + body)
         wait_until(lambda: ask() == 503, "the answer is charged")
@@ -283,7 +283,7 @@ def test_one_region_cannot_be_read_many_times_over(server):
 
 
 def test_connections(tmp_path):
-    get = b"GET /v2 HTTP/1.1\r\n\r\n"
+    get = b"GET /v2 HTTP/1.1\r\nHost: h\r\n\r\n"
     flags = ["--max-connections=3", "--half-sent-secs=5"]
     with Server(tmp_path, [], flags) as server, ExitStack() as stack:
 
@@ -297,7 +297,7 @@ def test_connections(tmp_path):
             assert len(admitted) <= 3
         status, text = newcomer()
         assert status == 503 and "--max-connections" in text
-        assert newcomer(b"GET /v2/health/live HTTP/1.1\r\n\r\n")[0] == 200
+        assert newcomer(b"GET /v2/health/live HTTP/1.1\r\nHost: h\r\n\r\n")[0] == 200
         assert answer_to(admitted[0], get)[0] == 200
         wait_until(lambda: newcomer()[0] == 200, "idle connections make room")
 

@@ -172,7 +172,7 @@ class Socket:
     def ignore(self, *_):
         pass
 
-    abort = pause_reading = close
+    abort = pause_reading = write_eof = close
     add = remove = fileno = resume_reading = ignore
 
 

@@ -143,7 +143,7 @@ def test_pipelined_bodies_are_answered_in_order_from_pieces_of_any_size(requests
     stream = expected = b""
     for body, is_chunked, is_packed in requests:
         expected += b"HTTP/1.1 200 OK\r\ncontent-length: %d\r\n\r\n%b" % (len(body), body)
-        stream += b"POST / HTTP/1.1\r\n" + b"content-encoding: gzip\r\n" * is_packed
+        stream += b"POST / HTTP/1.1\r\nhost: h\r\n" + b"content-encoding: gzip\r\n" * is_packed
         body = gzip.compress(body) if is_packed else body
         if is_chunked:
             chunks = [body[at : at + 7] for at in range(0, len(body), 7)] + [b""]

@@ -2,6 +2,10 @@
 
 Inference is served straight from here, with no task or ASGI scope for each request: on a small
 model those cost as much as all the rest.
+
+A request that cannot be read takes a turn like any other, so that it is answered in order and
+traced. Nothing after it is parsed. Closing a socket that has unread input resets it, and the client
+loses the answer, so the connection then lingers: it closes its sending side, and drops what comes.
 """
 
 import asyncio
@@ -12,24 +16,28 @@ from time import monotonic
 from typing import NamedTuple, Protocol, cast
 
 import msgspec
+from msgspec.structs import replace
 
 from clearspan_engines.contract.findings import Fault, Finding
 from clearspan_engines.contract.structs import plain_writes
 
 from ...settings import Settings
-from ..budget import Claim
-from ..errors import error_document, half_sent
+from ..budget import Claim, UnreadAnswers
+from ..errors import half_sent
 from ..ports.roster import Roster
+from ..ports.send_queue import undelivered_bytes
 from .body import Body, BodyBuffer, Chunks
 from .heads import END_OF_HEAD, MAX_REMEMBERED_BYTES, Head, KnownHeads
 from .outbox import Outbox
-from .parser import RequestParser, UnreadableError
+from .parser import RequestParser
 
 JSON = b"content-type: application/json\r\n"
 _STATUS_LINES = {s.value: f"HTTP/1.1 {s.value} {s.phrase}\r\n".encode() for s in HTTPStatus}
 _STATUS_LINES[499] = b"HTTP/1.1 499 Client Closed Request\r\n"
 _JOIN_BELOW_BYTES = 32 << 10
 _MAX_PIPELINED = 64
+# A lingering connection drops as many bytes as a request may have, and at least this many.
+_MIN_LINGER_BYTES = 16 << 20
 _BODILESS = (b"GET", b"HEAD")  # some need no key, and none reads a body
 
 
@@ -64,6 +72,7 @@ class _Turn(msgspec.Struct, eq=False, gc=False):
     ready: bool = False
     received: bool = False
     answer: bytes = b""  # while it waits in the outbox
+    awaits_continue: bool = False  # The client sends its body only after `100 Continue`.
 
 
 class Shared(NamedTuple):
@@ -85,7 +94,8 @@ class Connection(asyncio.Protocol):
         self._turns: deque[_Turn] = deque()  # answered in order
         self._writing_paused = self._reading_paused = False
         self._closing = False
-        self._unread: Claim | None = None  # for the last answer, while it waits for its reader
+        self._dropped_bytes: int | None = None  # Counts the input once parsing has stopped.
+        self._unread = UnreadAnswers()
         self._unread_bytes = 0
         self.peer = ""
         self.active_at = monotonic()
@@ -95,26 +105,28 @@ class Connection(asyncio.Protocol):
         return not self._turns
 
     def drop_if_stuck(self, now: float, limit_secs: float) -> None:
-        """Call this now and then. A request that is being served, or streamed, is never stuck."""
+        """Call this now and then.
+
+        A request that is being served or streamed is stuck only if the client has stopped reading
+        and its unread answers hold up other requests.
+        """
         turns = self._turns
-        if turns and (turns[0].body is None or (turns[0].ready and not self._writing_paused)):
+        is_served = turns and (turns[0].body is None or (turns[0].ready and not self._writing_paused))
+        if is_served and not self._unread.is_blocking_others:
             self.active_at = now
-        elif unread_bytes := self._transport.get_write_buffer_size():
-            if unread_bytes != self._unread_bytes:
+        elif self._transport.get_write_buffer_size():
+            if (unread_bytes := undelivered_bytes(self._transport)) != self._unread_bytes:
                 self._unread_bytes, self.active_at = unread_bytes, now
             elif now - self.active_at > limit_secs:
                 self.abort()
         elif now - self.active_at <= limit_secs:
             pass
-        elif turns and (body := turns[0].body):
-            body.refuse(Fault(half_sent("the request's body stopped arriving", limit_secs)))
-            turns[0].ready = turns[0].received = self._closing = True
-            self._incoming = None
-            self._advance()
+        elif turns:
+            self._refuse(Fault(half_sent("the request's body stopped arriving", limit_secs)))
+        elif self._incoming is not None or self._dropped_bytes is not None:
+            self.abort()  # The client has had its refusal.
         elif self._parser.is_in_head:
-            self._refuse(408, half_sent("the request's headers did not all arrive", limit_secs))
-        elif self._incoming is not None:  # it has had its refusal
-            self.abort()
+            self._refuse(Fault(half_sent("the request's headers did not all arrive", limit_secs)))
 
     def respond(self, status: int, headers: bytes, body: Body) -> None:
         """`headers` are whole lines."""
@@ -132,6 +144,8 @@ class Connection(asyncio.Protocol):
             turn.answer = start + b"".join(body)
         else:
             self._transport.write(start + b"".join(body))
+        if self._writing_paused and not turn.answer:
+            self._unread.add(turn.handler.claim, size)
         self._outbox.add(self._end_turn)
 
     def begin_stream(self, headers: bytes) -> None:
@@ -142,9 +156,16 @@ class Connection(asyncio.Protocol):
         self._transport.write(b"%b%b%b%b\r\n" % (_STATUS_LINES[200], headers, framing, ending))
 
     def write_chunk(self, data: bytes) -> None:
-        if not self._transport.is_closing():
-            chunk = data if self._turns[0].head.is_old else b"%x\r\n%b\r\n" % (len(data), data)
-            self._transport.write(chunk)
+        if self._transport.is_closing():
+            return
+        if self._turns[0].head.is_old:
+            self._transport.write(data)
+        elif len(data) >= _JOIN_BELOW_BYTES:
+            self._transport.writelines([b"%x\r\n" % len(data), data, b"\r\n"])
+        else:
+            self._transport.write(b"%x\r\n%b\r\n" % (len(data), data))
+        if self._writing_paused:
+            self._unread.add(self._turns[0].handler.claim, len(data))
 
     def end_stream(self) -> None:
         self.write_chunk(b"")
@@ -168,7 +189,7 @@ class Connection(asyncio.Protocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._roster.remove(self)
-        self._release_unread()
+        self._unread.release()
         self._parser.close()
         turns, self._turns, self._incoming = self._turns, deque(), None
         for turn in turns:
@@ -198,11 +219,16 @@ class Connection(asyncio.Protocol):
             handler.refuse(refusal)
 
     def _parse(self, data: bytes) -> None:
+        if self._dropped_bytes is not None:
+            self._dropped_bytes += len(data)
+            if self._dropped_bytes > max(self._settings.max_request_bytes, _MIN_LINGER_BYTES):
+                self._close_if_answered()
+            return
         try:
             if self._parser.feed(data):
                 self.active_at = monotonic()
-        except UnreadableError as error:
-            self._refuse(error.status, error.finding)
+        except Fault as fault:
+            self._refuse(fault)
 
     def pause_writing(self) -> None:
         self._writing_paused = True
@@ -211,21 +237,29 @@ class Connection(asyncio.Protocol):
 
     def resume_writing(self) -> None:
         self._writing_paused = False
-        self._release_unread()
+        self._unread.release()
         if self._turns:
             self._turns[0].handler.pause(False)
         self._advance()
 
     def on_head(self, head: Head) -> None:
+        if self._transport.is_closing():  # It came in one piece with the end of the last request.
+            return
         text, self._head_text = self._head_text, b""
         handler, refusal = self._find_handler(self, head)
         body = BodyBuffer(self._settings, handler.claim, head.headers, refusal)
         if text and body.refusal is None:
             self._known.remember(text, head)
-        turn = self._incoming = _Turn(handler, head, body)
+        turn = self._incoming = _Turn(handler, head, body, ready=body.refusal is not None)
         self._turns.append(turn)
-        if b"expect" in head.headers and len(self._turns) == 1:
-            self._transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+        if not head.is_old and b"100-continue" in head.headers.get(b"expect", b"").lower():
+            if turn.ready:
+                # The client may now send its body or not, so a next request could not be found.
+                turn.head = replace(head, keeps_alive=False)
+            else:
+                turn.awaits_continue = True
+        if turn.ready or turn.awaits_continue:
+            self._advance()
 
     def on_body(self, chunk: bytes) -> None:
         turn = self._incoming
@@ -243,8 +277,8 @@ class Connection(asyncio.Protocol):
         if turn is None:
             return
         turn.ready = turn.received = True
-        if not self._turns and (self._closing or not turn.head.keeps_alive):
-            self._transport.close()
+        if self._closing or not turn.head.keeps_alive:
+            self._close_if_answered()
         self._advance()
 
     def _advance(self) -> None:
@@ -255,6 +289,9 @@ class Connection(asyncio.Protocol):
                 turn.handler.start(body.chunks, body.size)
             else:
                 turn.handler.refuse(body.refusal)
+        elif turns and turn.awaits_continue and not turn.ready:
+            turn.awaits_continue = False
+            self._transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
         is_ahead = len(turns) > _MAX_PIPELINED
         if is_ahead != self._reading_paused and not self._transport.is_closing():
             self._reading_paused = is_ahead
@@ -266,34 +303,50 @@ class Connection(asyncio.Protocol):
         turn = self._turns.popleft()
         if turn.answer and not self._transport.is_closing():
             self._transport.write(turn.answer)
-        if self._writing_paused:
-            self._release_unread()
-            self._unread = turn.handler.claim
-            self._unread.keep(self._transport.get_write_buffer_size())
-        if (self._closing or not turn.head.keeps_alive) and turn.received:
-            self._transport.close()
+            if self._writing_paused:
+                self._unread.add(turn.handler.claim, len(turn.answer))
+        if self._closing or not turn.head.keeps_alive:
+            self._close_after(turn)
         elif self._turns:
             self._advance()
 
-    def _release_unread(self) -> None:
-        if self._unread is not None:
-            self._unread.release()
-            self._unread = None
+    def _close_after(self, turn: _Turn) -> None:
+        """Close now that the last answer is written, or linger if the client may be sending."""
+        self._closing = True
+        expects_input = not turn.received or self._dropped_bytes is not None
+        if self._turns or not expects_input:
+            self._transport.close()
+        elif not self._transport.is_closing():
+            self.active_at = monotonic()
+            self._transport.write_eof()
+
+    def _close_if_answered(self) -> None:
+        if not self._turns:
+            self._transport.close()
 
     def _connection_header(self, head: Head) -> bytes:
         if self._closing or not head.keeps_alive:
             return b"connection: close\r\n"
         return b"connection: keep-alive\r\n" if head.is_old else b""
 
-    def _refuse(self, status: int, finding: Finding) -> None:
-        """Answer what cannot be read, and close."""
-        if self._transport.is_closing():
-            return
-        if self._turns and self._turns[0].received:  # an earlier request is still to be answered
-            self._closing = self._reading_paused = True
-            self._transport.pause_reading()
-            return
-        body = msgspec.json.encode(error_document(finding, None))
-        head = b"%b%bcontent-length: %d\r\nconnection: close\r\n\r\n"
-        self._transport.write(head % (_STATUS_LINES[status], JSON, len(body)) + body)
-        self._transport.close()
+    def _refuse(self, fault: Fault) -> None:
+        """Stop parsing, and refuse the request that is arriving once its turn comes."""
+        self._dropped_bytes = 0
+        turns = self._turns
+        turn, self._incoming = self._incoming, None
+        if turn is None:
+            is_over = not turns[-1].head.keeps_alive if turns else self._transport.is_closing()
+            if is_over:  # The client has said that it sends no further request.
+                return
+            head = self._parser.partial_head()
+            handler, _ = self._find_handler(self, head)
+            body = BodyBuffer(self._settings, handler.claim, {}, fault.with_traceback(None))
+            turns.append(turn := _Turn(handler, head, body))
+        elif turn.body is not None and turn.body.refusal is None:
+            turn.body.refuse(fault)
+        turn.ready = True
+        turn.head = replace(turn.head, keeps_alive=False)  # The original may be a remembered one.
+        if turns:
+            self._advance()
+        else:  # It was refused earlier for another reason, and has had its answer.
+            self._close_after(turn)

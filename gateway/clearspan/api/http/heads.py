@@ -22,7 +22,7 @@ _TRACEPARENT = re.compile(rb"\r\n[Tt]raceparent: ([-0-9a-f]{55})\r\n")
 
 class Head(Struct, gc=False):
     method: bytes
-    target: bytes
+    target: bytes  # The path and query, even if the client sent a whole URL.
     headers: Headers
     keeps_alive: bool
     is_old: bool  # HTTP/1.0
@@ -37,7 +37,8 @@ class KnownHeads(dict[bytes | tuple[bytes, bytes], Head]):
     def remember(self, text: bytes, head: Head) -> None:
         """`text` is what came, up to its first empty line."""
         length = head.headers.get(b"content-length")
-        is_wanted = head.reopen and _NEED_THE_PARSER.isdisjoint(head.headers)
+        # The parser must see the last request of a connection, so that it reads none after it.
+        is_wanted = head.reopen and head.keeps_alive and _NEED_THE_PARSER.isdisjoint(head.headers)
         if not (is_wanted and length and _is_one_head(text, head)):
             return
         if len(self) >= _MAX_REMEMBERED:

@@ -6,6 +6,7 @@ import ssl
 from time import monotonic
 
 from ...settings import Settings
+from ...tasks import rerun_on_error, start_task
 from .roster import Roster
 from .tls import TlsLayer
 
@@ -36,7 +37,7 @@ class Port:
             self._server = await loop.create_server(
                 self._protocol, host, port, backlog=_BACKLOG, reuse_port=reuse_port
             )
-        self._sweeper = asyncio.create_task(self.roster.sweep())
+        self._sweeper = start_task(rerun_on_error(self.roster.sweep))
         return int(self._server.sockets[0].getsockname()[1])
 
     def drain(self) -> None:

@@ -9,6 +9,7 @@ from clearspan_engines.contract.catalogue.requests import TOO_MANY_CONNECTIONS
 from clearspan_engines.contract.findings import Fault
 
 from ...settings import Settings
+from ...tasks import report_exception
 
 # A connection past the limit stays just long enough to be told so, or to have a probe answered.
 _MAX_TURNED_AWAY = 16
@@ -72,8 +73,7 @@ class Roster:
                     self._check(connection, now, was_full)
                 except Exception as error:  # a bug, which must not end the limits of the others
                     connection.abort()
-                    context = {"message": "a connection's check failed", "exception": error}
-                    asyncio.get_running_loop().call_exception_handler(context)
+                    report_exception(error)
 
     def _check(self, connection: Connection, now: float, was_full: bool) -> None:
         limit_secs = self._settings.half_sent_secs

@@ -21,6 +21,7 @@ class TlsLayer(asyncio.Protocol):
         self._inner = inner
         self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
         self._session = context.wrap_bio(self._incoming, self._outgoing, server_side=True)
+        self._is_half_closed = False
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         socket = self._socket = cast(asyncio.Transport, transport)
@@ -68,12 +69,22 @@ class TlsLayer(asyncio.Protocol):
         for part in parts:
             self.write(part)
 
+    def write_eof(self) -> None:
+        if not self._is_half_closed:
+            self._send_close_notify()
+            self._is_half_closed = True
+            self._socket.write_eof()
+
     def close(self) -> None:
+        self._send_close_notify()
+        self._socket.close()
+
+    def _send_close_notify(self) -> None:
         with suppress(ssl.SSLError):
             self._session.unwrap()
         self._flush()
-        self._socket.close()
 
     def _flush(self) -> None:
-        if (data := self._outgoing.read()) and not self._socket.is_closing():
+        data = self._outgoing.read()
+        if data and not (self._is_half_closed or self._socket.is_closing()):
             self._socket.write(data)
