@@ -146,7 +146,9 @@ CASES = {
     "half-sent requests": (
         800,
         FLOATS,
-        connections(b"POST /v2/models/m/infer HTTP/1.1\r\nHost: h\r\ncontent-length: 9999\r\n\r\n{"),
+        connections(
+            b"POST /v2/models/m/infer HTTP/1.1\r\nHost: h\r\ncontent-length: 9999\r\n\r\n{"
+        ),
     ),
     "ensemble fan-out": (
         1000,

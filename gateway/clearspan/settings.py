@@ -232,7 +232,10 @@ class Settings:
     )
     api_key_file: Path | None = _ours(None, Path, "A file of such keys, one a line.", guard=True)
     redact: bool = _ours(
-        False, boolean, "Mask values in the exception messages and logs that are kept or exported."
+        False,
+        boolean,
+        "Mask values in the exception messages and logs that are kept or exported.",
+        guard=True,
     )
     error_text: str = _ours(
         "full", one_of("full", "plain"), "With plain, clients get a model's own error verbatim."

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from clearspan.repository.gpus import count_gpus
+from clearspan.repository.gpus import find_gpus
 
 from . import needs
 
@@ -15,7 +15,7 @@ ON_CPU = "instance_group { kind: KIND_CPU }\n"
 
 
 def need_gpu():
-    if not count_gpus():
+    if not find_gpus().visible:
         pytest.skip("needs an NVIDIA GPU")
 
 

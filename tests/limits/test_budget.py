@@ -91,7 +91,9 @@ def test_a_full_server_still_serves_small_requests_to_an_idle_model(client, new_
 
 def test_bytes_are_charged_as_they_arrive_and_freed_when_the_client_leaves(server):
     with socket.create_connection(("127.0.0.1", server.ports["http"])) as sender:
-        sender.sendall(b"POST /v2/models/a/infer HTTP/1.1\r\nHost: h\r\nContent-Length: 900000000\r\n\r\n ")
+        sender.sendall(
+            b"POST /v2/models/a/infer HTTP/1.1\r\nHost: h\r\nContent-Length: 900000000\r\n\r\n "
+        )
         wait_until(lambda: server.debug("traces", status="running")["traces"], "it has begun")
         assert not is_full(server, "a")
         sender.sendall(bytes(2 * MIB))
@@ -111,7 +113,8 @@ def test_large_bodies_that_are_refused_do_not_stay_in_memory(server):
 
 def test_a_compressed_request_is_charged_for_its_tensors(server, gate):
     body = gzip.compress(json.dumps({"IN": LARGE["IN"].tolist(), **gate.parameters}).encode())
-    head = b"POST /v2/models/a/generate HTTP/1.1\r\nHost: h\r\nContent-Encoding: gzip\r\nContent-Length: %d"
+    head = b"POST /v2/models/a/generate HTTP/1.1\r\nHost: h\r\n"
+    head += b"Content-Encoding: gzip\r\nContent-Length: %d"
     with socket.create_connection(("127.0.0.1", server.ports["http"]), TIMEOUT) as sender:
         sender.sendall(head % len(body) + b"\r\n\r\n" + body)
         gate.wait_for("entered")

@@ -236,7 +236,9 @@ def test_an_unread_answer_is_charged_and_then_dropped(server):
 
     entry = {"name": "IN", "datatype": "INT32", "shape": [1], "data": [16 * MIB]}
     body = json.dumps({"inputs": [entry], "parameters": {"binary_data_output": True}}).encode()
-    head = b"POST /v2/models/zeros/infer HTTP/1.1\r\nHost: h\r\nContent-Length: %d\r\n\r\n" % len(body)
+    head = b"POST /v2/models/zeros/infer HTTP/1.1\r\nHost: h\r\nContent-Length: %d\r\n\r\n" % len(
+        body
+    )
     with connect(server) as connection:
         connection.sendall(head + body)
         wait_until(lambda: ask() == 503, "the answer is charged")

@@ -12,7 +12,7 @@ from google.protobuf.message import DecodeError
 from tritonclient.grpc import service_pb2
 
 from clearspan.api.budget import Budget, Claim
-from clearspan.api.errors import error_document
+from clearspan.api.errors import ErrorFormat
 from clearspan.api.grpc import messages
 from clearspan.api.http import infer_format
 from clearspan.api.http.body import unpack
@@ -41,7 +41,8 @@ REGIONS = Regions(is_allowed=False)
 
 def _check_refusal(fault):
     assert fault.finding.status in ("INVALID_ARG", "TOO_LARGE", "NOT_FOUND")
-    msgspec.json.encode(error_document(fault.finding, None))
+    for is_plain in (False, True):
+        msgspec.json.encode(ErrorFormat(is_plain).document(fault.finding, None))
     msgspec.msgpack.encode(fault.finding)
 
 

@@ -2,7 +2,7 @@ import pytest
 
 from clearspan.repository.model_source import ReadOptions
 from clearspan.repository.reader import read_model
-from clearspan.repository.survey import survey_repository
+from clearspan.repository.survey import survey_repositories
 
 PLAIN_MODEL = "class TritonPythonModel:\n    pass\n"
 
@@ -31,7 +31,7 @@ class Repository:
         return read_model(self.add("m", config, files), ReadOptions(**options), override)
 
     def survey(self):
-        return survey_repository(self.path, ReadOptions())
+        return survey_repositories([self.path], ReadOptions())
 
 
 @pytest.fixture

@@ -118,4 +118,4 @@ def test_gpus_are_counted_as_cuda_would(tmp_path, monkeypatch, visible, count):
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     if visible is not None:
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
-    assert gpus.count_gpus() == count
+    assert gpus.find_gpus() == (count, "")

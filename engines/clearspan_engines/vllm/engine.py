@@ -14,6 +14,7 @@ from ..contract.catalogue.configs import CONFIG_INVALID
 from ..contract.catalogue.requests import REQUEST_CANCELLED
 from ..contract.catalogue.workers import WORKER_CRASHED
 from ..contract.findings import Fault, Finding
+from ..contract.model_json import ModelJson
 from ..worker.calls import Call, Refusal
 from ..worker.desk import Desk
 from ..worker.engine import Engine
@@ -22,9 +23,9 @@ from ..worker.ledger import current_batch
 from ..worker.outputs import NamedArray
 from ..worker.settings import Settings
 from . import explain
+from .arguments import check_one_device, engine_arguments
 from .children import ChildOutput, work_is_progress
 from .metrics import EngineStats
-from .model_json import ModelJson
 from .request import Inputs
 from .timeline import Timeline
 
@@ -51,8 +52,9 @@ class VllmEngine(Engine):
 
     def __init__(self, desk: Desk) -> None:
         super().__init__(desk)
-        self._model_json = ModelJson(desk, self.model_file)
-        self._adapters = self._model_json.adapters()
+        shown = desk.places.show_file(self.model_file)
+        self._model_json = ModelJson(self.model_file, shown, desk.model, desk.load.version)
+        self._adapters = self._model_json.adapters
         self._stats = EngineStats(desk)
         self._child_output = ChildOutput(desk)
         self._running: dict[Call, asyncio.Task[Any]] = {}
@@ -62,7 +64,7 @@ class VllmEngine(Engine):
             hint = "remove it from config.pbtxt; `max_num_seqs` in model.json takes its place"
             raise Fault(desk.finding(CONFIG_INVALID, message, hint))
         if desk.load.device_kind == "GPU":
-            self._model_json.check_one_device()
+            check_one_device(self._model_json)
             _see_only(desk.load.device_id)
         for name, value in _ENVIRONMENT.items():
             os.environ.setdefault(name, value)
@@ -72,7 +74,9 @@ class VllmEngine(Engine):
             vllm = import_extra(self.desk, "vllm", extra="vllm")
             try:
                 types = {f.name: f.type for f in dataclasses.fields(vllm.AsyncEngineArgs)}
-                arguments = {"use_tqdm_on_load": False} | self._model_json.engine_arguments(types)
+                arguments = {"use_tqdm_on_load": False} | engine_arguments(
+                    self._model_json, types, self.desk.report
+                )
                 with self._child_output.inherited():
                     self._on_loop(self._start(vllm.AsyncEngineArgs(**arguments)))
             except Fault:

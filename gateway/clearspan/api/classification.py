@@ -35,7 +35,7 @@ def classify(model: Model, tensor: Tensor, classes: int) -> Tensor:
     classes = min(classes, columns)
     table = Tensor(tensor.name, tensor.datatype, (rows, columns), tensor.data)
     size = len(tensor.data) + rows * classes * _BYTES_PER_ENTRY
-    data = compute(size, _top_entries, table, classes, model.labels.get(tensor.name, []))
+    data = compute(size, _top_entries, table, classes, model.labels_of(tensor.name))
     return Tensor(tensor.name, "BYTES", (*batch, classes), data)
 
 

@@ -70,7 +70,7 @@ def repository_index(gateway: Gateway, *, ready_only: bool) -> list[Document]:
     # In the other modes, the models are those that the start or the last poll found.
     if gateway.settings.model_control_mode == "explicit":
         gateway.repository.rescan()
-    rows = gateway.repository.index()
+    rows = gateway.repository.index(lambda failure: gateway.errors.visible(failure).message)
     return [row for row in rows if not ready_only or row.get("state") == "READY"]
 
 

@@ -1,5 +1,7 @@
 """A finding as a client gets it."""
 
+import re
+from dataclasses import dataclass
 from typing import Any
 from urllib.parse import quote
 
@@ -12,6 +14,7 @@ from clearspan_engines.contract.findings import Fault, Finding, Status
 
 from ..diagnosis.text import printable
 from ..tracing.records import Record
+from .plain_errors import plain_finding
 
 HTTP_STATUS: dict[Status, int] = {
     "UNKNOWN": 500,
@@ -26,7 +29,10 @@ HTTP_STATUS: dict[Status, int] = {
     "UNAUTHENTICATED": 401,
     "FORBIDDEN": 403,
 }
-_GRPC_MESSAGE_BYTES = 1024
+GRPC_MESSAGE_BYTES = 1024
+# A model's own text is cut as late as possible. Clients drop trailers past 8 KiB at random.
+_PLAIN_GRPC_MESSAGE_BYTES = 7000
+_STATUS_OF_OVERSIZED_PART = {"headers": 431, "trailers": 431, "target": 414}
 # What gRPC leaves as it is in a status message, less the space, which some proxies encode.
 _UNRESERVED = "".join(chr(code) for code in range(0x21, 0x7F) if chr(code) != "%")
 
@@ -54,34 +60,60 @@ def half_sent(problem: str, limit_secs: float) -> Finding:
 
 
 def http_status(finding: Finding) -> int:
+    if finding.code == REQUEST_TOO_LARGE.name:
+        return _STATUS_OF_OVERSIZED_PART.get(finding.context.get("part", ""), 413)
     return 408 if finding.code == REQUEST_HALF_SENT.name else HTTP_STATUS[finding.status]
 
 
-def error_line(finding: Finding, record: Record | None, *, for_grpc: bool = False) -> str:
-    """One line, which is all that most clients show: the cause, where, and what to run next."""
-    cause = printable(" ".join(finding.message.splitlines()))
-    where = printable(str(finding.context.get("where", "")))[-200:]
-    place = f" [{where}]" if where and where not in cause else ""
-    pointer = f" (clearspan why {record.span_id})" if record else ""
-    if for_grpc:
-        place = place if _encoded_size(place) < _GRPC_MESSAGE_BYTES // 3 else ""
-        cause = _shorten(cause, _GRPC_MESSAGE_BYTES - _encoded_size(place + pointer))
-    return cause + place + pointer
+@dataclass(frozen=True)
+class ErrorFormat:
+    """Puts findings into words for clients, in the form that --error-text asks for."""
 
+    is_plain: bool = False
 
-def error_document(finding: Finding, record: Record | None) -> dict[str, Any]:
-    return {
-        "error": error_line(finding, record),
-        "code": finding.code,
-        "hint": finding.hint,
-        "context": finding.context,
-        "trace_id": record.trace_id if record else None,
-        "span_id": record.span_id if record else None,
-    }
+    def visible(self, finding: Finding) -> Finding:
+        """The part of the finding that a client may see."""
+        return plain_finding(finding) if self.is_plain else finding
+
+    def text(self, finding: Finding, record: Record | None, *, for_trailer: bool = False) -> str:
+        """The message, which is all that most clients show. A gRPC trailer limits its length."""
+        if not self.is_plain:
+            return _explained_line(finding, record, for_trailer=for_trailer)
+        text = finding.verbatim or _one_line(plain_finding(finding).message)
+        return _shorten(text, _PLAIN_GRPC_MESSAGE_BYTES) if for_trailer else text
+
+    def document(self, finding: Finding, record: Record | None) -> dict[str, Any]:
+        visible = self.visible(finding)
+        return {
+            "error": self.text(finding, record),
+            "code": visible.code,
+            "hint": visible.hint,
+            "context": visible.context,
+            "trace_id": record.trace_id if record else None,
+            "span_id": record.span_id if record else None,
+        }
 
 
 def grpc_text(text: str) -> str:
-    return quote(text.strip(), safe=_UNRESERVED + " ", errors="replace")
+    """Percent-encode a status message. HTTP/2 allows no space at either end of a value."""
+    encoded = quote(text, safe=_UNRESERVED + " ", errors="replace")
+    return re.sub("^ | $", "%20", encoded)
+
+
+def _explained_line(finding: Finding, record: Record | None, *, for_trailer: bool) -> str:
+    """The cause, where it happened, and what to run next."""
+    cause = _one_line(finding.message)
+    where = printable(str(finding.context.get("where", "")))[-200:]
+    place = f" [{where}]" if where and where not in cause else ""
+    pointer = f" (clearspan why {record.span_id})" if record else ""
+    if for_trailer:
+        place = place if _encoded_size(place) < GRPC_MESSAGE_BYTES // 3 else ""
+        cause = _shorten(cause, GRPC_MESSAGE_BYTES - _encoded_size(place + pointer))
+    return cause + place + pointer
+
+
+def _one_line(text: str) -> str:
+    return printable(" ".join(text.splitlines()))
 
 
 def _encoded_size(text: str) -> int:

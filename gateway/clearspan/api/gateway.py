@@ -10,6 +10,7 @@ from ..tracing.archive import Archive
 from ..tracing.recorder import Recorder
 from .access import Access
 from .budget import Budget
+from .errors import ErrorFormat
 from .offload import Offloader
 from .regions import Regions
 from .scrape import Scraper
@@ -32,6 +33,7 @@ class Gateway:
     debug_token: str
     access: Access = field(init=False)
     budget: Budget = field(init=False)
+    errors: ErrorFormat = field(init=False)
     regions: Regions = field(init=False)
     scraper: Scraper = field(init=False)
     offloader: Offloader = field(default_factory=Offloader)
@@ -46,6 +48,7 @@ class Gateway:
         """Raises SettingError."""
         self.access = Access(self.settings)
         self.budget = Budget(self.settings, self.repository.entries)
+        self.errors = ErrorFormat(is_plain=self.settings.error_text == "plain")
         self.regions = Regions(is_allowed=self.settings.allow_client_shm)
         self.scraper = Scraper(self.repository, self.archive, self.budget)
 

@@ -1,4 +1,4 @@
-"""`clearspan check DIR`: the faults of a repository, found without running any model."""
+"""`clearspan check DIR...`: the faults of repositories, found without running any model."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, NoReturn
@@ -8,9 +8,14 @@ import typer
 if TYPE_CHECKING:
     from ..repository.survey import Survey
 
+_SHAPE = "A model repository holds a folder for each model, as in DIR/NAME/1/model.py."
+
 
 def check(
-    directory: Annotated[Path, typer.Argument(metavar="DIR", help="The model repository.")],
+    directories: Annotated[
+        list[Path],
+        typer.Argument(metavar="DIR...", help="The repositories that one server would load."),
+    ],
     as_json: Annotated[bool, typer.Option("--json", help="Print the findings as JSON.")] = False,
     graph: Annotated[bool, typer.Option("--graph", help="Draw each ensemble.")] = False,
     require_gpu: Annotated[
@@ -24,16 +29,22 @@ def check(
 
     Exits with 1 if there are errors, and with 2 if DIR is not a model repository.
     """
-    from ..repository.gpus import count_gpus
+    from ..repository.gpus import find_gpus
     from ..repository.model_source import ReadOptions
-    from ..repository.survey import survey_repository
+    from ..repository.survey import survey_repositories
 
-    options = ReadOptions(model_config_name, gpus=count_gpus(), require_gpu=require_gpu)
+    gpus = find_gpus()
+    options = ReadOptions(
+        model_config_name, gpus=gpus.visible, driver_problem=gpus.problem, require_gpu=require_gpu
+    )
     try:
-        _require_repository(directory)
-        survey = survey_repository(directory, options)
+        for directory in directories:
+            _require_repository(directory)
+        survey = survey_repositories(directories, options)
     except OSError as error:
-        _refuse(f"{directory} cannot be read: {error.strerror}.")
+        _refuse(f"{error.filename} cannot be read: {error.strerror}.")
+    if not survey.models:
+        _refuse(f"{directories[0]} holds no models. {_SHAPE}")
     if as_json:
         _print_json(survey, graph)
     else:
@@ -45,9 +56,8 @@ def check(
 def _require_repository(directory: Path) -> None:
     from ..repository import layout
 
-    shape = "A model repository holds a folder for each model, as in DIR/NAME/1/model.py."
     if not directory.exists():
-        _refuse(f"{directory} does not exist. {shape}")
+        _refuse(f"{directory} does not exist. {_SHAPE}")
     folder = directory if directory.is_dir() else directory.parent
     # A repository may have a stray config beside its models.
     holds_models = any(map(layout.looks_like_model, layout.model_directories(folder)))
@@ -56,9 +66,7 @@ def _require_repository(directory: Path) -> None:
         holder = folder.resolve().parent if folder.name in ("", "..") else folder.parent
         _refuse(f"{directory} is {what}. Give its repository: clearspan check {holder}")
     if not directory.is_dir():
-        _refuse(f"{directory} is not a folder. {shape}")
-    if not layout.model_directories(directory):
-        _refuse(f"{directory} holds no models. {shape}")
+        _refuse(f"{directory} is not a folder. {_SHAPE}")
 
 
 def _refuse(sentence: str) -> NoReturn:

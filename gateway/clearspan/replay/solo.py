@@ -19,14 +19,13 @@ from clearspan_engines.contract.catalogue.lifecycles import MODEL_ERROR
 from clearspan_engines.contract.findings import Fault, Finding
 from clearspan_engines.contract.packets import Unpacker, pack
 from clearspan_engines.contract.tensors import Tensor
-from clearspan_engines.python.importing import find_source
 from clearspan_engines.worker.link import Link
 from clearspan_engines.worker.main import Worker
 
 from ..diagnosis.text import printable
 from ..metrics.custom import CustomMetrics
 from ..repository.config.json_form import config_to_json
-from ..repository.gpus import count_gpus
+from ..repository.gpus import find_gpus
 from ..repository.loading.engines import load_frame, placements, sequence_controls
 from ..repository.model_source import ModelSource, ReadOptions, raise_first_error, signature_of
 from ..repository.reader import complete, read_model
@@ -51,7 +50,7 @@ def run_solo(
     directory: Path, own: CapturedCall, mates: Sequence[CapturedCall], sender: Sender, *, pdb: bool
 ) -> SoloResult:
     """`sender` serves its calls to other models. Raises Fault if the model does not load."""
-    source = read_model(directory, ReadOptions(gpus=count_gpus()))
+    source = read_model(directory, ReadOptions(gpus=find_gpus().visible))
     raise_first_error(source.findings)
     if source.engine != "python":
         kind = "an ensemble" if source.engine == "ensemble" else "not a Python model"
@@ -89,7 +88,7 @@ def run_solo(
 
 
 def _model_class(source: ModelSource, version: int) -> object:
-    file = str(find_source(source.directory / str(version) / source.config.default_model_filename))
+    file = str(source.directory / str(version) / source.model_filename(version))
     modules = (m for m in list(sys.modules.values()) if vars(m).get("__file__") == file)
     return next(modules).TritonPythonModel
 

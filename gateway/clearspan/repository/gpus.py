@@ -4,18 +4,28 @@ import os
 import shutil
 import subprocess
 from pathlib import Path
+from typing import NamedTuple
 
 _DEVICES = Path("/dev")
 _LISTING_TIMEOUT_SECS = 10
 
 
-def count_gpus() -> int:
+class Gpus(NamedTuple):
+    """The visible GPUs. If `problem` is set, the driver is broken and there may be more."""
+
+    visible: int
+    problem: str = ""
+
+
+def find_gpus() -> Gpus:
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     if visible == "":
-        return 0
-    installed = _installed()
-    if visible is None or not installed:
-        return installed
+        return Gpus(0)
+    installed, problem = _list_installed()
+    return Gpus(installed if visible is None else _count_visible(visible, installed), problem)
+
+
+def _count_visible(visible: str, installed: int) -> int:
     # CUDA takes the entries up to the first that is not valid.
     seen: set[str] = set()
     for entry in (entry.strip() for entry in visible.split(",")):
@@ -26,14 +36,28 @@ def count_gpus() -> int:
     return min(len(seen), installed)
 
 
-def _installed() -> int:
+def _list_installed() -> Gpus:
     """nvidia-smi knows best: a container may have nodes that it cannot use, and WSL has none."""
-    if program := shutil.which("nvidia-smi"):
-        try:
-            listing = subprocess.run(
-                [program, "-L"], capture_output=True, timeout=_LISTING_TIMEOUT_SECS, check=False
-            )
-            return sum(line.startswith(b"GPU ") for line in listing.stdout.splitlines())
-        except (OSError, subprocess.TimeoutExpired):
-            pass
-    return len(list(_DEVICES.glob("nvidia[0-9]*")))
+    nodes = len(list(_DEVICES.glob("nvidia[0-9]*")))
+    program = shutil.which("nvidia-smi")
+    if program is None:
+        return Gpus(nodes)
+    try:
+        listing = subprocess.run(
+            [program, "-L"],
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            errors="replace",
+            timeout=_LISTING_TIMEOUT_SECS,
+            check=False,
+        )
+    except OSError as error:
+        return Gpus(nodes, f"nvidia-smi cannot be run: {error.strerror}")
+    except subprocess.TimeoutExpired:
+        return Gpus(nodes, f"nvidia-smi gave no answer in {_LISTING_TIMEOUT_SECS} s")
+    lines = listing.stdout.strip().splitlines()
+    problem = f"nvidia-smi failed with status {listing.returncode}: {''.join(lines[:1])[:300]}"
+    return Gpus(
+        sum(line.startswith("GPU ") for line in lines), problem if listing.returncode else ""
+    )

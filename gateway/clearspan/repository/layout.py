@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Iterable
 from pathlib import Path
 
 from .config.schema import ModelConfig
@@ -24,6 +25,15 @@ def model_directories(repository: Path) -> list[Path]:
         for path in sorted(repository.iterdir())
         if not path.name.startswith(".") and path.name not in _STRAY_FOLDERS and is_folder(path)
     ]
+
+
+def models_by_name(repositories: Iterable[Path]) -> dict[str, list[Path]]:
+    """A name has several folders only by mistake. Raises OSError like `model_directories`."""
+    found: dict[str, list[Path]] = {}
+    for repository in dict.fromkeys(path.absolute() for path in repositories):
+        for directory in model_directories(repository):
+            found.setdefault(directory.name, []).append(directory)
+    return found
 
 
 def label_of(directory: Path) -> str:

@@ -74,7 +74,11 @@ class Repository(Registry):
             await self.load_all([name for name in failed if name not in changed])
 
     async def load(self, name: str, config: str = "", files: Mapping[str, bytes] = {}) -> None:
-        """A load request. Raises Fault."""
+        """A load request. As in Triton, it restarts a model even if no file of it has changed.
+
+        A model may read data from outside its folder, and this is how it is told to read it again.
+        Raises Fault.
+        """
         self._require_explicit_mode("loaded")
         self.rescan()
         upload = None
@@ -82,11 +86,11 @@ class Repository(Registry):
             if not config:
                 message = f"the load request for model `{name[:200]}` has files but no config"
                 raise Fault(MALFORMED_REQUEST(message, "add the `config` parameter"))
-            upload = self._uploads.write(name, files)
+            upload = await asyncio.to_thread(self._uploads.write, name, files)
             self.entries.setdefault(name, Entry(name))
         if entry := self.entries.get(name):
             entry.asked_for = True
-        await self._load(name, config or None, upload)
+        await self._load(name, config or None, upload, restart=True)
 
     async def unload(self, name: str, dependents: bool = False) -> None:
         """Returns when it takes no more requests. Those that it has run to their end."""
@@ -111,7 +115,15 @@ class Repository(Registry):
         if self._cache is not None:
             await self._cache.close()
 
-    async def _load(self, name: str, config: str | None = None, upload: Path | None = None) -> None:
+    async def _load(
+        self,
+        name: str,
+        config: str | None = None,
+        upload: Path | None = None,
+        *,
+        restart: bool = False,
+    ) -> None:
+        """Unless `restart` is set, the versions whose files are unchanged go on running."""
         entry = self.entries.get(name)
         if entry is None or not (upload or entry.directories):
             raise Fault(self.not_in_repository(name))
@@ -119,23 +131,27 @@ class Repository(Registry):
         # Before anything is awaited, or another request's scan would drop an upload's entry.
         entry.loading += 1
         # In a task of its own, so that a client that leaves does not leave half a load.
-        work = self._load_in_turn(entry, upload or entry.directories[0], config)
+        work = self._load_in_turn(entry, upload or entry.directories[0], config, restart)
         await asyncio.shield(self._loads.spawn(work))
 
-    async def _load_in_turn(self, entry: Entry, directory: Path, config: str | None) -> None:
+    async def _load_in_turn(
+        self, entry: Entry, directory: Path, config: str | None, restart: bool
+    ) -> None:
         try:
             async with entry.lock:
                 now = await asyncio.to_thread(stamp, directory)
-                is_same = now == entry.stamps.get(None) and config is None and not entry.overridden
+                is_same = now == entry.stamps.get(None) and not restart
                 # An ensemble goes on, since its steps may have changed.
                 if not is_same or not entry.models or isinstance(entry.models[""], Ensemble):
                     entry.stamps[None] = now
-                    await self._attempt(entry, directory, config)
+                    await self._attempt(entry, directory, config, restart)
         finally:
             entry.loading -= 1
         self._publisher.refresh_ensembles(entry.name)
 
-    async def _attempt(self, entry: Entry, directory: Path, config: str | None) -> None:
+    async def _attempt(
+        self, entry: Entry, directory: Path, config: str | None, restart: bool
+    ) -> None:
         record = self.recorder.begin("load", f"load {entry.name}", entry.name)
         try:
             source = await asyncio.to_thread(read_model, directory, self._options, config)
@@ -147,11 +163,10 @@ class Repository(Registry):
                 self.recorder.report(finding, record)
             raise_first_error(source.findings)
             if source.engine == "ensemble":
-                await self._load_steps(source)
+                await self._load_steps(source, restart)
                 models = assemble(source, find_steps(source, self), self, self.recorder, record)
             else:
-                may_keep = config is None and not entry.overridden
-                models = await self._versions.load(entry, source, record, may_keep=may_keep)
+                models = await self._versions.load(entry, source, record, may_keep=not restart)
             self._publisher.publish(entry, source, models, record)
         except Exception as error:
             entry.failure = error.finding if isinstance(error, Fault) else internal_error(error)
@@ -163,15 +178,16 @@ class Repository(Registry):
         entry.overridden = config is not None
         entry.uploaded = self._uploads.holds(directory)
 
-    async def _load_steps(self, source: ModelSource) -> None:
+    async def _load_steps(self, source: ModelSource, restart: bool) -> None:
         await asyncio.to_thread(refuse_cycle, source, self)
         steps = filter(None, map(self.entries.get, source.step_names))
-        await asyncio.gather(*map(self._load_step, steps), return_exceptions=True)
+        loads = [self._load_step(step, restart) for step in steps]
+        await asyncio.gather(*loads, return_exceptions=True)
 
-    async def _load_step(self, entry: Entry) -> None:
+    async def _load_step(self, entry: Entry, restart: bool) -> None:
         # In explicit mode a failed step is tried again. Otherwise its own load has just failed.
         if not entry.loading and not entry.overridden and (self._is_explicit or not entry.wanted):
-            await self._load(entry.name)
+            await self._load(entry.name, restart=restart)
         else:
             await asyncio.sleep(0)  # a load that was only just begun has yet to ask for the lock
             async with entry.lock:  # waits for any load that is under way

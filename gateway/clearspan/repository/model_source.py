@@ -8,6 +8,7 @@ from typing import Any
 from clearspan_engines.contract.findings import Code, Fault, Finding, Severity, clip
 from clearspan_engines.contract.signature import Signature, TensorSpec
 
+from . import layout
 from .config.schema import FieldPath, ModelConfig, protocol_type
 
 _MAX_EXCERPT_CHARS = 2000
@@ -18,6 +19,7 @@ class ReadOptions:
     config_name: str = ""  # prefer configs/NAME.pbtxt to config.pbtxt
     auto_complete: bool = True
     gpus: int = 0  # on this machine
+    driver_problem: str = ""  # This says why the GPUs could not be counted, if they could not.
     require_gpu: bool = False
 
 
@@ -79,6 +81,15 @@ class ModelSource:
     def has_workers(self) -> bool:
         """An ensemble or a remote model is only its config: it needs no version folder."""
         return self.engine not in ("ensemble", "remote")
+
+    def model_filename(self, version: int) -> str:
+        """The file in a version's folder that its worker opens. A Python model may be a package."""
+        name: str = self.config.default_model_filename
+        package = f"{name.removesuffix('.py')}/__init__.py"
+        is_package = self.engine == "python" and layout.exists(
+            self.directory / str(version) / package
+        )
+        return package if is_package else name
 
     def where(self, *path: str | int) -> str:
         """The `file:line` of a field such as ("input", 0, "dims") or ("parameters", "KEY")."""

@@ -4,7 +4,7 @@ import asyncio
 from dataclasses import dataclass, field
 from time import monotonic
 
-from clearspan_engines.contract.catalogue.configs import FILE_INVALID, SETTING_IGNORED
+from clearspan_engines.contract.catalogue.configs import SETTING_IGNORED
 from clearspan_engines.contract.findings import Fault
 
 from ..metrics.triton import MetricsConfig
@@ -15,6 +15,7 @@ from ..scheduling.model import Model
 from ..tasks import Tasks
 from ..tracing.recorder import Recorder
 from ..tracing.records import Record
+from .labels import read_labels
 from .loading.ensembles import assemble, find_steps
 from .model_source import ModelSource
 from .registry import Entry, Registry
@@ -92,7 +93,7 @@ class Publisher:
         await asyncio.gather(self._drains.wait(), *closings)
 
     def _equip(self, model: Model, old: Model | None, source: ModelSource, record: Record) -> None:
-        model.labels = _read_labels(model, source)
+        model.labels = read_labels(source, model.config)
         model.directory = str(source.directory)
         model.captor = self.captor if self.captor.is_on else None
         model.statistics = old.statistics if old else self.metrics_config.new_statistics()
@@ -123,21 +124,3 @@ class Publisher:
         if models:
             entry.draining += 1
             self._drains.spawn(drain())
-
-
-def _read_labels(model: Model, source: ModelSource) -> dict[str, list[str]]:
-    """By output. The files were checked when the config was read, but may have gone since."""
-    labels = {}
-    for index, output in enumerate(model.config.output):
-        if filename := output.label_filename:
-            try:
-                text = (source.directory / filename).read_bytes()
-            except OSError as error:
-                message = (
-                    f"the label file of model `{source.name}`, {source.label}/{filename}, "
-                    f"cannot be read: {error.strerror}"
-                )
-                path, hint = ("output", index, "label_filename"), "restore it, and load the model"
-                raise Fault(source.finding(FILE_INVALID, path, message, hint)) from error
-            labels[output.name] = text.decode("utf-8-sig", "replace").splitlines()
-    return labels

@@ -69,7 +69,7 @@ def complete(source: ModelSource, config: dict[str, Any]) -> ModelSource:
     result.text = _follow_tensors(source, result.config)
     result.config.backend = result.config.backend or source.config.backend
     defaults.fill_backend(result.config, ())
-    defaults.fill_defaults(result.config, source.name, source.options.gpus)
+    defaults.fill_defaults(result.config, source.name, source.options)
     known = {finding.message for finding in source.findings}
     result.findings = [
         finding
@@ -182,14 +182,16 @@ def _fill_in(source: ModelSource) -> None:
     source.versions = layout.served_versions(config, on_disk)
     newest = source.directory / str(max(source.versions or on_disk, default=1))
     source.engine = defaults.fill_backend(config, layout.names_in(newest))
-    defaults.fill_defaults(config, source.name, source.options.gpus)
+    defaults.fill_defaults(config, source.name, source.options)
     if not source.has_workers:
         source.versions = source.versions if on_disk else [1]
         source.provisional = source.engine == "remote" and not (config.input or config.output)
     elif source.options.auto_complete:
-        folders = [source.directory / str(version) for version in source.versions] or [newest]
         source.provisional = any(
-            may_auto_complete(config, folder / config.default_model_filename) for folder in folders
+            may_auto_complete(
+                config, source.directory / str(version) / source.model_filename(version)
+            )
+            for version in source.versions or [int(newest.name)]
         )
 
 

@@ -1,8 +1,7 @@
 """Which models there are, and which of them serve."""
 
 import asyncio
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -13,7 +12,7 @@ from clearspan_engines.contract.findings import Fault, Finding, name_list, near_
 
 from ..scheduling.model import Model
 from .fingerprint import Stamp
-from .layout import looks_like_model, model_directories
+from .layout import looks_like_model, models_by_name
 from .model_source import ModelSource
 
 
@@ -60,10 +59,7 @@ class Registry:
 
     def scan(self) -> None:
         """Learn which model folders there are. Raises OSError."""
-        found = defaultdict(list)
-        for repository in self._repositories:
-            for directory in model_directories(repository.absolute()):
-                found[directory.name].append(directory)
+        found = models_by_name(self._repositories)
         for name in found:
             self.entries.setdefault(name, Entry(name))
         for name, entry in list(self.entries.items()):
@@ -90,7 +86,9 @@ class Registry:
     def find(self, name: str, version: str) -> Model:
         """An empty version is the latest. Raises Fault."""
         entry = self.entries.get(name)
-        if entry is not None and (model := entry.models.get("" if version == "-1" else version)):
+        if entry is not None and (
+            model := entry.models.get(version) or entry.models.get(_canonical_version(version))
+        ):
             return model
         raise Fault(self._why_not(name, version))
 
@@ -119,7 +117,8 @@ class Registry:
             if entry.wanted and entry.source and name in entry.source.step_names
         ]
 
-    def index(self) -> Iterator[dict[str, str]]:
+    def index(self, describe: Callable[[Finding], str]) -> Iterator[dict[str, str]]:
+        """The rows of Triton's repository index. `describe` words a load's failure for clients."""
         for name, entry in sorted(self.entries.items()):
             for model in entry.versions():
                 state = {"state": "READY"}
@@ -131,7 +130,7 @@ class Registry:
             if entry.loading or entry.draining:
                 state = {"state": "LOADING" if entry.loading else "UNLOADING"}
             elif entry.failure or entry.unloaded:
-                reason = entry.failure.message if entry.failure else "unloaded"
+                reason = describe(entry.failure) if entry.failure else "unloaded"
                 state = {"state": "UNAVAILABLE", "reason": reason}
             else:
                 state = {}
@@ -177,3 +176,8 @@ class Registry:
             return finding
         hint = f"load it with POST /v2/repository/models/{name}/load, or with --load-model"
         return UNKNOWN_MODEL(f"model `{name}` is not loaded", hint, model=name)
+
+
+def _canonical_version(version: str) -> str:
+    """Triton reads a version as a number, so `01` is version 1. Its -1 means the latest."""
+    return "" if version == "-1" else version.lstrip("0") or "0"

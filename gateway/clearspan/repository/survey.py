@@ -1,20 +1,19 @@
 """Every fault of a whole repository that can be known without running a model."""
 
-from collections.abc import Iterator
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import msgspec
 
-from clearspan_engines.contract.catalogue.configs import FILE_INVALID
-from clearspan_engines.contract.findings import Finding, clip
+from clearspan_engines.contract.findings import Finding
 from clearspan_engines.contract.signature import Signature
 
+from .checks.code import check_code
 from .checks.wiring import check_wiring, ensemble_cycle, missing_step
-from .config.backends import parse_python
-from .layout import model_directories
+from .layout import models_by_name
 from .model_source import ModelSource, ReadOptions, signature_of
-from .reader import read_model
+from .reader import duplicate_model, read_model
 
 
 @dataclass
@@ -33,12 +32,15 @@ class Survey:
         ]
 
 
-def survey_repository(repository: Path, options: ReadOptions) -> Survey:
-    """Raises OSError if the repository cannot be listed."""
-    sources = [read_model(directory, options) for directory in model_directories(repository)]
-    survey = Survey({source.name: source for source in sources})
-    for source in sources:
-        source.findings += _check_python(source)
+def survey_repositories(repositories: Sequence[Path], options: ReadOptions) -> Survey:
+    """Check them as one server would load them. Raises OSError if one cannot be listed."""
+    survey = Survey({})
+    for name, directories in models_by_name(repositories).items():
+        source = survey.models[name] = read_model(directories[0], options)
+        if len(directories) > 1:
+            source.findings.insert(0, duplicate_model(name, directories))
+    for source in survey.models.values():
+        source.findings += check_code(source)
         _check_ensembles_under(survey, source)
     return survey
 
@@ -89,31 +91,6 @@ def _known_signature(survey: Survey, model: ModelSource) -> Signature | None:
         return signature
     streams = any(step and step.decoupled for step in survey.steps[model.name])
     return msgspec.structs.replace(signature, decoupled=streams)
-
-
-def _check_python(source: ModelSource) -> Iterator[Finding]:
-    """A server leaves this to the worker. A model's own interpreter may know newer syntax."""
-    if source.engine != "python" or "EXECUTION_ENV_PATH" in source.config.parameters:
-        return
-    for version in source.versions:
-        filename = f"{version}/{source.config.default_model_filename}"
-        shown = f"{source.label}/{filename}"
-        if any(finding.context.get("file") == shown for finding in source.findings):
-            continue
-        try:
-            parse_python(source.directory / filename)
-        except OSError:
-            continue  # read_model reports it
-        except SyntaxError as error:
-            finding = FILE_INVALID(
-                f"{filename} of model `{source.name}` is not valid Python: {error.msg}",
-                "correct the line; if it needs a newer Python, set EXECUTION_ENV_PATH",
-                model=source.name,
-                where=f"{shown}:{error.lineno}" if error.lineno else shown,
-                column=error.offset,
-            )
-            finding.source = clip((error.text or "").partition("\n")[0], 500)
-            yield finding
 
 
 def _line(finding: Finding) -> int:

@@ -91,12 +91,24 @@ class Ensemble(Model):
         return [step.signature for step in steps] == [node.signature for node in self.nodes]
 
     def producer_of(self, output: str) -> tuple[Model, str]:
+        step, name = self._step_that_makes(output) or (None, "")
+        return step.producer_of(name) if step else (self, output)
+
+    def labels_of(self, output: str) -> list[str]:
+        """As in Triton, an output with no labels of its own has those of the step that makes it."""
+        if labels := self.labels.get(output):
+            return labels
+        step, name = self._step_that_makes(output) or (None, "")
+        return step.labels_of(name) if step else []
+
+    def _step_that_makes(self, output: str) -> tuple[Model, str] | None:
+        """The step, if it is loaded, and its own name for the output."""
         for node in self.nodes:
             for name, target in node.output_map.items():
                 if target == output:
                     with suppress(Fault):
-                        return self.step_at(node).producer_of(name)
-        return self, output
+                        return self.step_at(node), name
+        return None
 
     def running_steps(self, call: Call) -> list[Call]:
         return list(call.state.calls) if call.state else []

@@ -66,6 +66,9 @@ class Model:
         """The models whose code decides this one's answers. Raises Fault if one is not loaded."""
         return [self]
 
+    def labels_of(self, output: str) -> list[str]:
+        return self.labels.get(output, [])
+
     def producer_of(self, output: str) -> tuple["Model", str]:
         """The model that makes an output, and its name there."""
         return self, output

@@ -12,7 +12,7 @@ from clearspan_engines.contract.findings import Fault, Finding
 from ..api.gateway import Gateway
 from ..api.tuning import LogSettings, TraceSettings
 from ..metrics.triton import MetricsConfig
-from ..repository.gpus import count_gpus
+from ..repository.gpus import find_gpus
 from ..repository.manager import Repository
 from ..repository.model_source import ReadOptions
 from ..scheduling.cache import LocalCache, ResponseCache
@@ -65,10 +65,12 @@ def assemble(settings: Settings) -> Gateway:
         sampling = trace_settings.sampling
         recorder.exporter = Exporter(export, sampling, recorder.running, recorder.report_alone)
 
+    gpus = find_gpus()
     options = ReadOptions(
         config_name=settings.model_config_name,
         auto_complete=not settings.disable_auto_complete_config,
-        gpus=count_gpus(),
+        gpus=gpus.visible,
+        driver_problem=gpus.problem,
         require_gpu=settings.require_gpu,
     )
     repository = Repository(settings, recorder, options, metrics_config, cache, captor)

@@ -189,6 +189,7 @@ class Worker:
             self._dump = ""
 
     def _note(self, ids: tuple[int, ...], event: Event) -> None:
+        event = self.host.recorder.redacted(event)
         for call in self.calls_for(ids):
             add_event(call.step, event)
             self.host.recorder.amend(call.record)

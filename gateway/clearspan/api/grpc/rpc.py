@@ -94,7 +94,7 @@ class Rpc:
             self.outbox.end(trailers)
 
     def fail(self, finding: Finding, record: Record | None) -> None:
-        self.end(status.failure(finding, record))
+        self.end(status.failure(finding, record, self.gateway.errors))
 
     def set_reading(self, is_reading: bool) -> None:
         """While it is not reading, flow control holds the client back.

@@ -10,7 +10,7 @@ from grpc import StatusCode
 from clearspan_engines.contract.findings import Finding, Status
 
 from ...tracing.records import Record
-from ..errors import error_line, grpc_text
+from ..errors import GRPC_MESSAGE_BYTES, ErrorFormat, grpc_text
 from ..http2.headers import field
 
 GRPC_STATUS: dict[Status, StatusCode] = {
@@ -43,18 +43,20 @@ def success(record: Record) -> bytes:
     return OK + _ids(record)
 
 
-def failure(finding: Finding, record: Record | None) -> bytes:
-    code, line = GRPC_STATUS[finding.status].value[0], error_line(finding, record, for_grpc=True)
-    details = status_pb2.Status(code=code, message=line)
-    details.details.add().Pack(_error_info(finding, record))
-    return b"".join(
-        (
-            field(b"grpc-status", b"%d" % code),
-            field(b"grpc-message", grpc_text(line).encode()),
-            field(b"grpc-status-details-bin", b64encode(details.SerializeToString()).rstrip(b"=")),
-            _ids(record) if record else b"",
-        )
+def failure(finding: Finding, record: Record | None, errors: ErrorFormat) -> bytes:
+    code, text = (
+        GRPC_STATUS[finding.status].value[0],
+        errors.text(finding, record, for_trailer=True),
     )
+    message = grpc_text(text).encode()
+    fields = [field(b"grpc-status", b"%d" % code), field(b"grpc-message", message)]
+    # The details repeat the message, so there is no room for them beside a model's long text.
+    if len(message) <= GRPC_MESSAGE_BYTES:
+        details = status_pb2.Status(code=code, message=text)
+        details.details.add().Pack(_error_info(errors.visible(finding), record))
+        encoded = b64encode(details.SerializeToString()).rstrip(b"=")
+        fields.append(field(b"grpc-status-details-bin", encoded))
+    return b"".join(fields) + (_ids(record) if record else b"")
 
 
 def _ids(record: Record) -> bytes:

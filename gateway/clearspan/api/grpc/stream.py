@@ -12,7 +12,6 @@ from clearspan_engines.contract.tensors import Tensor
 
 from ...kserve import ONE_TRACE
 from ..budget import Claim, UnreadAnswers
-from ..errors import error_line
 from ..gateway import Gateway
 from ..http2.multiplexer import Multiplexer
 from ..http2.streams import Piece, Stream
@@ -90,8 +89,8 @@ class _Request(GrpcExchange):
                 messages.describe_outputs(name, version, [], {}),
                 self._describe({}, final, ids=True),
             ]
-            line = error_line(finding, self.record, for_grpc=True)
-            self._stream.post(self, messages.stream_parts(parts, line))
+            text = self.gateway.errors.text(finding, self.record)
+            self._stream.post(self, messages.stream_parts(parts, text))
         if final or self._stream.errors_end_it:
             self.finish(GRPC_STATUS[finding.status].name, finding)
 

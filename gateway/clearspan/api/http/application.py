@@ -1,5 +1,6 @@
 """The FastAPI applications: all of the HTTP port but inference, and the metrics port."""
 
+from functools import partial
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
@@ -9,7 +10,7 @@ from starlette.exceptions import HTTPException
 from clearspan_engines.contract.catalogue.requests import MALFORMED_REQUEST, UNKNOWN_ROUTE
 from clearspan_engines.contract.findings import Fault, Finding
 
-from ..errors import HTTP_STATUS
+from ..errors import HTTP_STATUS, ErrorFormat
 from ..gateway import Gateway
 from ..openai.errors import error_at
 from ..openai.models import model_routes
@@ -19,8 +20,7 @@ from .routes import json_response, management_routes, restrictions
 
 
 def main_application(gateway: Gateway) -> FastAPI:
-    application = _application()
-    application.state.max_json_depth = gateway.settings.max_json_depth
+    application = _application(gateway)
     application.include_router(management_routes(gateway))
     application.include_router(
         model_routes(gateway), dependencies=restrictions(gateway, "metadata")
@@ -31,7 +31,7 @@ def main_application(gateway: Gateway) -> FastAPI:
 
 
 def metrics_application(gateway: Gateway) -> FastAPI:
-    application = _application()
+    application = _application(gateway)
 
     @application.get("/metrics")
     @application.get("/metrics/")
@@ -42,14 +42,14 @@ def metrics_application(gateway: Gateway) -> FastAPI:
     return application
 
 
-def _application() -> FastAPI:
+def _application(gateway: Gateway) -> FastAPI:
     application = FastAPI(openapi_url=None, redirect_slashes=False)
     for kind in (Fault, HTTPException, RequestValidationError):
-        application.add_exception_handler(kind, _error_response)
+        application.add_exception_handler(kind, partial(_error_response, gateway.errors))
     return application
 
 
-async def _error_response(request: Request, error: Any) -> Response:
+async def _error_response(errors: ErrorFormat, request: Request, error: Any) -> Response:
     finding: Finding
     status = 0
     if isinstance(error, Fault):
@@ -64,7 +64,7 @@ async def _error_response(request: Request, error: Any) -> Response:
             f"there is no endpoint {request.method} {request.scope['path'][:200]}",
             "inference is POST /v2/models/NAME/infer, /generate or /generate_stream",
         )
-    document = error_at(request.scope["path"], finding)
+    document = error_at(request.scope["path"], finding, errors)
     response = json_response(document, status or HTTP_STATUS[finding.status])
     if finding.status == "UNAUTHENTICATED":
         response.headers["www-authenticate"] = "Bearer"

@@ -91,7 +91,7 @@ class AsgiHandler:
             self._respond(start["status"], lines, [part.get("body", b"") for part in parts])
 
     def _respond_error(self, finding: Finding) -> None:
-        body = msgspec.json.encode(error_at(self._path, finding))
+        body = msgspec.json.encode(error_at(self._path, finding, self._gateway.errors))
         self._respond(http_status(finding), error_headers(finding), [body])
 
     def _respond(self, status: int, headers: bytes, body: list[bytes]) -> None:

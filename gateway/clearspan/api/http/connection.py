@@ -111,7 +111,9 @@ class Connection(asyncio.Protocol):
         and its unread answers hold up other requests.
         """
         turns = self._turns
-        is_served = turns and (turns[0].body is None or (turns[0].ready and not self._writing_paused))
+        is_served = turns and (
+            turns[0].body is None or (turns[0].ready and not self._writing_paused)
+        )
         if is_served and not self._unread.is_blocking_others:
             self.active_at = now
         elif self._transport.get_write_buffer_size():

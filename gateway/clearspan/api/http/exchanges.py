@@ -11,7 +11,7 @@ from clearspan_engines.contract.frames import Options, Response
 from clearspan_engines.contract.tensors import Tensor
 
 from ...tracing.ids import Parent
-from ..errors import error_document, http_status
+from ..errors import http_status
 from ..exchange import Exchange
 from ..gateway import Gateway
 from ..inference import forwarded, read_options, read_parent
@@ -133,7 +133,7 @@ class HttpExchange(Exchange):
         return error_headers(finding), msgspec.json.encode(self._error_document(finding))
 
     def _error_document(self, finding: Finding) -> dict[str, Any]:
-        return error_document(finding, self.record)
+        return self.gateway.errors.document(finding, self.record)
 
     def _likely_model(self, chunks: Chunks) -> str:
         """The model whose turn a large request waits for, before it has been read."""

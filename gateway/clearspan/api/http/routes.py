@@ -12,7 +12,6 @@ from clearspan_engines.contract.findings import Fault
 
 from ...repository.config.json_form import config_to_json
 from .. import control
-from ..errors import error_document
 from ..gateway import Gateway
 from ..offload import compute
 from .management_format import Control, Index, Region, read_body, read_load_parameters
@@ -87,7 +86,7 @@ def _add_health(router: APIRouter, gateway: Gateway) -> None:
             return Response()
         message = f"model `{model.name}` is loaded but not ready"
         hint = "the server is starting, a worker is being restarted, or its `is_ready` says no"
-        return json_response(error_document(MODEL_UNAVAILABLE(message, hint), None), 400)
+        return json_response(gateway.errors.document(MODEL_UNAVAILABLE(message, hint), None), 400)
 
 
 def _add_statistics(router: APIRouter, gateway: Gateway) -> None:
@@ -133,7 +132,7 @@ def _add_repository(router: APIRouter, gateway: Gateway) -> None:
             # The model is at fault, not the server, and Triton's clients expect a 400.
             if fault.finding.status != "INTERNAL":
                 raise
-            return json_response(error_document(fault.finding, None), 400)
+            return json_response(gateway.errors.document(fault.finding, None), 400)
         return Response()
 
     @router.post("/v2/repository/models/{model}/unload")

@@ -5,12 +5,12 @@ from typing import Any
 from clearspan_engines.contract.findings import Finding
 
 from ...tracing.records import Record
-from ..errors import HTTP_STATUS, error_document
+from ..errors import HTTP_STATUS, ErrorFormat
 
 
-def openai_error(finding: Finding, record: Record | None) -> dict[str, Any]:
+def openai_error(finding: Finding, record: Record | None, errors: ErrorFormat) -> dict[str, Any]:
     """Our own fields go inside `error`, since that is the part which those clients keep."""
-    ours = error_document(finding, record)
+    ours = errors.document(finding, record)
     is_clients = HTTP_STATUS[finding.status] < 500
     theirs = {
         "message": ours.pop("error"),
@@ -20,6 +20,8 @@ def openai_error(finding: Finding, record: Record | None) -> dict[str, Any]:
     return {"error": theirs | ours}
 
 
-def error_at(path: str, finding: Finding) -> dict[str, Any]:
+def error_at(path: str, finding: Finding, errors: ErrorFormat) -> dict[str, Any]:
     """For a request that is not an inference, in the form that the clients of its path read."""
-    return (openai_error if path.startswith("/v1/") else error_document)(finding, None)
+    if path.startswith("/v1/"):
+        return openai_error(finding, None, errors)
+    return errors.document(finding, None)

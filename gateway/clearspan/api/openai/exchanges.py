@@ -62,7 +62,7 @@ class _OpenAiExchange(GenerateStream):
         return HttpExchange._error_reply(self, finding)
 
     def _error_document(self, finding: Finding) -> dict[str, Any]:
-        return openai_error(finding, self.record)
+        return openai_error(finding, self.record, self.gateway.errors)
 
     def _id_headers(self) -> bytes:
         return super()._id_headers() + b"x-request-id: %b\r\n" % self.record.span_id.encode()

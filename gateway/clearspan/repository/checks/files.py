@@ -17,7 +17,7 @@ from clearspan_engines.contract.catalogue.configs import (
 from clearspan_engines.contract.findings import Code, Finding, name_list, near_match
 from clearspan_engines.contract.tensors import byte_size
 
-from .. import layout
+from .. import labels, layout
 from ..config.schema import FieldPath, Message, protocol_type
 from ..model_source import ModelSource
 
@@ -121,6 +121,8 @@ def check_files(source: ModelSource) -> Iterator[Finding]:
             message = f"the {needed.role} of model `{source.name}`, {shown}, {problem}"
             version = needed.folder if needed.folder.isdigit() else ""
             yield source.finding(code, needed.field, message, hint, file=shown, version=version)
+        elif needed.field[-1] == "label_filename":
+            yield from labels.check_encoding(source, int(needed.field[1]))
 
 
 def _needed_files(source: ModelSource) -> Iterator[_Needed]:
@@ -131,11 +133,14 @@ def _needed_files(source: ModelSource) -> Iterator[_Needed]:
             yield _Needed("label file", "", output.label_filename, field)
     if not (source.engine and source.has_workers):
         return
-    if filename := config.default_model_filename:
+    if config.default_model_filename:
         field = ("default_model_filename",)
         for version in source.versions:
             # An ONNX model with external weights is a folder.
-            yield _Needed("model file", str(version), filename, field, 0, source.engine == "onnx")
+            may_be_folder = source.engine == "onnx"
+            yield _Needed(
+                "model file", str(version), source.model_filename(version), field, 0, may_be_folder
+            )
     for index, sample in enumerate(config.model_warmup):
         for name, tensor in sorted(sample.inputs.items()):
             if sample.batch_size and tensor.HasField("input_data_file"):

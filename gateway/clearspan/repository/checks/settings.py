@@ -102,12 +102,16 @@ def check_devices(source: ModelSource) -> Iterator[Finding]:
     groups = list(enumerate(source.config.instance_group))
     on_gpu = [(index, group) for index, group in groups if group.kind == group.KIND_GPU]
     if on_gpu and not gpus:
-        required = source.options.require_gpu
+        required, problem = source.options.require_gpu, source.options.driver_problem
+        lead = (
+            f"{model} cannot use a GPU"
+            if problem
+            else f"{model} asks for KIND_GPU, but this machine has no GPU"
+        )
         yield source.finding(
             GPU_MISSING,
             ("instance_group", on_gpu[0][0], "kind"),
-            f"{model} asks for KIND_GPU, but this machine has no GPU"
-            + ("" if required else ", so it runs on the CPU"),
+            lead + ("" if required else ", so it runs on the CPU") + (problem and f"; {problem}"),
             "check `nvidia-smi`, CUDA_VISIBLE_DEVICES and the container's `--gpus`; "
             + ("without --require-gpu it runs on the CPU" if required else "or write KIND_CPU"),
             severity="error" if required else "warning",

@@ -43,8 +43,8 @@ def read_config(
 ) -> ExportConfig | None:
     """None if export is off. A flag wins over a variable.
 
-    A bad flag or endpoint raises ValueError, naming the cause. Any other bad variable is passed over
-    for its default, as OpenTelemetry's specification asks, since it may be meant for another SDK.
+    A bad flag or endpoint raises ValueError, naming the cause. Any other bad variable gives way to
+    its default, as OpenTelemetry's specification asks, since it may be meant for another SDK.
     """
     entries = [(key.strip(), value) for key, _, value in (flag.partition("=") for flag in flags)]
     mode = dict(entries).get("mode", "triton").lower()
