@@ -34,10 +34,15 @@ def render(families: Iterable[Family], *, open_metrics: bool = False) -> bytes:
         help_text = _escape_label(description) if open_metrics else _escape(description)
         lines += [f"# HELP {title} {help_text}\n", f"# TYPE {title} {kind}\n"]
         for labels, value, suffix in samples:
-            pairs = ",".join(f'{key}="{_escape_label(text)}"' for key, text in labels.items())
+            pairs = ",".join(f'{key}="{_escape_label(text)}"' for key, text in _ordered(labels))
             number = value if isinstance(value, int) else floatToGoString(value)  # type: ignore[no-untyped-call]
             lines.append(f"{name}{suffix}{f'{{{pairs}}}' if pairs else ''} {number}\n")
     return "".join(lines).encode(errors="replace")
+
+
+def _ordered(labels: dict[str, str]) -> list[tuple[str, str]]:
+    """Triton sorts labels by name, with a bucket or a quantile last, and scripts match on that."""
+    return sorted(labels.items(), key=lambda label: (label[0] in ("le", "quantile"), label[0]))
 
 
 def _escape(text: str) -> str:
