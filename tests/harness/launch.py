@@ -51,7 +51,10 @@ def isolated_environment(directory):
 class ServerProcess:
     """Runs in `directory`, on loopback, in a process group of its own."""
 
-    def __init__(self, directory, repository, flags=(), *, env=None, command=None, ports=None):
+    def __init__(
+        self, directory, repository, flags=(), *, env=None, command=None, ports=None, output=None
+    ):
+        """`output` is where the server writes, if not to the file that `log` reads."""
         self.directory = Path(directory)
         self.ports = ports or {service: free_port() for service in SERVICES}
         self.address = {service: f"{HOST}:{port}" for service, port in self.ports.items()}
@@ -66,7 +69,7 @@ class ServerProcess:
                 cwd=self.directory,
                 env=self.env,
                 stdin=subprocess.DEVNULL,
-                stdout=log,
+                stdout=output or log,
                 stderr=subprocess.STDOUT,
                 start_new_session=True,
             )

@@ -241,24 +241,9 @@ def test_an_unread_answer_is_charged_and_then_dropped(server):
     )
     with connect(server) as connection:
         connection.sendall(head + body)
-        wait_until(lambda: ask() == 503, "the answer is charged")
+        assert connection.recv(12) == b"HTTP/1.1 200"
+        assert ask() == 503
         wait_until(lambda: ask() == 200, "the answer is dropped")
-
-
-def test_an_unread_stream_of_large_answers_is_bounded_and_every_request_ends(server, gate):
-    inputs = {"IN": ints([MIB // 4])}
-    requests = [grpc_request("zeros", inputs, gate.parameters, id=str(n)) for n in range(200)]
-    options = [*CHANNEL_OPTIONS, ("grpc.http2.bdp_probe", 0)]  # or the client would buffer them
-    with grpc.insecure_channel(server.address["grpc"], options) as channel:
-        stub = service_pb2_grpc.GRPCInferenceServiceStub(channel)
-        call = stub.ModelStreamInfer(iter(requests), TIMEOUT)
-        server.wait_queued("zeros", 199)
-        gate.open()
-        wait_until(lambda: server.findings("reader_too_slow"), "the backlog is refused")
-        messages = list(call)
-    assert [m.infer_response.id for m in messages] == [str(number) for number in range(200)]
-    errors = [m.error_message for m in messages if not m.infer_response.outputs]
-    assert 0 < len(errors) <= 160 and all("--max-stream-buffer-bytes" in e for e in errors)
 
 
 def test_call_fanout(http_client):

@@ -10,6 +10,7 @@ import hpack
 from hyperframe import frame as wire
 
 from clearspan.api.budget import Budget
+from clearspan.api.errors import ErrorFormat
 from clearspan.api.grpc import messages, status
 from clearspan.api.grpc.rpc import Rpc
 from clearspan.api.http2.connection import Connection
@@ -112,7 +113,11 @@ class Echo(Rpc):
 def connect(socket):
     """The connection, and what its calls share."""
     gateway = SimpleNamespace(
-        settings=SETTINGS, budget=Budget(SETTINGS, ()), open_calls=set(), refusals=[]
+        settings=SETTINGS,
+        budget=Budget(SETTINGS, ()),
+        errors=ErrorFormat(),
+        open_calls=set(),
+        refusals=[],
     )
 
     def serve(connection, stream, head):

@@ -62,7 +62,7 @@ def http_body(data):
         head, _, tail = body.partition(b"\n")
         length, body = b"%d" % len(head), head + tail
     try:
-        head, tail = infer_format.split_body(body, None if length == b"-" else length, 64)
+        head, tail = infer_format.split_body(body, None if length == b"-" else length, SETTINGS)
         if head is not None:
             decoded = infer_format.read_request(head, tail, REGIONS, SETTINGS)
             _check_accepted(decoded.inputs, read_options(head.id or "", decoded.parameters))
@@ -123,7 +123,7 @@ def grpc_message(data):
         else:  # as text, since NaN equals nothing
             assert str(rejoined) == str(expected)
     try:
-        request, raw = messages.parse_request(data)
+        request, raw = messages.parse_request(data, SETTINGS)
         inputs = messages.read_inputs(request, raw, REGIONS, SETTINGS)
         messages.read_wishes(request, REGIONS)
         parameters = messages.read_parameters(request.parameters)

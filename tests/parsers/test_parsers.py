@@ -70,7 +70,7 @@ def test_an_http_body_gives_back_its_json_and_binary_tensors(sent):
     head = json.dumps({"inputs": entries}, default=bytes.decode).encode()
 
     def read(body):
-        parts = infer_format.split_body(body, b"%d" % len(head), 64)
+        parts = infer_format.split_body(body, b"%d" % len(head), SETTINGS)
         return infer_format.read_request(*parts, REGIONS, SETTINGS).inputs
 
     assert plain(read(head + tail)) == plain(tensor for tensor, _ in sent)
@@ -115,7 +115,9 @@ def test_a_frame_that_nests_too_deeply_cannot_be_read():
 @given(st.lists(st.integers(0, 40_000), max_size=4), st.text(max_size=200))
 def test_a_large_grpc_message_gives_the_same_tensors_as_protobuf(sizes, id):
     inputs = {f"T{n}": np.arange(size, dtype=np.int32) for n, size in enumerate(sizes)}
-    request, raw = messages.parse_request(grpc_request("m", inputs, id=id).SerializeToString())
+    request, raw = messages.parse_request(
+        grpc_request("m", inputs, id=id).SerializeToString(), SETTINGS
+    )
     read = messages.read_inputs(request, raw, REGIONS, SETTINGS)
     assert request.id == id
     assert [bytes(tensor.data) for tensor in read] == [a.tobytes() for a in inputs.values()]

@@ -14,7 +14,7 @@ from clearspan_engines.contract.catalogue.tensors import NAN_OUTPUT
 from harness import inp, ints, json_tensor, out, python_model
 
 TIERS = {"ok": Tier.HEALTHY, "flagged": Tier.NOTABLE, "error": Tier.FAILED}
-EPOCH_NS = 1_800_000_000 * 10**9
+EPOCH_NS = 1_700_000_000 * 10**9
 _random = random.Random(0)
 _clock = itertools.count(EPOCH_NS, 10**6)
 

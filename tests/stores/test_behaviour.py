@@ -3,6 +3,7 @@
 import copy
 import itertools
 import sqlite3
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
@@ -235,6 +236,21 @@ def test_under_its_cap_it_drops_healthy_records_first_and_counts_them(backend):
     assert backend.size() > cap // 2
     assert kept[:500] == healthy[::-1] and kept[-2:] == notable[::-1]
     assert dropped == 20_002 - len(kept) > 0
+
+
+def test_after_the_clock_steps_back_it_still_drops_what_was_written_first(backend):
+    store, tomorrow_ns = backend.open(1 << 20), time.time_ns() + 86_400 * 10**9
+    early = [record(wall_ns=tomorrow_ns + number) for number in range(20_000)]
+    for start in range(0, len(early), 500):
+        put(store, early[start : start + 500])
+
+    late = [record() for _ in range(1000)]
+    for start in range(0, len(late), 50):
+        put(store, late[start : start + 50])
+
+    kept = search(store, EVERYTHING)
+    assert kept[:1000] == late[::-1]
+    assert kept[1000] == early[-1] and early[0] not in kept
 
 
 def test_a_flood_of_failures_leaves_healthy_records_to_compare_with(backend):

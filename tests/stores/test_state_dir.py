@@ -6,6 +6,7 @@ import shutil
 import sqlite3
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 
 import httpx
@@ -102,6 +103,25 @@ def test_a_file_that_another_program_has_locked_delays_only_storage(server, stat
         assert server.trace(id)
 
     wait_until(lambda: stored(state, id), "the request is stored")
+
+
+def test_a_locked_file_makes_a_lookup_say_so_and_never_that_the_request_is_unknown(server, state):
+    id = ask(server)
+    wait_until(lambda: stored(state, id), "the request is stored")
+    with closing(sqlite3.connect(state / FILE_NAME, timeout=60)) as db:
+        db.execute("BEGIN EXCLUSIVE")
+        reply = server.http.get(f"/debug/traces/{id}")
+        assert "locked" in server.debug("traces")["incomplete"][0]
+
+    assert (reply.status_code, reply.json()["code"]) == (503, "search_incomplete")
+    assert server.trace(id)
+
+
+def test_lookups_that_queue_for_the_file_all_find_their_requests(server, state):
+    ids = [ask(server) for _ in range(16)]
+    wait_until(lambda: stored(state, *ids), "the requests are stored")
+    with ThreadPoolExecutor(16) as pool:
+        assert [trace["span_id"] for trace in pool.map(server.trace, ids)] == ids
 
 
 def test_an_unusable_folder_and_then_a_damaged_file_at_the_start(tmp_path):

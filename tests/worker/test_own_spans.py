@@ -1,6 +1,7 @@
 """A model's own OpenTelemetry spans land in its requests' traces."""
 
-from harness import NUMBERS, Stream, ints, python_model, wait_until
+from harness import NUMBERS, Server, Stream, ints, python_model, wait_until
+from harness.spans import spans_named
 
 ANSWER = """
 
@@ -120,3 +121,11 @@ def test_each_stream_gets_its_own_span_though_that_ends_after_the_request(server
 
 def test_a_model_that_makes_none_does_not_import_opentelemetry(http_client):
     assert http_client.infer("silent", {"IN": ints([1])}).lists() == {"OUT": [0]}
+
+
+def test_a_disabled_sdk_exports_nothing_but_leaves_the_spans_in_the_trace(tmp_path):
+    with Server(tmp_path, MODELS[:2], env={"OTEL_SDK_DISABLED": "true"}) as server:
+        for model, name, answer in [("api_only", "retrieve", 1), ("own_provider", "rank", 0)]:
+            reply = server.http.post(f"/v2/models/{model}/generate", json={"IN": 1})
+            assert reply.json()["OUT"] == answer
+            assert spans_named(server, reply.headers["x-span-id"], name)

@@ -23,7 +23,11 @@ from .tensors import Array, Tensor
 
 # Below this, a copy through the socket is cheaper than a block.
 MIN_BLOCK_BYTES = 128 << 10
-POOL_BYTES = 128 << 20
+# This is only address space. It is large because a tensor that does not fit must pass through the
+# socket, where encoding it holds up the gateway's event loop.
+POOL_BYTES = 2 << 30
+# Freeing pages takes time too, so a large pool is given back over several calls.
+_MAX_TRIM_BYTES = 128 << 20
 _PAGE = mmap.ALLOCATIONGRANULARITY
 _HEADER_BYTES = 64  # keeps the data aligned for vector instructions
 _BLOCK = struct.Struct("<QQ")
@@ -69,12 +73,20 @@ class SharedMemory:
 
     def share(self, array: Array) -> Ext | None:
         """Copy an array into a block, and give what stands for it in a frame. None if dry."""
-        start = self._take(_HEADER_BYTES + array.nbytes)
+        reserved = self.reserve(array.nbytes)
+        if reserved is None:
+            return None
+        reference, block = reserved
+        np.copyto(np.ndarray(array.shape, array.dtype, block), array)
+        return reference
+
+    def reserve(self, size: int) -> tuple[Ext, Array] | None:
+        """Like `share`, but it also gives the block's bytes, which the caller must fill."""
+        start = self._take(_HEADER_BYTES + size)
         if start is None:
             return None
-        block: Array = np.ndarray(array.shape, array.dtype, self._memory, start + _HEADER_BYTES)
-        np.copyto(block, array)
-        return Ext(1, _BLOCK.pack(start, array.nbytes))
+        block = np.frombuffer(self._memory, np.uint8, size, start + _HEADER_BYTES)
+        return Ext(1, _BLOCK.pack(start, size)), block
 
     def open_block(self, _code: int, reference: memoryview) -> memoryview:
         """The decoder's hook: a writable view that holds the block for as long as it lives."""
@@ -99,6 +111,7 @@ class SharedMemory:
             if idle and self._touched_up_to > self._start:
                 self._forget_released()
                 free = self._lent[-1][1] if self._lent else self._start
+                free = max(free, self._touched_up_to - _MAX_TRIM_BYTES)
                 if free < self._touched_up_to:
                     self._memory.madvise(mmap.MADV_REMOVE, free, self._touched_up_to - free)
                     self._touched_up_to = free

@@ -12,9 +12,9 @@ from clearspan_engines.contract.catalogue.requests import (
 )
 from clearspan_engines.contract.findings import Fault, Finding, Status
 
+from ..diagnosis.plain_errors import plain_finding
 from ..diagnosis.text import printable
 from ..tracing.records import Record
-from .plain_errors import plain_finding
 
 HTTP_STATUS: dict[Status, int] = {
     "UNKNOWN": 500,
@@ -60,8 +60,8 @@ def half_sent(problem: str, limit_secs: float) -> Finding:
 
 
 def http_status(finding: Finding) -> int:
-    if finding.code == REQUEST_TOO_LARGE.name:
-        return _STATUS_OF_OVERSIZED_PART.get(finding.context.get("part", ""), 413)
+    if status := _STATUS_OF_OVERSIZED_PART.get(finding.context.get("oversized_part", "")):
+        return status
     return 408 if finding.code == REQUEST_HALF_SENT.name else HTTP_STATUS[finding.status]
 
 

@@ -7,7 +7,6 @@ from collections.abc import Callable
 from time import monotonic_ns
 
 from msgspec import Struct
-from msgspec.structs import replace
 
 from clearspan_engines.contract import frames
 from clearspan_engines.contract.findings import Finding
@@ -93,7 +92,7 @@ class Instance(Worker):
                 if was_free:
                     waited_ns = now_ns - max(call.step.start_ns, self.free_since_ns)
                     call.step.batching_ns = min(waited_ns, dispatch.max_batching_ns)
-        requests, outbound = dispatch.requests, self.process.outbound
+        requests, outbound = dispatch.requests, self.process.sender.outbound
         if requests is None:
             requests = [Request(c.id, outbound(c.inputs), c.outputs, c.options) for c in calls]
         else:
@@ -108,7 +107,9 @@ class Instance(Worker):
         """For a new call that needs no scheduler. Returns whether it waits for a `flush`."""
         fact = BatchFact(next(_batch_ids), 1, call.rows, UNBATCHED)
         self._take(call, fact)
-        request = Request(call.id, self.process.outbound(call.inputs), call.outputs, call.options)
+        request = Request(
+            call.id, self.process.sender.outbound(call.inputs), call.outputs, call.options
+        )
         self._outbox.append(Execute(fact.id, [request]))
         # A worker that is idle, or soon will be, need not wait for a long turn of the loop.
         may_wait = bool(self.batches) and len(self._outbox) < _BATCHES_PER_WRITE
@@ -206,7 +207,7 @@ class Instance(Worker):
                     options = Options(flags=request.options.flags)
                     kept.append(Request(next(self._filler_ids), request.inputs, (), options))
                 else:
-                    self.process.memory.take_back(request.inputs)
+                    self.process.sender.take_back(request.inputs)
             else:
                 kept.append(request)
         try:
@@ -214,7 +215,7 @@ class Instance(Worker):
         except ENCODING_ERRORS as error:  # Together they are too large for one packet.
             for request in kept:
                 self._refuse(request, explain_unencodable(frame, error, self.load))
-                self.process.memory.take_back(request.inputs)
+                self.process.sender.take_back(request.inputs)
             self.process.send([Execute(frame.batch, [])])
 
     def _refuse(self, request: Request, finding: Finding) -> None:
@@ -287,6 +288,6 @@ class Instance(Worker):
 
 
 def _fail(call: Call, finding: Finding) -> None:
-    """End a call after a bug. It gets its own copy, since a finding is given its call's path."""
+    """End a call after a bug, without letting a second bug keep the next call from its answer."""
     with reporting_exceptions():
-        call.model.fail(call, replace(finding, context=dict(finding.context)))
+        call.model.fail(call, finding)

@@ -3,6 +3,8 @@
 from collections import Counter
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
 from clearspan_engines.contract.catalogue.lifecycles import BLS_TOO_DEEP
 from clearspan_engines.contract.catalogue.requests import CALL_FANOUT
 from clearspan_engines.contract.findings import Fault, Finding
@@ -10,6 +12,7 @@ from clearspan_engines.contract.frames import Invoke, Load, Response
 from clearspan_engines.contract.packets import ENCODING_ERRORS, explain_unencodable
 from clearspan_engines.contract.tensors import Tensor
 
+from ..diagnosis.plain_errors import plain_finding
 from ..scheduling.calls import Call, cancellation, one_response
 from ..scheduling.model import Model
 from ..tasks import reporting_exceptions
@@ -137,16 +140,19 @@ class Outcalls:
         self._send(Response(frame.request.call, None, finding))
 
     def _send(self, response: Response) -> None:
+        if (error := response.error) and self._load.limits.error_text == "plain":
+            # The caller may quote this text in an error of its own, which clients get verbatim.
+            response.error = replace(error, verbatim=plain_finding(error).message)
         try:
             self._process.send_aside(response)
         except ENCODING_ERRORS as error:
-            self._process.memory.take_back(response.outputs or ())
+            self._process.sender.take_back(response.outputs or ())
             finding = explain_unencodable(response, error, self._load)
             self._process.send_aside(Response(response.call, None, finding, response.final))
 
     def _forward(self, call: Call, response: Response) -> None:
         outcall: _Outcall = call.context
-        outputs = response.outputs and self._process.outbound(response.outputs)
+        outputs = response.outputs and self._process.sender.outbound(response.outputs)
         self._send(
             Response(outcall.id, outputs, response.error, response.final, 0, response.parameters)
         )

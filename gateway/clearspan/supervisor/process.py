@@ -12,18 +12,17 @@ from pathlib import Path
 from typing import Any, Protocol, cast
 
 import msgspec
-import numpy as np
 
 import clearspan_engines
 from clearspan_engines.contract import shared_memory
 from clearspan_engines.contract.frames import Frame, WorkerFrame
-from clearspan_engines.contract.packets import Unpacker, pack
-from clearspan_engines.contract.shared_memory import MIN_BLOCK_BYTES, SharedMemory
-from clearspan_engines.contract.tensors import Tensor
+from clearspan_engines.contract.packets import Unpacker
+from clearspan_engines.contract.shared_memory import SharedMemory
 
 from ..settings import secret_variables
 from ..tasks import report_exception, reporting_exceptions, start_task
 from .environment import Interpreter
+from .sender import Sender
 
 _LAUNCHER = Path(clearspan_engines.__file__).parent / "worker" / "launch.py"
 _MAX_LINE_BYTES = 64 << 10
@@ -78,6 +77,7 @@ class WorkerProcess(asyncio.Protocol):
             memory_fd = shared_memory.create_file()
             theirs.callback(os.close, memory_fd)
             self.memory = SharedMemory(memory_fd, is_worker=False)
+            self.sender = Sender(self.memory)
             ours.callback(self.memory.close)
             self._unpacker = Unpacker(WorkerFrame, self.memory.open_block)
             (output, their_output), (dump, their_dump) = pipe(ours, theirs), pipe(ours, theirs)
@@ -117,13 +117,6 @@ class WorkerProcess(asyncio.Protocol):
         """For what the worker must get while `execute` is running. Raises ENCODING_ERRORS."""
         self._write(1, (frame,))
 
-    def outbound(self, tensors: list[Tensor]) -> list[Tensor]:
-        """The tensors for a frame that is sure to be sent, the large ones in shared memory."""
-        for tensor in tensors:
-            if len(tensor.data) >= MIN_BLOCK_BYTES:
-                return [self._shared(tensor) for tensor in tensors]
-        return tensors
-
     def kill(self) -> None:
         # Until it is reaped, its id cannot have passed to another process.
         if self._popen is not None and self._popen.returncode is None:
@@ -148,14 +141,8 @@ class WorkerProcess(asyncio.Protocol):
         self._loop.call_later(1, self.kill)  # it is dying, or it can no longer be reached
 
     def _write(self, index: int, frames: Sequence[Frame]) -> None:
-        if index < len(self._transports) and not self._transports[index].is_closing():
-            self._transports[index].write(pack(frames))
-
-    def _shared(self, tensor: Tensor) -> Tensor:
-        if len(tensor.data) < MIN_BLOCK_BYTES:
-            return tensor
-        block = self.memory.share(np.frombuffer(tensor.data, np.uint8))
-        return Tensor(tensor.name, tensor.datatype, tensor.shape, block or tensor.data)
+        if index < len(self._transports):
+            self.sender.send(self._transports[index], frames)
 
     async def _connect_and_reap(self, work: socket.socket, side: socket.socket) -> None:
         """Whichever step fails, the worker is ended and the listener hears of that."""
@@ -216,6 +203,7 @@ class WorkerProcess(asyncio.Protocol):
             self._loop.remove_reader(descriptor)
             os.close(descriptor)
         os.close(self._lifeline)
+        self.sender.close()
         self.memory.close()
         self._on_output(b"\n")
 

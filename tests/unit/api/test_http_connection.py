@@ -67,7 +67,7 @@ class Peer:
         return [int(status) for status in re.findall(rb"HTTP/1\.1 (\d+)", self.written)]
 
     def _handler(self, connection, head):
-        head.reopen = lambda connection: Handler(self, connection, head)
+        head.reopen = lambda connection: Handler(connection._transport, connection, head)
         return head.reopen(connection), None
 
     def write(self, data):

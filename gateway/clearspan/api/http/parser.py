@@ -135,10 +135,12 @@ class RequestParser:
         limit, flag = self._max_head_bytes, "--max-header-bytes"
         if self._is_in_body:
             part, subject = "trailers", "trailers or chunk extensions are"
-        elif len(self._target) > limit:
+        elif len(self._target) > limit // 2:
             part, subject = "target", "URL is"
         else:
             part, subject = "headers", "headers are"
         message = f"the request's {subject} larger than {limit} bytes, the value of {flag}"
         hint = f"send less, or raise {flag}"
-        return Fault(REQUEST_TOO_LARGE(message, hint, setting=flag, limit=limit, part=part))
+        return Fault(
+            REQUEST_TOO_LARGE(message, hint, setting=flag, limit=limit, oversized_part=part)
+        )

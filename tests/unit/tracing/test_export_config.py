@@ -1,5 +1,7 @@
 """When export is on, and which healthy requests it takes."""
 
+from dataclasses import replace
+
 import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
@@ -39,18 +41,35 @@ def test_export_is_on_only_when_asked_for(flags, environment, is_on):
 @pytest.mark.parametrize(
     ("name", "value"),
     [
-        ("OTEL_EXPORTER_OTLP_ENDPOINT", "127.0.0.1:4317"),
-        ("OTEL_EXPORTER_OTLP_ENDPOINT", "http://127.0.0.1:port"),
         ("OTEL_EXPORTER_OTLP_PROTOCOL", "http/json"),
+        ("OTEL_EXPORTER_OTLP_TIMEOUT", "soon"),
         ("OTEL_TRACES_SAMPLER", "jaeger_remote"),
         ("OTEL_TRACES_SAMPLER_ARG", "5"),
         ("OTEL_TRACES_SAMPLER_ARG", "nan"),
         ("OTEL_BSP_MAX_QUEUE_SIZE", "0"),
     ],
 )
-def test_a_bad_variable_is_named(name, value):
-    with pytest.raises(ValueError, match=f"^{name}: "):
-        read_config([], ENDPOINT | {"OTEL_TRACES_SAMPLER": "traceidratio", name: value})
+def test_a_bad_variable_is_named_and_gives_way_to_its_default(name, value):
+    sound = ENDPOINT | ({"OTEL_TRACES_SAMPLER": "traceidratio"} if name.endswith("ARG") else {})
+
+    config = read_config([], sound | {name: value})
+
+    (warning,) = config.ignored
+    assert warning.startswith(f"{name} is ignored")
+    default = read_config([], sound)
+    assert vars(config.sampler) == vars(default.sampler)
+    assert replace(config, ignored=(), sampler=default.sampler) == default
+
+
+@pytest.mark.parametrize("endpoint", ["127.0.0.1:4317", "http://127.0.0.1:port"])
+def test_a_bad_endpoint_is_refused_by_name(endpoint):
+    with pytest.raises(ValueError, match=r"^OTEL_EXPORTER_OTLP_ENDPOINT: "):
+        read_config([], {"OTEL_EXPORTER_OTLP_ENDPOINT": endpoint})
+
+
+def test_the_timeout_is_given_in_milliseconds_and_passed_to_the_sdk_in_seconds():
+    config = read_config([], ENDPOINT | {"OTEL_EXPORTER_OTLP_TIMEOUT": "1500"})
+    assert config.variables["OTEL_EXPORTER_OTLP_TRACES_TIMEOUT"] == "1.5"
 
 
 @pytest.mark.parametrize(

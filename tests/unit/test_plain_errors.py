@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from clearspan.api.plain_errors import mask_locations, plain_finding
+from clearspan.diagnosis.plain_errors import mask_locations, plain_finding
 from clearspan_engines.contract.findings import Finding
 
 

@@ -119,3 +119,41 @@ def test_gpus_are_counted_as_cuda_would(tmp_path, monkeypatch, visible, count):
     if visible is not None:
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
     assert gpus.find_gpus() == (count, "")
+
+
+def broken_driver(tmp_path, monkeypatch):
+    program = tmp_path / "nvidia-smi"
+    program.write_text("#!/bin/sh\necho 'Driver/library version mismatch'\nexit 18\n")
+    program.chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
+
+
+def test_a_broken_driver_is_reported_for_each_model_that_would_use_a_gpu(
+    run, repository, tmp_path, monkeypatch
+):
+    broken_driver(tmp_path, monkeypatch)
+    repository.add("anywhere", GOOD)
+    repository.add("on_cpu", GOOD + "instance_group { kind: KIND_CPU }")
+
+    lenient, strict = run(repository.path, "--json"), run(repository.path, "--require-gpu")
+
+    (finding,) = json.loads(lenient.output)["findings"]
+    assert (finding["code"], finding["context"]["model"]) == ("gpu_missing", "anywhere")
+    assert "status 18: Driver/library version mismatch" in finding["message"]
+    assert (lenient.exit_code, strict.exit_code) == (0, 1)
+
+
+def test_several_repositories_are_checked_as_one_server_would_load_them(run, repository, tmp_path):
+    tensors = GOOD + 'output { name: "OUT" data_type: TYPE_FP32 dims: 1 }'
+    repository.add("m", tensors)
+    other = type(repository)(tmp_path / "pipelines")
+    maps = 'input_map { key: "IN" value: "IN" } output_map { key: "OUT" value: "OUT" }'
+    step = f'step {{ model_name: "m" model_version: -1 {maps} }}'
+    other.add("e", f"{tensors} ensemble_scheduling {{ {step} }}", {})
+
+    assert run(repository.path, other.path).output == "Checked 2 models: no faults.\n"
+    assert run(other.path).exit_code == 1
+    assert run(repository.path, tmp_path / "absent").exit_code == 2
+    other.add("m", tensors)
+    assert "model_duplicated" in run(repository.path, other.path).output
