@@ -172,7 +172,7 @@ def run(directory, requests, seed, requests_per_fault=500):
         chaos = Chaos(server, requests, seed, requests_per_fault)
         chaos.leftovers()  # which opens the connections that it uses
         time.sleep(1)
-        before = chaos.leftovers()
+        before = wait_until(chaos.leftovers, "no file closes while the descriptors are listed")
         asyncio.run(chaos.run())
         try:
             wait_until(lambda: chaos.leftovers() == before, "nothing is left over")
