@@ -1,5 +1,6 @@
 """After a crash the model comes back, and each client is told the truth about its own request."""
 
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
@@ -9,6 +10,8 @@ import pytest
 from harness import (
     NUMBERS,
     TIMEOUT,
+    Client,
+    Server,
     ensemble,
     grpc_request,
     ints,
@@ -88,3 +91,36 @@ def test_one_crash_gives_each_client_of_the_batch_its_own_call_path(server):
         paths = list(pool.map(call_path, ["north", "south", "fragile"]))
 
     assert paths == [["north", "fragile"], ["south", "fragile"], None]
+
+
+@pytest.mark.parametrize(
+    "clean_up",
+    [
+        "scheduling.dynamic:DynamicBatcher.put_back",
+        "supervisor.engine_model:EngineModel.instance_lost",
+        "metrics.custom:CustomMetrics.release",
+    ],
+)
+def test_a_bug_in_the_clean_up_is_reported_and_stops_neither_answers_nor_the_restart(
+    tmp_path, clean_up
+):
+    module, method = clean_up.split(":")
+    program = (
+        f"import clearspan.cli, clearspan.{module} as faulty\n"
+        f"faulty.{method} = lambda *_: 1 / 0\n"
+        "clearspan.cli.main()"
+    )
+    model = python_model("m", NUMBERS + "max_batch_size: 1 dynamic_batching {}", ANSWERS_ITS_PID)
+    with (
+        Server(tmp_path, [model], command=[sys.executable, "-c", program, "serve"]) as server,
+        Client(server, "grpc") as client,
+    ):
+        worker = psutil.Process(client.infer("m", ROW)["OUT"].item())
+        worker.suspend()
+        sent = client.submit("m", ROW)
+        wait_until(lambda: server.debug("traces", status="running")["traces"], "it has arrived")
+        worker.kill()
+
+        assert "DEADLINE" not in str(sent.exception(TIMEOUT))
+        assert client.infer("m", ROW)["OUT"].item() != worker.pid
+        assert "ZeroDivisionError" in server.findings("internal_error")[0]["message"]

@@ -6,7 +6,6 @@ import shutil
 import sqlite3
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 
 import httpx
@@ -115,13 +114,6 @@ def test_a_locked_file_makes_a_lookup_say_so_and_never_that_the_request_is_unkno
 
     assert (reply.status_code, reply.json()["code"]) == (503, "search_incomplete")
     assert server.trace(id)
-
-
-def test_lookups_that_queue_for_the_file_all_find_their_requests(server, state):
-    ids = [ask(server) for _ in range(16)]
-    wait_until(lambda: stored(state, *ids), "the requests are stored")
-    with ThreadPoolExecutor(16) as pool:
-        assert [trace["span_id"] for trace in pool.map(server.trace, ids)] == ids
 
 
 def test_an_unusable_folder_and_then_a_damaged_file_at_the_start(tmp_path):

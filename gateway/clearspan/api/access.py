@@ -94,7 +94,11 @@ def parse_key_file(text: str) -> list[str]:
     keys = []
     # `splitlines` would also end a comment at a form feed, and make a key of the rest of it.
     for number, line in enumerate(text.split("\n"), 1):
-        if entry := _COMMENT.sub("", line).strip():
+        # Files that were joined with `cat` each bring their own byte order mark.
+        entry = _COMMENT.sub("", line.removeprefix("\ufeff")).strip()
+        if entry.startswith(("//", ";")):
+            raise ValueError(f"line {number} looks like a comment, but only `#` starts one")
+        if entry:
             try:
                 keys.append(key(entry))
             except ValueError as error:

@@ -6,6 +6,7 @@ exceptions, and the frames of a traceback. An unfamiliar message is masked whole
 """
 
 import builtins
+import os
 import re
 from collections.abc import Iterator
 
@@ -41,6 +42,7 @@ _STOCK_PHRASES = (
     r"CUDA out of memory|device-side assert triggered",
     # These are ours, around an exception that another one wraps.
     r"model `[^`\s]+` (?:raised|answered with an error|failed to load)",
+    r"(?:while it was being imported|while completing its config|in `initialize`), it raised",
     rf"(?:caused by )?(?:{'|'.join(_BUILTIN_EXCEPTIONS)})",
 )
 _KNOWN = re.compile(rf"(?<!\w)({'|'.join(_STOCK_PHRASES)})(?!\w)")
@@ -66,8 +68,11 @@ def mask_text(text: str) -> str:
     """Keep the stock phrases, and put a mask in the place of each stretch between them."""
     pieces = _KNOWN.split(text[:_MAX_SEARCHED_CHARS])
     pieces[-1] += text[_MAX_SEARCHED_CHARS:]
-    pieces[::2] = map(_mask_between_phrases, pieces[::2])
-    return "".join(pieces)
+    last = len(pieces) - 1
+    for index in range(0, len(pieces), 2):
+        pieces[index] = _mask_stretch(pieces[index], is_first=not index, is_last=index == last)
+    masked = "".join(pieces)
+    return masked + ")" * (masked.count("(") - masked.count(")"))
 
 
 def mask_exception(summary: str, name: str) -> str:
@@ -88,27 +93,33 @@ def mask_output(text: str) -> str:
     return "\n".join(kept)
 
 
-def _mask_between_phrases(text: str) -> str:
+def _mask_stretch(text: str, *, is_first: bool, is_last: bool) -> str:
+    """A mask, with the punctuation that joins it to the phrases on either side."""
     if not text.strip(_PUNCTUATION) and len(text) <= len(": "):
         return text
-    before = ": " if text.startswith(": ") else " " if text.startswith(" ") else ""
-    after = " (" if text.endswith(" (") else " " if text.endswith(" ") else ""
+    before = ": " if text.startswith(": ") else "" if is_first else " "
+    after = "" if is_last else " (" if text.endswith(" (") else " "
     return before + MASK + after
+
+
+def _is_real(frame: re.Match[str]) -> bool:
+    """A client's text can hold a traceback too, but hardly one of this machine's files."""
+    return os.path.isfile(frame["file"])  # noqa: PTH113 - Path.is_file raises on a long name
 
 
 def _masked_lines(text: str) -> Iterator[str]:
     # Python prints a heading, then frames with their code, and then the exception. faulthandler's
-    # frames have no comma and no code, and a file such as <string> may be a client's text.
-    in_traceback = code_follows = False
+    # frames have no comma and no code.
+    after_frame = code_follows = False
     for whole in text.split("\n"):
         line = _MARGIN.sub("", whole, count=1)
-        frame = _FRAME.fullmatch(line)
+        frame = match if (match := _FRAME.fullmatch(line)) and _is_real(match) else None
         is_code = code_follows and line.startswith("    ")
         if frame or is_code or _CARETS.fullmatch(line) or _HEADING.fullmatch(line):
-            in_traceback |= line.endswith("call last):")
+            after_frame |= bool(frame and frame["comma"])
             yield whole
         else:
-            name = _EXCEPTION_NAME.match(line) if in_traceback else None
-            in_traceback = False
+            name = _EXCEPTION_NAME.match(line) if after_frame else None
+            after_frame = False
             yield whole.removesuffix(line) + mask_exception(line, name[0] if name else "")
-        code_follows = bool(frame and frame["comma"] and not frame["file"].startswith("<"))
+        code_follows = bool(frame and frame["comma"])

@@ -124,7 +124,7 @@ class SqliteFile:
         address = f"{self._file.as_uri()}?mode=rw"
         try:
             with closing(
-                sqlite3.connect(address, _BUSY_SECS, isolation_level=None, uri=True)
+                sqlite3.connect(address, timeout=_BUSY_SECS, isolation_level=None, uri=True)
             ) as db:
                 db.executescript("PRAGMA synchronous = NORMAL; PRAGMA secure_delete = OFF")
                 if not pragma(db, "user_version"):
@@ -157,8 +157,10 @@ def _check_format(header: bytes) -> None:
     version, application = int.from_bytes(header[60:64]), int.from_bytes(header[68:72])
     if version > FORMAT_VERSION:
         raise newer_format(version)
+    # A server that stopped while it made the file leaves one whose schema has never changed.
+    is_blank = not (version or application or int.from_bytes(header[40:44]))
     # With a write-ahead log, the true version may be in the log.
-    if application != _APPLICATION_ID or header[18] == 2:
+    if not (is_blank or application == _APPLICATION_ID) or header[18] == 2:
         raise StoreError("it is from a newer clearspan, or from another program")
 
 

@@ -35,3 +35,9 @@ def test_a_bad_file_stops_the_start_and_is_not_quoted(tmp_path, content, reason)
     with pytest.raises(SettingError, match=reason) as caught:
         access(tmp_path, content)
     assert "secret" not in str(caught.value)
+
+
+@pytest.mark.parametrize("line", ["//retired", ";retired"])
+def test_a_comment_in_another_style_is_refused_and_not_taken_for_a_key(tmp_path, line):
+    with pytest.raises(SettingError, match="line 2 looks like a comment"):
+        access(tmp_path, f"key\n{line}".encode())

@@ -40,6 +40,7 @@ def test_a_syntax_error_in_an_imported_file_is_found(repository, statement, brok
     [
         ("import numpy", "1/old_script.py"),
         ("import json", "1/json.py"),
+        ("try:\n    import old\nexcept (ImportError, SyntaxError):\n    pass", "1/old.py"),
         ("if __name__ == '__main__':\n    import train", "1/train.py"),
         ("if TYPE_CHECKING:\n    import stubs", "1/stubs.py"),
         ("from " + "." * 99 + " import rates", "1/rates.py"),

@@ -3,7 +3,7 @@
 import traceback
 
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from clearspan.tracing.masking import mask_output, mask_text
@@ -24,6 +24,7 @@ VALUES = st.lists(
         ("no account for jane", "<redacted>"),
         ("could not convert string to float: 'x'", "could not convert string to float: <redacted>"),
         ("division by zero", "division by zero"),
+        ("no good (caused by KeyError: 'x')", "<redacted> (caused by KeyError: <redacted>)"),
         (
             "index 7 is out of bounds for axis 0 with size 4",
             "<redacted> is out of bounds for axis 0 with size 4",
@@ -45,7 +46,14 @@ def traceback_of(value):
         return "".join(traceback.format_exception(error))
 
 
+PASTED = f"""Traceback (most recent call last):
+  File "/home/{SECRET}/app.py", line 3, in {SECRET}
+    password = "{SECRET}"
+{SECRET}Error: {SECRET}"""
+
+
 @given(VALUES)
+@example(PASTED)
 def test_a_traceback_keeps_its_frames_and_loses_its_values(value):
     masked = mask_output(traceback_of(value))
 

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 
 from rich.cells import cell_len
 
+from clearspan_engines.contract.findings import clip
+
 from ...tracing.schema import Document
 from .. import wording
 from .page import ID_STYLE, SEVERITY_STYLES, STATUS_STYLES, Page, Piece, cell, styled
@@ -14,6 +16,7 @@ _STATUS_COLUMNS = len("cancelled")
 _TOOK_COLUMNS = 7
 _MIN_MODEL_COLUMNS = 12
 _CODE_COLUMNS = 22
+_MAX_LISTED_CHARS = 600  # `why` and --json have the whole of a longer message.
 _KINDS = {"grpc_stream": "stream", "internal": "call"}
 
 
@@ -97,7 +100,7 @@ def render_findings(findings: Sequence[Document], flags: str = "") -> Page:
 def _add_entry(page: Page, finding: Document) -> None:
     id = cell((wording.short_id(finding["span_id"]) or "-", ID_STYLE), wording.SHORT_ID_CHARS)
     lead = styled("  ", id, "  ")
-    page.say(finding["message"], lead=lead)
+    page.say(clip(finding["message"], _MAX_LISTED_CHARS), lead=lead)
     first, last = wording.clock(finding["first_ns"]), wording.clock(finding["last_ns"])
     when = f"at {last}" if first == last else f"from {first} to {last}"
     facts = [f"{_how_often(finding['count'])} {when}", str(finding["context"].get("where", ""))]

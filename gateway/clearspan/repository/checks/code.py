@@ -15,6 +15,7 @@ from ..model_source import ModelSource
 
 # A worker never runs the code under these conditions.
 _NEVER_TRUE = ("TYPE_CHECKING", "typing.TYPE_CHECKING", "__name__ == '__main__'")
+_SYNTAX_ERROR_TYPES = ("SyntaxError", "Exception", "BaseException")
 
 
 def check_code(source: ModelSource) -> list[Finding]:
@@ -77,8 +78,15 @@ def _imports(module: ast.Module) -> Iterator[tuple[int, str]]:
             yield from ((node.level, prefix + alias.name) for alias in node.names)
         elif isinstance(node, ast.If) and ast.unparse(node.test) in _NEVER_TRUE:
             pending += node.orelse
+        elif isinstance(node, ast.Try) and any(map(_catches_syntax_errors, node.handlers)):
+            pending += [*node.handlers, *node.finalbody]
         else:
             pending += ast.iter_child_nodes(node)
+
+
+def _catches_syntax_errors(handler: ast.ExceptHandler) -> bool:
+    caught = ast.walk(handler.type or ast.Name("BaseException"))
+    return any(isinstance(node, ast.Name) and node.id in _SYNTAX_ERROR_TYPES for node in caught)
 
 
 def _files_of(name: str, roots: list[Path]) -> Iterator[Path]:

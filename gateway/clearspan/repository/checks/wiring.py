@@ -66,6 +66,7 @@ def missing_step(
         others = sorted(set(known_models) - {source.name})
         guess = near_match(name, others)
         hint = f"did you mean `{guess}`?" if guess else f"the models are {name_list(others)}"
+        hint = hint if others else "add that model, or name the repository that has it as well"
         message = f"{ensemble} has a step for model `{name}`, which is not in the repository"
         if not name:
             message = f"step {position + 1} of {ensemble} has no `model_name`"
