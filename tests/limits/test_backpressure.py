@@ -39,8 +39,11 @@ class TritonPythonModel:
         return [pb_utils.InferenceResponse([pb_utils.Tensor("OUT", np.ones(size, np.int32))])]
 """
 FIRST = """
+import time
+
 class TritonPythonModel:
     def execute(self, requests):
+        time.sleep(0.01)  # This lets the clients get ahead.
         firsts = [request.inputs()[0].as_numpy()[:, :1] for request in requests]
         return [pb_utils.InferenceResponse([pb_utils.Tensor("OUT", first)]) for first in firsts]
 """
@@ -48,6 +51,7 @@ ONE_SLOT = "max_batch_size: 1 sequence_batching { max_sequence_idle_microseconds
 MODELS = [
     scale("small", 2),
     python_model("ones", NUMBERS, ONES),
+    python_model("cached", NUMBERS + "response_cache { enable: true }", ONES),
     ensemble("over_ones", NUMBERS, step("ones", {"IN": "IN"}, {"OUT": "OUT"})),
     python_model("direct", NUMBERS + ONE_SLOT % "direct {}", FIRST),
     python_model("oldest", NUMBERS + ONE_SLOT % "oldest { max_candidate_sequences: 1 }", FIRST),
@@ -55,7 +59,7 @@ MODELS = [
         "over_direct", NUMBERS + "max_batch_size: 1", step("direct", {"IN": "IN"}, {"OUT": "OUT"})
     ),
 ]
-FLAGS = [f"--max-model-inflight-bytes={BUDGET}"]
+FLAGS = [f"--max-model-inflight-bytes={BUDGET}", f"--cache-config=local,size={BUDGET}"]
 CLIENTS = 40
 ANSWER_BYTES = 8 * MIB
 
@@ -114,9 +118,28 @@ def test_an_unread_grpc_stream_holds_its_queue_and_all_arrives_in_the_end(server
     wait_until(lambda: held_bytes(server) == 0, "the budget is free again")
 
 
+def test_cache_hits_wait_for_readers_too(server):
+    request = grpc_request("cached", {"IN": ints([ANSWER_BYTES // 4])})
+    server.stub.ModelInfer(request, TIMEOUT)
+    options = [*CHANNEL_OPTIONS, ("grpc.http2.bdp_probe", 0)]
+    with grpc.insecure_channel(server.address["grpc"], options) as channel:
+        stub = service_pb2_grpc.GRPCInferenceServiceStub(channel)
+        call = stub.ModelStreamInfer(iter([request] * CLIENTS), TIMEOUT)
+        wait_until(lambda: held_bytes(server) > BUDGET // 2, "answers are waiting for the reader")
+        assert held_bytes(server) < BUDGET + 4 * ANSWER_BYTES
+        assert [message.error_message for message in call] == [""] * CLIENTS
+    assert server.metric("nv_cache_num_hits_per_model", model="cached") == CLIENTS
+
+
 def sequence_request(model, id, **flags):
     inputs = {"IN": np.full((1, MIB // 4), id, np.int32)}
     return grpc_request(model, inputs, {"sequence_id": id, **flags})
+
+
+def errors_on_one_stream(server, requests):
+    messages = list(server.stub.ModelStreamInfer(iter(requests), TIMEOUT))
+    assert len(messages) == len(requests)
+    return {message.error_message for message in messages}
 
 
 @pytest.mark.parametrize("model", ["direct", "oldest", "over_direct"])
@@ -126,10 +149,43 @@ def test_a_stream_is_read_on_to_the_end_that_frees_a_slot(server, model):
     requests = [sequence_request(model, id, sequence_start=True) for id in ids]
     requests += [sequence_request(model, id, sequence_end=True) for id in ids]
 
-    messages = list(server.stub.ModelStreamInfer(iter(requests), TIMEOUT))
-
-    assert [message.error_message for message in messages] == [""] * len(requests)
+    assert errors_on_one_stream(server, requests) == {""}
     wait_until(lambda: held_bytes(server) == 0, "the budget is free again")
+
+
+def test_that_also_holds_if_the_sequence_began_in_another_call(server):
+    server.stub.ModelInfer(sequence_request("direct", 1, sequence_start=True), TIMEOUT)
+    whole = {"sequence_start": True, "sequence_end": True}
+    requests = [sequence_request("direct", id, **whole) for id in range(2, 12)]
+    requests.append(sequence_request("direct", 1, sequence_end=True))
+
+    assert errors_on_one_stream(server, requests) == {""}
+
+
+def test_a_stream_that_is_far_ahead_of_its_model_waits_and_is_not_refused(server):
+    """It holds five budgets of whole sequences, while it keeps one of another model open."""
+    requests = [
+        sequence_request("direct", id, sequence_start=index == 0, sequence_end=index == 4)
+        for id in range(1, 17)
+        for index in range(5)
+    ]
+    requests.insert(0, sequence_request("oldest", 99, sequence_start=True))
+    requests.append(sequence_request("oldest", 99, sequence_end=True))
+
+    assert errors_on_one_stream(server, requests) == {""}
+
+
+def test_two_such_streams_leave_each_other_room(server):
+    def send_sequences(first_id):
+        requests = [
+            sequence_request("direct", id, sequence_start=index == 0, sequence_end=index == 2)
+            for id in range(first_id, first_id + 20)
+            for index in range(3)
+        ]
+        return errors_on_one_stream(server, requests)
+
+    with ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(send_sequences, [100, 200])) == [{""}, {""}]
 
 
 def test_the_end_of_the_running_sequence_gets_in_while_waiting_ones_fill_their_budget(server):

@@ -27,6 +27,7 @@ ITEM_BYTES = {name: dtype.itemsize for name, dtype in DTYPES.items() if name != 
 FLOAT_TYPES = frozenset({"FP16", "BF16", "FP32", "FP64"})
 _DATATYPES = {dtype: name for name, dtype in DTYPES.items() if name != "BF16"}
 _LENGTH = struct.Struct("<I")
+_INFINITY_BITS = {"FP16": 0x7C00, "BF16": 0x7F80}
 _SMALL_BYTES = 1024
 # In each float type, a NaN's exponent is all ones, and five or more of its bits follow the sign.
 _NEVER_LAST_IN_NAN = bytes(byte for byte in range(256) if byte & 0x7C != 0x7C)
@@ -123,8 +124,10 @@ def has_nan(array: Array, datatype: str) -> bool:
         last_bytes = array.tobytes()[dtype.itemsize - 1 :: dtype.itemsize]
         if not last_bytes.translate(None, _NEVER_LAST_IN_NAN):
             return False
-    if datatype == "BF16":
-        return bool(((array.view(np.uint16) & 0x7FFF) > 0x7F80).any())
+    if (infinity := _INFINITY_BITS.get(datatype)) and array.dtype.isnative:
+        # numpy is slow with 16-bit floats. As integers, NaNs lie above the infinity of their sign.
+        is_positive_nan = array.view(np.int16).max() > infinity
+        return bool(is_positive_nan or array.view(np.uint16).max() > 0x8000 + infinity)
     # argmax stops at a NaN. Unlike isnan it allocates nothing, and it is quick to call.
     return math.isnan(array.item(array.argmax()))
 

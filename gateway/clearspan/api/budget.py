@@ -90,6 +90,12 @@ class Budget(Usage):
             )
         )
 
+    def slot_wait_share(self, model: str) -> float:
+        """How full the budget is for this model's requests that wait for a sequence slot."""
+        waits, limits = self.slot_waits, self._limits
+        own_share = waits.by_model.get(model, 0) / limits[_MODEL_FLAG]
+        return max(own_share, waits.total / limits[_SERVER_FLAG])
+
     def is_backed_up(self, model: str) -> bool:
         """Whether answers fill the budget, so that the model's requests must not start."""
         answers = self.answers
@@ -113,7 +119,7 @@ class SharedStream(Protocol):
 
     def is_reader_behind(self) -> bool: ...
 
-    def count_slot_wait(self, size: int) -> None:
+    def count_slot_wait(self, model: str, size: int) -> None:
         """So many more of its bytes wait for a sequence slot, or fewer if `size` is negative."""
 
 
@@ -195,7 +201,7 @@ class Claim(Struct, eq=False, gc=False):
         self.budget.add(self.model, -sign * self.size)
         self.budget.slot_waits.add(self.model, sign * self.size)
         if self.stream is not None:
-            self.stream.count_slot_wait(sign * self.size)
+            self.stream.count_slot_wait(self.model, sign * self.size)
 
 
 class UnreadAnswers:

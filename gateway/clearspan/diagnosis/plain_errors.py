@@ -17,7 +17,7 @@ from clearspan_engines.contract.findings import Finding
 _NAME_KEYS = ("model", "failed_model", "remote_model", "tensor", "call_path", "parameter")
 _LOCATION_KEYS = ("where", "created_at", "endpoint")
 
-_ROUTE = re.compile(r"/(?:v1|v2|debug|metrics)(?:/|$)")
+_ROUTE = re.compile(r"/(?:v1/[a-z/]*|v2|(?:v2|debug)/[\w/.-]*|debug|metrics)$")
 _FILE_TYPES = "py[cx]?|pbtxt|json|ya?ml|onnx|pt2?|pth|plan|bin|safetensors|txt|gz|so|cc|cpp|cu|h"
 _PATH = re.compile(
     rf"""
@@ -41,6 +41,8 @@ _WORD = re.compile(
     r"""
       (?<=['"`])/[^'"`\n]+(?=['"`])                 # A quoted path may contain spaces.
     | (?P<host>(?<=host=['"])[^'"]+)                # urllib3 names a host apart from its port.
+    | (?P<host_of_pair>(?<=\(')[\w.-]+(?=',\ \d{2,5}\)))  # The socket module shows ('db', 5432).
+    | (?P<host_of_port>[\w-]+\.[\w.-]+(?="?,?\ port\ \d))  # db.example.com port 5432
     | [^\s'"`()\[\]{}<>,;=]+
     """,
     re.VERBOSE,
@@ -48,7 +50,7 @@ _WORD = re.compile(
 
 
 def plain_finding(finding: Finding) -> Finding:
-    """Returns a copy that shows nothing of the server's files or network."""
+    """Returns a copy with no place, in which all that looks like a path or address is masked."""
     context = finding.context
     names = [name for key in _NAME_KEYS if isinstance(name := context.get(key), str)]
     message = finding.message
@@ -76,7 +78,7 @@ def mask_locations(text: str, names: Collection[str] = ()) -> str:
             return match[0]
         if "://" not in word and _PATH.fullmatch(word):
             return "<path>" + punctuation
-        if match["host"] or _ADDRESS.fullmatch(word):
+        if match.lastgroup or _ADDRESS.fullmatch(word):
             return "<address>" + punctuation
         return match[0]
 

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from .calls import Call
     from .model import Model
 
+# Storing a response copies it on the event loop, so a larger one is not cached.
+MAX_ENTRY_BYTES = 64 << 20
 _ENTRY_OVERHEAD_BYTES = 512
 _OFF_LOOP_HASH_BYTES = 2 << 20  # about 3 ms of hashing
 

@@ -1,5 +1,6 @@
 """What every model does around its own work: check, record, count and cache each call."""
 
+import asyncio
 import itertools
 from functools import partial
 from time import monotonic_ns
@@ -18,7 +19,7 @@ from ..metrics.statistics import Statistics
 from ..tracing import folding
 from ..tracing.recorder import Recorder
 from ..tracing.records import ResponseFact, Step
-from .cache import ResponseCache, find_key
+from .cache import MAX_ENTRY_BYTES, ResponseCache, find_key
 from .calls import Call
 from .captor import Captor
 from .review import first_sources, review
@@ -162,7 +163,12 @@ class Model:
             ):
                 for finding in review(call):
                     self.report(call, finding)
-            if call.cache_key is not None and self.cache is not None and not codes:
+            if (
+                call.cache_key
+                and self.cache
+                and not codes
+                and step.response_bytes <= MAX_ENTRY_BYTES
+            ):
                 self.cache.put(call.cache_key, response)
             if step.response_bytes > _LARGE_ANSWER_BYTES and call.account and not call.parent:
                 # A stream's earlier responses have left, so only one of average size is counted.
@@ -216,11 +222,18 @@ class Model:
         if not call.ended:
             cache.look_up(key, partial(self._after_look_up, call, key))
 
+    def _look_up_later(self, call: Call, key: bytes) -> None:
+        """Try a hit again that backpressure held. Its entry may have been evicted meanwhile."""
+        if self.cache is not None:
+            asyncio.get_running_loop().call_soon(self._look_up, self.cache, call, key)
+
     def _after_look_up(self, call: Call, key: bytes, response: Response | None) -> None:
         if call.ended:
             return
         statistics, now_ns = self.statistics, monotonic_ns()
         if response is not None:
+            if call.must_wait(partial(self._look_up_later, call, key)):
+                return
             call.step.cache = "hit"
             statistics.cache_hits += 1
             statistics.cache_hit_ns += now_ns - call.step.start_ns

@@ -30,6 +30,8 @@ from .controls import Controls, zeros
 from .scheduler import Dispatch, Refusals, Scheduler
 
 _MAX_REMEMBERED_ENDS = 4096
+# State is copied so that it holds no block of shared memory, unless the copy would take too long.
+_MAX_COPIED_STATE_BYTES = 16 << 20
 _FIRST_GENERATED_ID = 1 << 62
 _CANCELLED = "one of its requests was cancelled"
 
@@ -189,7 +191,8 @@ class SequenceBatcher(Scheduler):
         if response.outputs:
             for tensor in response.outputs:
                 if sequence and (name := inputs.get(tensor.name)):
-                    data = bytes(tensor.data)  # a view would hold a block of shared memory
+                    is_small = len(tensor.data) <= _MAX_COPIED_STATE_BYTES
+                    data = bytes(tensor.data) if is_small else tensor.data
                     sequence.state[name] = Tensor(name, tensor.datatype, tensor.shape, data)
             wanted = call.outputs or self._signature.outputs
             response.outputs = [tensor for tensor in response.outputs if tensor.name in wanted]

@@ -6,6 +6,7 @@ down the same stream. So the stream has to know whether it still owes such an EN
 """
 
 from collections import OrderedDict
+from collections.abc import Container
 
 from clearspan_engines.contract.catalogue.requests import SEQUENCE_EXPIRED, SEQUENCE_NOT_STARTED
 from clearspan_engines.contract.findings import Finding
@@ -36,5 +37,6 @@ class OpenSequences:
         if never_began or error.code in _GONE:
             self._latest.pop((model, options.sequence_id), None)
 
-    def any_holds_a_slot(self) -> bool:
-        return any(not claim.slot_waits for claim in self._latest.values())
+    def any_holds_a_slot(self, models: Container[str]) -> bool:
+        latest = self._latest.values()
+        return any(claim.model in models and not claim.slot_waits for claim in latest)

@@ -11,7 +11,7 @@ from clearspan_engines.contract.frames import Response
 from clearspan_engines.contract.tensors import Tensor
 
 from ...kserve import ONE_TRACE
-from ..budget import Claim, UnreadAnswers
+from ..budget import Claim, UnreadAnswers, Usage
 from ..gateway import Gateway
 from ..http2.multiplexer import Multiplexer
 from ..http2.streams import Piece, Stream
@@ -33,6 +33,8 @@ _BUFFERS_PER_STREAM = 4
 _FEW_MESSAGES = 8
 # Messages are joined and left out of the budget below this size, which saves time on each token.
 _SMALL_BYTES = 64 << 10
+# A search for an END may fill this much of the budget for slot waits. Others need the rest.
+_READ_AHEAD_SHARE = 0.75
 _LAST_READ_SECS = 0.1
 
 Outgoing = list[Piece] | Finding  # a message in parts, or the error that ends the stream
@@ -144,7 +146,7 @@ class ModelStreamInfer(Rpc):
         self._open: dict[_Request, int] = {}  # with the bytes that each is charged
         self._decoding: _Request | None = None  # the next is not read until it is submitted
         self._charged = 0
-        self._slot_wait_bytes = 0  # the part of `_charged` that waits for a sequence slot
+        self._slot_waits = Usage()  # the part of `_charged` that waits for a sequence slot
         self.sequences = OpenSequences()
         # A stream that runs ahead of its model is made to wait before it has to be refused.
         settings = gateway.settings
@@ -183,8 +185,8 @@ class ModelStreamInfer(Rpc):
         """While it is, the stream is not read, and its queued requests do not start."""
         return self.unwritten - self._held_bytes > self._max_unread
 
-    def count_slot_wait(self, size: int) -> None:
-        self._slot_wait_bytes += size
+    def count_slot_wait(self, model: str, size: int) -> None:
+        self._slot_waits.add(model, size)
         if not self._is_reading:  # not from here, which is deep inside a scheduler
             asyncio.get_running_loop().call_soon(self._pace)
 
@@ -298,13 +300,21 @@ class ModelStreamInfer(Rpc):
         )
 
     def _is_full(self) -> bool:
-        held = self._charged + self.unwritten - self._held_bytes
-        if held <= self._max_charged and self.unwritten <= _STOP_READING_ABOVE_BYTES:
+        held, waits = self._charged + self.unwritten - self._held_bytes, self._slot_waits
+        has_room = held <= self._max_charged and self.unwritten <= _STOP_READING_ABOVE_BYTES
+        if not waits.total:
+            return not has_room
+        used_share = max(map(self.gateway.budget.slot_wait_share, waits.by_model))
+        if has_room and used_share < 1:
             return False
-        if self.is_reader_behind() or held - self._slot_wait_bytes > self._max_charged:
+        if self.is_reader_behind() or held - waits.total > self._max_charged // 2:
             return True
-        # Only reading on can free a slot. The budget of slot waits bounds what that brings in.
-        return not (self._slot_wait_bytes and self.sequences.any_holds_a_slot())
+        # It is full of requests that wait for slots, and the END that frees one may come next.
+        if used_share < _READ_AHEAD_SHARE:
+            return False
+        # Reading on may now bring refusals, which are better only than waiting for ever.
+        is_stuck = self._charged == waits.total and self.sequences.any_holds_a_slot(waits.by_model)
+        return not is_stuck
 
     def _write(self, request: _Request, message: Outgoing, cost: int) -> None:
         if self.is_over:

@@ -106,6 +106,7 @@ class RemoteModel(Model):
         try:
             if earlier is not None:  # separate gRPC calls could overtake one another
                 await asyncio.wait([earlier])
+            await _wait_for_readers(call)
             await self._try_endpoints(call, sequence)
         except Exception as error:
             self.fail(call, error.finding if isinstance(error, Fault) else internal_error(error))
@@ -219,6 +220,13 @@ class RemoteModel(Model):
     def _finding(self, code: Code, predicate: str, hint: str, **context: Any) -> Finding:
         message = f"remote model `{self.name}` {predicate}"
         return code(message, hint, model=self.name, version=self.version, **context)
+
+
+async def _wait_for_readers(call: Call) -> None:
+    resumed = asyncio.Event()
+    while call.must_wait(resumed.set):
+        await resumed.wait()
+        resumed.clear()
 
 
 def no_endpoint(model: str, endpoints: Endpoints) -> Finding:
