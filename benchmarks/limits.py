@@ -220,6 +220,8 @@ def measure(models, send, size):
         before = sum(map(cpu_secs, pids)), sum(map(peak_mib, pids))
         send(server, size)
         server.debug("traces", limit=1)  # which waits for the traces to be stored
+        # A helper process that the request has started counts whole, with its own start-up.
+        pids = [process.pid for process in (gateway, *gateway.children())]
         return sum(map(cpu_secs, pids)) - before[0], sum(map(peak_mib, pids)) - before[1]
 
 
