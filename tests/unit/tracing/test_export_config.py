@@ -67,9 +67,9 @@ def test_a_bad_endpoint_is_refused_by_name(endpoint):
         read_config([], {"OTEL_EXPORTER_OTLP_ENDPOINT": endpoint})
 
 
-def test_the_timeout_is_given_in_milliseconds_and_passed_to_the_sdk_in_seconds():
+def test_the_timeout_is_given_in_milliseconds():
     config = read_config([], ENDPOINT | {"OTEL_EXPORTER_OTLP_TIMEOUT": "1500"})
-    assert config.variables["OTEL_EXPORTER_OTLP_TRACES_TIMEOUT"] == "1.5"
+    assert config.timeout_secs == 1.5
 
 
 @pytest.mark.parametrize(

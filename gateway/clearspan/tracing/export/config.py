@@ -33,6 +33,7 @@ class ExportConfig:
     max_queued: int  # traces
     delay_secs: float
     max_batch_spans: int
+    timeout_secs: float
     url_scheme: str  # of our own HTTP port
     variables: dict[str, str]  # the sender's environment, where the SDK finds all the rest
     ignored: tuple[str, ...] = ()  # What is wrong with each variable that was passed over.
@@ -85,15 +86,17 @@ def read_config(
     if sampler.endswith("traceidratio"):
         share = read(_share, "1", "OTEL_TRACES_SAMPLER_ARG")
     # The specification counts milliseconds, but Python's exporters read this variable as seconds.
+    # So they are given the time as an argument, and do not see the variable.
     timeouts = (f"{_OTLP}TRACES_TIMEOUT", f"{_OTLP}TIMEOUT")
     timeout_ms = read(positive, "10000", *timeouts)
-    variables |= dict.fromkeys(timeouts, str(timeout_ms / 1000))
+    variables = {name: value for name, value in variables.items() if name not in timeouts}
     return ExportConfig(
         protocol,
         Ratio(share, follows_parent=sampler.startswith("parentbased_")),
         read(positive, "2048", "OTEL_BSP_MAX_QUEUE_SIZE"),
         read(count, "1000", "OTEL_BSP_SCHEDULE_DELAY") / 1000,
         read(positive, "512", "OTEL_BSP_MAX_EXPORT_BATCH_SIZE"),
+        timeout_ms / 1000,
         "https" if serves_https else "http",
         variables,
         tuple(ignored),

@@ -43,8 +43,14 @@ class SenderLink:
         config = self._config
         # -P keeps the working directory's modules from hiding the sender's.
         command = [sys.executable, "-P", "-m", f"{__package__}.sender"]
+        arguments = (
+            config.protocol,
+            config.url_scheme,
+            config.max_batch_spans,
+            config.timeout_secs,
+        )
         return subprocess.Popen(
-            [*command, config.protocol, config.url_scheme, str(config.max_batch_spans)],
+            [*command, *map(str, arguments)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,  # it would break the JSON log

@@ -32,10 +32,11 @@ class _Complaints(logging.Handler):
 
 
 class _Sender:
-    def __init__(self, protocol: str, url_scheme: str, max_spans: str) -> None:
+    def __init__(self, protocol: str, url_scheme: str, max_spans: str, timeout_secs: str) -> None:
         self._protocol = protocol
         self._url_scheme = url_scheme
         self._max_spans = int(max_spans)
+        self._timeout_secs = float(timeout_secs)
         self._complaints = _Complaints()
         logging.getLogger().addHandler(self._complaints)
 
@@ -63,7 +64,7 @@ class _Sender:
             raise ImportError(f"{module.__name__} is too new; install constraints.txt's version")
         # The exporter is wanted for its settings, TLS and retries, but takes no other encoder.
         module.encode_spans = encoder.request
-        return encoder, module.OTLPSpanExporter()
+        return encoder, module.OTLPSpanExporter(timeout=self._timeout_secs)
 
 
 def main() -> None:
