@@ -2,6 +2,7 @@
 
 import codecs
 import math
+import os
 
 import pytest
 
@@ -62,6 +63,17 @@ def test_require_gpu_makes_that_an_error(tmp_path):
 
     assert server.process.returncode == 1
     assert "error[gpu_missing]" in server.log()
+
+
+def test_so_does_a_broken_driver_for_a_model_that_could_run_anywhere(tmp_path):
+    (program := tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho 'no driver'\nexit 9\n")
+    program.chmod(0o755)
+    env = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "CUDA_VISIBLE_DEVICES": "0"}
+    server = Server(tmp_path, [scale("anywhere", 2)], ["--require-gpu"], env=env)
+    server.reap(60)
+
+    assert server.process.returncode == 1
+    assert "nvidia-smi failed with status 9: no driver" in server.log()
 
 
 def test_a_model_for_an_engine_that_we_lack_fails_alone(server):
