@@ -60,6 +60,11 @@ class Collector:
         self.http_url = f"http://{HOST}:{self._http.server_port}"
         self.grpc_url = f"http://{HOST}:{self._grpc.add_insecure_port(f'{HOST}:0')}"
 
+    @property
+    def env(self):
+        """The variables that have a server export here, over HTTP and with little delay."""
+        return {"OTEL_EXPORTER_OTLP_ENDPOINT": self.http_url, "OTEL_BSP_SCHEDULE_DELAY": "50"}
+
     def __enter__(self):
         threading.Thread(target=self._http.serve_forever, args=(0.05,), daemon=True).start()
         self._grpc.start()

@@ -5,8 +5,7 @@ from harness.collector import Collector
 
 
 def serve(directory, collector, **variables):
-    env = {"OTEL_EXPORTER_OTLP_ENDPOINT": collector.http_url, "OTEL_BSP_SCHEDULE_DELAY": "50"}
-    return Server(directory, [scale("double", 2)], env=env | variables)
+    return Server(directory, [scale("double", 2)], env=collector.env | variables)
 
 
 def infer(server):

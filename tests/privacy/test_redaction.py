@@ -106,8 +106,7 @@ def collector():
 def server(tmp_path_factory, collector):
     directory = tmp_path_factory.mktemp("redaction")
     write_embedding(directory / "repository/embedding/1")
-    env = {"OTEL_EXPORTER_OTLP_ENDPOINT": collector.http_url, "OTEL_BSP_SCHEDULE_DELAY": "50"}
-    with Server(directory, MODELS, ["--redact", "--log-verbose=1"], env=env) as server:
+    with Server(directory, MODELS, ["--redact", "--log-verbose=1"], env=collector.env) as server:
         yield server
 
 

@@ -62,6 +62,7 @@ def collector():
 
 @pytest.fixture(scope="package")
 def server(tmp_path_factory, collector):
-    env = {"OTEL_EXPORTER_OTLP_ENDPOINT": collector.http_url, "OTEL_BSP_SCHEDULE_DELAY": "50"}
-    with Server(tmp_path_factory.mktemp("smoke"), MODELS, ["--capture=all"], env=env) as server:
+    with Server(
+        tmp_path_factory.mktemp("smoke"), MODELS, ["--capture=all"], env=collector.env
+    ) as server:
         yield server

@@ -28,6 +28,9 @@ def finding(message, hint="", verbatim="", **context):
         ("Pool(host='features', port=80)", "Pool(host='<address>', port=80)"),
         ("GET http://user:pw@store/a/b failed", "GET <address> failed"),
         ("cannot resolve db.prod.svc", "cannot resolve <address>"),
+        ("cannot reach ('db-primary', 5432)", "cannot reach ('<address>', 5432)"),
+        ("db.example.com port 5432 refused", "<address> port 5432 refused"),
+        ("no file /v1/private/key.pem", "no file <path>"),
     ],
 )
 def test_a_location_is_masked(text, masked):
@@ -69,15 +72,3 @@ def test_names_that_look_like_paths_are_kept_and_places_are_dropped():
     assert plain.hint == "edit <path>"
     assert plain.context == names | {"stack": ["serve at <path>"]}
     assert original.context["where"] == "models/net/config.pbtxt:4"
-
-
-@pytest.mark.parametrize(
-    ("text", "masked"),
-    [
-        ("cannot reach ('db-primary', 5432)", "cannot reach ('<address>', 5432)"),
-        ("db.example.com port 5432 refused", "<address> port 5432 refused"),
-        ("no file /v1/private/key.pem", "no file <path>"),
-    ],
-)
-def test_what_libraries_say_in_other_forms_is_masked_too(text, masked):
-    assert mask_locations(text) == masked

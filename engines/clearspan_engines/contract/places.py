@@ -1,6 +1,15 @@
-"""A line of a model's code, and how findings show it."""
+"""Where a model's code is, and how findings show a line of it."""
+
+import os
 
 Place = tuple[str, int]  # file and line
+
+
+def python_source(model_file: str) -> str:
+    """The file that a Python model runs. As in Triton, a package `model/` wins over `model.py`."""
+    package = f"{model_file.removesuffix('.py')}/__init__.py"
+    # Path.is_file would raise for a name that is too long, or a folder that may not be read.
+    return package if os.path.isfile(package) else model_file  # noqa: PTH113
 
 
 def is_models_file(file: str, directory: str) -> bool:

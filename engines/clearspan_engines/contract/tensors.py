@@ -115,6 +115,10 @@ def narrow_to_bf16(values: Array) -> Array:
     return (values.astype(np.float32).view(np.uint32) >> 16).astype(np.uint16)
 
 
+def total_bytes(tensors: Iterable[Tensor]) -> int:
+    return sum([len(tensor.data) for tensor in tensors])
+
+
 def has_nan(array: Array, datatype: str) -> bool:
     """Whether an array of one of FLOAT_TYPES holds a NaN. Infinities are often meant."""
     if not (size := array.nbytes):

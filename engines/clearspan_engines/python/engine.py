@@ -12,11 +12,12 @@ from typing import Any
 from ..contract.catalogue.lifecycles import BAD_EXECUTE_RETURN
 from ..contract.catalogue.workers import LOAD_FAILED
 from ..contract.findings import Fault, name_list
+from ..contract.places import python_source
 from ..worker.calls import Call
 from ..worker.desk import Desk
 from ..worker.engine import Engine
 from . import for_children, pb_utils
-from .importing import find_source, import_model
+from .importing import import_model
 from .pb_utils import InferenceRequest, InferenceResponse, _state
 from .pb_utils._request import received_request
 
@@ -28,7 +29,7 @@ class PythonEngine(Engine):
         for name in ("triton_python_backend_utils", "c_python_backend_utils"):
             sys.modules[name] = pb_utils
         sys.path += for_children.__path__
-        self.model_file = find_source(self.model_file)
+        self.model_file = Path(python_source(str(self.model_file)))
         module = import_model(self.model_file, Path(desk.load.directory), desk.load.version)
         self._class: Any = getattr(module, "TritonPythonModel", None)
         if not callable(self._class):

@@ -15,12 +15,6 @@ class _UncachedLoader(machinery.SourceFileLoader):
         return self.source_to_code(self.get_data(self.path), self.path)
 
 
-def find_source(model_file: Path) -> Path:
-    """Return the file to run. As in Triton, a package `model/` comes before `model.py`."""
-    package_source = model_file.with_suffix("") / "__init__.py"
-    return package_source if package_source.is_file() else model_file
-
-
 def import_model(file: Path, model_directory: Path, version: str) -> ModuleType:
     version_directory = model_directory / version
 

@@ -2,16 +2,14 @@
 
 import os
 import sys
-import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from pathlib import Path
 from queue import SimpleQueue
 from time import monotonic_ns, sleep
 from typing import Any, NoReturn
 
-from ..contract.catalogue.workers import INTERNAL_ERROR
+from ..contract.bugs import bug_finding
 from ..contract.events import Event, LogLevel
 from ..contract.findings import Code, Finding, clip
 from ..contract.frames import Load, Logged, Noted, Reported, Unfit
@@ -29,7 +27,6 @@ from .places import Places, summarize
 from .unencodable import substitutes
 
 _MAX_LOG_CHARS = 64 << 10
-_MAX_TRACEBACK_CHARS = 16_000
 
 
 class Desk:
@@ -77,15 +74,8 @@ class Desk:
 
     def explain_bug(self, error: BaseException) -> Finding:
         """A finding for an exception in the worker's own code."""
-        finding = self.finding(
-            INTERNAL_ERROR,
-            f"clearspan's worker for model `{self.model}` failed with {summarize(error)}",
-            "this is a bug in clearspan; report it with the trace",
-        )
-        if stack := traceback.extract_tb(error.__traceback__):
-            finding.context["where"] = f"{Path(stack[-1].filename).name}:{stack[-1].lineno}"
-        finding.traceback = clip("".join(traceback.format_exception(error)), _MAX_TRACEBACK_CHARS)
-        return finding
+        message = f"clearspan's worker for model `{self.model}` failed with {summarize(error)}"
+        return bug_finding(message, error, model=self.model, version=self.load.version)
 
     def report_bug(self, error: BaseException) -> None:
         with suppress(OSError):  # The gateway has gone, and this process is about to follow.

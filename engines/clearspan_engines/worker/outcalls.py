@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from ..contract.events import FutureState
 from ..contract.findings import Finding
 from ..contract.frames import Answer, Ask, Cancel, Invoke, Options, Pause, Request, Response
-from ..contract.tensors import Tensor, datatype_of, to_bytes
+from ..contract.tensors import Tensor, datatype_of, to_bytes, total_bytes
 from .ledger import Future, active_batch
 from .outputs import NamedArray
 
@@ -178,4 +178,4 @@ def _outcome(error: Finding | None) -> FutureState:
 
 
 def response_cost(response: Response) -> int:
-    return _RESPONSE_OVERHEAD_BYTES + sum(len(tensor.data) for tensor in response.outputs or ())
+    return _RESPONSE_OVERHEAD_BYTES + total_bytes(response.outputs or ())

@@ -12,7 +12,7 @@ from clearspan_engines.contract.catalogue.requests import REQUEST_TOO_LARGE
 from clearspan_engines.contract.catalogue.tensors import BYTE_SIZE_MISMATCH
 from clearspan_engines.contract.findings import Fault, name_list, near_match
 from clearspan_engines.contract.frames import SEQUENCE_END, SEQUENCE_START, Options
-from clearspan_engines.contract.tensors import DTYPES, Tensor, element_bounds
+from clearspan_engines.contract.tensors import DTYPES, Tensor, element_bounds, total_bytes
 
 from ..settings import Settings
 from ..tracing.ids import Parent, parse_traceparent
@@ -133,7 +133,7 @@ def check_value_count(count: int) -> None:
 
 def read_window(window: Window, earlier: list[Tensor], settings: Settings) -> bytes:
     """A short request could otherwise have one large region copied thousands of times."""
-    total = window.size + sum(len(tensor.data) for tensor in earlier)
+    total = window.size + total_bytes(earlier)
     if total > settings.max_request_bytes:
         problem = "the request's inputs in shared memory are larger than {} bytes"
         raise too_large(problem, "--max-request-bytes", settings.max_request_bytes)

@@ -88,7 +88,7 @@ def run_solo(
 
 
 def _model_class(source: ModelSource, version: int) -> object:
-    file = str(source.directory / str(version) / source.model_filename(version))
+    file = str(source.model_file(version))
     modules = (m for m in list(sys.modules.values()) if vars(m).get("__file__") == file)
     return next(modules).TritonPythonModel
 

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from clearspan_engines.contract.findings import Code, Fault, Finding, Severity, clip
+from clearspan_engines.contract.places import python_source
 from clearspan_engines.contract.signature import Signature, TensorSpec
 
-from . import layout
 from .config.schema import FieldPath, ModelConfig, protocol_type
 
 _MAX_EXCERPT_CHARS = 2000
@@ -85,11 +85,13 @@ class ModelSource:
     def model_filename(self, version: int) -> str:
         """The file in a version's folder that its worker opens. A Python model may be a package."""
         name: str = self.config.default_model_filename
-        package = f"{name.removesuffix('.py')}/__init__.py"
-        is_package = self.engine == "python" and layout.exists(
-            self.directory / str(version) / package
+        folder = f"{self.directory}/{version}/"
+        return (
+            python_source(folder + name).removeprefix(folder) if self.engine == "python" else name
         )
-        return package if is_package else name
+
+    def model_file(self, version: int) -> Path:
+        return self.directory / str(version) / self.model_filename(version)
 
     def where(self, *path: str | int) -> str:
         """The `file:line` of a field such as ("input", 0, "dims") or ("parameters", "KEY")."""

@@ -180,18 +180,16 @@ def _fill_in(source: ModelSource) -> None:
     config = source.config
     on_disk = layout.versions_on_disk(source.directory)
     source.versions = layout.served_versions(config, on_disk)
-    newest = source.directory / str(max(source.versions or on_disk, default=1))
-    source.engine = defaults.fill_backend(config, layout.names_in(newest))
+    newest = max(source.versions or on_disk, default=1)
+    source.engine = defaults.fill_backend(config, layout.names_in(source.directory / str(newest)))
     defaults.fill_defaults(config, source.name, source.options)
     if not source.has_workers:
         source.versions = source.versions if on_disk else [1]
         source.provisional = source.engine == "remote" and not (config.input or config.output)
     elif source.options.auto_complete:
         source.provisional = any(
-            may_auto_complete(
-                config, source.directory / str(version) / source.model_filename(version)
-            )
-            for version in source.versions or [int(newest.name)]
+            may_auto_complete(config, source.model_file(version))
+            for version in source.versions or [newest]
         )
 
 

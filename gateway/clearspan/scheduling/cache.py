@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Protocol
 from msgspec import msgpack
 
 from clearspan_engines.contract.frames import Response
-from clearspan_engines.contract.tensors import Tensor
+from clearspan_engines.contract.tensors import Tensor, total_bytes
 
 if TYPE_CHECKING:
     from .calls import Call
@@ -91,4 +91,4 @@ class LocalCache:
 
 
 def _size(response: Response) -> int:
-    return _ENTRY_OVERHEAD_BYTES + sum(len(tensor.data) for tensor in response.outputs or ())
+    return _ENTRY_OVERHEAD_BYTES + total_bytes(response.outputs or ())

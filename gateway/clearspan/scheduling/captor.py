@@ -11,6 +11,7 @@ from time import monotonic
 from typing import TYPE_CHECKING
 
 from clearspan_engines.contract.frames import Response
+from clearspan_engines.contract.tensors import total_bytes
 
 from ..tracing.blocks import StoreError
 from ..tracing.captures import Answers, Capture, CapturedCall, CaptureStore
@@ -51,7 +52,7 @@ class _Draft:
                 captured.batch = step.batch.id
                 captured.mates = batch_mates(step.batch, self.record.span_id)
         tensors = (tensor for call in self.capture.calls() for tensor in call.inputs)
-        self.size = _OVERHEAD_BYTES + sum(len(tensor.data) for tensor in tensors)
+        self.size = _OVERHEAD_BYTES + total_bytes(tensors)
 
 
 class Captor:

@@ -19,7 +19,7 @@ from msgspec.structs import replace
 from clearspan_engines.contract.findings import Fault, Finding
 from clearspan_engines.contract.frames import Response
 from clearspan_engines.contract.signature import Signature, TensorSpec, adapt_batch
-from clearspan_engines.contract.tensors import Tensor
+from clearspan_engines.contract.tensors import Tensor, total_bytes
 
 from ..tracing.recorder import Recorder
 from .calls import Call, cancellation
@@ -306,7 +306,7 @@ class _Run:
                 (*parent.streams, step.node.position),
                 (*parent.lineage, stream.count),
                 parent.values | _values_of(step, outputs),
-                sum([len(tensor.data) for tensor in outputs]),
+                total_bytes(outputs),
             )
             stream.count += 1
             stream.held_bytes += scope.size

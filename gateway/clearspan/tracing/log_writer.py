@@ -22,7 +22,6 @@ class LogWriter:
         self,
         open_descriptor: Callable[[], int],
         describe_loss: Callable[[int], bytes],
-        max_queued_bytes: int = _MAX_QUEUED_BYTES,
     ) -> None:
         """Both callbacks run on the writer's thread, where `open_descriptor` is free to block.
 
@@ -30,7 +29,6 @@ class LogWriter:
         """
         self._open_descriptor = open_descriptor
         self._describe_loss = describe_loss
-        self._max_queued_bytes = max_queued_bytes
         self._descriptor: int | None = None
         self._is_mid_line = False  # A write failed partway, so the next must start a new line.
         self._lines = deque[bytes]()
@@ -47,7 +45,7 @@ class LogWriter:
         Bulk lines get only three quarters of the queue, so that a model that prints without end
         leaves room for the server's own warnings.
         """
-        limit = self._max_queued_bytes * 3 // 4 if is_bulk else self._max_queued_bytes
+        limit = _MAX_QUEUED_BYTES * 3 // 4 if is_bulk else _MAX_QUEUED_BYTES
         size = len(line) + _LINE_OVERHEAD_BYTES
         with self._changed:
             if self._queued_bytes + size > limit:

@@ -1,15 +1,14 @@
 """Begins and ends each request's record, and takes its findings. This is the hot path."""
 
 import asyncio
-import traceback
 from collections.abc import Callable
 from time import monotonic_ns, time_ns
 
 from msgspec.structs import replace
 
-from clearspan_engines.contract.catalogue.workers import INTERNAL_ERROR
+from clearspan_engines.contract.bugs import bug_finding
 from clearspan_engines.contract.events import Event
-from clearspan_engines.contract.findings import Finding, clip
+from clearspan_engines.contract.findings import Finding
 
 from .export.exporter import Exporter
 from .folding import add_event
@@ -26,14 +25,7 @@ _MAX_FINDINGS_WITH_ERRORS = 48
 
 
 def internal_error(error: BaseException) -> Finding:
-    finding = INTERNAL_ERROR(
-        f"clearspan failed with {type(error).__name__}: {error}",
-        "this is a bug in clearspan; report it with the trace",
-    )
-    if frames := traceback.extract_tb(error.__traceback__):
-        finding.context["where"] = f"{frames[-1].filename.rpartition('/')[2]}:{frames[-1].lineno}"
-    finding.traceback = clip("".join(traceback.format_exception(error)), 16_000)
-    return finding
+    return bug_finding(f"clearspan failed with {type(error).__name__}: {error}", error)
 
 
 class Meter:

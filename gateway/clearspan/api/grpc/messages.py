@@ -195,10 +195,6 @@ def raw_contents(outputs: list[Tensor], wishes: dict[str, Wish]) -> list[Any]:
     return parts
 
 
-def stream_message(parts: list[Any], error_message: str = "") -> bytes:
-    return b"".join(stream_parts(parts, error_message))
-
-
 def stream_parts(parts: list[Any], error_message: str = "") -> list[Any]:
     """A ModelStreamInferResponse around the parts of a ModelInferResponse."""
     error = b""

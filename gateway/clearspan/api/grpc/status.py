@@ -44,10 +44,8 @@ def success(record: Record) -> bytes:
 
 
 def failure(finding: Finding, record: Record | None, errors: ErrorFormat) -> bytes:
-    code, text = (
-        GRPC_STATUS[finding.status].value[0],
-        errors.text(finding, record, for_trailer=True),
-    )
+    code = GRPC_STATUS[finding.status].value[0]
+    text = errors.text(finding, record, for_trailer=True)
     message = grpc_text(text).encode()
     fields = [field(b"grpc-status", b"%d" % code), field(b"grpc-message", message)]
     # The details repeat the message, so there is no room for them beside a model's long text.

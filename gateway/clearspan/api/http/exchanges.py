@@ -8,7 +8,7 @@ import msgspec
 
 from clearspan_engines.contract.findings import Fault, Finding
 from clearspan_engines.contract.frames import Options, Response
-from clearspan_engines.contract.tensors import Tensor
+from clearspan_engines.contract.tensors import Tensor, total_bytes
 
 from ...tracing.ids import Parent
 from ..errors import http_status
@@ -171,7 +171,7 @@ class HttpExchange(Exchange):
 
     def _package(self, outputs: list[Tensor], response: Response) -> tuple[bytes, Body]:
         coding = self._terms.coding
-        if coding and sum(len(tensor.data) for tensor in outputs) > INLINE_BYTES:
+        if coding and total_bytes(outputs) > INLINE_BYTES:
             leave_loop()
         body = self._encode(outputs, response)
         headers = JSON if len(body) == 1 else _BINARY % len(body[0])
@@ -236,7 +236,7 @@ class Generate(HttpExchange):
         envelope = {"model_name": self.model.name, "model_version": self.model.version}
         if self.request_id:
             envelope["id"] = self.request_id
-        size = sum([len(tensor.data) for tensor in outputs])
+        size = total_bytes(outputs)
         return compute(size, write, (response.parameters or {}) | envelope, outputs)
 
 

@@ -6,7 +6,7 @@ from typing import Any, cast
 
 from clearspan_engines.contract.findings import Finding
 from clearspan_engines.contract.frames import Response
-from clearspan_engines.contract.tensors import Tensor
+from clearspan_engines.contract.tensors import Tensor, total_bytes
 
 from ..http.body import Body, Chunks
 from ..http.exchanges import GenerateStream, HttpExchange, Route
@@ -48,12 +48,12 @@ class _OpenAiExchange(GenerateStream):
         return Decoded(input_tensors(self.model.signature, order.inputs), {}, {}, False)
 
     def _encode(self, outputs: list[Tensor], response: Response) -> Body:
-        return [compute(_size(outputs), replies.write_whole, self._reply, outputs)]
+        return [compute(total_bytes(outputs), replies.write_whole, self._reply, outputs)]
 
     def _events(self, outputs: list[Tensor] | None, response: Response) -> bytes:
         reply, outputs = cast(replies.Completion, self._reply), outputs or []
         events, self._reply = compute(
-            _size(outputs), replies.write_events, reply, outputs, response.final
+            total_bytes(outputs), replies.write_events, reply, outputs, response.final
         )
         return events
 
@@ -66,10 +66,6 @@ class _OpenAiExchange(GenerateStream):
 
     def _id_headers(self) -> bytes:
         return super()._id_headers() + b"x-request-id: %b\r\n" % self.record.span_id.encode()
-
-
-def _size(outputs: list[Tensor]) -> int:
-    return sum([len(tensor.data) for tensor in outputs])
 
 
 class _Completions(_OpenAiExchange):

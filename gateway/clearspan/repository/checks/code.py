@@ -8,6 +8,7 @@ from pathlib import Path
 from clearspan_engines.contract.catalogue.configs import FILE_INVALID
 from clearspan_engines.contract.findings import Fault, Finding, clip
 from clearspan_engines.contract.model_json import ModelJson
+from clearspan_engines.contract.places import show_file
 
 from .. import layout
 from ..config.backends import parse_python
@@ -24,7 +25,7 @@ def check_code(source: ModelSource) -> list[Finding]:
     findings: list[Finding] = []
     seen: set[Path] = set()
     for version in source.versions:
-        file = source.directory / str(version) / source.model_filename(version)
+        file = source.model_file(version)
         if _shown(source, file) in reported or not file.is_file():
             continue
         if source.engine == "vllm":
@@ -119,4 +120,4 @@ def _syntax_finding(source: ModelSource, file: Path, error: SyntaxError) -> Find
 
 
 def _shown(source: ModelSource, file: Path) -> str:
-    return source.label + str(file).removeprefix(str(source.directory))
+    return show_file(str(file), str(source.directory), source.label)
