@@ -50,3 +50,10 @@ def test_an_error_in_mid_stream_counts_as_a_failure(server, stream):
         lambda: server.metric("nv_inference_request_failure", model="repeat") == 1, "it is counted"
     )
     assert server.metric("nv_inference_request_success", model="repeat") == 0
+
+
+def test_a_long_error_on_a_stream_is_cut_like_that_of_a_unary_call(stream):
+    stream.send("probe", {"IN": ints([1])}, {"raise": "x" * 3000})
+
+    error = stream.read().error
+    assert len(error) <= 1024 and "xxx..." in error and "(clearspan why " in error

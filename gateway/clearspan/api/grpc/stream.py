@@ -91,7 +91,9 @@ class _Request(GrpcExchange):
                 messages.describe_outputs(name, version, [], {}),
                 self._describe({}, final, ids=True),
             ]
-            text = self.gateway.errors.text(finding, self.record)
+            errors = self.gateway.errors
+            # The usual line is the same as on a unary call. A model's own text is not cut here.
+            text = errors.text(finding, self.record, for_trailer=not errors.is_plain)
             self._stream.post(self, messages.stream_parts(parts, text))
         if final or self._stream.errors_end_it:
             self.finish(GRPC_STATUS[finding.status].name, finding)
