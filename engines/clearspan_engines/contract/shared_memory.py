@@ -23,8 +23,9 @@ from .tensors import Array, Tensor
 
 # Below this, a copy through the socket is cheaper than a block.
 MIN_BLOCK_BYTES = 128 << 10
-# This is only address space. It is large because a tensor that does not fit must pass through the
-# socket, where encoding it holds up the gateway's event loop.
+# The pool reserves address space, and takes memory only for the pages in use. It is large because a
+# tensor that does not fit must pass through the socket, where encoding it holds up the gateway's
+# event loop.
 POOL_BYTES = 2 << 30
 # Freeing pages takes time too, so a large pool is given back over several calls.
 _MAX_TRIM_BYTES = 128 << 20

@@ -129,7 +129,8 @@ def has_nan(array: Array, datatype: str) -> bool:
         if not last_bytes.translate(None, _NEVER_LAST_IN_NAN):
             return False
     if (infinity := _INFINITY_BITS.get(datatype)) and array.dtype.isnative:
-        # numpy is slow with 16-bit floats. As integers, NaNs lie above the infinity of their sign.
+        # numpy is slow with 16-bit floats, so their bits are compared as integers. A NaN's bits are
+        # greater than those of the infinity with the same sign.
         is_positive_nan = array.view(np.int16).max() > infinity
         return bool(is_positive_nan or array.view(np.uint16).max() > 0x8000 + infinity)
     # argmax stops at a NaN. Unlike isnan it allocates nothing, and it is quick to call.

@@ -48,7 +48,10 @@ class Usage:
 
 
 class Budget(Usage):
-    """Its own count is the one that decides admission: open requests and unread answers."""
+    """The whole server's budget.
+
+    Its own `total` and `by_model` count open requests and unread answers, and decide admission.
+    """
 
     def __init__(self, settings: Settings, models: Container[str]) -> None:
         super().__init__()
@@ -59,7 +62,8 @@ class Budget(Usage):
         self.least_limit = min(self._limits.values())  # below it, nothing is refused
         self._models = models
         self.slot_waits = Usage()
-        self.answers = Usage()  # those that are unread, and those that are being encoded
+        # These are the answers that are unread or still being encoded. They decide backpressure.
+        self.answers = Usage()
         self.held_queues: set[Resume] = set()
 
     def check(self, model: str, held: int, wanted: int) -> None:
@@ -131,7 +135,8 @@ class Claim(Struct, eq=False, gc=False):
     model: str
     size: int = 0
     stream: SharedStream | None = None
-    slot_waits: int = 0  # how many of its calls wait; an ensemble can have several
+    # This counts its calls that wait for a sequence slot. An ensemble can have several.
+    slot_waits: int = 0
     answer_bytes: int = 0
 
     def grow(self, model: str, size: int) -> None:
@@ -158,7 +163,8 @@ class Claim(Struct, eq=False, gc=False):
         if self.slot_waits:
             self.slot_waits = 1
             self.end_slot_wait()
-        self.stream = None  # a claim is hidden from the collector, so it must leave no cycle
+        # The garbage collector does not track a Claim, so it could not break this reference cycle.
+        self.stream = None
         if self.size:
             budget = self.budget
             budget.total -= self.size
@@ -187,13 +193,15 @@ class Claim(Struct, eq=False, gc=False):
         self.slot_waits += 1
 
     def end_slot_wait(self) -> None:
-        if self.slot_waits:  # `release` may have come first
+        # The count is already zero if the request ended while it waited.
+        if self.slot_waits:
             self.slot_waits -= 1
             if not self.slot_waits:
                 self._move_to_slot_waits(-1)
 
     def expect_answer(self, tensor_bytes: int) -> None:
-        # The estimate holds the queue but refuses nobody, since it may be far too high.
+        # This size may be far too high, so it counts towards backpressure but not towards
+        # admission.
         self.answer_bytes += _JSON_GROWTH * tensor_bytes
         self.budget.answers.add(self.model, _JSON_GROWTH * tensor_bytes)
 

@@ -13,7 +13,8 @@ from clearspan_engines.contract.tensors import Tensor, pack_elements, to_array, 
 from ..scheduling.model import Model
 from .offload import compute
 
-# Writing one entry takes about as long as ranking this many bytes of scores.
+# `compute` chooses where to run by a size in bytes. Formatting one `score:index` string costs about
+# as much as sorting this many bytes of scores.
 _BYTES_PER_ENTRY = 16
 _PIECE_ENTRIES = 8192
 

@@ -30,7 +30,7 @@ HTTP_STATUS: dict[Status, int] = {
     "FORBIDDEN": 403,
 }
 GRPC_MESSAGE_BYTES = 1024
-# A model's own text is cut as late as possible. Clients drop trailers past 8 KiB at random.
+# gRPC clients drop trailers past 8 KiB at random, so this is near the most that can be sent.
 _PLAIN_GRPC_MESSAGE_BYTES = 7000
 _STATUS_OF_OVERSIZED_PART = {"headers": 431, "trailers": 431, "target": 414}
 # What gRPC leaves as it is in a status message, less the space, which some proxies encode.

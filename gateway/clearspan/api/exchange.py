@@ -89,7 +89,8 @@ class Exchange:
 
     def read_later(self, model: str, work: Callable[[], T], use: Callable[[T], None]) -> None:
         """Decode the request off the loop. `model` is the one that it seems to be for."""
-        # Made-up names share one lane, or each would get a thread of its own.
+        # All unknown model names share one offload queue, or a client could start a thread for
+        # each.
         known = model if model in self.gateway.repository.entries else ""
         self._off_loop(("requests", known), work, use)
 

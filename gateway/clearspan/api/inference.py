@@ -120,7 +120,7 @@ def too_many_tensors(limit: int) -> Fault:
 
 
 def check_value_count(count: int) -> None:
-    """Raises Fault. Each such value becomes an object that the event loop has to handle."""
+    """Raises Fault past MAX_VALUES, since the event loop handles each value as an object."""
     if count > MAX_VALUES:
         raise Fault(
             REQUEST_TOO_LARGE(

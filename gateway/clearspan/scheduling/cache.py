@@ -20,7 +20,8 @@ if TYPE_CHECKING:
 # Storing a response copies it on the event loop, so a larger one is not cached.
 MAX_ENTRY_BYTES = 64 << 20
 _ENTRY_OVERHEAD_BYTES = 512
-_OFF_LOOP_HASH_BYTES = 2 << 20  # about 3 ms of hashing
+# Hashing this much takes about 3 ms, so larger inputs are hashed on a thread.
+_OFF_LOOP_HASH_BYTES = 2 << 20
 
 
 def find_key(model: Model, call: Call, then: Callable[[bytes], None], *, shared: bool) -> None:
@@ -44,7 +45,8 @@ def find_key(model: Model, call: Call, then: Callable[[bytes], None], *, shared:
 def _digest(parts: list[bytes]) -> bytes:
     digest = blake2b(digest_size=24)
     for part in parts:
-        digest.update(part)  # it releases the GIL
+        # hashlib releases the GIL for this, so the event loop keeps running.
+        digest.update(part)
     return digest.digest()
 
 

@@ -112,7 +112,8 @@ class DynamicBatcher(Scheduler):
             level = self._level_of(call)
             self._enter(level, call)
             level.on_time.move_to_end(call, last=False)
-            # Its first time-out may have been discarded while it was out of the queue.
+            # The time-out is set again, because `_timeouts` drops the entries of calls that have
+            # left the queue.
             self._set_timeout(call, level.policy, call.step.start_ns)
         return []
 

@@ -26,7 +26,8 @@ from .review import first_sources, review
 
 _MAX_REMEMBERED_LAYOUTS = 1024
 _LOOKING_UP = "pending"
-_LARGE_ANSWER_BYTES = 64 << 10  # a smaller one is encoded at once, so it never waits uncounted
+# A larger answer waits to be encoded off the loop, so the budget must count it meanwhile.
+_LARGE_ANSWER_BYTES = 64 << 10
 # Not by record, because the step of a batch's call to another model is in several.
 _step_numbers = itertools.count(1)
 _serials = itertools.count(1)
@@ -223,7 +224,7 @@ class Model:
             cache.look_up(key, partial(self._after_look_up, call, key))
 
     def _look_up_later(self, call: Call, key: bytes) -> None:
-        """Try a hit again that backpressure held. Its entry may have been evicted meanwhile."""
+        """Look up again a hit that backpressure held back, since it may have been evicted."""
         if self.cache is not None:
             asyncio.get_running_loop().call_soon(self._look_up, self.cache, call, key)
 

@@ -37,7 +37,8 @@ class Scheduler:
     gathers = False  # whether requests that arrive together may share a batch
     has_deadlines = False  # whether it needs `expire` and `next_deadline_ns`
     follows_calls = False  # whether it needs `answered` and `executed`
-    resume: Resume = staticmethod(lambda: None)  # its owner sets this, to hear when a hold ends
+    # The model sets this callback, which is called when backpressure lets held calls start.
+    resume: Resume = staticmethod(lambda: None)
 
     def __init__(self) -> None:
         self._queue: OrderedDict[Call, None] = OrderedDict()

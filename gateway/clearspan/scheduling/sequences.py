@@ -46,7 +46,8 @@ class _Sequence:
     awaits_state: bool = False  # `execute` is through with the running call, which has not answered
     has_state: bool = False  # it has answered, though its response may be held for order's sake
     state: dict[str, Tensor] = field(default_factory=dict)
-    slot_waits: list[Account] = field(default_factory=list)  # those told that it has no slot
+    # These are the accounts of its requests whose bytes are counted as waiting for a slot.
+    slot_waits: list[Account] = field(default_factory=list)
 
 
 class SequenceBatcher(Scheduler):
@@ -85,7 +86,8 @@ class SequenceBatcher(Scheduler):
         self._runnable: list[dict[_Sequence, Waiting]] = [{} for _ in range(instances)]
         self._idle_since_ns: OrderedDict[_Sequence, int] = OrderedDict()
         self._dropped: OrderedDict[int | str, str] = OrderedDict()  # and why
-        self._refusals: Refusals = []  # of sequences that `add` dropped, until the next `expire`
+        # These are the queued calls of sequences that were dropped. The next `expire` returns them.
+        self._refusals: Refusals = []
         self._due_ns: dict[int, int] = {}
         self.size = 0
         self._generated_ids = itertools.count(_FIRST_GENERATED_ID)
@@ -272,7 +274,8 @@ class SequenceBatcher(Scheduler):
         try:
             self._begin_slot_wait(sequence, call)
         except Fault:
-            # With this request missing it would get wrong answers, or keep a slot and never end.
+            # A sequence that misses a request would get wrong answers or never end, so it is
+            # dropped.
             if sequence.is_open and not call.options.flags & SEQUENCE_START:
                 why = "there was no room for one of its requests while it waited for a slot"
                 self._refusals += self._drop(sequence, why)

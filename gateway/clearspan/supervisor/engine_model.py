@@ -177,7 +177,8 @@ class EngineModel(Model, Owner):
             while (not batches or (self._sends_ahead and instance.has_room_ahead())) and (
                 dispatch := scheduler.take(index, now_ns, ahead=bool(batches))
             ):
-                # The order is that of running, since a queued call can be passed by later ones.
+                # Responses are ordered by dispatch and not by arrival, since a queued call can be
+                # overtaken.
                 if in_order is not None:
                     for call in dispatch.calls:
                         in_order.expect(call)

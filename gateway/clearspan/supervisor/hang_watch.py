@@ -19,7 +19,7 @@ class HangWatch:
     def __init__(self, abandon_secs: float) -> None:
         self._abandon_secs = abandon_secs
         self._silences: WeakKeyDictionary[Instance, Silence] = WeakKeyDictionary()
-        # For each place in the pool, the kills in a row that may have cut real work short.
+        # This counts, by instance index, the workers killed in a row that may have been only slow.
         self._kills: dict[int, int] = {}
 
     async def check(self, index: int, instance: Instance) -> None:

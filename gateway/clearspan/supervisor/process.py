@@ -53,7 +53,8 @@ class WorkerProcess(asyncio.Protocol):
         self._pipes: dict[int, Callable[[bytes], None]] = {}
         self._partial_line = b""
         self._socket_closed = asyncio.Event()
-        self._is_over = asyncio.Event()  # It has died, or has been given up.
+        # This is set when the process has died, or has outlived SIGKILL by _DYING_SECS.
+        self._is_over = asyncio.Event()
         self._popen: subprocess.Popen[bytes] | None = None
         self._give_up: asyncio.TimerHandle | None = None
         self.exited = asyncio.Event()

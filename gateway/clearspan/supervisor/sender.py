@@ -27,10 +27,11 @@ class Sender:
     def __init__(self, memory: SharedMemory) -> None:
         self._memory = memory
         self._steps: deque[Callable[[], object]] = deque()
-        self._copied_bytes = 0  # This counts what was copied at once for the next packet.
+        # These are the bytes of the next packet's tensors. Past _SLICE_BYTES, copies are queued.
+        self._copied_bytes = 0
 
     def send(self, transport: asyncio.Transport, frames: Sequence[Frame]) -> None:
-        """Raises one of ENCODING_ERRORS, and then has sent none of the frames."""
+        """Send the frames as one packet. If it raises one of ENCODING_ERRORS, none was sent."""
         packet, self._copied_bytes = pack(frames), 0
         if self._steps:
             self._steps.append(partial(_write, transport, packet))

@@ -65,7 +65,7 @@ _HEADING = re.compile(
 
 
 def mask_text(text: str) -> str:
-    """Keep the stock phrases, and put a mask in the place of each stretch between them."""
+    """Replace all of the text with masks, except for the phrases in _STOCK_PHRASES."""
     pieces = _KNOWN.split(text[:_MAX_SEARCHED_CHARS])
     pieces[-1] += text[_MAX_SEARCHED_CHARS:]
     last = len(pieces) - 1
@@ -103,7 +103,7 @@ def _mask_stretch(text: str, *, is_first: bool, is_last: bool) -> str:
 
 
 def _is_real(frame: re.Match[str]) -> bool:
-    """A client's text can hold a traceback too, but hardly one of this machine's files."""
+    """Whether the frame's file exists here, unlike those of a traceback that a client sent."""
     return os.path.isfile(frame["file"])  # noqa: PTH113 - Path.is_file raises on a long name
 
 

@@ -26,14 +26,16 @@ _VALUE_FREE_CODES = {
     *("memory_growth", "queue_full", "redis_unavailable", "remote_unavailable"),
     *("request_cancelled", "stall", "store_degraded"),
 }
-# These keys hold names or places, as do those that end in `_at`.
+# These context keys are kept, because they hold names or source lines and never a client's values.
+# So are the keys that end in `_at`, such as `created_at`.
 _NAMING_KEYS = {
     *("call_path", "caller", "cause", "consumer", "cuda_error", "decoupled_model", "endpoint"),
     *("exception", "extra", "failed_model", "input_shapes", "instance", "model", "near_match"),
     *("parameter", "remote_model", "remote_span_id", "remote_status", "requested", "setting"),
     *("signal", "step", "tensor", "version", "where"),
 }
-# Our own words end at the first of these that is not inside a name in backticks.
+# A message has our words first, and then a model's or a library's text. That text begins after the
+# first of these phrases that is outside backticks.
 _END_OF_OWN_WORDS = re.compile(
     r"`[^`]*`|(: | raised | died of | failed in [\w ]+? with | exited with status \d+ (?=\())"
 )

@@ -55,7 +55,7 @@ class DamageError(StoreError):
 
 
 class _Turns:
-    """A lock whose waiters give up only if one holder is stuck, however many are ahead of them."""
+    """A lock whose waiters time out only if one holder is stuck, however long the queue is."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -157,7 +157,8 @@ def _check_format(header: bytes) -> None:
     version, application = int.from_bytes(header[60:64]), int.from_bytes(header[68:72])
     if version > FORMAT_VERSION:
         raise newer_format(version)
-    # A server that stopped while it made the file leaves one whose schema has never changed.
+    # A server that stopped while making the file leaves it with no tables. Bytes 40 to 43 of the
+    # header count schema changes.
     is_blank = not (version or application or int.from_bytes(header[40:44]))
     # With a write-ahead log, the true version may be in the log.
     if not (is_blank or application == _APPLICATION_ID) or header[18] == 2:

@@ -18,7 +18,8 @@ def read_fields(type_name: str, data: bytes | memoryview) -> SimpleNamespace:
     fields = {}
     for field in message.DESCRIPTOR.fields:
         value = getattr(message, field.name)
-        if field.message_type is not None:  # In these requests, only maps hold messages.
+        # A map is the only kind of field with a message type that a management request has.
+        if field.message_type is not None:
             check_value_count(len(value))
             value = _read_lists(value) if type_name == _TRACE_REQUEST else read_parameters(value)
         fields[field.name] = value

@@ -16,9 +16,11 @@ class Contents(Struct, gc=False):
     """The tensor data that was taken out of a message."""
 
     raw: Any  # a sequence with a buffer for each entry of raw_input_contents
-    # The typed contents, packed, by the index of their input. A refusal waits here for its turn.
+    # These are the packed typed contents, by the index of their input. An input that could not be
+    # packed has its finding instead, which `read_inputs` raises when it reaches that input.
     typed: dict[int, bytes | Finding] | None = None
-    refusal: Finding | None = None  # of the whole request, raised once its id and model are known
+    # This refuses the whole request. It is raised later, so that the trace has the id and model.
+    refusal: Finding | None = None
 
 
 def shrink(data: bytes | memoryview, max_tensors: int) -> tuple[bytes, Contents]:
@@ -30,7 +32,7 @@ def shrink(data: bytes | memoryview, max_tensors: int) -> tuple[bytes, Contents]
     request.DiscardUnknownFields()
     typed = {}
     for index, entry in enumerate(request.inputs):
-        # An impossible shape is refused before the contents are looked at.
+        # `read_inputs` refuses a shape with too many dimensions, so its contents need no packing.
         if entry.contents.ListFields() and len(entry.shape) <= MAX_RANK:
             typed[index] = outcome(typed_contents, entry)
         entry.ClearField("contents")

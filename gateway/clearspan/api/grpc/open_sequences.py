@@ -14,7 +14,8 @@ from clearspan_engines.contract.frames import SEQUENCE_END, SEQUENCE_START, Opti
 
 from ..budget import Claim
 
-_MAX_SEQUENCES = 1 << 16  # a client need not end its sequences
+# The oldest are forgotten past this, because a client need not end its sequences.
+_MAX_SEQUENCES = 1 << 16
 _GONE = (SEQUENCE_EXPIRED.name, SEQUENCE_NOT_STARTED.name)
 
 

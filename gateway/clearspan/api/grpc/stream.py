@@ -33,7 +33,8 @@ _BUFFERS_PER_STREAM = 4
 _FEW_MESSAGES = 8
 # Messages are joined and left out of the budget below this size, which saves time on each token.
 _SMALL_BYTES = 64 << 10
-# A search for an END may fill this much of the budget for slot waits. Others need the rest.
+# A full stream is read on to find the END of a sequence, but only until this share of the budget
+# for slot waits is used. The rest is left for other clients.
 _READ_AHEAD_SHARE = 0.75
 _LAST_READ_SECS = 0.1
 
@@ -156,7 +157,7 @@ class ModelStreamInfer(Rpc):
         self._max_unread = min(self._max_charged, _STOP_READING_ABOVE_BYTES)
         # As in Triton, models that are not decoupled answer in the order of the requests.
         self.in_order: deque[_Request] = deque()
-        # Whose each message is, its cost, and whether the budget counts it.
+        # Each unsent message has its request, its size, and whether the budget counts that size.
         self._leaving: deque[tuple[_Request, int, bool]] = deque()
         self._unread = UnreadAnswers()
         self.unwritten = self._unwritten_count = 0
@@ -184,12 +185,13 @@ class ModelStreamInfer(Rpc):
             asyncio.get_running_loop().call_later(_LAST_READ_SECS, self._stop_if_idle)
 
     def is_reader_behind(self) -> bool:
-        """While it is, the stream is not read, and its queued requests do not start."""
+        """Whether so much is unread that the stream's reading and its queued requests must wait."""
         return self.unwritten - self._held_bytes > self._max_unread
 
     def count_slot_wait(self, model: str, size: int) -> None:
         self._slot_waits.add(model, size)
-        if not self._is_reading:  # not from here, which is deep inside a scheduler
+        # Reading is resumed on a later turn, because the caller is in the middle of a scheduler.
+        if not self._is_reading:
             asyncio.get_running_loop().call_soon(self._pace)
 
     def check_backlog(self, request: _Request) -> None:
@@ -314,7 +316,8 @@ class ModelStreamInfer(Rpc):
         # It is full of requests that wait for slots, and the END that frees one may come next.
         if used_share < _READ_AHEAD_SHARE:
             return False
-        # Reading on may now bring refusals, which are better only than waiting for ever.
+        # Further requests may be refused, so the stream is read on only if it would otherwise
+        # deadlock.
         is_stuck = self._charged == waits.total and self.sequences.any_holds_a_slot(waits.by_model)
         return not is_stuck
 

@@ -73,7 +73,7 @@ def unpack(chunks: Chunks, headers: Headers, settings: Settings) -> bytes:
     """
     if sum(map(len, chunks)) > INLINE_COPY_BYTES:
         leave_loop()
-    # A join releases the GIL only if all its parts are bytes.
+    # The chunks become bytes first, because `join` holds the GIL while it copies a bytearray.
     chunks[:] = [b"".join(map(bytes, chunks))]
     body = _decode_content(bytes(chunks[0]), headers, settings)
     chunks.clear()

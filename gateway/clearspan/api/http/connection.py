@@ -94,7 +94,8 @@ class Connection(asyncio.Protocol):
         self._turns: deque[_Turn] = deque()  # answered in order
         self._writing_paused = self._reading_paused = False
         self._closing = False
-        self._dropped_bytes: int | None = None  # Counts the input once parsing has stopped.
+        # This is None until parsing stops. From then on, it counts the input that is discarded.
+        self._dropped_bytes: int | None = None
         self._unread = UnreadAnswers()
         self._unread_bytes = 0
         self.peer = ""
@@ -245,7 +246,8 @@ class Connection(asyncio.Protocol):
         self._advance()
 
     def on_head(self, head: Head) -> None:
-        if self._transport.is_closing():  # It came in one piece with the end of the last request.
+        # This request arrived in the same read as the one that closed the connection.
+        if self._transport.is_closing():
             return
         text, self._head_text = self._head_text, b""
         handler, refusal = self._find_handler(self, head)
@@ -256,7 +258,8 @@ class Connection(asyncio.Protocol):
         self._turns.append(turn)
         if not head.is_old and b"100-continue" in head.headers.get(b"expect", b"").lower():
             if turn.ready:
-                # The client may now send its body or not, so a next request could not be found.
+                # A refused client may or may not send its body, so the start of its next request is
+                # unknown.
                 turn.head = replace(head, keeps_alive=False)
             else:
                 turn.awaits_continue = True
@@ -347,7 +350,8 @@ class Connection(asyncio.Protocol):
         elif turn.body is not None and turn.body.refusal is None:
             turn.body.refuse(fault)
         turn.ready = True
-        turn.head = replace(turn.head, keeps_alive=False)  # The original may be a remembered one.
+        # The head is copied, because other connections may share it through KnownHeads.
+        turn.head = replace(turn.head, keeps_alive=False)
         if turns:
             self._advance()
         else:  # It was refused earlier for another reason, and has had its answer.

@@ -136,7 +136,7 @@ class HttpExchange(Exchange):
         return self.gateway.errors.document(finding, self.record)
 
     def _likely_model(self, chunks: Chunks) -> str:
-        """The model whose turn a large request waits for, before it has been read."""
+        """The model in whose offload queue a large request waits to be decoded."""
         return self._terms.route.model
 
     def _read(self, body: bytes) -> Decoded:

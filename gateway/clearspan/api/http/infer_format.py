@@ -63,7 +63,8 @@ class Head(Struct, gc=False):
 class _PackedHead(Head, gc=False):
     """A large head, in which the JSON data of each input has been packed already."""
 
-    # A refusal waits here for its turn, so that errors come in the same order as for a small head.
+    # An input that could not be packed has its finding here. `read_request` raises it on reaching
+    # that input, so a large request gets the same first error as a small one.
     packed: list[bytes | Finding] = []
 
 
@@ -227,7 +228,8 @@ def read_raw_request(signature: Signature, body: memoryview) -> Decoded:
     pattern = (1, *spec.shape[1:]) if signature.max_batch_size else spec.shape
     data: bytes | memoryview = body
     if spec.datatype == "BYTES":
-        # With no head, the view covers all of the body. Joining bytes releases the GIL.
+        # A raw request has no JSON, so `body.obj` is the same bytes. Unlike a view, they can be
+        # copied with the GIL released.
         data, free = pack_elements([body.obj]), 1
         if abs(math.prod(pattern)) != 1:
             raise refusal(f"its input is {spec}, not a single element")

@@ -88,7 +88,8 @@ def build_values(fields: dict[str, Any]) -> dict[str, Any]:
 def compact(value: Raw) -> bytes:
     """The text of a value that is passed on to a model unparsed. Raises Fault."""
     try:
-        str(value, "utf-8")  # Skipping over a string does not check its encoding.
+        # msgspec has not checked that the strings inside a Raw are UTF-8, so this decoding does.
+        str(value, "utf-8")
         return msgspec.json.format(value, indent=-1)
     except (msgspec.DecodeError, UnicodeError) as error:
         raise _refusal(error) from None

@@ -26,7 +26,7 @@ def json_response(document: Any, status: int = 200) -> Response:
 
 
 async def _read(gateway: Gateway, request: Request, read: Callable[[bytes, int], T]) -> T:
-    # The bridge delivers the body in one message, which `request.body()` would copy on the loop.
+    # asgi.py delivers the whole body as one message. `request.body()` would copy it on the loop.
     body = (await request.receive())["body"]
     work = partial(compute, len(body), read, body, gateway.settings.max_json_depth)
     return await gateway.offloader.run(control.MANAGEMENT_LANE, work)

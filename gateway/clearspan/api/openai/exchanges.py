@@ -31,7 +31,8 @@ class _OpenAiExchange(GenerateStream):
         writer.write_response(self, outputs, response)
 
     def _likely_model(self, chunks: Chunks) -> str:
-        # Clients write the name before or after the long prompt. A wrong guess only costs a wait.
+        # The body is not parsed yet, so this looks for `"model"` near its two ends. After a wrong
+        # guess, the request merely waits in another offload queue.
         ends = bytes(chunks[0][:_SEARCHED_BYTES] + chunks[-1][-_SEARCHED_BYTES:])
         match = _MODEL_FIELD.search(ends)
         return match[1].decode(errors="replace") if match else ""
