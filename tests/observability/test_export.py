@@ -244,7 +244,7 @@ def test_tritons_flags_and_its_settings_api(tmp_path, collector):
 def test_a_stalled_collector_costs_healthy_traces_first_and_no_request(tmp_path, collector):
     env = QUICKLY | {
         "OTEL_EXPORTER_OTLP_ENDPOINT": collector.http_url,
-        "OTEL_EXPORTER_OTLP_TIMEOUT": "300",
+        "OTEL_EXPORTER_OTLP_TIMEOUT": "300000",
         "OTEL_BSP_MAX_QUEUE_SIZE": "50",
     }
     collector.answering.clear()
@@ -274,7 +274,7 @@ def test_a_refusal_is_reported_and_a_failed_request_is_sent_again(tmp_path, coll
 def test_a_dead_collector_is_reported_and_does_not_hold_up_the_exit(tmp_path):
     env = QUICKLY | {
         "OTEL_EXPORTER_OTLP_ENDPOINT": f"http://user:secret@{HOST}:{free_port()}",
-        "OTEL_EXPORTER_OTLP_TIMEOUT": "1",
+        "OTEL_EXPORTER_OTLP_TIMEOUT": "1000",
     }
     with Server(tmp_path, [DOUBLE], env=env) as server:
         infer(server, "double", 1)
