@@ -97,7 +97,7 @@ def test_mlflow_reads_back_an_ensemble(tmp_path, mlflow, gate):
     env = {
         "OTEL_EXPORTER_OTLP_ENDPOINT": mlflow,
         "OTEL_EXPORTER_OTLP_HEADERS": "x-mlflow-experiment-id=0",
-        "OTEL_EXPORTER_OTLP_TIMEOUT": str(TIMEOUT),
+        "OTEL_EXPORTER_OTLP_TIMEOUT": str(int(1000 * TIMEOUT)),
     }
     with Server(tmp_path, MODELS, env=env) as server, Stream(server) as stream:
         client = Client(server, "grpc")
