@@ -22,10 +22,10 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 
 from clearspan.settings import Settings
-from clearspan.tracing.archive import open_archive
-from clearspan.tracing.queries import TraceFilter, search
-from clearspan.tracing.sqlite_file import FILE_NAME
-from clearspan.tracing.sqlite_store import SqliteStore
+from clearspan.storage.queries import TraceFilter, search
+from clearspan.storage.sqlite_file import FILE_NAME
+from clearspan.storage.sqlite_store import SqliteStore
+from clearspan.storage.trace_store import open_archive
 from harness import Server
 from harness.launch import CLEARSPAN
 from harness.redis_process import RedisProcess

@@ -17,10 +17,10 @@ from msgspec import msgpack
 
 from clearspan.metrics.requests import RequestMeter
 from clearspan.metrics.statistics import Statistics
-from clearspan.tracing.export.config import read_config
-from clearspan.tracing.export.encoder import Encoder
-from clearspan.tracing.export.exporter import Exporter
-from clearspan.tracing.export.sampling import Sampling
+from clearspan.otlp.config import read_config
+from clearspan.otlp.encoder import Encoder
+from clearspan.otlp.exporter import Exporter
+from clearspan.otlp.sampling import Sampling
 from clearspan.tracing.records import BatchFact, Record, ResponseFact, Step
 
 # Enough of each for the work that is done once for thousands of requests to be included.

@@ -8,8 +8,8 @@ from typing import Any
 
 from tritonclient.grpc import service_pb2
 
-from clearspan_engines.contract.frames import SEQUENCE_END, SEQUENCE_START, Options, Parameters
-from clearspan_engines.contract.tensors import (
+from clearspan_engines.protocol.frames import SEQUENCE_END, SEQUENCE_START, Options, Parameters
+from clearspan_engines.protocol.tensors import (
     DTYPES,
     Tensor,
     byte_size,

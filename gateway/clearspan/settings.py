@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
-from clearspan_engines.contract.frames import Limits
+from clearspan_engines.protocol.frames import Limits
 
 _DEFAULT_LIMITS = Limits()
 _SIZE = re.compile(r"(\d+(?:\.\d+)?) *(?:([kmg])i?)?b?", re.IGNORECASE)

@@ -12,7 +12,7 @@ from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
-from clearspan_engines.contract.findings import Fault
+from clearspan_engines.findings.finding import Fault
 
 T = TypeVar("T")
 

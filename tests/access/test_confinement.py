@@ -10,9 +10,9 @@ from pathlib import Path
 
 import pytest
 
-from clearspan.api.regions import Regions
-from clearspan.supervisor.environment import Environments
-from clearspan_engines.contract.findings import Fault
+from clearspan.frontends.shared_memory import Regions
+from clearspan.workers.environment import Environments
+from clearspan_engines.findings.finding import Fault
 from harness import probe, rejected
 
 MODELS = [probe("inside")]

@@ -6,7 +6,7 @@ import grpc
 import pytest
 from tritonclient.grpc import service_pb2
 
-from clearspan.api.grpc.management import APIS
+from clearspan.frontends.kserve_grpc.management import APIS
 from harness import TIMEOUT, Server, Stream, grpc_request, inp, ints, out, python_model, wait_until
 
 KEY, SECOND_KEY, ADMIN, CALLER = "key-0f3a9c", "key-77e1b2", "admin=5d:41", "caller-9b2c"

@@ -3,7 +3,7 @@
 import json
 import os
 
-from clearspan_engines.contract.catalogue import CATALOGUE
+from clearspan_engines.findings.catalogue import CATALOGUE
 from cli.shelf import clearspan
 from harness.needs import ROOT
 

@@ -11,7 +11,7 @@ import msgspec
 import pytest
 from google.rpc import error_details_pb2, status_pb2
 
-from clearspan.tracing.packing import unpack
+from clearspan.storage.packing import unpack
 from harness import (
     NUMBERS,
     Server,

@@ -12,7 +12,7 @@ import pytest
 import yaml
 
 from clearspan.cli.flags import read_flags
-from clearspan.tracing.export.config import read_config
+from clearspan.otlp.config import read_config
 from harness import needs
 
 COMPOSE = needs.ROOT / "deploy/compose"

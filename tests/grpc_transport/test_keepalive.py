@@ -2,9 +2,9 @@
 
 import pytest
 
-from clearspan.api.http2.frames import PeerError
-from clearspan.api.http2.keepalive import Keepalive
 from clearspan.settings import Settings
+from clearspan.transport.http2.frames import PeerError
+from clearspan.transport.http2.keepalive import Keepalive
 
 DAY = 86_400
 

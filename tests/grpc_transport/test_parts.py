@@ -9,12 +9,12 @@ from hyperframe import frame as wire
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from clearspan.api.grpc.inbox import Inbox
-from clearspan.api.grpc.outbox import GzipOutbox
-from clearspan.api.http2 import frames
-from clearspan.api.http2.headers import HeadReader, field
-from clearspan.api.http2.multiplexer import FRAME_HANDLERS, Multiplexer
-from clearspan.api.http2.reader import FrameReader
+from clearspan.transport.grpc.reader import Inbox
+from clearspan.transport.grpc.writer import GzipOutbox
+from clearspan.transport.http2 import frames
+from clearspan.transport.http2.headers import HeadReader, field
+from clearspan.transport.http2.multiplexer import FRAME_HANDLERS, Multiplexer
+from clearspan.transport.http2.reader import FrameReader
 from parsers.http2 import Socket, connect, cut_frames, feed, prefixed, run, settle
 
 BYTES = st.binary(max_size=40)

@@ -10,9 +10,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from clearspan.api.budget import REQUEST_OVERHEAD_BYTES, RESERVED_BYTES, Budget, Claim
+from clearspan.frontends.admission import REQUEST_OVERHEAD_BYTES, RESERVED_BYTES, Budget, Claim
 from clearspan.settings import Settings
-from clearspan_engines.contract.findings import Fault
+from clearspan_engines.findings.finding import Fault
 from harness import TIMEOUT, Stream, ensemble, inp, ints, out, probe, rejected, step, wait_until
 
 MIB = 1 << 20

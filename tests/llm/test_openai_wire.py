@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from clearspan.api.openai import requests
-from clearspan_engines.contract import llm
-from clearspan_engines.contract.findings import Fault
+from clearspan.frontends.openai import requests
+from clearspan_engines.findings.finding import Fault
+from clearspan_engines.protocol import llm
 from clearspan_engines.vllm.media import read_messages
 from clearspan_engines.vllm.request import Unacceptable
 from harness import DECOUPLED, Server, inp, out, python_model, scale

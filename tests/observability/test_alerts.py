@@ -7,7 +7,7 @@ import subprocess
 import pytest
 import yaml
 
-from clearspan_engines.contract.catalogue import CATALOGUE
+from clearspan_engines.findings.catalogue import CATALOGUE
 from harness import needs
 
 FOLDER = needs.ROOT / "dashboards"

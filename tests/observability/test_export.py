@@ -10,9 +10,9 @@ import psutil
 import pytest
 from prometheus_client.openmetrics.parser import text_string_to_metric_families
 
-from clearspan.tracing.export.config import read_config
-from clearspan.tracing.export.exporter import Exporter
-from clearspan.tracing.export.sampling import Sampling
+from clearspan.otlp.config import read_config
+from clearspan.otlp.exporter import Exporter
+from clearspan.otlp.sampling import Sampling
 from clearspan.tracing.records import Record
 from harness import (
     DECOUPLED,

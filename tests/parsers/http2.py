@@ -9,13 +9,13 @@ from types import SimpleNamespace
 import hpack
 from hyperframe import frame as wire
 
-from clearspan.api.budget import Budget
-from clearspan.api.errors import ErrorFormat
-from clearspan.api.grpc import messages, status
-from clearspan.api.grpc.rpc import Rpc
-from clearspan.api.http2.connection import Connection
-from clearspan.api.http2.frames import PREFACE
+from clearspan.frontends.admission import Budget
+from clearspan.frontends.errors import ErrorFormat
+from clearspan.frontends.kserve_grpc import messages, status
+from clearspan.frontends.kserve_grpc.rpc import Rpc
 from clearspan.settings import Settings
+from clearspan.transport.http2.connection import Connection
+from clearspan.transport.http2.frames import PREFACE
 
 SETTINGS = Settings(max_header_bytes=1024, max_request_bytes=20_000, max_inflight_bytes=10_000)
 

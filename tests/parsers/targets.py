@@ -11,21 +11,21 @@ import msgspec
 from google.protobuf.message import DecodeError
 from tritonclient.grpc import service_pb2
 
-from clearspan.api.budget import Budget, Claim
-from clearspan.api.errors import ErrorFormat
-from clearspan.api.grpc import messages
-from clearspan.api.http import infer_format
-from clearspan.api.http.body import unpack
-from clearspan.api.http.connection import Connection, Shared
-from clearspan.api.http.heads import KnownHeads
-from clearspan.api.http.outbox import Outbox
-from clearspan.api.inference import raw_tensor, read_options
-from clearspan.api.regions import Regions
+from clearspan.frontends.admission import Budget, Claim
+from clearspan.frontends.errors import ErrorFormat
+from clearspan.frontends.inference import raw_tensor, read_options
+from clearspan.frontends.kserve_grpc import messages
+from clearspan.frontends.kserve_http import infer_format
+from clearspan.frontends.kserve_http.content_coding import unpack
+from clearspan.frontends.shared_memory import Regions
 from clearspan.settings import Settings
-from clearspan_engines.contract import frames, shared_memory
-from clearspan_engines.contract.findings import Fault
-from clearspan_engines.contract.packets import Unpacker, pack
-from clearspan_engines.contract.tensors import (
+from clearspan.transport.http1.connection import Connection, Shared
+from clearspan.transport.http1.heads import KnownHeads
+from clearspan.transport.http1.write_batcher import Outbox
+from clearspan_engines.findings.finding import Fault
+from clearspan_engines.protocol import frames, shared_memory
+from clearspan_engines.protocol.packets import Unpacker, pack
+from clearspan_engines.protocol.tensors import (
     Tensor,
     byte_size,
     pack_elements,

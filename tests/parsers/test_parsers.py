@@ -11,13 +11,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
-from clearspan.api.grpc import messages
-from clearspan.api.http import infer_format, json_depth
-from clearspan.api.inference import raw_tensor
-from clearspan_engines.contract import frames
-from clearspan_engines.contract.findings import Fault
-from clearspan_engines.contract.packets import Unpacker, pack
-from clearspan_engines.contract.tensors import DTYPES, Tensor, pack_elements, to_array
+from clearspan.frontends.inference import raw_tensor
+from clearspan.frontends.json_codec import depth as json_depth
+from clearspan.frontends.kserve_grpc import messages
+from clearspan.frontends.kserve_http import infer_format
+from clearspan_engines.findings.finding import Fault
+from clearspan_engines.protocol import frames
+from clearspan_engines.protocol.packets import Unpacker, pack
+from clearspan_engines.protocol.tensors import DTYPES, Tensor, pack_elements, to_array
 from harness import grpc_request
 from parsers.targets import REGIONS, SETTINGS, TARGETS, Socket, memory
 

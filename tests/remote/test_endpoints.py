@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from clearspan.supervisor.remote import endpoints
+from clearspan.models.remote import endpoints
 from harness import LENIENT, Client, Server, ints, probe, rejected, scale, wait_until
 from harness.launch import CLEARSPAN, HOST, SERVICES, free_port
 from harness.remotes import NUMBERS, remote

@@ -3,9 +3,9 @@
 import shutil
 from pathlib import Path
 
-from clearspan.tracing.captures import Answers, Capture, CapturedCall, CaptureStore, decode_capture
-from clearspan_engines.contract.frames import Options
-from clearspan_engines.contract.tensors import Tensor
+from clearspan.storage.captures import Answers, Capture, CapturedCall, CaptureStore, decode_capture
+from clearspan_engines.protocol.frames import Options
+from clearspan_engines.protocol.tensors import Tensor
 from harness import ints, pack, strings
 
 

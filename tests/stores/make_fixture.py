@@ -16,13 +16,13 @@ import msgspec
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from clearspan.tracing.blocks import FORMAT_VERSION, BlockFilter
-from clearspan.tracing.documents import trace_document
-from clearspan.tracing.packing import make_blocks
-from clearspan.tracing.queries import TraceFilter, find, search
+from clearspan.analysis.documents import trace_document
+from clearspan.storage.blocks import FORMAT_VERSION, BlockFilter
+from clearspan.storage.packing import make_blocks
+from clearspan.storage.queries import TraceFilter, find, search
+from clearspan.storage.sqlite_file import FILE_NAME
+from clearspan.storage.sqlite_store import SqliteStore
 from clearspan.tracing.records import Record
-from clearspan.tracing.sqlite_file import FILE_NAME
-from clearspan.tracing.sqlite_store import SqliteStore
 from harness import (
     LENIENT,
     Client,

@@ -3,14 +3,14 @@
 import itertools
 import random
 
-from clearspan.tracing.blocks import RECORDS_PER_BLOCK, StoreError, Tier
+from clearspan.storage.blocks import RECORDS_PER_BLOCK, StoreError, Tier
+from clearspan.storage.packing import make_blocks
+from clearspan.storage.queries import find
+from clearspan.storage.sqlite_store import SqliteStore
 from clearspan.tracing.ids import inner_span_id
-from clearspan.tracing.packing import make_blocks
-from clearspan.tracing.queries import find
 from clearspan.tracing.records import Record, Step
-from clearspan.tracing.sqlite_store import SqliteStore
-from clearspan_engines.contract.catalogue.lifecycles import MODEL_ERROR
-from clearspan_engines.contract.catalogue.tensors import NAN_OUTPUT
+from clearspan_engines.findings.catalogue.lifecycles import MODEL_ERROR
+from clearspan_engines.findings.catalogue.tensors import NAN_OUTPUT
 from harness import inp, ints, json_tensor, out, python_model
 
 TIERS = {"ok": Tier.HEALTHY, "flagged": Tier.NOTABLE, "error": Tier.FAILED}

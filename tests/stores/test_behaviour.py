@@ -11,12 +11,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from clearspan.tracing.blocks import BLOCKS_PER_PAGE, BlockFilter, StoreError, Tier
-from clearspan.tracing.packing import make_blocks
-from clearspan.tracing.queries import TraceFilter, find, search
-from clearspan.tracing.redis_store import PREFIX, RedisStore
-from clearspan.tracing.sqlite_file import FILE_NAME
-from clearspan.tracing.sqlite_store import SqliteStore
+from clearspan.storage.blocks import BLOCKS_PER_PAGE, BlockFilter, StoreError, Tier
+from clearspan.storage.packing import make_blocks
+from clearspan.storage.queries import TraceFilter, find, search
+from clearspan.storage.redis_store import PREFIX, RedisStore
+from clearspan.storage.sqlite_file import FILE_NAME
+from clearspan.storage.sqlite_store import SqliteStore
 from harness.redis_process import RedisProcess
 from stores.samples import EPOCH_NS, callee_of, put, record
 

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import pytest
 
-from clearspan.tracing.documents import trace_document
-from clearspan.tracing.queries import TraceFilter, find, search
+from clearspan.analysis.documents import trace_document
+from clearspan.storage.queries import TraceFilter, find, search
+from clearspan.storage.sqlite_store import SqliteStore
 from clearspan.tracing.records import Kind
-from clearspan.tracing.sqlite_store import SqliteStore
 from harness import subset
 from stores.samples import put, record
 

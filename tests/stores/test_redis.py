@@ -5,9 +5,9 @@ from urllib.parse import quote
 
 import pytest
 
-from clearspan.tracing.blocks import StoreError
-from clearspan.tracing.queries import TraceFilter, search
-from clearspan.tracing.redis_store import PREFIX, RedisStore
+from clearspan.storage.blocks import StoreError
+from clearspan.storage.queries import TraceFilter, search
+from clearspan.storage.redis_store import PREFIX, RedisStore
 from harness import Server, wait_until
 from harness.launch import HOST
 from harness.redis_process import RedisProcess

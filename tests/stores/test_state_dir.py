@@ -11,9 +11,9 @@ from contextlib import closing, suppress
 import httpx
 import pytest
 
-from clearspan.tracing.queries import TraceFilter, search
-from clearspan.tracing.sqlite_file import DAMAGED_FILE_NAME, FILE_NAME
-from clearspan.tracing.sqlite_store import SqliteStore
+from clearspan.storage.queries import TraceFilter, search
+from clearspan.storage.sqlite_file import DAMAGED_FILE_NAME, FILE_NAME
+from clearspan.storage.sqlite_store import SqliteStore
 from harness import Server, Stream, ints, wait_until
 from stores.samples import PICKY, ask, put, record, stored, times_found
 

@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from clearspan.diagnosis.plain_errors import mask_locations, plain_finding
-from clearspan_engines.contract.findings import Finding
+from clearspan.privacy.plain_errors import mask_locations, plain_finding
+from clearspan_engines.findings.finding import Finding
 
 
 def finding(message, hint="", verbatim="", **context):

@@ -18,13 +18,15 @@ def blank(owner, *names):
 
 
 if "worker/launch.py" in sys.orig_argv[1]:
-    from clearspan_engines.worker import outputs, watchdog
+    from clearspan_engines.worker import output_checks as outputs
+    from clearspan_engines.worker import watchdog
 
     blank(outputs, "has_nan")
     blank(watchdog.Watchdog, "count_requests", "_tick")
 else:
     from clearspan.metrics import requests, timings
-    from clearspan.tracing import archive, folding
+    from clearspan.storage import trace_store as archive
+    from clearspan.tracing import folding
 
     blank(archive.Archive, "keep")
     blank(folding, "add_response")

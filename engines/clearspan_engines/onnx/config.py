@@ -4,10 +4,10 @@ import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from ..contract.findings import name_list, near_match
-from ..contract.signature import Signature, TensorSpec, fits
-from ..contract.tensors import Shape, describe
-from ..worker.tensor_engine import sequence_inputs, sequence_outputs
+from ..findings.finding import name_list, near_match
+from ..protocol.signature import Signature, TensorSpec, fits
+from ..protocol.tensors import Shape, describe
+from ..sdk.tensor_engine import sequence_inputs, sequence_outputs
 
 _DATATYPES = {
     "float": "FP32",

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from ..contract.catalogue.devices import OUT_OF_MEMORY
-from ..contract.tensors import Array
-from ..worker.desk import Desk
-from ..worker.extras import import_extra, install_command
+from ..findings.catalogue.devices import OUT_OF_MEMORY
+from ..protocol.tensors import Array
+from ..sdk.extras import import_extra, install_command
+from ..sdk.tensor_engine import Arrays, TensorEngine, sequence_inputs
+from ..worker.context import Desk
 from ..worker.places import summarize
-from ..worker.tensor_engine import Arrays, TensorEngine, sequence_inputs
 from .config import complete, disagreements, read_graph
 from .options import CUDA, TENSORRT, Providers, run_options, session_options, wanted_providers
 

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from ..worker.settings import switch, whole_number
-from ..worker.tensor_engine import TensorEngine
+from ..sdk.parameters import switch, whole_number
+from ..sdk.tensor_engine import TensorEngine
 
 CPU, CUDA, TENSORRT = "CPUExecutionProvider", "CUDAExecutionProvider", "TensorrtExecutionProvider"
 Providers = dict[str, dict[str, str]]  # the options of each, the most wanted first

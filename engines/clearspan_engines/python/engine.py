@@ -9,12 +9,12 @@ from pathlib import Path
 from time import monotonic_ns
 from typing import Any
 
-from ..contract.catalogue.lifecycles import BAD_EXECUTE_RETURN
-from ..contract.catalogue.workers import LOAD_FAILED
-from ..contract.findings import Fault, name_list
-from ..contract.places import python_source
+from ..findings.catalogue.lifecycles import BAD_EXECUTE_RETURN
+from ..findings.catalogue.workers import LOAD_FAILED
+from ..findings.finding import Fault, name_list
+from ..findings.places import python_source
 from ..worker.calls import Call
-from ..worker.desk import Desk
+from ..worker.context import Desk
 from ..worker.engine import Engine
 from . import for_children, pb_utils
 from .importing import import_model

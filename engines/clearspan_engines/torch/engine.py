@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from ..contract.catalogue.lifecycles import BAD_EXECUTE_RETURN
-from ..contract.findings import Fault, name_list
-from ..contract.tensors import Array
-from ..worker.desk import Desk
-from ..worker.extras import import_extra
-from ..worker.settings import switch, whole_number
-from ..worker.tensor_engine import Arrays, TensorEngine, sequence_inputs, sequence_outputs
+from ..findings.catalogue.lifecycles import BAD_EXECUTE_RETURN
+from ..findings.finding import Fault, name_list
+from ..protocol.tensors import Array
+from ..sdk.extras import import_extra
+from ..sdk.parameters import switch, whole_number
+from ..sdk.tensor_engine import Arrays, TensorEngine, sequence_inputs, sequence_outputs
+from ..worker.context import Desk
 from .modules import Exported, Scripted
 from .naming import NamingError, match_inputs, positions
 

@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from importlib.util import find_spec
 from time import monotonic, monotonic_ns, thread_time
 
-from ..worker.desk import Desk
+from ..worker.context import Desk
 from ..worker.threads import start_own_thread
 
 _STDOUT, _STDERR = 1, 2

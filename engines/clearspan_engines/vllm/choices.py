@@ -7,9 +7,9 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from ..contract.llm import OUTPUTS, UNFINISHED
-from ..contract.tensors import DTYPES
-from ..worker.outputs import NamedArray
+from ..protocol.llm import OUTPUTS, UNFINISHED
+from ..protocol.tensors import DTYPES
+from ..worker.output_checks import NamedArray
 
 # vLLM's own server gives this for an impossible token, since JSON has no infinity.
 _LOWEST_LOGPROB = -9999.0

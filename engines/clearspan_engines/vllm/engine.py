@@ -10,18 +10,18 @@ from contextlib import suppress
 from time import monotonic_ns, sleep
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from ..contract.catalogue.configs import CONFIG_INVALID
-from ..contract.catalogue.requests import REQUEST_CANCELLED
-from ..contract.catalogue.workers import WORKER_CRASHED
-from ..contract.findings import Fault, Finding
-from ..contract.model_json import ModelJson
+from ..checks.model_json import ModelJson
+from ..findings.catalogue.configs import CONFIG_INVALID
+from ..findings.catalogue.requests import REQUEST_CANCELLED
+from ..findings.catalogue.workers import WORKER_CRASHED
+from ..findings.finding import Fault, Finding
+from ..sdk.extras import import_extra
+from ..sdk.parameters import Settings
 from ..worker.calls import Call, Refusal
-from ..worker.desk import Desk
+from ..worker.context import Desk
 from ..worker.engine import Engine
-from ..worker.extras import import_extra
 from ..worker.ledger import current_batch
-from ..worker.outputs import NamedArray
-from ..worker.settings import Settings
+from ..worker.output_checks import NamedArray
 from . import explain
 from .arguments import check_one_device, engine_arguments
 from .children import ChildOutput, work_is_progress

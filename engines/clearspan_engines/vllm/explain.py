@@ -4,12 +4,12 @@ import re
 import signal
 from collections.abc import Iterable
 
-from ..contract.catalogue.lifecycles import EXECUTE_RAISED
-from ..contract.catalogue.llms import PROMPT_REFUSED
-from ..contract.catalogue.requests import QUEUE_FULL
-from ..contract.catalogue.workers import LOAD_FAILED, STALL, WORKER_CRASHED
-from ..contract.findings import Finding, clip
-from ..worker.desk import Desk
+from ..findings.catalogue.lifecycles import EXECUTE_RAISED
+from ..findings.catalogue.llms import PROMPT_REFUSED
+from ..findings.catalogue.requests import QUEUE_FULL
+from ..findings.catalogue.workers import LOAD_FAILED, STALL, WORKER_CRASHED
+from ..findings.finding import Finding, clip
+from ..worker.context import Desk
 from ..worker.places import root_cause, summarize
 from .request import Unacceptable
 

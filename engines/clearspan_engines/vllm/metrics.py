@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from time import monotonic_ns
 from typing import Any
 
-from ..worker.desk import Desk
+from ..worker.context import Desk
 
 _COUNTERS = {
     "prompt_tokens_total": "Number of prefill tokens processed.",

@@ -6,10 +6,10 @@ from typing import Any
 
 import msgspec
 
-from ..contract.findings import near_match
-from ..contract.frames import Parameters
-from ..contract.llm import OUTPUTS
-from ..contract.tensors import Array
+from ..findings.finding import near_match
+from ..protocol.frames import Parameters
+from ..protocol.llm import OUTPUTS
+from ..protocol.tensors import Array
 
 Text = str | list[int]  # or its token ids
 

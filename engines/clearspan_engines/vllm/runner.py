@@ -17,9 +17,9 @@ from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.metrics.loggers import StatLoggerBase
 
-from ..contract.findings import name_list, near_match
+from ..findings.finding import name_list, near_match
 from ..worker.calls import Call
-from ..worker.outputs import NamedArray
+from ..worker.output_checks import NamedArray
 from .choices import Choices, tensor
 from .media import decode_image, read_messages
 from .request import Inputs, Text, Unacceptable, typed

@@ -10,20 +10,20 @@ from typing import TYPE_CHECKING, Any
 from msgspec import Struct, field
 from numpy import ndarray
 
-from ..contract.catalogue import lifecycles as codes
-from ..contract.findings import Fault, Finding
-from ..contract.frames import Begun, Options, Parameters, Request, Response
-from ..contract.places import Place
-from ..contract.signature import recast
-from ..contract.structs import plain_writes
-from ..contract.tensors import DTYPES, Array, Tensor, to_array, to_bytes
+from ..findings.catalogue import lifecycles as codes
+from ..findings.finding import Fault, Finding
+from ..findings.places import Place
+from ..protocol.frames import Begun, Options, Parameters, Request, Response
+from ..protocol.signature import recast
+from ..protocol.structs import plain_writes
+from ..protocol.tensors import DTYPES, Array, Tensor, to_array, to_bytes
 from .device_faults import check_context
-from .outputs import NamedArray
+from .output_checks import NamedArray
 
 if TYPE_CHECKING:
-    from ..contract.growth import SizeSeries
-    from .desk import Desk
-    from .failures import Failure
+    from ..checks.growth import SizeSeries
+    from .context import Desk
+    from .instrument.failures import Failure
     from .ledger import Future
 
 

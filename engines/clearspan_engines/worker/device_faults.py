@@ -9,15 +9,15 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from ..contract.catalogue.devices import CUDA_CONTEXT_LOST, OUT_OF_MEMORY
-from ..contract.findings import Finding
-from ..contract.tensors import Shape, describe
+from ..findings.catalogue.devices import CUDA_CONTEXT_LOST, OUT_OF_MEMORY
+from ..findings.finding import Finding
+from ..protocol.tensors import Shape, describe
 from . import cuda
 from .places import root_cause
 
 if TYPE_CHECKING:
     from .calls import Call
-    from .desk import Desk
+    from .context import Desk
 
 _GPU_LIBRARY = re.compile("cuda|cublas|cudnn|cufft|cusolver|nccl|tensorrt", re.IGNORECASE)
 # The words of PyTorch (which TorchScript wraps in a RuntimeError), CUDA and ONNX Runtime.

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from .calls import Call
-from .desk import Desk
+from .context import Desk
 
 
 class Engine:

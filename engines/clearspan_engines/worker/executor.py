@@ -7,11 +7,11 @@ from collections.abc import Awaitable
 from operator import attrgetter
 from time import monotonic_ns
 
-from ..contract.catalogue.lifecycles import EXECUTE_RAISED
-from ..contract.findings import Fault
-from ..contract.frames import Execute, Executed, Request, Response
+from ..findings.catalogue.lifecycles import EXECUTE_RAISED
+from ..findings.finding import Fault
+from ..protocol.frames import Execute, Executed, Request, Response
 from .calls import Batch, Call
-from .desk import Desk
+from .context import Desk
 from .engine import Engine
 from .ledger import Future, current_batch
 from .places import summarize

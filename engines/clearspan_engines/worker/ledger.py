@@ -12,10 +12,10 @@ from contextvars import ContextVar
 from time import monotonic_ns
 from typing import TYPE_CHECKING, Any
 
-from ..contract.events import Event, FutureKind, FutureState
-from ..contract.findings import clip
-from ..contract.frames import Noted
-from ..contract.places import Place
+from ..findings.finding import clip
+from ..findings.places import Place
+from ..protocol.events import Event, FutureKind, FutureState
+from ..protocol.frames import Noted
 from .link import Link
 from .places import Places
 

@@ -7,10 +7,10 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from ..contract.frames import Frame, SideFrame, WorkFrame
-from ..contract.packets import ENCODING_ERRORS, Unpacker, pack
-from ..contract.shared_memory import MIN_BLOCK_BYTES, SharedMemory
-from ..contract.tensors import Array, to_bytes
+from ..protocol.frames import Frame, SideFrame, WorkFrame
+from ..protocol.packets import ENCODING_ERRORS, Unpacker, pack
+from ..protocol.shared_memory import MIN_BLOCK_BYTES, SharedMemory
+from ..protocol.tensors import Array, to_bytes
 
 
 class Link:

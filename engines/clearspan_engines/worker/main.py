@@ -11,16 +11,16 @@ from functools import partial
 from time import monotonic_ns
 from typing import Any, NoReturn
 
-from ..contract import frames
-from ..contract.catalogue.workers import LOAD_FAILED
-from ..contract.findings import Fault
-from . import hooks
-from .capture import capture_output
-from .desk import Desk
+from ..findings.catalogue.workers import LOAD_FAILED
+from ..findings.finding import Fault
+from ..protocol import frames
+from .context import Desk
 from .engine import Engine, open_engine
 from .executor import Executor
+from .instrument import hooks
+from .instrument.model_spans import capture_spans
+from .instrument.printed_output import capture_output
 from .link import Link
-from .own_spans import capture_spans
 from .places import summarize
 from .threads import start_own_thread
 from .watchdog import Watchdog

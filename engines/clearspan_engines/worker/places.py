@@ -12,8 +12,8 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
-from ..contract.findings import Finding, clip
-from ..contract.places import Place, is_models_file, show_file, show_place
+from ..findings.finding import Finding, clip
+from ..findings.places import Place, is_models_file, show_file, show_place
 
 _MAX_TRACEBACK_CHARS = 16_000
 

@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from ..contract import frames
-from ..contract.packets import explain_unencodable
+from ..protocol import frames
+from ..protocol.packets import explain_unencodable
 
 if TYPE_CHECKING:
-    from .desk import Desk
+    from .context import Desk
 
 
 def substitutes(desk: Desk, frame: frames.Frame, error: Exception) -> list[frames.Frame]:

@@ -8,11 +8,11 @@ import queue
 from time import monotonic_ns
 from typing import Any
 
-from ..contract.catalogue.workers import MEMORY_GROWTH
+from ..findings.catalogue.workers import MEMORY_GROWTH
 from .calls import Batch
-from .desk import Desk
-from .memory import MemorySeries, bytes_per_request
-from .stalls import Stalls
+from .context import Desk
+from .detectors.memory_growth import MemorySeries, bytes_per_request
+from .detectors.stalls import Stalls
 
 _TICK_SECS = 0.25
 _TICKS_BETWEEN_TRIMS = 8

@@ -86,7 +86,7 @@ def _drawings(survey: "Survey") -> dict[str, list[str]]:
 
 
 def _print_json(survey: "Survey", graph: bool) -> None:
-    from ..tracing.documents import finding_document
+    from ..analysis.documents import finding_document
     from ..tracing.schema import SCHEMA
     from .output import show_json
 
@@ -98,8 +98,8 @@ def _print_json(survey: "Survey", graph: bool) -> None:
 def _print_text(survey: "Survey", graph: bool) -> None:
     from rich.text import Text
 
-    from ..diagnosis.terminal.finding import render_finding
-    from ..diagnosis.text import printable
+    from ..render.terminal.finding import render_finding
+    from ..text import printable
     from .output import terminal
 
     blocks = []
@@ -113,9 +113,9 @@ def _print_text(survey: "Survey", graph: bool) -> None:
 
 
 def _summary(survey: "Survey") -> str:
-    from clearspan_engines.contract.findings import name_list
+    from clearspan_engines.findings.finding import name_list
 
-    from ..diagnosis.wording import counted
+    from ..render.wording import counted
 
     severities = [finding.severity for finding in survey.findings]
     counts = [

@@ -19,8 +19,8 @@ def diff(
 
     It compares shapes, versions, code hashes, batches, outcomes and times, but not tensor values.
     """
-    from ..diagnosis.divergence import diff_document
-    from ..diagnosis.terminal.diff import render_diff
+    from ..analysis.divergence import diff_document
+    from ..render.terminal.diff import render_diff
     from .output import show, show_json, terminal
     from .reader import reading
 

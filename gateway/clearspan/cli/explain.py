@@ -22,10 +22,10 @@ def explain(
     as_json: options.AsJson = False,
 ) -> None:
     """Say what a finding's code means."""
-    from clearspan_engines.contract.catalogue import CATALOGUE
-    from clearspan_engines.contract.findings import near_match
+    from clearspan_engines.findings.catalogue import CATALOGUE
+    from clearspan_engines.findings.finding import near_match
 
-    from ..diagnosis.terminal import reference
+    from ..render.terminal import reference
     from .output import CommandError, errors_as_sentences, show, show_json
 
     with errors_as_sentences():

@@ -13,7 +13,7 @@ def findings(
     as_json: options.AsJson = False,
 ) -> None:
     """List what has gone wrong, grouped and counted."""
-    from ..diagnosis.terminal.listings import render_findings
+    from ..render.terminal.listings import render_findings
     from .output import show, show_json
     from .reader import reading
 

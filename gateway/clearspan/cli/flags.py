@@ -5,7 +5,7 @@ import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from clearspan_engines.contract.findings import Finding, near_match
+from clearspan_engines.findings.finding import Finding, near_match
 
 from ..settings import Settings, boolean, size
 from .ignored_flags import IGNORED, flag_warnings

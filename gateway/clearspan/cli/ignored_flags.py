@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator, Mapping
 
-from clearspan_engines.contract.catalogue.workers import FLAG_IGNORED
-from clearspan_engines.contract.findings import Finding
+from clearspan_engines.findings.catalogue.workers import FLAG_IGNORED
+from clearspan_engines.findings.finding import Finding
 
+from ..otlp.config import FLAG_KEYS
 from ..settings import Settings, pairs
-from ..tracing.export.config import FLAG_KEYS
 
 _NO_POOLS = "clearspan sizes its own threads and memory"
 _NO_GPU = "each engine's library manages its own GPU memory"

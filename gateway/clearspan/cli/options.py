@@ -5,14 +5,14 @@ from typing import Annotated
 
 import typer
 
-from .moments import parse_moment
+from .time_arguments import parse_moment
 
 DEFAULT_URL = "http://127.0.0.1:8000"
 ID_HELP = "A span id or a trace id, the first few characters of one, or the client's request id."
 
 
 def complete_code(incomplete: str) -> list[str]:
-    from clearspan_engines.contract.catalogue import CATALOGUE
+    from clearspan_engines.findings.catalogue import CATALOGUE
 
     return [code for code in sorted(CATALOGUE) if code.startswith(incomplete)]
 

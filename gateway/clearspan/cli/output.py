@@ -10,7 +10,7 @@ from typing import Any
 import typer
 from rich.console import Console, RenderableType
 
-from ..diagnosis.text import printable
+from ..text import printable
 
 _PIPE_COLUMNS = 80
 

@@ -12,7 +12,7 @@ from . import options
 if TYPE_CHECKING:
     from rich.console import Console
 
-    from ..diagnosis.terminal.page import Page
+    from ..render.terminal.page import Page
     from ..tracing.schema import Document
     from .reader import Reader
 
@@ -34,8 +34,8 @@ def ps(
     The oldest come first. SENT counts a step's responses, and SILENT is the time since its last.
     With --watch, --json prints a line each second.
     """
-    from ..diagnosis.terminal.activity import add_running
-    from ..diagnosis.terminal.page import Page
+    from ..render.terminal.activity import add_running
+    from ..render.terminal.page import Page
     from .output import show, show_json, table_width, terminal
     from .reader import reading
 
@@ -53,7 +53,7 @@ def ps(
 
 def _readings(reader: "Reader", limit: int) -> Iterator["Document | None"]:
     """Each with `rates` over the last few seconds. None while the server is away."""
-    from ..diagnosis.terminal.activity import rates_between
+    from ..render.terminal.activity import rates_between
 
     recent = deque([reader.get("running", limit=limit)], maxlen=_READINGS_PER_RATE)
     while True:
@@ -85,8 +85,8 @@ def _show_live(readings: Iterator["Document | None"], console: "Console", as_jso
 
 
 def _frame(running: "Document | None", console: "Console") -> "Page":
-    from ..diagnosis.terminal.activity import add_rates, add_running
-    from ..diagnosis.terminal.page import Page
+    from ..render.terminal.activity import add_rates, add_running
+    from ..render.terminal.page import Page
     from .output import table_width
 
     page = Page()

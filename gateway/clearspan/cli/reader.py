@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote, urlencode, urlsplit
 
+from ..storage.debug_token import read_token
 from ..tracing.schema import Document
-from ..tracing.token import read_token
 from .options import DEFAULT_URL
 from .output import CommandError, errors_as_sentences
 

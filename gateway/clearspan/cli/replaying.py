@@ -13,17 +13,18 @@ from urllib.parse import urlsplit
 
 from msgspec.structs import replace
 
-from clearspan_engines.contract.catalogue.workers import WORKER_CRASHED
-from clearspan_engines.contract.findings import Fault, name_list
-from clearspan_engines.contract.frames import SEQUENCE_END, SEQUENCE_START
+from clearspan_engines.findings.catalogue.workers import WORKER_CRASHED
+from clearspan_engines.findings.finding import Fault, name_list
+from clearspan_engines.protocol.frames import SEQUENCE_END, SEQUENCE_START
 
-from ..diagnosis import wording
-from ..diagnosis.terminal.finding import add_finding, render_finding
-from ..diagnosis.terminal.page import Page
+from ..analysis.documents import finding_document
+from ..render import wording
+from ..render.terminal.finding import add_finding, render_finding
+from ..render.terminal.page import Page
 from ..replay.comparison import compare, differing_outputs, render_comparison
 from ..replay.resend import OutgoingCall, ReplayError, Sender
-from ..tracing.blocks import StoreError
-from ..tracing.captures import (
+from ..storage.blocks import StoreError
+from ..storage.captures import (
     Answers,
     Capture,
     CapturedCall,
@@ -31,7 +32,6 @@ from ..tracing.captures import (
     decode_capture,
     not_captured,
 )
-from ..tracing.documents import finding_document
 from ..tracing.schema import SCHEMA, Document
 from ..tracing.spans import tensor_document
 from .output import CommandError, remark, show, show_json
@@ -99,7 +99,7 @@ class Replayer:
     def run_step(
         self, id: str, name: str | None, repository: Path | None, sender: Sender, *, pdb: bool
     ) -> None:
-        from ..replay.solo import run_solo
+        from ..replay.run_step import run_solo
 
         original, capture = self._original(id)
         calls = {call.model: call for call in reversed(capture.calls())}

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import typer
 
 if TYPE_CHECKING:
-    from clearspan_engines.contract.findings import Finding
+    from clearspan_engines.findings.finding import Finding
 
     from ..server.lifecycle import Companion
     from ..settings import Settings
@@ -43,7 +43,7 @@ def run_server(
 def _show_load_failures(findings: list["Finding"]) -> None:
     from rich.console import Console
 
-    from ..diagnosis.terminal.finding import render_finding
+    from ..render.terminal.finding import render_finding
 
     console = Console(stderr=True, soft_wrap=True, highlight=False)
     for finding in findings:

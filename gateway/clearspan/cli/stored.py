@@ -4,13 +4,13 @@ import shlex
 from pathlib import Path
 from typing import Any
 
-from ..diagnosis.surroundings import surroundings_document
-from ..tracing import documents
-from ..tracing.blocks import StoreError
-from ..tracing.queries import Match, TraceFilter, find, search, unknown_id
+from ..analysis import documents
+from ..analysis.baseline import surroundings_document
+from ..storage.blocks import StoreError
+from ..storage.queries import Match, TraceFilter, find, search, unknown_id
+from ..storage.sqlite_store import SqliteStore
+from ..tracing.finding_counts import Tally
 from ..tracing.schema import Document
-from ..tracing.sqlite_store import SqliteStore
-from ..tracing.tally import Tally
 from .output import CommandError
 from .reader import Reader, refusal
 

@@ -29,7 +29,7 @@ def trace(
     as_json: options.AsJson = False,
 ) -> None:
     """Show one request step by step, as a waterfall."""
-    from ..diagnosis.terminal.waterfall import render_trace
+    from ..render.terminal.waterfall import render_trace
     from .output import CommandError, show, show_json, terminal
     from .reader import reading
 
@@ -42,7 +42,7 @@ def trace(
     if otlp:
         from importlib.metadata import version
 
-        from ..tracing.otlp import otlp_document
+        from ..otlp.conversion import otlp_document
 
         show_json(otlp_document(document, version("clearspan"), logs=logs), one_line=True)
     elif as_json:
@@ -52,7 +52,7 @@ def trace(
 
 
 def _write_page(document: "Document", file: Path) -> None:
-    from ..diagnosis.html.report import render_html
+    from ..render.html.report import render_html
     from .output import CommandError, remark
 
     try:

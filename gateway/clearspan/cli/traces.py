@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from . import options
-from .moments import parse_duration, parse_moment
+from .time_arguments import parse_duration, parse_moment
 
 if TYPE_CHECKING:
     from ..tracing.schema import Document
@@ -54,7 +54,7 @@ def traces(
 
     With --follow, --json prints one request on each line.
     """
-    from ..diagnosis.terminal.listings import TraceTable
+    from ..render.terminal.listings import TraceTable
     from .output import remark, show, show_json, table_width, terminal
     from .reader import reading
 

@@ -21,8 +21,8 @@ def why(
     as_json: options.AsJson = False,
 ) -> None:
     """Say why a request failed, or why it was slow."""
-    from ..diagnosis.terminal.why import render_why
-    from ..diagnosis.verdict import verdict_document
+    from ..analysis.verdict import verdict_document
+    from ..render.terminal.why import render_why
     from ..tracing.schema import SCHEMA
     from .output import show, show_json
     from .reader import reading

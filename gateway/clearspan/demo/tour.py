@@ -8,10 +8,10 @@ from rich.console import Console
 from rich.padding import Padding
 from rich.text import Text
 
-from ..api.gateway import Gateway
-from ..diagnosis.terminal.why import render_why
-from ..diagnosis.text import printable
+from ..frontends.gateway import Gateway
+from ..render.terminal.why import render_why
 from ..server.lifecycle import Ports
+from ..text import printable
 from . import stops
 from .client import HOST, Client
 from .suggestions import suggestions

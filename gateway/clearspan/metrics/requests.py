@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from prometheus_client.core import CounterMetricFamily, Exemplar, HistogramMetricFamily, Metric
 
-from clearspan_engines.contract.findings import Finding
+from clearspan_engines.findings.finding import Finding
 
 from ..tracing.recorder import Meter
 from ..tracing.records import Record

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 
-from clearspan_engines.contract.findings import name_list
+from clearspan_engines.findings.finding import name_list
 
-from ..diagnosis import wording
-from ..diagnosis.terminal.finding import add_remark
-from ..diagnosis.terminal.page import Page, cell
-from ..tracing.captures import Answers
+from ..render import wording
+from ..render.terminal.finding import add_remark
+from ..render.terminal.page import Page, cell
+from ..storage.captures import Answers
 from ..tracing.schema import SCHEMA, Document
 
 _FAILED = ("error", "flagged")

@@ -14,8 +14,8 @@ from urllib.parse import quote, urlsplit
 import grpc
 from tritonclient.grpc import service_pb2_grpc
 
-from clearspan_engines.contract.frames import Options
-from clearspan_engines.contract.tensors import Tensor
+from clearspan_engines.protocol.frames import Options
+from clearspan_engines.protocol.tensors import Tensor
 
 from .. import kserve
 

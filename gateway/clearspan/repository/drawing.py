@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Sequence
 from graphlib import CycleError
 
-from clearspan_engines.contract.signature import Signature, TensorSpec
+from clearspan_engines.protocol.signature import Signature, TensorSpec
 
-from ..scheduling.graph import Node, Streams, in_running_order, producers, trace_streams
+from ..models.ensemble.graph import Node, Streams, in_running_order, producers, trace_streams
 from .checks.wiring import nodes_of
 from .model_source import ModelSource, signature_of
 

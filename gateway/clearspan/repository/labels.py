@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from contextlib import suppress
 
-from clearspan_engines.contract.catalogue.configs import FILE_INVALID
-from clearspan_engines.contract.findings import Fault, Finding
+from clearspan_engines.findings.catalogue.configs import FILE_INVALID
+from clearspan_engines.findings.finding import Fault, Finding
 
 from .config.schema import ModelConfig
 from .model_source import ModelSource

@@ -5,15 +5,15 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from clearspan_engines.contract.catalogue.requests import FEATURE_UNAVAILABLE, MALFORMED_REQUEST
-from clearspan_engines.contract.findings import Fault
+from clearspan_engines.findings.catalogue.requests import FEATURE_UNAVAILABLE, MALFORMED_REQUEST
+from clearspan_engines.findings.finding import Fault
 
 from ..metrics.custom import CustomMetrics
 from ..metrics.triton import MetricsConfig
-from ..scheduling.cache import ResponseCache
-from ..scheduling.captor import Captor
-from ..scheduling.ensemble import Ensemble
+from ..models.cache import ResponseCache
+from ..models.ensemble.model import Ensemble
 from ..settings import Settings
+from ..storage.capture_recorder import Captor
 from ..tasks import Tasks
 from ..tracing.recorder import Recorder, internal_error
 from .fingerprint import stamp

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from clearspan_engines.contract.findings import Code, Fault, Finding, Severity, clip
-from clearspan_engines.contract.places import python_source
-from clearspan_engines.contract.signature import Signature, TensorSpec
+from clearspan_engines.findings.finding import Code, Fault, Finding, Severity, clip
+from clearspan_engines.findings.places import python_source
+from clearspan_engines.protocol.signature import Signature, TensorSpec
 
 from .config.schema import FieldPath, ModelConfig, protocol_type
 

@@ -4,14 +4,14 @@ import asyncio
 from dataclasses import dataclass, field
 from time import monotonic
 
-from clearspan_engines.contract.catalogue.configs import SETTING_IGNORED
-from clearspan_engines.contract.findings import Fault
+from clearspan_engines.findings.catalogue.configs import SETTING_IGNORED
+from clearspan_engines.findings.finding import Fault
 
 from ..metrics.triton import MetricsConfig
-from ..scheduling.cache import ResponseCache
-from ..scheduling.captor import Captor
-from ..scheduling.ensemble import Ensemble
-from ..scheduling.model import Model
+from ..models.cache import ResponseCache
+from ..models.ensemble.model import Ensemble
+from ..models.model import Model
+from ..storage.capture_recorder import Captor
 from ..tasks import Tasks
 from ..tracing.recorder import Recorder
 from ..tracing.records import Record

@@ -6,13 +6,13 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from clearspan_engines.contract.catalogue.configs import (
+from clearspan_engines.findings.catalogue.configs import (
     CONFIG_SYNTAX,
     CONFIG_TEMPLATE,
     FILE_INVALID,
     MODEL_DUPLICATED,
 )
-from clearspan_engines.contract.findings import Fault, Finding, clip
+from clearspan_engines.findings.finding import Fault, Finding, clip
 
 from . import layout
 from .checks import files, settings, templates

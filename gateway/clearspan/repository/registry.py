@@ -5,12 +5,12 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from clearspan_engines.contract.catalogue.configs import FILE_INVALID
-from clearspan_engines.contract.catalogue.requests import MODEL_UNAVAILABLE, UNKNOWN_MODEL
-from clearspan_engines.contract.catalogue.workers import STEP_UNAVAILABLE
-from clearspan_engines.contract.findings import Fault, Finding, name_list, near_match
+from clearspan_engines.findings.catalogue.configs import FILE_INVALID
+from clearspan_engines.findings.catalogue.requests import MODEL_UNAVAILABLE, UNKNOWN_MODEL
+from clearspan_engines.findings.catalogue.workers import STEP_UNAVAILABLE
+from clearspan_engines.findings.finding import Fault, Finding, name_list, near_match
 
-from ..scheduling.model import Model
+from ..models.model import Model
 from .fingerprint import Stamp
 from .layout import looks_like_model, models_by_name
 from .model_source import ModelSource

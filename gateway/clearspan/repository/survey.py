@@ -6,8 +6,8 @@ from pathlib import Path
 
 import msgspec
 
-from clearspan_engines.contract.findings import Finding
-from clearspan_engines.contract.signature import Signature
+from clearspan_engines.findings.finding import Finding
+from clearspan_engines.protocol.signature import Signature
 
 from .checks.code import check_code
 from .checks.wiring import check_wiring, ensemble_cycle, missing_step

@@ -6,8 +6,8 @@ import threading
 from collections.abc import Mapping
 from pathlib import Path, PurePosixPath
 
-from clearspan_engines.contract.catalogue.requests import MALFORMED_REQUEST
-from clearspan_engines.contract.findings import Fault
+from clearspan_engines.findings.catalogue.requests import MALFORMED_REQUEST
+from clearspan_engines.findings.finding import Fault
 
 FILE_PREFIX = "file:"
 

@@ -6,26 +6,26 @@ import sys
 from collections.abc import Callable
 from functools import partial
 
-from clearspan_engines.contract.catalogue.workers import STORE_DEGRADED
-from clearspan_engines.contract.findings import Fault, Finding
+from clearspan_engines.findings.catalogue.workers import STORE_DEGRADED
+from clearspan_engines.findings.finding import Fault, Finding
 
-from ..api.gateway import Gateway
-from ..api.tuning import LogSettings, TraceSettings
+from ..frontends.gateway import Gateway
+from ..frontends.runtime_settings import LogSettings, TraceSettings
 from ..metrics.triton import MetricsConfig
+from ..models.cache import LocalCache, ResponseCache
+from ..otlp.config import ExportConfig, read_config
+from ..otlp.exporter import Exporter
 from ..repository.gpus import find_gpus
 from ..repository.manager import Repository
 from ..repository.model_source import ReadOptions
-from ..scheduling.cache import LocalCache, ResponseCache
-from ..scheduling.captor import Captor
 from ..settings import Settings, boolean, pairs, size
-from ..tracing.archive import open_archive
-from ..tracing.captures import CaptureStore
-from ..tracing.export.config import ExportConfig, read_config
-from ..tracing.export.exporter import Exporter
+from ..storage.capture_recorder import Captor
+from ..storage.captures import CaptureStore
+from ..storage.debug_token import ensure_token
+from ..storage.trace_store import open_archive
 from ..tracing.log import Log
 from ..tracing.recorder import Recorder
 from ..tracing.records import Record
-from ..tracing.token import ensure_token
 
 
 class StartError(Exception):
@@ -142,7 +142,7 @@ def _cache(settings: Settings, report: Callable[[Finding], None]) -> ResponseCac
         raise StartError("--cache-config names both the local and the Redis cache; choose one")
     try:
         if of_redis:
-            from .redis_cache import RedisCache  # the client takes long to import
+            from ..models.redis_cache import RedisCache  # the client takes long to import
 
             return RedisCache(of_redis, report)
         return LocalCache(size(given["local,size"])) if "local,size" in given else None

@@ -1,1 +1,1 @@
-"""Records every request, and stores and finds the records."""
+"""Records each request, counts findings, and writes the log."""

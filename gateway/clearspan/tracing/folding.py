@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from clearspan_engines.contract.events import Event
+from clearspan_engines.protocol.events import Event
 
 from .records import Fold, Record, ResponseFact, Step
 

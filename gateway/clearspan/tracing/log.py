@@ -9,10 +9,10 @@ from typing import Any, TextIO
 
 import structlog
 
-from clearspan_engines.contract.events import LogLevel
+from clearspan_engines.protocol.events import LogLevel
 
+from ..privacy.masking import mask_output
 from .log_writer import LogWriter
-from .masking import mask_output
 
 # These fields hold text that a model or a library wrote, which --redact masks.
 _FOREIGN_FIELDS = ("text", "why")

@@ -6,17 +6,17 @@ from time import monotonic_ns, time_ns
 
 from msgspec.structs import replace
 
-from clearspan_engines.contract.bugs import bug_finding
-from clearspan_engines.contract.events import Event
-from clearspan_engines.contract.findings import Finding
+from clearspan_engines.findings.bugs import bug_finding
+from clearspan_engines.findings.finding import Finding
+from clearspan_engines.protocol.events import Event
 
-from .export.exporter import Exporter
+from ..otlp.exporter import Exporter
+from ..privacy.redaction import redact_event, redact_finding
+from .finding_counts import Tally, cause_of
 from .folding import add_event
 from .ids import Parent, new_ids
 from .log import Log
 from .records import Kind, Record, Step
-from .redaction import redact_event, redact_finding
-from .tally import Tally, cause_of
 
 # Errors have room of their own, so that warnings cannot crowd them out. The error that ends a
 # request is kept even past both limits.

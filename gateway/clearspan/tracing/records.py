@@ -9,9 +9,9 @@ from typing import Literal
 
 from msgspec import Struct
 
-from clearspan_engines.contract.events import Event
-from clearspan_engines.contract.findings import Finding
-from clearspan_engines.contract.structs import plain_writes
+from clearspan_engines.findings.finding import Finding
+from clearspan_engines.protocol.events import Event
+from clearspan_engines.protocol.structs import plain_writes
 
 # Name, datatype, shape and bytes. Never values. Importing `Shape` would make readers load numpy.
 TensorFact = tuple[str, str, tuple[int, ...], int]

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from clearspan_engines.contract.events import Event
+from clearspan_engines.protocol.events import Event
 
 from .ids import inner_span_id, parse_traceparent
 from .records import BatchFact, Record, Source, Step, TensorFact

@@ -2,8 +2,8 @@
 
 import pytest
 
-from clearspan.api.access import Access, exposures
 from clearspan.cli.flags import read_flags
+from clearspan.frontends.access import Access, exposures
 from clearspan.settings import SettingError
 
 SECRET = "s3cr3t-value"

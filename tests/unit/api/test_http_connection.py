@@ -6,12 +6,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from clearspan.api.budget import Budget, Claim
-from clearspan.api.errors import http_status
-from clearspan.api.http.connection import Connection, Shared
-from clearspan.api.http.heads import KnownHeads
-from clearspan.api.http.outbox import Outbox
+from clearspan.frontends.admission import Budget, Claim
+from clearspan.frontends.errors import http_status
 from clearspan.settings import Settings
+from clearspan.transport.http1.connection import Connection, Shared
+from clearspan.transport.http1.heads import KnownHeads
+from clearspan.transport.http1.write_batcher import Outbox
 
 SETTINGS = Settings(model_repository=(), max_request_bytes=1000, max_header_bytes=1000)
 HOST, CHUNKED, EXPECT = "Host: h", "Transfer-Encoding: chunked", "Expect: 100-continue"

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
-from clearspan.api.http import json_structure
+from clearspan.frontends.json_codec import structure as json_structure
 
 TEXTS = st.text('[]{},:"\\a ', max_size=5)
 NESTED = st.recursive(st.integers(0, 99) | TEXTS, st.lists, max_leaves=20)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from clearspan.api.access import Access
+from clearspan.frontends.access import Access
 from clearspan.settings import SettingError, Settings
 
 

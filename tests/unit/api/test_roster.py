@@ -4,9 +4,9 @@ import asyncio
 
 import pytest
 
-from clearspan.api.http2.connection import Connection
-from clearspan.api.ports.port import Port
 from clearspan.settings import Settings
+from clearspan.transport.http2.connection import Connection
+from clearspan.transport.listener import Port
 from harness import TIMEOUT
 
 SETTINGS = Settings(half_sent_secs=0.02)

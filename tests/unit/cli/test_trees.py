@@ -7,13 +7,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from rich.console import Console
 
-from clearspan.diagnosis.critical_path import critical_path
-from clearspan.diagnosis.divergence import diff_document
-from clearspan.diagnosis.html.report import render_html
-from clearspan.diagnosis.terminal.waterfall import render_trace
-from clearspan.diagnosis.terminal.why import render_why
-from clearspan.diagnosis.tree import tree_of
-from clearspan.tracing.otlp import flatten
+from clearspan.analysis.critical_path import critical_path
+from clearspan.analysis.divergence import diff_document
+from clearspan.analysis.tree import tree_of
+from clearspan.otlp.conversion import flatten
+from clearspan.render.html.report import render_html
+from clearspan.render.terminal.waterfall import render_trace
+from clearspan.render.terminal.why import render_why
 
 MS = 10**6
 EPOCH = 1_700_000_000_000

@@ -7,10 +7,10 @@ import typer
 from typer.testing import CliRunner
 
 from clearspan.cli.check import check
-from clearspan.diagnosis.terminal.finding import render_finding
-from clearspan.diagnosis.text import printable
+from clearspan.render.terminal.finding import render_finding
 from clearspan.repository import gpus
-from clearspan_engines.contract.catalogue.configs import CONFIG_SYNTAX
+from clearspan.text import printable
+from clearspan_engines.findings.catalogue.configs import CONFIG_SYNTAX
 
 GOOD = 'input { name: "IN" data_type: TYPE_FP32 dims: 1 }\n'
 

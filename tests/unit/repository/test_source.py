@@ -8,7 +8,7 @@ from clearspan.repository.config.json_form import config_from_json, config_to_js
 from clearspan.repository.layout import model_directories
 from clearspan.repository.model_source import ReadOptions, signature_of
 from clearspan.repository.reader import complete, duplicate_model, read_model
-from clearspan_engines.contract.findings import Fault
+from clearspan_engines.findings.finding import Fault
 
 TENSORS = """input { name: "IN" data_type: TYPE_STRING dims: [ 1 ] }
 output {

@@ -1,9 +1,9 @@
 import pytest
 
-from clearspan.scheduling.calls import Call
+from clearspan.calls import Call
 from clearspan.tracing.records import Record, Step
-from clearspan_engines.contract.frames import Options
-from clearspan_engines.contract.tensors import Tensor
+from clearspan_engines.protocol.frames import Options
+from clearspan_engines.protocol.tensors import Tensor
 
 
 @pytest.fixture(scope="session")

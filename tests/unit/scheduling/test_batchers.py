@@ -6,13 +6,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tritonclient.grpc import model_config_pb2
 
-from clearspan.scheduling.batching import BatchPolicy, Take, Waiting, WaitUntil, plan_batch
-from clearspan.scheduling.controls import Controls
-from clearspan.scheduling.dynamic import DynamicBatcher
-from clearspan.scheduling.sequences import SequenceBatcher
-from clearspan_engines.contract.findings import Fault
-from clearspan_engines.contract.frames import SEQUENCE_END, SEQUENCE_START
-from clearspan_engines.contract.signature import Signature, TensorSpec
+from clearspan.batching.controls import Controls
+from clearspan.batching.dynamic import DynamicBatcher
+from clearspan.batching.policy import BatchPolicy, Take, Waiting, WaitUntil, plan_batch
+from clearspan.batching.sequences import SequenceBatcher
+from clearspan_engines.findings.finding import Fault
+from clearspan_engines.protocol.frames import SEQUENCE_END, SEQUENCE_START
+from clearspan_engines.protocol.signature import Signature, TensorSpec
 
 MAX_ROWS = 4
 SIGNATURE = Signature("m", "1", {"IN": TensorSpec("IN", "INT8", (-1, -1))}, {}, MAX_ROWS)

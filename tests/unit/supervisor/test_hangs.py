@@ -2,8 +2,8 @@
 
 import pytest
 
-from clearspan.supervisor.activity import Activity
-from clearspan.supervisor.hangs import Silence, hang_limits
+from clearspan.workers.activity import Activity
+from clearspan.workers.hangs import Silence, hang_limits
 
 SECOND_NS = 10**9
 LIMITS = hang_limits(10, 0, has_served=True)

@@ -7,11 +7,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from clearspan.supervisor import sender
-from clearspan_engines.contract.frames import Response
-from clearspan_engines.contract.packets import Unpacker
-from clearspan_engines.contract.shared_memory import MIN_BLOCK_BYTES, SharedMemory, create_file
-from clearspan_engines.contract.tensors import Tensor
+from clearspan.workers import frame_sender as sender
+from clearspan_engines.protocol.frames import Response
+from clearspan_engines.protocol.packets import Unpacker
+from clearspan_engines.protocol.shared_memory import MIN_BLOCK_BYTES, SharedMemory, create_file
+from clearspan_engines.protocol.tensors import Tensor
 
 
 class Worker:

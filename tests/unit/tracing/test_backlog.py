@@ -1,9 +1,9 @@
 """The blocks that wait in memory for a store."""
 
-from clearspan.tracing.blocks import Tier
-from clearspan.tracing.feeder import Backlog
-from clearspan.tracing.packing import make_blocks
-from clearspan.tracing.queries import TraceFilter, find, search
+from clearspan.storage.blocks import Tier
+from clearspan.storage.packing import make_blocks
+from clearspan.storage.queries import TraceFilter, find, search
+from clearspan.storage.store_writer import Backlog
 from stores.samples import record
 
 

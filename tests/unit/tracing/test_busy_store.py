@@ -6,9 +6,9 @@ from contextlib import closing
 
 import pytest
 
-from clearspan.tracing import sqlite_file, sqlite_store
-from clearspan.tracing.blocks import StoreError
-from clearspan.tracing.queries import TraceFilter, find, search
+from clearspan.storage import sqlite_file, sqlite_store
+from clearspan.storage.blocks import StoreError
+from clearspan.storage.queries import TraceFilter, find, search
 from stores.samples import put, record
 
 

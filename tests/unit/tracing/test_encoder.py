@@ -6,8 +6,8 @@ import pytest
 from opentelemetry.exporter.otlp.proto.common.trace_encoder import encode_spans
 from opentelemetry.sdk.trace import TracerProvider
 
-from clearspan.tracing.export.encoder import Encoder
-from clearspan_engines.contract.events import span_event
+from clearspan.otlp.encoder import Encoder
+from clearspan_engines.protocol.events import span_event
 from stores.samples import record
 
 

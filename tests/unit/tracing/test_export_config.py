@@ -7,9 +7,9 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 from opentelemetry.sdk.trace.sampling import TraceIdRatioBased
 
-from clearspan.tracing.export.backlog import Backlog, Parcel
-from clearspan.tracing.export.config import read_config
-from clearspan.tracing.export.sampling import Ratio
+from clearspan.otlp.backlog import Backlog, Parcel
+from clearspan.otlp.config import read_config
+from clearspan.otlp.sampling import Ratio
 from clearspan.tracing.records import Record
 
 ENDPOINT = {"OTEL_EXPORTER_OTLP_ENDPOINT": "http://127.0.0.1:4318"}

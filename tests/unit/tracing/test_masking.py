@@ -6,9 +6,9 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from clearspan.tracing.masking import mask_output, mask_text
-from clearspan.tracing.redaction import redact_finding
-from clearspan_engines.contract.catalogue.lifecycles import EXECUTE_RAISED, MODEL_ERROR
+from clearspan.privacy.masking import mask_output, mask_text
+from clearspan.privacy.redaction import redact_finding
+from clearspan_engines.findings.catalogue.lifecycles import EXECUTE_RAISED, MODEL_ERROR
 
 SECRET = "Zq7"
 # These are the characters that could make a value look like the text around it.

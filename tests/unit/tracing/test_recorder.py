@@ -2,11 +2,11 @@
 
 from types import SimpleNamespace
 
+from clearspan.tracing.finding_counts import Tally
 from clearspan.tracing.recorder import Recorder
-from clearspan.tracing.tally import Tally
-from clearspan_engines.contract.catalogue.lifecycles import MODEL_ERROR
-from clearspan_engines.contract.catalogue.requests import UNKNOWN_MODEL
-from clearspan_engines.contract.catalogue.tensors import NAN_OUTPUT
+from clearspan_engines.findings.catalogue.lifecycles import MODEL_ERROR
+from clearspan_engines.findings.catalogue.requests import UNKNOWN_MODEL
+from clearspan_engines.findings.catalogue.tensors import NAN_OUTPUT
 
 MINUTE_NS = 60 * 10**9
 

@@ -3,11 +3,11 @@
 import numpy as np
 import pytest
 
-from clearspan_engines.contract.findings import Fault
-from clearspan_engines.contract.frames import Limits
-from clearspan_engines.contract.signature import Signature, TensorSpec
-from clearspan_engines.contract.tensors import DTYPES, has_nan, narrow_to_bf16, widen_bf16
-from clearspan_engines.worker.outputs import NamedArray, OutputChecker
+from clearspan_engines.findings.finding import Fault
+from clearspan_engines.protocol.frames import Limits
+from clearspan_engines.protocol.signature import Signature, TensorSpec
+from clearspan_engines.protocol.tensors import DTYPES, has_nan, narrow_to_bf16, widen_bf16
+from clearspan_engines.worker.output_checks import NamedArray, OutputChecker
 from clearspan_engines.worker.places import Places
 
 

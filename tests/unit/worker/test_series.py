@@ -6,8 +6,8 @@ import random
 
 import pytest
 
-from clearspan_engines.contract.growth import SizeSeries
-from clearspan_engines.worker.memory import MemorySeries
+from clearspan_engines.checks.growth import SizeSeries
+from clearspan_engines.worker.detectors.memory_growth import MemorySeries
 
 MIB = 1 << 20
 

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
-from ...contract.catalogue.lifecycles import BLS_ERROR_IGNORED
-from ...contract.findings import Finding
-from ...contract.frames import Response
-from ...contract.tensors import to_array
-from ...worker.outcalls import Outcall, response_cost
+from ...findings.catalogue.lifecycles import BLS_ERROR_IGNORED
+from ...findings.finding import Finding
+from ...protocol.frames import Response
+from ...protocol.tensors import to_array
+from ...worker.bls import Outcall, response_cost
 from . import _state
 from ._errors import TritonError, TritonModelException, error_from_finding
 from ._response import InferenceResponse

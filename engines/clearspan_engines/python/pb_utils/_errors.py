@@ -3,8 +3,8 @@
 from enum import IntEnum
 from typing import Any, cast
 
-from ...contract.catalogue.lifecycles import MODEL_ERROR
-from ...contract.findings import Finding, Status, clip
+from ...findings.catalogue.lifecycles import MODEL_ERROR
+from ...findings.finding import Finding, Status, clip
 from . import _state
 
 _MAX_VERBATIM_CHARS = 1 << 20

@@ -2,7 +2,7 @@
 
 from enum import IntEnum
 
-from ...contract.events import LogLevel
+from ...protocol.events import LogLevel
 from . import _state
 
 

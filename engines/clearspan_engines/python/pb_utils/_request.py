@@ -5,11 +5,11 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from ...contract.findings import near_match
-from ...contract.frames import SEQUENCE_END, SEQUENCE_START, Options
+from ...findings.finding import near_match
+from ...protocol.frames import SEQUENCE_END, SEQUENCE_START, Options
+from ...worker.bls import Outcall
 from ...worker.calls import Call
-from ...worker.failures import Holder
-from ...worker.outcalls import Outcall
+from ...worker.instrument.failures import Holder
 from . import _state
 from ._bls import ResponseIterator, to_response
 from ._errors import TritonModelException

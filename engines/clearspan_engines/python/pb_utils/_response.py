@@ -4,10 +4,10 @@ import json
 import sys
 from typing import Any
 
-from ...contract.findings import Finding, name_list
-from ...contract.frames import Parameters
+from ...findings.finding import Finding, name_list
+from ...protocol.frames import Parameters
 from ...worker.calls import Call, Refusal
-from ...worker.failures import Holder
+from ...worker.instrument.failures import Holder
 from ...worker.ledger import current_batch
 from ._errors import TritonError, TritonModelException, finding_from_error
 from ._tensor import Tensor, check_tensors

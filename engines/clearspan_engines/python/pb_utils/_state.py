@@ -1,5 +1,5 @@
 """Triton's API is made of module-level names, so they reach their worker through this global."""
 
-from ...worker.desk import Desk
+from ...worker.context import Desk
 
 desk: Desk

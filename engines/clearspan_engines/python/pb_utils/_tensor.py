@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from ...contract.events import span_event
-from ...contract.tensors import DTYPES, Array, datatype_of, to_bytes, unpack_elements
+from ...protocol.events import span_event
+from ...protocol.tensors import DTYPES, Array, datatype_of, to_bytes, unpack_elements
 from ...worker.ledger import active_batch
-from ...worker.outputs import NamedArray
+from ...worker.output_checks import NamedArray
 from . import _state
 from ._capsules import BF16, DLPACK_CPU, DLPACK_CUDA, UINT16, Capsule, relabel
 from ._errors import TritonModelException

@@ -5,10 +5,10 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from clearspan_engines.contract.catalogue.configs import FILE_INVALID
-from clearspan_engines.contract.findings import Fault, Finding, clip
-from clearspan_engines.contract.model_json import ModelJson
-from clearspan_engines.contract.places import show_file
+from clearspan_engines.checks.model_json import ModelJson
+from clearspan_engines.findings.catalogue.configs import FILE_INVALID
+from clearspan_engines.findings.finding import Fault, Finding, clip
+from clearspan_engines.findings.places import show_file
 
 from .. import layout
 from ..config.backends import parse_python

@@ -4,13 +4,13 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from clearspan_engines.contract.catalogue.configs import ENSEMBLE_WIRING
-from clearspan_engines.contract.catalogue.tensors import DTYPE_MISMATCH, SHAPE_MISMATCH
-from clearspan_engines.contract.findings import Finding, name_list, near_match
-from clearspan_engines.contract.signature import TensorSpec, fits
-from clearspan_engines.contract.tensors import Shape, describe
+from clearspan_engines.findings.catalogue.configs import ENSEMBLE_WIRING
+from clearspan_engines.findings.catalogue.tensors import DTYPE_MISMATCH, SHAPE_MISMATCH
+from clearspan_engines.findings.finding import Finding, name_list, near_match
+from clearspan_engines.protocol.signature import TensorSpec, fits
+from clearspan_engines.protocol.tensors import Shape, describe
 
-from ...scheduling.graph import Node
+from ...models.ensemble.graph import Node
 from ..config.schema import FieldPath
 from ..model_source import ModelSource, signature_of
 

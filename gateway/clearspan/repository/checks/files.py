@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from clearspan_engines.contract.catalogue.configs import (
+from clearspan_engines.findings.catalogue.configs import (
     CONFIG_INVALID,
     CONFIG_MISSING,
     CONFIG_TEMPLATE,
@@ -14,8 +14,8 @@ from clearspan_engines.contract.catalogue.configs import (
     FILE_MISSING,
     VERSION_MISSING,
 )
-from clearspan_engines.contract.findings import Code, Finding, name_list, near_match
-from clearspan_engines.contract.tensors import byte_size
+from clearspan_engines.findings.finding import Code, Finding, name_list, near_match
+from clearspan_engines.protocol.tensors import byte_size
 
 from .. import labels, layout
 from ..config.schema import FieldPath, Message, protocol_type

@@ -3,8 +3,8 @@
 import re
 from collections.abc import Iterator
 
-from clearspan_engines.contract.catalogue.configs import CONFIG_INVALID, SETTING_IGNORED
-from clearspan_engines.contract.findings import Finding, name_list, near_match
+from clearspan_engines.findings.catalogue.configs import CONFIG_INVALID, SETTING_IGNORED
+from clearspan_engines.findings.finding import Finding, name_list, near_match
 
 from ..model_source import ModelSource
 

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from clearspan_engines.contract.catalogue.configs import CONFIG_INVALID
-from clearspan_engines.contract.findings import Finding, name_list
-from clearspan_engines.contract.signature import fits
+from clearspan_engines.findings.catalogue.configs import CONFIG_INVALID
+from clearspan_engines.findings.finding import Finding, name_list
+from clearspan_engines.protocol.signature import fits
 
 from ..config.schema import FieldPath, Message, ModelConfig, type_name
 from ..model_source import ModelSource

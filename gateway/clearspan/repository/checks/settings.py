@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator
 
-from clearspan_engines.contract.catalogue.configs import (
+from clearspan_engines.findings.catalogue.configs import (
     CONFIG_INVALID,
     ENGINE_UNSUPPORTED,
     GPU_MISSING,
     SETTING_IGNORED,
 )
-from clearspan_engines.contract.findings import Finding, name_list, near_match
+from clearspan_engines.findings.finding import Finding, name_list, near_match
 
 from ..config.backends import BACKENDS, EXPORT_ADVICE, backend_named
 from ..config.schema import FieldPath

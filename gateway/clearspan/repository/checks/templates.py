@@ -3,8 +3,8 @@
 import re
 from collections.abc import Iterator
 
-from clearspan_engines.contract.catalogue.configs import CONFIG_TEMPLATE
-from clearspan_engines.contract.findings import Finding
+from clearspan_engines.findings.catalogue.configs import CONFIG_TEMPLATE
+from clearspan_engines.findings.finding import Finding
 
 from ..config import schema
 from ..config.schema import FieldPath, Message

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
-from clearspan_engines.contract.catalogue.configs import CONFIG_INVALID
-from clearspan_engines.contract.findings import Finding
+from clearspan_engines.findings.catalogue.configs import CONFIG_INVALID
+from clearspan_engines.findings.finding import Finding
 
 from ..config.schema import Message
 from ..model_source import ModelSource

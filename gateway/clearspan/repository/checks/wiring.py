@@ -4,17 +4,17 @@ import dataclasses
 from collections.abc import Iterable, Iterator, Sequence
 from graphlib import CycleError
 
-from clearspan_engines.contract.catalogue.configs import (
+from clearspan_engines.findings.catalogue.configs import (
     ENSEMBLE_BATCH,
     ENSEMBLE_CYCLE,
     ENSEMBLE_STREAMS,
     ENSEMBLE_WIRING,
     STEP_MISSING,
 )
-from clearspan_engines.contract.findings import Finding, name_list, near_match
-from clearspan_engines.contract.signature import Signature
+from clearspan_engines.findings.finding import Finding, name_list, near_match
+from clearspan_engines.protocol.signature import Signature
 
-from ...scheduling.graph import Node, in_running_order, trace_streams
+from ...models.ensemble.graph import Node, in_running_order, trace_streams
 from ..model_source import ModelSource
 from .connections import check_connections, step_name, step_path
 

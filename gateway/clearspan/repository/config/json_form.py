@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from clearspan_engines.contract.catalogue.configs import CONFIG_SYNTAX
-from clearspan_engines.contract.findings import Fault
+from clearspan_engines.findings.catalogue.configs import CONFIG_SYNTAX
+from clearspan_engines.findings.finding import Fault
 
 from . import schema
 from .schema import Field, FieldPath, Message, ModelConfig

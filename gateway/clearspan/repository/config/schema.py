@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 from google.protobuf.descriptor import FieldDescriptor
 from tritonclient.grpc import model_config_pb2
 
-from clearspan_engines.contract.findings import name_list, near_match
+from clearspan_engines.findings.finding import name_list, near_match
 
 # tritonclient has no type stubs, and descriptors' classes vary with protobuf's implementation.
 ModelConfig: TypeAlias = Any

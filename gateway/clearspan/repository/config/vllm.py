@@ -1,6 +1,6 @@
 """Completes a vLLM model's config. It needs no worker, so `check` can follow ensembles into it."""
 
-from clearspan_engines.contract import llm
+from clearspan_engines.protocol import llm
 
 from .schema import ModelConfig
 

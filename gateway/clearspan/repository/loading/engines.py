@@ -8,22 +8,22 @@ from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
-from clearspan_engines.contract.catalogue.configs import CONFIG_INVALID, FILE_INVALID
-from clearspan_engines.contract.findings import Fault
-from clearspan_engines.contract.frames import Limits, Load
-from clearspan_engines.contract.signature import Signature
+from clearspan_engines.findings.catalogue.configs import CONFIG_INVALID, FILE_INVALID
+from clearspan_engines.findings.finding import Fault
+from clearspan_engines.protocol.frames import Limits, Load
+from clearspan_engines.protocol.signature import Signature
 
-from ...scheduling.controls import Controls
-from ...scheduling.dynamic import DynamicBatcher
-from ...scheduling.scheduler import Scheduler
-from ...scheduling.sequences import SequenceBatcher
+from ...batching.controls import Controls
+from ...batching.dynamic import DynamicBatcher
+from ...batching.scheduler import Scheduler
+from ...batching.sequences import SequenceBatcher
+from ...models.local import EngineModel
 from ...settings import seconds
-from ...supervisor.engine_model import EngineModel
-from ...supervisor.environment import Environments, Interpreter
-from ...supervisor.host import Host
-from ...supervisor.instance import Instance
 from ...tasks import reporting_exceptions
 from ...tracing.records import Record
+from ...workers.environment import Environments, Interpreter
+from ...workers.instance import Instance
+from ...workers.services import Host
 from .. import fingerprint
 from ..config.json_form import config_to_json
 from ..model_source import ModelSource, raise_first_error, signature_of

@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
-from clearspan_engines.contract.catalogue.configs import CONFIG_INVALID
-from clearspan_engines.contract.catalogue.workers import STEP_UNAVAILABLE
-from clearspan_engines.contract.findings import Fault, Finding
+from clearspan_engines.findings.catalogue.configs import CONFIG_INVALID
+from clearspan_engines.findings.catalogue.workers import STEP_UNAVAILABLE
+from clearspan_engines.findings.finding import Fault, Finding
 
-from ...scheduling.ensemble import Ensemble
-from ...scheduling.model import Model
+from ...models.ensemble.model import Ensemble
+from ...models.model import Model
 from ...tracing.recorder import Recorder
 from ...tracing.records import Record
 from .. import fingerprint

@@ -9,13 +9,13 @@ from typing import TypeVar
 import grpc
 from tritonclient.grpc import service_pb2
 
-from clearspan_engines.contract.catalogue.configs import CONFIG_INVALID
-from clearspan_engines.contract.catalogue.remotes import REMOTE_UNAVAILABLE
-from clearspan_engines.contract.findings import Fault
+from clearspan_engines.findings.catalogue.configs import CONFIG_INVALID
+from clearspan_engines.findings.catalogue.remotes import REMOTE_UNAVAILABLE
+from clearspan_engines.findings.finding import Fault
 
+from ...models.remote.endpoints import Endpoint, Endpoints, Target, describe_failure
+from ...models.remote.model import RemoteModel, no_endpoint
 from ...settings import boolean, seconds
-from ...supervisor.remote.endpoints import Endpoint, Endpoints, Target, describe_failure
-from ...supervisor.remote.model import RemoteModel, no_endpoint
 from ...tracing.recorder import Recorder
 from ...tracing.records import Record
 from .. import fingerprint

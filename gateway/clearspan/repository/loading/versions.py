@@ -2,12 +2,12 @@
 
 import asyncio
 
-from clearspan_engines.contract.findings import Fault
+from clearspan_engines.findings.finding import Fault
 
-from ...scheduling.model import Model
-from ...supervisor.environment import Environments
-from ...supervisor.host import Host
+from ...models.model import Model
 from ...tracing.records import Record
+from ...workers.environment import Environments
+from ...workers.services import Host
 from ..fingerprint import Stamp, stamp
 from ..model_source import ModelSource
 from ..registry import Entry

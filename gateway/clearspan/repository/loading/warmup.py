@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 from msgspec.structs import replace
 
-from clearspan_engines.contract.catalogue.workers import LOAD_FAILED
-from clearspan_engines.contract.findings import Fault, Finding
-from clearspan_engines.contract.frames import Executed, Options, Response
-from clearspan_engines.contract.signature import Signature, TensorSpec, fits, recast
-from clearspan_engines.contract.tensors import (
+from clearspan_engines.findings.catalogue.workers import LOAD_FAILED
+from clearspan_engines.findings.finding import Fault, Finding
+from clearspan_engines.protocol.frames import Executed, Options, Response
+from clearspan_engines.protocol.signature import Signature, TensorSpec, fits, recast
+from clearspan_engines.protocol.tensors import (
     DTYPES,
     FLOAT_TYPES,
     Tensor,
@@ -21,13 +21,13 @@ from clearspan_engines.contract.tensors import (
     unpack_elements,
 )
 
-from ...scheduling.calls import Call
-from ...scheduling.controls import datatype_in, zeros
-from ...scheduling.model import Model
-from ...scheduling.scheduler import Dispatch
-from ...supervisor.instance import Batch, Instance, Owner
+from ...batching.controls import datatype_in, zeros
+from ...batching.scheduler import Dispatch
+from ...calls import Call
+from ...models.model import Model
 from ...tracing.recorder import Recorder
 from ...tracing.records import Origin, Record
+from ...workers.instance import Batch, Instance, Owner
 from ..model_source import ModelSource
 
 

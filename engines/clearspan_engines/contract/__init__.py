@@ -1,1 +1,0 @@
-"""What the gateway and its workers share: tensors, frames, events and findings."""

@@ -1,0 +1,31 @@
+"""Imports an engine's library, or says how to install it."""
+
+import shlex
+import sys
+from importlib import import_module
+from typing import Any
+
+from ..findings.catalogue.workers import LOAD_FAILED
+from ..findings.finding import Fault
+from ..worker.context import Desk
+
+
+def import_extra(desk: Desk, module: str, extra: str) -> Any:
+    """Raises Fault if it is absent. One that is there but broken raises its own error."""
+    try:
+        return import_module(module)
+    except ModuleNotFoundError as error:
+        if error.name != module:
+            raise
+        command = install_command(extra)
+        # The command is in the message too, since that is all that a load's client sees.
+        message = (
+            f"model `{desk.model}` failed to load: it needs `{module}`, which is not installed "
+            f"(in clearspan's checkout, run `{command}`)"
+        )
+        hint = f"install the `{extra}` extra, then load the model again"
+        raise Fault(desk.finding(LOAD_FAILED, message, hint, extra=extra)) from None
+
+
+def install_command(extra: str) -> str:
+    return shlex.join([sys.executable, "-m", "pip", "install", f".[{extra}]"])

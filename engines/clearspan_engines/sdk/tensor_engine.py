@@ -1,0 +1,207 @@
+"""What engines share whose model is a function of tensors: batching, timing and reporting."""
+
+from itertools import pairwise
+from time import monotonic_ns
+from typing import Any
+
+import numpy as np
+
+from ..findings.catalogue.devices import CPU_FALLBACK, OUT_OF_MEMORY
+from ..findings.catalogue.lifecycles import EXECUTE_RAISED
+from ..findings.catalogue.tensors import BATCH_ROWS_MISMATCH
+from ..findings.catalogue.workers import LOAD_FAILED
+from ..findings.finding import Fault, Finding
+from ..protocol.events import Event, span_event
+from ..protocol.tensors import Array
+from ..worker.calls import Call
+from ..worker.context import Desk
+from ..worker.cuda import Stopwatch
+from ..worker.device_faults import batch_shapes, reconsider
+from ..worker.engine import Engine
+from ..worker.output_checks import NamedArray
+from ..worker.places import summarize
+from .parameters import Settings
+
+Arrays = dict[str, Array]
+
+_PHASES = ("copy_in", "compute", "copy_out")
+
+
+class TensorEngine(Engine):
+    """Joins a batch into one run of three phases, and splits the outputs again."""
+
+    library = ""  # as messages name it
+
+    def __init__(self, desk: Desk) -> None:
+        super().__init__(desk)
+        self.settings = Settings(desk)
+        self._device = "cpu"
+        self._stopwatch: Stopwatch | None = None
+
+    def copy_in(self, inputs: Arrays) -> Any:
+        raise NotImplementedError
+
+    def compute(self, inputs: Any, names: list[str]) -> Any:
+        raise NotImplementedError
+
+    def copy_out(self, results: Any, names: list[str]) -> list[Array]:
+        raise NotImplementedError
+
+    def describe_error(self, error: Exception) -> tuple[str, str]:
+        """An exception of the library in a line, and what to do about it."""
+        return summarize(error), "check the inputs' values, and the sizes of their free dimensions"
+
+    def execute(self, calls: list[Call]) -> None:
+        if len(calls) == 1:
+            self._run(calls, [calls[0].take_inputs()])
+            return
+        # The batcher keeps shapes apart, unless the config calls an input ragged or optional.
+        groups: dict[Any, tuple[list[Call], list[Arrays]]] = {}
+        for call in calls:
+            inputs = call.take_inputs()
+            layout = frozenset((name, array.shape[1:]) for name, array in inputs.items())
+            members, arrays = groups.setdefault(layout if call.rows else call.id, ([], []))
+            members.append(call)
+            arrays.append(inputs)
+        for members, arrays in groups.values():
+            self._run(members, arrays)
+
+    def settle_on(self, gpu: int | None, **facts: Any) -> None:
+        """Put in the load's trace where the model really runs and, on a GPU, start timing."""
+        if gpu is not None:
+            self._device = f"cuda:{gpu}"
+            self._stopwatch = Stopwatch(gpu, len(_PHASES))
+        facts |= {"instance": self.desk.load.instance, "device": self._device}
+        self.desk.note(Event(monotonic_ns(), "engine", {"library": self.library} | facts), ())
+
+    def fall_back(self, reason: str, hint: str, *, to_cpu: bool = True, **context: Any) -> None:
+        """Say that the model does not run as it was asked to. Raises Fault if it must."""
+        desk = self.desk
+        refused = to_cpu and desk.limits.require_gpu
+        message = f"model `{desk.model}` was placed on GPU {desk.load.device_id}, but {reason}"
+        if to_cpu:
+            message += ", and --require-gpu is set" if refused else ", so it runs on the CPU"
+        finding = desk.finding(CPU_FALLBACK, message, hint, **context)
+        if refused:
+            finding.severity = "error"
+            raise Fault(finding)
+        desk.report(finding)
+
+    def load_fault(self, reason: str, hint: str, **context: Any) -> Fault:
+        message = f"model `{self.desk.model}` failed to load: {reason}"
+        context["where"] = context.get("where") or self.where
+        return Fault(self.desk.finding(LOAD_FAILED, message, hint, **context))
+
+    def unreadable(self, error: Exception, hint: str) -> Fault:
+        """For an exception from opening the model's file."""
+        fault = self.load_fault(f"{self.library} raised {self.describe_error(error)[0]}", hint)
+        return Fault(reconsider(self.desk, self.desk.places.blame(fault.finding, error), error, ()))
+
+    def _run(self, calls: list[Call], inputs: list[Arrays]) -> None:
+        declared = self.desk.signature.outputs
+        names = list(dict.fromkeys(name for call in calls for name in call.wanted or declared))
+        try:
+            if self._stopwatch is None:
+                outputs = self._run_on_cpu(calls, _join(inputs), names)
+            else:
+                outputs = self._run_on_gpu(self._stopwatch, calls, _join(inputs), names)
+        except Exception as error:
+            finding = self._explain(error, calls)
+        else:
+            self._answer(calls, names, outputs)
+            return
+        # One bad input must not fail its batch mates. A sequence's step may not be run twice.
+        is_stateless = "sequence_batching" not in self.desk.load.config
+        if len(calls) > 1 and is_stateless and finding.code != OUT_OF_MEMORY.name:
+            event = Event(monotonic_ns(), "batch_split", {"batch_size": len(calls)}, shared=True)
+            self.desk.note(event, tuple(call.id for call in calls))
+            for call, arrays in zip(calls, inputs, strict=True):
+                self._run([call], [arrays])
+        else:
+            for call in calls:
+                call.fail(finding)
+
+    def _run_on_cpu(self, calls: list[Call], inputs: Arrays, names: list[str]) -> list[Array]:
+        batch = calls[0].batch
+        placed = self.copy_in(inputs)
+        if not batch.returned_ns:  # and so this is the batch's first run
+            batch.called_ns = monotonic_ns()
+        results = self.compute(placed, names)
+        batch.returned_ns = monotonic_ns()
+        return self.copy_out(results, names)
+
+    def _run_on_gpu(
+        self, watch: Stopwatch, calls: list[Call], inputs: Arrays, names: list[str]
+    ) -> list[Array]:
+        watch.start()
+        placed = self.copy_in(inputs)
+        watch.lap()
+        results = self.compute(placed, names)
+        watch.lap()
+        outputs = self.copy_out(results, names)
+        watch.lap()
+        times_ns, batch = watch.read(), calls[0].batch
+        if not batch.returned_ns:
+            batch.called_ns = times_ns[1]
+        batch.returned_ns = times_ns[2]
+        ids, attributes = tuple(call.id for call in calls), {"clearspan.device": self._device}
+        for phase, (start_ns, end_ns) in zip(_PHASES, pairwise(times_ns), strict=True):
+            span = span_event(phase, start_ns, end_ns, attributes, shared=len(ids) > 1)
+            self.desk.note(span, ids)
+        return outputs
+
+    def _explain(self, error: Exception, calls: list[Call]) -> Finding:
+        if isinstance(error, Fault):
+            return error.finding
+        desk = self.desk
+        summary, hint = self.describe_error(error)
+        message = f"model `{desk.model}` failed in {self.library} with {summary}"
+        finding = desk.finding(
+            EXECUTE_RAISED, message, hint, where=self.where, input_shapes=batch_shapes(calls)
+        )
+        return reconsider(desk, desk.places.blame(finding, error), error, calls)
+
+    def _answer(self, calls: list[Call], names: list[str], outputs: list[Array]) -> None:
+        if len(calls) == 1:
+            calls[0].answer(list(map(NamedArray, names, outputs)))
+            return
+        pairs = list(zip(names, outputs, strict=True))
+        self._check_rows(pairs, sum(call.rows for call in calls))
+        start = 0
+        for call in calls:
+            rows = slice(start, start + call.rows)
+            call.answer([NamedArray(name, array[rows]) for name, array in pairs])
+            start = rows.stop
+
+    def _check_rows(self, outputs: list[tuple[str, Array]], rows: int) -> None:
+        """Splitting such an output would give requests one another's data."""
+        for name, array in outputs:
+            if array.shape[:1] != (rows,):
+                finding = self.desk.finding(
+                    BATCH_ROWS_MISMATCH,
+                    f"output `{name}` of model `{self.desk.model}` has shape {list(array.shape)}, "
+                    f"so it cannot be split among a batch of {rows} rows",
+                    "remove `dynamic_batching`, or export the model with a batch dimension",
+                    tensor=name,
+                    actual_shape=array.shape,
+                    expected_rows=rows,
+                )
+                finding.status = "INTERNAL"
+                raise Fault(finding)
+
+
+def sequence_inputs(config: dict[str, Any]) -> list[str]:
+    """The inputs that the sequence batcher adds to each request: controls, then state."""
+    sequences = config.get("sequence_batching", {})
+    controls = [control["name"] for control in sequences.get("control_input", ())]
+    return controls + [state["input_name"] for state in sequences.get("state", ())]
+
+
+def sequence_outputs(config: dict[str, Any]) -> list[str]:
+    return [state["output_name"] for state in config.get("sequence_batching", {}).get("state", ())]
+
+
+def _join(inputs: list[Arrays]) -> Arrays:
+    if len(inputs) == 1:
+        return inputs[0]
+    return {name: np.concatenate([arrays[name] for arrays in inputs]) for name in inputs[0]}

@@ -1,0 +1,1 @@
+"""The detectors that run in a worker."""

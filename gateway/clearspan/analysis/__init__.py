@@ -1,0 +1,1 @@
+"""Explains a trace: its critical path, its baseline, and where it departs from another."""

@@ -1,0 +1,1 @@
+"""The FIFO, dynamic and sequence schedulers. They have no clock and do no I/O."""

@@ -1,0 +1,204 @@
+"""The dynamic batcher: priorities, queue policies and time-outs in front of `plan_batch`."""
+
+import heapq
+import itertools
+from collections import OrderedDict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from clearspan_engines.findings.catalogue.requests import QUEUE_FULL, QUEUE_TIMEOUT
+from clearspan_engines.findings.finding import Fault, Finding
+from clearspan_engines.protocol.signature import Signature
+
+from ..calls import Call
+from .policy import BatchPolicy, Take, Waiting, layout_of, plan_batch
+from .scheduler import Dispatch, Refusals, Scheduler
+
+
+@dataclass(frozen=True)
+class QueuePolicy:
+    name: str = "default_queue_policy"
+    max_size: int = 0
+    timeout_us: int = 0
+    allows_override: bool = False
+    delays_late_requests: bool = False
+
+    @classmethod
+    def from_config(cls, name: str, policy: Any) -> "QueuePolicy":
+        return cls(
+            name,
+            policy.max_queue_size,
+            policy.default_timeout_microseconds,
+            policy.allow_timeout_override,
+            policy.timeout_action == policy.DELAY,
+        )
+
+    def timeout_for(self, call: Call) -> int:
+        """A request may shorten the default, or set a time-out where there is none."""
+        own_us = call.options.timeout_us if self.allows_override else 0
+        return min(filter(None, (own_us, self.timeout_us)), default=0)
+
+
+@dataclass
+class _Level:
+    policy: QueuePolicy
+    on_time: OrderedDict[Call, Waiting] = field(default_factory=OrderedDict)
+    late: OrderedDict[Call, Waiting] = field(default_factory=OrderedDict)  # under DELAY
+
+
+class DynamicBatcher(Scheduler):
+    gathers = has_deadlines = True
+
+    def __init__(self, signature: Signature, settings: Any) -> None:
+        self._signature = signature
+        self._ragged = frozenset(spec.name for spec in signature.inputs.values() if spec.ragged)
+        self._policy = BatchPolicy(
+            max(1, signature.max_batch_size),
+            frozenset(settings.preferred_batch_size),
+            settings.max_queue_delay_microseconds * 1000,
+        )
+        self._priority_levels: int = settings.priority_levels
+        self._default_priority: int = settings.default_priority_level
+        self._default = QueuePolicy.from_config(QueuePolicy.name, settings.default_queue_policy)
+        self._queue_policies = {
+            level: QueuePolicy.from_config(f"priority_queue_policy {level}", policy)
+            for level, policy in settings.priority_queue_policy.items()
+        }
+        self.sends_ahead = not self._priority_levels and self._default == QueuePolicy()
+        self._levels: dict[int, _Level] = {}  # those in use, in order of priority
+        self.size = 0
+        self._timeouts: list[tuple[int, int, Call]] = []  # a heap; some are no longer waiting
+        self._serials = itertools.count()
+        self._due_ns: int | None = None
+
+    def add(self, call: Call, now_ns: int) -> None:
+        level = self._levels.get(self._priority_of(call)) or self._level_of(call)
+        policy = level.policy
+        if policy.max_size and len(level.on_time) + len(level.late) >= policy.max_size:
+            raise Fault(self._full(policy))
+        self._enter(level, call)
+        if self._priority_levels:
+            call.note("priority", now_ns, level=self._priority_of(call))
+        if policy.timeout_us or policy.allows_override:
+            self._set_timeout(call, policy, now_ns)
+
+    def remove(self, call: Call) -> Refusals:
+        priority = self._priority_of(call)
+        level = self._levels.get(priority)
+        if level and (level.on_time.pop(call, None) or level.late.pop(call, None)):
+            self.size -= 1
+            if self._priority_levels and not level.on_time and not level.late:
+                del self._levels[priority]
+        return []
+
+    def take(self, instance: int, now_ns: int, *, ahead: bool = False) -> Dispatch | None:
+        if not self.size:
+            return None
+        resume = self.resume
+        startable = (entry for entry in self._in_order() if not entry.call.must_wait(resume))
+        plan = plan_batch(startable, now_ns, self._policy)
+        if not isinstance(plan, Take):
+            self._due_ns = plan.due_ns
+            return None
+        if not plan.calls or (ahead and plan.reason != "full"):
+            return None
+        for call in plan.calls:
+            self.remove(call)
+        return Dispatch(*plan)
+
+    def put_back(self, calls: Sequence[Call]) -> Refusals:
+        for call in reversed(calls):
+            level = self._level_of(call)
+            self._enter(level, call)
+            level.on_time.move_to_end(call, last=False)
+            # The time-out is set again, because `_timeouts` drops the entries of calls that have
+            # left the queue.
+            self._set_timeout(call, level.policy, call.step.start_ns)
+        return []
+
+    def waiting(self) -> list[Call]:
+        return [request.call for request in self._in_order()]
+
+    def expire(self, now_ns: int) -> Refusals:
+        refusals = []
+        while self._timeouts and self._timeouts[0][0] <= now_ns:
+            *_, call = heapq.heappop(self._timeouts)
+            if not self._is_on_time(call):
+                continue
+            level = self._level_of(call)
+            if level.policy.delays_late_requests:
+                level.late[call] = level.on_time.pop(call)
+                call.note("delayed", now_ns, timeout_us=level.policy.timeout_for(call))
+            else:
+                self.remove(call)
+                refusals.append((call, self._timed_out(call, level.policy, now_ns)))
+        return refusals
+
+    def next_deadline_ns(self, now_ns: int) -> int | None:
+        if not self.size:
+            return None
+        deadlines = [self._timeouts[0][0]] if self._timeouts else []
+        if self._due_ns is not None and self._due_ns > now_ns:
+            deadlines.append(self._due_ns)
+        return min(deadlines, default=None)
+
+    def _enter(self, level: _Level, call: Call) -> None:
+        step = call.step
+        layout = layout_of(step.inputs, self._ragged)
+        level.on_time[call] = Waiting(call, call.rows, step.start_ns, layout)
+        self.size += 1
+
+    def _set_timeout(self, call: Call, policy: QueuePolicy, since_ns: int) -> None:
+        if timeout_us := policy.timeout_for(call):
+            if len(self._timeouts) > 2 * self.size + 64:
+                self._timeouts = [entry for entry in self._timeouts if self._is_on_time(entry[2])]
+                heapq.heapify(self._timeouts)
+            due_ns = since_ns + timeout_us * 1000
+            heapq.heappush(self._timeouts, (due_ns, next(self._serials), call))
+
+    def _priority_of(self, call: Call) -> int:
+        priority = call.options.priority
+        return priority if 0 < priority <= self._priority_levels else self._default_priority
+
+    def _level_of(self, call: Call) -> _Level:
+        priority = self._priority_of(call)
+        if priority not in self._levels:
+            self._levels[priority] = _Level(self._queue_policies.get(priority, self._default))
+            self._levels = dict(sorted(self._levels.items()))
+        return self._levels[priority]
+
+    def _is_on_time(self, call: Call) -> bool:
+        level = self._levels.get(self._priority_of(call))
+        return level is not None and call in level.on_time
+
+    def _in_order(self) -> Iterator[Waiting]:
+        levels = self._levels.values()
+        queues = (queue.values() for level in levels for queue in (level.on_time, level.late))
+        return itertools.chain.from_iterable(queues)
+
+    def _full(self, policy: QueuePolicy) -> Finding:
+        model = self._signature.model
+        return QUEUE_FULL(
+            f"the queue of model `{model}` is full: {policy.name} has max_queue_size "
+            f"{policy.max_size}",
+            "try again later, add instances, or raise `max_queue_size`",
+            model=model,
+            version=self._signature.version,
+            setting=f"{policy.name}.max_queue_size",
+            limit=policy.max_size,
+        )
+
+    def _timed_out(self, call: Call, policy: QueuePolicy, now_ns: int) -> Finding:
+        model, limit_us = self._signature.model, policy.timeout_for(call)
+        is_own = limit_us != policy.timeout_us
+        setting = "timeout" if is_own else f"{policy.name}.default_timeout_microseconds"
+        return QUEUE_TIMEOUT(
+            f"the request waited {(now_ns - call.step.start_ns) / 1e6:.1f} ms for model `{model}`, "
+            f"but {'its own ' if is_own else ''}{setting} is {limit_us} ({limit_us / 1000:g} ms)",
+            "the setting counts microseconds; raise it, or add instances",
+            model=model,
+            version=self._signature.version,
+            setting=setting,
+            limit=limit_us,
+        )

@@ -1,0 +1,79 @@
+"""How many of the waiting requests make the next batch."""
+
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from ..calls import Call
+from ..tracing.records import TensorFact
+
+
+@dataclass(frozen=True)
+class BatchPolicy:
+    max_rows: int
+    preferred_rows: frozenset[int] = frozenset()
+    max_delay_ns: int = 0
+
+
+class Waiting(Struct, gc=False):
+    call: Call
+    rows: int
+    arrived_ns: int
+    layout: Hashable  # requests share a batch only if theirs are equal
+
+
+class Take(NamedTuple):
+    calls: list[Call]
+    reason: str
+
+
+class WaitUntil(NamedTuple):
+    due_ns: int
+
+
+def plan_batch(waiting: Iterable[Waiting], now_ns: int, policy: BatchPolicy) -> Take | WaitUntil:
+    """Choose from the front of a queue. An empty queue gives a batch of no calls."""
+    calls: list[Call] = []
+    rows = preferred_count = 0
+    oldest_ns = now_ns
+    layout = None
+    blocked = ""
+    # Skipping ahead to a request that fits would fill the batch, but could starve another.
+    for request in waiting:
+        if calls and request.layout != layout:
+            blocked = "next_has_other_shape"
+        elif rows + request.rows > policy.max_rows:
+            blocked = "next_would_overflow"
+        if blocked:
+            break
+        calls.append(request.call)
+        layout = request.layout
+        rows += request.rows
+        if request.arrived_ns < oldest_ns:
+            oldest_ns = request.arrived_ns
+        if rows == policy.max_rows:
+            break
+        if rows in policy.preferred_rows:
+            preferred_count = len(calls)
+    if not calls:
+        return Take(calls, "")
+    if rows == policy.max_rows and (rows in policy.preferred_rows or not preferred_count):
+        return Take(calls, "full")
+    due_ns = oldest_ns + policy.max_delay_ns
+    if policy.max_delay_ns and now_ns >= due_ns:
+        return Take(calls, "delay_elapsed")
+    if preferred_count:
+        return Take(calls[:preferred_count], "preferred_size")
+    if blocked:
+        return Take(calls, blocked)
+    if rows > max(policy.preferred_rows, default=policy.max_rows):
+        return Take(calls, "past_preferred_size")
+    return WaitUntil(due_ns) if policy.max_delay_ns else Take(calls, "instance_free")
+
+
+@lru_cache(maxsize=4096)
+def layout_of(inputs: tuple[TensorFact, ...], ragged: frozenset[str]) -> Hashable:
+    return frozenset((name, None if name in ragged else shape[1:]) for name, _, shape, _ in inputs)

@@ -1,0 +1,372 @@
+"""The sequence batcher: a sequence keeps a slot on one instance, and runs a request at a time."""
+
+import heapq
+import itertools
+from collections import OrderedDict, deque
+from collections.abc import Container
+from collections.abc import Sequence as Items
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from msgspec.structs import replace
+
+from clearspan_engines.findings.catalogue import requests as codes
+from clearspan_engines.findings.finding import Code, Fault, Finding, clip
+from clearspan_engines.protocol.frames import (
+    SEQUENCE_END,
+    SEQUENCE_START,
+    Options,
+    Request,
+    Response,
+)
+from clearspan_engines.protocol.signature import Signature
+from clearspan_engines.protocol.tensors import Tensor
+
+from ..calls import Call
+from .backpressure import Account
+from .controls import Controls, zeros
+from .policy import BatchPolicy, Take, Waiting, layout_of, plan_batch
+from .scheduler import Dispatch, Refusals, Scheduler
+
+_MAX_REMEMBERED_ENDS = 4096
+# State is copied so that it holds no block of shared memory, unless the copy would take too long.
+_MAX_COPIED_STATE_BYTES = 16 << 20
+_FIRST_GENERATED_ID = 1 << 62
+_CANCELLED = "one of its requests was cancelled"
+
+
+@dataclass(eq=False)
+class _Sequence:
+    id: int | str
+    queue: deque[Call] = field(default_factory=deque)
+    slot: tuple[int, int] | None = None  # its index in the batch, and its instance
+    is_open: bool = True  # its END has not been accepted
+    running: Call | None = None
+    awaits_state: bool = False  # `execute` is through with the running call, which has not answered
+    has_state: bool = False  # it has answered, though its response may be held for order's sake
+    state: dict[str, Tensor] = field(default_factory=dict)
+    # These are the accounts of its requests whose bytes are counted as waiting for a slot.
+    slot_waits: list[Account] = field(default_factory=list)
+
+
+class SequenceBatcher(Scheduler):
+    sends_ahead = False
+    gathers = has_deadlines = follows_calls = True
+
+    def __init__(
+        self, signature: Signature, settings: Any, instances: int, controls: Controls
+    ) -> None:
+        self._signature = signature
+        self._controls = controls
+        self._ragged = frozenset(spec.name for spec in signature.inputs.values() if spec.ragged)
+        self._idle_us: int = settings.max_sequence_idle_microseconds
+        self._is_iterative: bool = settings.iterative_sequence
+        self._is_direct = not settings.HasField("oldest")
+        # An iterative model with no controls could not tell a filler from a request.
+        self._fills_gaps = self._is_direct and (not self._is_iterative or settings.control_input)
+        rows = max(1, signature.max_batch_size)
+        if self._is_direct:
+            slots, direct = rows, settings.direct
+            # Any batch that is full enough is a preferred one.
+            least = max(1, round(direct.minimum_slot_utilization * rows))
+            delay_ns = direct.max_queue_delay_microseconds * 1000
+            self._policy = BatchPolicy(rows, frozenset(range(least, rows + 1)), delay_ns)
+        else:
+            oldest = settings.oldest
+            slots = oldest.max_candidate_sequences or rows
+            delay_ns = oldest.max_queue_delay_microseconds * 1000
+            self._policy = BatchPolicy(rows, frozenset(oldest.preferred_batch_size), delay_ns)
+        # A heap, so low indices fill first: sequences spread over instances, and leave few gaps.
+        self._free_slots = list(itertools.product(range(slots), range(instances)))
+        self._avoided_slots: list[tuple[int, int]] = []
+        self._sequences: dict[int | str, _Sequence] = {}
+        self._of_call: dict[Call, _Sequence] = {}
+        self._backlog: OrderedDict[_Sequence, None] = OrderedDict()
+        self._runnable: list[dict[_Sequence, Waiting]] = [{} for _ in range(instances)]
+        self._idle_since_ns: OrderedDict[_Sequence, int] = OrderedDict()
+        self._dropped: OrderedDict[int | str, str] = OrderedDict()  # and why
+        # These are the queued calls of sequences that were dropped. The next `expire` returns them.
+        self._refusals: Refusals = []
+        self._due_ns: dict[int, int] = {}
+        self.size = 0
+        self._generated_ids = itertools.count(_FIRST_GENERATED_ID)
+
+    def add(self, call: Call, now_ns: int) -> None:
+        if self._is_iterative and not call.options.sequence_id:
+            call.options = replace(
+                call.options, sequence_id=next(self._generated_ids), flags=SEQUENCE_START
+            )
+        id, flags = call.options.sequence_id, call.options.flags
+        sequence = self._sequences.get(id)
+        self._check(call, sequence)
+        is_new = sequence is None
+        sequence = sequence or _Sequence(id)
+        if sequence.slot is None and not self._free_slots:
+            self._admit_to_backlog(sequence, call)
+        if is_new:
+            self._sequences[id] = sequence
+            self._dropped.pop(id, None)
+            self._backlog[sequence] = None
+        starts, ends = bool(flags & SEQUENCE_START), bool(flags & SEQUENCE_END)
+        call.note("sequence", now_ns, id=clip(str(id), 128), start=starts, end=ends)
+        sequence.is_open = not ends
+        sequence.queue.append(call)
+        self._of_call[call] = sequence
+        self.size += 1
+        self._update(sequence, now_ns)
+
+    def remove(self, call: Call) -> Refusals:
+        """With a request missing, the rest of its sequence would get wrong answers."""
+        sequence = self._of_call.get(call)
+        if sequence is None or (call is sequence.running and not self._loses_state(sequence, call)):
+            return []
+        refusals = self._drop(sequence, _CANCELLED)
+        return [refusal for refusal in refusals if refusal[0] is not call]
+
+    def take(self, instance: int, now_ns: int, *, ahead: bool = False) -> Dispatch | None:
+        runnable = self._runnable[instance]
+        oldest_first = [w for w in runnable.values() if not w.call.must_wait(self.resume)]
+        if not oldest_first:
+            return None
+        oldest_first.sort(key=lambda waiting: waiting.arrived_ns)
+        if self._is_direct:  # those of another shape wait, and do not hold up the rest
+            oldest_first = [w for w in oldest_first if w.layout == oldest_first[0].layout]
+        plan = plan_batch(oldest_first, now_ns, self._policy)
+        if not isinstance(plan, Take):
+            self._due_ns[instance] = plan.due_ns
+            return None
+        sequences = [self._of_call[call] for call in plan.calls]
+        if self._is_direct:
+            sequences.sort(key=lambda sequence: sequence.slot or (0, 0))
+        calls: list[Call] = []
+        requests: list[Request] = []
+        for sequence in sequences:
+            del runnable[sequence]
+            call = sequence.running = sequence.queue.popleft()
+            sequence.has_state = False
+            self.size -= 1
+            while self._fills_gaps and sequence.slot and len(requests) < sequence.slot[0]:
+                requests.append(self._filler(call))
+            calls.append(call)
+            requests.append(self._request(sequence, call))
+        return Dispatch(calls, plan.reason, requests, self._policy.max_delay_ns)
+
+    def put_back(self, calls: Items[Call]) -> Refusals:
+        refusals = []
+        for call in calls:
+            sequence = self._of_call.get(call)
+            if sequence is None:  # it was dropped while this call was on its way to a worker
+                refusals.append((call, self._expired(call.options.sequence_id, _CANCELLED)))
+                continue
+            sequence.running, sequence.awaits_state = None, False
+            sequence.queue.appendleft(call)
+            self.size += 1
+            self._update(sequence, call.step.start_ns)
+        return refusals
+
+    def waiting(self) -> list[Call]:
+        queued = [call for sequence in self._sequences.values() for call in sequence.queue]
+        return queued + [call for call, _ in self._refusals]
+
+    def expire(self, now_ns: int) -> Refusals:
+        while self._idle_since_ns:
+            sequence, since_ns = next(iter(self._idle_since_ns.items()))
+            if now_ns - since_ns < self._idle_us * 1000:
+                break
+            limit = f"max_sequence_idle_microseconds ({self._idle_us})"
+            self._drop(sequence, f"it was idle for longer than {limit}")
+        refusals, self._refusals = self._refusals, []
+        return refusals
+
+    def next_deadline_ns(self, now_ns: int) -> int | None:
+        deadlines = [due_ns for due_ns in self._due_ns.values() if due_ns > now_ns]
+        if self._idle_since_ns:
+            deadlines.append(next(iter(self._idle_since_ns.values())) + self._idle_us * 1000)
+        return min(deadlines, default=None)
+
+    def answered(self, call: Call, response: Response) -> None:
+        inputs = self._controls.state_inputs
+        if not inputs:
+            return
+        sequence = self._of_call.get(call)
+        if response.outputs:
+            for tensor in response.outputs:
+                if sequence and (name := inputs.get(tensor.name)):
+                    is_small = len(tensor.data) <= _MAX_COPIED_STATE_BYTES
+                    data = bytes(tensor.data) if is_small else tensor.data
+                    sequence.state[name] = Tensor(name, tensor.datatype, tensor.shape, data)
+            wanted = call.outputs or self._signature.outputs
+            response.outputs = [tensor for tensor in response.outputs if tensor.name in wanted]
+        if sequence and response.final:
+            sequence.has_state = True
+            was_executed, sequence.awaits_state = sequence.awaits_state, False
+            if was_executed:
+                self._release(sequence, call, response.at_ns)
+
+    def executed(self, call: Call, now_ns: int, *, again: bool) -> bool:
+        sequence = self._of_call.get(call)
+        again = again and self._is_iterative and not call.ended
+        if again:
+            call.options = replace(call.options, flags=call.options.flags & ~SEQUENCE_START)
+            call.note("rescheduled", now_ns)
+            self._refusals += self.put_back([call])
+            return True
+        if sequence is None:
+            return False
+        if self._is_iterative and not sequence.queue:
+            sequence.is_open = False
+        if self._controls.state_inputs and not (call.ended or sequence.has_state):
+            sequence.awaits_state = True
+        else:
+            self._release(sequence, call, now_ns)
+        return False
+
+    def instance_lost(self, instance: int) -> Refusals:
+        refusals = []
+        for sequence in list(self._sequences.values()):
+            starts_afresh = sequence.queue and sequence.queue[0].options.flags & SEQUENCE_START
+            on_it = sequence.slot is not None and sequence.slot[1] == instance
+            if on_it and (sequence.running or not starts_afresh):
+                refusals += self._drop(sequence, "the worker that held its state was lost")
+        return refusals
+
+    def avoid(self, instances: Container[int]) -> None:
+        slots = [*self._free_slots, *self._avoided_slots]
+        for sequence in reversed(self._sequences.values()):
+            if sequence.slot is not None and sequence.slot[1] in instances:  # it has yet to start
+                self._runnable[sequence.slot[1]].pop(sequence, None)
+                slots.append(sequence.slot)
+                sequence.slot = None
+                self._backlog[sequence] = None
+                self._backlog.move_to_end(sequence, last=False)
+                with suppress(Fault):  # these were admitted, so they stay even if there is no room
+                    for call in sequence.queue:
+                        self._begin_slot_wait(sequence, call)
+        self._avoided_slots = [slot for slot in slots if slot[1] in instances]
+        self._free_slots = sorted(slot for slot in slots if slot[1] not in instances)
+        self._fill_slots()
+
+    def _loses_state(self, sequence: _Sequence, running: Call) -> bool:
+        """The state comes with the answer, which a cancelled call never gets."""
+        is_last = running.options.flags & SEQUENCE_END
+        return bool(self._controls.state_inputs) and not (sequence.has_state or is_last)
+
+    def _check(self, call: Call, sequence: _Sequence | None) -> None:
+        model, options = self._signature.model, call.options
+        id = options.sequence_id
+        if not id:
+            message = f"model `{model}` batches sequences, but the request has no sequence_id"
+            raise Fault(self._finding(codes.SEQUENCE_NOT_STARTED, message))
+        if call.rows != 1:
+            message = f"a request of a sequence has one row, but model `{model}` got {call.rows}"
+            raise Fault(self._finding(codes.INPUT_MISMATCH, message, "send one row at a time"))
+        self._controls.tensors(id, options.flags, ready=True)
+        if options.flags & SEQUENCE_START or (sequence and sequence.is_open):
+            return
+        if why := self._dropped.get(id):
+            raise Fault(self._expired(id, why))
+        message = f"sequence {id!r} of model `{model}` was never started, or has ended"
+        raise Fault(self._finding(codes.SEQUENCE_NOT_STARTED, message))
+
+    def _admit_to_backlog(self, sequence: _Sequence, call: Call) -> None:
+        """Raises Fault if the requests that wait for a slot have used up their budget."""
+        try:
+            self._begin_slot_wait(sequence, call)
+        except Fault:
+            # A sequence that misses a request would get wrong answers or never end, so it is
+            # dropped.
+            if sequence.is_open and not call.options.flags & SEQUENCE_START:
+                why = "there was no room for one of its requests while it waited for a slot"
+                self._refusals += self._drop(sequence, why)
+            raise
+
+    def _begin_slot_wait(self, sequence: _Sequence, call: Call) -> None:
+        # An iterative sequence gives up its slot by itself, so no request is needed to free one.
+        if call.account is not None and not self._is_iterative:
+            call.account.begin_slot_wait()
+            sequence.slot_waits.append(call.account)
+
+    def _end_slot_waits(self, sequence: _Sequence) -> None:
+        while sequence.slot_waits:
+            sequence.slot_waits.pop().end_slot_wait()
+
+    def _release(self, sequence: _Sequence, call: Call, now_ns: int) -> None:
+        sequence.running = None
+        del self._of_call[call]
+        self._update(sequence, now_ns)
+
+    def _update(self, sequence: _Sequence, now_ns: int) -> None:
+        """File a sequence under what it waits for: a slot, an instance, or its client."""
+        self._idle_since_ns.pop(sequence, None)
+        if sequence.slot is None:
+            self._fill_slots()
+        elif sequence.running:
+            pass
+        elif sequence.queue:
+            call = sequence.queue[0]
+            layout = layout_of(call.step.inputs, self._ragged)
+            waiting = Waiting(call, 1, call.step.start_ns, layout)
+            self._runnable[sequence.slot[1]][sequence] = waiting
+        elif sequence.is_open:
+            self._idle_since_ns[sequence] = now_ns
+        else:
+            self._forget(sequence)
+
+    def _fill_slots(self) -> None:
+        while self._backlog and self._free_slots:
+            sequence, _ = self._backlog.popitem(last=False)
+            sequence.slot = heapq.heappop(self._free_slots)
+            self._end_slot_waits(sequence)
+            self._update(sequence, 0)
+
+    def _forget(self, sequence: _Sequence) -> None:
+        del self._sequences[sequence.id]
+        self._end_slot_waits(sequence)
+        self._backlog.pop(sequence, None)
+        self._idle_since_ns.pop(sequence, None)
+        if sequence.slot is not None:
+            self._runnable[sequence.slot[1]].pop(sequence, None)
+            heapq.heappush(self._free_slots, sequence.slot)
+            self._fill_slots()
+
+    def _drop(self, sequence: _Sequence, why: str) -> Refusals:
+        self._dropped[sequence.id] = why
+        if len(self._dropped) > _MAX_REMEMBERED_ENDS:
+            self._dropped.popitem(last=False)
+        self.size -= len(sequence.queue)
+        for call in (*sequence.queue, sequence.running):
+            if call is not None:
+                del self._of_call[call]
+        self._forget(sequence)
+        return [(call, self._expired(sequence.id, why)) for call in sequence.queue]
+
+    def _request(self, sequence: _Sequence, call: Call) -> Request:
+        controls, options = self._controls, call.options
+        if options.flags & SEQUENCE_START:
+            sequence.state = controls.initial_state.copy()
+        added = controls.tensors(sequence.id, options.flags, ready=True)
+        outputs = call.outputs and tuple(dict.fromkeys((*call.outputs, *controls.state_inputs)))
+        return Request(0, [*call.inputs, *added, *sequence.state.values()], outputs, options)
+
+    def _filler(self, like: Call) -> Request:
+        """Keeps each later sequence at its slot's index, where a model may hold its state."""
+        tensors = [*like.inputs, *self._controls.initial_state.values()]
+        inputs = [zeros(tensor.name, tensor.datatype, tensor.shape) for tensor in tensors]
+        return Request(-1, inputs + self._controls.tensors(0, 0, ready=False), (), Options())
+
+    def _expired(self, id: int | str, why: str) -> Finding:
+        return self._finding(
+            codes.SEQUENCE_EXPIRED,
+            f"sequence {id!r} of model `{self._signature.model}` was dropped, because {why}",
+            "start it again with sequence_start"
+            + (", and raise the limit if such pauses are normal" if "idle" in why else ""),
+        )
+
+    def _finding(
+        self,
+        code: Code,
+        message: str,
+        hint: str = "give each request a sequence_id, and the first one sequence_start",
+    ) -> Finding:
+        return code(message, hint, model=self._signature.model, version=self._signature.version)

@@ -1,0 +1,1 @@
+"""The detectors that inspect a finished call."""

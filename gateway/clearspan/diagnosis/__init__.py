@@ -1,1 +1,0 @@
-"""Explains faults and slowness from tensors and traces, as data, as text and as a web page."""

@@ -1,0 +1,246 @@
+"""The bytes that requests and their answers may hold: of each model, and of all together.
+
+Admission: a request is refused when *the others* have used the budget up. So one that is larger
+than the budget can still be served, and what is held stays below the budget plus one request.
+
+Sequences: requests that wait for a sequence slot are counted apart, against the same limits.
+Counted with the rest, they could keep out the very request that frees the slot.
+
+Backpressure: a small request can have a large answer, which admission cannot foresee. So while a
+model's unread answers fill the budget, its admitted requests stay in their queues.
+"""
+
+from collections.abc import Container
+from typing import Protocol
+
+from msgspec import Struct
+
+from clearspan_engines.findings.catalogue.requests import OVERLOADED
+from clearspan_engines.findings.finding import Fault
+from clearspan_engines.protocol.structs import plain_writes
+
+from ..batching.backpressure import Resume
+from ..settings import Settings
+
+REQUEST_OVERHEAD_BYTES = 4 << 10  # its record and objects, which bounds the number of tiny ones
+# Each model may hold this much even when the others have used up the whole server's budget.
+RESERVED_BYTES = 1 << 20
+# As JSON, a tensor of random numbers is about this many times as large.
+_JSON_GROWTH = 6
+_MODEL_FLAG = "--max-model-inflight-bytes"
+_SERVER_FLAG = "--max-inflight-bytes"
+
+
+class Usage:
+    """A count of bytes, in all and by model. The model "" stands for one that is not yet known."""
+
+    __slots__ = ("by_model", "total")
+
+    def __init__(self) -> None:
+        self.total = 0
+        self.by_model: dict[str, int] = {}
+
+    def add(self, model: str, size: int) -> None:
+        """A negative size takes bytes away."""
+        self.total += size
+        if held := self.by_model.pop(model, 0) + size:
+            self.by_model[model] = held
+
+
+class Budget(Usage):
+    """The whole server's budget.
+
+    Its own `total` and `by_model` count open requests and unread answers, and decide admission.
+    """
+
+    def __init__(self, settings: Settings, models: Container[str]) -> None:
+        super().__init__()
+        self._limits = {
+            _MODEL_FLAG: settings.max_model_inflight_bytes,
+            _SERVER_FLAG: settings.max_inflight_bytes,
+        }
+        self.least_limit = min(self._limits.values())  # below it, nothing is refused
+        self._models = models
+        self.slot_waits = Usage()
+        # These are the answers that are unread or still being encoded. They decide backpressure.
+        self.answers = Usage()
+        self.held_queues: set[Resume] = set()
+
+    def check(self, model: str, held: int, wanted: int) -> None:
+        """Raises Fault if a request that holds so many bytes may not grow to so many."""
+        if flag := self.exceeded_flag(self, model, held, wanted):
+            raise self.refusal(model, flag, "the open requests and unread answers of")
+
+    def exceeded_flag(self, usage: Usage, model: str, held: int = 0, wanted: int = 0) -> str:
+        """The flag whose limit `usage` has reached without the `held` bytes, or else ""."""
+        others = usage.by_model.get(model, 0) - held
+        if others >= self._limits[_MODEL_FLAG] and model:
+            return _MODEL_FLAG
+        if usage.total - held >= self._limits[_SERVER_FLAG] and (
+            others + wanted > RESERVED_BYTES or model not in self._models
+        ):
+            return _SERVER_FLAG
+        return ""
+
+    def refusal(self, model: str, flag: str, holders: str) -> Fault:
+        whose = f"model `{model[:200]}`" if flag == _MODEL_FLAG else "all models"
+        return Fault(
+            OVERLOADED(
+                f"{holders} {whose} already hold {self._limits[flag]} bytes, the value of {flag}",
+                f"try again shortly; add instances or replicas, or raise {flag}",
+                model=model if model in self._models else "",
+                setting=flag,
+                limit=self._limits[flag],
+            )
+        )
+
+    def slot_wait_share(self, model: str) -> float:
+        """How full the budget is for this model's requests that wait for a sequence slot."""
+        waits, limits = self.slot_waits, self._limits
+        own_share = waits.by_model.get(model, 0) / limits[_MODEL_FLAG]
+        return max(own_share, waits.total / limits[_SERVER_FLAG])
+
+    def is_backed_up(self, model: str) -> bool:
+        """Whether answers fill the budget, so that the model's requests must not start."""
+        answers = self.answers
+        return answers.total >= self.least_limit and bool(self.exceeded_flag(answers, model))
+
+    def release_answer(self, model: str, size: int) -> None:
+        was_server_full = self.answers.total >= self._limits[_SERVER_FLAG]
+        was_backed_up = self.is_backed_up(model)
+        self.answers.add(model, -size)
+        if was_server_full or (was_backed_up and not self.is_backed_up(model)):
+            self.resume_queues()
+
+    def resume_queues(self) -> None:
+        """Have every queue that holds requests back look at them again."""
+        while self.held_queues:
+            self.held_queues.pop()()
+
+
+class SharedStream(Protocol):
+    """A stream that carries many requests, and has flow control of its own."""
+
+    def is_reader_behind(self) -> bool: ...
+
+    def count_slot_wait(self, model: str, size: int) -> None:
+        """So many more of its bytes wait for a sequence slot, or fewer if `size` is negative."""
+
+
+@plain_writes
+class Claim(Struct, eq=False, gc=False):
+    """One request's part of the budget. The schedulers know it as an `Account`."""
+
+    budget: Budget
+    model: str
+    size: int = 0
+    stream: SharedStream | None = None
+    # This counts its calls that wait for a sequence slot. An ensemble can have several.
+    slot_waits: int = 0
+    answer_bytes: int = 0
+
+    def grow(self, model: str, size: int) -> None:
+        """Hold at least `size` bytes, now for this model. Raises Fault."""
+        size += REQUEST_OVERHEAD_BYTES
+        if model != self.model:
+            size = max(size, self.size)
+            self.release()
+            self.model = model
+        if (more := size - self.size) > 0:
+            budget = self.budget
+            if budget.total >= budget.least_limit:
+                budget.check(model, self.size, size)
+            self.size = size
+            budget.total += more
+            budget.by_model[model] = budget.by_model.get(model, 0) + more
+
+    def keep(self, size: int) -> None:
+        """Add bytes that exist already, and so cannot be refused."""
+        self.size += size
+        self.budget.add(self.model, size)
+
+    def release(self) -> None:
+        if self.slot_waits:
+            self.slot_waits = 1
+            self.end_slot_wait()
+        # The garbage collector does not track a Claim, so it could not break this reference cycle.
+        self.stream = None
+        if self.size:
+            budget = self.budget
+            budget.total -= self.size
+            if left := budget.by_model.pop(self.model) - self.size:
+                budget.by_model[self.model] = left
+            self.size = 0
+        if self.answer_bytes:
+            size, self.answer_bytes = self.answer_bytes, 0
+            self.budget.release_answer(self.model, size)
+
+    def must_wait(self, resume: Resume) -> bool:
+        budget, stream = self.budget, self.stream
+        if budget.answers.total and (
+            budget.is_backed_up(self.model) or (stream is not None and stream.is_reader_behind())
+        ):
+            budget.held_queues.add(resume)
+            return True
+        return False
+
+    def begin_slot_wait(self) -> None:
+        if not self.slot_waits:
+            budget, model = self.budget, self.model
+            if flag := budget.exceeded_flag(budget.slot_waits, model, wanted=self.size):
+                raise budget.refusal(model, flag, "the requests that wait for a sequence slot of")
+            self._move_to_slot_waits(1)
+        self.slot_waits += 1
+
+    def end_slot_wait(self) -> None:
+        # The count is already zero if the request ended while it waited.
+        if self.slot_waits:
+            self.slot_waits -= 1
+            if not self.slot_waits:
+                self._move_to_slot_waits(-1)
+
+    def expect_answer(self, tensor_bytes: int) -> None:
+        # This size may be far too high, so it counts towards backpressure but not towards
+        # admission.
+        self.answer_bytes += _JSON_GROWTH * tensor_bytes
+        self.budget.answers.add(self.model, _JSON_GROWTH * tensor_bytes)
+
+    def _move_to_slot_waits(self, sign: int) -> None:
+        self.budget.add(self.model, -sign * self.size)
+        self.budget.slot_waits.add(self.model, sign * self.size)
+        if self.stream is not None:
+            self.stream.count_slot_wait(self.model, sign * self.size)
+
+
+class UnreadAnswers:
+    """What a connection or a gRPC call has written, and its client has yet to read."""
+
+    __slots__ = ("_budget", "_by_model")
+
+    def __init__(self) -> None:
+        self._budget: Budget | None = None
+        self._by_model: dict[str, int] = {}
+
+    @property
+    def is_blocking_others(self) -> bool:
+        """Whether these answers are among those that hold a model's queue."""
+        return self._budget is not None and any(map(self._budget.is_backed_up, self._by_model))
+
+    def add(self, request: Claim, size: int) -> None:
+        """Give the whole answer's size, since none of it is freed until all of it has left."""
+        budget, model = request.budget, request.model
+        self._budget = budget
+        self._by_model[model] = self._by_model.get(model, 0) + size
+        budget.add(model, size)
+        budget.answers.add(model, size)
+
+    def remove(self, model: str, size: int) -> None:
+        if self._budget is not None:
+            if left := self._by_model.pop(model) - size:
+                self._by_model[model] = left
+            self._budget.add(model, -size)
+            self._budget.release_answer(model, size)
+
+    def release(self) -> None:
+        for model, size in list(self._by_model.items()):
+            self.remove(model, size)

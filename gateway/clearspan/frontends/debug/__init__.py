@@ -1,0 +1,1 @@
+"""The read-only debug API, which the CLI is a client of."""

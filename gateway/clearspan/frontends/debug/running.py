@@ -1,0 +1,116 @@
+"""What the server is doing now, down to the line that each model is on."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from time import monotonic_ns
+from typing import NamedTuple
+
+from ...analysis.documents import summary_document
+from ...models.local import EngineModel
+from ...models.model import Model
+from ...tracing.records import Record, Step
+from ...tracing.schema import SCHEMA, Document
+from ...workers.instance import Instance
+
+# A model that holds the GIL keeps its worker from answering.
+_ANSWER_SECS = 0.5
+_MAX_STEPS = 8
+
+
+class _Sighting(NamedTuple):
+    where: str
+    paused: bool
+
+
+async def running_document(
+    models: Sequence[Model], running: Callable[[], Sequence[Record]], limit: int
+) -> Document:
+    """`running` gives the oldest first, and those are the ones that are listed."""
+    instances = [i for m in models if isinstance(m, EngineModel) for i in m.instances if i]
+    sightings: dict[int, _Sighting] = {}
+    for found in await asyncio.gather(*map(_look_at, instances)):
+        sightings |= found
+    records = running()  # only now, since the workers took time to answer
+    now_ns = monotonic_ns()
+    return {
+        "schema": SCHEMA,
+        "clock_ns": now_ns,
+        "requests": [_request(record, sightings, now_ns) for record in records[:limit]],
+        "more_requests": max(0, len(records) - limit),
+        "models": [_model(model) for model in models],
+    }
+
+
+async def _look_at(instance: Instance) -> dict[int, _Sighting]:
+    """By step number."""
+    ids = instance.running_ids()
+    if not ids:
+        return {}
+    answer = await instance.ask("calls", _ANSWER_SECS)
+    lines = {entry["call"]: entry["where"] for entry in answer.value or ()}
+    return {
+        call.step.number: _Sighting(lines.get(id, ""), bool(call.paused_since_ns))
+        for id in ids
+        for call in instance.calls_for((id,))
+    }
+
+
+def _request(record: Record, sightings: dict[int, _Sighting], now_ns: int) -> Document:
+    active = [
+        step for step in record.walk() if not step.end_ns and (step.queued or not _is_calling(step))
+    ]
+    # A stall's finding has the line even when the worker cannot be asked, as during a load.
+    stalls = {
+        finding.context.get("model"): finding.context.get("where", "")
+        for finding in record.findings or ()
+        if finding.code == "stall"
+    }
+    unseen = _Sighting("", False)
+    return summary_document(record, now_ns) | {
+        "where": stalls.get(record.model) or None,
+        "steps": [
+            _step(step, sightings.get(step.number, unseen), stalls.get(step.model, ""), now_ns)
+            for step in active[:_MAX_STEPS]
+        ],
+        "more_steps": max(0, len(active) - _MAX_STEPS),
+    }
+
+
+def _step(step: Step, sighting: _Sighting, stalled_at: str, now_ns: int) -> Document:
+    waiting = step.queued and not step.begun_ns
+    state = "queued" if waiting else "calling" if _is_calling(step) else "executing"
+    states = {
+        event.attributes["id"]: event.attributes["state"]
+        for event in step.events or ()
+        if event.name == "future"
+    }
+    heard_ns = step.responses[-1].at_ns if step.responses else step.start_ns
+    return {
+        "model": step.model,
+        "version": step.version,
+        "instance": step.instance or None,
+        "state": "paused" if sighting.paused else state,
+        "age_ns": now_ns - step.start_ns,
+        "responses": step.response_count,
+        "silent_ns": now_ns - heard_ns,
+        "open_futures": sum(state in ("created", "running") for state in states.values()),
+        "where": None if waiting else sighting.where or stalled_at or None,
+    }
+
+
+def _is_calling(step: Step) -> bool:
+    return any(not child.end_ns for child in step.children or ())
+
+
+def _model(model: Model) -> Document:
+    statistics = model.statistics.settled()
+    return {
+        "model": model.name,
+        "version": model.version,
+        "running": model.open_calls,
+        "queued": model.pending_count(),
+        "successes": statistics.successes,
+        "failures": statistics.failures.total(),
+        "success_ns": statistics.success_ns,
+        "queue_ns": statistics.queue_ns,
+    }

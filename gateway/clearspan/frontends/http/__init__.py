@@ -1,0 +1,1 @@
+"""Puts the KServe, OpenAI and debug routes on an HTTP port."""

@@ -1,0 +1,100 @@
+"""Hands a request to an ASGI application. Its body and its answer are buffered whole."""
+
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import Any
+from urllib.parse import unquote
+
+import msgspec
+
+from clearspan_engines.findings.finding import Fault, Finding
+
+from ...tasks import Tasks
+from ...transport.http1.connection import Connection, error_headers
+from ...transport.http1.heads import Head
+from ..admission import Claim
+from ..errors import http_status
+from ..gateway import Gateway
+from ..kserve_http.content_coding import Chunks, unpack
+from ..management import MANAGEMENT_LANE
+from ..openai.errors import error_at
+
+Message = Any
+Application = Callable[[Any, Any, Any], Awaitable[None]]
+_tasks = Tasks()
+
+
+class AsgiHandler:
+    def __init__(
+        self, gateway: Gateway, application: Application, connection: Connection, head: Head
+    ) -> None:
+        self._gateway = gateway
+        self._application = application
+        self._connection: Connection | None = connection
+        self._headers = head.headers
+        self.claim = Claim(gateway.budget, "")
+        self._is_running = False
+        path, _, query = head.target.partition(b"?")
+        self._path = unquote(path.decode(errors="replace"))
+        self._scope = {
+            "type": "http",
+            "asgi": {"version": "3.0"},
+            "http_version": "1.1",
+            "scheme": "http",
+            "method": "GET" if head.method == b"HEAD" else head.method.decode(),
+            "path": self._path,
+            "raw_path": path,
+            "query_string": query,
+            "headers": list(head.headers.items()),
+            "client": (connection.peer, 0),
+        }
+
+    def start(self, chunks: Chunks, size: int) -> None:
+        self._is_running = True
+        _tasks.spawn(self._run(chunks))
+
+    def refuse(self, fault: Fault) -> None:
+        self._gateway.recorder.report_alone(fault.finding)
+        self._respond_error(fault.finding)
+
+    def pause(self, paused: bool) -> None:
+        pass
+
+    def disconnected(self) -> None:
+        self._connection = None
+        if not self._is_running:
+            self.claim.release()
+
+    async def _run(self, chunks: Chunks) -> None:
+        messages: list[Message] = []
+
+        async def receive() -> Message:
+            return {"type": "http.request", "body": body}
+
+        async def send(message: Message) -> None:
+            messages.append(message)
+
+        try:
+            body, gateway = b"", self._gateway
+            if chunks:
+                work = partial(unpack, chunks, self._headers, gateway.settings)
+                body = await gateway.offloader.run(MANAGEMENT_LANE, work, self.claim)
+            await self._application(self._scope, receive, send)
+        except Fault as fault:
+            self._respond_error(fault.finding)
+        except Exception as error:
+            self._respond_error(self._gateway.recorder.report_bug(error))
+        else:
+            start, *parts = messages
+            kept = [header for header in start["headers"] if header[0] != b"content-length"]
+            lines = b"".join(b"%b: %b\r\n" % header for header in kept)
+            self._respond(start["status"], lines, [part.get("body", b"") for part in parts])
+
+    def _respond_error(self, finding: Finding) -> None:
+        body = msgspec.json.encode(error_at(self._path, finding, self._gateway.errors))
+        self._respond(http_status(finding), error_headers(finding), [body])
+
+    def _respond(self, status: int, headers: bytes, body: list[bytes]) -> None:
+        self.claim.release()
+        if self._connection is not None:
+            self._connection.respond(status, headers, body)

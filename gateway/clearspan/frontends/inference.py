@@ -1,0 +1,201 @@
+"""The parts of an inference request that are the same in every wire format."""
+
+import math
+import re
+from collections.abc import Iterable
+from itertools import islice
+from typing import Any
+
+from msgspec import Struct
+
+from clearspan_engines.findings.catalogue.requests import REQUEST_TOO_LARGE
+from clearspan_engines.findings.catalogue.tensors import BYTE_SIZE_MISMATCH
+from clearspan_engines.findings.finding import Fault, name_list, near_match
+from clearspan_engines.protocol.frames import SEQUENCE_END, SEQUENCE_START, Options
+from clearspan_engines.protocol.tensors import DTYPES, Tensor, element_bounds, total_bytes
+
+from ..settings import Settings
+from ..tracing.ids import Parent, parse_traceparent
+from .errors import malformed, too_large
+from .offload import INLINE_COPY_BYTES, charge, compute, leave_loop
+from .shared_memory import Regions, Window
+
+SEQUENCE_PARAMETERS = ("sequence_id", "sequence_start", "sequence_end")
+MAX_RANK = 32  # numpy's
+# Beyond this many inputs, checks that are quick for each one can add up to a long time.
+MANY_TENSORS = 32
+# The most values in a request apart from tensor data: parameters, sizes, options and so on.
+MAX_VALUES = 100_000
+_FEW_ELEMENTS = 1024
+_PARAMETER_TYPES = (bool, int, float, str)
+_MAX_REMEMBERED_LAYOUTS = 4096
+_counts_of_layouts: dict[tuple[str, tuple[int, ...], int], int] = {}
+
+
+class Wish(Struct, frozen=True, gc=False):
+    """How a client wants one output."""
+
+    binary: bool | None = None
+    classes: int = 0
+    window: Window | None = None
+
+
+def read_options(id: str, parameters: dict[str, Any]) -> Options:
+    """Takes the reserved parameters out, and leaves the rest for the model."""
+    options = Options(id)
+    if not parameters:
+        return options
+    own = options.parameters = {}
+    for key, value in parameters.items():
+        if key == "sequence_id":
+            options.sequence_id = value if type(value) is str else _whole_number(key, value)
+        elif key in ("sequence_start", "sequence_end"):
+            if read_flag(key, value):
+                options.flags |= SEQUENCE_START if key == "sequence_start" else SEQUENCE_END
+        elif key == "priority":
+            options.priority = _whole_number(key, value)
+        elif key == "timeout":
+            options.timeout_us = _whole_number(key, value)
+        elif value is None or key == "binary_data_output" or key.startswith("triton_"):
+            continue
+        else:
+            own[key] = check_parameter(key, value)
+    return options
+
+
+def check_parameter(key: str, value: Any) -> Any:
+    if type(value) in _PARAMETER_TYPES and (type(value) is not int or -(2**63) <= value < 2**64):
+        return value
+    raise malformed(
+        f"the parameter `{key[:200]}` is not a string, a 64-bit number or a boolean",
+        "send lists and objects as JSON in a string, or as an input tensor",
+    )
+
+
+def read_flag(key: str, value: Any) -> bool:
+    if type(value) is not bool:
+        raise malformed(f"the parameter `{key}` must be true or false", "send it as a boolean")
+    return value
+
+
+def _whole_number(key: str, value: Any) -> int:
+    if type(value) not in (int, float) or not 0 <= value < 2**64 or value != int(value):
+        message = f"the parameter `{key}` must be a whole number from 0 to 2^64 - 1"
+        raise malformed(message, "send it as an integer")
+    return int(value)
+
+
+def read_parent(headers: dict[bytes, bytes]) -> Parent | None:
+    traceparent = headers.get(b"traceparent")
+    return parse_traceparent(traceparent.decode("latin-1")) if traceparent else None
+
+
+def forwarded(
+    headers: dict[bytes, bytes], pattern: re.Pattern[str], secret: Iterable[str]
+) -> dict[str, str]:
+    """The headers that become parameters. They cannot set the reserved ones."""
+    texts = {k.decode(errors="replace"): v.decode(errors="replace") for k, v in headers.items()}
+    reserved = (*SEQUENCE_PARAMETERS, "priority", "timeout", *secret)
+    return {
+        key: value for key, value in texts.items() if key not in reserved and pattern.search(key)
+    }
+
+
+def read_wish(name: str, parameters: dict[str, Any], regions: Regions) -> Wish:
+    binary = parameters.get("binary_data")
+    wish = Wish(
+        None if binary is None else read_flag("binary_data", binary),
+        _whole_number("classification", parameters.get("classification", 0)),
+        regions.window(name, parameters),
+    )
+    if wish.classes and wish.window:
+        message = f"output `{name[:200]}` asks for both classification and shared memory"
+        raise malformed(message, "ask for one of them")
+    return wish
+
+
+def too_many_tensors(limit: int) -> Fault:
+    problem = "the request names more than {} inputs or outputs"
+    return too_large(problem, "--max-request-tensors", limit)
+
+
+def check_value_count(count: int) -> None:
+    """Raises Fault past MAX_VALUES, since the event loop handles each value as an object."""
+    if count > MAX_VALUES:
+        raise Fault(
+            REQUEST_TOO_LARGE(
+                f"the request holds more than {MAX_VALUES} values that are not tensor data",
+                "send bulk data as an input tensor, not as parameters or other fields",
+                limit=MAX_VALUES,
+            )
+        )
+
+
+def read_window(window: Window, earlier: list[Tensor], settings: Settings) -> bytes:
+    """A short request could otherwise have one large region copied thousands of times."""
+    total = window.size + total_bytes(earlier)
+    if total > settings.max_request_bytes:
+        problem = "the request's inputs in shared memory are larger than {} bytes"
+        raise too_large(problem, "--max-request-bytes", settings.max_request_bytes)
+    if total > INLINE_COPY_BYTES:
+        leave_loop()
+        charge(total)
+    return window.read()
+
+
+def check_layout(name: str, datatype: str, shape: tuple[int, ...], max_elements: int) -> int:
+    """What must hold before a tensor's data can be read at all. Returns its count of elements."""
+    layout = (datatype, shape, max_elements)
+    if count := _counts_of_layouts.get(layout):
+        return count
+    if datatype not in DTYPES:
+        meant = near_match(datatype.removeprefix("TYPE_").replace("STRING", "BYTES"), DTYPES)
+        raise malformed(
+            f"input `{name[:200]}` has the unknown datatype `{datatype[:40]}`",
+            f"did you mean `{meant}`?" if meant else f"use one of {name_list(DTYPES, 20)}",
+        )
+    if len(shape) > MAX_RANK or (shape and not 0 <= min(shape) <= max(shape) < 2**63):
+        raise malformed(
+            f"input `{name[:200]}` has the impossible shape {str(list(shape[:40]))[:200]}",
+            f"give its real sizes, at most {MAX_RANK} of them; -1 belongs only in a config",
+        )
+    # A zero makes the tensor empty, but numpy still multiplies the other sizes.
+    if (math.prod(shape) or math.prod(filter(None, shape))) > max_elements:
+        problem = f"the shape {list(shape)} of input `{name[:200]}` multiplies to more than {{}}"
+        fault = too_large(problem, "--max-tensor-elements", max_elements)
+        fault.finding.status = "INVALID_ARG"  # the shape is wrong, however few bytes came with it
+        raise fault
+    if len(_counts_of_layouts) >= _MAX_REMEMBERED_LAYOUTS:
+        _counts_of_layouts.clear()
+    count = _counts_of_layouts[layout] = math.prod(shape)
+    return count
+
+
+def raw_tensor(name: str, datatype: str, shape: tuple[int, ...], data: Any) -> Tensor:
+    """A tensor from a client's bytes. Fixed-size types are measured with the rest of the fit."""
+    if datatype == "BYTES":
+        expected = math.prod(shape)
+        problem = _miscount(data, expected, _FEW_ELEMENTS)
+        if problem is None:
+            problem = compute(len(data), _miscount, data, expected, None)
+        if problem:
+            raise Fault(
+                BYTE_SIZE_MISMATCH(
+                    f"the client sent {len(data)} bytes for input `{name[:200]}`, BYTES "
+                    f"{list(shape)}, but {problem}",
+                    "put its length, as 4 little-endian bytes, before each element",
+                    actual_bytes=len(data),
+                )
+            )
+    return Tensor(name, datatype, shape, data)
+
+
+def _miscount(data: bytes | memoryview, expected: int, give_up_at: int | None) -> str | None:
+    """What is wrong with the elements of a BYTES tensor, or None if there are too many to tell."""
+    try:
+        count = sum(1 for _ in islice(element_bounds(data), give_up_at))
+    except ValueError as error:
+        return str(error)
+    if count == give_up_at:
+        return None
+    return "" if count == expected else f"they hold {count} elements, not {expected}"

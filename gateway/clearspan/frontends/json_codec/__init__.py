@@ -1,0 +1,1 @@
+"""Reads and writes JSON bodies within bounds on time and memory."""

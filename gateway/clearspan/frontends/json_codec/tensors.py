@@ -1,0 +1,204 @@
+"""Tensors as JSON arrays. Large ones are converted in pieces, to bound time and memory."""
+
+import io
+import json
+import math
+import struct
+from collections.abc import Callable, Iterable, Iterator
+from functools import lru_cache
+from itertools import islice
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from clearspan_engines.findings.catalogue.tensors import OUTPUT_UNENCODABLE
+from clearspan_engines.findings.finding import Fault
+from clearspan_engines.protocol.tensors import (
+    FLOAT_TYPES,
+    Shape,
+    Tensor,
+    element_bounds,
+    narrow_to_bf16,
+    pack_elements,
+    to_array,
+    widen_bf16,
+)
+
+from ..errors import malformed
+from .structure import array_pieces
+
+_STRUCT_CODES = dict(
+    zip(
+        "BOOL UINT8 UINT16 UINT32 UINT64 INT8 INT16 INT32 INT64 FP16 FP32 FP64 BF16".split(),  # noqa: SIM905
+        "?BHIQbhiqefdf",
+        strict=True,
+    )
+)
+_PLAIN_TYPES = _STRUCT_CODES.keys() - {"BOOL", "BF16"}  # `struct` takes these as they are
+_VIEW_CODES = {name: code for name, code in _STRUCT_CODES.items() if name not in ("FP16", "BF16")}
+_N_OF_NULL = ord("n")  # msgspec writes NaN and Infinity as null
+_PIECE_BYTES = 64 << 10
+_PIECE_ELEMENTS = 8192
+_NON_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
+_decode_any = msgspec.json.Decoder().decode
+_encode = msgspec.json.Encoder().encode
+
+
+def decode_data(name: str, datatype: str, text: msgspec.Raw, shape: Shape, count: int) -> bytes:
+    """The bytes of a JSON array, nested or flat, which must have `count` elements."""
+    if count and len(text) <= _PIECE_BYTES and datatype in _PLAIN_TYPES:
+        try:
+            return _packer(datatype, count)(*_decode_any(text))
+        except (struct.error, OverflowError, TypeError, ValueError):
+            pass  # it is nested, or wrong
+    if not len(text):
+        hint = "give it `data`, a `binary_data_size` parameter, or a shared-memory region"
+        raise malformed(f"input `{name[:200]}` has no data", hint)
+    data, actual = pack_text(name, datatype, text)
+    if actual != count:
+        raise malformed(
+            f"input `{name[:200]}` has {actual} values in its data, but its shape {list(shape)} "
+            f"takes {count}",
+            "look for a row that is short or long",
+            expected_elements=count,
+            actual_elements=actual,
+        )
+    return data
+
+
+@lru_cache(maxsize=1024)
+def _packer(datatype: str, count: int) -> Callable[..., bytes]:
+    return struct.Struct(f"<{count}{_STRUCT_CODES[datatype]}").pack
+
+
+def pack_text(name: str, datatype: str, text: msgspec.Raw) -> tuple[bytes, int]:
+    """The bytes of the elements in JSON text, and their count."""
+    try:
+        if len(text) <= _PIECE_BYTES:
+            return pack_values(name, datatype, _decode_any(text))
+        packed, count = io.BytesIO(), 0
+        for piece in array_pieces(bytes(text)):
+            data, more = pack_values(name, datatype, _decode_piece(piece), count)
+            packed.write(data)
+            count += more
+        return packed.getvalue(), count
+    except (msgspec.DecodeError, UnicodeError) as error:
+        message = f"the data of input `{name[:200]}` is not valid: {error}"
+        raise malformed(message, "send bytes that are not text as a binary tensor") from None
+
+
+def _decode_piece(piece: bytes) -> Any:
+    if b'"' not in piece:
+        try:
+            # Dropping the brackets is much quicker than building nested lists and flattening them.
+            return _decode_any(b"[%b]" % piece.translate(None, b"[]"))
+        except msgspec.DecodeError:
+            pass  # An empty list has left a stray comma.
+    return _decode_any(piece)
+
+
+def pack_values(name: str, datatype: str, data: Any, first_index: int = 0) -> tuple[bytes, int]:
+    """The bytes of decoded elements, and their count. Errors count from `first_index`."""
+    values = data if type(data) is list else [data]
+    if datatype in _PLAIN_TYPES:
+        try:
+            return _packer(datatype, len(values))(*values), len(values)
+        except (struct.error, OverflowError):
+            pass
+    values = _flatten(values, [])
+    try:
+        return _pack_exactly(datatype, values), len(values)
+    except (struct.error, ValueError, OverflowError, TypeError):
+        index = _first_misfit(datatype, values)
+    # The value itself is the client's data, and findings are stored.
+    kind = {str: "a string", dict: "an object", type(None): "null"}.get(
+        type(values[index]), "a value"
+    )
+    index += first_index
+    raise malformed(
+        f"element {index} of input `{name[:200]}` is {kind} that {datatype} cannot hold",
+        "check the datatype, and that each element is in its range",
+        element=index,
+    )
+
+
+def _pack_exactly(datatype: str, values: list[Any]) -> bytes:
+    if datatype == "BYTES":
+        return pack_elements([str.encode(value) for value in values])
+    if datatype in FLOAT_TYPES:
+        values = [_NON_FINITE.get(v) if type(v) is str else v for v in values]
+    elif datatype == "BOOL":
+        if not all(value in (0, 1) for value in values):
+            raise ValueError
+    else:
+        values = [int(v) if type(v) is float and v.is_integer() else v for v in values]
+    data = struct.pack(f"<{len(values)}{_STRUCT_CODES[datatype]}", *values)
+    return narrow_to_bf16(np.frombuffer(data, np.float32)).tobytes() if datatype == "BF16" else data
+
+
+def _first_misfit(datatype: str, values: list[Any]) -> int:
+    """The index of the first value that the datatype cannot hold, found by bisection."""
+    low, high = 0, len(values)
+    while high - low > 1:
+        middle = (low + high) // 2
+        try:
+            _pack_exactly(datatype, values[low:middle])
+            low = middle
+        except (struct.error, ValueError, OverflowError, TypeError):
+            high = middle
+    return low
+
+
+def _flatten(values: list[Any], flat: list[Any]) -> list[Any]:
+    for value in values:
+        if type(value) is list:
+            _flatten(value, flat)
+        else:
+            flat.append(value)
+    return flat
+
+
+def encode_data(tensor: Tensor, model: str) -> bytes:
+    """A flat JSON array. As in Triton, NaN and Infinity are written bare."""
+    values: Any
+    if (code := _VIEW_CODES.get(tensor.datatype)) and tensor.data:
+        values = memoryview(tensor.data).cast(code)  # type: ignore[call-overload]
+    elif tensor.datatype == "BYTES":
+        return _encode_text(tensor, model)
+    else:
+        values = to_array(tensor).ravel()
+        values = widen_bf16(values) if tensor.datatype == "BF16" else values
+    if len(values) <= _PIECE_ELEMENTS:
+        return _encode_numbers(values.tolist())
+    starts = range(0, len(values), _PIECE_ELEMENTS)
+    return _join_arrays(
+        _encode_numbers(values[at : at + _PIECE_ELEMENTS].tolist()) for at in starts
+    )
+
+
+def _join_arrays(arrays: Iterable[bytes]) -> bytes:
+    return b"[%b]" % b",".join([array[1:-1] for array in arrays])
+
+
+def _encode_numbers(values: list[Any]) -> bytes:
+    text = _encode(values)
+    return json.dumps(values, separators=(",", ":")).encode() if _N_OF_NULL in text else text
+
+
+def _encode_text(tensor: Tensor, model: str) -> bytes:
+    data = tensor.data
+    try:
+        if len(data) <= _PIECE_BYTES:
+            return _encode([str(data[start:stop], "utf-8") for start, stop in element_bounds(data)])
+        return _join_arrays(map(_encode, _text_pieces(data)))
+    except UnicodeDecodeError:
+        message = f"output `{tensor.name}` of model `{model}` is not UTF-8, so JSON cannot hold it"
+        hint = "ask for it with `binary_data: true`, or use gRPC"
+        raise Fault(OUTPUT_UNENCODABLE(message, hint, model=model, tensor=tensor.name)) from None
+
+
+def _text_pieces(data: bytes | memoryview) -> Iterator[list[str]]:
+    texts = (str(data[start:stop], "utf-8") for start, stop in element_bounds(data))
+    while piece := list(islice(texts, _PIECE_ELEMENTS)):
+        yield piece

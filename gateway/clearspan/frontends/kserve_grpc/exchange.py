@@ -1,0 +1,76 @@
+"""An inference request that came as a gRPC message, alone or on a stream."""
+
+from functools import partial
+from typing import Any
+
+from clearspan_engines.protocol.tensors import Tensor
+
+from ...kserve import read_parameters
+from ...transport.grpc.reader import Message
+from ..admission import Claim
+from ..exchange import Exchange
+from ..inference import forwarded
+from ..offload import TooHeavyError
+from . import messages
+from .rpc import Metadata
+
+SERVICE = "inference.GRPCInferenceService"
+_TRANSPORT_METADATA = (b":", b"grpc-", b"content-type")
+
+Decoded = tuple[list[Tensor], dict[str, Any], int]  # inputs, parameters and the message's size
+
+
+class GrpcExchange(Exchange):
+    __slots__ = ("_version",)
+
+    def accept(self, message: Message, claim: Claim | None, metadata: Metadata) -> None:
+        """Read a message and submit it, at once unless it is large."""
+        self.claim = claim or self.claim
+        try:
+            try:
+                decoded = self._decode(message, metadata)
+            except TooHeavyError:
+                model = self.record.model or messages.leading_names(message)[0]
+                self.claim.grow(model, len(message.data))
+                self.read_later(model, partial(self._decode, message, metadata), self._admit_later)
+            else:
+                self._admit(decoded)
+        except Exception as error:
+            self.fail(error)
+
+    def _submit(self, inputs: list[Tensor], parameters: dict[str, Any]) -> None:
+        raise NotImplementedError
+
+    def _decode(self, message: Message, metadata: Metadata) -> Decoded:
+        gateway, settings = self.gateway, self.gateway.settings
+        data = messages.unpacked(message, settings)
+        request, contents = messages.parse_request(data, settings)
+        name, self._version = request.model_name, request.model_version
+        self.identify(name, request.id)
+        self.model = gateway.repository.find(name, self._version)
+        inputs = messages.read_inputs(request, contents, gateway.regions, settings)
+        parameters = read_parameters(request.parameters)
+        if pattern := settings.grpc_header_forward_pattern:
+            parameters |= forwarded(_own(metadata), pattern, gateway.access.secret_headers)
+        if request.outputs:
+            self.wishes = messages.read_wishes(request, gateway.regions)
+        return inputs, parameters, len(data)
+
+    def _admit(self, decoded: Decoded) -> None:
+        inputs, parameters, size = decoded
+        self.claim.grow(self.model.name, size)
+        self._submit(inputs, parameters)
+
+    def _admit_later(self, decoded: Decoded) -> None:
+        # A reload may have retired it while the message was read.
+        self.model = self.gateway.repository.find(self.model.name, self._version)
+        self._admit(decoded)
+
+
+def _own(metadata: Metadata) -> Metadata:
+    """The text that the caller, and not its gRPC library, put there."""
+    return {
+        name: value
+        for name, value in metadata.items()
+        if not (name.startswith(_TRANSPORT_METADATA) or name.endswith(b"-bin") or name == b"te")
+    }

@@ -1,0 +1,111 @@
+"""The gRPC methods other than inference. Each is named as in Triton's service."""
+
+from typing import Any
+
+from .. import management as control
+from ..gateway import Gateway
+
+Fields = dict[str, Any]  # of the response message
+_LOG_FIELDS = {bool: "bool_param", int: "uint32_param", str: "string_param"}
+
+# The group of each method, for --grpc-restricted-protocol.
+APIS = {
+    **dict.fromkeys(("ServerLive", "ServerReady", "ModelReady", "Check"), "health"),
+    **dict.fromkeys(("ServerMetadata", "ModelMetadata"), "metadata"),
+    "ModelConfig": "model-config",
+    "ModelStatistics": "statistics",
+    **{f"Repository{verb}": "model-repository" for verb in ("Index", "ModelLoad", "ModelUnload")},
+    **{
+        f"{kind}SharedMemory{verb}": "shared-memory"
+        for kind in ("System", "Cuda")
+        for verb in ("Status", "Register", "Unregister")
+    },
+    "TraceSetting": "trace",
+    "LogSettings": "logging",
+}
+PROBES = ("ServerLive", "ServerReady", "Check")  # these need no API key
+
+
+class Management:
+    """Each method takes its request as `read_fields` gives it."""
+
+    def __init__(self, gateway: Gateway) -> None:
+        self._gateway = gateway
+
+    async def ServerLive(self, request: Any) -> Fields:
+        return {"live": True}
+
+    async def ServerReady(self, request: Any) -> Fields:
+        return {"ready": self._gateway.is_ready()}
+
+    async def Check(self, request: Any) -> Fields:
+        """Of gRPC's own health service."""
+        return {"status": "SERVING" if self._gateway.is_ready() else "NOT_SERVING"}
+
+    async def ModelReady(self, request: Any) -> Fields:
+        gateway = self._gateway
+        is_ready = await gateway.repository.is_model_ready(request.name, request.version)
+        return {"ready": is_ready and not gateway.is_starting()}
+
+    async def ServerMetadata(self, request: Any) -> Fields:
+        return control.server_metadata(self._gateway)
+
+    async def ModelMetadata(self, request: Any) -> Fields:
+        return control.model_metadata(self._gateway, request.name, request.version)
+
+    async def ModelConfig(self, request: Any) -> Fields:
+        return {"config": self._gateway.repository.find(request.name, request.version).config}
+
+    async def ModelStatistics(self, request: Any) -> Fields:
+        return control.model_statistics(self._gateway, request.name, request.version)
+
+    async def RepositoryIndex(self, request: Any) -> Fields:
+        return {"models": control.repository_index(self._gateway, ready_only=request.ready)}
+
+    async def RepositoryModelLoad(self, request: Any) -> Fields:
+        await control.load_model(self._gateway, request.model_name, request.parameters)
+        return {}
+
+    async def RepositoryModelUnload(self, request: Any) -> Fields:
+        dependents = request.parameters.get("unload_dependents") is True
+        await self._gateway.repository.unload(request.model_name, dependents)
+        return {}
+
+    async def SystemSharedMemoryStatus(self, request: Any) -> Fields:
+        regions = self._gateway.regions.status(request.name)
+        return {"regions": {region["name"]: region for region in regions}}
+
+    async def SystemSharedMemoryRegister(self, request: Any) -> Fields:
+        self._gateway.regions.register(request.name, request.key, request.offset, request.byte_size)
+        return {}
+
+    async def SystemSharedMemoryUnregister(self, request: Any) -> Fields:
+        self._gateway.regions.unregister(request.name)
+        return {}
+
+    async def CudaSharedMemoryStatus(self, request: Any) -> Fields:
+        if request.name:
+            raise control.no_cuda_shared_memory()
+        return {}
+
+    async def CudaSharedMemoryRegister(self, request: Any) -> Fields:
+        raise control.no_cuda_shared_memory()
+
+    async def CudaSharedMemoryUnregister(self, request: Any) -> Fields:
+        return {}
+
+    async def TraceSetting(self, request: Any) -> Fields:
+        changes: Fields = {}
+        for key, values in request.settings.items():
+            changes[key] = (values if key == "trace_level" else values[0]) if values else None
+        settings = control.trace_settings(self._gateway, request.model_name, changes)
+        return {
+            "settings": {
+                key: {"value": value if isinstance(value, list) else [value]}
+                for key, value in settings.items()
+            }
+        }
+
+    async def LogSettings(self, request: Any) -> Fields:
+        settings = self._gateway.log_settings.update(request.settings)
+        return {"settings": {key: {_LOG_FIELDS[type(v)]: v} for key, v in settings.items()}}

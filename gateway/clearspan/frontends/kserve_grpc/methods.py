@@ -1,0 +1,91 @@
+"""A call to one of the methods other than inference."""
+
+import asyncio
+from functools import partial
+from typing import Any, NamedTuple
+
+from grpc_health.v1 import health_pb2
+from tritonclient.grpc import service_pb2
+
+from clearspan_engines.findings.finding import Fault, Finding
+
+from ...tasks import start_task
+from ...transport.grpc.reader import Message
+from ...transport.http2.multiplexer import Multiplexer
+from ...transport.http2.streams import Stream
+from ..admission import REQUEST_OVERHEAD_BYTES, Claim
+from ..gateway import Gateway
+from ..management import MANAGEMENT_LANE
+from ..offload import compute
+from . import messages, status
+from .fields import read_fields
+from .management import APIS, PROBES, Management
+from .rpc import Metadata, Rpc
+
+
+class Method(NamedTuple):
+    name: str
+    request_type: Any
+    response_type: Any
+
+
+METHODS = {
+    f"{service.full_name}/{method.name}": Method(
+        method.name,
+        getattr(module, method.input_type.name),
+        getattr(module, method.output_type.name),
+    )
+    for module in (service_pb2, health_pb2)
+    for service in module.DESCRIPTOR.services_by_name.values()
+    for method in service.methods
+    if method.name in APIS
+}
+
+
+class MethodCall(Rpc):
+    def __init__(
+        self,
+        method: Method,
+        gateway: Gateway,
+        streams: Multiplexer,
+        stream: Stream,
+        metadata: Metadata,
+    ) -> None:
+        super().__init__(gateway, streams, stream, metadata)
+        self._method = method
+        self._task: asyncio.Task[None] | None = None
+
+    def begin(self) -> None:
+        self._inbox.is_for_probe = self._method.name in PROBES
+
+    def refuse(self, finding: Finding) -> None:
+        self.gateway.recorder.report_alone(finding)
+        self.fail(finding, None)
+
+    def _accept(self, message: Message, claim: Claim | None) -> None:
+        held = claim or Claim(self.gateway.budget, "")
+        held.keep(max(0, REQUEST_OVERHEAD_BYTES + len(message.data) - held.size))
+        self._task = start_task(self._answer(message, held))
+        self._task.add_done_callback(lambda _: held.release())
+
+    def _abandon(self, why: str, code: str) -> None:
+        if self._task is not None:
+            self._task.cancel()
+
+    def _read_request(self, message: Message) -> Any:
+        is_ignored = self._method.name in PROBES or not message.data
+        data = b"" if is_ignored else messages.unpacked(message, self.gateway.settings)
+        return compute(len(data), read_fields, self._method.request_type.DESCRIPTOR.full_name, data)
+
+    async def _answer(self, message: Message, claim: Claim) -> None:
+        gateway, (name, _, response_type) = self.gateway, self._method
+        try:
+            read = partial(self._read_request, message)
+            request = await gateway.offloader.run(MANAGEMENT_LANE, read, claim)
+            fields = await getattr(Management(gateway), name)(request)
+            self.outbox.put([response_type(**fields).SerializeToString()])
+            self.end(status.OK)
+        except Fault as fault:
+            self.fail(fault.finding, None)
+        except Exception as error:
+            self.fail(gateway.recorder.report_bug(error), None)

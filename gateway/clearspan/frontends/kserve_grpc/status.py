@@ -1,0 +1,75 @@
+"""How a gRPC call ended, as its encoded trailers."""
+
+import json
+from base64 import b64encode
+from typing import Any
+
+from google.rpc import error_details_pb2, status_pb2
+from grpc import StatusCode
+
+from clearspan_engines.findings.finding import Finding, Status
+
+from ...tracing.records import Record
+from ...transport.http2.headers import field
+from ..errors import GRPC_MESSAGE_BYTES, ErrorFormat, grpc_text
+
+GRPC_STATUS: dict[Status, StatusCode] = {
+    "UNKNOWN": StatusCode.UNKNOWN,
+    "INTERNAL": StatusCode.INTERNAL,
+    "NOT_FOUND": StatusCode.NOT_FOUND,
+    "INVALID_ARG": StatusCode.INVALID_ARGUMENT,
+    "UNAVAILABLE": StatusCode.UNAVAILABLE,
+    "UNSUPPORTED": StatusCode.UNIMPLEMENTED,
+    "ALREADY_EXISTS": StatusCode.ALREADY_EXISTS,
+    "CANCELLED": StatusCode.CANCELLED,
+    "TOO_LARGE": StatusCode.RESOURCE_EXHAUSTED,
+    "UNAUTHENTICATED": StatusCode.UNAUTHENTICATED,
+    "FORBIDDEN": StatusCode.PERMISSION_DENIED,
+}
+# Clients drop trailers past 8 KiB at random. With the message twice, and base64, this keeps all
+# of them under 6 KiB.
+_MAX_METADATA_BYTES = 2000
+_MAX_VALUE_BYTES = 600
+_ENTRY_OVERHEAD_BYTES = 8
+
+OK = field(b"grpc-status", b"0")
+DEADLINE_EXCEEDED = field(b"grpc-status", b"4") + field(b"grpc-message", b"Deadline Exceeded")
+# The ids have fixed lengths, so they can be put into the encoded fields.
+_IDS = field(b"x-trace-id", b"?" * 32) + field(b"x-span-id", b"?" * 16)
+_IDS = _IDS.replace(b"?" * 32, b"%b").replace(b"?" * 16, b"%b")
+
+
+def success(record: Record) -> bytes:
+    return OK + _ids(record)
+
+
+def failure(finding: Finding, record: Record | None, errors: ErrorFormat) -> bytes:
+    code = GRPC_STATUS[finding.status].value[0]
+    text = errors.text(finding, record, for_trailer=True)
+    message = grpc_text(text).encode()
+    fields = [field(b"grpc-status", b"%d" % code), field(b"grpc-message", message)]
+    # The details repeat the message, so there is no room for them beside a model's long text.
+    if len(message) <= GRPC_MESSAGE_BYTES:
+        details = status_pb2.Status(code=code, message=text)
+        details.details.add().Pack(_error_info(errors.visible(finding), record))
+        encoded = b64encode(details.SerializeToString()).rstrip(b"=")
+        fields.append(field(b"grpc-status-details-bin", encoded))
+    return b"".join(fields) + (_ids(record) if record else b"")
+
+
+def _ids(record: Record) -> bytes:
+    return _IDS % (record.trace_id.encode(), record.span_id.encode())
+
+
+def _error_info(finding: Finding, record: Record | None) -> Any:
+    info = error_details_pb2.ErrorInfo(reason=finding.code, domain="clearspan")
+    ids = {"trace_id": record.trace_id, "span_id": record.span_id} if record else {}
+    room = _MAX_METADATA_BYTES
+    for key, value in (
+        ids | {"code": finding.code, "hint": finding.hint} | finding.context
+    ).items():
+        data = (value if isinstance(value, str) else json.dumps(value)).encode()[:_MAX_VALUE_BYTES]
+        if (size := len(key) + len(data) + _ENTRY_OVERHEAD_BYTES) <= room:
+            room -= size
+            info.metadata[key] = data.decode(errors="ignore")
+    return info

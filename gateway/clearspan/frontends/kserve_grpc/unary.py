@@ -1,0 +1,80 @@
+"""ModelInfer."""
+
+from typing import Any
+
+from clearspan_engines.findings.finding import Finding
+from clearspan_engines.protocol.frames import Response
+from clearspan_engines.protocol.tensors import Tensor
+
+from ...transport.grpc.reader import Message
+from ...transport.http2.multiplexer import Multiplexer
+from ...transport.http2.streams import Piece, Stream
+from ..admission import REQUEST_OVERHEAD_BYTES, Claim, UnreadAnswers
+from ..gateway import Gateway
+from ..inference import read_options, read_parent
+from . import messages, status
+from .exchange import SERVICE, GrpcExchange
+from .rpc import Metadata, Rpc
+
+ROUTE = f"{SERVICE}/ModelInfer"
+
+
+class _Request(GrpcExchange):
+    __slots__ = ("_rpc",)
+
+    def __init__(self, rpc: "ModelInfer") -> None:
+        parent = read_parent(rpc.metadata)
+        super().__init__(rpc.gateway, rpc.gateway.recorder.begin("grpc", ROUTE, "", parent))
+        self.record.deadline_ns = rpc.deadline_ns
+        self._rpc = rpc
+
+    def write_response(self, outputs: list[Tensor] | None, response: Response) -> None:
+        outputs, model = outputs or [], self.model
+        parts: list[Piece] = [
+            messages.describe_outputs(model.name, model.version, outputs, self.wishes)
+        ]
+        if self.request_id or response.parameters:
+            parts.append(messages.describe_request(self.request_id, response.parameters))
+        parts += messages.raw_contents(outputs, self.wishes)
+        self._rpc.outbox.put(parts)
+        self._rpc.end(status.success(self.record))
+        if (size := sum(map(len, parts))) > REQUEST_OVERHEAD_BYTES:
+            self._rpc.unread = UnreadAnswers()
+            self._rpc.unread.add(self.claim, size)
+        self.finish("OK")
+
+    def write_error(self, finding: Finding, *, final: bool) -> None:
+        self._rpc.fail(finding, self.record)
+        self.finish(status.GRPC_STATUS[finding.status].name, finding)
+
+    def _submit(self, inputs: list[Tensor], parameters: dict[str, Any]) -> None:
+        self.submit(inputs, read_options(self.request_id, parameters), streaming=False)
+
+
+class ModelInfer(Rpc):
+    unread: UnreadAnswers | None = None  # the answer stays in memory until the client has read it
+
+    def __init__(
+        self, gateway: Gateway, streams: Multiplexer, stream: Stream, metadata: Metadata
+    ) -> None:
+        super().__init__(gateway, streams, stream, metadata)
+        self._request = _Request(self)
+
+    def refuse(self, finding: Finding) -> None:
+        self._request.fail(finding)
+
+    def closed(self, why: str) -> None:
+        super().closed(why)
+        if self.unread is not None:
+            self.unread.release()
+        del self._request  # the two refer to each other
+
+    def _accept(self, message: Message, claim: Claim | None) -> None:
+        self._request.accept(message, claim, self.metadata)
+
+    def _refuse_message(self, finding: Finding, model: str, request_id: str) -> None:
+        self._request.identify(model, request_id)
+        self._request.fail(finding)
+
+    def _abandon(self, why: str, code: str) -> None:
+        self._request.abandon(why, code)

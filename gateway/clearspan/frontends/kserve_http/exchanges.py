@@ -1,0 +1,321 @@
+"""The inference endpoints: `infer`, `generate` and `generate_stream`."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import msgspec
+
+from clearspan_engines.findings.finding import Fault, Finding
+from clearspan_engines.protocol.frames import Options, Response
+from clearspan_engines.protocol.tensors import Tensor, total_bytes
+
+from ...tracing.ids import Parent
+from ...transport.http1.connection import JSON, Connection, error_headers
+from ...transport.http1.heads import Headers
+from ..errors import http_status
+from ..exchange import Exchange
+from ..gateway import Gateway
+from ..inference import forwarded, read_options, read_parent
+from ..offload import (
+    INLINE_BYTES,
+    INLINE_COPY_BYTES,
+    TooHeavyError,
+    compute,
+    leave_loop,
+    outcome,
+    unwrap,
+)
+from . import generate_format, infer_format
+from .content_coding import Body, Chunks, choose_coding, compress, unpack
+from .infer_format import HEADER_LENGTH, Decoded, Reply
+
+_BINARY = b"content-type: application/octet-stream\r\n" + HEADER_LENGTH + b": %d\r\n"
+# Without the last header, nginx would hold events back until its buffer is full.
+_EVENTS = (
+    b"content-type: text/event-stream; charset=utf-8\r\n"
+    b"cache-control: no-cache\r\n"
+    b"x-accel-buffering: no\r\n"
+)
+
+
+class Route(msgspec.Struct, frozen=True, gc=False):
+    exchange: type["HttpExchange"]
+    template: str
+    model: str
+    version: str
+
+
+class Terms(msgspec.Struct, frozen=True, gc=False):
+    """What a request's head says. Requests with equal heads share one."""
+
+    route: Route
+    headers: Headers
+    parent: Parent | None
+    json_length: bytes | None  # as the client wrote it
+    is_compressed: bool
+    coding: bytes | None  # for the answer
+
+
+def read_terms(route: Route, headers: Headers) -> Terms:
+    accepted = headers.get(b"accept-encoding")
+    return Terms(
+        route,
+        headers,
+        read_parent(headers),
+        headers.get(HEADER_LENGTH),
+        b"content-encoding" in headers,
+        choose_coding(accepted) if accepted else None,
+    )
+
+
+class HttpExchange(Exchange):
+    __slots__ = ("_binary_outputs", "_connection", "_terms")
+    streaming = False
+    _read_options = staticmethod(read_options)
+
+    def __init__(self, gateway: Gateway, terms: Terms, connection: Connection) -> None:
+        route = terms.route
+        record = gateway.recorder.begin("http", route.template, route.model, terms.parent)
+        Exchange.__init__(self, gateway, record)
+        self._connection = connection
+        self._terms = terms
+
+    def start(self, chunks: Chunks, size: int) -> None:
+        try:
+            claim = self.claim
+            claim.grow(claim.model, size)  # if it came in one piece, it has not been charged yet
+            try:
+                if self._terms.is_compressed or size > INLINE_COPY_BYTES:
+                    decoded = self._unpack(chunks.copy())
+                else:
+                    decoded = self._read(b"".join(chunks))
+            except TooHeavyError:
+                model = self._likely_model(chunks)
+                self.read_later(model, partial(self._unpack, chunks), self._submit_later)
+            else:
+                self._submit(decoded)
+        except Exception as error:
+            self.fail(error)
+
+    def refuse(self, fault: Fault) -> None:
+        self.fail(fault)
+
+    def pause(self, paused: bool) -> None:
+        pass
+
+    def disconnected(self) -> None:
+        self.abandon("the client closed its connection", "499")
+
+    def end_early(self, finding: Finding) -> None:
+        if self.call is None:  # it is still arriving, so it may not be this request's turn
+            self._connection.abort()
+        else:
+            self.fail(finding)
+
+    def write_response(self, outputs: list[Tensor] | None, response: Response) -> None:
+        try:
+            package = self._package(outputs or [], response)
+        except TooHeavyError:
+            self.write_later(partial(self._package, outputs or [], response), self._respond)
+        else:
+            self._respond(package)
+
+    def write_error(self, finding: Finding, *, final: bool) -> None:
+        status = http_status(finding)
+        if self.call is not None:
+            self.call.cancel(finding)
+        self.finish(str(status), finding)
+        headers, body = self._error_reply(finding)
+        self._connection.respond(status, headers + self._id_headers(), [body])
+
+    def _error_reply(self, finding: Finding) -> tuple[bytes, bytes]:
+        return error_headers(finding), msgspec.json.encode(self._error_document(finding))
+
+    def _error_document(self, finding: Finding) -> dict[str, Any]:
+        return self.gateway.errors.document(finding, self.record)
+
+    def _likely_model(self, chunks: Chunks) -> str:
+        """The model in whose offload queue a large request waits to be decoded."""
+        return self._terms.route.model
+
+    def _read(self, body: bytes) -> Decoded:
+        """Sets the model, and the request's id before that, so a refusal can be found by it."""
+        raise NotImplementedError
+
+    def _encode(self, outputs: list[Tensor], response: Response) -> Body:
+        raise NotImplementedError
+
+    def _unpack(self, chunks: Chunks) -> Decoded:
+        return self._read(unpack(chunks, self._terms.headers, self.gateway.settings))
+
+    def _find_model(self, name: str, request_id: str) -> None:
+        self.identify(name, request_id)
+        self.model = self.gateway.repository.find(name, self._terms.route.version)
+
+    def _submit(self, decoded: Decoded) -> None:
+        parameters = decoded.parameters
+        self.wishes = decoded.wishes
+        self._binary_outputs = decoded.binary_outputs
+        if pattern := self.gateway.settings.http_header_forward_pattern:
+            secret = self.gateway.access.secret_headers
+            parameters |= forwarded(self._terms.headers, pattern, secret)
+        id = self.request_id
+        options = self._read_options(id, parameters) if parameters else Options(id)
+        self.submit(decoded.inputs, options, streaming=self.streaming)
+
+    def _submit_later(self, decoded: Decoded) -> None:
+        # A reload may have retired it while the body was read.
+        self._find_model(self.model.name, self.request_id)
+        self._submit(decoded)
+
+    def _package(self, outputs: list[Tensor], response: Response) -> tuple[bytes, Body]:
+        coding = self._terms.coding
+        if coding and total_bytes(outputs) > INLINE_BYTES:
+            leave_loop()
+        body = self._encode(outputs, response)
+        headers = JSON if len(body) == 1 else _BINARY % len(body[0])
+        if coding:
+            return b"%bcontent-encoding: %b\r\n" % (headers, coding), [compress(body, coding)]
+        return headers, body
+
+    def _respond(self, package: tuple[bytes, Body]) -> None:
+        # The answer leaves first, so the client need not wait for the bookkeeping.
+        self._connection.respond(200, package[0] + self._id_headers(), package[1])
+        self.finish("200")
+
+    def _id_headers(self) -> bytes:
+        record = self.record
+        return f"x-trace-id: {record.trace_id}\r\nx-span-id: {record.span_id}\r\n".encode()
+
+
+class Infer(HttpExchange):
+    __slots__ = ()
+
+    def _read(self, body: bytes) -> Decoded:
+        gateway, route = self.gateway, self._terms.route
+        settings = gateway.settings
+        head, tail = infer_format.split_body(body, self._terms.json_length, settings)
+        if head and head.id:
+            self.identify(route.model, head.id)
+        self.model = gateway.repository.find(route.model, route.version)
+        if head is None:
+            return infer_format.read_raw_request(self.model.signature, tail)
+        return infer_format.read_request(head, tail, gateway.regions, settings)
+
+    def _encode(self, outputs: list[Tensor], response: Response) -> Body:
+        model = self.model
+        reply = Reply(model.name, model.version, self.request_id, response.parameters or None)
+        return infer_format.write_response(reply, outputs, self.wishes, self._binary_outputs)
+
+
+class Generate(HttpExchange):
+    __slots__ = ()
+    _read_options = staticmethod(generate_format.read_generate_options)
+
+    def _read(self, body: bytes) -> Decoded:
+        gateway, route = self.gateway, self._terms.route
+        model = outcome(gateway.repository.find, route.model, route.version)
+        signature = model if isinstance(model, Finding) else model.signature
+        request_id, decoded = compute(
+            len(body), generate_format.read_body, body, signature, gateway.settings.max_json_depth
+        )
+        self.identify(route.model, request_id)
+        self.model = unwrap(model)
+        return unwrap(decoded)
+
+    def _encode(self, outputs: list[Tensor], response: Response) -> Body:
+        return [self._render(generate_format.write_response, outputs, response)]
+
+    def _render(
+        self,
+        write: Callable[[dict[str, Any], list[Tensor]], bytes],
+        outputs: list[Tensor],
+        response: Response,
+    ) -> bytes:
+        envelope = {"model_name": self.model.name, "model_version": self.model.version}
+        if self.request_id:
+            envelope["id"] = self.request_id
+        size = total_bytes(outputs)
+        return compute(size, write, (response.parameters or {}) | envelope, outputs)
+
+
+class GenerateStream(Generate):
+    """The status waits for the first event, so that an early error can set it."""
+
+    __slots__ = ("_begun", "_is_reader_behind", "_is_submitting")
+    streaming = True
+
+    def __init__(self, gateway: Gateway, terms: Terms, connection: Connection) -> None:
+        super().__init__(gateway, terms, connection)
+        self._begun = self._is_reader_behind = self._is_submitting = False
+
+    def is_reader_behind(self) -> bool:
+        return self._is_reader_behind
+
+    def pause(self, paused: bool) -> None:
+        self._is_reader_behind = paused
+        if self.call is not None:
+            self.call.pause(paused)
+
+    def write_response(self, outputs: list[Tensor] | None, response: Response) -> None:
+        try:
+            events = self._events(outputs, response)
+        except TooHeavyError:
+            write = partial(self._write_events, final=response.final)
+            self.write_later(partial(self._events, outputs, response), write)
+        else:
+            self._write_events(events, final=response.final)
+
+    def write_error(self, finding: Finding, *, final: bool) -> None:
+        if not self._begun:
+            super().write_error(finding, final=final)
+            return
+        self._write_events(self._error_event(finding), final=False)
+        if final:
+            self._end(finding)
+
+    def _error_reply(self, finding: Finding) -> tuple[bytes, bytes]:
+        """As in Triton, a model's first error sets the status, and is an event all the same.
+
+        A client that has not asked for events gets plain JSON, like for any other failed request.
+        """
+        accepted = self._terms.headers.get(b"accept", b"").lower()
+        if b"text/event-stream" in accepted and self._has_reached_model():
+            return _EVENTS, self._error_event(finding)
+        return super()._error_reply(finding)
+
+    def _has_reached_model(self) -> bool:
+        """A request that does not fit the model, or its queue, fails while it is submitted."""
+        return self.call is not None and not self._is_submitting
+
+    def _error_event(self, finding: Finding) -> bytes:
+        return generate_format.event(msgspec.json.encode(self._error_document(finding)))
+
+    def _events(self, outputs: list[Tensor] | None, response: Response) -> bytes:
+        """The server-sent events for one response. It may be called off the loop."""
+        if outputs or (outputs is not None and response.parameters):
+            return self._render(generate_format.write_event, outputs or [], response)
+        return b""
+
+    def _submit(self, decoded: Decoded) -> None:
+        self._is_submitting = True
+        super()._submit(decoded)
+        self._is_submitting = False
+
+    def _begin(self) -> None:
+        if not self._begun:
+            self._begun = True
+            self._connection.begin_stream(_EVENTS + self._id_headers())
+
+    def _write_events(self, events: bytes, *, final: bool) -> None:
+        if events:
+            self._begin()
+            self._connection.write_chunk(events)
+        if final:
+            self._end(None)
+
+    def _end(self, error: Finding | None) -> None:
+        self._begin()
+        self.finish("200", error)
+        self._connection.end_stream()

@@ -1,0 +1,273 @@
+"""The bodies of POST /v2/models/NAME/infer: JSON, then any binary tensors."""
+
+import math
+from typing import Any
+
+import msgspec
+from msgspec import Raw, Struct
+
+from clearspan_engines.findings.catalogue.requests import INPUT_MISMATCH
+from clearspan_engines.findings.catalogue.tensors import BYTE_SIZE_MISMATCH
+from clearspan_engines.findings.finding import Fault, Finding
+from clearspan_engines.protocol.frames import Parameters
+from clearspan_engines.protocol.signature import Signature
+from clearspan_engines.protocol.structs import plain_writes
+from clearspan_engines.protocol.tensors import ITEM_BYTES, Tensor, pack_elements
+
+from ...settings import Settings
+from ..errors import malformed
+from ..inference import (
+    MANY_TENSORS,
+    Wish,
+    check_layout,
+    check_value_count,
+    raw_tensor,
+    read_flag,
+    read_window,
+    read_wish,
+    too_many_tensors,
+)
+from ..json_codec.documents import decode_document
+from ..json_codec.structure import count_values
+from ..json_codec.tensors import decode_data, encode_data
+from ..offload import INLINE_BYTES, compute, leave_loop, outcome, unwrap
+from ..shared_memory import Regions
+
+HEADER_LENGTH = b"inference-header-content-length"
+_BINARY_OUTPUT = "binary_data_output"
+_NO_DATA = Raw()
+_NO_TAIL = memoryview(b"")
+_NO_WISH = Wish()
+
+
+class _Input(Struct, gc=False):
+    name: str
+    datatype: str
+    shape: tuple[int, ...]
+    data: Raw = _NO_DATA
+    parameters: dict[str, Any] | None = None
+
+
+class _Output(Struct, gc=False):
+    name: str
+    parameters: dict[str, Any] | None = None
+
+
+class Head(Struct, gc=False):
+    inputs: list[_Input]
+    id: str | None = None
+    outputs: list[_Output] | None = None
+    parameters: dict[str, Any] | None = None
+
+
+class _PackedHead(Head, gc=False):
+    """A large head, in which the JSON data of each input has been packed already."""
+
+    # An input that could not be packed has its finding here. `read_request` raises it on reaching
+    # that input, so a large request gets the same first error as a small one.
+    packed: list[bytes | Finding] = []
+
+
+class _InputOutline(Struct, gc=False):
+    name: str
+    datatype: str
+    shape: Raw
+    parameters: Raw = _NO_DATA
+
+
+class _Outline(Struct, gc=False):
+    """The parts of a head that would become Python objects, still as text."""
+
+    inputs: list[_InputOutline]
+    outputs: Raw = _NO_DATA
+    parameters: Raw = _NO_DATA
+
+
+class Decoded(Struct, gc=False):
+    inputs: list[Tensor]
+    parameters: dict[str, Any]
+    wishes: dict[str, Wish]
+    binary_outputs: bool
+
+
+@plain_writes
+class _Entry(Struct, gc=False, omit_defaults=True):
+    name: str
+    datatype: str
+    shape: tuple[int, ...]
+    data: Raw | None = None
+    parameters: dict[str, int] | None = None
+
+
+@plain_writes
+class Reply(Struct, gc=False, omit_defaults=True):
+    model_name: str
+    model_version: str
+    id: str = ""
+    parameters: Parameters | None = None
+    outputs: list[_Entry] | None = None
+
+
+# Not strict, so that `1.0` is a size.
+_decode_head = msgspec.json.Decoder(Head, strict=False).decode
+_decode_outline = msgspec.json.Decoder(_Outline).decode
+_encode = msgspec.json.Encoder().encode
+
+
+def split_body(
+    body: bytes, header_length: bytes | None, settings: Settings
+) -> tuple[Head | None, memoryview]:
+    """The JSON head and the binary tail. A raw binary request has no head."""
+    if header_length is None:
+        if len(body) > INLINE_BYTES:
+            return _read_large_head(body, settings), _NO_TAIL
+        return decode_document(body, _decode_head, settings.max_json_depth), _NO_TAIL
+    text = header_length.strip()
+    if not text.isdigit() or len(text) > 18 or int(text) > len(body):
+        raise malformed(
+            f"Inference-Header-Content-Length is `{text[:40].decode(errors='replace')}`, but must "
+            f"be a number from 0 to the body's {len(body)} bytes",
+            "set it to the length of the JSON that comes before the binary tensors",
+        )
+    view, length = memoryview(body), int(text)
+    if length > INLINE_BYTES:
+        return _read_large_head(view[:length], settings), view[length:]
+    head = decode_document(body[:length], _decode_head, settings.max_json_depth) if length else None
+    return head, view[length:]
+
+
+def _read_large_head(text: bytes | memoryview, settings: Settings) -> Head:
+    limits = settings.max_json_depth, settings.max_request_tensors, settings.max_tensor_elements
+    return compute(len(text), _pack_head, text, *limits)
+
+
+def _pack_head(
+    text: bytes | memoryview, max_depth: int, max_tensors: int, max_elements: int
+) -> _PackedHead:
+    def decode(document: bytes) -> Head:
+        _check_outline(_decode_outline(document), max_tensors)
+        return _decode_head(document)
+
+    def pack(entry: _Input) -> bytes:
+        count = check_layout(entry.name, entry.datatype, entry.shape, max_elements)
+        return decode_data(entry.name, entry.datatype, entry.data, entry.shape, count)
+
+    head = decode_document(bytes(text), decode, max_depth)
+    packed = [outcome(pack, entry) for entry in head.inputs]
+    for entry in head.inputs:
+        entry.data = _NO_DATA
+    return _PackedHead(head.inputs, head.id, head.outputs, head.parameters, packed)
+
+
+def _check_outline(outline: _Outline, max_tensors: int) -> None:
+    if len(outline.inputs) > max_tensors:
+        raise too_many_tensors(max_tensors)
+    parts = [part for entry in outline.inputs for part in (entry.shape, entry.parameters)]
+    check_value_count(count_values(b" ".join([*parts, outline.outputs, outline.parameters])))
+
+
+def read_request(head: Head, tail: memoryview, regions: Regions, settings: Settings) -> Decoded:
+    most = settings.max_request_tensors
+    if len(head.inputs) > most or (head.outputs and len(head.outputs) > most):
+        raise too_many_tensors(most)
+    if len(head.inputs) > MANY_TENSORS and len(tail) > INLINE_BYTES:
+        leave_loop()
+    inputs: list[Tensor] = []
+    for entry in head.inputs:
+        name, datatype, shape = entry.name, entry.datatype, entry.shape
+        count = check_layout(name, datatype, shape, settings.max_tensor_elements)
+        parameters = entry.parameters
+        if parameters and "binary_data_size" in parameters:
+            size = parameters["binary_data_size"]
+            if type(size) is not int or not 0 <= size <= len(tail):
+                raise _short_tail(name, size, len(tail))
+            inputs.append(raw_tensor(name, datatype, shape, tail[:size]))
+            tail = tail[size:]
+        elif parameters and (window := regions.window(name, parameters)):
+            inputs.append(raw_tensor(name, datatype, shape, read_window(window, inputs, settings)))
+        elif type(head) is _PackedHead:
+            inputs.append(Tensor(name, datatype, shape, unwrap(head.packed[len(inputs)])))
+        else:
+            data = decode_data(name, datatype, entry.data, shape, count)
+            inputs.append(Tensor(name, datatype, shape, data))
+    if tail:
+        message = f"{len(tail)} bytes of the body belong to no input"
+        raise malformed(message, "check each binary_data_size and Inference-Header-Content-Length")
+    wishes = {}
+    for output in head.outputs or ():
+        given = output.parameters
+        wishes[output.name] = read_wish(output.name, given, regions) if given else _NO_WISH
+    parameters = head.parameters or {}
+    binary = _BINARY_OUTPUT in parameters and read_flag(_BINARY_OUTPUT, parameters[_BINARY_OUTPUT])
+    return Decoded(inputs, parameters, wishes, binary)
+
+
+def _short_tail(name: str, declared: Any, left: int) -> Fault:
+    return Fault(
+        BYTE_SIZE_MISMATCH(
+            f"input `{name[:200]}` has the binary_data_size {declared!r:.40}, but the client sent "
+            f"{left} bytes for it",
+            "binary tensors follow the JSON, whose length is in Inference-Header-Content-Length",
+            expected_bytes=declared if type(declared) is int else None,
+            actual_bytes=left,
+        )
+    )
+
+
+def read_raw_request(signature: Signature, body: memoryview) -> Decoded:
+    """The body is the model's one input, and its size gives the one free dimension."""
+
+    def refusal(problem: str) -> Fault:
+        message = f"model `{signature.model}` cannot take a raw binary request: {problem}"
+        hint = "describe the tensors in a JSON header"
+        return Fault(INPUT_MISMATCH(message, hint, model=signature.model))
+
+    if len(signature.inputs) != 1:
+        raise refusal(f"it has {len(signature.inputs)} inputs, not one")
+    (spec,) = signature.inputs.values()
+    pattern = (1, *spec.shape[1:]) if signature.max_batch_size else spec.shape
+    data: bytes | memoryview = body
+    if spec.datatype == "BYTES":
+        # A raw request has no JSON, so `body.obj` is the same bytes. Unlike a view, they can be
+        # copied with the GIL released.
+        data, free = pack_elements([body.obj]), 1
+        if abs(math.prod(pattern)) != 1:
+            raise refusal(f"its input is {spec}, not a single element")
+    elif pattern.count(-1) > 1:
+        raise refusal(f"its input is {spec}, with more than one free dimension")
+    else:
+        free = len(body) // max(1, abs(math.prod(pattern)) * ITEM_BYTES[spec.datatype])
+    shape = tuple(free if size == -1 else size for size in pattern)
+    return Decoded([Tensor(spec.name, spec.datatype, shape, data)], {}, {}, True)
+
+
+def write_response(
+    reply: Reply, outputs: list[Tensor], wishes: dict[str, Wish], binary_outputs: bool
+) -> list[bytes | memoryview]:
+    """The JSON, followed by the binary tensors if there are any."""
+    entries = reply.outputs = []
+    parts: list[bytes | memoryview] = [b""]
+    as_json, json_size = [], 0
+    for tensor in outputs:
+        entry = _Entry(tensor.name, tensor.datatype, tensor.shape)
+        wish = wishes.get(tensor.name, _NO_WISH)
+        if wish.window is not None:
+            pass  # Triton's C++ client takes any `parameters` to mean that binary data follows
+        elif binary_outputs if wish.binary is None else wish.binary:
+            entry.parameters = {"binary_data_size": len(tensor.data)}
+            parts.append(tensor.data)
+        else:
+            as_json.append((entry, tensor))
+            json_size += len(tensor.data)
+        entries.append(entry)
+    if json_size > INLINE_BYTES:
+        parts[0] = compute(json_size, _encode_reply, reply, as_json)
+    else:
+        parts[0] = _encode_reply(reply, as_json) if as_json else _encode(reply)
+    return parts
+
+
+def _encode_reply(reply: Reply, as_json: list[tuple[_Entry, Tensor]]) -> bytes:
+    for entry, tensor in as_json:
+        entry.data = Raw(encode_data(tensor, reply.model_name))
+    return _encode(reply)

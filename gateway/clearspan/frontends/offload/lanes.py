@@ -1,0 +1,146 @@
+"""Runs heavy work on threads, in a separate queue for each model."""
+
+import asyncio
+import threading
+from collections import deque
+from collections.abc import Callable, Hashable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, ParamSpec, TypeVar
+
+from clearspan_engines.findings.finding import Finding
+
+from ..admission import Claim
+from .helpers import HelperPool
+from .outcomes import outcome, unwrap
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+# The most data that is parsed, encoded or compressed on the event loop.
+INLINE_BYTES = 64 << 10
+# The most data that is merely copied on the event loop.
+INLINE_COPY_BYTES = 4 << 20
+_THREAD_BYTES = 4 << 20
+# A thread is started only when all the others are busy, and a lane uses one at a time.
+_MAX_THREADS = 1024
+
+
+class TooHeavyError(Exception):
+    """The work must be started again through an Offloader."""
+
+
+@dataclass
+class _Job:
+    work: Callable[[], Any]
+    claim: Claim | None
+    future: asyncio.Future[Any]
+    helpers: HelperPool
+
+
+class _ThreadState(threading.local):
+    job: _Job | None = None
+
+
+_this_thread = _ThreadState()
+
+
+def leave_loop() -> None:
+    """Raise TooHeavyError if this is the event loop's thread."""
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        return
+    raise TooHeavyError
+
+
+def compute(size: int, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+    """Call a function that works through about `size` bytes, where it holds up nobody else.
+
+    It may run in another process. So it must have no side effects, and it, its arguments and its
+    result must be picklable. A memoryview arrives there as bytes.
+    """
+    if size > INLINE_BYTES:
+        leave_loop()
+        if size > _THREAD_BYTES and (job := _this_thread.job):
+            return job.helpers.call(partial(function, *args, **kwargs))
+    return function(*args, **kwargs)
+
+
+def charge(size: int) -> None:
+    """Have the running job's request hold at least `size` bytes of the budget. Raises Fault."""
+    job = _this_thread.job
+    if job is None or (claim := job.claim) is None:
+        return
+
+    async def grow() -> Finding | None:  # The budget belongs to the event loop.
+        return outcome(claim.grow, claim.model, size)
+
+    # The time limit frees this thread if the loop has stopped meanwhile.
+    unwrap(asyncio.run_coroutine_threadsafe(grow(), job.future.get_loop()).result(timeout=30))
+
+
+class Offloader:
+    """Runs the jobs of one lane in order, and those of different lanes at the same time.
+
+    However much work one model's clients send, it takes one thread and one helper process, and
+    only one of their bodies at a time is being unpacked.
+    """
+
+    def __init__(self) -> None:
+        self._lanes: dict[Hashable, deque[_Job]] = {}
+        self._threads = ThreadPoolExecutor(_MAX_THREADS, "clearspan-offload")
+        self._helpers = HelperPool()
+
+    def submit(
+        self, lane: Hashable, work: Callable[[], T], claim: Claim | None = None
+    ) -> asyncio.Future[T | Finding]:
+        """Queue the work. It charges what it unpacks to `claim`, which must outlast it."""
+        job = _Job(work, claim, asyncio.get_running_loop().create_future(), self._helpers)
+        queue = self._lanes.setdefault(lane, deque())
+        queue.append(job)
+        if len(queue) == 1:
+            self._start(lane)
+        return job.future
+
+    async def run(self, lane: Hashable, work: Callable[[], T], claim: Claim | None = None) -> T:
+        """Do the work at once if it is light, and otherwise in its turn. Raises Fault."""
+        try:
+            return work()
+        except TooHeavyError:
+            pass
+        future = self.submit(lane, work, claim)
+        try:
+            return unwrap(await asyncio.shield(future))
+        except asyncio.CancelledError:
+            # A thread cannot be stopped, and the caller's claim must cover it until it is done.
+            await asyncio.wait([future])
+            raise
+
+    def _start(self, lane: Hashable) -> None:
+        job = self._lanes[lane][0]
+        running = job.future.get_loop().run_in_executor(self._threads, _perform, job)
+        running.add_done_callback(partial(self._finish, lane))
+
+    def _finish(self, lane: Hashable, running: asyncio.Future[Any]) -> None:
+        queue = self._lanes[lane]
+        future = queue.popleft().future
+        if error := running.exception():
+            future.set_exception(error)
+        else:
+            future.set_result(running.result())
+        if queue:
+            self._start(lane)
+        else:
+            del self._lanes[lane]
+        self._helpers.retire_idle_later()
+
+
+def _perform(job: _Job) -> Any:
+    _this_thread.job = job
+    try:
+        # In a future, a Fault would keep the data of its frames alive in a reference cycle.
+        return outcome(job.work)
+    finally:
+        _this_thread.job = None

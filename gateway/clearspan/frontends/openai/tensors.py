@@ -1,0 +1,43 @@
+"""Which models the API can call: any, an ensemble too, that has a vLLM model's tensors."""
+
+from collections.abc import Mapping
+
+from clearspan_engines.findings.catalogue.llms import OPTION_UNSUPPORTED
+from clearspan_engines.findings.finding import Fault, name_list
+from clearspan_engines.protocol.signature import Signature
+from clearspan_engines.protocol.tensors import Tensor, pack_elements
+
+
+def is_served(signature: Signature) -> bool:
+    takes = {"text_input", "return_num_input_tokens"} <= signature.inputs.keys()
+    return takes and "text_output" in signature.outputs
+
+
+def check_served(signature: Signature) -> None:
+    if not is_served(signature):
+        raise _lacks(signature, "the tensors of a vLLM model")
+
+
+def input_tensors(signature: Signature, values: Mapping[str, bool | bytes]) -> list[Tensor]:
+    """Raises Fault."""
+    check_served(signature)
+    if missing := [name for name in values if name not in signature.inputs]:
+        raise _lacks(signature, f"the inputs that this request needs: {name_list(missing)}")
+    shape = (1, 1) if signature.max_batch_size else (1,)
+    return [
+        Tensor(name, "BOOL", shape, bytes([value]))
+        if isinstance(value, bool)
+        else Tensor(name, "BYTES", shape, pack_elements([value]))
+        for name, value in values.items()
+    ]
+
+
+def _lacks(signature: Signature, what: str) -> Fault:
+    return Fault(
+        OPTION_UNSUPPORTED(
+            f"model `{signature.model}` cannot serve the OpenAI API, as it lacks {what}",
+            f"call it at /v2/models/{signature.model}/infer, or name one that GET /v1/models lists",
+            model=signature.model,
+            parameter="model",
+        )
+    )

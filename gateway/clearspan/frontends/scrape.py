@@ -1,0 +1,153 @@
+"""The page that Prometheus scrapes."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from weakref import WeakKeyDictionary
+
+import psutil
+from prometheus_client import ProcessCollector, exposition
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.openmetrics import exposition as open_exposition
+
+from ..metrics.gpu import GpuMetrics
+from ..metrics.loop_lag import LoopLag
+from ..metrics.models import ModelState, Workers, state_families
+from ..metrics.requests import RequestMeter
+from ..metrics.text import Family, render
+from ..metrics.triton import Reading, cpu_families, model_families
+from ..models.ensemble.model import Ensemble
+from ..models.local import EngineModel
+from ..models.model import Model
+from ..models.remote.model import RemoteModel
+from ..repository.manager import Repository
+from ..storage.trace_store import Archive
+from ..workers.instance import Instance
+from .admission import Budget
+
+_TEXT = "text/plain; version=0.0.4; charset=utf-8"
+_OPEN_METRICS = "application/openmetrics-text; version=1.0.0; charset=utf-8"
+_ASK_SECS = 0.25
+
+
+class Scraper:
+    """Make it on the event loop, before the first request."""
+
+    def __init__(self, repository: Repository, archive: Archive, budget: Budget) -> None:
+        self._repository = repository
+        self._archive = archive
+        self._budget = budget
+        self._recorder = recorder = repository.recorder
+        self._requests = recorder.meter = RequestMeter(lambda name: name in repository.entries)
+        for entry in recorder.tally.newest_first():  # from while the parts were being made
+            self._requests.found(entry.finding, None)
+        settings = repository.settings
+        self._gpus = GpuMetrics() if settings.allow_metrics and settings.allow_gpu_metrics else None
+        self._loop_lag = LoopLag()
+        self._process = ProcessCollector(namespace="clearspan", registry=None)
+        # A worker whose model holds the GIL cannot answer, so its last answer stands.
+        self._futures: WeakKeyDictionary[Instance, dict[str, int]] = WeakKeyDictionary()
+
+    async def page(self, accept: str) -> tuple[bytes, str]:
+        """The body and its media type. Only OpenMetrics has room for exemplars."""
+        instances = [instance for model in self._repository.models() for instance in _live(model)]
+        await asyncio.gather(*map(self._ask_futures, instances))
+        models = list(self._repository.models())
+        page = _Page(list(self._exact(models)), list(self._own(models)))
+        # With many models, writing the lines takes long enough to delay requests.
+        return await asyncio.to_thread(page.render, "application/openmetrics-text" in accept)
+
+    def _exact(self, models: list[Model]) -> Iterator[Family]:
+        repository = self._repository
+        yield from model_families([_reading(model) for model in models], repository.metrics_config)
+        if repository.settings.allow_cpu_metrics:
+            yield from cpu_families()
+        if self._gpus is not None:
+            yield from self._gpus.families
+        yield from repository.custom_metrics.families()
+
+    def _own(self, models: list[Model]) -> Iterator[Metric]:
+        timings = {(model.name, model.version): model.statistics.timings for model in models}
+        for record in self._requests.take_examples():
+            for step in record.walk():
+                if step.end_ns and (step.model, step.version) in timings:
+                    timings[step.model, step.version].illustrate(step, record)
+        yield from self._requests.families({model.name for model in models})
+        yield from state_families([self._state(model) for model in models])
+        held = "What open requests and unread answers hold of --max-inflight-bytes"
+        held_bytes = self._budget.total + self._budget.slot_waits.total
+        yield GaugeMetricFamily("clearspan_inflight_bytes", held, held_bytes)
+        yield self._loop_lag.family()
+        yield from self._process.collect()
+        yield from self._trace_counts()
+
+    def _trace_counts(self) -> Iterator[Metric]:
+        family = CounterMetricFamily(
+            "clearspan_traces_dropped", "Traces that were lost", labels=("sink", "reason")
+        )
+        for reason, count in self._archive.dropped.items():
+            family.add_metric(("store", reason), count)
+        if exporter := self._recorder.exporter:
+            for reason, count in exporter.backlog.dropped.items():
+                family.add_metric(("otlp", reason), count)
+            sent = "Traces that the collector accepted"
+            yield CounterMetricFamily("clearspan_traces_exported", sent, exporter.exported)
+        yield family
+
+    def _state(self, model: Model) -> ModelState:
+        return ModelState(
+            (model.name, model.version),
+            model.statistics.settled(),
+            model.is_up(),
+            model.open_calls,
+            model.signature.decoupled,
+            isinstance(model, Ensemble),
+            self._workers(model) if isinstance(model, EngineModel) else None,
+            model.endpoint_counts() if isinstance(model, RemoteModel) else None,
+        )
+
+    def _workers(self, model: EngineModel) -> Workers:
+        live = _live(model)
+        futures: Counter[str] = Counter()
+        resident_bytes = 0
+        for instance in live:
+            futures.update(self._futures.get(instance, {}), call=len(instance.outcalls))
+            with suppress(psutil.Error):
+                memory = psutil.Process(instance.process.pid).memory_info()
+                resident_bytes = max(resident_bytes, memory.rss)
+        return Workers(
+            len(model.instances), len(live), model.pool.restarts, resident_bytes, futures
+        )
+
+    async def _ask_futures(self, instance: Instance) -> None:
+        answer = await instance.ask("open_futures", _ASK_SECS)
+        if answer.value is not None:
+            self._futures[instance] = answer.value
+
+
+@dataclass
+class _Page:
+    exact: list[Family]  # their names are Triton's, or a model's
+    own: list[Metric]
+
+    def collect(self) -> list[Metric]:
+        return self.own
+
+    def render(self, open_metrics: bool) -> tuple[bytes, str]:
+        writer = open_exposition if open_metrics else exposition
+        body = render(self.exact, open_metrics=open_metrics) + writer.generate_latest(self)
+        return body, _OPEN_METRICS if open_metrics else _TEXT
+
+
+def _live(model: Model) -> list[Instance]:
+    return model.pool.live() if isinstance(model, EngineModel) else []
+
+
+def _reading(model: Model) -> Reading:
+    tags = model.config.metric_tags
+    labels = {f"_{key}": tags[key] for key in tags if key.isidentifier() and key.isascii()}
+    labels |= {"model": model.name, "version": model.version}
+    statistics = model.statistics.settled()
+    return Reading(labels, statistics, model.pending_count(), model.cache is not None)

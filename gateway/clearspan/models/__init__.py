@@ -1,0 +1,1 @@
+"""The three kinds of model (local, ensemble and remote), and the response cache."""

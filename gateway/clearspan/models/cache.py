@@ -1,0 +1,96 @@
+"""The response cache's key and interface, and the cache in this process's memory."""
+
+from __future__ import annotations
+
+import asyncio
+from collections import OrderedDict
+from collections.abc import Callable
+from hashlib import blake2b
+from typing import TYPE_CHECKING, Protocol
+
+from msgspec import msgpack
+
+from clearspan_engines.protocol.frames import Response
+from clearspan_engines.protocol.tensors import Tensor, total_bytes
+
+if TYPE_CHECKING:
+    from ..calls import Call
+    from .model import Model
+
+# Storing a response copies it on the event loop, so a larger one is not cached.
+MAX_ENTRY_BYTES = 64 << 20
+_ENTRY_OVERHEAD_BYTES = 512
+# Hashing this much takes about 3 ms, so larger inputs are hashed on a thread.
+_OFF_LOOP_HASH_BYTES = 2 << 20
+
+
+def find_key(model: Model, call: Call, then: Callable[[bytes], None], *, shared: bool) -> None:
+    """Pass the call's key to `then`: at once, or later if its inputs are large.
+
+    The key covers all that a model can see, but for the request's id.
+    """
+    layout = sorted(call.step.inputs)
+    parameters = sorted((call.options.parameters or {}).items())
+    # In one server, any reload starts afresh. Between servers, only the files can be compared.
+    code = [(m.name, m.version, m.digest) if shared else m.serial for m in model.parts()]
+    parts = [msgpack.encode((code, layout, sorted(call.outputs), parameters))]
+    parts += [tensor.data for tensor in sorted(call.inputs, key=lambda tensor: tensor.name)]
+    if sum(map(len, parts)) <= _OFF_LOOP_HASH_BYTES:
+        then(_digest(parts))
+    else:
+        hashing = asyncio.get_running_loop().run_in_executor(None, _digest, parts)
+        hashing.add_done_callback(lambda done: then(done.result()))
+
+
+def _digest(parts: list[bytes]) -> bytes:
+    digest = blake2b(digest_size=24)
+    for part in parts:
+        # hashlib releases the GIL for this, so the event loop keeps running.
+        digest.update(part)
+    return digest.digest()
+
+
+class ResponseCache(Protocol):
+    is_shared: bool
+
+    def look_up(self, key: bytes, then: Callable[[Response | None], None]) -> None:
+        """Calls `then` exactly once, now or later."""
+
+    def put(self, key: bytes, response: Response) -> None: ...
+
+    async def close(self) -> None: ...
+
+
+class LocalCache:
+    """The least recently used entry goes first."""
+
+    is_shared = False
+
+    def __init__(self, max_bytes: int) -> None:
+        self._free_bytes = self._max_bytes = max_bytes
+        self._entries: OrderedDict[bytes, Response] = OrderedDict()
+
+    def look_up(self, key: bytes, then: Callable[[Response | None], None]) -> None:
+        if response := self._entries.get(key):
+            self._entries.move_to_end(key)
+        then(response)
+
+    def put(self, key: bytes, response: Response) -> None:
+        size = _size(response)
+        if size > self._max_bytes or key in self._entries:
+            return
+        while size > self._free_bytes:
+            self._free_bytes += _size(self._entries.popitem(last=False)[1])
+        # Copied, since a view would hold a block of a worker's shared memory.
+        outputs = [
+            Tensor(t.name, t.datatype, t.shape, bytes(t.data)) for t in response.outputs or ()
+        ]
+        self._entries[key] = Response(0, outputs, parameters=response.parameters)
+        self._free_bytes -= size
+
+    async def close(self) -> None:
+        self._entries.clear()
+
+
+def _size(response: Response) -> int:
+    return _ENTRY_OVERHEAD_BYTES + total_bytes(response.outputs or ())

@@ -1,0 +1,1 @@
+"""Ensembles: models whose steps are other models."""

@@ -1,0 +1,65 @@
+"""An ensemble's steps, and the streams that each of its tensors descends from."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from graphlib import TopologicalSorter
+
+from clearspan_engines.protocol.signature import Signature
+
+# The positions of the decoupled steps above a tensor or a step, outermost first.
+Streams = tuple[int, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    """One step. Both maps go from the model's tensor names to the ensemble's."""
+
+    position: int  # in the config's list of steps
+    signature: Signature
+    version: str  # empty for the latest
+    input_map: dict[str, str]
+    output_map: dict[str, str]
+
+
+def producers(nodes: Iterable[Node]) -> dict[str, Node]:
+    return {tensor: node for node in nodes for tensor in node.output_map.values()}
+
+
+def in_running_order(nodes: Sequence[Node]) -> list[Node]:
+    """Each step after those that feed it. Raises graphlib.CycleError."""
+    made_by = producers(nodes)
+    feeds = {
+        node: [made_by[tensor] for tensor in node.input_map.values() if tensor in made_by]
+        for node in nodes
+    }
+    return list(TopologicalSorter(feeds).static_order())
+
+
+def trace_streams(nodes: Sequence[Node]) -> tuple[dict[Node, Streams], dict[str, Streams]]:
+    """The streams above each step, and above each tensor that a step makes.
+
+    A step runs once for each response of the innermost stream among its inputs. That is sound
+    only if its other inputs' streams are prefixes of those, which the wiring check makes sure of.
+    """
+    of_node: dict[Node, Streams] = {}
+    of_tensor: dict[str, Streams] = {}
+    for node in in_running_order(nodes):
+        above = (of_tensor.get(tensor, ()) for tensor in node.input_map.values())
+        streams = of_node[node] = max(above, key=len, default=())
+        if node.signature.decoupled:
+            streams = (*streams, node.position)
+        of_tensor.update(dict.fromkeys(node.output_map.values(), streams))
+    return of_node, of_tensor
+
+
+def needed_for(outputs: Iterable[str], nodes: Sequence[Node]) -> list[Node]:
+    """The steps that these ensemble tensors depend on."""
+    made_by = producers(nodes)
+    needed: set[Node] = set()
+    wanted = list(outputs)
+    while wanted:
+        node = made_by.get(wanted.pop())
+        if node and node not in needed:
+            needed.add(node)
+            wanted += node.input_map.values()
+    return [node for node in nodes if node in needed]

@@ -1,0 +1,76 @@
+"""What an ensemble has to run for one set of requested outputs."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from clearspan_engines.protocol.signature import Signature
+
+from ...tracing.records import Origin, Source
+from .graph import Node, Streams, needed_for, producers, trace_streams
+
+
+@dataclass(eq=False)
+class PlannedStep:
+    node: Node
+    streams: Streams
+    needs: frozenset[str]  # ensemble tensors
+    outputs: tuple[str, ...]  # those of the model's that something uses
+    absent: dict[str, Any]  # None for each ensemble tensor that it makes
+    origin: Origin
+    # The inputs whose producer batches while this model does not, or the other way round.
+    rebatched: frozenset[str]
+    feeds: list["PlannedStep"] = field(default_factory=list)
+
+
+class Plan:
+    def __init__(self, signature: Signature, nodes: Sequence[Node], outputs: Sequence[str]) -> None:
+        nodes = needed_for(outputs, nodes)
+        made_by = producers(nodes)
+        streams_of_node, streams_of_tensor = trace_streams(nodes)
+        used = {*outputs, *(tensor for node in nodes for tensor in node.input_map.values())}
+
+        def batches(tensor: str) -> bool:
+            return (
+                made_by[tensor].signature if tensor in made_by else signature
+            ).max_batch_size > 0
+
+        sources = {name: Source("", name) for name in signature.inputs}
+        for node in nodes:
+            for output, tensor in node.output_map.items():
+                sources[tensor] = Source(node.signature.model, output)
+        steps = {
+            node: PlannedStep(
+                node,
+                streams_of_node[node],
+                frozenset(node.input_map.values()),
+                tuple(output for output, tensor in node.output_map.items() if tensor in used),
+                dict.fromkeys(node.output_map.values()),
+                Origin("step", node.position, {k: sources[t] for k, t in node.input_map.items()}),
+                frozenset(
+                    name
+                    for name, tensor in node.input_map.items()
+                    if batches(tensor) != (node.signature.max_batch_size > 0)
+                ),
+            )
+            for node in nodes
+        }
+        self.first: list[PlannedStep] = []
+        # For each nesting of streams: the decoupled steps that run there, and the outputs made.
+        self.streams_at: dict[Streams, list[int]] = defaultdict(list)
+        self.outputs_at: dict[Streams, list[str]] = defaultdict(list)
+        for node, step in steps.items():
+            feeders = dict.fromkeys(made_by[t] for t in node.input_map.values() if t in made_by)
+            for feeder in feeders:
+                steps[feeder].feeds.append(step)
+            if not feeders:
+                self.first.append(step)
+            if node.signature.decoupled:
+                self.streams_at[step.streams].append(node.position)
+        for name in outputs:
+            self.outputs_at[streams_of_tensor.get(name, ())].append(name)
+        self.is_streaming = bool(self.streams_at)
+        self.rebatched_outputs = {
+            name for name in outputs if batches(name) != (signature.max_batch_size > 0)
+        }

@@ -1,0 +1,241 @@
+"""A model whose calls go to other servers, each as one gRPC call."""
+
+import asyncio
+from collections import OrderedDict
+from dataclasses import dataclass
+from time import monotonic_ns
+from typing import Any
+
+import grpc
+
+from clearspan_engines.findings.catalogue.remotes import REMOTE_ERROR, REMOTE_UNAVAILABLE
+from clearspan_engines.findings.catalogue.requests import SEQUENCE_EXPIRED, SERVER_STOPPING
+from clearspan_engines.findings.catalogue.tensors import NAN_OUTPUT
+from clearspan_engines.findings.finding import Code, Fault, Finding
+from clearspan_engines.protocol.frames import SEQUENCE_END, SEQUENCE_START, Response
+from clearspan_engines.protocol.signature import Signature
+from clearspan_engines.protocol.tensors import Tensor, holds_nan
+
+from ... import kserve
+from ...calls import Call
+from ...tasks import start_task
+from ...tracing.recorder import Recorder, internal_error
+from ...tracing.records import BatchFact
+from ..model import Model
+from .endpoints import Endpoint, Endpoints, Target
+from .errors import read_failure
+
+_MAX_SEQUENCES = 1 << 16
+_STREAM_METADATA = (("triton_grpc_error", "true"), (kserve.ONE_TRACE, "true"))
+# So that the client's own deadline passes first, and is what the trace reports.
+_DEADLINE_MARGIN_SECS = 0.05
+
+
+@dataclass(slots=True)
+class _CallState:
+    task: "asyncio.Task[None]"
+    may_read: asyncio.Event
+
+
+@dataclass(slots=True)
+class _Sequence:
+    endpoint: Endpoint | None = None
+    latest: "asyncio.Task[None] | None" = None
+    over: "asyncio.Task[None] | None" = None  # when all its calls so far have ended
+
+
+class RemoteModel(Model):
+    def __init__(
+        self,
+        signature: Signature,
+        config: Any,
+        digest: str,
+        recorder: Recorder,
+        target: Target,
+        endpoints: Endpoints,
+    ) -> None:
+        super().__init__(signature, config, digest, recorder)
+        self._target = target
+        self._endpoints = endpoints
+        self._sequences: OrderedDict[int | str, _Sequence] = OrderedDict()
+        self._open: set[Call] = set()
+
+    def is_up(self) -> bool:
+        return bool(self._endpoints.ready())
+
+    def endpoint_counts(self) -> tuple[int, int]:
+        """How many are ready, and how many there are."""
+        return len(self._endpoints.ready()), len(self._endpoints)
+
+    async def close(self) -> None:
+        for call in list(self._open):
+            if not call.ended:
+                self._stop(call)
+                self.fail(call, self._finding(SERVER_STOPPING, "was unloaded", "send it again"))
+        await self._endpoints.close()
+
+    def _start(self, call: Call, now_ns: int) -> None:
+        sequence = earlier = None
+        if id := call.options.sequence_id:
+            sequence = self._sequences.setdefault(id, _Sequence())
+            self._sequences.move_to_end(id)
+            earlier = sequence.over
+            if len(self._sequences) > _MAX_SEQUENCES:
+                self._sequences.popitem(last=False)
+        call.step.queued = True
+        task = start_task(self._run(call, sequence, earlier))
+        call.state = _CallState(task, asyncio.Event())
+        self._pause(call, bool(call.paused_since_ns))
+        self._open.add(call)
+        task.add_done_callback(lambda _: self._open.discard(call))
+        if sequence is not None:
+            sequence.latest = task
+            # One that is cancelled while it waits must not let the next overtake those before it.
+            sequence.over = start_task(_all_over([earlier, task] if earlier else [task]))
+
+    def _stop(self, call: Call) -> None:
+        call.state.task.cancel()
+
+    def _pause(self, call: Call, paused: bool) -> None:
+        (call.state.may_read.clear if paused else call.state.may_read.set)()
+
+    async def _run(
+        self, call: Call, sequence: _Sequence | None, earlier: "asyncio.Task[None] | None"
+    ) -> None:
+        options = call.options
+        try:
+            if earlier is not None:  # separate gRPC calls could overtake one another
+                await asyncio.wait([earlier])
+            await _wait_for_readers(call)
+            await self._try_endpoints(call, sequence)
+        except Exception as error:
+            self.fail(call, error.finding if isinstance(error, Fault) else internal_error(error))
+        finally:
+            is_last = sequence is not None and sequence.latest is asyncio.current_task()
+            if is_last and options.flags & SEQUENCE_END:
+                self._sequences.pop(options.sequence_id, None)
+
+    async def _try_endpoints(self, call: Call, sequence: _Sequence | None) -> None:
+        pinned = sequence.endpoint if sequence and not call.options.flags & SEQUENCE_START else None
+        if pinned is not None and pinned.problem:
+            why = f"lost {pinned.address}, and with it sequence {call.options.sequence_id!r}"
+            raise Fault(self._finding(SEQUENCE_EXPIRED, why, "start it again with sequence_start"))
+        tried: list[Endpoint] = []
+        refusal = None
+        while endpoint := pinned or self._endpoints.pick(tried):
+            tried.append(endpoint)
+            if sequence is not None:
+                sequence.endpoint = endpoint
+            try:
+                return await self._call(call, endpoint)
+            except grpc.aio.AioRpcError as error:
+                self._note_their_trace(call, endpoint, error.trailing_metadata())
+                context = {"version": self.version, "endpoint": endpoint.address}
+                failure = read_failure(error, self.name, self._target.model, **context)
+            if failure.unreachable:
+                self._endpoints.mark(endpoint, failure.unreachable)
+            if pinned or not failure.never_started or call.step.responses:
+                raise Fault(failure.finding)
+            call.note("retry", monotonic_ns(), endpoint=endpoint.address, code=failure.finding.code)
+            refusal = refusal if failure.unreachable else failure.finding
+        raise Fault(refusal or no_endpoint(self.name, self._endpoints))
+
+    async def _call(self, call: Call, endpoint: Endpoint) -> None:
+        target, step, record = self._target, call.step, call.record
+        step.instance, step.batch = endpoint.address, BatchFact(0, 1, call.rows, "remote")
+        step.begun_ns = monotonic_ns()
+        request = kserve.infer_request(
+            target.model, target.version, call.inputs, call.outputs, call.options
+        )
+        step.called_ns = monotonic_ns()
+        metadata = (*target.metadata, ("traceparent", call.traceparent()))
+        timeout = None
+        if record.deadline_ns:
+            timeout = max(0, record.deadline_ns - step.called_ns) / 1e9 + _DEADLINE_MARGIN_SECS
+        if self.signature.decoupled:
+            rpc = endpoint.stub.ModelStreamInfer(
+                iter([request]), metadata=metadata + _STREAM_METADATA, timeout=timeout
+            )
+        else:
+            rpc = endpoint.stub.ModelInfer(request, metadata=metadata, timeout=timeout)
+        endpoint.outstanding += 1
+        try:
+            await (self._read_stream if self.signature.decoupled else self._read_one)(
+                call, endpoint, rpc
+            )
+            now_ns = monotonic_ns()
+            self.statistics.add_batch(call.rows, step.called_ns, step.called_ns, now_ns, now_ns)
+        finally:
+            endpoint.outstanding -= 1
+            rpc.cancel()
+
+    async def _read_one(self, call: Call, endpoint: Endpoint, rpc: Any) -> None:
+        message = await rpc
+        self._note_their_trace(call, endpoint, await rpc.trailing_metadata())
+        call.step.returned_ns = monotonic_ns()
+        self.deliver(call, self._response(call, endpoint, message, final=True))
+
+    async def _read_stream(self, call: Call, endpoint: Endpoint, rpc: Any) -> None:
+        """Having sent its one request, the call is over when that is."""
+        may_read = call.state.may_read
+        async for message in rpc:
+            if message.error_message:
+                problem = f"failed at {endpoint.address}: {message.error_message}"
+                raise Fault(self._finding(REMOTE_ERROR, problem, "look at that server's log"))
+            self.deliver(call, self._response(call, endpoint, message.infer_response, final=False))
+            await may_read.wait()  # gRPC's flow control then holds the remote back
+        self.deliver(call, Response(0, None))
+
+    def _response(self, call: Call, endpoint: Endpoint, message: Any, *, final: bool) -> Response:
+        try:
+            outputs = kserve.read_outputs(message)
+        except ValueError as error:
+            problem = f"got a response from {endpoint.address} that is not whole: {error}"
+            raise Fault(self._finding(REMOTE_ERROR, problem, "fix that server's model")) from None
+        wanted = call.outputs or self.signature.outputs
+        outputs = [tensor for tensor in outputs if tensor.name in wanted]
+        parameters = kserve.read_parameters(message.parameters)
+        parameters.pop("triton_final_response", None)
+        if "span_id" in parameters and "trace_id" in parameters:
+            ids = {f"x-{key}-id": parameters.pop(f"{key}_id") for key in ("span", "trace")}
+            self._note_their_trace(call, endpoint, ids)
+        warnings = [self._nan(tensor, endpoint) for tensor in outputs if holds_nan(tensor)]
+        return Response(0, outputs, None, final, 0, parameters or None, warnings or None)
+
+    def _note_their_trace(self, call: Call, endpoint: Endpoint, trailers: Any) -> None:
+        if trailers and (span_id := trailers.get("x-span-id")):
+            attributes = {"endpoint": endpoint.address, "span_id": str(span_id)[:16]}
+            if not any(event.attributes == attributes for event in call.step.events or ()):
+                call.note("remote", monotonic_ns(), **attributes)
+
+    def _nan(self, tensor: Tensor, endpoint: Endpoint) -> Finding:
+        return self._finding(
+            NAN_OUTPUT,
+            f"got NaN in output `{tensor.name}`, although none of its inputs has any",
+            "look for an overflow, 0/0, or the log or root of a negative number",
+            tensor=tensor.name,
+            endpoint=endpoint.address,
+        )
+
+    def _finding(self, code: Code, predicate: str, hint: str, **context: Any) -> Finding:
+        message = f"remote model `{self.name}` {predicate}"
+        return code(message, hint, model=self.name, version=self.version, **context)
+
+
+async def _wait_for_readers(call: Call) -> None:
+    resumed = asyncio.Event()
+    while call.must_wait(resumed.set):
+        await resumed.wait()
+        resumed.clear()
+
+
+def no_endpoint(model: str, endpoints: Endpoints) -> Finding:
+    return REMOTE_UNAVAILABLE(
+        f"remote model `{model}` has no endpoint that is ready: {endpoints.problems()}",
+        "check its `endpoint` parameter, which takes gRPC ports, and that those servers are up",
+        model=model,
+    )
+
+
+async def _all_over(calls: "list[asyncio.Task[None]]") -> None:
+    await asyncio.wait(calls)

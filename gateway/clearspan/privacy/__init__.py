@@ -1,0 +1,1 @@
+"""Masks what `--redact` and `--error-text=plain` keep out of traces and errors."""

@@ -1,0 +1,174 @@
+"""What a span did, in labelled lines: tensors, waits, responses, futures and logs."""
+
+import json
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple, TypeVar
+
+from ..analysis.tree import Node
+from ..tracing.schema import Document
+from . import wording
+
+T = TypeVar("T")
+_KEPT_AT_EACH_END = 3
+_KNOWN_EVENTS = ("response", "future", "log", "finding")
+_TONES = {"failed": "error", "leaked": "error", "error": "error", "warning": "warning"}
+
+
+class Detail(NamedTuple):
+    label: str
+    text: str
+    tone: str = ""  # "error", "warning", or "faint"
+
+
+def abridged(items: Sequence[T], is_odd: Callable[[T], bool], ends: int) -> Iterator[T | int]:
+    """The first, the last and the odd ones, with a count in place of each run that is left out."""
+    skipped = 0
+    for position, item in enumerate(items):
+        inner = ends <= position < len(items) - ends and len(items) > 2 * ends + 1
+        if inner and not is_odd(item):
+            skipped += 1
+            continue
+        if skipped:
+            yield skipped
+        skipped = 0
+        yield item
+
+
+def details_of(node: Node, origin_ns: int, *, everything: bool) -> list[Detail]:
+    """Times are counted from `origin_ns`."""
+    ends = len(node.span["events"]) if everything else _KEPT_AT_EACH_END
+    details = list(_step(node, origin_ns, ends) if node.kind == "model" else _attributes(node))
+    details += _futures(node, ends)
+    details += _logs(node, origin_ns, ends)
+    details += _other_events(node, origin_ns, ends)
+    for event in node.events("finding"):
+        severity, code = event["attributes"]["severity"], event["attributes"]["code"]
+        text = f"{_at(event, origin_ns)} {code}"
+        details.append(Detail(severity, text, _TONES.get(severity, "")))
+    if dropped := node.get("events.dropped"):
+        details.append(Detail("", f"{wording.counted(dropped, 'event')} not kept", "faint"))
+    return details
+
+
+def _step(step: Node, origin_ns: int, ends: int) -> Iterator[Detail]:
+    if where := step.get("origin.where"):
+        shared = ", for a whole batch" if step.get("origin.shared") else ""
+        yield Detail("called", f"at {where}{shared}")
+    for tensor in step.get("inputs", ()):
+        producer = f" from {tensor['producer']}" if tensor.get("producer") else ""
+        yield Detail("in", wording.tensor(tensor) + producer)
+    if cache := step.get("cache"):
+        yield Detail("cache", cache)
+    if stages := list(_stages(step)):
+        yield Detail("time", " · ".join(stages))
+    if step.get("responses.count", 0) > 1:
+        yield from _stream(step, origin_ns, ends)
+    else:
+        yield from (Detail("out", wording.tensor(tensor)) for tensor in step.get("outputs", ()))
+    for fold in step.get("folded", ()):
+        failed = f", {fold['failed']:,} failed" if fold["failed"] else ""
+        mean, longest = fold["total_ns"] / fold["count"], fold["longest_ns"]
+        yield Detail(
+            "folded",
+            f"{wording.counted(fold['count'], 'more call')} of {fold['model']}{failed}: "
+            f"mean {wording.duration(mean)}, longest {wording.duration(longest)}",
+        )
+
+
+def _stages(step: Node) -> Iterator[str]:
+    if queue := step.stage("queue"):
+        batching_ns = queue.get("queue.batching_ns", 0)
+        batching = f" ({wording.duration(batching_ns)} batching)" if batching_ns else ""
+        yield f"queue {wording.duration(queue.duration_ns)}{batching}"
+    if execute := step.stage("execute"):
+        instance = f" on {name}" if (name := step.get("model.instance")) else ""
+        yield f"execute {wording.duration(execute.duration_ns)}{instance}"
+        if (size := execute.get("batch.size", 1)) > 1:
+            yield f"batch of {size} ({execute.get('batch.reason', '').replace('_', ' ')})"
+    if paused_ns := step.get("responses.paused_ns"):
+        yield f"slow reader {wording.duration(paused_ns)}"
+
+
+def stream_summary(step: Node) -> str:
+    return (
+        f"{wording.counted(step.get('responses.count', 0), 'response')}, "
+        f"{wording.size(step.get('responses.bytes', 0))} · "
+        f"first after {wording.duration(step.get('responses.first_ns', 0))} · "
+        f"longest gap {wording.duration(step.get('responses.longest_gap_ns', 0))}"
+    )
+
+
+def _stream(step: Node, origin_ns: int, ends: int) -> Iterator[Detail]:
+    yield Detail("out", stream_summary(step))
+    expected = 0
+    for event in abridged(step.events("response"), lambda e: bool(e["attributes"]["codes"]), ends):
+        if isinstance(event, int):
+            continue  # the indexes tell, and also count those that were never kept
+        facts = event["attributes"]
+        if facts["index"] > expected:
+            yield Detail("out", f"… {facts['index'] - expected:,} more", "faint")
+        expected = facts["index"] + 1
+        told = " ".join(filter(None, [wording.tensors(facts["outputs"]), *facts["codes"]]))
+        text = f"#{facts['index']} {_at(event, origin_ns)} {told}"
+        yield Detail("out", text, "warning" if facts["codes"] else "")
+
+
+def _futures(node: Node, ends: int) -> Iterator[Detail]:
+    for future in abridged(node.futures(), lambda future: future["state"] != "done", ends):
+        if isinstance(future, int):
+            yield Detail("future", f"… {future:,} more, all done", "faint")
+            continue
+        text = wording.future(future)
+        if future["end_ns"]:
+            lasted = wording.duration(future["end_ns"] - future["start_ns"])
+            text += f" {future['state']} after {lasted}"
+        else:
+            text += " still open"
+        text += f", made at {future['where']}" if "where" in future else ""
+        text += f": {future['detail']}" if "detail" in future else ""
+        yield Detail("future", text + _shared(future), _TONES.get(future["state"], ""))
+
+
+def _logs(node: Node, origin_ns: int, ends: int) -> Iterator[Detail]:
+    for event in abridged(node.events("log"), lambda e: e["attributes"]["level"] in _TONES, ends):
+        if isinstance(event, int):
+            yield Detail("log", f"… {event:,} more", "faint")
+            continue
+        facts = event["attributes"]
+        lines = f"{_at(event, origin_ns)} {facts['text']}{_shared(facts)}".expandtabs(4).split("\n")
+        yield from (Detail("log", line, _TONES.get(facts["level"], "")) for line in lines)
+
+
+def _other_events(node: Node, origin_ns: int, ends: int) -> Iterator[Detail]:
+    for name in dict.fromkeys(event["name"] for event in node.span["events"]):
+        if name in _KNOWN_EVENTS:
+            continue
+        for event in abridged(node.events(name), lambda _: False, ends):
+            if isinstance(event, int):
+                yield Detail("event", f"… {event:,} more", "faint")
+            else:
+                facts = _pairs(event["attributes"])
+                yield Detail("event", f"{_at(event, origin_ns)} {name} {facts}")
+
+
+def _attributes(node: Node) -> Iterator[Detail]:
+    if node.kind != "inner":
+        return
+    ours = ("clearspan.span.kind", "clearspan.shared", "error.type")
+    if told := {key: value for key, value in node.span["attributes"].items() if key not in ours}:
+        yield Detail("with", _pairs(told))
+
+
+def _pairs(facts: Document) -> str:
+    return " ".join(
+        f"{key}={value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)}"
+        for key, value in facts.items()
+    )
+
+
+def _at(event: Document, origin_ns: int) -> str:
+    return f"+{wording.duration(max(0, event['time_ns'] - origin_ns))} "
+
+
+def _shared(facts: Document) -> str:
+    return " (shared with its batch)" if facts.get("shared") else ""

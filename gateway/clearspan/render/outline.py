@@ -1,0 +1,85 @@
+"""What the terminal and the web page both show of a trace: its header, rows and findings."""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from clearspan_engines.findings.catalogue.requests import REQUEST_CANCELLED
+from clearspan_engines.findings.finding import Finding
+
+from ..analysis.tree import Node
+from ..tracing.schema import Document
+from . import wording
+
+_PROTOCOLS = {"http": "HTTP", "grpc": "gRPC", "grpc_stream": "gRPC stream"}
+_SHOWN_ELSEWHERE = {"where", "line", "column"}
+
+
+def header_facts(trace: Document) -> list[str]:
+    root = next(span for span in trace["spans"] if span["span_id"] == trace["span_id"])
+    attributes = root["attributes"]
+    facts = []
+    if protocol := _PROTOCOLS.get(trace["kind"]):
+        status = attributes.get("http.response.status_code") or attributes.get("rpc.status_code")
+        facts.append(f"{protocol} {status}" if status else protocol)
+    if allowed_ns := attributes.get("clearspan.request.deadline_ns"):
+        facts.append(f"deadline {wording.duration(allowed_ns)}")
+    if trace["request_id"]:
+        facts.append(f"request id {trace['request_id']}")
+    return facts
+
+
+def rows_below(node: Node) -> list[Node]:
+    """A step's queue and execute spans are drawn within the step's own bar."""
+    rows: list[Node] = []
+    for child in node.children:
+        is_stage = node.kind == "model" and child.kind in ("queue", "execute")
+        rows += child.children if is_stage else [child]
+    return rows
+
+
+def tone_of(node: Node) -> str:
+    if node.is_running:
+        return "running"
+    if node.span["status"] == "error":  # a step that was called off is not to blame
+        return "cancelled" if node.error == REQUEST_CANCELLED.name else "error"
+    severities = {event["attributes"]["severity"] for event in node.events("finding")}
+    return "flagged" if severities - {"info"} else "ok"
+
+
+def title_of(node: Node) -> tuple[str, str]:
+    """A span's name, and what tells it from others of that name."""
+    version = f" v{number}" if (number := node.get("model.version")) else ""
+    lineage = f" #{'.'.join(map(str, indexes))}" if (indexes := node.get("lineage")) else ""
+    if node.kind == "request" and node.get("request.kind") != "load":
+        return "remote request" if node.parent else "request", ""
+    return node.name, version + lineage
+
+
+def finding_of(document: Document) -> Finding:
+    """A finding of the debug API, which does not give its status."""
+    facts = {key: value for key, value in document.items() if key in Finding.__struct_fields__}
+    return Finding(**facts, status="UNKNOWN")
+
+
+def finding_notes(finding: Finding) -> Iterator[str]:
+    """The context that the message, the place and the hint do not already give."""
+    said = f"{finding.message}\n{finding.hint}\n{finding.context.get('where', '')}"
+    for key, value in finding.context.items():
+        shown = _shown(value)
+        if key in _SHOWN_ELSEWHERE or not shown:
+            continue
+        is_series = isinstance(value, (list, tuple)) and len(value) > 2
+        sought = shown.strip("[]") if is_series else shown
+        if not re.search(rf"(?<!\w){re.escape(sought)}(?!\w)", said):
+            label = key.replace("_", " ")
+            yield f"{label} {shown}" if key.endswith("_at") else f"{label}: {shown}"
+
+
+def _shown(value: Any) -> str:
+    if isinstance(value, str):
+        return value
+    if isinstance(value, (list, tuple)) and value and all(isinstance(item, str) for item in value):
+        return ", ".join(value)
+    return json.dumps(value, ensure_ascii=False, default=str)

@@ -1,0 +1,114 @@
+"""Says how other requests, or an unusual input, bear on a step that was slow or that failed."""
+
+from collections.abc import Iterator
+
+from ...analysis import critical_path as stages
+from ...analysis.tree import input_bytes
+from ...analysis.verdict import ODD_SIZE_FACTOR
+from ...tracing.schema import Document
+from .. import wording
+
+_MATES_NAMED = 4
+
+
+def slowness_notes(verdict: Document) -> Iterator[str]:
+    step, stage = verdict["step"], verdict["bottleneck"]["stage"]
+    if stage == stages.BUSY:
+        yield from _queue_notes(step)
+    elif stage == stages.BATCHING:
+        if batch := step["batch"]:
+            reason = batch["reason"].replace("_", " ")
+            yield f"the batch left with {wording.counted(batch['size'], 'request')}: {reason}"
+    elif stage != stages.SLOW_READER:
+        yield from _batch_notes(verdict)
+        if verdict["slow"] and step["usual"]:
+            yield from _unusual_notes(step)
+
+
+def breakage_notes(verdict: Document) -> Iterator[str]:
+    """Only for a fault that took a whole batch with it."""
+    step = verdict["step"]
+    batch = step["batch"]
+    if not (batch and batch["mates"] and step["code"]):
+        return
+    if any(mate["code"] != step["code"] for mate in batch["mates"]):
+        return
+    yield f"all {batch['size']} requests of its batch failed together"
+    suspect = batch["suspect"]
+    if suspect is None:
+        names = ", ".join(
+            wording.short_id(mate["span_id"]) for mate in batch["mates"][:_MATES_NAMED]
+        )
+        more = ", ..." if len(batch["mates"]) > _MATES_NAMED else ""
+        yield f"none stands out by its shapes; the others are {names}{more}"
+    elif suspect["span_id"] == verdict["span_id"]:
+        contrast = _contrast(step["inputs"], batch["mates"][0]["inputs"], "another's")
+        yield f"this request is the odd one out: {contrast}"
+    else:
+        contrast = _contrast(step["inputs"], suspect["inputs"], "theirs")
+        yield f"the odd one out, and so the likely cause, is {_name(suspect)}: {contrast}"
+
+
+def _queue_notes(step: Document) -> Iterator[str]:
+    if not step["ahead"]:
+        return
+    first = step["ahead"][0]
+    given = f", given {wording.tensors(first['inputs'])}" if first["inputs"] else ""
+    held = f"{_name(first)} held the instance for {wording.duration(first['held_ns'])}{given}"
+    if step["ahead_count"] > 1:
+        yield f"{step['ahead_count']:,} requests ran while it waited; the longest, {held}"
+    else:
+        yield f"request {held}"
+
+
+def _batch_notes(verdict: Document) -> Iterator[str]:
+    step = verdict["step"]
+    batch = step["batch"]
+    if not batch or batch["size"] == 1:
+        return
+    shared = f"it shared a batch with {wording.counted(batch['size'] - 1, 'other request')}"
+    suspect = batch["suspect"]
+    if suspect is None:
+        yield shared
+    elif suspect["span_id"] == verdict["span_id"]:
+        runner_up = max(batch["mates"], key=lambda mate: input_bytes(mate["inputs"]))
+        contrast = _contrast(step["inputs"], runner_up["inputs"], "next")
+        yield f"{shared}, and was the largest: {contrast}"
+    else:
+        yield f"{shared}, and {_name(suspect)} was far larger"
+        yield _contrast(step["inputs"], suspect["inputs"], "largest")
+
+
+def _unusual_notes(step: Document) -> Iterator[str]:
+    usual = step["usual"]
+    if input_bytes(step["inputs"]) > ODD_SIZE_FACTOR * input_bytes(usual["inputs"]):
+        yield f"its input is large: {_contrast(step['inputs'], usual['inputs'], 'usually')}"
+    if step["responses"] > ODD_SIZE_FACTOR * max(1, usual["responses"]):
+        yield f"it sent {step['responses']:,} responses, and usually sends {usual['responses']:,}"
+    if step["hash"] not in usual["hashes"]:
+        yield f"the model's config or code differs: hash {step['hash']}, not {usual['hashes'][0]}"
+
+
+def _contrast(yours: list[Document], theirs: list[Document], label: str) -> str:
+    """The tensor that differs most, by shape if that shows it and otherwise by size."""
+    own, other = ({tensor["name"]: tensor for tensor in side} for side in (yours, theirs))
+
+    def difference(name: str) -> tuple[int, bool]:
+        one, another = own.get(name, {}), other.get(name, {})
+        sizes = abs(one.get("bytes", 0) - another.get("bytes", 0))
+        return sizes, one.get("shape") != another.get("shape")
+
+    name = max(own | other, key=difference)
+
+    def shown(tensor: Document | None) -> str:
+        if tensor is None:
+            return "absent"
+        by_shape = difference(name)[1]
+        return wording.shape(tensor["shape"]) if by_shape else wording.size(tensor["bytes"])
+
+    return f"`{name}`: yours {shown(own.get(name))}, {label} {shown(other.get(name))}"
+
+
+def _name(member: Document) -> str:
+    id = wording.short_id(member["span_id"])
+    return f"{id} ({member['request_id']})" if member["request_id"] else id

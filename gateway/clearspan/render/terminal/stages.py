@@ -1,0 +1,74 @@
+"""Words and a table for the stages of a critical path."""
+
+from ...analysis import critical_path as stages
+from ...tracing.schema import Document
+from .. import wording
+from .page import Page, cell
+
+_PHRASES = {
+    stages.RECEIVE: "receiving the request",
+    stages.BATCHING: "waiting for a batch of `{model}` to fill",
+    stages.BUSY: "waiting for a free instance of `{model}`",
+    stages.EXECUTE: "executing `{model}`",
+    stages.TRANSFER: "moving tensors to and from `{model}`",
+    stages.SLOW_READER: "waiting for the reader of `{model}`'s stream",
+    stages.REPLY: "sending the reply",
+    stages.GATEWAY: "work in the gateway",
+}
+_ADVICE = {
+    stages.RECEIVE: "look at the client's link, and send large tensors as binary data, not JSON",
+    stages.BATCHING: "lower `max_queue_delay_microseconds` in the config of `{model}`",
+    stages.BUSY: "raise `count` in the `instance_group` of `{model}`, or batch its requests",
+    stages.TRANSFER: "if its tensors are small, the gateway or the machine was short of CPU",
+    stages.SLOW_READER: "the model was ahead: look at the client, or at the step that reads it",
+    stages.REPLY: "look at the client's link, and ask for large outputs as binary data",
+}
+_MODEL_COLUMNS = 22
+_STAGE_COLUMNS = 16
+_TIME_COLUMNS = 9
+_BAR_COLUMNS = 16
+_MIN_SHARE = 0.02
+
+
+def stage_phrase(part: Document) -> str:
+    return _PHRASES.get(part["stage"], "`{stage}` in `{model}`").format(**part)
+
+
+def stage_advice(part: Document) -> str:
+    return _ADVICE.get(part["stage"], "").format(**part)
+
+
+def stage_label(stage: str) -> str:
+    return stage.replace("_", " ") if stage in _PHRASES else stage
+
+
+def add_critical_path(page: Page, verdict: Document) -> None:
+    path = verdict["critical_path"]
+    total_ns = sum(part["ns"] for part in path)
+    shown = [part for part in path if part["ns"] >= _MIN_SHARE * total_ns]
+    names = [part["model"] or "(request)" for part in shown]
+    name_columns = min(_MODEL_COLUMNS, max(map(len, [*names, "CRITICAL PATH"])))
+
+    def add_row(name: str, stage: str, took: str, usual: str, style: str, ns: int = 0) -> None:
+        page.row(
+            "  ",
+            cell((name, style), name_columns),
+            "  ",
+            cell((stage, style), _STAGE_COLUMNS),
+            cell((took, style), _TIME_COLUMNS, right=True),
+            cell((usual if verdict["usual"] else "", "dim"), _TIME_COLUMNS, right=True),
+            "  ",
+            ("█" * round(_BAR_COLUMNS * ns / total_ns), "yellow" if style == "bold" else "blue"),
+        )
+
+    add_row("CRITICAL PATH", "", "TOOK", "USUAL", "dim")
+    for name, part in zip(names, shown, strict=True):
+        usual = "-" if part["usual_ns"] is None else wording.duration(part["usual_ns"])
+        style = "bold" if part == verdict["bottleneck"] else ""
+        took = wording.duration(part["ns"])
+        add_row(name, stage_label(part["stage"]), took, usual, style, part["ns"])
+    if rest_ns := total_ns - sum(part["ns"] for part in shown):
+        add_row("all else", "", wording.duration(rest_ns), "", "dim", rest_ns)
+    if verdict["usual"]:
+        sample = wording.counted(verdict["usual"]["requests"], "healthy request")
+        page.say((f"Usual is the median of {sample} to {verdict['model']}.", "dim"), lead="  ")

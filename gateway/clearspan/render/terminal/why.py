@@ -1,0 +1,180 @@
+"""The page that `clearspan why` prints: the cause, the evidence, and what to do next."""
+
+import re
+from collections.abc import Iterator
+
+from ...analysis.critical_path import BATCHING, BUSY
+from ...analysis.tree import Node, tree_of
+from ...analysis.verdict import blamed_step, verdict_document
+from ...tracing.schema import Document
+from .. import wording
+from ..outline import finding_of
+from .finding import add_finding, add_remark
+from .headers import add_header, add_next_steps
+from .neighbours import breakage_notes, slowness_notes
+from .page import Page, cell, styled
+from .stages import add_critical_path, stage_advice, stage_phrase
+
+_SAID_AS_EVIDENCE = ("call_path", "version", "instance")
+_TRACEBACK_LINES = 12
+_WORKER_FRAMES = re.compile(r'\A(  File "[^"\n]*/clearspan_engines/.*\n(    .*\n)*)+(?=  File)')
+_LOG_LINES = 5
+_LABEL_COLUMNS = 9
+_MAX_OTHER_FINDINGS = 3
+# A failure's time is worth a table only when waiting may have been what ended it.
+_LONG_FAILURE_NS = 10**9
+
+
+def render_why(trace: Document, surroundings: Document | None = None, flags: str = "") -> Page:
+    """`surroundings` is /debug/surroundings/ID. `flags` goes on each suggested command."""
+    verdict = verdict_document(trace, surroundings)
+    page = Page()
+    add_header(page, trace)
+    if cause := verdict["cause"]:
+        page.gap()
+        context = cause["context"].items()
+        unsaid = {k: v for k, v in context if k not in _SAID_AS_EVIDENCE or not verdict["step"]}
+        add_finding(page, finding_of(cause | {"context": unsaid}))
+        _add_evidence(page, trace, verdict)
+    _add_other_findings(page, [f for f in trace["findings"] if f is not cause])
+    if _time_matters(trace, verdict):
+        _add_timing(page, verdict)
+    add_next_steps(page, _next_steps(trace, verdict), flags)
+    remote_id = cause and cause["context"].get("remote_span_id")
+    if remote_id and all(span["span_id"] != remote_id for span in trace["spans"]):
+        page.gap()
+        page.say("The server that ran that step has its own trace, with any traceback:")
+        page.row(f"  clearspan why {remote_id} --url ITS_HTTP_ADDRESS")
+    return page
+
+
+def _time_matters(trace: Document, verdict: Document) -> bool:
+    part = verdict["bottleneck"]
+    if part is None or trace["kind"] in ("load", "event"):
+        return False
+    if verdict["verdict"] == "failed":
+        never_ran = verdict["step"] and not verdict["step"]["batch"]
+        failed_in_queue = never_ran and part["stage"] in (BATCHING, BUSY)
+        return bool(failed_in_queue or trace["duration_ns"] > _LONG_FAILURE_NS)
+    return bool(verdict["verdict"] != "flagged" or verdict["slow"])
+
+
+def _add_evidence(page: Page, trace: Document, verdict: Document) -> None:
+    cause = verdict["cause"]
+    root = tree_of(trace)
+    step = blamed_step(root, cause)
+    facts = list(_step_facts(step)) if step else []
+    if verdict["verdict"] == "failed" and verdict["step"]:
+        facts += [("batch", note) for note in breakage_notes(verdict)]
+    if facts:
+        page.heading("Evidence")
+    previous = ""
+    for label, fact in facts:
+        shown = "" if label == previous else label
+        page.say(fact, lead=styled("  ", cell((shown, "dim"), _LABEL_COLUMNS)))
+        previous = label
+    _add_excerpt(page, "Traceback", _frames(cause), _TRACEBACK_LINES)
+    logs = [log["attributes"]["text"] for log in (step or root).events("log")]
+    printed = [line for text in logs for line in text.splitlines()]
+    _add_excerpt(page, "What it printed", printed, _LOG_LINES)
+    if not trace["private"]:
+        page.gap()
+        page.say(("Source lines, tracebacks and logs need the debug token: give --token.", "dim"))
+
+
+def _frames(finding: Document) -> list[str]:
+    """Its traceback, without the title and the carets, which wrapping would misplace."""
+    traceback = finding.get("traceback", "")
+    if folder := re.match(r"[^/]+/[^/]+/", str(finding["context"].get("where", ""))):
+        # The model's files are named as the finding names them.
+        traceback = re.sub(rf'(?<=File ")[^"\n]*/(?={re.escape(folder[0])})', "", traceback)
+    # The worker's frames, above the model's first, are the same every time.
+    traceback = _WORKER_FRAMES.sub("", traceback)
+    lines = traceback.splitlines()
+    return [line for line in lines if line.strip(" ^~") and not line.startswith("Traceback (most")]
+
+
+def _step_facts(step: Node) -> Iterator[tuple[str, str]]:
+    version, instance = step.get("model.version"), step.get("model.instance")
+    names = [_placed(node) for node in step.lineage() if node.kind == "model"][::-1]
+    place = " > ".join(names) + (f", version {version}" if version else "")
+    yield "step", place + (f", on {instance}" if instance else "")
+    for tensor in step.get("inputs", ()):
+        origin = f", from {tensor['producer']}" if tensor.get("producer") else ""
+        yield "given", wording.tensor(tensor) + origin
+    if (count := step.get("responses.count", 0)) > 1:
+        yield "made", f"{wording.counted(count, 'response')}, the last with"
+    for tensor in step.get("outputs", ()):
+        yield "made", wording.tensor(tensor)
+    for future in step.futures():
+        if future["state"] in ("failed", "leaked"):
+            made = f", made at {future['where']}" if "where" in future else ""
+            yield "future", f"{wording.future(future)} {future['state']}{made}"
+
+
+def _placed(step: Node) -> str:
+    """The first step in another process says where that is."""
+    request = step.parent
+    if request is None or request.kind != "request" or request.parent is None:
+        return step.name
+    caller = next((node for node in request.lineage() if node.kind == "model"), request)
+    return f"{step.name} (at {caller.get('model.instance', 'another server')})"
+
+
+def _add_excerpt(page: Page, title: str, lines: list[str], limit: int) -> None:
+    if lines:
+        cut = f" (the last {limit} of {len(lines)} lines)" if len(lines) > limit else ""
+        page.heading(title + cut)
+    for line in lines[-limit:]:
+        body = line.expandtabs(4).lstrip(" ")
+        page.say(body, lead=" " * min(30, 2 + len(line.expandtabs(4)) - len(body)))
+
+
+def _add_other_findings(page: Page, findings: list[Document]) -> None:
+    for finding in findings[:_MAX_OTHER_FINDINGS]:
+        page.gap()
+        add_finding(page, finding_of(finding))
+    if rest := findings[_MAX_OTHER_FINDINGS:]:
+        page.gap()
+        codes = ", ".join(dict.fromkeys(finding["code"] for finding in rest))
+        page.say(f"The trace has {wording.counted(len(rest), 'more finding')}: {codes}.")
+
+
+def _add_timing(page: Page, verdict: Document) -> None:
+    usual, part = verdict["usual"], verdict["bottleneck"]
+    spent = f"{wording.duration(part['ns'])} went on {stage_phrase(part)}"
+    page.gap()
+    if verdict["slow"]:
+        ratio = wording.times(verdict["duration_ns"] / max(1, usual["median_ns"]))
+        comparison = f"{ratio} the usual {wording.duration(usual['median_ns'])}"
+        page.say(("slow", "bold yellow"), (f": {comparison}; {spent}", "bold"), hang="  ")
+    elif usual:
+        typical = wording.duration(usual["median_ns"])
+        page.say(f"The usual time is {typical}. Here, {spent}.")
+    else:
+        page.say(f"There is no healthy request to compare it with. Here, {spent}.")
+    if verdict["step"] and verdict["step"]["span_id"] == part["span_id"]:
+        for note in slowness_notes(verdict):
+            add_remark(page, "note", note)
+    if verdict["slow"] and (advice := stage_advice(part)):
+        add_remark(page, "help", advice)
+    page.gap()
+    add_critical_path(page, verdict)
+
+
+def _next_steps(trace: Document, verdict: Document) -> dict[str, str]:
+    id = wording.short_id(trace["span_id"])
+    purposes = {f"trace {id}": "every step, with its tensors"}
+    batch = (verdict["step"] or {}).get("batch") or {}
+    suspect = batch.get("suspect")
+    if suspect and suspect["span_id"] != trace["span_id"] and verdict["verdict"] != "ok":
+        purposes[f"trace {wording.short_id(suspect['span_id'])}"] = "the batch mate"
+    if any(span["attributes"].get("clearspan.request.captured") for span in trace["spans"]):
+        purposes[f"replay {id}"] = "send it again"
+        if batch.get("size", 1) > 1:
+            purposes[f"replay {id} --with-batch"] = "send its whole batch again"
+    if trace["status"] == "running":
+        purposes["ps"] = "the line that it is on now"
+    if cause := verdict["cause"]:
+        purposes[f"explain {cause['code']}"] = "what this code means"
+    return purposes

@@ -1,1 +1,0 @@
-"""Calls, queues, batchers and ensembles: logic with no I/O."""

@@ -1,0 +1,1 @@
+"""Keeps traces and captures, in SQLite and Redis."""

@@ -1,0 +1,151 @@
+"""Turns records into blocks, and back."""
+
+import zlib
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from functools import lru_cache
+
+from isal import isal_zlib
+from msgspec import DecodeError, EncodeError, Raw, msgpack
+
+from ..tracing.records import Record, Step
+from .blocks import Block, Tier
+
+# On a block that has a record with a parent in another process.
+HAS_PARENT = "parent"
+
+_MAX_BLOCK_BYTES = 256 << 10
+_MAX_KEY_CHARS = 256
+_LEAST_TIMED_BITS = 21  # about a millisecond
+_encode = msgpack.Encoder().encode
+_decode_all = msgpack.Decoder(list[Record]).decode
+_decode_one = msgpack.Decoder(Record).decode
+
+
+@lru_cache(maxsize=4096)
+def label(fact: str, model: str = "") -> bytes:
+    """Says that a record has this fact and, if one is given, used this model."""
+    return f"\n{key_text(model)}\t{key_text(fact)}\n".encode()
+
+
+def duration_fact(duration_ns: int) -> str:
+    """The power of two that a duration reaches. Nothing, for one too short to be asked about."""
+    bits = duration_ns.bit_length()
+    return f"took={bits}" if bits >= _LEAST_TIMED_BITS else ""
+
+
+def join_labels(first: bytes, second: bytes) -> bytes:
+    return b"".join(b"\n%s\n" % line for line in set((first + second).split(b"\n")) if line)
+
+
+def key_text(text: str) -> str:
+    text = text[:_MAX_KEY_CHARS].replace("\n", " ").replace("\t", " ")
+    return text if text.isascii() else text.encode(errors="replace").decode()
+
+
+def make_blocks(tier: Tier, records: Sequence[Record]) -> Iterator[Block]:
+    """Leaves out a record that cannot be encoded."""
+    try:
+        data = _encode(records)
+        parts = min(len(records), 1 + len(data) // _MAX_BLOCK_BYTES)
+    except (EncodeError, OverflowError, RecursionError, TypeError, ValueError):
+        if len(records) == 1:
+            return
+        parts = len(records)
+    if parts == 1:
+        yield _block(tier, records, data)
+        return
+    length = len(records) // parts
+    for start in range(0, len(records), length):
+        yield from make_blocks(tier, records[start : start + length])
+
+
+def decode_records(data: bytes) -> list[Record]:
+    """Leaves out a record that this version cannot read."""
+    try:
+        return _decode_all(data)
+    except DecodeError:
+        records = []
+        for raw in msgpack.decode(data, type=list[Raw]):
+            with suppress(DecodeError):
+                records.append(_decode_one(raw))
+        return records
+
+
+def pack(records: bytes) -> bytes:
+    """Compresses, and so adds a checksum. Two packed blocks join by concatenation."""
+    return isal_zlib.compress(records, 1)  # zlib's format, in a fraction of its time
+
+
+def unpack(packed: bytes) -> list[Record]:
+    """Raises ValueError if it is damaged."""
+    records = []
+    try:
+        while packed:
+            stream = zlib.decompressobj()
+            data = stream.decompress(packed)
+            if not stream.eof:
+                raise ValueError("a block is cut short")
+            records += decode_records(data)
+            packed = stream.unused_data
+    except (zlib.error, DecodeError) as error:
+        raise ValueError(f"a block is damaged: {error}") from error
+    return records
+
+
+def _block(tier: Tier, records: Sequence[Record], data: bytes) -> Block:
+    by_model = defaultdict(list)
+    for record in records:
+        by_model[record.model].append(record)
+    labels = set()
+    longest_ns = last_wall_ns = 0
+    for model, group in by_model.items():
+        models, took_ns = {"", model}, 0
+        for record in group:
+            if (duration_ns := record.end_ns - record.start_ns) > took_ns:
+                took_ns = duration_ns
+            if record.wall_ns + duration_ns > last_wall_ns:
+                last_wall_ns = record.wall_ns + duration_ns
+            if record.step_count > 1:
+                _add_models(record.steps, models)
+        longest_ns = max(longest_ns, took_ns)
+        facts = _facts(tier, group, took_ns)
+        labels.update([label(fact, name) for fact in facts for name in models])
+    keys = [
+        f"\n{r.span_id}\t{r.trace_id}\t{r.request_id and key_text(r.request_id)}\t{r.parent_id}"
+        for r in records
+    ]
+    if any([record.parent_id for record in records]):  # noqa: C419 (a generator is slower)
+        labels.add(label(HAS_PARENT))
+    return Block(
+        tier,
+        len(records),
+        min([record.wall_ns for record in records]),
+        last_wall_ns,
+        longest_ns,
+        b"".join(labels),
+        "".join(keys).encode(),
+        data,
+    )
+
+
+def _facts(tier: Tier, records: Sequence[Record], longest_ns: int) -> set[str]:
+    facts = {"", *(f"kind={kind}" for kind in {record.kind for record in records})}
+    bits = range(_LEAST_TIMED_BITS - 1, longest_ns.bit_length())
+    facts.update(duration_fact(1 << bit) for bit in bits)
+    if tier is Tier.HEALTHY:
+        return facts | {"outcome=ok"}
+    for record in records:
+        facts.add(f"outcome={record.outcome}")
+        facts.update(f"code={finding.code}" for finding in record.findings or ())
+        if record.revision > 1:  # a search must see this copy to pass over an earlier, healthy one
+            facts.add("outcome=ok")
+    return facts
+
+
+def _add_models(steps: list[Step], models: set[str]) -> None:
+    for step in steps:
+        models.add(step.model)
+        if step.children:
+            _add_models(step.children, models)

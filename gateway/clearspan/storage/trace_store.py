@@ -1,0 +1,189 @@
+"""Moves finished records to the stores, off the event loop. It never blocks or fails a request."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from typing import TypeVar
+
+from clearspan_engines.findings.catalogue import workers as codes
+from clearspan_engines.findings.finding import Finding
+
+from ..settings import Settings
+from ..tracing.folding import shrink
+from ..tracing.records import Record
+from .blocks import (
+    RECORDS_PER_BLOCK,
+    Block,
+    BlockFilter,
+    Hit,
+    StoreError,
+    Tier,
+    latest_first,
+)
+from .packing import make_blocks
+from .sqlite_store import SqliteStore
+from .store_writer import Feeder
+
+T = TypeVar("T")
+
+_FLUSH_SECS = 0.25
+_CLOSE_SECS = 10
+_MAX_BACKLOG_BYTES = 64 << 20
+_SLOW_FACTOR = 5
+_MAX_MODELS_TIMED = 4096
+_TOO_QUICK_TO_BE_LARGE_NS = 50_000_000
+
+
+def open_archive(settings: Settings, report: Callable[[Finding], None]) -> "Archive":
+    """Call this on the event loop. `report` is called there too, but not before this returns."""
+    loop = asyncio.get_running_loop()
+
+    def report_soon(finding: Finding) -> None:
+        with suppress(RuntimeError):  # the loop has closed
+            loop.call_soon_threadsafe(report, finding)
+
+    backlog_bytes = min(settings.max_store_bytes, _MAX_BACKLOG_BYTES)
+    feeders = [
+        Feeder(
+            "store",
+            SqliteStore(settings.state_dir, settings.max_store_bytes),
+            backlog_bytes,
+            lambda problem: report_soon(_local_finding(settings, problem)),
+        )
+    ]
+    if settings.redis_url:
+        from .redis_store import RedisStore  # slow to import
+
+        try:
+            shared = RedisStore(settings.redis_url, settings.max_store_bytes)
+        except StoreError as error:
+            report_soon(_redis_finding("--redis-url", str(error)))
+        else:
+            feeders.append(
+                Feeder(
+                    "redis",
+                    shared,
+                    backlog_bytes,
+                    lambda problem: report_soon(_redis_finding(shared.address, problem)),
+                    slow_to_fail=True,
+                )
+            )
+    return Archive(feeders)
+
+
+def _local_finding(settings: Settings, problem: str) -> Finding:
+    store = f"the trace store in {settings.state_dir}"
+    if not problem:
+        return codes.STORE_RECOVERED(f"{store} works again", "there is nothing to do")
+    return codes.STORE_DEGRADED(
+        f"{store} cannot be used: {problem}; new traces stay in memory until it can",
+        "give --state-dir a folder that is writable and has room",
+    )
+
+
+def _redis_finding(address: str, problem: str) -> Finding:
+    if not problem:
+        return codes.REDIS_RECOVERED(f"Redis at {address} works again", "there is nothing to do")
+    return codes.REDIS_UNAVAILABLE(
+        f"Redis at {address} cannot be used for traces: {problem}",
+        "check Redis and --redis-url; until then, each server knows only its own requests",
+    )
+
+
+class Reading:
+    """All the stores as one query sees them. It goes on past a store that fails, and notes why."""
+
+    def __init__(self, feeders: list[Feeder]) -> None:
+        self._feeders = feeders
+        self._unread: dict[str, str] = {}
+
+    def scan(self, wanted: BlockFilter) -> Iterator[Hit]:
+        return latest_first(feeder.scan(wanted, self._unread) for feeder in self._feeders)
+
+    @property
+    def gaps(self) -> list[str]:
+        """A sentence for each store that has not been searched to the end."""
+        return [
+            f"{'Redis' if name == 'redis' else 'the trace store'} cannot be read: {problem}"
+            for name, problem in self._unread.items()
+        ]
+
+
+class Archive:
+    def __init__(self, feeders: list[Feeder]) -> None:
+        self._feeders = feeders
+        self._loop = asyncio.get_running_loop()
+        self._readers = ThreadPoolExecutor(2, "clearspan-reader")
+        self._finished: list[Record] = []
+        self._sealed: list[Block] = []
+        self._timer: asyncio.TimerHandle | None = None
+        self._usual_ns: dict[str, float] = {}
+        self._unencodable = 0
+
+    @property
+    def dropped(self) -> Counter[str]:
+        """Records, by reason."""
+        counts = Counter(unencodable=self._unencodable)
+        for feeder in self._feeders:
+            counts[f"{feeder.name}_full"] = feeder.dropped
+            counts[f"{feeder.name}_backlog"] = feeder.backlog.dropped
+        return counts
+
+    def keep(self, record: Record) -> None:
+        self._finished.append(record)
+        if self._timer is None:
+            self._timer = self._loop.call_later(_FLUSH_SECS, self._flush)
+        elif len(self._finished) == RECORDS_PER_BLOCK:
+            self._loop.call_soon(self._seal)
+
+    async def read(self, query: Callable[[Reading], T]) -> T:
+        """The query sees every record that has been kept, and those of the fleet."""
+        self._flush()
+        return await self._loop.run_in_executor(self._readers, query, Reading(self._feeders))
+
+    async def close(self) -> None:
+        self._flush()
+        for feeder in self._feeders:
+            await self._loop.run_in_executor(self._readers, feeder.close, _CLOSE_SECS)
+        self._readers.shutdown(wait=False)
+
+    def _seal(self) -> None:
+        records, self._finished = self._finished, []
+        for start in range(0, len(records), 2 * RECORDS_PER_BLOCK):
+            for tier, group in self._sort(records[start : start + 2 * RECORDS_PER_BLOCK]):
+                if group:
+                    blocks = list(make_blocks(tier, group))
+                    self._unencodable += len(group) - sum(block.count for block in blocks)
+                    self._sealed += blocks
+
+    def _flush(self) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+            self._timer = None
+        self._seal()
+        blocks, self._sealed = self._sealed, []
+        for feeder in self._feeders if blocks else ():
+            feeder.add(blocks)
+
+    def _sort(self, records: list[Record]) -> list[tuple[Tier, list[Record]]]:
+        healthy: list[Record] = []
+        notable: list[Record] = []
+        failed: list[Record] = []
+        usual_ns = self._usual_ns
+        if len(usual_ns) > _MAX_MODELS_TIMED:
+            usual_ns.clear()
+        for record in records:
+            record.stored = True
+            record.revision += 1
+            took_ns = record.end_ns - record.start_ns
+            if took_ns > _TOO_QUICK_TO_BE_LARGE_NS:
+                shrink(record)
+            if record.findings or record.kind == "load":
+                (failed if record.outcome == "error" else notable).append(record)
+                continue
+            usual = usual_ns.get(record.model, took_ns)
+            usual_ns[record.model] = usual + (took_ns - usual) / 16
+            (notable if took_ns > _SLOW_FACTOR * usual else healthy).append(record)
+        return [(Tier.HEALTHY, healthy), (Tier.NOTABLE, notable), (Tier.FAILED, failed)]

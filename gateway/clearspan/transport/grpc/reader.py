@@ -1,0 +1,79 @@
+"""Cuts the bytes of a gRPC call into messages."""
+
+import struct
+
+from msgspec import Struct
+
+from ...frontends.errors import malformed, too_large
+
+PREFIX = struct.Struct(">BI")  # whether it is compressed, and its length
+_MAX_PROBE_BYTES = 4 << 10  # anyone may call one, so its message is charged to no budget
+
+
+class Message(Struct, gc=False):
+    data: bytes | memoryview
+    is_compressed: bool
+
+
+class Inbox:
+    __slots__ = ("_buffer", "_max_bytes", "_to_skip", "is_for_probe", "missing_bytes")
+
+    def __init__(self, max_bytes: int) -> None:
+        self._max_bytes = max_bytes
+        self.is_for_probe = False
+        self._buffer: bytes | bytearray = b""
+        self._to_skip = 0
+        self.missing_bytes = 0  # of the message that `take` found unfinished
+
+    @property
+    def held_bytes(self) -> int:
+        return len(self._buffer)
+
+    @property
+    def is_between_messages(self) -> bool:
+        return not self._buffer and not self._to_skip
+
+    def add(self, data: bytes) -> None:
+        if self._to_skip:
+            data, self._to_skip = data[self._to_skip :], max(0, self._to_skip - len(data))
+        if not self._buffer:
+            self._buffer = data
+            return
+        if isinstance(self._buffer, bytes):
+            self._buffer = bytearray(self._buffer)
+        self._buffer += data
+
+    def take(self) -> Message | None:
+        """Raises Fault."""
+        buffer, self.missing_bytes = self._buffer, 0
+        if len(buffer) < PREFIX.size:
+            return None
+        flag, length = PREFIX.unpack_from(buffer)
+        if flag > 1:
+            raise malformed("the call's data is not gRPC messages", "use a gRPC client")
+        if length > self._max_bytes:
+            problem = f"the message has {length} bytes, which is more than {{}}"
+            raise too_large(problem, "--max-request-bytes", self._max_bytes)
+        if self.is_for_probe and length > _MAX_PROBE_BYTES:
+            problem = f"a health check's message has {length} bytes, more than {_MAX_PROBE_BYTES}"
+            raise malformed(problem, "send an empty one")
+        stop = PREFIX.size + length
+        if stop > len(buffer):
+            self.missing_bytes = stop - len(buffer)
+            return None
+        # Whichever is shorter is copied: the message, or what follows it.
+        if 2 * stop > len(buffer):
+            self._buffer = buffer[stop:]
+            return Message(memoryview(buffer)[PREFIX.size : stop], bool(flag))
+        self._buffer = rest = buffer if isinstance(buffer, bytearray) else bytearray(buffer)
+        data = bytes(rest[PREFIX.size : stop])
+        del rest[:stop]
+        return Message(data, bool(flag))
+
+    def beginning(self, size: int) -> Message:
+        """Of the unfinished message."""
+        return Message(bytes(self._buffer[PREFIX.size : PREFIX.size + size]), bool(self._buffer[0]))
+
+    def drop(self) -> None:
+        """The unfinished message, with what is still to come of it."""
+        self._buffer, self._to_skip, self.missing_bytes = b"", self.missing_bytes, 0

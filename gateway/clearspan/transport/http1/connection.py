@@ -1,0 +1,358 @@
+"""An HTTP/1.1 connection: it gives each request its turn, and writes the answers.
+
+Inference is served straight from here, with no task or ASGI scope for each request: on a small
+model those cost as much as all the rest.
+
+A request that cannot be read takes a turn like any other, so that it is answered in order and
+traced. Nothing after it is parsed. Closing a socket that has unread input resets it, and the client
+loses the answer, so the connection then lingers: it closes its sending side, and drops what comes.
+"""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable
+from http import HTTPStatus
+from time import monotonic
+from typing import NamedTuple, Protocol, cast
+
+import msgspec
+from msgspec.structs import replace
+
+from clearspan_engines.findings.finding import Fault, Finding
+from clearspan_engines.protocol.structs import plain_writes
+
+from ...frontends.admission import Claim, UnreadAnswers
+from ...frontends.errors import half_sent
+from ...frontends.kserve_http.content_coding import Body, BodyBuffer, Chunks
+from ...settings import Settings
+from ..connections import Roster
+from ..send_queue import undelivered_bytes
+from .heads import END_OF_HEAD, MAX_REMEMBERED_BYTES, Head, KnownHeads
+from .parser import RequestParser
+from .write_batcher import Outbox
+
+JSON = b"content-type: application/json\r\n"
+_STATUS_LINES = {s.value: f"HTTP/1.1 {s.value} {s.phrase}\r\n".encode() for s in HTTPStatus}
+_STATUS_LINES[499] = b"HTTP/1.1 499 Client Closed Request\r\n"
+_JOIN_BELOW_BYTES = 32 << 10
+_MAX_PIPELINED = 64
+# A lingering connection drops as many bytes as a request may have, and at least this many.
+_MIN_LINGER_BYTES = 16 << 20
+_BODILESS = (b"GET", b"HEAD")  # some need no key, and none reads a body
+
+
+def error_headers(finding: Finding) -> bytes:
+    return JSON + (b"www-authenticate: Bearer\r\n" if finding.status == "UNAUTHENTICATED" else b"")
+
+
+class Handler(Protocol):
+    """Serves one request: it ends with the connection's `respond`, or its `end_stream`."""
+
+    claim: Claim
+
+    def start(self, chunks: Chunks, size: int) -> None:
+        """The body has come, and it is this request's turn."""
+
+    def refuse(self, fault: Fault) -> None:
+        """In place of `start`."""
+
+    def pause(self, paused: bool) -> None: ...
+    def disconnected(self) -> None: ...
+
+
+# Also gives the request's refusal, if it is not let in.
+FindHandler = Callable[["Connection", Head], tuple[Handler, Fault | None]]
+
+
+@plain_writes
+class _Turn(msgspec.Struct, eq=False, gc=False):
+    handler: Handler
+    head: Head
+    body: BodyBuffer | None  # until it is started
+    ready: bool = False
+    received: bool = False
+    answer: bytes = b""  # while it waits in the outbox
+    awaits_continue: bool = False  # The client sends its body only after `100 Continue`.
+
+
+class Shared(NamedTuple):
+    """What the connections of a port have in common."""
+
+    settings: Settings
+    roster: Roster
+    find_handler: FindHandler
+    known_heads: KnownHeads
+    outbox: Outbox
+
+
+class Connection(asyncio.Protocol):
+    def __init__(self, shared: Shared) -> None:
+        self._settings, self._roster, self._find_handler, self._known, self._outbox = shared
+        self._parser = RequestParser(self, shared.settings.max_header_bytes)
+        self._head_text = b""  # what may be the head that is being parsed
+        self._incoming: _Turn | None = None  # the request whose body is arriving
+        self._turns: deque[_Turn] = deque()  # answered in order
+        self._writing_paused = self._reading_paused = False
+        self._closing = False
+        # This is None until parsing stops. From then on, it counts the input that is discarded.
+        self._dropped_bytes: int | None = None
+        self._unread = UnreadAnswers()
+        self._unread_bytes = 0
+        self.peer = ""
+        self.active_at = monotonic()
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._turns
+
+    def drop_if_stuck(self, now: float, limit_secs: float) -> None:
+        """Call this now and then.
+
+        A request that is being served or streamed is stuck only if the client has stopped reading
+        and its unread answers hold up other requests.
+        """
+        turns = self._turns
+        is_served = turns and (
+            turns[0].body is None or (turns[0].ready and not self._writing_paused)
+        )
+        if is_served and not self._unread.is_blocking_others:
+            self.active_at = now
+        elif self._transport.get_write_buffer_size():
+            if (unread_bytes := undelivered_bytes(self._transport)) != self._unread_bytes:
+                self._unread_bytes, self.active_at = unread_bytes, now
+            elif now - self.active_at > limit_secs:
+                self.abort()
+        elif now - self.active_at <= limit_secs:
+            pass
+        elif turns:
+            self._refuse(Fault(half_sent("the request's body stopped arriving", limit_secs)))
+        elif self._incoming is not None or self._dropped_bytes is not None:
+            self.abort()  # The client has had its refusal.
+        elif self._parser.is_in_head:
+            self._refuse(Fault(half_sent("the request's headers did not all arrive", limit_secs)))
+
+    def respond(self, status: int, headers: bytes, body: Body) -> None:
+        """`headers` are whole lines."""
+        turn = self._turns[0]
+        head = turn.head
+        if self._closing or head.is_old or not head.keeps_alive:
+            headers += self._connection_header(head)
+        size = len(body[0]) if len(body) == 1 else sum(map(len, body))
+        start = b"%b%bcontent-length: %d\r\n\r\n" % (_STATUS_LINES[status], headers, size)
+        if head.method == b"HEAD":
+            self._transport.write(start)
+        elif size >= _JOIN_BELOW_BYTES:
+            self._transport.writelines([start, *body])
+        elif self._outbox.is_busy and turn.received:
+            turn.answer = start + b"".join(body)
+        else:
+            self._transport.write(start + b"".join(body))
+        if self._writing_paused and not turn.answer:
+            self._unread.add(turn.handler.claim, size)
+        self._outbox.add(self._end_turn)
+
+    def begin_stream(self, headers: bytes) -> None:
+        head = self._turns[0].head
+        self._closing |= head.is_old  # it has no chunks, so only closing can end the stream
+        framing = b"" if head.is_old else b"transfer-encoding: chunked\r\n"
+        ending = self._connection_header(head)
+        self._transport.write(b"%b%b%b%b\r\n" % (_STATUS_LINES[200], headers, framing, ending))
+
+    def write_chunk(self, data: bytes) -> None:
+        if self._transport.is_closing():
+            return
+        if self._turns[0].head.is_old:
+            self._transport.write(data)
+        elif len(data) >= _JOIN_BELOW_BYTES:
+            self._transport.writelines([b"%x\r\n" % len(data), data, b"\r\n"])
+        else:
+            self._transport.write(b"%x\r\n%b\r\n" % (len(data), data))
+        if self._writing_paused:
+            self._unread.add(self._turns[0].handler.claim, len(data))
+
+    def end_stream(self) -> None:
+        self.write_chunk(b"")
+        self._outbox.add(self._end_turn)
+
+    def close_when_idle(self) -> None:
+        self._closing = True
+        if self.is_idle:
+            self._transport.close()
+
+    def close_after_answer(self) -> None:
+        self._closing = True
+
+    def abort(self) -> None:
+        self._transport.abort()
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        self.peer = (transport.get_extra_info("peername") or ("",))[0]
+        self._roster.add(self, transport.get_extra_info("socket").fileno())
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._roster.remove(self)
+        self._unread.release()
+        self._parser.close()
+        turns, self._turns, self._incoming = self._turns, deque(), None
+        for turn in turns:
+            turn.handler.disconnected()
+
+    def data_received(self, data: bytes) -> None:
+        is_busy = self._turns or self._incoming or self._writing_paused or self._closing
+        if is_busy or self._parser.is_in_head:
+            self._parse(data)
+            return
+        end = data.find(END_OF_HEAD, 0, MAX_REMEMBERED_BYTES) + len(END_OF_HEAD)
+        text = data[:end]
+        head = self._known.get(text) or self._known.with_new_traceparent(text)
+        if head is None or head.body_bytes != len(data) - end:
+            self._head_text = text
+            self._parse(data)
+            self._head_text = b""
+            return
+        self.active_at = monotonic()
+        handler, refusal = (
+            (head.reopen(self), None) if head.reopen else self._find_handler(self, head)
+        )
+        self._turns.append(_Turn(handler, head, None, True, True))
+        if refusal is None:
+            handler.start([data[end:]], head.body_bytes)
+        else:
+            handler.refuse(refusal)
+
+    def _parse(self, data: bytes) -> None:
+        if self._dropped_bytes is not None:
+            self._dropped_bytes += len(data)
+            if self._dropped_bytes > max(self._settings.max_request_bytes, _MIN_LINGER_BYTES):
+                self._close_if_answered()
+            return
+        try:
+            if self._parser.feed(data):
+                self.active_at = monotonic()
+        except Fault as fault:
+            self._refuse(fault)
+
+    def pause_writing(self) -> None:
+        self._writing_paused = True
+        if self._turns:
+            self._turns[0].handler.pause(True)
+
+    def resume_writing(self) -> None:
+        self._writing_paused = False
+        self._unread.release()
+        if self._turns:
+            self._turns[0].handler.pause(False)
+        self._advance()
+
+    def on_head(self, head: Head) -> None:
+        # This request arrived in the same read as the one that closed the connection.
+        if self._transport.is_closing():
+            return
+        text, self._head_text = self._head_text, b""
+        handler, refusal = self._find_handler(self, head)
+        body = BodyBuffer(self._settings, handler.claim, head.headers, refusal)
+        if text and body.refusal is None:
+            self._known.remember(text, head)
+        turn = self._incoming = _Turn(handler, head, body, ready=body.refusal is not None)
+        self._turns.append(turn)
+        if not head.is_old and b"100-continue" in head.headers.get(b"expect", b"").lower():
+            if turn.ready:
+                # A refused client may or may not send its body, so the start of its next request is
+                # unknown.
+                turn.head = replace(head, keeps_alive=False)
+            else:
+                turn.awaits_continue = True
+        if turn.ready or turn.awaits_continue:
+            self._advance()
+
+    def on_body(self, chunk: bytes) -> None:
+        turn = self._incoming
+        if turn is None or turn.body is None or turn.ready:
+            return
+        if turn.head.method not in _BODILESS:
+            turn.body.feed(chunk)
+        if turn.body.refusal is not None:
+            # The rest is read and dropped: a client that is still sending would miss the answer.
+            turn.ready = True
+            self._advance()
+
+    def on_end(self) -> None:
+        turn, self._incoming = self._incoming, None
+        if turn is None:
+            return
+        turn.ready = turn.received = True
+        if self._closing or not turn.head.keeps_alive:
+            self._close_if_answered()
+        self._advance()
+
+    def _advance(self) -> None:
+        turns = self._turns
+        if turns and (turn := turns[0]).ready and turn.body and not self._writing_paused:
+            body, turn.body = turn.body, None
+            if body.refusal is None:
+                turn.handler.start(body.chunks, body.size)
+            else:
+                turn.handler.refuse(body.refusal)
+        elif turns and turn.awaits_continue and not turn.ready:
+            turn.awaits_continue = False
+            self._transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+        is_ahead = len(turns) > _MAX_PIPELINED
+        if is_ahead != self._reading_paused and not self._transport.is_closing():
+            self._reading_paused = is_ahead
+            (self._transport.pause_reading if is_ahead else self._transport.resume_reading)()
+
+    def _end_turn(self) -> None:
+        if not self._turns:  # the client has left
+            return
+        turn = self._turns.popleft()
+        if turn.answer and not self._transport.is_closing():
+            self._transport.write(turn.answer)
+            if self._writing_paused:
+                self._unread.add(turn.handler.claim, len(turn.answer))
+        if self._closing or not turn.head.keeps_alive:
+            self._close_after(turn)
+        elif self._turns:
+            self._advance()
+
+    def _close_after(self, turn: _Turn) -> None:
+        """Close now that the last answer is written, or linger if the client may be sending."""
+        self._closing = True
+        expects_input = not turn.received or self._dropped_bytes is not None
+        if self._turns or not expects_input:
+            self._transport.close()
+        elif not self._transport.is_closing():
+            self.active_at = monotonic()
+            self._transport.write_eof()
+
+    def _close_if_answered(self) -> None:
+        if not self._turns:
+            self._transport.close()
+
+    def _connection_header(self, head: Head) -> bytes:
+        if self._closing or not head.keeps_alive:
+            return b"connection: close\r\n"
+        return b"connection: keep-alive\r\n" if head.is_old else b""
+
+    def _refuse(self, fault: Fault) -> None:
+        """Stop parsing, and refuse the request that is arriving once its turn comes."""
+        self._dropped_bytes = 0
+        turns = self._turns
+        turn, self._incoming = self._incoming, None
+        if turn is None:
+            is_over = not turns[-1].head.keeps_alive if turns else self._transport.is_closing()
+            if is_over:  # The client has said that it sends no further request.
+                return
+            head = self._parser.partial_head()
+            handler, _ = self._find_handler(self, head)
+            body = BodyBuffer(self._settings, handler.claim, {}, fault.with_traceback(None))
+            turns.append(turn := _Turn(handler, head, body))
+        elif turn.body is not None and turn.body.refusal is None:
+            turn.body.refuse(fault)
+        turn.ready = True
+        # The head is copied, because other connections may share it through KnownHeads.
+        turn.head = replace(turn.head, keeps_alive=False)
+        if turns:
+            self._advance()
+        else:  # It was refused earlier for another reason, and has had its answer.
+            self._close_after(turn)

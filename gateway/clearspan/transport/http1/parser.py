@@ -1,0 +1,146 @@
+"""Reads HTTP/1.1 requests with httptools, and holds their heads to the limit on size."""
+
+from contextlib import suppress
+from typing import Any, Protocol
+
+import httptools
+
+from clearspan_engines.findings.catalogue.requests import REQUEST_TOO_LARGE
+from clearspan_engines.findings.finding import Fault
+
+from ...frontends.errors import malformed
+from .heads import Head, Headers
+from .validation import not_http, split_target, validate_head
+
+_HEADER_OVERHEAD_BYTES = 32  # as HTTP/2 counts them, which bounds their number too
+
+
+class Listener(Protocol):
+    def on_head(self, head: Head) -> None: ...
+    def on_body(self, chunk: bytes) -> None: ...
+    def on_end(self) -> None: ...
+
+
+class RequestParser:
+    """The `on_` methods are httptools' callbacks."""
+
+    def __init__(self, listener: Listener, max_head_bytes: int) -> None:
+        self._listener = listener
+        self._max_head_bytes = max_head_bytes
+        self._parser: Any = httptools.HttpRequestParser(self)
+        self._target = b""
+        self._headers: Headers = {}
+        self._head_bytes = self._waiting_bytes = 0
+        self._has_moved_on = self._is_in_body = False
+        self.is_in_head = False
+
+    def feed(self, data: bytes) -> bool:
+        """Returns whether a request has moved on. A head that trickles in has not.
+
+        Raises Fault if the data cannot be read, after which no further request can be found.
+        """
+        self._has_moved_on = False
+        try:
+            self._feed_past_upgrades(data)
+        except httptools.HttpParserCallbackError as error:
+            # httptools wraps what a callback raises, which is either a refusal or a bug of ours.
+            raise error.__context__ or error from None
+        except httptools.HttpParserError as error:
+            if not self._is_in_body:
+                raise not_http(str(error)) from None
+            hint = "send each chunk as its size in hexadecimal, CRLF, its bytes and CRLF"
+            raise malformed(f"the request's chunked body is not valid: {error}", hint) from None
+        # httptools keeps an unfinished header or trailer to itself. A piece that has some of a
+        # body, or the start of a request, is not counted here.
+        self._waiting_bytes = 0 if self._has_moved_on else self._waiting_bytes + len(data)
+        if self._waiting_bytes > self._max_head_bytes:
+            raise self._too_large()
+        return self._has_moved_on
+
+    def partial_head(self) -> Head:
+        """What is known of a head that cannot be read, so that its refusal can be traced."""
+        method = path = b""
+        if self.is_in_head and self._target:
+            method = self._parser.get_method()
+            with suppress(Fault):
+                _, path = split_target(method, self._target)
+        headers = self._headers if self.is_in_head else {}
+        return Head(method, path, headers, keeps_alive=False, is_old=False)
+
+    def close(self) -> None:
+        del self._parser, self._listener  # each refers to this
+
+    def on_message_begin(self) -> None:
+        self._target, self._headers, self._head_bytes = b"", {}, 0
+        self.is_in_head = self._has_moved_on = True
+
+    def on_url(self, part: bytes) -> None:
+        self._target += part
+        self._head_bytes += len(part)
+        if self._head_bytes > self._max_head_bytes:
+            raise self._too_large()
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        self._head_bytes += len(name) + len(value) + _HEADER_OVERHEAD_BYTES
+        if self._head_bytes > self._max_head_bytes:
+            raise self._too_large()
+        # A trailer is not a header: it comes after the checks, ours and a proxy's.
+        if self.is_in_head:
+            name, value = name.lower(), value.rstrip()
+            known = self._headers.get(name)
+            self._headers[name] = value if known is None else b"%b, %b" % (known, value)
+
+    def on_headers_complete(self) -> None:
+        parser, headers = self._parser, self._headers
+        method, version = parser.get_method(), parser.get_http_version()
+        validate_head(method, version, headers)
+        authority, path = split_target(method, self._target)
+        if authority is not None:
+            # RFC 9112 has the URL override Host. Routing and access checks see only the result.
+            headers[b"host"] = authority
+        self.is_in_head, self._is_in_body, self._has_moved_on = False, True, True
+        if not parser.should_upgrade():
+            head = Head(method, path, headers, parser.should_keep_alive(), version == "1.0")
+            self._listener.on_head(head)
+
+    def on_body(self, chunk: bytes) -> None:
+        self._has_moved_on = True
+        self._listener.on_body(chunk)
+
+    def on_message_complete(self) -> None:
+        self._is_in_body = False
+        self._listener.on_end()
+
+    def _feed_past_upgrades(self, data: bytes | memoryview) -> None:
+        while True:
+            try:
+                self._parser.feed_data(data)
+                return
+            except httptools.HttpParserUpgrade as upgrade:
+                data = memoryview(data)[upgrade.args[0] :]
+            self._decline_upgrade()
+
+    def _decline_upgrade(self) -> None:
+        """Parse the head again without its offer, since httptools skips the body after one.
+
+        Java's client and `curl --http2` offer HTTP/2 in this way.
+        """
+        self._headers.pop(b"upgrade", None)
+        method, version = self._parser.get_method(), self._parser.get_http_version().encode()
+        lines = b"".join(b"%b: %b\r\n" % header for header in self._headers.items())
+        self._parser = httptools.HttpRequestParser(self)
+        self._parser.feed_data(b"%b %b HTTP/%b\r\n%b\r\n" % (method, self._target, version, lines))
+
+    def _too_large(self) -> Fault:
+        limit, flag = self._max_head_bytes, "--max-header-bytes"
+        if self._is_in_body:
+            part, subject = "trailers", "trailers or chunk extensions are"
+        elif len(self._target) > limit // 2:
+            part, subject = "target", "URL is"
+        else:
+            part, subject = "headers", "headers are"
+        message = f"the request's {subject} larger than {limit} bytes, the value of {flag}"
+        hint = f"send less, or raise {flag}"
+        return Fault(
+            REQUEST_TOO_LARGE(message, hint, setting=flag, limit=limit, oversized_part=part)
+        )

@@ -1,0 +1,61 @@
+"""A listening socket and its connections, from the first to the shutdown."""
+
+import asyncio
+import socket
+import ssl
+from time import monotonic
+
+from ..settings import Settings
+from ..tasks import rerun_on_error, start_task
+from .connections import Roster
+from .tls import TlsLayer
+
+_BACKLOG = 4096
+
+
+class Port:
+    """A subclass makes the connections, which enter themselves in the roster."""
+
+    takes_both_families = False  # whether 0.0.0.0 and :: each stand for the other too
+
+    def __init__(self, settings: Settings, tls: ssl.SSLContext | None) -> None:
+        self.roster = Roster(settings)
+        self._tls = tls
+
+    def _connect(self) -> asyncio.Protocol:
+        raise NotImplementedError
+
+    async def listen(self, address: str, port: int, *, reuse_port: bool = False) -> int:
+        """Returns the port, which the system chooses if it is 0. Raises OSError."""
+        loop, host = asyncio.get_running_loop(), address.strip("[]")
+        if self.takes_both_families and host in ("0.0.0.0", "::") and socket.has_dualstack_ipv6():
+            both = socket.create_server(
+                ("::", port), family=socket.AF_INET6, reuse_port=reuse_port, dualstack_ipv6=True
+            )
+            self._server = await loop.create_server(self._protocol, sock=both, backlog=_BACKLOG)
+        else:
+            self._server = await loop.create_server(
+                self._protocol, host, port, backlog=_BACKLOG, reuse_port=reuse_port
+            )
+        self._sweeper = start_task(rerun_on_error(self.roster.sweep))
+        return int(self._server.sockets[0].getsockname()[1])
+
+    def drain(self) -> None:
+        """Take no new connection, and close each open one once it has its answers."""
+        self._server.close()
+        self.roster.is_draining = True
+        for connection in self.roster.everyone():
+            connection.close_when_idle()
+
+    async def close(self, grace_secs: float) -> None:
+        """The last answers get this long to leave."""
+        deadline = monotonic() + grace_secs
+        while self.roster.everyone() and monotonic() < deadline:
+            await asyncio.sleep(0.02)
+        self._sweeper.cancel()
+        for connection in self.roster.everyone():
+            connection.abort()
+
+    def _protocol(self) -> asyncio.Protocol:
+        connection = self._connect()
+        return connection if self._tls is None else TlsLayer(self._tls, connection)

@@ -1,0 +1,83 @@
+"""Explains a worker that died or froze, from its exit status and faulthandler's dump."""
+
+import linecache
+import re
+import signal
+
+from clearspan_engines.findings.catalogue.workers import STALL, WORKER_CRASHED
+from clearspan_engines.findings.finding import Finding, clip
+from clearspan_engines.findings.places import Place, is_models_file, show_place
+from clearspan_engines.protocol.frames import Load
+
+_FRAME = re.compile(r'^  File "(.*)", line (\d+) in ', re.MULTILINE)
+_ESCAPE = re.compile(r"\\(?:x[0-9a-f]{2}|u[0-9a-f]{4}|U[0-9a-f]{8})")
+_THREAD = re.compile(r"^(?=(?:Current thread|Thread) 0x)", re.MULTILINE)
+
+
+def explain_crash(load: Load, status: int, dump: str, output: str, *, loading: bool) -> Finding:
+    """`status` is negative for a signal. `output` is the last that the process wrote."""
+    name = _signal_name(-status) if status < 0 else ""
+    how = f"was killed by {name}" if name else f"exited with status {status}"
+    if name == "SIGKILL":
+        hint = "look for the kernel's out-of-memory killer (`dmesg`) or a container's memory limit"
+    elif name:
+        hint = "native code crashed; check that library's version, and the arguments on that line"
+    elif "No module named" in output:
+        how += f" ({output.strip().splitlines()[-1]})"
+        hint = "install numpy and msgspec in the environment that EXECUTION_ENV_PATH names"
+    else:
+        hint = "look for a call to `os._exit` or C's `exit` in the model or its libraries"
+    finding = WORKER_CRASHED(
+        f"the worker of model `{load.model}` {how}" + (" while loading" if loading else ""),
+        hint,
+        model=load.model,
+        version=load.version,
+        instance=load.instance,
+        signal=name,
+        exit_status=None if name else status,
+    )
+    finding.traceback = clip(f"{output[-2000:]}\n{dump[:14000]}".strip(), 16_000)
+    current_first = sorted(_THREAD.split(dump), key=lambda text: not text.startswith("Current"))
+    return _point(finding, load, current_first)
+
+
+def explain_freeze(load: Load, dump: str) -> Finding:
+    """The worker's watchdog could not run, so some thread is holding the GIL."""
+    finding = STALL(
+        f"model `{load.model}` has made no progress for {load.limits.stall_secs:g} s: "
+        "it is stuck in native code that holds the GIL",
+        "see what that call waits for; if it is only slow, raise --stall-secs",
+        model=load.model,
+        version=load.version,
+        instance=load.instance,
+    )
+    finding.traceback = clip(dump, 16_000)
+    # A thread whose innermost frame is in the standard library's waits cannot be the one. Of the
+    # rest, the main thread, which is dumped last, is the likeliest.
+    threads = reversed(_THREAD.split(dump))
+    return _point(finding, load, sorted(threads, key=_is_parked))
+
+
+def _is_parked(thread: str) -> bool:
+    innermost = _FRAME.search(thread)
+    waits = ("/threading.py", "/queue.py", "/selectors.py", "/link.py")
+    return innermost is None or innermost[1].endswith(waits)
+
+
+def _point(finding: Finding, load: Load, threads: list[str]) -> Finding:
+    for thread in threads:
+        for file, line in _FRAME.findall(thread):
+            place: Place = (_ESCAPE.sub(lambda m: chr(int(m[0][2:], 16)), file), int(line))
+            if is_models_file(place[0], load.directory):
+                finding.context["where"] = show_place(place, load.directory, load.label)
+                linecache.checkcache(place[0])
+                finding.source = clip(linecache.getline(*place).strip(), 300)
+                return finding
+    return finding
+
+
+def _signal_name(number: int) -> str:
+    try:
+        return signal.Signals(number).name
+    except ValueError:
+        return f"signal {number}"

@@ -1,0 +1,262 @@
+"""A worker's life as the gateway sees it, apart from its batches: loading, talk, and the end."""
+
+import asyncio
+import itertools
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from clearspan_engines.findings.catalogue.workers import LOAD_FAILED, WORKER_CRASHED
+from clearspan_engines.findings.finding import Fault, Finding, clip
+from clearspan_engines.protocol import frames
+from clearspan_engines.protocol.events import Event, LogLevel
+from clearspan_engines.protocol.packets import ENCODING_ERRORS, explain_unencodable
+from clearspan_engines.protocol.signature import Signature
+
+from ..calls import Call
+from ..tasks import Tasks, reporting_exceptions
+from ..tracing.folding import add_event
+from ..tracing.records import Record
+from .bls import Outcalls
+from .crashes import explain_crash, explain_freeze
+from .environment import Interpreter
+from .process import WorkerProcess
+from .services import Host
+
+_MAX_TRACED_LOG_CHARS = 500
+_MAX_DUMP_CHARS = 256 << 10
+_FINALIZE_SECS = 30
+_FATAL = "Fatal Python error"
+
+
+class Worker:
+    """A subclass adds what runs on the worker, and says which calls a frame is about."""
+
+    def __init__(self, host: Host, load: frames.Load) -> None:
+        self.host = host
+        self.load = load
+        self.process = WorkerProcess(self)
+        self.outcalls = Outcalls(host, self.process, load)
+        self.has_readiness_check = False
+        # While it loads, what belongs to no request goes into this record.
+        self.load_record: Record | None = None
+        self.stalled = False
+        self._stopping = False
+        self.verdict: Finding | None = None  # why it died, or is being killed
+        self._load_reply: asyncio.Future[Any] | None = None
+        self._questions: dict[int, asyncio.Future[frames.Answer]] = {}
+        self._question_ids = itertools.count(1)
+        self._tasks = Tasks()
+        self._dump = self._last_output = ""
+        self._handlers: dict[type, Callable[[Any], None]] = {
+            frames.Imported: self._on_load_reply,
+            frames.Ready: self._on_load_reply,
+            frames.LoadFailed: self._on_load_reply,
+            frames.Unfit: lambda frame: self.replace(frame.finding),
+            frames.Noted: lambda frame: self._note(frame.calls, frame.event),
+            frames.Logged: self._on_logged,
+            frames.Reported: lambda frame: self._report(frame.calls, frame.finding),
+            frames.Invoke: self._on_invoke,
+            frames.Cancel: lambda frame: self.outcalls.cancel(frame.call),
+            frames.Pause: lambda frame: self.outcalls.pause(frame.call, frame.paused),
+            frames.Ask: self._on_ask,
+            frames.Answer: self._on_answer,
+        }
+
+    def calls_for(self, ids: tuple[int, ...]) -> list[Call]:
+        raise NotImplementedError
+
+    def running_ids(self) -> tuple[int, ...]:
+        raise NotImplementedError
+
+    def lost(self, cause: Finding | None) -> None:
+        """The process is gone. There is no cause if it was told to stop."""
+        raise NotImplementedError
+
+    async def import_model(self, interpreter: Interpreter, record: Record) -> dict[str, Any] | None:
+        """Start the process. Returns the config if the model completed it. Raises Fault."""
+        self.load_record = record
+        try:
+            await self.process.start(interpreter)
+        except OSError as error:
+            message = f"model `{self.load.model}` failed to load: its worker cannot start: {error}"
+            hint = "check the interpreter, and the limits on processes, memory and open files"
+            raise Fault(LOAD_FAILED(message, hint, model=self.load.model)) from error
+        config: dict[str, Any] | None = (await self._exchange(self.load)).config
+        return config
+
+    async def initialize(self, config: dict[str, Any], signature: Signature) -> None:
+        ready = await self._exchange(frames.Initialize(config, signature))
+        self.has_readiness_check = ready.has_readiness_check
+
+    async def stop(self, *, gently: bool = True) -> None:
+        """Gently, the model gets to run `finalize`."""
+        self._stopping = True
+        if not self.process.pid:
+            return
+        try:
+            if gently:
+                self.process.send([frames.Stop()])
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(self.process.exited.wait(), _FINALIZE_SECS)
+        finally:
+            self.process.kill()
+        await self.process.exited.wait()
+
+    def replace(self, verdict: Finding) -> None:
+        self.verdict = verdict
+        self.process.kill()
+
+    async def ask(self, topic: str, timeout_secs: float) -> frames.Answer:
+        id = next(self._question_ids)
+        answer = self._questions[id] = asyncio.Future[frames.Answer]()
+        self.process.send_aside(frames.Ask(id, topic, {}))
+        try:
+            return await asyncio.wait_for(answer, timeout_secs)
+        except TimeoutError:
+            return frames.Answer(id, error=f"no answer within {timeout_secs:g} s")
+        finally:
+            del self._questions[id]
+
+    def on_frames(self, received: list[frames.WorkerFrame]) -> None:
+        handlers = self._handlers
+        for frame in received:
+            try:
+                handlers[type(frame)](frame)
+            except Exception as error:  # the frames behind it are other requests'
+                self.host.recorder.report_bug(error)
+
+    def on_output(self, text: str) -> None:
+        self._last_output = f"{self._last_output}\n{text}"[-4000:]
+        self._log("info", "native", text)
+
+    def on_dump(self, text: str) -> None:
+        if not self._dump:  # it is written a few bytes at a time
+            asyncio.get_running_loop().call_later(0.2, self._read_dump)
+        self._dump = (self._dump + text)[:_MAX_DUMP_CHARS]
+
+    def on_garbled(self, problem: str) -> None:
+        model, version = self.load.model, self.load.version
+        self.replace(
+            WORKER_CRASHED(
+                f"the worker of model `{model}` sent a frame that cannot be read: {problem}",
+                "look for code that writes to descriptors it did not open, or prints after a fork",
+                model=model,
+                version=version,
+            )
+        )
+
+    def on_exit(self, status: int) -> None:
+        with reporting_exceptions():
+            self.host.custom_metrics.release(self)
+        self.outcalls.cancel_all()
+        cause = self.verdict
+        if cause is None and not self._stopping:
+            cause = self._explain_exit(status)
+        self.verdict, self._dump = cause, ""
+        if cause is not None:
+            self._on_load_reply(frames.LoadFailed(cause))
+        self.lost(cause)
+
+    def _explain_exit(self, status: int) -> Finding:
+        dump = self._dump[self._dump.find(_FATAL) :] if _FATAL in self._dump else ""
+        loading = self.load_record is not None
+        try:
+            return explain_crash(self.load, status, dump, self._last_output, loading=loading)
+        except Exception as error:  # The worker's requests need an answer all the same.
+            return self.host.recorder.report_bug(error)
+
+    async def _exchange(self, frame: frames.Frame) -> Any:
+        if self.process.exited.is_set() and self.verdict is not None:
+            raise Fault(self.verdict)
+        self._load_reply = asyncio.get_running_loop().create_future()
+        try:
+            self.process.send([frame])
+        except ENCODING_ERRORS as error:
+            raise Fault(explain_unencodable(frame, error, self.load)) from error
+        reply = await self._load_reply
+        if isinstance(reply, frames.LoadFailed):
+            raise Fault(reply.finding)
+        return reply
+
+    def _on_load_reply(self, frame: frames.Frame) -> None:
+        if self._load_reply is not None and not self._load_reply.done():
+            self._load_reply.set_result(frame)
+
+    def _read_dump(self) -> None:
+        if self._dump and _FATAL not in self._dump:
+            self._report(self.running_ids(), explain_freeze(self.load, self._dump))
+            self._dump = ""
+
+    def _note(self, ids: tuple[int, ...], event: Event) -> None:
+        event = self.host.recorder.redacted(event)
+        for call in self.calls_for(ids):
+            add_event(call.step, event)
+            self.host.recorder.amend(call.record)
+        if not ids and self.load_record is not None:
+            add_event(self.load_record, event)
+
+    def _on_logged(self, frame: frames.Logged) -> None:
+        calls = self.calls_for(frame.calls[:1])
+        self._log(frame.level, frame.source, frame.text, calls[0].record if calls else None)
+        text = clip(frame.text, _MAX_TRACED_LOG_CHARS)
+        attributes = {"level": frame.level, "source": frame.source, "text": text}
+        self._note(frame.calls, Event(frame.at_ns, "log", attributes, len(frame.calls) > 1))
+
+    def _log(self, level: LogLevel, source: str, text: str, record: Record | None = None) -> None:
+        fields = {"trace_id": record.trace_id, "span_id": record.span_id} if record else {}
+        log = self.host.recorder.log
+        log.write(level, "model_output", model=self.load.model, source=source, text=text, **fields)
+
+    def _report(self, ids: tuple[int, ...], finding: Finding) -> None:
+        self.stalled |= finding.code == "stall"
+        calls = self.calls_for(ids)
+        for call in calls:
+            call.model.report(call, finding)
+        if calls:
+            return
+        if self.load_record is not None:
+            self.host.recorder.report(finding, self.load_record)
+        else:
+            self.host.recorder.report_alone(finding)
+
+    def _on_invoke(self, frame: frames.Invoke) -> None:
+        self.outcalls.invoke(frame, self.calls_for(frame.calls))
+
+    def _on_answer(self, answer: frames.Answer) -> None:
+        if (question := self._questions.get(answer.id)) and not question.done():
+            question.set_result(answer)
+
+    def _on_ask(self, ask: frames.Ask) -> None:
+        if ask.topic.startswith("metric_"):
+            answer = frames.Answer(ask.id)
+            try:
+                answer.value = self.host.custom_metrics.handle(self, ask.topic, ask.arguments)
+            except ValueError as error:
+                answer.error = str(error)
+            except Exception as error:
+                answer.error = self.host.recorder.report_bug(error).message
+            if ask.id:
+                self._send_answer(answer)
+        elif ask.topic == "traceparent":
+            calls = self.calls_for((ask.arguments["call"],))
+            self.process.send_aside(frames.Answer(ask.id, calls[0].traceparent() if calls else ""))
+        else:
+            self._tasks.spawn(self._answer(ask))
+
+    async def _answer(self, ask: frames.Ask) -> None:
+        answer = frames.Answer(ask.id)
+        try:
+            answer.value = await self.host.answer(ask.topic, ask.arguments)
+        except Fault as fault:
+            answer.error = fault.finding.message
+        except Exception as error:
+            answer.error = self.host.recorder.report_bug(error).message
+        self._send_answer(answer)
+
+    def _send_answer(self, answer: frames.Answer) -> None:
+        try:
+            self.process.send_aside(answer)
+        except ENCODING_ERRORS as error:  # The model is waiting, so it must get something.
+            problem = explain_unencodable(answer, error, self.load).message
+            self.process.send_aside(frames.Answer(answer.id, error=problem))
