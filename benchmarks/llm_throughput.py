@@ -18,8 +18,8 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 
+from e2e.llm import support
 from harness import Server, Stream
-from llm import support
 
 
 def direct_rate(process, prompts, sampling):

@@ -26,10 +26,10 @@ from clearspan.storage.queries import TraceFilter, search
 from clearspan.storage.sqlite_file import FILE_NAME
 from clearspan.storage.sqlite_store import SqliteStore
 from clearspan.storage.trace_store import open_archive
+from e2e.stores.samples import PICKY, ask
 from harness import Server
 from harness.launch import CLEARSPAN
 from harness.redis_process import RedisProcess
-from stores.samples import PICKY, ask
 
 RUNS = 5
 GOAL_SECS = 1.0

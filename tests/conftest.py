@@ -19,7 +19,7 @@ settings.load_profile("seeded")
 # vLLM and the chaos run fill both cores. Drills and incidents have deadlines of a few seconds,
 # which a busy neighbour could make them miss.
 SERIAL_FOLDERS = {
-    Path(__file__).with_name(name) for name in ("chaos", "drills", "incidents", "llm")
+    Path(__file__).parent / name for name in ("chaos", "drills", "incidents", "e2e/llm")
 }
 
 
