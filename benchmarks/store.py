@@ -25,7 +25,7 @@ from clearspan.settings import Settings
 from clearspan.storage.queries import TraceFilter, search
 from clearspan.storage.sqlite_file import FILE_NAME
 from clearspan.storage.sqlite_store import SqliteStore
-from clearspan.storage.trace_store import open_archive
+from clearspan.storage.trace_store import open_trace_store
 from e2e.stores.samples import PICKY, ask
 from harness import Server
 from harness.launch import CLEARSPAN
@@ -47,7 +47,7 @@ def record_samples(folder):
 
 async def fill(settings, healthy, failed, count):
     """Returns the oldest record. Every other request has the same request id."""
-    archive = open_archive(settings, lambda finding: print(finding.message))
+    archive = open_trace_store(settings, lambda finding: print(finding.message))
     rng, first_ns = random.Random(0), time.time_ns() - count * NS_BETWEEN_REQUESTS
     for number in range(count):
         record = copy.copy(failed if number % 1000 == 999 else healthy[number % len(healthy)])

@@ -8,6 +8,8 @@ from typing import Any
 
 from clearspan_engines.protocol.frames import Limits
 
+from .transport.limits import ConnectionLimits
+
 _DEFAULT_LIMITS = Limits()
 _SIZE = re.compile(r"(\d+(?:\.\d+)?) *(?:([kmg])i?)?b?", re.IGNORECASE)
 _RESTRICTION = re.compile(r"([^:]+):([\w.-]+)=([!-~](?:[ -~]*[!-~])?)", re.ASCII)
@@ -282,6 +284,12 @@ class Settings:
         size,
         "How far a reader may fall behind a model that cannot wait for it.",
     )
+
+    @property
+    def connection_limits(self) -> ConnectionLimits:
+        return ConnectionLimits(
+            self.max_connections, self.half_sent_secs, self.max_header_bytes, self.max_request_bytes
+        )
 
     @property
     def worker_limits(self) -> Limits:

@@ -57,7 +57,7 @@ async def settle():
 
 
 class Socket:
-    """Stands in for a connection's transport and its roster."""
+    """Stands in for a connection's transport and its tracker."""
 
     def __init__(self):
         self.written, self.is_closed, self.is_reading = bytearray(), False, True
@@ -98,9 +98,9 @@ class Echo(Rpc):
         self.gateway.open_calls.remove(self)
         super().closed(why)
 
-    def _accept(self, message, claim):
-        if claim is not None:
-            claim.release()
+    def _accept(self, message, reservation):
+        if reservation is not None:
+            reservation.release()
         self.outbox.put([messages.unpacked(message, SETTINGS)])
 
     def _input_ended(self):

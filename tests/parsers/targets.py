@@ -11,7 +11,7 @@ import msgspec
 from google.protobuf.message import DecodeError
 from tritonclient.grpc import service_pb2
 
-from clearspan.frontends.admission import Budget, Claim
+from clearspan.frontends.admission import Budget, Reservation
 from clearspan.frontends.errors import ErrorFormat
 from clearspan.frontends.inference import raw_tensor, read_options
 from clearspan.frontends.kserve_grpc import messages
@@ -125,7 +125,7 @@ def grpc_message(data):
     try:
         request, raw = messages.parse_request(data, SETTINGS)
         inputs = messages.read_inputs(request, raw, REGIONS, SETTINGS)
-        messages.read_wishes(request, REGIONS)
+        messages.read_requested_outputs(request, REGIONS)
         parameters = messages.read_parameters(request.parameters)
         _check_accepted(inputs, read_options(request.id, parameters))
     except Fault as fault:
@@ -133,7 +133,7 @@ def grpc_message(data):
 
 
 class Socket:
-    """Stands in for a connection's transport and its roster, and answers with each body."""
+    """Stands in for a connection's transport and its tracker, and answers with each body."""
 
     def __init__(self):
         self.budget = Budget(SETTINGS, ())
@@ -152,7 +152,9 @@ class Socket:
         self.connection.connection_lost(None)
 
     def handler(self, connection, head):
-        head.reopen = lambda connection: _Echo(connection, Claim(self.budget, ""), head.headers)
+        head.reopen = lambda connection: _Echo(
+            connection, Reservation(self.budget, ""), head.headers
+        )
         return head.reopen(connection), None
 
     def write(self, data):
@@ -178,9 +180,9 @@ class Socket:
 
 
 class _Echo:
-    def __init__(self, connection, claim, headers):
-        self._connection, self._headers, self.claim = connection, headers, claim
-        self.disconnected = claim.release
+    def __init__(self, connection, reservation, headers):
+        self._connection, self._headers, self.reservation = connection, headers, reservation
+        self.disconnected = reservation.release
 
     def start(self, chunks, _size):
         try:
@@ -188,12 +190,12 @@ class _Echo:
         except Fault as fault:
             self.refuse(fault)
         else:
-            self.claim.release()
+            self.reservation.release()
             self._connection.respond(200, b"", [body])
 
     def refuse(self, fault):
         _check_refusal(fault)
-        self.claim.release()
+        self.reservation.release()
         self._connection.respond(413, b"", [])
 
 

@@ -28,7 +28,7 @@ else:
     from clearspan.storage import trace_store as archive
     from clearspan.tracing import folding
 
-    blank(archive.Archive, "keep")
+    blank(archive.TraceStore, "keep")
     blank(folding, "add_response")
     blank(requests.RequestMeter, "ended")
     blank(timings.Timings, "add_calls")

@@ -5,6 +5,7 @@ from difflib import get_close_matches
 from typing import Any, Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 Severity = Literal["info", "warning", "error"]
 # Triton's error codes, which the front ends turn into HTTP and gRPC statuses, and three of ours.
@@ -54,6 +55,20 @@ class Finding(Struct, omit_defaults=True):
     def key(self) -> tuple[str, ...]:
         facts = (self.context.get(name, "") for name in ("model", "version", "tensor", "where"))
         return (self.code, *map(str, facts))
+
+    def with_status(self, status: Status) -> "Finding":
+        return replace(self, status=status)
+
+    def with_severity(self, severity: Severity) -> "Finding":
+        return replace(self, severity=severity)
+
+    def with_context(self, **context: Any) -> "Finding":
+        """Return a copy with these keys added to its context, or replaced there."""
+        return replace(self, context={**self.context, **context})
+
+    def with_origin_of(self, cause: "Finding") -> "Finding":
+        """Return a copy that quotes the same source line and traceback as `cause`."""
+        return replace(self, source=cause.source, traceback=cause.traceback)
 
 
 class Code(Struct, frozen=True):

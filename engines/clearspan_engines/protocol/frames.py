@@ -13,6 +13,7 @@ from msgspec import Struct
 
 from ..findings.finding import Finding
 from .events import Event, LogLevel
+from .queries import QueryToGateway, QueryToWorker
 from .signature import Signature
 from .structs import plain_writes
 from .tensors import Tensor
@@ -193,8 +194,7 @@ class Ask(Frame):
     """A question or an order off the hot path. With an id of 0 it gets no Answer."""
 
     id: int
-    topic: str
-    arguments: dict[str, Any]
+    query: QueryToWorker | QueryToGateway
 
 
 class Answer(Frame):

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from time import monotonic_ns
 from typing import Any
 
+from ..protocol import queries
 from ..worker.context import Desk
 
 _COUNTERS = {
@@ -92,12 +93,19 @@ class EngineStats:
             self._observe("request_generation_tokens", [request.num_generation_tokens])
 
     def _declare(
-        self, name: str, kind: str, text: str, labels: dict[str, str], buckets: list[float] | None
+        self,
+        name: str,
+        kind: queries.MetricType,
+        text: str,
+        labels: dict[str, str],
+        buckets: list[float] | None,
     ) -> None:
-        ask, full_name = self._desk.outcalls.ask, f"vllm:{name}"
-        answer = ask("metric_family", name=full_name, description=text, kind=kind)
+        ask, full_name = self._desk.bls.ask, f"vllm:{name}"
+        answer = ask(queries.DeclareMetricFamily(name=full_name, description=text, kind=kind))
         if not answer.error:
-            answer = ask("metric_series", name=full_name, labels=labels, buckets=buckets)
+            answer = ask(
+                queries.DeclareMetricSeries(name=full_name, labels=labels, buckets=buckets)
+            )
         if answer.error:  # a Python model has taken the name
             self._desk.log("warning", "engine", f"{full_name} is left out: {answer.error}")
         else:
@@ -116,6 +124,6 @@ class EngineStats:
         for value in values:
             self._change(name, "observe", value)
 
-    def _change(self, name: str, action: str, value: float) -> None:
+    def _change(self, name: str, action: queries.MetricAction, value: float) -> None:
         if series := self._series.get(name):
-            self._desk.outcalls.tell("metric_change", series=series, action=action, value=value)
+            self._desk.bls.tell(queries.ChangeMetric(series=series, action=action, value=value))

@@ -20,7 +20,7 @@ _PATIENCE_SECS = 2.0
 _RESPONSE_OVERHEAD_BYTES = 256
 
 
-class Pacing:
+class Backpressure:
     def __init__(self, desk: Desk) -> None:
         self._desk = desk
         self._changed = threading.Condition()

@@ -8,11 +8,12 @@ from collections.abc import Sequence
 from concurrent.futures import Future as Promise
 from queue import SimpleQueue
 from time import monotonic_ns
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from ..findings.finding import Finding
 from ..protocol.events import FutureState
 from ..protocol.frames import Answer, Ask, Cancel, Invoke, Options, Pause, Request, Response
+from ..protocol.queries import QueryToGateway
 from ..protocol.tensors import Tensor, datatype_of, to_bytes, total_bytes
 from .ledger import Future, active_batch
 from .output_checks import NamedArray
@@ -26,7 +27,7 @@ _MAX_UNREAD_BYTES = 16 << 20
 _RESPONSE_OVERHEAD_BYTES = 4096
 
 
-class Outcall:
+class BlsCall:
     def __init__(self, id: int, future: Future, batch: Batch | None) -> None:
         self.id = id
         self.future = future
@@ -39,13 +40,13 @@ class Outcall:
         self.discarding = False
 
 
-class Outcalls:
+class BlsClient:
     def __init__(self, desk: Desk) -> None:
         self._desk = desk
         self._ids = itertools.count(1)
         self._questions: dict[int, Promise[Answer]] = {}
         self._lock = threading.Lock()
-        self.open: dict[int, Outcall] = {}
+        self.open: dict[int, BlsCall] = {}
 
     def invoke(
         self,
@@ -58,13 +59,13 @@ class Outcalls:
         streaming: bool,
         blocking: bool,
         parent: Call | None,
-    ) -> Outcall:
+    ) -> BlsCall:
         desk = self._desk
         tensors = self._encode(inputs)
         place = desk.places.caller()
         future = desk.ledger.open("call", model, place)
         batch = future.batch
-        outcall = Outcall(next(self._ids), future, batch)
+        outcall = BlsCall(next(self._ids), future, batch)
         self.open[outcall.id] = outcall
         if batch:
             batch.announce(desk)
@@ -85,15 +86,15 @@ class Outcalls:
         desk.link.send(Invoke(calls, model, version, request, streaming, holds, where, blocks_loop))
         return outcall
 
-    def next_response(self, outcall: Outcall) -> Response:
+    def next_response(self, outcall: BlsCall) -> Response:
         response = outcall.responses.get()
         self._count_unread(outcall, -response_cost(response))
         return response
 
-    def cancel(self, outcall: Outcall) -> None:
+    def cancel(self, outcall: BlsCall) -> None:
         self._desk.link.send(Cancel(outcall.id))
 
-    def discard(self, outcall: Outcall) -> None:
+    def discard(self, outcall: BlsCall) -> None:
         """Nobody will read the rest, but the call may have effects, so it runs to its end."""
         outcall.discarding = True
         self._count_unread(outcall, -outcall.unread_bytes)
@@ -117,14 +118,14 @@ class Outcalls:
         if not outcall.answered.done():
             outcall.answered.set_result(None)
 
-    def tell(self, topic: str, **arguments: Any) -> None:
+    def tell(self, query: QueryToGateway) -> None:
         """It leaves with the next response, or within a tick of the watchdog."""
-        self._desk.link.post(Ask(0, topic, arguments))
+        self._desk.link.post(Ask(0, query))
 
-    def ask(self, topic: str, **arguments: Any) -> Answer:
+    def ask(self, query: QueryToGateway) -> Answer:
         id = next(self._ids)
         promise = self._questions[id] = Promise[Answer]()
-        self._desk.link.send(Ask(id, topic, arguments))
+        self._desk.link.send(Ask(id, query))
         return promise.result()
 
     def answer(self, answer: Answer) -> None:
@@ -152,7 +153,7 @@ class Outcalls:
                 tensor.data = self._desk.link.copy_out(tensor.data, tensor.datatype)
         return tensors
 
-    def _count_unread(self, outcall: Outcall, change: int) -> None:
+    def _count_unread(self, outcall: BlsCall, change: int) -> None:
         with self._lock:
             outcall.unread_bytes += change
             limit = _MAX_UNREAD_BYTES // 2 if outcall.paused else _MAX_UNREAD_BYTES

@@ -14,8 +14,8 @@ from ..findings.finding import Code, Finding, clip
 from ..protocol.events import Event, LogLevel
 from ..protocol.frames import Load, Logged, Noted, Reported, Unfit
 from ..protocol.signature import Signature
-from .backpressure import Pacing
-from .bls import Outcalls
+from .backpressure import Backpressure
+from .bls import BlsClient
 from .calls import Batch, Call
 from .device_faults import reconsider
 from .instrument.failures import Failures
@@ -39,8 +39,8 @@ class Desk:
         self.ledger = Ledger(link, self.places)
         self.failures = Failures(self)
         self.loop = LoopThread(self.report_bug)
-        self.pacing = Pacing(self)
-        self.outcalls = Outcalls(self)
+        self.pacing = Backpressure(self)
+        self.bls = BlsClient(self)
         self.calls: dict[int, Call] = {}
         self.executing: Batch | None = None
         self.loading = True

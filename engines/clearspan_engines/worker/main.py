@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 
 from ..findings.catalogue.workers import LOAD_FAILED
 from ..findings.finding import Fault
-from ..protocol import frames
+from ..protocol import frames, queries
 from .context import Desk
 from .engine import Engine, open_engine
 from .executor import Executor
@@ -105,24 +105,24 @@ class Worker:
     def _on_side_frame(self, frame: frames.SideFrame) -> None:
         match frame:
             case frames.Response():
-                self._desk.outcalls.deliver(frame)
+                self._desk.bls.deliver(frame)
             case frames.Cancel():
                 self._executor.cancel(frame.call)
             case frames.Pause():
                 self._executor.pause(frame.call, frame.paused)
             case frames.Answer():
-                self._desk.outcalls.answer(frame)
+                self._desk.bls.answer(frame)
             case frames.Ask():  # on a thread of its own, since `is_ready` is the model's code
                 start_own_thread("answer", partial(self._answer, frame), self._desk.report_bug)
 
     def _answer(self, ask: frames.Ask) -> None:
         try:
             value: Any
-            if ask.topic == "calls":
+            if isinstance(ask.query, queries.LocateCalls):
                 value = self._watchdog.describe_calls()
-            elif ask.topic == "executing":
+            elif isinstance(ask.query, queries.LocateExecution):
                 value = self._watchdog.executing_line()
-            elif ask.topic == "open_futures":
+            elif isinstance(ask.query, queries.CountFutures):
                 value = Counter(future.kind for future in self._desk.ledger.live.copy().values())
             else:
                 value = self._engine is not None and self._engine.is_ready()

@@ -33,10 +33,10 @@ def substitutes(desk: Desk, frame: frames.Frame, error: Exception) -> list[frame
         case frames.Invoke():
             desk.link.memory.take_back(frame.request.inputs)
             refusal = frames.Response(frame.request.call, None, finding)
-            desk.soon(lambda: desk.outcalls.deliver(refusal))
+            desk.soon(lambda: desk.bls.deliver(refusal))
             return []
         case frames.Ask() if frame.id:
-            desk.soon(lambda: desk.outcalls.answer(frames.Answer(frame.id, error=finding.message)))
+            desk.soon(lambda: desk.bls.answer(frames.Answer(frame.id, error=finding.message)))
             return []
         case frames.Answer():
             return [frames.Answer(frame.id, error=finding.message)]

@@ -6,7 +6,6 @@ import mmap
 import os
 import queue
 from time import monotonic_ns
-from typing import Any
 
 from ..findings.catalogue.workers import MEMORY_GROWTH
 from .calls import Batch
@@ -58,10 +57,10 @@ class Watchdog:
             )
             desk.report(finding)
 
-    def describe_calls(self) -> list[dict[str, Any]]:
+    def describe_calls(self) -> dict[int, str]:
         """What each open call is doing now."""
         calls = list(self._desk.calls.values())
-        return [{"call": call.id, "where": self._stalls.line_of(call.batch)} for call in calls]
+        return {call.id: self._stalls.line_of(call.batch) for call in calls}
 
     def executing_line(self) -> str:
         desk = self._desk

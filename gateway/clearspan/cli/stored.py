@@ -9,7 +9,7 @@ from ..analysis.baseline import surroundings_document
 from ..storage.blocks import StoreError
 from ..storage.queries import Match, TraceFilter, find, search, unknown_id
 from ..storage.sqlite_store import SqliteStore
-from ..tracing.finding_counts import Tally
+from ..tracing.finding_counts import FindingCounts
 from ..tracing.schema import Document
 from .output import CommandError
 from .reader import Reader, refusal
@@ -59,14 +59,14 @@ class StoredReader(Reader):
         self._found[match.record.span_id] = match
         return match
 
-    def _tally(self) -> Tally:
+    def _tally(self) -> FindingCounts:
         """A server counts findings in memory, so they are counted again from its records."""
         records = [
             record
             for outcome in ("error", "flagged", "cancelled")
             for record in search(self._store, TraceFilter(outcome=outcome, limit=_MAX_TALLIED))
         ]
-        tally = Tally()
+        tally = FindingCounts()
         for record in sorted(records, key=lambda record: record.end_wall_ns):
             for finding in record.findings or ():
                 tally.add(finding, record, record.end_wall_ns)

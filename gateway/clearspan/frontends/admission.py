@@ -128,7 +128,7 @@ class SharedStream(Protocol):
 
 
 @plain_writes
-class Claim(Struct, eq=False, gc=False):
+class Reservation(Struct, eq=False, gc=False):
     """One request's part of the budget. The schedulers know it as an `Account`."""
 
     budget: Budget
@@ -163,7 +163,7 @@ class Claim(Struct, eq=False, gc=False):
         if self.slot_waits:
             self.slot_waits = 1
             self.end_slot_wait()
-        # The garbage collector does not track a Claim, so it could not break this reference cycle.
+        # The garbage collector does not track this struct, so it could not break this cycle.
         self.stream = None
         if self.size:
             budget = self.budget
@@ -226,7 +226,7 @@ class UnreadAnswers:
         """Whether these answers are among those that hold a model's queue."""
         return self._budget is not None and any(map(self._budget.is_backed_up, self._by_model))
 
-    def add(self, request: Claim, size: int) -> None:
+    def add(self, request: Reservation, size: int) -> None:
         """Give the whole answer's size, since none of it is freed until all of it has left."""
         budget, model = request.budget, request.model
         self._budget = budget

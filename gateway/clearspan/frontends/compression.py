@@ -3,7 +3,7 @@
 import io
 import zlib
 
-from .errors import malformed, too_large
+from ..transport.refusals import malformed, too_large
 from .offload import INLINE_BYTES, charge, leave_loop
 
 CODINGS = (b"gzip", b"x-gzip", b"deflate")

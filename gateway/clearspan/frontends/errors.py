@@ -6,11 +6,9 @@ from typing import Any
 from urllib.parse import quote
 
 from clearspan_engines.findings.catalogue.requests import (
-    MALFORMED_REQUEST,
     REQUEST_HALF_SENT,
-    REQUEST_TOO_LARGE,
 )
-from clearspan_engines.findings.finding import Fault, Finding, Status
+from clearspan_engines.findings.finding import Finding, Status
 
 from ..privacy.plain_errors import plain_finding
 from ..text import printable
@@ -35,28 +33,6 @@ _PLAIN_GRPC_MESSAGE_BYTES = 7000
 _STATUS_OF_OVERSIZED_PART = {"headers": 431, "trailers": 431, "target": 414}
 # What gRPC leaves as it is in a status message, less the space, which some proxies encode.
 _UNRESERVED = "".join(chr(code) for code in range(0x21, 0x7F) if chr(code) != "%")
-
-
-def malformed(message: str, hint: str, **context: Any) -> Fault:
-    return Fault(MALFORMED_REQUEST(message, hint, **context))
-
-
-def too_large(problem: str, flag: str, limit: int) -> Fault:
-    """`problem` has `{}` where the limit goes."""
-    before, _, after = problem.rpartition("{}")
-    message = f"{before}{limit}{after}, the value of {flag}"
-    return Fault(
-        REQUEST_TOO_LARGE(message, f"send less, or raise {flag}", setting=flag, limit=limit)
-    )
-
-
-def half_sent(problem: str, limit_secs: float) -> Finding:
-    return REQUEST_HALF_SENT(
-        f"{problem}; --half-sent-secs is {limit_secs:g}",
-        "check the client's network, and that it sends as many bytes as it declares",
-        setting="--half-sent-secs",
-        limit=limit_secs,
-    )
 
 
 def http_status(finding: Finding) -> int:

@@ -14,10 +14,10 @@ from ..calls import Call, OnResponse, cancellation, one_response
 from ..models.model import Model
 from ..tracing.recorder import internal_error
 from ..tracing.records import Record
-from .admission import Claim
+from .admission import Reservation
 from .classification import classify
 from .gateway import Gateway
-from .inference import Wish
+from .inference import RequestedOutput
 from .offload import INLINE_COPY_BYTES, TooHeavyError, leave_loop
 
 T = TypeVar("T")
@@ -34,22 +34,22 @@ class Exchange:
     __slots__ = (
         "_backlog",
         "call",
-        "claim",
         "done",
         "gateway",
         "model",
         "record",
         "request_id",
-        "wishes",
+        "requested",
+        "reservation",
     )
     model: Model
 
     def __init__(self, gateway: Gateway, record: Record) -> None:
         self.gateway = gateway
         self.record = record
-        self.claim = Claim(gateway.budget, record.model)
+        self.reservation = Reservation(gateway.budget, record.model)
         self.call: Call | None = None
-        self.wishes: dict[str, Wish] = {}  # empty if it wants every output, as it is
+        self.requested: dict[str, RequestedOutput] = {}  # empty if it wants every output, as it is
         self.request_id = ""
         self.done = False
         # The responses that wait while an earlier one is encoded off the loop, if one is.
@@ -79,11 +79,16 @@ class Exchange:
         size = 0  # compressed, JSON and shared-memory inputs may be larger than what was sent
         for tensor in inputs:
             size += len(tensor.data)
-        self.claim.grow(model.name, size)
+        self.reservation.grow(model.name, size)
         if model.signature.decoupled and not streaming:
             on_response = one_response(model, on_response)
         self.call = call = Call(
-            self.record, inputs, tuple(self.wishes), options, on_response, account=self.claim
+            self.record,
+            inputs,
+            tuple(self.requested),
+            options,
+            on_response,
+            account=self.reservation,
         )
         model.submit(call)
 
@@ -119,7 +124,10 @@ class Exchange:
         self, lane: tuple[str, str], work: Callable[[], T], use: Callable[[T], None]
     ) -> None:
         # What the job holds stays charged until it is done, even if the request ends sooner.
-        held, self.claim = self.claim, Claim(self.gateway.budget, self.claim.model)
+        held, self.reservation = (
+            self.reservation,
+            Reservation(self.gateway.budget, self.reservation.model),
+        )
 
         def attempt() -> T | None:
             return None if self.done else work()
@@ -129,7 +137,7 @@ class Exchange:
             if self.done:
                 held.release()
                 return
-            self.claim = held
+            self.reservation = held
             try:
                 if isinstance(result, (Finding, BaseException)):
                     self.fail(result)
@@ -165,7 +173,7 @@ class Exchange:
 
     def finish(self, status: str, error: Finding | None = None) -> None:
         self.done = True
-        self.claim.release()
+        self.reservation.release()
         self.gateway.exchanges.discard(self)
         self.gateway.recorder.end(self.record, status, error)
 
@@ -181,27 +189,27 @@ class Exchange:
             return
         try:
             outputs = response.outputs
-            if self.wishes and outputs:
+            if self.requested and outputs:
                 try:
-                    outputs = self._as_wished(outputs)
+                    outputs = self._as_requested(outputs)
                 except TooHeavyError:
                     write = partial(self.write_response, response=response)
-                    self.write_later(partial(self._as_wished, outputs), write)
+                    self.write_later(partial(self._as_requested, outputs), write)
                     return
             self.write_response(outputs, response)
         except Exception as error:
             self.fail(error)
 
-    def _as_wished(self, outputs: list[Tensor]) -> list[Tensor]:
+    def _as_requested(self, outputs: list[Tensor]) -> list[Tensor]:
         """In the model's order, as in Triton, and not in the request's."""
         wished, copied = [], 0
         for tensor in outputs:
-            if (wish := self.wishes.get(tensor.name)) is not None:
-                if wish.window is not None:
+            if (wanted := self.requested.get(tensor.name)) is not None:
+                if wanted.window is not None:
                     if (copied := copied + len(tensor.data)) > INLINE_COPY_BYTES:
                         leave_loop()
-                    wish.window.write(tensor.data)
+                    wanted.window.write(tensor.data)
                 wished.append(
-                    classify(self.model, tensor, wish.classes) if wish.classes else tensor
+                    classify(self.model, tensor, wanted.classes) if wanted.classes else tensor
                 )
         return wished

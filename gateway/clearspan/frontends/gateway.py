@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from ..repository.manager import Repository
 from ..settings import Settings
-from ..storage.trace_store import Archive
+from ..storage.trace_store import TraceStore
 from ..tracing.recorder import Recorder
 from .access import Access
 from .admission import Budget
@@ -26,7 +26,7 @@ _START_TOGETHER_SECS = 10
 class Gateway:
     settings: Settings
     recorder: Recorder
-    archive: Archive
+    archive: TraceStore
     repository: Repository
     trace_settings: TraceSettings
     log_settings: LogSettings

@@ -16,9 +16,9 @@ from clearspan_engines.protocol.tensors import DTYPES, Tensor, element_bounds, t
 
 from ..settings import Settings
 from ..tracing.ids import Parent, parse_traceparent
-from .errors import malformed, too_large
+from ..transport.refusals import malformed, too_large
 from .offload import INLINE_COPY_BYTES, charge, compute, leave_loop
-from .shared_memory import Regions, Window
+from .shared_memory import Regions, SharedMemorySlice
 
 SEQUENCE_PARAMETERS = ("sequence_id", "sequence_start", "sequence_end")
 MAX_RANK = 32  # numpy's
@@ -32,12 +32,12 @@ _MAX_REMEMBERED_LAYOUTS = 4096
 _counts_of_layouts: dict[tuple[str, tuple[int, ...], int], int] = {}
 
 
-class Wish(Struct, frozen=True, gc=False):
+class RequestedOutput(Struct, frozen=True, gc=False):
     """How a client wants one output."""
 
     binary: bool | None = None
     classes: int = 0
-    window: Window | None = None
+    window: SharedMemorySlice | None = None
 
 
 def read_options(id: str, parameters: dict[str, Any]) -> Options:
@@ -101,17 +101,19 @@ def forwarded(
     }
 
 
-def read_wish(name: str, parameters: dict[str, Any], regions: Regions) -> Wish:
+def read_requested_output(
+    name: str, parameters: dict[str, Any], regions: Regions
+) -> RequestedOutput:
     binary = parameters.get("binary_data")
-    wish = Wish(
+    wanted = RequestedOutput(
         None if binary is None else read_flag("binary_data", binary),
         _whole_number("classification", parameters.get("classification", 0)),
         regions.window(name, parameters),
     )
-    if wish.classes and wish.window:
+    if wanted.classes and wanted.window:
         message = f"output `{name[:200]}` asks for both classification and shared memory"
         raise malformed(message, "ask for one of them")
-    return wish
+    return wanted
 
 
 def too_many_tensors(limit: int) -> Fault:
@@ -131,7 +133,7 @@ def check_value_count(count: int) -> None:
         )
 
 
-def read_window(window: Window, earlier: list[Tensor], settings: Settings) -> bytes:
+def read_window(window: SharedMemorySlice, earlier: list[Tensor], settings: Settings) -> bytes:
     """A short request could otherwise have one large region copied thousands of times."""
     total = window.size + total_bytes(earlier)
     if total > settings.max_request_bytes:

@@ -9,7 +9,7 @@ from clearspan_engines.protocol.signature import TensorSpec
 
 from ..repository.uploads import FILE_PREFIX
 from ..tracing.schema import Document
-from .errors import malformed
+from ..transport.refusals import malformed
 from .gateway import Gateway
 from .inference import check_value_count
 from .json_codec.structure import count_values

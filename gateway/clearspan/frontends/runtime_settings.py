@@ -8,7 +8,7 @@ from clearspan_engines.findings.finding import name_list
 from ..otlp.sampling import Ratio, Sampling
 from ..settings import Settings, pairs
 from ..tracing.log import Log
-from .errors import malformed
+from ..transport.refusals import malformed
 
 _TRACE_LEVELS = ("OFF", "TIMESTAMPS", "TENSORS")
 _LEAST_OF_TRACE_NUMBER = {"trace_rate": 0, "trace_count": -1, "log_frequency": 0}

@@ -12,6 +12,8 @@ from prometheus_client import ProcessCollector, exposition
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.openmetrics import exposition as open_exposition
 
+from clearspan_engines.protocol import queries
+
 from ..metrics.gpu import GpuMetrics
 from ..metrics.loop_lag import LoopLag
 from ..metrics.models import ModelState, Workers, state_families
@@ -19,11 +21,11 @@ from ..metrics.requests import RequestMeter
 from ..metrics.text import Family, render
 from ..metrics.triton import Reading, cpu_families, model_families
 from ..models.ensemble.model import Ensemble
-from ..models.local import EngineModel
+from ..models.local import LocalModel
 from ..models.model import Model
 from ..models.remote.model import RemoteModel
 from ..repository.manager import Repository
-from ..storage.trace_store import Archive
+from ..storage.trace_store import TraceStore
 from ..workers.instance import Instance
 from .admission import Budget
 
@@ -35,13 +37,13 @@ _ASK_SECS = 0.25
 class Scraper:
     """Make it on the event loop, before the first request."""
 
-    def __init__(self, repository: Repository, archive: Archive, budget: Budget) -> None:
+    def __init__(self, repository: Repository, archive: TraceStore, budget: Budget) -> None:
         self._repository = repository
         self._archive = archive
         self._budget = budget
         self._recorder = recorder = repository.recorder
         self._requests = recorder.meter = RequestMeter(lambda name: name in repository.entries)
-        for entry in recorder.tally.newest_first():  # from while the parts were being made
+        for entry in recorder.finding_counts.newest_first():  # from while the parts were being made
             self._requests.found(entry.finding, None)
         settings = repository.settings
         self._gpus = GpuMetrics() if settings.allow_metrics and settings.allow_gpu_metrics else None
@@ -73,7 +75,7 @@ class Scraper:
         for record in self._requests.take_examples():
             for step in record.walk():
                 if step.end_ns and (step.model, step.version) in timings:
-                    timings[step.model, step.version].illustrate(step, record)
+                    timings[step.model, step.version].add_exemplar(step, record)
         yield from self._requests.families({model.name for model in models})
         yield from state_families([self._state(model) for model in models])
         held = "What open requests and unread answers hold of --max-inflight-bytes"
@@ -104,16 +106,16 @@ class Scraper:
             model.open_calls,
             model.signature.decoupled,
             isinstance(model, Ensemble),
-            self._workers(model) if isinstance(model, EngineModel) else None,
+            self._workers(model) if isinstance(model, LocalModel) else None,
             model.endpoint_counts() if isinstance(model, RemoteModel) else None,
         )
 
-    def _workers(self, model: EngineModel) -> Workers:
+    def _workers(self, model: LocalModel) -> Workers:
         live = _live(model)
         futures: Counter[str] = Counter()
         resident_bytes = 0
         for instance in live:
-            futures.update(self._futures.get(instance, {}), call=len(instance.outcalls))
+            futures.update(self._futures.get(instance, {}), call=len(instance.bls))
             with suppress(psutil.Error):
                 memory = psutil.Process(instance.process.pid).memory_info()
                 resident_bytes = max(resident_bytes, memory.rss)
@@ -122,7 +124,7 @@ class Scraper:
         )
 
     async def _ask_futures(self, instance: Instance) -> None:
-        answer = await instance.ask("open_futures", _ASK_SECS)
+        answer = await instance.ask(queries.CountFutures(), _ASK_SECS)
         if answer.value is not None:
             self._futures[instance] = answer.value
 
@@ -142,7 +144,7 @@ class _Page:
 
 
 def _live(model: Model) -> list[Instance]:
-    return model.pool.live() if isinstance(model, EngineModel) else []
+    return model.pool.live() if isinstance(model, LocalModel) else []
 
 
 def _reading(model: Model) -> Reading:

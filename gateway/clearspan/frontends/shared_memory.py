@@ -28,7 +28,7 @@ class _Region:
         os.close(self.descriptor)
 
 
-class Window(NamedTuple):
+class SharedMemorySlice(NamedTuple):
     """The part of a region that one tensor of a request names."""
 
     region: _Region
@@ -108,7 +108,7 @@ class Regions:
             for r in ([self._find(name)] if name else self._regions.values())
         ]
 
-    def window(self, tensor: str, parameters: dict[str, Any]) -> Window | None:
+    def window(self, tensor: str, parameters: dict[str, Any]) -> SharedMemorySlice | None:
         """The place that a tensor's parameters name, if they name one."""
         if "shared_memory_region" not in parameters:
             return None
@@ -123,7 +123,7 @@ class Regions:
                 f"shared-memory region `{region.name}`, which has {region.byte_size}",
                 "give a shared_memory_offset and shared_memory_byte_size inside the region",
             )
-        return Window(region, offset, size, tensor)
+        return SharedMemorySlice(region, offset, size, tensor)
 
     def _find(self, name: str) -> _Region:
         if name not in self._regions:

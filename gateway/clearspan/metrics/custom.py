@@ -5,7 +5,8 @@ import itertools
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
+
+from clearspan_engines.protocol import queries
 
 from .text import Family, Sample
 
@@ -40,18 +41,18 @@ class CustomMetrics:
         self._series: dict[int, _Series] = {}
         self._ids = itertools.count(1)
 
-    def handle(self, owner: object, topic: str, arguments: dict[str, Any]) -> Any:
-        """Raises ValueError, for the model to see."""
-        if topic == "metric_family":
-            return self._add_family(owner, **arguments)
-        if topic == "metric_series":
-            return self._add_series(owner, **arguments)
-        series = self._series[arguments["series"]]
-        if topic == "metric_change":
-            action, value = arguments["action"], arguments["value"]
-            series.value = value if action == "set" else series.value + value
-            if action == "observe":
-                series.counts[bisect.bisect_left(series.buckets, value)] += 1
+    def handle(self, owner: object, query: queries.MetricQuery) -> float | None:
+        """Carry out a worker's query. Raises ValueError, whose text the model sees."""
+        if isinstance(query, queries.DeclareMetricFamily):
+            self._add_family(owner, query.name, query.description, query.kind)
+            return None
+        if isinstance(query, queries.DeclareMetricSeries):
+            return self._add_series(owner, query.name, query.labels, query.buckets)
+        series = self._series[query.series]
+        if isinstance(query, queries.ChangeMetric):
+            series.value = query.value if query.action == "set" else series.value + query.value
+            if query.action == "observe":
+                series.counts[bisect.bisect_left(series.buckets, query.value)] += 1
         return series.value
 
     def release(self, owner: object) -> None:

@@ -48,7 +48,7 @@ class Histogram:
     def count(self) -> int:
         return int(self._counts.sum()) + len(self.pending)
 
-    def illustrate(self, duration_ns: int, record: Record) -> None:
+    def add_exemplar(self, duration_ns: int, record: Record) -> None:
         bucket = bisect_left(_BOUNDS_NS, duration_ns)
         self._exemplars[bucket] = exemplar(record, duration_ns / _NS_PER_SEC)
 

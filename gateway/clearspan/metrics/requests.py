@@ -74,7 +74,7 @@ class RequestMeter(Meter):
         for by_model in self._series.values():
             for series in by_model.values():
                 for record in filter(None, (series.latest, series.slowest)):
-                    series.illustrate(record.end_ns - record.start_ns, record)
+                    series.add_exemplar(record.end_ns - record.start_ns, record)
                     series.example = exemplar(record, 1)
                     examples.append(record)
                 series.latest, series.slowest, series.slowest_ns = None, None, 0

@@ -36,13 +36,13 @@ class Timings:
         if len(histogram.pending) > PENDING_LIMIT:
             histogram.settle()
 
-    def illustrate(self, step: Step, record: Record) -> None:
-        self.step.illustrate(step.end_ns - step.start_ns, record)
+    def add_exemplar(self, step: Step, record: Record) -> None:
+        self.step.add_exemplar(step.end_ns - step.start_ns, record)
         if step.begun_ns:
             finished_ns = step.responses[-1].at_ns if step.responses else step.end_ns
-            self.queue.illustrate(step.begun_ns - step.start_ns, record)
-            self.execute.illustrate(finished_ns - step.begun_ns, record)
+            self.queue.add_exemplar(step.begun_ns - step.start_ns, record)
+            self.execute.add_exemplar(finished_ns - step.begun_ns, record)
         if step.response_count:
-            self.first_response.illustrate(step.responses[0].at_ns - step.start_ns, record)
+            self.first_response.add_exemplar(step.responses[0].at_ns - step.start_ns, record)
         if step.response_count > 1:
-            self.response_gap.illustrate(step.longest_gap_ns, record)
+            self.response_gap.add_exemplar(step.longest_gap_ns, record)

@@ -12,19 +12,19 @@ from ..workers.instance import Instance, Owner
 from .ensemble.model import Ensemble
 
 if TYPE_CHECKING:
-    from .local import EngineModel
+    from .local import LocalModel
 
 
-def is_deadlocked(model: EngineModel, suspects: frozenset[Instance] = frozenset()) -> bool:
+def is_deadlocked(model: LocalModel, suspects: frozenset[Instance] = frozenset()) -> bool:
     """Whether every instance waits, through however many calls, for one of those that wait."""
     return all(instance and _is_stuck(instance, suspects) for instance in model.instances)
 
 
 def _is_stuck(instance: Instance, suspects: frozenset[Instance]) -> bool:
-    if not instance.outcalls.holding:
+    if not instance.bls.holding:
         return False
     return instance in suspects or any(
-        _never_ends(call, suspects | {instance}) for call in instance.outcalls.holding
+        _never_ends(call, suspects | {instance}) for call in instance.bls.holding
     )
 
 
@@ -39,7 +39,7 @@ def _never_ends(call: Call, suspects: frozenset[Instance]) -> bool:
         return is_deadlocked(call.model, suspects)  # type: ignore[arg-type]
     instance: Instance = call.state
     is_executing_or_next = any(call in batch.calls for batch in instance.batches)
-    needs_instance = is_executing_or_next or instance.outcalls.is_held_for(call)
+    needs_instance = is_executing_or_next or instance.bls.is_held_for(call)
     return needs_instance and _is_stuck(instance, suspects)
 
 

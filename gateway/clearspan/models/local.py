@@ -21,7 +21,7 @@ from .deadlock import explain_deadlock, is_deadlocked
 from .model import Model
 
 
-class EngineModel(Model, Owner):
+class LocalModel(Model, Owner):
     def __init__(
         self,
         signature: Signature,
@@ -131,7 +131,7 @@ class EngineModel(Model, Owner):
         if (
             self._needs_no_queue
             and first is not None
-            and not (scheduler.size or first.outcalls.holding)
+            and not (scheduler.size or first.bls.holding)
             and first.has_room_ahead()
             and not call.must_wait(scheduler.resume)
         ):
@@ -144,7 +144,7 @@ class EngineModel(Model, Owner):
         self._wake()  # even a refusal can change the queue, by dropping the call's sequence
         scheduler.add(call, now_ns)
         call.step.queued = True
-        if first is not None and first.outcalls.holding and is_deadlocked(self):
+        if first is not None and first.bls.holding and is_deadlocked(self):
             self._refuse(scheduler.remove(call))
             raise Fault(explain_deadlock(call))
 

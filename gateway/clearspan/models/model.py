@@ -17,12 +17,12 @@ from clearspan_engines.protocol.tensors import holds_nan
 from ..calls import Call
 from ..detectors.missing_outputs import first_sources, review
 from ..metrics.statistics import Statistics
-from ..storage.capture_recorder import Captor
+from ..storage.capture_recorder import CaptureRecorder
 from ..tracing import folding
 from ..tracing.recorder import Recorder
 from ..tracing.records import ResponseFact, Step
 from .cache import MAX_ENTRY_BYTES, ResponseCache, find_key
-from .validate_inputs import check_fit
+from .validate_inputs import validate_inputs
 
 _MAX_REMEMBERED_LAYOUTS = 1024
 _LOOKING_UP = "pending"
@@ -49,7 +49,7 @@ class Model:
         self.recorder = recorder
         self.statistics = Statistics()
         self.cache: ResponseCache | None = None
-        self.captor: Captor | None = None
+        self.capture_recorder: CaptureRecorder | None = None
         self.directory = ""
         self.labels: dict[str, list[str]] = {}  # for classification, by output
         self.stream_source = self.name  # the model that makes this one decoupled, if it is
@@ -122,8 +122,8 @@ class Model:
         else:
             folding.add_child(call.parent.step, step)
         self.open_calls += 1
-        if self.captor is not None:
-            self.captor.submitted(call)
+        if self.capture_recorder is not None:
+            self.capture_recorder.submitted(call)
         try:
             call.rows = self._rows_of_layout.get((facts, call.outputs)) or self._check(call)
             if self.cache is None:
@@ -153,8 +153,8 @@ class Model:
             step.response_count += 1
         elif codes:
             folding.add_response(step, ResponseFact(step.response_count, at_ns, (), codes))
-        if self.captor is not None:
-            self.captor.responded(call, response)
+        if self.capture_recorder is not None:
+            self.capture_recorder.responded(call, response)
         on_response = call.on_response
         if response.final:
             if not (call.origin or response.error) and (
@@ -210,7 +210,7 @@ class Model:
     def _check(self, call: Call) -> int:
         sources = first_sources(call)
         try:
-            rows = check_fit(self.signature, call.step.inputs, call.outputs, sources)
+            rows = validate_inputs(self.signature, call.step.inputs, call.outputs, sources)
         except Fault as fault:
             _point_at_producer(fault.finding, call)
             raise

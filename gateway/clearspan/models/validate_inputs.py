@@ -14,7 +14,7 @@ from clearspan_engines.protocol.tensors import byte_size, describe
 from ..tracing.records import Source, TensorFact
 
 
-def check_fit(
+def validate_inputs(
     signature: Signature,
     inputs: Sequence[TensorFact],
     outputs: Sequence[str],

@@ -16,7 +16,7 @@ from typing import TypeVar
 
 from clearspan_engines.findings.catalogue.lifecycles import MODEL_ERROR
 from clearspan_engines.findings.finding import Fault, Finding
-from clearspan_engines.protocol import frames, shared_memory
+from clearspan_engines.protocol import frames, queries, shared_memory
 from clearspan_engines.protocol.packets import Unpacker, pack
 from clearspan_engines.protocol.tensors import Tensor
 from clearspan_engines.worker.link import Link
@@ -206,12 +206,12 @@ class _Gateway:
     def _answer(self, ask: frames.Ask) -> None:
         answer = frames.Answer(ask.id)
         try:
-            if ask.topic.startswith("metric_"):
-                answer.value = self._metrics.handle(self, ask.topic, ask.arguments)
-            elif ask.topic in ("load_model", "unload_model"):
+            if isinstance(ask.query, queries.MetricQuery):
+                answer.value = self._metrics.handle(self, ask.query)
+            elif isinstance(ask.query, queries.LoadModel | queries.UnloadModel):
                 raise ValueError("a replayed step cannot load or unload models")
             else:  # other models count as ready, and there is no trace context
-                answer.value = ask.topic != "traceparent"
+                answer.value = isinstance(ask.query, queries.IsModelReady)
         except ValueError as error:
             answer.error = str(error)
         if ask.id:

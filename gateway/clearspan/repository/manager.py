@@ -3,17 +3,17 @@
 import asyncio
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from clearspan_engines.findings.catalogue.requests import FEATURE_UNAVAILABLE, MALFORMED_REQUEST
 from clearspan_engines.findings.finding import Fault
+from clearspan_engines.protocol import queries
 
 from ..metrics.custom import CustomMetrics
 from ..metrics.triton import MetricsConfig
 from ..models.cache import ResponseCache
 from ..models.ensemble.model import Ensemble
 from ..settings import Settings
-from ..storage.capture_recorder import Captor
+from ..storage.capture_recorder import CaptureRecorder
 from ..tasks import Tasks
 from ..tracing.recorder import Recorder, internal_error
 from .fingerprint import stamp
@@ -34,20 +34,22 @@ class Repository(Registry):
         options: ReadOptions,
         metrics_config: MetricsConfig,
         cache: ResponseCache | None,
-        captor: Captor,
+        capture_recorder: CaptureRecorder,
     ) -> None:
         super().__init__(settings.model_repository)
         self.settings = settings
         self.recorder = recorder
         self.metrics_config = metrics_config
         self.custom_metrics = CustomMetrics()
-        self.captor = captor
+        self.capture_recorder = capture_recorder
         self._options = options
         self._cache = cache
         self._is_explicit = settings.model_control_mode == "explicit"
         self._uploads = Uploads()
         self._versions = VersionLoader(self)
-        self._publisher = Publisher(self, recorder, metrics_config, cache, captor, self._uploads)
+        self._publisher = Publisher(
+            self, recorder, metrics_config, cache, capture_recorder, self._uploads
+        )
         self._loads = Tasks()
 
     async def load_all(self, names: list[str]) -> list[Fault]:
@@ -98,20 +100,23 @@ class Repository(Registry):
         if entry := self.entries.get(name):
             await self._unload(entry, dependents)
 
-    async def answer(self, topic: str, arguments: dict[str, Any]) -> Any:
-        name = arguments["model"]
-        if topic == "load_model":
-            return await self.load(name, arguments["config"], arguments["files"])
-        if topic == "unload_model":
-            return await self.unload(name, arguments["dependents"])
-        return await self.is_model_ready(name, arguments["version"])
+    async def answer(self, query: queries.RepositoryQuery) -> bool | None:
+        """Carry out what a model asks of the repository. Raises Fault."""
+        match query:
+            case queries.LoadModel():
+                await self.load(query.model, query.config, query.files)
+            case queries.UnloadModel():
+                await self.unload(query.model, query.dependents)
+            case queries.IsModelReady():
+                return await self.is_model_ready(query.model, query.version)
+        return None
 
     async def close(self) -> None:
         await self._loads.cancel()
         await self._publisher.close()
         self._versions.close()
         self._uploads.close()
-        await self.captor.close()
+        await self.capture_recorder.close()
         if self._cache is not None:
             await self._cache.close()
 

@@ -11,7 +11,7 @@ from ..metrics.triton import MetricsConfig
 from ..models.cache import ResponseCache
 from ..models.ensemble.model import Ensemble
 from ..models.model import Model
-from ..storage.capture_recorder import Captor
+from ..storage.capture_recorder import CaptureRecorder
 from ..tasks import Tasks
 from ..tracing.recorder import Recorder
 from ..tracing.records import Record
@@ -30,7 +30,7 @@ class Publisher:
     recorder: Recorder
     metrics_config: MetricsConfig
     cache: ResponseCache | None
-    captor: Captor
+    capture_recorder: CaptureRecorder
     uploads: Uploads
     _drains: Tasks = field(default_factory=Tasks, init=False)
     _closing: bool = field(default=False, init=False)
@@ -95,7 +95,7 @@ class Publisher:
     def _equip(self, model: Model, old: Model | None, source: ModelSource, record: Record) -> None:
         model.labels = read_labels(source, model.config)
         model.directory = str(source.directory)
-        model.captor = self.captor if self.captor.is_on else None
+        model.capture_recorder = self.capture_recorder if self.capture_recorder.is_on else None
         model.statistics = old.statistics if old else self.metrics_config.new_statistics()
         model.statistics.load_secs = monotonic() - record.start_ns / 1e9
         if model.config.response_cache.enable:

@@ -19,10 +19,10 @@ from ..repository.gpus import find_gpus
 from ..repository.manager import Repository
 from ..repository.model_source import ReadOptions
 from ..settings import Settings, boolean, pairs, size
-from ..storage.capture_recorder import Captor
+from ..storage.capture_recorder import CaptureRecorder
 from ..storage.captures import CaptureStore
 from ..storage.debug_token import ensure_token
-from ..storage.trace_store import open_archive
+from ..storage.trace_store import open_trace_store
 from ..tracing.log import Log
 from ..tracing.recorder import Recorder
 from ..tracing.records import Record
@@ -43,20 +43,20 @@ def assemble(settings: Settings) -> Gateway:
     metrics_config = _metrics_config(settings)
     cache = _cache(settings, lambda finding: recorder.report_alone(finding))
 
-    archive = open_archive(settings, lambda finding: recorder.report_alone(finding))
-    captor = Captor(
+    archive = open_trace_store(settings, lambda finding: recorder.report_alone(finding))
+    capture_recorder = CaptureRecorder(
         settings.capture,
         CaptureStore(settings.state_dir, settings.max_capture_bytes),
         lambda error: recorder.report_alone(_captures_lost(settings, error)),
     )
 
     def capture_and_keep(record: Record) -> None:
-        captor.ended(record)
+        capture_recorder.ended(record)
         archive.keep(record)
 
-    keep = capture_and_keep if captor.is_on else archive.keep
+    keep = capture_and_keep if capture_recorder.is_on else archive.keep
     recorder: Recorder = Recorder(log, keep, redact=settings.redact)
-    if settings.redact and captor.is_on:
+    if settings.redact and capture_recorder.is_on:
         hint = "--capture stores inputs for replay, and --redact does not mask them"
         log.write("warning", "captures_not_redacted", hint=hint)
     if export := _export_config(settings):
@@ -73,7 +73,7 @@ def assemble(settings: Settings) -> Gateway:
         driver_problem=gpus.problem,
         require_gpu=settings.require_gpu,
     )
-    repository = Repository(settings, recorder, options, metrics_config, cache, captor)
+    repository = Repository(settings, recorder, options, metrics_config, cache, capture_recorder)
     token = settings.debug_token or _users_token(log)
     gateway = Gateway(settings, recorder, archive, repository, trace_settings, log_settings, token)
     log.capture_stderr()  # This comes last, so that a failure to start is printed as plain text.

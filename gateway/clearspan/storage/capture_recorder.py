@@ -55,7 +55,7 @@ class _Draft:
         self.size = _OVERHEAD_BYTES + total_bytes(tensors)
 
 
-class Captor:
+class CaptureRecorder:
     def __init__(self, mode: str, store: CaptureStore, on_error: Callable[[str], None]) -> None:
         self.is_on = mode != "none"
         self._keeps_all = mode == "all"

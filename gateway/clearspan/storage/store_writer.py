@@ -81,7 +81,7 @@ class Backlog:
         return block.count
 
 
-class Feeder:
+class StoreWriter:
     """Nothing here raises, and only `scan` and `close` wait for the store."""
 
     def __init__(

@@ -24,7 +24,7 @@ from .blocks import (
 )
 from .packing import make_blocks
 from .sqlite_store import SqliteStore
-from .store_writer import Feeder
+from .store_writer import StoreWriter
 
 T = TypeVar("T")
 
@@ -36,7 +36,7 @@ _MAX_MODELS_TIMED = 4096
 _TOO_QUICK_TO_BE_LARGE_NS = 50_000_000
 
 
-def open_archive(settings: Settings, report: Callable[[Finding], None]) -> "Archive":
+def open_trace_store(settings: Settings, report: Callable[[Finding], None]) -> "TraceStore":
     """Call this on the event loop. `report` is called there too, but not before this returns."""
     loop = asyncio.get_running_loop()
 
@@ -46,7 +46,7 @@ def open_archive(settings: Settings, report: Callable[[Finding], None]) -> "Arch
 
     backlog_bytes = min(settings.max_store_bytes, _MAX_BACKLOG_BYTES)
     feeders = [
-        Feeder(
+        StoreWriter(
             "store",
             SqliteStore(settings.state_dir, settings.max_store_bytes),
             backlog_bytes,
@@ -62,7 +62,7 @@ def open_archive(settings: Settings, report: Callable[[Finding], None]) -> "Arch
             report_soon(_redis_finding("--redis-url", str(error)))
         else:
             feeders.append(
-                Feeder(
+                StoreWriter(
                     "redis",
                     shared,
                     backlog_bytes,
@@ -70,7 +70,7 @@ def open_archive(settings: Settings, report: Callable[[Finding], None]) -> "Arch
                     slow_to_fail=True,
                 )
             )
-    return Archive(feeders)
+    return TraceStore(feeders)
 
 
 def _local_finding(settings: Settings, problem: str) -> Finding:
@@ -95,7 +95,7 @@ def _redis_finding(address: str, problem: str) -> Finding:
 class Reading:
     """All the stores as one query sees them. It goes on past a store that fails, and notes why."""
 
-    def __init__(self, feeders: list[Feeder]) -> None:
+    def __init__(self, feeders: list[StoreWriter]) -> None:
         self._feeders = feeders
         self._unread: dict[str, str] = {}
 
@@ -111,8 +111,8 @@ class Reading:
         ]
 
 
-class Archive:
-    def __init__(self, feeders: list[Feeder]) -> None:
+class TraceStore:
+    def __init__(self, feeders: list[StoreWriter]) -> None:
         self._feeders = feeders
         self._loop = asyncio.get_running_loop()
         self._readers = ThreadPoolExecutor(2, "clearspan-reader")

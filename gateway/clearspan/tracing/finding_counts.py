@@ -53,7 +53,7 @@ class Entry:
     count: int = 0
 
 
-class Tally:
+class FindingCounts:
     def __init__(self) -> None:
         # Both are in order of last use, the oldest first.
         self._entries: OrderedDict[tuple[Group, Cause], Entry] = OrderedDict()

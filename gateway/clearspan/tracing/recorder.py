@@ -12,7 +12,7 @@ from clearspan_engines.protocol.events import Event
 
 from ..otlp.exporter import Exporter
 from ..privacy.redaction import redact_event, redact_finding
-from .finding_counts import Tally, cause_of
+from .finding_counts import FindingCounts, cause_of
 from .folding import add_event
 from .ids import Parent, new_ids
 from .log import Log
@@ -41,7 +41,7 @@ class Meter:
 class Recorder:
     def __init__(self, log: Log, keep: Callable[[Record], None], *, redact: bool = False) -> None:
         self.log = log
-        self.tally = Tally()
+        self.finding_counts = FindingCounts()
         self.running: dict[str, Record] = {}
         self.meter = Meter()
         self.exporter: Exporter | None = None
@@ -96,7 +96,7 @@ class Recorder:
     def report_alone(self, finding: Finding) -> None:
         """A finding with no request. The first of its kind gets a record, so `why` can find it."""
         kept = self._recordable(finding)
-        if not self.tally.is_new(kept, time_ns()):
+        if not self.finding_counts.is_new(kept, time_ns()):
             self._count(kept, None)
             return
         record = self.begin("event", finding.code, str(finding.context.get("model", "")))
@@ -124,7 +124,7 @@ class Recorder:
                 continue
             if is_error and known.severity != "error":  # A warning has had consequences.
                 findings[position] = finding
-                self.tally.retract(known)
+                self.finding_counts.retract(known)
                 break
             if known is finding or not is_error or cause_of(known) == cause_of(finding):
                 return
@@ -142,7 +142,7 @@ class Recorder:
 
     def _count(self, finding: Finding, record: Record | None) -> None:
         self.meter.found(finding, record)
-        if self.tally.add(finding, record, time_ns()):
+        if self.finding_counts.add(finding, record, time_ns()):
             context = finding.context
             self.log.write(
                 "debug" if finding.severity == "info" else finding.severity,

@@ -8,8 +8,8 @@ from typing import Protocol
 from clearspan_engines.findings.catalogue.requests import TOO_MANY_CONNECTIONS
 from clearspan_engines.findings.finding import Fault
 
-from ..settings import Settings
 from ..tasks import report_exception
+from .limits import ConnectionLimits
 
 # A connection past the limit stays just long enough to be told so, or to have a probe answered.
 _MAX_TURNED_AWAY = 16
@@ -29,9 +29,9 @@ class Connection(Protocol):
     def abort(self) -> None: ...
 
 
-class Roster:
-    def __init__(self, settings: Settings) -> None:
-        self._settings = settings
+class ConnectionTracker:
+    def __init__(self, limits: ConnectionLimits) -> None:
+        self._limits = limits
         self._admitted: set[Connection] = set()
         self.turned_away: dict[Connection, Fault] = {}
         self.is_draining = self._was_full = False
@@ -41,7 +41,7 @@ class Roster:
 
     def add(self, connection: Connection, descriptor: int) -> None:
         limit, descriptors = (
-            self._settings.max_connections,
+            self._limits.max_connections,
             resource.getrlimit(resource.RLIMIT_NOFILE)[0],
         )
         if len(self._admitted) >= limit:
@@ -66,7 +66,7 @@ class Roster:
 
     async def sweep(self) -> None:
         while True:
-            await asyncio.sleep(min(1, self._settings.half_sent_secs))
+            await asyncio.sleep(min(1, self._limits.half_sent_secs))
             now, was_full, self._was_full = monotonic(), self._was_full, False
             for connection in self.everyone():
                 try:
@@ -76,7 +76,7 @@ class Roster:
                     report_exception(error)
 
     def _check(self, connection: Connection, now: float, was_full: bool) -> None:
-        limit_secs = self._settings.half_sent_secs
+        limit_secs = self._limits.half_sent_secs
         connection.drop_if_stuck(now, limit_secs)
         silent_secs = now - connection.active_at
         if connection in self.turned_away:

@@ -5,21 +5,21 @@ import socket
 import ssl
 from time import monotonic
 
-from ..settings import Settings
 from ..tasks import rerun_on_error, start_task
-from .connections import Roster
+from .connections import ConnectionTracker
+from .limits import ConnectionLimits
 from .tls import TlsLayer
 
 _BACKLOG = 4096
 
 
-class Port:
-    """A subclass makes the connections, which enter themselves in the roster."""
+class Listener:
+    """A subclass makes the connections, which enter themselves in the tracker."""
 
     takes_both_families = False  # whether 0.0.0.0 and :: each stand for the other too
 
-    def __init__(self, settings: Settings, tls: ssl.SSLContext | None) -> None:
-        self.roster = Roster(settings)
+    def __init__(self, limits: ConnectionLimits, tls: ssl.SSLContext | None) -> None:
+        self.tracker = ConnectionTracker(limits)
         self._tls = tls
 
     def _connect(self) -> asyncio.Protocol:
@@ -37,23 +37,23 @@ class Port:
             self._server = await loop.create_server(
                 self._protocol, host, port, backlog=_BACKLOG, reuse_port=reuse_port
             )
-        self._sweeper = start_task(rerun_on_error(self.roster.sweep))
+        self._sweeper = start_task(rerun_on_error(self.tracker.sweep))
         return int(self._server.sockets[0].getsockname()[1])
 
     def drain(self) -> None:
         """Take no new connection, and close each open one once it has its answers."""
         self._server.close()
-        self.roster.is_draining = True
-        for connection in self.roster.everyone():
+        self.tracker.is_draining = True
+        for connection in self.tracker.everyone():
             connection.close_when_idle()
 
     async def close(self, grace_secs: float) -> None:
         """The last answers get this long to leave."""
         deadline = monotonic() + grace_secs
-        while self.roster.everyone() and monotonic() < deadline:
+        while self.tracker.everyone() and monotonic() < deadline:
             await asyncio.sleep(0.02)
         self._sweeper.cancel()
-        for connection in self.roster.everyone():
+        for connection in self.tracker.everyone():
             connection.abort()
 
     def _protocol(self) -> asyncio.Protocol:

@@ -29,7 +29,7 @@ class _Outcall:
     blocks_loop: bool
 
 
-class Outcalls:
+class BlsDispatcher:
     def __init__(self, host: Host, process: WorkerProcess, load: Load) -> None:
         self._host = host
         self._process = process

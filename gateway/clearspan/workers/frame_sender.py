@@ -21,7 +21,7 @@ from clearspan_engines.protocol.tensors import Tensor
 _SLICE_BYTES = 8 << 20
 
 
-class Sender:
+class FrameSender:
     """The gateway's sending side of one worker's sockets and shared memory."""
 
     def __init__(self, memory: SharedMemory) -> None:

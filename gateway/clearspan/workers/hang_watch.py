@@ -6,6 +6,7 @@ from weakref import WeakKeyDictionary
 
 from clearspan_engines.findings.catalogue.workers import WORKER_HUNG
 from clearspan_engines.findings.finding import Finding
+from clearspan_engines.protocol import queries
 
 from .activity import read_activity
 from .hangs import Silence, Verdict, hang_limits
@@ -39,7 +40,7 @@ class HangWatch:
         verdict = silence.observe(activity, monotonic_ns())
         if verdict is None:
             return
-        where = (await instance.ask("executing", _ANSWER_SECS)).value
+        where = (await instance.ask(queries.LocateExecution(), _ANSWER_SECS)).value
         instance.note_begun()
         if instance.is_abandoned() and instance.silent_since_ns() == since_ns:
             is_plain_hang = verdict == "waiting" and instance.has_served()

@@ -130,7 +130,7 @@ class Instance(Worker):
     def cancel(self, call: Call) -> None:
         self.note_begun()
         self.process.send_aside(frames.Cancel(call.id))
-        self.outcalls.caller_cancelled(call)
+        self.bls.caller_cancelled(call)
 
     def pause(self, call: Call, paused: bool) -> None:
         self.process.send_aside(frames.Pause(call.id, paused))
@@ -154,7 +154,7 @@ class Instance(Worker):
         unbegun = set(self.unbegun())
         running = [call for call in self._unanswered.values() if call not in unbegun]
         is_stuck = bool(self.batches) or (self.stalled and bool(running))
-        return is_stuck and not self.outcalls and all(call.ended for call in running)
+        return is_stuck and not self.bls and all(call.ended for call in running)
 
     def silent_since_ns(self) -> int:
         """When it last showed progress. The time in which it had nothing to do is left out."""
@@ -276,8 +276,8 @@ class Instance(Worker):
         batch = self.batches.popleft()
         self._stamp(batch, frame.begun_ns, frame.called_ns, frame.returned_ns, frame.ended_ns)
         self.free_since_ns = frame.ended_ns
-        if self.outcalls.holding:
-            self.outcalls.batch_executed()
+        if self.bls.holding:
+            self.bls.batch_executed()
         try:
             for response in frame.responses:
                 self._on_response(response, frame.has_futures)

@@ -6,6 +6,7 @@ from functools import partial
 from time import monotonic_ns
 
 from clearspan_engines.findings.finding import Fault, Finding
+from clearspan_engines.protocol import queries
 
 from ..tasks import Tasks, reporting_exceptions, start_task
 from ..tracing.recorder import Recorder
@@ -135,7 +136,9 @@ class Pool:
 
     async def _ask_readiness(self) -> bool:
         instances = self.live()
-        answers = await asyncio.gather(*(i.ask("ready", _READY_TIMEOUT_SECS) for i in instances))
+        answers = await asyncio.gather(
+            *(i.ask(queries.CheckReadiness(), _READY_TIMEOUT_SECS) for i in instances)
+        )
         for instance, answer in zip(instances, answers, strict=True):
             if answer.error:
                 model = instance.load.model

@@ -22,7 +22,7 @@ from clearspan_engines.protocol.shared_memory import SharedMemory
 from ..settings import secret_variables
 from ..tasks import report_exception, reporting_exceptions, start_task
 from .environment import Interpreter
-from .frame_sender import Sender
+from .frame_sender import FrameSender
 
 _LAUNCHER = Path(clearspan_engines.__file__).parent / "worker" / "launch.py"
 _MAX_LINE_BYTES = 64 << 10
@@ -78,7 +78,7 @@ class WorkerProcess(asyncio.Protocol):
             memory_fd = shared_memory.create_file()
             theirs.callback(os.close, memory_fd)
             self.memory = SharedMemory(memory_fd, is_worker=False)
-            self.sender = Sender(self.memory)
+            self.sender = FrameSender(self.memory)
             ours.callback(self.memory.close)
             self._unpacker = Unpacker(WorkerFrame, self.memory.open_block)
             (output, their_output), (dump, their_dump) = pipe(ours, theirs), pipe(ours, theirs)

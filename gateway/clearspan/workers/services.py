@@ -16,5 +16,5 @@ class Host(Protocol):
     def find(self, name: str, version: str) -> Model:
         """Raises Fault."""
 
-    async def answer(self, topic: str, arguments: dict[str, Any]) -> Any:
+    async def answer(self, query: Any) -> Any:
         """A model's question about the repository, or its order to it. Raises Fault."""

@@ -8,7 +8,7 @@ from typing import Any
 
 from clearspan_engines.findings.catalogue.workers import LOAD_FAILED, WORKER_CRASHED
 from clearspan_engines.findings.finding import Fault, Finding, clip
-from clearspan_engines.protocol import frames
+from clearspan_engines.protocol import frames, queries
 from clearspan_engines.protocol.events import Event, LogLevel
 from clearspan_engines.protocol.packets import ENCODING_ERRORS, explain_unencodable
 from clearspan_engines.protocol.signature import Signature
@@ -17,7 +17,7 @@ from ..calls import Call
 from ..tasks import Tasks, reporting_exceptions
 from ..tracing.folding import add_event
 from ..tracing.records import Record
-from .bls import Outcalls
+from .bls import BlsDispatcher
 from .crashes import explain_crash, explain_freeze
 from .environment import Interpreter
 from .process import WorkerProcess
@@ -36,7 +36,7 @@ class Worker:
         self.host = host
         self.load = load
         self.process = WorkerProcess(self)
-        self.outcalls = Outcalls(host, self.process, load)
+        self.bls = BlsDispatcher(host, self.process, load)
         self.has_readiness_check = False
         # While it loads, what belongs to no request goes into this record.
         self.load_record: Record | None = None
@@ -57,8 +57,8 @@ class Worker:
             frames.Logged: self._on_logged,
             frames.Reported: lambda frame: self._report(frame.calls, frame.finding),
             frames.Invoke: self._on_invoke,
-            frames.Cancel: lambda frame: self.outcalls.cancel(frame.call),
-            frames.Pause: lambda frame: self.outcalls.pause(frame.call, frame.paused),
+            frames.Cancel: lambda frame: self.bls.cancel(frame.call),
+            frames.Pause: lambda frame: self.bls.pause(frame.call, frame.paused),
             frames.Ask: self._on_ask,
             frames.Answer: self._on_answer,
         }
@@ -107,10 +107,10 @@ class Worker:
         self.verdict = verdict
         self.process.kill()
 
-    async def ask(self, topic: str, timeout_secs: float) -> frames.Answer:
+    async def ask(self, query: queries.QueryToWorker, timeout_secs: float) -> frames.Answer:
         id = next(self._question_ids)
         answer = self._questions[id] = asyncio.Future[frames.Answer]()
-        self.process.send_aside(frames.Ask(id, topic, {}))
+        self.process.send_aside(frames.Ask(id, query))
         try:
             return await asyncio.wait_for(answer, timeout_secs)
         except TimeoutError:
@@ -149,7 +149,7 @@ class Worker:
     def on_exit(self, status: int) -> None:
         with reporting_exceptions():
             self.host.custom_metrics.release(self)
-        self.outcalls.cancel_all()
+        self.bls.cancel_all()
         cause = self.verdict
         if cause is None and not self._stopping:
             cause = self._explain_exit(status)
@@ -221,25 +221,25 @@ class Worker:
             self.host.recorder.report_alone(finding)
 
     def _on_invoke(self, frame: frames.Invoke) -> None:
-        self.outcalls.invoke(frame, self.calls_for(frame.calls))
+        self.bls.invoke(frame, self.calls_for(frame.calls))
 
     def _on_answer(self, answer: frames.Answer) -> None:
         if (question := self._questions.get(answer.id)) and not question.done():
             question.set_result(answer)
 
     def _on_ask(self, ask: frames.Ask) -> None:
-        if ask.topic.startswith("metric_"):
+        if isinstance(ask.query, queries.MetricQuery):
             answer = frames.Answer(ask.id)
             try:
-                answer.value = self.host.custom_metrics.handle(self, ask.topic, ask.arguments)
+                answer.value = self.host.custom_metrics.handle(self, ask.query)
             except ValueError as error:
                 answer.error = str(error)
             except Exception as error:
                 answer.error = self.host.recorder.report_bug(error).message
             if ask.id:
                 self._send_answer(answer)
-        elif ask.topic == "traceparent":
-            calls = self.calls_for((ask.arguments["call"],))
+        elif isinstance(ask.query, queries.GetTraceparent):
+            calls = self.calls_for((ask.query.call,))
             self.process.send_aside(frames.Answer(ask.id, calls[0].traceparent() if calls else ""))
         else:
             self._tasks.spawn(self._answer(ask))
@@ -247,7 +247,7 @@ class Worker:
     async def _answer(self, ask: frames.Ask) -> None:
         answer = frames.Answer(ask.id)
         try:
-            answer.value = await self.host.answer(ask.topic, ask.arguments)
+            answer.value = await self.host.answer(ask.query)
         except Fault as fault:
             answer.error = fault.finding.message
         except Exception as error:

@@ -10,7 +10,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from clearspan.frontends.admission import REQUEST_OVERHEAD_BYTES, RESERVED_BYTES, Budget, Claim
+from clearspan.frontends.admission import (
+    REQUEST_OVERHEAD_BYTES,
+    RESERVED_BYTES,
+    Budget,
+    Reservation,
+)
 from clearspan.settings import Settings
 from clearspan_engines.findings.finding import Fault
 from harness import TIMEOUT, Stream, ensemble, inp, ints, out, probe, rejected, step, wait_until
@@ -36,7 +41,7 @@ SMALL, LARGE = {"IN": ints([1])}, {"IN": np.zeros(3 * MIB // 4, np.int32)}
 )
 def test_what_is_held_stays_within_the_budget_and_one_request(events):
     budget = Budget(Settings(max_model_inflight_bytes=2 * MIB, max_inflight_bytes=5 * MIB), NAMES)
-    claims = [Claim(budget, "") for _ in range(10)]
+    claims = [Reservation(budget, "") for _ in range(10)]
     largest = 3 * MIB + REQUEST_OVERHEAD_BYTES
     for index, model, size in events:
         is_alone = budget.total == claims[index].size
@@ -47,8 +52,8 @@ def test_what_is_held_stays_within_the_budget_and_one_request(events):
         assert budget.total == sum(c.size for c in claims) == sum(budget.by_model.values())
         assert budget.total <= 5 * MIB + largest + len(NAMES) * RESERVED_BYTES
         assert all(held <= 2 * MIB + largest for held in budget.by_model.values())
-    for claim in claims:
-        claim.release()
+    for reservation in claims:
+        reservation.release()
     assert (budget.total, budget.by_model) == (0, {})
 
 

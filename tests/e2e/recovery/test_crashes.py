@@ -97,7 +97,7 @@ def test_one_crash_gives_each_client_of_the_batch_its_own_call_path(server):
     "clean_up",
     [
         "scheduling.dynamic:DynamicBatcher.put_back",
-        "supervisor.engine_model:EngineModel.instance_lost",
+        "supervisor.engine_model:LocalModel.instance_lost",
         "metrics.custom:CustomMetrics.release",
     ],
 )

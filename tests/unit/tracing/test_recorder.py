@@ -2,7 +2,7 @@
 
 from types import SimpleNamespace
 
-from clearspan.tracing.finding_counts import Tally
+from clearspan.tracing.finding_counts import FindingCounts
 from clearspan.tracing.recorder import Recorder
 from clearspan_engines.findings.catalogue.lifecycles import MODEL_ERROR
 from clearspan_engines.findings.catalogue.requests import UNKNOWN_MODEL
@@ -28,18 +28,18 @@ def test_the_error_that_ends_a_request_is_kept_however_many_findings_came_first(
 
     assert record.findings[-1] == record.error == last
     assert len(record.findings) < 50
-    assert logged[-1] == recorder.tally.newest_first()[0].finding.code == "model_error"
+    assert logged[-1] == recorder.finding_counts.newest_first()[0].finding.code == "model_error"
 
 
 def test_messages_that_differ_only_in_their_figures_are_one_cause():
-    tally = Tally()
+    tally = FindingCounts()
     texts = ["order 17 has 3 rows", "order 9f3a has 250 rows", "the order is empty"]
 
     assert [tally.add(MODEL_ERROR(text, ""), None, 0) for text in texts] == [True, False, True]
 
 
 def test_invented_causes_flood_neither_the_list_nor_the_log_and_all_are_counted():
-    tally = Tally()
+    tally = FindingCounts()
 
     logged = sum(tally.add(unknown(number), None, 0) for number in range(5000))
 

@@ -6,7 +6,7 @@ import pytest
 
 from clearspan.settings import Settings
 from clearspan.transport.http2.connection import Connection
-from clearspan.transport.listener import Port
+from clearspan_engines.onnx.config import Port
 from harness import TIMEOUT
 
 SETTINGS = Settings(half_sent_secs=0.02)
@@ -28,7 +28,7 @@ class PortOf(Port):
         self._kinds = iter(kinds)
 
     def _connect(self):
-        return next(self._kinds)(self.roster, SETTINGS, lambda *_: pytest.fail("no call is made"))
+        return next(self._kinds)(self.tracker, SETTINGS, lambda *_: pytest.fail("no call is made"))
 
 
 async def connect_until_closed(number):
@@ -56,7 +56,7 @@ def test_a_connection_that_is_entered_after_the_drain_began_is_closed_too():
     async def main():
         port = PortOf(Patient)
         number = await port.listen("127.0.0.1", 0)
-        port.roster.is_draining = True
+        port.tracker.is_draining = True
         await connect_until_closed(number)
         port.drain()
         await port.close(0)

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from clearspan.frontends.admission import Budget, Claim
+from clearspan.frontends.admission import Budget, Reservation
 from clearspan.frontends.errors import http_status
 from clearspan.settings import Settings
 from clearspan.transport.http1.connection import Connection, Shared
@@ -30,11 +30,11 @@ class Handler:
 
     def __init__(self, peer, connection, head):
         self.peer, self.connection, self.head = peer, connection, head
-        self.claim = Claim(peer.budget, "")
+        self.reservation = Reservation(peer.budget, "")
 
     def start(self, chunks, _size):
         self.peer.served.append((self.head.target, self.head.headers, b"".join(chunks)))
-        self.claim.release()
+        self.reservation.release()
         self.connection.respond(200, b"", [])
 
     def refuse(self, fault):
@@ -42,11 +42,11 @@ class Handler:
         self.connection.respond(http_status(fault.finding), b"", [])
 
     def disconnected(self):
-        self.claim.release()
+        self.reservation.release()
 
 
 class Peer:
-    """Stands in for a connection's transport and its roster."""
+    """Stands in for a connection's transport and its tracker."""
 
     def __init__(self, known_heads=None):
         self.budget = Budget(SETTINGS, ())

@@ -33,7 +33,7 @@ class Worker:
 @given(st.lists(st.tuples(st.integers(1, 6 * MIN_BLOCK_BYTES), st.booleans()), max_size=6))
 def test_whatever_is_sent_arrives_whole_whatever_is_taken_back(messages):
     descriptor = create_file()
-    ours = sender.Sender(SharedMemory(descriptor, is_worker=False))
+    ours = sender.FrameSender(SharedMemory(descriptor, is_worker=False))
     worker, sent = Worker(SharedMemory(descriptor, is_worker=True)), []
     os.close(descriptor)
 

@@ -6,7 +6,7 @@ from ...findings.catalogue.lifecycles import BLS_ERROR_IGNORED
 from ...findings.finding import Finding
 from ...protocol.frames import Response
 from ...protocol.tensors import to_array
-from ...worker.bls import Outcall, response_cost
+from ...worker.bls import BlsCall, response_cost
 from . import _state
 from ._errors import TritonError, TritonModelException, error_from_finding
 from ._response import InferenceResponse
@@ -20,7 +20,7 @@ class _FailedResponse(InferenceResponse):
 
     __slots__ = ("_cause", "_outcall", "_seen")
 
-    def __init__(self, outcall: Outcall, cause: Finding) -> None:
+    def __init__(self, outcall: BlsCall, cause: Finding) -> None:
         super().__init__(error=error_from_finding(cause))
         self._outcall = outcall
         self._cause = cause
@@ -49,7 +49,7 @@ class _FailedResponse(InferenceResponse):
         desk.soon(lambda: desk.report(desk.places.point(finding, future.place), future.calls))
 
 
-def to_response(outcall: Outcall, frame: Response) -> InferenceResponse:
+def to_response(outcall: BlsCall, frame: Response) -> InferenceResponse:
     if frame.error is not None:
         return _FailedResponse(outcall, frame.error)
     tensors = [
@@ -65,7 +65,7 @@ class ResponseIterator:
     Also as there, it can be read again once it has ended, though only if the stream was short.
     """
 
-    def __init__(self, outcall: Outcall) -> None:
+    def __init__(self, outcall: BlsCall) -> None:
         self._outcall = outcall
         self._ended = False
         self._kept: list[InferenceResponse] = []
@@ -84,7 +84,7 @@ class ResponseIterator:
     def __next__(self) -> InferenceResponse:
         if self._ended:
             raise StopIteration
-        frame = _state.desk.outcalls.next_response(self._outcall)
+        frame = _state.desk.bls.next_response(self._outcall)
         self._ended = frame.final
         response = to_response(self._outcall, frame)
         self._cost += response_cost(frame)
@@ -95,9 +95,9 @@ class ResponseIterator:
         return response
 
     def cancel(self) -> None:
-        _state.desk.outcalls.cancel(self._outcall)
+        _state.desk.bls.cancel(self._outcall)
 
     def __del__(self) -> None:
         if not self._ended:
             desk, outcall = _state.desk, self._outcall
-            desk.soon(lambda: desk.outcalls.discard(outcall))
+            desk.soon(lambda: desk.bls.discard(outcall))

@@ -5,6 +5,7 @@ from typing import Any, cast
 
 from ...findings.catalogue.lifecycles import MODEL_ERROR
 from ...findings.finding import Finding, Status, clip
+from ...protocol.queries import QueryToGateway
 from . import _state
 
 _MAX_VERBATIM_CHARS = 1 << 20
@@ -77,9 +78,9 @@ def finding_from_error(error: TritonError) -> Finding:
     return desk.places.point(finding, error._made_at)
 
 
-def ask_gateway(topic: str, **arguments: Any) -> Any:
+def ask_gateway(query: QueryToGateway) -> Any:
     """The gateway's answer, or its refusal as the exception that Triton raises."""
-    answer = _state.desk.outcalls.ask(topic, **arguments)
+    answer = _state.desk.bls.ask(query)
     if answer.error:
         raise TritonModelException(answer.error)
     return answer.value

@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 from enum import IntEnum
-from typing import Any
+from typing import Any, cast
 
+from ...protocol import queries
 from . import _state
 from ._errors import TritonModelException, ask_gateway
 from ._text import as_text
@@ -34,12 +35,12 @@ class Metric:
 
     def value(self) -> float:
         self._require("value", MetricKind.COUNTER, MetricKind.GAUGE)
-        return float(ask_gateway("metric_value", series=self._series))
+        return float(ask_gateway(queries.ReadMetric(series=self._series)))
 
-    def _change(self, action: str, value: float, *kinds: MetricKind) -> None:
+    def _change(self, action: queries.MetricAction, value: float, *kinds: MetricKind) -> None:
         self._require(action, *kinds)
-        outcalls = _state.desk.outcalls
-        outcalls.tell("metric_change", series=self._series, action=action, value=float(value))
+        outcalls = _state.desk.bls
+        outcalls.tell(queries.ChangeMetric(series=self._series, action=action, value=float(value)))
 
     def _require(self, action: str, *kinds: MetricKind) -> None:
         if self._kind not in kinds:
@@ -55,19 +56,21 @@ class MetricFamily:
         self._name = as_text(name)
         self._kind = MetricKind(kind)
         ask_gateway(
-            "metric_family",
-            name=self._name,
-            description=as_text(description),
-            kind=self._kind.name.lower(),
+            queries.DeclareMetricFamily(
+                name=self._name,
+                description=as_text(description),
+                kind=cast(queries.MetricType, self._kind.name.lower()),
+            )
         )
 
     def Metric(
         self, labels: dict[str, Any] | None = None, buckets: Sequence[float] | None = None
     ) -> Metric:
         series = ask_gateway(
-            "metric_series",
-            name=self._name,
-            labels={as_text(key): as_text(value) for key, value in (labels or {}).items()},
-            buckets=None if buckets is None else [float(bound) for bound in buckets],
+            queries.DeclareMetricSeries(
+                name=self._name,
+                labels={as_text(key): as_text(value) for key, value in (labels or {}).items()},
+                buckets=None if buckets is None else [float(bound) for bound in buckets],
+            )
         )
         return Metric(self._name, self._kind, series)

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from ...protocol import queries
 from . import _state
 from ._errors import ask_gateway
 from ._text import as_text
@@ -19,14 +20,16 @@ def load_model(
         as_text(path): data.encode() if isinstance(data, str) else bytes(memoryview(data))
         for path, data in (files or {}).items()
     }
-    ask_gateway("load_model", model=as_text(model_name), config=as_text(config), files=contents)
+    ask_gateway(
+        queries.LoadModel(model=as_text(model_name), config=as_text(config), files=contents)
+    )
 
 
 def unload_model(model_name: str, unload_dependents: bool = False) -> None:
-    ask_gateway("unload_model", model=as_text(model_name), dependents=bool(unload_dependents))
+    ask_gateway(queries.UnloadModel(model=as_text(model_name), dependents=bool(unload_dependents)))
 
 
 def is_model_ready(model_name: str, model_version: str = "") -> bool:
     return bool(
-        ask_gateway("model_ready", model=as_text(model_name), version=as_text(model_version))
+        ask_gateway(queries.IsModelReady(model=as_text(model_name), version=as_text(model_version)))
     )

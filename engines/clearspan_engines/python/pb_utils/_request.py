@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from ...findings.finding import near_match
+from ...protocol import queries
 from ...protocol.frames import SEQUENCE_END, SEQUENCE_START, Options
-from ...worker.bls import Outcall
+from ...worker.bls import BlsCall
 from ...worker.calls import Call
 from ...worker.instrument.failures import Holder
 from . import _state
@@ -42,7 +43,7 @@ class InferenceTrace:
     def get_context(self) -> str | None:
         if self._call is None:
             return None
-        traceparent = _state.desk.outcalls.ask("traceparent", call=self._call.id).value
+        traceparent = _state.desk.bls.ask(queries.GetTraceparent(call=self._call.id)).value
         return json.dumps({"traceparent": traceparent}) if traceparent else None
 
 
@@ -148,7 +149,7 @@ class InferenceRequest(Holder):
         try:
             await asyncio.wrap_future(outcall.answered)
         except asyncio.CancelledError:
-            _state.desk.outcalls.cancel(outcall)
+            _state.desk.bls.cancel(outcall)
             raise
         return _result(outcall, decoupled)
 
@@ -162,10 +163,10 @@ class InferenceRequest(Holder):
             raise TritonModelException("only a request that `execute` received can be answered")
         return self._sender
 
-    def _invoke(self, streaming: bool, *, blocking: bool) -> Outcall:
+    def _invoke(self, streaming: bool, *, blocking: bool) -> BlsCall:
         if self._sender is not None:
             raise TritonModelException("to call a model, make a new InferenceRequest for it")
-        return _state.desk.outcalls.invoke(
+        return _state.desk.bls.invoke(
             self._model,
             self._version,
             self._inputs,
@@ -207,10 +208,10 @@ def _why_absent(name: str) -> str:
     return f"the config has no input `{name}`" + (f", but has `{meant}`" if meant else "")
 
 
-def _result(outcall: Outcall, streaming: bool) -> InferenceResponse | ResponseIterator:
+def _result(outcall: BlsCall, streaming: bool) -> InferenceResponse | ResponseIterator:
     if streaming:
         return ResponseIterator(outcall)
-    return to_response(outcall, _state.desk.outcalls.next_response(outcall))
+    return to_response(outcall, _state.desk.bls.next_response(outcall))
 
 
 def _unsigned(value: Any, argument: str) -> int:

@@ -76,7 +76,7 @@ class Stalls:
         since_ns = batch.progress_ns
         if batch.is_idle():  # it waits its turn on a shared thread, which may be busy with others
             since_ns = max(since_ns, desk.progress_ns)
-            if desk.outcalls.waiting_outside_batches() or all(call.cancelled for call in calls):
+            if desk.bls.waiting_outside_batches() or all(call.cancelled for call in calls):
                 return
         stalled = now_ns - since_ns > self._stall_ns
         if stalled and not batch.stalled:

@@ -23,7 +23,7 @@ def capture_routes(gateway: Gateway) -> APIRouter:
             hint = "the CLI takes --token or CLEARSPAN_DEBUG_TOKEN"
             raise Fault(TOKEN_REQUIRED("captured tensors need the debug token", hint))
         try:
-            data = await gateway.repository.captor.read(span_id)
+            data = await gateway.repository.capture_recorder.read(span_id)
         except StoreError as error:
             message = f"the captures cannot be read: {error}"
             raise Fault(STORE_DEGRADED(message, "check the disk under --state-dir")) from error

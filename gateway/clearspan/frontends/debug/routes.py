@@ -43,7 +43,7 @@ def debug_routes(gateway: Gateway) -> APIRouter:
     @router.get("/findings")
     async def findings(request: Request) -> Response:
         private = has_token(gateway, request)
-        entries = gateway.recorder.tally.newest_first()
+        entries = gateway.recorder.finding_counts.newest_first()
         return json_response(documents.tally_document(entries, private=private))
 
     @router.get("/traces")

@@ -5,8 +5,10 @@ from collections.abc import Callable, Sequence
 from time import monotonic_ns
 from typing import NamedTuple
 
+from clearspan_engines.protocol import queries
+
 from ...analysis.documents import summary_document
-from ...models.local import EngineModel
+from ...models.local import LocalModel
 from ...models.model import Model
 from ...tracing.records import Record, Step
 from ...tracing.schema import SCHEMA, Document
@@ -26,7 +28,7 @@ async def running_document(
     models: Sequence[Model], running: Callable[[], Sequence[Record]], limit: int
 ) -> Document:
     """`running` gives the oldest first, and those are the ones that are listed."""
-    instances = [i for m in models if isinstance(m, EngineModel) for i in m.instances if i]
+    instances = [i for m in models if isinstance(m, LocalModel) for i in m.instances if i]
     sightings: dict[int, _Sighting] = {}
     for found in await asyncio.gather(*map(_look_at, instances)):
         sightings |= found
@@ -46,8 +48,8 @@ async def _look_at(instance: Instance) -> dict[int, _Sighting]:
     ids = instance.running_ids()
     if not ids:
         return {}
-    answer = await instance.ask("calls", _ANSWER_SECS)
-    lines = {entry["call"]: entry["where"] for entry in answer.value or ()}
+    answer = await instance.ask(queries.LocateCalls(), _ANSWER_SECS)
+    lines = answer.value or {}
     return {
         call.step.number: _Sighting(lines.get(id, ""), bool(call.paused_since_ns))
         for id in ids

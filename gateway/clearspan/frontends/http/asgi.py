@@ -12,7 +12,7 @@ from clearspan_engines.findings.finding import Fault, Finding
 from ...tasks import Tasks
 from ...transport.http1.connection import Connection, error_headers
 from ...transport.http1.heads import Head
-from ..admission import Claim
+from ..admission import Reservation
 from ..errors import http_status
 from ..gateway import Gateway
 from ..kserve_http.content_coding import Chunks, unpack
@@ -32,7 +32,7 @@ class AsgiHandler:
         self._application = application
         self._connection: Connection | None = connection
         self._headers = head.headers
-        self.claim = Claim(gateway.budget, "")
+        self.reservation = Reservation(gateway.budget, "")
         self._is_running = False
         path, _, query = head.target.partition(b"?")
         self._path = unquote(path.decode(errors="replace"))
@@ -63,7 +63,7 @@ class AsgiHandler:
     def disconnected(self) -> None:
         self._connection = None
         if not self._is_running:
-            self.claim.release()
+            self.reservation.release()
 
     async def _run(self, chunks: Chunks) -> None:
         messages: list[Message] = []
@@ -78,7 +78,7 @@ class AsgiHandler:
             body, gateway = b"", self._gateway
             if chunks:
                 work = partial(unpack, chunks, self._headers, gateway.settings)
-                body = await gateway.offloader.run(MANAGEMENT_LANE, work, self.claim)
+                body = await gateway.offloader.run(MANAGEMENT_LANE, work, self.reservation)
             await self._application(self._scope, receive, send)
         except Fault as fault:
             self._respond_error(fault.finding)
@@ -95,6 +95,6 @@ class AsgiHandler:
         self._respond(http_status(finding), error_headers(finding), [body])
 
     def _respond(self, status: int, headers: bytes, body: list[bytes]) -> None:
-        self.claim.release()
+        self.reservation.release()
         if self._connection is not None:
             self._connection.respond(status, headers, body)

@@ -11,9 +11,9 @@ from clearspan_engines.findings.finding import Fault
 from ...transport.http1.connection import Connection, Handler, Shared
 from ...transport.http1.heads import Head, KnownHeads
 from ...transport.http1.write_batcher import Outbox
-from ...transport.listener import Port
+from ...transport.listener import Listener
 from ..gateway import Gateway
-from ..kserve_http.exchanges import Generate, GenerateStream, Infer, Route, read_terms
+from ..kserve_http.exchanges import Generate, GenerateStream, Infer, Route, read_headers
 from ..openai.exchanges import ROUTES as OPENAI_ROUTES
 from .asgi import Application, AsgiHandler
 
@@ -38,7 +38,7 @@ def _route(target: bytes) -> Route | None:
 _cached_route = lru_cache(maxsize=4096)(_route)
 
 
-class HttpServer(Port):
+class HttpServer(Listener):
     def __init__(
         self,
         gateway: Gateway,
@@ -48,13 +48,13 @@ class HttpServer(Port):
         tls: ssl.SSLContext | None = None,
     ) -> None:
         """Without `inference`, as for metrics, it asks for no key."""
-        super().__init__(gateway.settings, tls)
+        super().__init__(gateway.settings.connection_limits, tls)
         self._gateway = gateway
         self._application = application
         self._serves_inference = inference
         self._is_guarded = inference and gateway.access.is_guarded
         outbox = Outbox(asyncio.get_running_loop().call_soon)
-        self._shared = Shared(gateway.settings, self.roster, self._handler, KnownHeads(), outbox)
+        self._shared = Shared(gateway.settings, self.tracker, self._handler, KnownHeads(), outbox)
 
     def _connect(self) -> asyncio.Protocol:
         return Connection(self._shared)
@@ -66,7 +66,7 @@ class HttpServer(Port):
         refusal = self._refusal(connection, head, is_inference=route is not None)
         if route is None:
             return AsgiHandler(gateway, self._application, connection, head), refusal
-        reopen = partial(route.exchange, gateway, read_terms(route, head.headers))
+        reopen = partial(route.exchange, gateway, read_headers(route, head.headers))
         head.reopen = None if refusal else reopen
         return reopen(connection), refusal
 
@@ -74,7 +74,7 @@ class HttpServer(Port):
         # A crowded server is alive, and an operator must be able to look at it.
         if head.method in (b"GET", b"HEAD") and _needs_no_key(head.target):
             return None
-        refusal, access = self.roster.turned_away.get(connection), self._gateway.access
+        refusal, access = self.tracker.turned_away.get(connection), self._gateway.access
         if refusal is None and self._is_guarded:
             refusal = access.check_key(head.headers.get(b"authorization", b""))
             if refusal is None and is_inference:

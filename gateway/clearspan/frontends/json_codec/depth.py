@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ..errors import too_large
+from ...transport.refusals import too_large
 
 _PIECE_BYTES = 128 << 10
 _IRRELEVANT = bytes(code for code in range(256) if code not in b'"[]{}')

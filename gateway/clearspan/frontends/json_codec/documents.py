@@ -15,7 +15,7 @@ from msgspec import Raw
 
 from clearspan_engines.findings.finding import Fault
 
-from ..errors import malformed
+from ...transport.refusals import malformed
 from ..inference import check_value_count
 from ..offload import INLINE_BYTES
 from .depth import check_depth

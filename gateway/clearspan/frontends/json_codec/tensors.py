@@ -25,7 +25,7 @@ from clearspan_engines.protocol.tensors import (
     widen_bf16,
 )
 
-from ..errors import malformed
+from ...transport.refusals import malformed
 from .structure import array_pieces
 
 _STRUCT_CODES = dict(

@@ -7,7 +7,7 @@ from typing import Any
 from google.protobuf.message import DecodeError
 
 from ...kserve import CONTENTS_FIELDS, pack_contents
-from ..errors import malformed
+from ...transport.refusals import malformed
 
 
 def parse(message_type: Any, data: bytes | memoryview) -> Any:

@@ -7,7 +7,7 @@ from clearspan_engines.protocol.tensors import Tensor
 
 from ...kserve import read_parameters
 from ...transport.grpc.reader import Message
-from ..admission import Claim
+from ..admission import Reservation
 from ..exchange import Exchange
 from ..inference import forwarded
 from ..offload import TooHeavyError
@@ -23,15 +23,15 @@ Decoded = tuple[list[Tensor], dict[str, Any], int]  # inputs, parameters and the
 class GrpcExchange(Exchange):
     __slots__ = ("_version",)
 
-    def accept(self, message: Message, claim: Claim | None, metadata: Metadata) -> None:
+    def accept(self, message: Message, reservation: Reservation | None, metadata: Metadata) -> None:
         """Read a message and submit it, at once unless it is large."""
-        self.claim = claim or self.claim
+        self.reservation = reservation or self.reservation
         try:
             try:
                 decoded = self._decode(message, metadata)
             except TooHeavyError:
                 model = self.record.model or messages.leading_names(message)[0]
-                self.claim.grow(model, len(message.data))
+                self.reservation.grow(model, len(message.data))
                 self.read_later(model, partial(self._decode, message, metadata), self._admit_later)
             else:
                 self._admit(decoded)
@@ -53,12 +53,12 @@ class GrpcExchange(Exchange):
         if pattern := settings.grpc_header_forward_pattern:
             parameters |= forwarded(_own(metadata), pattern, gateway.access.secret_headers)
         if request.outputs:
-            self.wishes = messages.read_wishes(request, gateway.regions)
+            self.requested = messages.read_requested_outputs(request, gateway.regions)
         return inputs, parameters, len(data)
 
     def _admit(self, decoded: Decoded) -> None:
         inputs, parameters, size = decoded
-        self.claim.grow(self.model.name, size)
+        self.reservation.grow(self.model.name, size)
         self._submit(inputs, parameters)
 
     def _admit_later(self, decoded: Decoded) -> None:

@@ -14,8 +14,8 @@ from ...transport.http2.connection import Connection
 from ...transport.http2.headers import Head
 from ...transport.http2.multiplexer import Multiplexer
 from ...transport.http2.streams import Stream
-from ...transport.listener import Port
-from ..errors import malformed, too_large
+from ...transport.listener import Listener
+from ...transport.refusals import malformed, too_large
 from ..gateway import Gateway
 from . import stream, unary
 from .management import APIS, PROBES
@@ -31,11 +31,11 @@ class _Route(NamedTuple):
     is_probe: bool = False
 
 
-class GrpcServer(Port):
+class GrpcServer(Listener):
     takes_both_families = True  # as gRPC's own servers do
 
     def __init__(self, gateway: Gateway) -> None:
-        super().__init__(gateway.settings, gateway.access.grpc_tls)
+        super().__init__(gateway.settings.connection_limits, gateway.access.grpc_tls)
         self._gateway = gateway
         self._streams: set[stream.ModelStreamInfer] = set()
         routes = {
@@ -53,7 +53,7 @@ class GrpcServer(Port):
             open_stream.end_if_idle()
 
     def _connect(self) -> asyncio.Protocol:
-        return Connection(self.roster, self._gateway.settings, self._serve)
+        return Connection(self.tracker, self._gateway.settings, self._serve)
 
     def _serve(self, connection: Connection, http_stream: Stream, head: Head) -> Rpc:
         route = self._routes.get(head.fields.get(b":path", b""))
@@ -78,6 +78,6 @@ class GrpcServer(Port):
             finding = UNKNOWN_ROUTE(f"there is no method `{path}`", "see Triton's .proto")
             finding.status = "UNSUPPORTED"
             return Fault(finding)
-        if not route.is_probe and (crowded := self.roster.turned_away.get(connection)):
+        if not route.is_probe and (crowded := self.tracker.turned_away.get(connection)):
             return crowded
         return self._gateway.access.check_grpc(route.api, metadata, needs_key=not route.is_probe)

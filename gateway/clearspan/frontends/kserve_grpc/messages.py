@@ -12,15 +12,15 @@ from clearspan_engines.protocol.tensors import Shape, Tensor
 from ...kserve import read_parameters, write_parameters
 from ...settings import Settings
 from ...transport.grpc.reader import Message
+from ...transport.refusals import malformed
 from ..compression import decompress, peek
-from ..errors import malformed
 from ..inference import (
     MANY_TENSORS,
-    Wish,
+    RequestedOutput,
     check_layout,
     raw_tensor,
+    read_requested_output,
     read_window,
-    read_wish,
     too_many_tensors,
 )
 from ..offload import INLINE_BYTES, compute, leave_loop, unwrap
@@ -28,7 +28,7 @@ from ..shared_memory import Regions
 from .contents import parse, typed_contents
 from .large_requests import Contents, shrink
 
-_NO_WISH = Wish()
+_AS_IS = RequestedOutput()
 
 
 def _tag(message: Any, field: str) -> bytes:
@@ -143,25 +143,25 @@ def read_inputs(
     return inputs
 
 
-def read_wishes(request: Any, regions: Regions) -> dict[str, Wish]:
+def read_requested_outputs(request: Any, regions: Regions) -> dict[str, RequestedOutput]:
     return {
-        output.name: read_wish(output.name, read_parameters(output.parameters), regions)
+        output.name: read_requested_output(output.name, read_parameters(output.parameters), regions)
         if output.parameters
-        else _NO_WISH
+        else _AS_IS
         for output in request.outputs
     }
 
 
 def describe_outputs(
-    model: str, version: str, outputs: list[Tensor], wishes: dict[str, Wish]
+    model: str, version: str, outputs: list[Tensor], requested: dict[str, RequestedOutput]
 ) -> bytes:
     """All of a response but its id, its parameters and its data."""
     head = _describe_layout(model, version, tuple([(t.name, t.datatype, t.shape) for t in outputs]))
-    if not (wishes and any(wish.window for wish in wishes.values())):
+    if not (requested and any(wanted.window for wanted in requested.values())):
         return head
     response = service_pb2.ModelInferResponse.FromString(head)
     for tensor, entry in zip(outputs, response.outputs, strict=True):
-        if window := wishes.get(tensor.name, _NO_WISH).window:
+        if window := requested.get(tensor.name, _AS_IS).window:
             place = {
                 "shared_memory_region": window.region.name,
                 "shared_memory_offset": window.offset,
@@ -186,11 +186,11 @@ def describe_request(id: str, parameters: Mapping[str, Any] | None) -> bytes:
     return bytes(response.SerializeToString())
 
 
-def raw_contents(outputs: list[Tensor], wishes: dict[str, Wish]) -> list[Any]:
+def raw_contents(outputs: list[Tensor], requested: dict[str, RequestedOutput]) -> list[Any]:
     """Messages that are joined are merged, so data is appended as it is, with no copy into one."""
     parts: list[Any] = []
     for tensor in outputs:
-        data = b"" if wishes and wishes[tensor.name].window else tensor.data
+        data = b"" if requested and requested[tensor.name].window else tensor.data
         parts += (_RAW_OUTPUT_TAG, _varint(len(data)), data)
     return parts
 

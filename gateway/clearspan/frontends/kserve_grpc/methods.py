@@ -13,7 +13,7 @@ from ...tasks import start_task
 from ...transport.grpc.reader import Message
 from ...transport.http2.multiplexer import Multiplexer
 from ...transport.http2.streams import Stream
-from ..admission import REQUEST_OVERHEAD_BYTES, Claim
+from ..admission import REQUEST_OVERHEAD_BYTES, Reservation
 from ..gateway import Gateway
 from ..management import MANAGEMENT_LANE
 from ..offload import compute
@@ -62,8 +62,8 @@ class MethodCall(Rpc):
         self.gateway.recorder.report_alone(finding)
         self.fail(finding, None)
 
-    def _accept(self, message: Message, claim: Claim | None) -> None:
-        held = claim or Claim(self.gateway.budget, "")
+    def _accept(self, message: Message, reservation: Reservation | None) -> None:
+        held = reservation or Reservation(self.gateway.budget, "")
         held.keep(max(0, REQUEST_OVERHEAD_BYTES + len(message.data) - held.size))
         self._task = start_task(self._answer(message, held))
         self._task.add_done_callback(lambda _: held.release())
@@ -77,11 +77,11 @@ class MethodCall(Rpc):
         data = b"" if is_ignored else messages.unpacked(message, self.gateway.settings)
         return compute(len(data), read_fields, self._method.request_type.DESCRIPTOR.full_name, data)
 
-    async def _answer(self, message: Message, claim: Claim) -> None:
+    async def _answer(self, message: Message, reservation: Reservation) -> None:
         gateway, (name, _, response_type) = self.gateway, self._method
         try:
             read = partial(self._read_request, message)
-            request = await gateway.offloader.run(MANAGEMENT_LANE, read, claim)
+            request = await gateway.offloader.run(MANAGEMENT_LANE, read, reservation)
             fields = await getattr(Management(gateway), name)(request)
             self.outbox.put([response_type(**fields).SerializeToString()])
             self.end(status.OK)

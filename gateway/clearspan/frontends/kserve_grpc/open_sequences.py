@@ -12,7 +12,7 @@ from clearspan_engines.findings.catalogue.requests import SEQUENCE_EXPIRED, SEQU
 from clearspan_engines.findings.finding import Finding
 from clearspan_engines.protocol.frames import SEQUENCE_END, SEQUENCE_START, Options
 
-from ..admission import Claim
+from ..admission import Reservation
 
 # The oldest are forgotten past this, because a client need not end its sequences.
 _MAX_SEQUENCES = 1 << 16
@@ -21,15 +21,15 @@ _GONE = (SEQUENCE_EXPIRED.name, SEQUENCE_NOT_STARTED.name)
 
 class OpenSequences:
     def __init__(self) -> None:
-        # The claim of each sequence's latest request, by model and sequence id.
-        self._latest: OrderedDict[tuple[str, int | str], Claim] = OrderedDict()
+        # The reservation of each sequence's latest request, by model and sequence id.
+        self._latest: OrderedDict[tuple[str, int | str], Reservation] = OrderedDict()
 
-    def submitted(self, model: str, options: Options, claim: Claim) -> None:
+    def submitted(self, model: str, options: Options, reservation: Reservation) -> None:
         key = (model, options.sequence_id)
         if options.flags & SEQUENCE_END:
             self._latest.pop(key, None)
         else:
-            self._latest[key] = claim
+            self._latest[key] = reservation
             if len(self._latest) > _MAX_SEQUENCES:
                 self._latest.popitem(last=False)
 
@@ -40,4 +40,6 @@ class OpenSequences:
 
     def any_holds_a_slot(self, models: Container[str]) -> bool:
         latest = self._latest.values()
-        return any(claim.model in models and not claim.slot_waits for claim in latest)
+        return any(
+            reservation.model in models and not reservation.slot_waits for reservation in latest
+        )

@@ -13,9 +13,9 @@ from ...transport.grpc.writer import GzipOutbox, Outbox
 from ...transport.http2.frames import Reason
 from ...transport.http2.multiplexer import Multiplexer
 from ...transport.http2.streams import Stream
-from ..admission import Claim
+from ...transport.refusals import half_sent, malformed
+from ..admission import Reservation
 from ..compression import CODINGS
-from ..errors import half_sent, malformed
 from ..gateway import Gateway
 from . import messages, status
 
@@ -45,7 +45,7 @@ class Rpc:
         self._streams = streams
         self._stream = stream
         self._inbox = Inbox(gateway.settings.max_request_bytes)
-        self._arriving: Claim | None = None
+        self._arriving: Reservation | None = None
         self._is_reading = True
         self._is_in_read = self._has_input_ended = False
         self._progress = 0  # counts what arrives and what leaves
@@ -69,8 +69,8 @@ class Rpc:
         """End the call for a fault in what the client sent, or did not send."""
         self.fail(finding, None)
 
-    def _accept(self, message: Message, claim: Claim | None) -> None:
-        """With the claim that it was charged to, if it came in parts."""
+    def _accept(self, message: Message, reservation: Reservation | None) -> None:
+        """With the reservation that it was charged to, if it came in parts."""
         raise NotImplementedError
 
     def _refuse_message(self, finding: Finding, model: str, request_id: str) -> None:
@@ -166,11 +166,11 @@ class Rpc:
                     break
                 if message.is_compressed:
                     _check_coding(self.metadata.get(b"grpc-encoding", b"identity"))
-                claim, self._arriving = self._arriving, None
+                reservation, self._arriving = self._arriving, None
                 self._progress += 1
                 if self.is_unary:
                     self._is_reading = False
-                self._accept(message, claim)
+                self._accept(message, reservation)
             else:
                 asyncio.get_running_loop().call_soon(self._read_some)
                 return
@@ -191,7 +191,7 @@ class Rpc:
         if inbox.held_bytes > messages.NAMES_BYTES:
             if self._arriving is None:
                 model, _ = messages.leading_names(inbox.beginning(messages.NAMES_BYTES))
-                self._arriving = Claim(self.gateway.budget, model)
+                self._arriving = Reservation(self.gateway.budget, model)
             try:
                 self._arriving.grow(self._arriving.model, inbox.held_bytes)
             except Fault as fault:

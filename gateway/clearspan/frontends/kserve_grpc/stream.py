@@ -14,7 +14,7 @@ from ...kserve import ONE_TRACE
 from ...transport.grpc.reader import Message
 from ...transport.http2.multiplexer import Multiplexer
 from ...transport.http2.streams import Piece, Stream
-from ..admission import Claim, UnreadAnswers, Usage
+from ..admission import Reservation, UnreadAnswers, Usage
 from ..gateway import Gateway
 from ..inference import read_options, read_parent
 from . import messages, status
@@ -67,13 +67,13 @@ class _Request(GrpcExchange):
             layout = ([(t.name, t.datatype, t.shape) for t in outputs], response.final)
             if layout != self._layout or response.parameters:
                 is_plain = self._told_ids and not response.parameters
-                self._layout = layout if is_plain and not self.wishes else None
+                self._layout = layout if is_plain and not self.requested else None
                 self._head = messages.describe_outputs(
-                    self.model.name, self.model.version, outputs, self.wishes
+                    self.model.name, self.model.version, outputs, self.requested
                 ) + self._describe(
                     response.parameters or {}, response.final, ids=not self._told_ids
                 )
-            parts = [self._head, *messages.raw_contents(outputs, self.wishes)]
+            parts = [self._head, *messages.raw_contents(outputs, self.requested)]
             self._stream.post(self, messages.stream_parts(parts))
         if response.final:
             self.finish("OK")
@@ -111,8 +111,8 @@ class _Request(GrpcExchange):
         if not self.model.signature.decoupled:
             self._join_order()
         if options.sequence_id:
-            self._stream.sequences.submitted(self.model.name, options, self.claim)
-        self.claim.stream = self._stream
+            self._stream.sequences.submitted(self.model.name, options, self.reservation)
+        self.reservation.stream = self._stream
         self.submit(inputs, options, streaming=True)
         self._stream.submitted(self)
 
@@ -231,8 +231,8 @@ class ModelStreamInfer(Rpc):
 
     def submitted(self, request: _Request) -> None:
         if not request.done:
-            self._open[request] = request.claim.size
-            self._charged += request.claim.size
+            self._open[request] = request.reservation.size
+            self._charged += request.reservation.size
         if request is self._decoding:
             self._decoding = None
             self._pace()
@@ -255,7 +255,7 @@ class ModelStreamInfer(Rpc):
         for _ in range(self.outbox.count_gone()):
             request, cost, is_counted = self._leaving.popleft()
             if is_counted:
-                self._unread.remove(request.claim.model, cost)
+                self._unread.remove(request.reservation.model, cost)
             self.unwritten -= cost
             self._unwritten_count -= 1
             request.unwritten -= cost
@@ -272,9 +272,9 @@ class ModelStreamInfer(Rpc):
         self._leaving.clear()
         self._unread.release()
 
-    def _accept(self, message: Message, claim: Claim | None) -> None:
+    def _accept(self, message: Message, reservation: Reservation | None) -> None:
         request = self._decoding = self._add_request()
-        request.accept(message, claim, self.metadata)
+        request.accept(message, reservation, self.metadata)
         self._pace()
 
     def _refuse_message(self, finding: Finding, model: str, request_id: str) -> None:
@@ -332,7 +332,7 @@ class ModelStreamInfer(Rpc):
         else:
             self.outbox.put(message if cost > _SMALL_BYTES else [b"".join(message)])
             if is_counted := self.unwritten > min(_SMALL_BYTES, self._max_unread):
-                self._unread.add(request.claim, cost)
+                self._unread.add(request.reservation, cost)
             self._leaving.append((request, cost, is_counted))
 
     def _stop_if_idle(self) -> None:

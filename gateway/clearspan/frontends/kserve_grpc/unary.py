@@ -9,7 +9,7 @@ from clearspan_engines.protocol.tensors import Tensor
 from ...transport.grpc.reader import Message
 from ...transport.http2.multiplexer import Multiplexer
 from ...transport.http2.streams import Piece, Stream
-from ..admission import REQUEST_OVERHEAD_BYTES, Claim, UnreadAnswers
+from ..admission import REQUEST_OVERHEAD_BYTES, Reservation, UnreadAnswers
 from ..gateway import Gateway
 from ..inference import read_options, read_parent
 from . import messages, status
@@ -31,16 +31,16 @@ class _Request(GrpcExchange):
     def write_response(self, outputs: list[Tensor] | None, response: Response) -> None:
         outputs, model = outputs or [], self.model
         parts: list[Piece] = [
-            messages.describe_outputs(model.name, model.version, outputs, self.wishes)
+            messages.describe_outputs(model.name, model.version, outputs, self.requested)
         ]
         if self.request_id or response.parameters:
             parts.append(messages.describe_request(self.request_id, response.parameters))
-        parts += messages.raw_contents(outputs, self.wishes)
+        parts += messages.raw_contents(outputs, self.requested)
         self._rpc.outbox.put(parts)
         self._rpc.end(status.success(self.record))
         if (size := sum(map(len, parts))) > REQUEST_OVERHEAD_BYTES:
             self._rpc.unread = UnreadAnswers()
-            self._rpc.unread.add(self.claim, size)
+            self._rpc.unread.add(self.reservation, size)
         self.finish("OK")
 
     def write_error(self, finding: Finding, *, final: bool) -> None:
@@ -69,8 +69,8 @@ class ModelInfer(Rpc):
             self.unread.release()
         del self._request  # the two refer to each other
 
-    def _accept(self, message: Message, claim: Claim | None) -> None:
-        self._request.accept(message, claim, self.metadata)
+    def _accept(self, message: Message, reservation: Reservation | None) -> None:
+        self._request.accept(message, reservation, self.metadata)
 
     def _refuse_message(self, finding: Finding, model: str, request_id: str) -> None:
         self._request.identify(model, request_id)

@@ -8,9 +8,9 @@ from clearspan_engines.findings.finding import Fault
 
 from ...settings import Settings
 from ...transport.http1.heads import Headers
-from ..admission import Claim
+from ...transport.refusals import malformed, too_large
+from ..admission import Reservation
 from ..compression import CODINGS, decompress
-from ..errors import malformed, too_large
 from ..offload import INLINE_COPY_BYTES, leave_loop
 
 Body = Sequence[bytes | memoryview]  # of a response
@@ -22,13 +22,13 @@ _SMALL_CHUNK_BYTES = 1024  # kept apart, each would cost far more than it is cha
 class BodyBuffer:
     """Counts and charges bytes as they arrive. A declared length can only bring a refusal."""
 
-    __slots__ = ("_claim", "_max_bytes", "chunks", "refusal", "size")
+    __slots__ = ("_max_bytes", "_reservation", "chunks", "refusal", "size")
 
     def __init__(
-        self, settings: Settings, claim: Claim, headers: Headers, refusal: Fault | None
+        self, settings: Settings, reservation: Reservation, headers: Headers, refusal: Fault | None
     ) -> None:
         self._max_bytes = settings.max_request_bytes
-        self._claim = claim
+        self._reservation = reservation
         self.chunks: Chunks = []
         self.size = 0
         self.refusal = refusal
@@ -44,7 +44,7 @@ class BodyBuffer:
         try:
             if self.size > self._max_bytes:
                 raise self._too_large()
-            self._claim.grow(self._claim.model, self.size)
+            self._reservation.grow(self._reservation.model, self.size)
         except Fault as fault:
             self.refuse(fault)
             return
@@ -59,7 +59,7 @@ class BodyBuffer:
     def refuse(self, fault: Fault) -> None:
         self.refusal = fault.with_traceback(None)
         self.chunks.clear()
-        self._claim.release()
+        self._reservation.release()
 
     def _too_large(self) -> Fault:
         problem = "the request's body is larger than {} bytes"

@@ -46,7 +46,7 @@ class Route(msgspec.Struct, frozen=True, gc=False):
     version: str
 
 
-class Terms(msgspec.Struct, frozen=True, gc=False):
+class RequestHeaders(msgspec.Struct, frozen=True, gc=False):
     """What a request's head says. Requests with equal heads share one."""
 
     route: Route
@@ -57,9 +57,9 @@ class Terms(msgspec.Struct, frozen=True, gc=False):
     coding: bytes | None  # for the answer
 
 
-def read_terms(route: Route, headers: Headers) -> Terms:
+def read_headers(route: Route, headers: Headers) -> RequestHeaders:
     accepted = headers.get(b"accept-encoding")
-    return Terms(
+    return RequestHeaders(
         route,
         headers,
         read_parent(headers),
@@ -70,23 +70,25 @@ def read_terms(route: Route, headers: Headers) -> Terms:
 
 
 class HttpExchange(Exchange):
-    __slots__ = ("_binary_outputs", "_connection", "_terms")
+    __slots__ = ("_binary_outputs", "_connection", "_headers")
     streaming = False
     _read_options = staticmethod(read_options)
 
-    def __init__(self, gateway: Gateway, terms: Terms, connection: Connection) -> None:
+    def __init__(self, gateway: Gateway, terms: RequestHeaders, connection: Connection) -> None:
         route = terms.route
         record = gateway.recorder.begin("http", route.template, route.model, terms.parent)
         Exchange.__init__(self, gateway, record)
         self._connection = connection
-        self._terms = terms
+        self._headers = terms
 
     def start(self, chunks: Chunks, size: int) -> None:
         try:
-            claim = self.claim
-            claim.grow(claim.model, size)  # if it came in one piece, it has not been charged yet
+            reservation = self.reservation
+            reservation.grow(
+                reservation.model, size
+            )  # if it came in one piece, it has not been charged yet
             try:
-                if self._terms.is_compressed or size > INLINE_COPY_BYTES:
+                if self._headers.is_compressed or size > INLINE_COPY_BYTES:
                     decoded = self._unpack(chunks.copy())
                 else:
                     decoded = self._read(b"".join(chunks))
@@ -137,7 +139,7 @@ class HttpExchange(Exchange):
 
     def _likely_model(self, chunks: Chunks) -> str:
         """The model in whose offload queue a large request waits to be decoded."""
-        return self._terms.route.model
+        return self._headers.route.model
 
     def _read(self, body: bytes) -> Decoded:
         """Sets the model, and the request's id before that, so a refusal can be found by it."""
@@ -147,19 +149,19 @@ class HttpExchange(Exchange):
         raise NotImplementedError
 
     def _unpack(self, chunks: Chunks) -> Decoded:
-        return self._read(unpack(chunks, self._terms.headers, self.gateway.settings))
+        return self._read(unpack(chunks, self._headers.headers, self.gateway.settings))
 
     def _find_model(self, name: str, request_id: str) -> None:
         self.identify(name, request_id)
-        self.model = self.gateway.repository.find(name, self._terms.route.version)
+        self.model = self.gateway.repository.find(name, self._headers.route.version)
 
     def _submit(self, decoded: Decoded) -> None:
         parameters = decoded.parameters
-        self.wishes = decoded.wishes
+        self.requested = decoded.requested
         self._binary_outputs = decoded.binary_outputs
         if pattern := self.gateway.settings.http_header_forward_pattern:
             secret = self.gateway.access.secret_headers
-            parameters |= forwarded(self._terms.headers, pattern, secret)
+            parameters |= forwarded(self._headers.headers, pattern, secret)
         id = self.request_id
         options = self._read_options(id, parameters) if parameters else Options(id)
         self.submit(decoded.inputs, options, streaming=self.streaming)
@@ -170,7 +172,7 @@ class HttpExchange(Exchange):
         self._submit(decoded)
 
     def _package(self, outputs: list[Tensor], response: Response) -> tuple[bytes, Body]:
-        coding = self._terms.coding
+        coding = self._headers.coding
         if coding and total_bytes(outputs) > INLINE_BYTES:
             leave_loop()
         body = self._encode(outputs, response)
@@ -193,9 +195,9 @@ class Infer(HttpExchange):
     __slots__ = ()
 
     def _read(self, body: bytes) -> Decoded:
-        gateway, route = self.gateway, self._terms.route
+        gateway, route = self.gateway, self._headers.route
         settings = gateway.settings
-        head, tail = infer_format.split_body(body, self._terms.json_length, settings)
+        head, tail = infer_format.split_body(body, self._headers.json_length, settings)
         if head and head.id:
             self.identify(route.model, head.id)
         self.model = gateway.repository.find(route.model, route.version)
@@ -206,7 +208,7 @@ class Infer(HttpExchange):
     def _encode(self, outputs: list[Tensor], response: Response) -> Body:
         model = self.model
         reply = Reply(model.name, model.version, self.request_id, response.parameters or None)
-        return infer_format.write_response(reply, outputs, self.wishes, self._binary_outputs)
+        return infer_format.write_response(reply, outputs, self.requested, self._binary_outputs)
 
 
 class Generate(HttpExchange):
@@ -214,7 +216,7 @@ class Generate(HttpExchange):
     _read_options = staticmethod(generate_format.read_generate_options)
 
     def _read(self, body: bytes) -> Decoded:
-        gateway, route = self.gateway, self._terms.route
+        gateway, route = self.gateway, self._headers.route
         model = outcome(gateway.repository.find, route.model, route.version)
         signature = model if isinstance(model, Finding) else model.signature
         request_id, decoded = compute(
@@ -246,7 +248,7 @@ class GenerateStream(Generate):
     __slots__ = ("_begun", "_is_reader_behind", "_is_submitting")
     streaming = True
 
-    def __init__(self, gateway: Gateway, terms: Terms, connection: Connection) -> None:
+    def __init__(self, gateway: Gateway, terms: RequestHeaders, connection: Connection) -> None:
         super().__init__(gateway, terms, connection)
         self._begun = self._is_reader_behind = self._is_submitting = False
 
@@ -280,7 +282,7 @@ class GenerateStream(Generate):
 
         A client that has not asked for events gets plain JSON, like for any other failed request.
         """
-        accepted = self._terms.headers.get(b"accept", b"").lower()
+        accepted = self._headers.headers.get(b"accept", b"").lower()
         if b"text/event-stream" in accepted and self._has_reached_model():
             return _EVENTS, self._error_event(finding)
         return super()._error_reply(finding)

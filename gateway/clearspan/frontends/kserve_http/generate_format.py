@@ -11,7 +11,7 @@ from clearspan_engines.protocol.frames import Options
 from clearspan_engines.protocol.signature import Signature, TensorSpec, fits
 from clearspan_engines.protocol.tensors import Shape, Tensor, pack_elements
 
-from ..errors import malformed
+from ...transport.refusals import malformed
 from ..inference import SEQUENCE_PARAMETERS, check_parameter, read_options
 from ..json_codec.documents import compact, is_raw_object, read_fields, read_nested_fields
 from ..json_codec.structure import leading_shape

@@ -15,16 +15,16 @@ from clearspan_engines.protocol.structs import plain_writes
 from clearspan_engines.protocol.tensors import ITEM_BYTES, Tensor, pack_elements
 
 from ...settings import Settings
-from ..errors import malformed
+from ...transport.refusals import malformed
 from ..inference import (
     MANY_TENSORS,
-    Wish,
+    RequestedOutput,
     check_layout,
     check_value_count,
     raw_tensor,
     read_flag,
+    read_requested_output,
     read_window,
-    read_wish,
     too_many_tensors,
 )
 from ..json_codec.documents import decode_document
@@ -37,7 +37,7 @@ HEADER_LENGTH = b"inference-header-content-length"
 _BINARY_OUTPUT = "binary_data_output"
 _NO_DATA = Raw()
 _NO_TAIL = memoryview(b"")
-_NO_WISH = Wish()
+_AS_IS = RequestedOutput()
 
 
 class _Input(Struct, gc=False):
@@ -86,7 +86,7 @@ class _Outline(Struct, gc=False):
 class Decoded(Struct, gc=False):
     inputs: list[Tensor]
     parameters: dict[str, Any]
-    wishes: dict[str, Wish]
+    requested: dict[str, RequestedOutput]
     binary_outputs: bool
 
 
@@ -193,13 +193,15 @@ def read_request(head: Head, tail: memoryview, regions: Regions, settings: Setti
     if tail:
         message = f"{len(tail)} bytes of the body belong to no input"
         raise malformed(message, "check each binary_data_size and Inference-Header-Content-Length")
-    wishes = {}
+    requested = {}
     for output in head.outputs or ():
         given = output.parameters
-        wishes[output.name] = read_wish(output.name, given, regions) if given else _NO_WISH
+        requested[output.name] = (
+            read_requested_output(output.name, given, regions) if given else _AS_IS
+        )
     parameters = head.parameters or {}
     binary = _BINARY_OUTPUT in parameters and read_flag(_BINARY_OUTPUT, parameters[_BINARY_OUTPUT])
-    return Decoded(inputs, parameters, wishes, binary)
+    return Decoded(inputs, parameters, requested, binary)
 
 
 def _short_tail(name: str, declared: Any, left: int) -> Fault:
@@ -242,7 +244,7 @@ def read_raw_request(signature: Signature, body: memoryview) -> Decoded:
 
 
 def write_response(
-    reply: Reply, outputs: list[Tensor], wishes: dict[str, Wish], binary_outputs: bool
+    reply: Reply, outputs: list[Tensor], requested: dict[str, RequestedOutput], binary_outputs: bool
 ) -> list[bytes | memoryview]:
     """The JSON, followed by the binary tensors if there are any."""
     entries = reply.outputs = []
@@ -250,10 +252,10 @@ def write_response(
     as_json, json_size = [], 0
     for tensor in outputs:
         entry = _Entry(tensor.name, tensor.datatype, tensor.shape)
-        wish = wishes.get(tensor.name, _NO_WISH)
-        if wish.window is not None:
+        wanted = requested.get(tensor.name, _AS_IS)
+        if wanted.window is not None:
             pass  # Triton's C++ client takes any `parameters` to mean that binary data follows
-        elif binary_outputs if wish.binary is None else wish.binary:
+        elif binary_outputs if wanted.binary is None else wanted.binary:
             entry.parameters = {"binary_data_size": len(tensor.data)}
             parts.append(tensor.data)
         else:

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from msgspec import Struct
 
 from ...repository.uploads import FILE_PREFIX
-from ..errors import malformed
+from ...transport.refusals import malformed
 from ..json_codec.documents import read_typed
 
 T = TypeVar("T")

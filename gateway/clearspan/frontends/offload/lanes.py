@@ -11,7 +11,7 @@ from typing import Any, ParamSpec, TypeVar
 
 from clearspan_engines.findings.finding import Finding
 
-from ..admission import Claim
+from ..admission import Reservation
 from .helpers import HelperPool
 from .outcomes import outcome, unwrap
 
@@ -34,7 +34,7 @@ class TooHeavyError(Exception):
 @dataclass
 class _Job:
     work: Callable[[], Any]
-    claim: Claim | None
+    reservation: Reservation | None
     future: asyncio.Future[Any]
     helpers: HelperPool
 
@@ -71,11 +71,11 @@ def compute(size: int, function: Callable[P, T], *args: P.args, **kwargs: P.kwar
 def charge(size: int) -> None:
     """Have the running job's request hold at least `size` bytes of the budget. Raises Fault."""
     job = _this_thread.job
-    if job is None or (claim := job.claim) is None:
+    if job is None or (reservation := job.reservation) is None:
         return
 
     async def grow() -> Finding | None:  # The budget belongs to the event loop.
-        return outcome(claim.grow, claim.model, size)
+        return outcome(reservation.grow, reservation.model, size)
 
     # The time limit frees this thread if the loop has stopped meanwhile.
     unwrap(asyncio.run_coroutine_threadsafe(grow(), job.future.get_loop()).result(timeout=30))
@@ -94,27 +94,29 @@ class Offloader:
         self._helpers = HelperPool()
 
     def submit(
-        self, lane: Hashable, work: Callable[[], T], claim: Claim | None = None
+        self, lane: Hashable, work: Callable[[], T], reservation: Reservation | None = None
     ) -> asyncio.Future[T | Finding]:
-        """Queue the work. It charges what it unpacks to `claim`, which must outlast it."""
-        job = _Job(work, claim, asyncio.get_running_loop().create_future(), self._helpers)
+        """Queue the work. It charges what it unpacks to `reservation`, which must outlast it."""
+        job = _Job(work, reservation, asyncio.get_running_loop().create_future(), self._helpers)
         queue = self._lanes.setdefault(lane, deque())
         queue.append(job)
         if len(queue) == 1:
             self._start(lane)
         return job.future
 
-    async def run(self, lane: Hashable, work: Callable[[], T], claim: Claim | None = None) -> T:
+    async def run(
+        self, lane: Hashable, work: Callable[[], T], reservation: Reservation | None = None
+    ) -> T:
         """Do the work at once if it is light, and otherwise in its turn. Raises Fault."""
         try:
             return work()
         except TooHeavyError:
             pass
-        future = self.submit(lane, work, claim)
+        future = self.submit(lane, work, reservation)
         try:
             return unwrap(await asyncio.shield(future))
         except asyncio.CancelledError:
-            # A thread cannot be stopped, and the caller's claim must cover it until it is done.
+            # A thread cannot be stopped, and the caller's reservation must cover it to its end.
             await asyncio.wait([future])
             raise
 

@@ -23,7 +23,7 @@ _SEARCHED_BYTES = 4 << 10
 class _OpenAiExchange(GenerateStream):
     """Only the body says which model is meant, and whether the reply is a stream."""
 
-    read_order: Callable[[dict[str, Any]], requests.Order]
+    read_request: Callable[[dict[str, Any]], requests.CompletionRequest]
     reply_type: type[replies.Reply]
 
     def write_response(self, outputs: list[Tensor] | None, response: Response) -> None:
@@ -39,7 +39,7 @@ class _OpenAiExchange(GenerateStream):
 
     def _read(self, body: bytes) -> Decoded:
         max_depth = self.gateway.settings.max_json_depth
-        name, read = compute(len(body), requests.read_body, body, self.read_order, max_depth)
+        name, read = compute(len(body), requests.read_body, body, self.read_request, max_depth)
         # The reply's id is also the request's, so `clearspan why` takes it.
         self._find_model(name, f"{self.reply_type.id_prefix}-{self.record.span_id}")
         order = unwrap(read)
@@ -70,17 +70,17 @@ class _OpenAiExchange(GenerateStream):
 
 
 class _Completions(_OpenAiExchange):
-    read_order = staticmethod(requests.read_completion)
+    read_request = staticmethod(requests.read_completion)
     reply_type = replies.Completion
 
 
 class _Chat(_OpenAiExchange):
-    read_order = staticmethod(requests.read_chat)
+    read_request = staticmethod(requests.read_chat)
     reply_type = replies.Chat
 
 
 class _Embeddings(_OpenAiExchange):
-    read_order = staticmethod(requests.read_embedding)
+    read_request = staticmethod(requests.read_embedding)
     reply_type = replies.Embeddings
 
 

@@ -14,7 +14,7 @@ from clearspan_engines.protocol.tensors import Tensor, to_array, unpack_elements
 
 from ...tracing.schema import Document
 from ..kserve_http.generate_format import event
-from .requests import Order
+from .requests import CompletionRequest
 
 
 class _Logprob(msgspec.Struct):
@@ -31,7 +31,7 @@ class Reply:
 
     id_prefix = "embd"
 
-    def __init__(self, order: Order, model: str, id: str, created: int) -> None:
+    def __init__(self, order: CompletionRequest, model: str, id: str, created: int) -> None:
         self._order = replace(order, inputs={})  # A reply has no use for the prompt.
         self._model = model
         self._id = id
@@ -77,7 +77,7 @@ class Completion(Reply):
     id_prefix = "cmpl"
     _whole_object = _chunk_object = "text_completion"
 
-    def __init__(self, order: Order, model: str, id: str, created: int) -> None:
+    def __init__(self, order: CompletionRequest, model: str, id: str, created: int) -> None:
         super().__init__(order, model, id, created)
         self.streams_usage = order.streams_usage
         self._begun: set[int] = set()

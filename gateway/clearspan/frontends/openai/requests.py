@@ -10,7 +10,7 @@ from msgspec import Meta, Raw, Struct
 from clearspan_engines.findings.catalogue.llms import OPTION_UNSUPPORTED
 from clearspan_engines.findings.finding import Fault, Finding, near_match
 
-from ..errors import malformed
+from ...transport.refusals import malformed
 from ..json_codec.documents import build_values, compact, is_raw_object, read_fields
 from ..offload import outcome
 
@@ -108,7 +108,7 @@ class _Embedding(Struct, kw_only=True):
 
 
 @dataclass
-class Order:
+class CompletionRequest:
     """A model's inputs, each one value, and what the reply must be like."""
 
     inputs: dict[str, bool | bytes]
@@ -119,15 +119,15 @@ class Order:
 
 
 def read_body(
-    body: bytes, read_order: Callable[[dict[str, Any]], Order], max_depth: int
-) -> tuple[str, Order | Finding]:
+    body: bytes, read_request: Callable[[dict[str, Any]], CompletionRequest], max_depth: int
+) -> tuple[str, CompletionRequest | Finding]:
     """The model's name, and the request or its refusal, which waits until the model is found."""
     fields = read_fields(body, max_depth)
     for key in _PASSED_ON:
         if type(value := fields.get(key)) is Raw and not is_raw_object(value):
             # A list of one Raw, which holds all the elements, is encoded as the list that was sent.
             fields[key] = [Raw(memoryview(compact(value))[1:-1])]
-    return _model_name(fields), outcome(lambda: read_order(build_values(fields)))
+    return _model_name(fields), outcome(lambda: read_request(build_values(fields)))
 
 
 def _model_name(fields: dict[str, Any]) -> str:
@@ -138,7 +138,7 @@ def _model_name(fields: dict[str, Any]) -> str:
     return name
 
 
-def read_completion(fields: dict[str, Any]) -> Order:
+def read_completion(fields: dict[str, Any]) -> CompletionRequest:
     request = _convert(fields, _Completion)
     prompt = request.prompt
     if isinstance(prompt, list) and len(prompt) == 1:
@@ -149,7 +149,7 @@ def read_completion(fields: dict[str, Any]) -> Order:
     return _generation(request, {"text_input": prompt.encode()}, max_tokens, request.logprobs)
 
 
-def read_chat(fields: dict[str, Any]) -> Order:
+def read_chat(fields: dict[str, Any]) -> CompletionRequest:
     request = _convert(fields, _Chat)
     if request.top_logprobs and not request.logprobs:
         hint = 'add `"logprobs": true`'
@@ -166,11 +166,11 @@ def read_chat(fields: dict[str, Any]) -> Order:
     )
 
 
-def read_embedding(fields: dict[str, Any]) -> Order:
+def read_embedding(fields: dict[str, Any]) -> CompletionRequest:
     request = _convert(fields, _Embedding)
     pooling = {} if request.dimensions is None else {"dimensions": [request.dimensions]}
     document = msgspec.json.encode({"input": request.input, "pooling_params": pooling})
-    return Order(
+    return CompletionRequest(
         {"text_input": b"", "embedding_request": document, "return_num_input_tokens": True},
         as_base64=request.encoding_format == "base64",
     )
@@ -203,7 +203,7 @@ def _generation(
     prompt: dict[str, bool | bytes],
     max_tokens: int | None,
     top_logprobs: int | None,
-) -> Order:
+) -> CompletionRequest:
     if request.stream_options and not request.stream:
         hint = 'add `"stream": true`'
         raise malformed("`stream_options` needs `stream`", hint, parameter="stream_options")
@@ -222,7 +222,7 @@ def _generation(
     if top_logprobs is not None:
         inputs["return_logprobs"] = True
     streams_usage = bool(request.stream_options and request.stream_options.include_usage)
-    return Order(inputs, request.stream, streams_usage, top_logprobs)
+    return CompletionRequest(inputs, request.stream, streams_usage, top_logprobs)
 
 
 def _structure(request: _Generation) -> str | None:

@@ -17,7 +17,7 @@ from ...batching.controls import Controls
 from ...batching.dynamic import DynamicBatcher
 from ...batching.scheduler import Scheduler
 from ...batching.sequences import SequenceBatcher
-from ...models.local import EngineModel
+from ...models.local import LocalModel
 from ...settings import seconds
 from ...tasks import reporting_exceptions
 from ...tracing.records import Record
@@ -51,7 +51,7 @@ class EngineLoader:
         self._placements = sorted(placements(source.config), key=lambda place: place.passive)
         self._interpreter = Interpreter()
 
-    async def load(self, environments: Environments, record: Record) -> EngineModel:
+    async def load(self, environments: Environments, record: Record) -> LocalModel:
         """Raises Fault, and leaves no process behind."""
         self._interpreter = await self._find_interpreter(environments)
         may_complete = self._source.options.auto_complete
@@ -103,11 +103,11 @@ class EngineLoader:
     def _digest(self) -> str:
         return fingerprint.digest(self._source, self._version)
 
-    def _new_model(self, digest: str) -> EngineModel:
+    def _new_model(self, digest: str) -> LocalModel:
         config = self._source.config
         signature = self._worker_signature = signature_of(self._source, self._version)
         in_order = config.dynamic_batching.preserve_ordering
-        return EngineModel(
+        return LocalModel(
             signature,
             config,
             digest,

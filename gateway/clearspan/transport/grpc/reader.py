@@ -4,7 +4,7 @@ import struct
 
 from msgspec import Struct
 
-from ...frontends.errors import malformed, too_large
+from ..refusals import malformed, too_large
 
 PREFIX = struct.Struct(">BI")  # whether it is compressed, and its length
 _MAX_PROBE_BYTES = 4 << 10  # anyone may call one, so its message is charged to no budget

@@ -21,11 +21,11 @@ from msgspec.structs import replace
 from clearspan_engines.findings.finding import Fault, Finding
 from clearspan_engines.protocol.structs import plain_writes
 
-from ...frontends.admission import Claim, UnreadAnswers
-from ...frontends.errors import half_sent
+from ...frontends.admission import Reservation, UnreadAnswers
 from ...frontends.kserve_http.content_coding import Body, BodyBuffer, Chunks
 from ...settings import Settings
-from ..connections import Roster
+from ..connections import ConnectionTracker
+from ..refusals import half_sent
 from ..send_queue import undelivered_bytes
 from .heads import END_OF_HEAD, MAX_REMEMBERED_BYTES, Head, KnownHeads
 from .parser import RequestParser
@@ -48,7 +48,7 @@ def error_headers(finding: Finding) -> bytes:
 class Handler(Protocol):
     """Serves one request: it ends with the connection's `respond`, or its `end_stream`."""
 
-    claim: Claim
+    reservation: Reservation
 
     def start(self, chunks: Chunks, size: int) -> None:
         """The body has come, and it is this request's turn."""
@@ -79,7 +79,7 @@ class Shared(NamedTuple):
     """What the connections of a port have in common."""
 
     settings: Settings
-    roster: Roster
+    tracker: ConnectionTracker
     find_handler: FindHandler
     known_heads: KnownHeads
     outbox: Outbox
@@ -87,7 +87,7 @@ class Shared(NamedTuple):
 
 class Connection(asyncio.Protocol):
     def __init__(self, shared: Shared) -> None:
-        self._settings, self._roster, self._find_handler, self._known, self._outbox = shared
+        self._settings, self._tracker, self._find_handler, self._known, self._outbox = shared
         self._parser = RequestParser(self, shared.settings.max_header_bytes)
         self._head_text = b""  # what may be the head that is being parsed
         self._incoming: _Turn | None = None  # the request whose body is arriving
@@ -148,7 +148,7 @@ class Connection(asyncio.Protocol):
         else:
             self._transport.write(start + b"".join(body))
         if self._writing_paused and not turn.answer:
-            self._unread.add(turn.handler.claim, size)
+            self._unread.add(turn.handler.reservation, size)
         self._outbox.add(self._end_turn)
 
     def begin_stream(self, headers: bytes) -> None:
@@ -168,7 +168,7 @@ class Connection(asyncio.Protocol):
         else:
             self._transport.write(b"%x\r\n%b\r\n" % (len(data), data))
         if self._writing_paused:
-            self._unread.add(self._turns[0].handler.claim, len(data))
+            self._unread.add(self._turns[0].handler.reservation, len(data))
 
     def end_stream(self) -> None:
         self.write_chunk(b"")
@@ -188,10 +188,10 @@ class Connection(asyncio.Protocol):
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
         self.peer = (transport.get_extra_info("peername") or ("",))[0]
-        self._roster.add(self, transport.get_extra_info("socket").fileno())
+        self._tracker.add(self, transport.get_extra_info("socket").fileno())
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._roster.remove(self)
+        self._tracker.remove(self)
         self._unread.release()
         self._parser.close()
         turns, self._turns, self._incoming = self._turns, deque(), None
@@ -251,7 +251,7 @@ class Connection(asyncio.Protocol):
             return
         text, self._head_text = self._head_text, b""
         handler, refusal = self._find_handler(self, head)
-        body = BodyBuffer(self._settings, handler.claim, head.headers, refusal)
+        body = BodyBuffer(self._settings, handler.reservation, head.headers, refusal)
         if text and body.refusal is None:
             self._known.remember(text, head)
         turn = self._incoming = _Turn(handler, head, body, ready=body.refusal is not None)
@@ -309,7 +309,7 @@ class Connection(asyncio.Protocol):
         if turn.answer and not self._transport.is_closing():
             self._transport.write(turn.answer)
             if self._writing_paused:
-                self._unread.add(turn.handler.claim, len(turn.answer))
+                self._unread.add(turn.handler.reservation, len(turn.answer))
         if self._closing or not turn.head.keeps_alive:
             self._close_after(turn)
         elif self._turns:
@@ -345,7 +345,7 @@ class Connection(asyncio.Protocol):
                 return
             head = self._parser.partial_head()
             handler, _ = self._find_handler(self, head)
-            body = BodyBuffer(self._settings, handler.claim, {}, fault.with_traceback(None))
+            body = BodyBuffer(self._settings, handler.reservation, {}, fault.with_traceback(None))
             turns.append(turn := _Turn(handler, head, body))
         elif turn.body is not None and turn.body.refusal is None:
             turn.body.refuse(fault)

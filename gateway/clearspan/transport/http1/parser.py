@@ -8,7 +8,7 @@ import httptools
 from clearspan_engines.findings.catalogue.requests import REQUEST_TOO_LARGE
 from clearspan_engines.findings.finding import Fault
 
-from ...frontends.errors import malformed
+from ..refusals import malformed
 from .heads import Head, Headers
 from .validation import not_http, split_target, validate_head
 

@@ -9,7 +9,7 @@ import re
 from clearspan_engines.findings.catalogue.requests import FEATURE_UNAVAILABLE
 from clearspan_engines.findings.finding import Fault
 
-from ...frontends.errors import malformed
+from ..refusals import malformed
 from .heads import Headers
 
 # A host and an optional port (RFC 3986), which leaves out spaces, slashes and user names.

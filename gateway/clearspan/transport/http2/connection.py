@@ -7,7 +7,7 @@ from time import monotonic
 from typing import cast
 
 from ...settings import Settings
-from ..connections import Roster
+from ..connections import ConnectionTracker
 from . import frames
 from .frames import ACK, PING, PREFACE, PeerError, frame
 from .headers import Head
@@ -29,8 +29,8 @@ _NOT_HTTP2 = (
 class Connection(asyncio.Protocol):
     streams: Multiplexer
 
-    def __init__(self, roster: Roster, settings: Settings, serve: Serve) -> None:
-        self._roster = roster
+    def __init__(self, tracker: ConnectionTracker, settings: Settings, serve: Serve) -> None:
+        self._tracker = tracker
         self._serve = serve
         # Up to this, one call is refused. Past it, the block is not read, so the table is lost.
         self._max_block_bytes = 2 * settings.max_header_bytes + frames.DEFAULT_FRAME_BYTES
@@ -80,10 +80,10 @@ class Connection(asyncio.Protocol):
         serve = partial(self._serve, self)
         self.streams = Multiplexer(self._transport, self._max_block_bytes, serve)
         self._writer = self.streams.writer
-        self._roster.add(self, transport.get_extra_info("socket").fileno())
+        self._tracker.add(self, transport.get_extra_info("socket").fileno())
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._roster.remove(self)
+        self._tracker.remove(self)
         self.streams.close_all("the client closed its connection")
         self.streams.detach()
 

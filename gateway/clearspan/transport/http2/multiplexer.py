@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from . import frames
 from .frames import ACK, END_STREAM, LARGEST, NUMBER, PeerError, Reason, frame
 from .headers import Head, HeadReader
-from .shutdown import Goodbye
+from .shutdown import GracefulShutdown
 from .streams import Piece, Receiver, Stream
 from .writer import Writer
 
@@ -36,7 +36,7 @@ class Multiplexer:
         self._streams: dict[int, Stream] = {}
         self._last_id = self._head_bytes = self._received_bytes = 0
         self._their_window_bytes = frames.DEFAULT_WINDOW_BYTES
-        self._goodbye: Goodbye | None = None
+        self._goodbye: GracefulShutdown | None = None
 
     @property
     def is_idle(self) -> bool:
@@ -70,7 +70,7 @@ class Multiplexer:
 
     def leave(self) -> None:
         """Close the connection once it has no streams."""
-        self._goodbye = self._goodbye or Goodbye(self.writer)
+        self._goodbye = self._goodbye or GracefulShutdown(self.writer)
 
     def on_pong(self, payload: bytes) -> None:
         if self._goodbye is not None:

@@ -14,7 +14,7 @@ _WARNED, _FAREWELL = b"warned??", b"farewell"
 _ANSWER_SECS = 1.0  # some clients read nothing between their calls
 
 
-class Goodbye:
+class GracefulShutdown:
     def __init__(self, writer: Writer) -> None:
         self.is_final = False  # no more calls are served
         self._writer = writer
