@@ -65,7 +65,7 @@ def _launch() -> None:
     borrow_packages()
     del sys.argv[1:]  # a model's libraries may parse them
 
-    from .main import run
+    from clearspan_engines.worker.main import run
 
     run(*descriptors)
 

@@ -6,7 +6,7 @@ import pytest
 
 from clearspan.settings import Settings
 from clearspan.transport.http2.connection import Connection
-from clearspan_engines.onnx.config import Port
+from clearspan.transport.listener import Listener
 from harness import TIMEOUT
 
 SETTINGS = Settings(half_sent_secs=0.02)
@@ -22,7 +22,7 @@ class Patient(Connection):
         pass
 
 
-class PortOf(Port):
+class PortOf(Listener):
     def __init__(self, *kinds):
         super().__init__(SETTINGS, None)
         self._kinds = iter(kinds)
