@@ -3,7 +3,7 @@
     .venv/bin/python benchmarks/store.py [--requests N] [--redis]
 
 Sending a million requests would take minutes. So a real server records 500, and copies of those,
-each with its own ids and times, go through the server's own archive into a store of the default
+each with its own ids and times, go through the server's own writer into a store of the default
 size. One in a thousand has failed. The times include starting Python.
 """
 
@@ -47,7 +47,7 @@ def record_samples(folder):
 
 async def fill(settings, healthy, failed, count):
     """Returns the oldest record. Every other request has the same request id."""
-    archive = open_trace_store(settings, lambda finding: print(finding.message))
+    trace_store = open_trace_store(settings, lambda finding: print(finding.message))
     rng, first_ns = random.Random(0), time.time_ns() - count * NS_BETWEEN_REQUESTS
     for number in range(count):
         record = copy.copy(failed if number % 1000 == 999 else healthy[number % len(healthy)])
@@ -55,13 +55,13 @@ async def fill(settings, healthy, failed, count):
         record.request_id = "same" if number % 2 else f"order-{number}"
         record.wall_ns = first_ns + number * NS_BETWEEN_REQUESTS + rng.randrange(10**6)
         record.revision = 0
-        archive.keep(record)
+        trace_store.keep(record)
         if number == 0:
             oldest = record
         if number % 100 == 99:
             await asyncio.sleep(0.002)  # at most 50,000 a second, which the store must keep up with
-    await archive.close()
-    print(f"{count:,} requests recorded, {archive.dropped.total():,} dropped")
+    await trace_store.close()
+    print(f"{count:,} requests recorded, {trace_store.dropped.total():,} dropped")
     return oldest
 
 

@@ -20,7 +20,7 @@ from clearspan.metrics.statistics import Statistics
 from clearspan.otlp.config import read_config
 from clearspan.otlp.encoder import Encoder
 from clearspan.otlp.exporter import Exporter
-from clearspan.otlp.sampling import Sampling
+from clearspan.otlp.sampling import SamplingRules
 from clearspan.tracing.records import BatchFact, Record, ResponseFact, Step
 
 # Enough of each for the work that is done once for thousands of requests to be included.
@@ -56,7 +56,7 @@ def choosing(share):
     """The gateway's part of export. The loop never runs, so nothing is sent."""
     sampler = {"OTEL_TRACES_SAMPLER": "traceidratio", "OTEL_TRACES_SAMPLER_ARG": share}
     config = read_config((), sampler | {"OTEL_TRACES_EXPORTER": "otlp"})
-    exporter, encode = Exporter(config, Sampling(), {}, print), msgpack.Encoder().encode
+    exporter, encode = Exporter(config, SamplingRules(), {}, print), msgpack.Encoder().encode
 
     def choose(records):
         for record in records:

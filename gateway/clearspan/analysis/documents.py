@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from clearspan_engines.findings.finding import Finding
 
 from ..storage.queries import Match
-from ..tracing.finding_counts import Entry, cause_of
+from ..tracing.finding_counts import FindingCount, cause_of
 from ..tracing.records import Record
 from ..tracing.schema import SCHEMA, Document
 from ..tracing.spans import spans_of
@@ -26,7 +26,7 @@ def finding_document(finding: Finding, *, private: bool) -> Document:
     return document
 
 
-def tally_document(entries: list[Entry], *, private: bool) -> Document:
+def tally_document(entries: list[FindingCount], *, private: bool) -> Document:
     return {
         "schema": SCHEMA,
         "findings": [

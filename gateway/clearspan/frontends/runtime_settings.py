@@ -5,7 +5,7 @@ from typing import Any
 
 from clearspan_engines.findings.finding import name_list
 
-from ..otlp.sampling import Ratio, Sampling
+from ..otlp.sampling import RatioSampler, SamplingRules
 from ..settings import Settings, pairs
 from ..tracing.log import Log
 from ..transport.refusals import malformed
@@ -43,7 +43,7 @@ class TraceSettings:
             given["trace_level"] = levels
         self._defaults |= {key: _trace_value(key, value) for key, value in given.items()}
         self._changes: dict[str, dict[str, Any]] = {}  # by model; "" is for all
-        self.sampling = Sampling()
+        self.sampling = SamplingRules()
         self.update("", {"trace_count": None})
 
     def update(self, model: str, changes: Mapping[str, Any]) -> dict[str, Any]:
@@ -65,11 +65,11 @@ class TraceSettings:
         return self._defaults | self._changes[""] | self._changes[model]
 
 
-def _rule(settings: dict[str, Any]) -> Ratio | None:
+def _rule(settings: dict[str, Any]) -> RatioSampler | None:
     if settings["trace_level"] == ["OFF"]:
         return None
     rate = int(settings["trace_rate"])
-    return Ratio(1 / rate if rate else 0, follows_parent=True)
+    return RatioSampler(1 / rate if rate else 0, follows_parent=True)
 
 
 def _trace_value(key: str, value: Any) -> Any:

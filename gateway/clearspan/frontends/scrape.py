@@ -18,8 +18,8 @@ from ..metrics.gpu import GpuMetrics
 from ..metrics.loop_lag import LoopLag
 from ..metrics.models import ModelState, Workers, state_families
 from ..metrics.requests import RequestMeter
-from ..metrics.text import Family, render
-from ..metrics.triton import Reading, cpu_families, model_families
+from ..metrics.text import TextFamily, render
+from ..metrics.triton import ModelReading, cpu_families, model_families
 from ..models.ensemble.model import Ensemble
 from ..models.local import LocalModel
 from ..models.model import Model
@@ -61,7 +61,7 @@ class Scraper:
         # With many models, writing the lines takes long enough to delay requests.
         return await asyncio.to_thread(page.render, "application/openmetrics-text" in accept)
 
-    def _exact(self, models: list[Model]) -> Iterator[Family]:
+    def _exact(self, models: list[Model]) -> Iterator[TextFamily]:
         repository = self._repository
         yield from model_families([_reading(model) for model in models], repository.metrics_config)
         if repository.settings.allow_cpu_metrics:
@@ -72,7 +72,7 @@ class Scraper:
 
     def _own(self, models: list[Model]) -> Iterator[Metric]:
         timings = {(model.name, model.version): model.statistics.timings for model in models}
-        for record in self._requests.take_examples():
+        for record in self._requests.take_exemplars():
             for step in record.walk():
                 if step.end_ns and (step.model, step.version) in timings:
                     timings[step.model, step.version].add_exemplar(step, record)
@@ -92,7 +92,7 @@ class Scraper:
         for reason, count in self._archive.dropped.items():
             family.add_metric(("store", reason), count)
         if exporter := self._recorder.exporter:
-            for reason, count in exporter.backlog.dropped.items():
+            for reason, count in exporter.dropped.items():
                 family.add_metric(("otlp", reason), count)
             sent = "Traces that the collector accepted"
             yield CounterMetricFamily("clearspan_traces_exported", sent, exporter.exported)
@@ -131,7 +131,7 @@ class Scraper:
 
 @dataclass
 class _Page:
-    exact: list[Family]  # their names are Triton's, or a model's
+    exact: list[TextFamily]  # their names are Triton's, or a model's
     own: list[Metric]
 
     def collect(self) -> list[Metric]:
@@ -147,9 +147,9 @@ def _live(model: Model) -> list[Instance]:
     return model.pool.live() if isinstance(model, LocalModel) else []
 
 
-def _reading(model: Model) -> Reading:
+def _reading(model: Model) -> ModelReading:
     tags = model.config.metric_tags
     labels = {f"_{key}": tags[key] for key in tags if key.isidentifier() and key.isascii()}
     labels |= {"model": model.name, "version": model.version}
     statistics = model.statistics.settled()
-    return Reading(labels, statistics, model.pending_count(), model.cache is not None)
+    return ModelReading(labels, statistics, model.pending_count(), model.cache is not None)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from clearspan_engines.protocol import queries
 
-from .text import Family, Sample
+from .text import TextFamily, TextSample
 
 _NAME = re.compile(r"[a-zA-Z_:][a-zA-Z0-9_:]*")
 _LABEL = re.compile(r"(?!__)[a-zA-Z_][a-zA-Z0-9_]*")
@@ -65,14 +65,14 @@ class CustomMetrics:
             if not family.owners:
                 del self._families[name]
 
-    def families(self) -> Iterator[Family]:
+    def families(self) -> Iterator[TextFamily]:
         for name, family in self._families.items():
             samples = [
                 sample
                 for id in family.series.values()
                 for sample in _samples(self._series[id], family.kind)
             ]
-            yield Family(name, family.kind, family.description, samples)
+            yield TextFamily(name, family.kind, family.description, samples)
 
     def _add_family(self, owner: object, name: str, description: str, kind: str) -> None:
         if not _NAME.fullmatch(name) or name.startswith(_RESERVED):
@@ -104,12 +104,12 @@ class CustomMetrics:
         return family.series[key]
 
 
-def _samples(series: _Series, kind: str) -> Iterator[Sample]:
+def _samples(series: _Series, kind: str) -> Iterator[TextSample]:
     if kind != "histogram":
-        yield Sample(series.labels, series.value)
+        yield TextSample(series.labels, series.value)
         return
     bounds = [*map(str, series.buckets), "+Inf"]
     for bound, count in zip(bounds, itertools.accumulate(series.counts), strict=True):
-        yield Sample(series.labels | {"le": bound}, count, "_bucket")
-    yield Sample(series.labels, sum(series.counts), "_count")
-    yield Sample(series.labels, series.value, "_sum")
+        yield TextSample(series.labels | {"le": bound}, count, "_bucket")
+    yield TextSample(series.labels, sum(series.counts), "_count")
+    yield TextSample(series.labels, series.value, "_sum")

@@ -10,7 +10,7 @@ from typing import Any
 import pynvml
 
 from ..tasks import reporting_thread_exceptions
-from .text import Family, Sample
+from .text import TextFamily, TextSample
 
 _INTERVAL_SECS = 2  # Triton's
 
@@ -41,7 +41,7 @@ class GpuMetrics:
     def __init__(self) -> None:
         self._devices = _visible_devices()
         self._first_millijoules: dict[str, int] = {}
-        self.families: list[Family] = []
+        self.families: list[TextFamily] = []
         if self._devices:
             self.families = list(self._read())
             Thread(target=self._poll, name="clearspan-nvml", daemon=True).start()
@@ -52,15 +52,17 @@ class GpuMetrics:
             with reporting_thread_exceptions():
                 self.families = list(self._read())
 
-    def _read(self) -> Iterator[Family]:
+    def _read(self) -> Iterator[TextFamily]:
         for name, (description, read) in _GAUGES.items():
-            samples = [Sample({"gpu_uuid": uuid}, value) for uuid, value in self._ask(read)]
-            yield Family(f"nv_gpu_{name}", "gauge", description, samples)
+            samples = [TextSample({"gpu_uuid": uuid}, value) for uuid, value in self._ask(read)]
+            yield TextFamily(f"nv_gpu_{name}", "gauge", description, samples)
         energy = []
         for uuid, millijoules in self._ask(pynvml.nvmlDeviceGetTotalEnergyConsumption):
             first = self._first_millijoules.setdefault(uuid, millijoules)
-            energy.append(Sample({"gpu_uuid": uuid}, (millijoules - first) / 1000))
-        yield Family("nv_energy_consumption", "counter", "Joules since the server began", energy)
+            energy.append(TextSample({"gpu_uuid": uuid}, (millijoules - first) / 1000))
+        yield TextFamily(
+            "nv_energy_consumption", "counter", "Joules since the server began", energy
+        )
 
     def _ask(self, read: Callable[[Any], Any]) -> Iterator[tuple[str, Any]]:
         for uuid, device in self._devices.items():

@@ -25,7 +25,7 @@ def exemplar(record: Record, value: float) -> Exemplar:
 
 
 class Histogram:
-    """Of durations. The hot path appends to `pending`, and calls `settle` when that is long."""
+    """Of durations. The hot path appends to `pending`, and calls `flush` when that is long."""
 
     __slots__ = ("_counts", "_exemplars", "_total_secs", "pending")
 
@@ -40,7 +40,7 @@ class Histogram:
         self._counts += np.bincount(buckets, minlength=len(_BOUND_LABELS))
         self._total_secs += float(durations_ns.clip(0).sum(dtype=np.float64)) / _NS_PER_SEC
 
-    def settle(self) -> None:
+    def flush(self) -> None:
         if self.pending:
             self.add(np.array(self.pending, np.int64))
             self.pending.clear()
@@ -53,7 +53,7 @@ class Histogram:
         self._exemplars[bucket] = exemplar(record, duration_ns / _NS_PER_SEC)
 
     def write(self, family: HistogramMetricFamily, labels: Sequence[str]) -> None:
-        self.settle()
+        self.flush()
         rows = enumerate(zip(_BOUND_LABELS, self._counts.cumsum().tolist(), strict=True))
         buckets = [(bound, count, self._exemplars.get(index)) for index, (bound, count) in rows]
         family.add_metric(labels, buckets, self._total_secs)  # type: ignore[arg-type]

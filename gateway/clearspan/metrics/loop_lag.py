@@ -30,4 +30,4 @@ class LoopLag:
         self._arm()  # first, so that an exception below does not stop the timer
         self._lags.pending.append(monotonic_ns() - due_ns)
         if len(self._lags.pending) > PENDING_LIMIT:
-            self._lags.settle()
+            self._lags.flush()

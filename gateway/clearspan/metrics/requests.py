@@ -55,7 +55,7 @@ class RequestMeter(Meter):
         took_ns = record.end_ns - record.start_ns
         series.pending.append(took_ns)
         if len(series.pending) > PENDING_LIMIT:
-            series.settle()
+            series.flush()
         if is_linkable:
             series.latest = record
             if took_ns > series.slowest_ns:
@@ -68,7 +68,7 @@ class RequestMeter(Meter):
         if record is not None:
             count.example = exemplar(record, 1)
 
-    def take_examples(self) -> list[Record]:
+    def take_exemplars(self) -> list[Record]:
         """The latest and the slowest request of each series, which now are its exemplars."""
         examples = []
         for by_model in self._series.values():

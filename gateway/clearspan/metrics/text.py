@@ -9,20 +9,20 @@ from typing import NamedTuple
 from prometheus_client.utils import floatToGoString
 
 
-class Sample(NamedTuple):
+class TextSample(NamedTuple):
     labels: dict[str, str]
     value: float
     suffix: str = ""
 
 
-class Family(NamedTuple):
+class TextFamily(NamedTuple):
     name: str
     kind: str
     description: str
-    samples: list[Sample]
+    samples: list[TextSample]
 
 
-def render(families: Iterable[Family], *, open_metrics: bool = False) -> bytes:
+def render(families: Iterable[TextFamily], *, open_metrics: bool = False) -> bytes:
     """OpenMetrics ends with `# EOF`, which is left to the caller."""
     lines = []
     for name, kind, description, samples in families:

@@ -34,7 +34,7 @@ class Timings:
             histogram, since_ns = self.first_response, step.start_ns
         histogram.pending.append(at_ns - since_ns)
         if len(histogram.pending) > PENDING_LIMIT:
-            histogram.settle()
+            histogram.flush()
 
     def add_exemplar(self, step: Step, record: Record) -> None:
         self.step.add_exemplar(step.end_ns - step.start_ns, record)

@@ -8,12 +8,12 @@ import psutil
 
 from .quantiles import RecentQuantiles
 from .statistics import STAGES, Statistics
-from .text import Family, Sample
+from .text import TextFamily, TextSample
 
 _FAILURE_REASONS = ("REJECTED", "CANCELED", "BACKEND", "OTHER")
 
 
-class Reading(NamedTuple):
+class ModelReading(NamedTuple):
     labels: dict[str, str]
     statistics: Statistics
     pending: int
@@ -32,36 +32,38 @@ class MetricsConfig:
         return Statistics(summaries={stage: RecentQuantiles() for stage in ("request", *STAGES)})
 
 
-def model_families(readings: Sequence[Reading], config: MetricsConfig) -> Iterator[Family]:
+def model_families(readings: Sequence[ModelReading], config: MetricsConfig) -> Iterator[TextFamily]:
     def counter(
         name: str, description: str, read: Callable[[Statistics], int], *, cached: bool = False
-    ) -> Family:
+    ) -> TextFamily:
         chosen = [reading for reading in readings if reading.is_cached or not cached]
-        return Family(
-            name, "counter", description, [Sample(r.labels, read(r.statistics)) for r in chosen]
+        return TextFamily(
+            name, "counter", description, [TextSample(r.labels, read(r.statistics)) for r in chosen]
         )
 
     yield counter("nv_inference_request_success", "Requests that succeeded", lambda s: s.successes)
     failures = [
-        Sample(reading.labels | {"reason": reason}, reading.statistics.failures[reason])
+        TextSample(reading.labels | {"reason": reason}, reading.statistics.failures[reason])
         for reading in readings
         for reason in _FAILURE_REASONS
     ]
-    yield Family("nv_inference_request_failure", "counter", "Requests that failed", failures)
+    yield TextFamily("nv_inference_request_failure", "counter", "Requests that failed", failures)
     yield counter("nv_inference_count", "Batch rows inferred, cache hits apart", lambda s: s.rows)
     yield counter("nv_inference_exec_count", "Batches executed", lambda s: s.executions)
-    pending = [Sample(reading.labels, reading.pending) for reading in readings]
-    yield Family("nv_inference_pending_request_count", "gauge", "Requests not yet begun", pending)
-    loads = [Sample(reading.labels, reading.statistics.load_secs) for reading in readings]
-    yield Family("nv_model_load_duration_secs", "gauge", "Time taken to load", loads)
+    pending = [TextSample(reading.labels, reading.pending) for reading in readings]
+    yield TextFamily(
+        "nv_inference_pending_request_count", "gauge", "Requests not yet begun", pending
+    )
+    loads = [TextSample(reading.labels, reading.statistics.load_secs) for reading in readings]
+    yield TextFamily("nv_model_load_duration_secs", "gauge", "Time taken to load", loads)
     for stage in ("request", *STAGES):
         description = f"Microseconds in {stage}, of requests that succeeded"
         if config.counter_latencies:
-            times = [Sample(r.labels, r.statistics.stage_ns(stage) // 1000) for r in readings]
-            yield Family(f"nv_inference_{stage}_duration_us", "counter", description, times)
+            times = [TextSample(r.labels, r.statistics.stage_ns(stage) // 1000) for r in readings]
+            yield TextFamily(f"nv_inference_{stage}_duration_us", "counter", description, times)
         if config.summary_latencies:
             summary = [sample for r in readings for sample in _summary(r, stage, config)]
-            yield Family(f"nv_inference_{stage}_summary_us", "summary", description, summary)
+            yield TextFamily(f"nv_inference_{stage}_summary_us", "summary", description, summary)
     if any(reading.is_cached for reading in readings):
         for name, description, read in (
             ("num_hits", "Cache hits", lambda s: s.cache_hits),
@@ -72,20 +74,20 @@ def model_families(readings: Sequence[Reading], config: MetricsConfig) -> Iterat
             yield counter(f"nv_cache_{name}_per_model", description, read, cached=True)
 
 
-def cpu_families() -> Iterator[Family]:
+def cpu_families() -> Iterator[TextFamily]:
     memory = psutil.virtual_memory()
     for name, description, value in (
         ("utilization", "CPU use since the last scrape, 0 to 1", psutil.cpu_percent() / 100),
         ("memory_total_bytes", "The machine's memory", memory.total),
         ("memory_used_bytes", "Memory in use on the machine", memory.total - memory.available),
     ):
-        yield Family(f"nv_cpu_{name}", "gauge", description, [Sample({}, value)])
+        yield TextFamily(f"nv_cpu_{name}", "gauge", description, [TextSample({}, value)])
 
 
-def _summary(reading: Reading, stage: str, config: MetricsConfig) -> Iterator[Sample]:
+def _summary(reading: ModelReading, stage: str, config: MetricsConfig) -> Iterator[TextSample]:
     recent = (reading.statistics.summaries or {})[stage]
     values = recent.at(config.summary_quantiles)
     for quantile, value_ns in zip(config.summary_quantiles, values, strict=True):
-        yield Sample(reading.labels | {"quantile": str(quantile)}, value_ns / 1000)
-    yield Sample(reading.labels, recent.count, "_count")
-    yield Sample(reading.labels, recent.total // 1000, "_sum")
+        yield TextSample(reading.labels | {"quantile": str(quantile)}, value_ns / 1000)
+    yield TextSample(reading.labels, recent.count, "_count")
+    yield TextSample(reading.labels, recent.total // 1000, "_sum")

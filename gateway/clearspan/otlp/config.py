@@ -6,7 +6,7 @@ from typing import TypeVar
 from urllib.parse import quote, urlsplit
 
 from ..settings import count, one_of, positive
-from .sampling import Ratio
+from .sampling import RatioSampler
 
 T = TypeVar("T")
 
@@ -29,7 +29,7 @@ _SAMPLERS = [
 @dataclass(frozen=True)
 class ExportConfig:
     protocol: str
-    sampler: Ratio
+    sampler: RatioSampler
     max_queued: int  # traces
     delay_secs: float
     max_batch_spans: int
@@ -92,7 +92,7 @@ def read_config(
     variables = {name: value for name, value in variables.items() if name not in timeouts}
     return ExportConfig(
         protocol,
-        Ratio(share, follows_parent=sampler.startswith("parentbased_")),
+        RatioSampler(share, follows_parent=sampler.startswith("parentbased_")),
         read(positive, "2048", "OTEL_BSP_MAX_QUEUE_SIZE"),
         read(count, "1000", "OTEL_BSP_SCHEDULE_DELAY") / 1000,
         read(positive, "512", "OTEL_BSP_MAX_EXPORT_BATCH_SIZE"),

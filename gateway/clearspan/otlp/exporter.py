@@ -16,7 +16,7 @@ from ..tracing.spans import batch_mates
 from .backlog import Backlog, Parcel
 from .config import ExportConfig
 from .link import SenderLink
-from .sampling import Sampling
+from .sampling import SamplingRules
 
 _SLOW_FACTOR = 5
 # One hiccup of the machine makes hundreds of quick requests five times slower.
@@ -52,7 +52,7 @@ class Exporter:
     def __init__(
         self,
         config: ExportConfig,
-        sampling: Sampling,
+        sampling: SamplingRules,
         running: Mapping[str, Record],
         report: Callable[[Finding], None],
     ) -> None:
@@ -60,6 +60,7 @@ class Exporter:
         sampling.default = config.sampler
         self.backlog = Backlog(config.max_queued)
         self.exported = 0
+        self.dropped = self.backlog.dropped
         self._running = running
         self._report = report
         self._link = SenderLink(config)
@@ -90,6 +91,10 @@ class Exporter:
         if steps and record.kind != "load":
             self.sampling.spend(record)
         return self._choose(record, is_notable=False)
+
+    def is_sampled(self, record: Record) -> bool:
+        """Whether the request is to be exported even if it turns out healthy."""
+        return self.sampling.wants(record)
 
     def flagged_late(self, record: Record) -> None:
         """A finding came after the request had ended. A trace is never sent twice."""

@@ -3,7 +3,7 @@
 from ..tracing.records import Record
 
 
-class Ratio:
+class RatioSampler:
     """Decides as the SDK's samplers do, so that all the services in a trace agree."""
 
     def __init__(self, share: float, *, follows_parent: bool) -> None:
@@ -17,13 +17,13 @@ class Ratio:
         return record.trace_id[16:] < self._bound
 
 
-class Sampling:
+class SamplingRules:
     """Triton's trace settings decide where their level is not OFF, and `default` elsewhere."""
 
     def __init__(self) -> None:
-        self.default = Ratio(1, follows_parent=True)
+        self.default = RatioSampler(1, follows_parent=True)
         # Both are by model, and "" is for the models that have no entry.
-        self.rules: dict[str, Ratio | None] = {"": None}
+        self.rules: dict[str, RatioSampler | None] = {"": None}
         self.remaining: dict[str, int] = {"": -1}  # trace_count; -1 is no limit
 
     def wants(self, record: Record) -> bool:

@@ -45,7 +45,7 @@ def open_trace_store(settings: Settings, report: Callable[[Finding], None]) -> "
             loop.call_soon_threadsafe(report, finding)
 
     backlog_bytes = min(settings.max_store_bytes, _MAX_BACKLOG_BYTES)
-    feeders = [
+    writers = [
         StoreWriter(
             "store",
             SqliteStore(settings.state_dir, settings.max_store_bytes),
@@ -61,7 +61,7 @@ def open_trace_store(settings: Settings, report: Callable[[Finding], None]) -> "
         except StoreError as error:
             report_soon(_redis_finding("--redis-url", str(error)))
         else:
-            feeders.append(
+            writers.append(
                 StoreWriter(
                     "redis",
                     shared,
@@ -70,7 +70,7 @@ def open_trace_store(settings: Settings, report: Callable[[Finding], None]) -> "
                     slow_to_fail=True,
                 )
             )
-    return TraceStore(feeders)
+    return TraceStore(writers)
 
 
 def _local_finding(settings: Settings, problem: str) -> Finding:
@@ -92,15 +92,15 @@ def _redis_finding(address: str, problem: str) -> Finding:
     )
 
 
-class Reading:
+class StoreView:
     """All the stores as one query sees them. It goes on past a store that fails, and notes why."""
 
-    def __init__(self, feeders: list[StoreWriter]) -> None:
-        self._feeders = feeders
+    def __init__(self, writers: list[StoreWriter]) -> None:
+        self._writers = writers
         self._unread: dict[str, str] = {}
 
     def scan(self, wanted: BlockFilter) -> Iterator[Hit]:
-        return latest_first(feeder.scan(wanted, self._unread) for feeder in self._feeders)
+        return latest_first(writer.scan(wanted, self._unread) for writer in self._writers)
 
     @property
     def gaps(self) -> list[str]:
@@ -112,8 +112,8 @@ class Reading:
 
 
 class TraceStore:
-    def __init__(self, feeders: list[StoreWriter]) -> None:
-        self._feeders = feeders
+    def __init__(self, writers: list[StoreWriter]) -> None:
+        self._writers = writers
         self._loop = asyncio.get_running_loop()
         self._readers = ThreadPoolExecutor(2, "clearspan-reader")
         self._finished: list[Record] = []
@@ -126,9 +126,9 @@ class TraceStore:
     def dropped(self) -> Counter[str]:
         """Records, by reason."""
         counts = Counter(unencodable=self._unencodable)
-        for feeder in self._feeders:
-            counts[f"{feeder.name}_full"] = feeder.dropped
-            counts[f"{feeder.name}_backlog"] = feeder.backlog.dropped
+        for writer in self._writers:
+            counts[f"{writer.name}_full"] = writer.dropped
+            counts[f"{writer.name}_backlog"] = writer.backlog.dropped
         return counts
 
     def keep(self, record: Record) -> None:
@@ -138,15 +138,15 @@ class TraceStore:
         elif len(self._finished) == RECORDS_PER_BLOCK:
             self._loop.call_soon(self._seal)
 
-    async def read(self, query: Callable[[Reading], T]) -> T:
+    async def read(self, query: Callable[[StoreView], T]) -> T:
         """The query sees every record that has been kept, and those of the fleet."""
         self._flush()
-        return await self._loop.run_in_executor(self._readers, query, Reading(self._feeders))
+        return await self._loop.run_in_executor(self._readers, query, StoreView(self._writers))
 
     async def close(self) -> None:
         self._flush()
-        for feeder in self._feeders:
-            await self._loop.run_in_executor(self._readers, feeder.close, _CLOSE_SECS)
+        for writer in self._writers:
+            await self._loop.run_in_executor(self._readers, writer.close, _CLOSE_SECS)
         self._readers.shutdown(wait=False)
 
     def _seal(self) -> None:
@@ -164,8 +164,8 @@ class TraceStore:
             self._timer = None
         self._seal()
         blocks, self._sealed = self._sealed, []
-        for feeder in self._feeders if blocks else ():
-            feeder.add(blocks)
+        for writer in self._writers if blocks else ():
+            writer.add(blocks)
 
     def _sort(self, records: list[Record]) -> list[tuple[Tier, list[Record]]]:
         healthy: list[Record] = []

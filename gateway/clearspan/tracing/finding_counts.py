@@ -44,7 +44,7 @@ def cause_of(finding: Finding) -> Cause:
 
 
 @dataclass(slots=True)
-class Entry:
+class FindingCount:
     finding: Finding  # The latest one, which the IDs also belong to.
     first_wall_ns: int
     last_wall_ns: int
@@ -56,8 +56,8 @@ class Entry:
 class FindingCounts:
     def __init__(self) -> None:
         # Both are in order of last use, the oldest first.
-        self._entries: OrderedDict[tuple[Group, Cause], Entry] = OrderedDict()
-        self._causes: dict[Group, dict[Cause, Entry]] = {}
+        self._entries: OrderedDict[tuple[Group, Cause], FindingCount] = OrderedDict()
+        self._causes: dict[Group, dict[Cause, FindingCount]] = {}
 
     def is_new(self, finding: Finding, wall_ns: int) -> bool:
         """Whether `add` would make a new entry for this finding."""
@@ -84,7 +84,7 @@ class FindingCounts:
         if entry := entry or self._entries.get((group, _OTHER_CAUSES)):
             entry.count = max(0, entry.count - 1)
 
-    def newest_first(self) -> list[Entry]:
+    def newest_first(self) -> list[FindingCount]:
         return [entry for entry in reversed(self._entries.values()) if entry.count]
 
     def _key_for(self, finding: Finding, wall_ns: int) -> tuple[Group, Cause]:
@@ -96,9 +96,9 @@ class FindingCounts:
         has_room = abs(wall_ns - quietest.last_wall_ns) > _QUIET_NS  # The clock may step back.
         return group, cause if has_room else _OTHER_CAUSES
 
-    def _entry(self, group: Group, cause: Cause, finding: Finding, wall_ns: int) -> Entry:
+    def _entry(self, group: Group, cause: Cause, finding: Finding, wall_ns: int) -> FindingCount:
         """The entry, made if need be, and marked as the most recently used."""
-        entry = self._remove(group, cause) or Entry(finding, wall_ns, wall_ns)
+        entry = self._remove(group, cause) or FindingCount(finding, wall_ns, wall_ns)
         entry.last_wall_ns = wall_ns
         self._entries[group, cause] = entry
         if cause == _OTHER_CAUSES:
@@ -118,7 +118,7 @@ class FindingCounts:
             retired.finding = _without_cause(retired.finding)
             self._entries[group, _OTHER_CAUSES] = retired
 
-    def _remove(self, group: Group, cause: Cause) -> Entry | None:
+    def _remove(self, group: Group, cause: Cause) -> FindingCount | None:
         causes = self._causes.get(group, {})
         if causes.pop(cause, None) and not causes:
             del self._causes[group]

@@ -1,8 +1,9 @@
 """Begins and ends each request's record, and takes its findings. This is the hot path."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from time import monotonic_ns, time_ns
+from typing import Protocol
 
 from msgspec.structs import replace
 
@@ -10,7 +11,6 @@ from clearspan_engines.findings.bugs import bug_finding
 from clearspan_engines.findings.finding import Finding
 from clearspan_engines.protocol.events import Event
 
-from ..otlp.exporter import Exporter
 from ..privacy.redaction import redact_event, redact_finding
 from .finding_counts import FindingCounts, cause_of
 from .folding import add_event
@@ -38,13 +38,35 @@ class Meter:
         pass
 
 
+class TraceExporter(Protocol):
+    """Sends finished records to another tracing system. `otlp.exporter` implements it."""
+
+    exported: int
+
+    @property
+    def dropped(self) -> Mapping[str, int]:
+        """How many traces were lost, for each reason."""
+
+    def offer(self, record: Record) -> bool:
+        """Consider a request that has just ended. Returns whether it will be exported."""
+
+    def is_sampled(self, record: Record) -> bool:
+        """Whether the request is to be exported even if it turns out healthy."""
+
+    def flagged_late(self, record: Record) -> None:
+        """Consider a request again, because it got a finding after it had ended."""
+
+    async def close(self) -> None:
+        """Send what is still queued, and stop."""
+
+
 class Recorder:
     def __init__(self, log: Log, keep: Callable[[Record], None], *, redact: bool = False) -> None:
         self.log = log
         self.finding_counts = FindingCounts()
         self.running: dict[str, Record] = {}
         self.meter = Meter()
-        self.exporter: Exporter | None = None
+        self.exporter: TraceExporter | None = None
         self._keep = keep
         self._redact = redact
         self._ids = new_ids()
@@ -70,7 +92,7 @@ class Recorder:
 
     def is_sampled(self, record: Record) -> bool:
         """The flag for a `traceparent` that leaves here, so that others export what we do."""
-        return self.exporter.sampling.wants(record) if self.exporter else record.sampled
+        return self.exporter.is_sampled(record) if self.exporter else record.sampled
 
     async def close(self) -> None:
         if self.exporter is not None:

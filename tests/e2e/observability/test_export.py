@@ -12,7 +12,7 @@ from prometheus_client.openmetrics.parser import text_string_to_metric_families
 
 from clearspan.otlp.config import read_config
 from clearspan.otlp.exporter import Exporter
-from clearspan.otlp.sampling import Sampling
+from clearspan.otlp.sampling import SamplingRules
 from clearspan.tracing.records import Record
 from harness import (
     DECOUPLED,
@@ -294,7 +294,7 @@ def test_a_record_that_cannot_be_encoded_is_counted_and_costs_no_other(collector
 
     async def export():
         env = os.environ | QUICKLY | {"OTEL_EXPORTER_OTLP_ENDPOINT": collector.http_url}
-        exporter = Exporter(read_config((), env), Sampling(), {}, pytest.fail)
+        exporter = Exporter(read_config((), env), SamplingRules(), {}, pytest.fail)
         for each in (record("a" * 16, "\ud800"), record("not hex"), record("b" * 16)):
             exporter.offer(each)
         async with asyncio.timeout(TIMEOUT):

@@ -9,7 +9,7 @@ from opentelemetry.sdk.trace.sampling import TraceIdRatioBased
 
 from clearspan.otlp.backlog import Backlog, Parcel
 from clearspan.otlp.config import read_config
-from clearspan.otlp.sampling import Ratio
+from clearspan.otlp.sampling import RatioSampler
 from clearspan.tracing.records import Record
 
 ENDPOINT = {"OTEL_EXPORTER_OTLP_ENDPOINT": "http://127.0.0.1:4318"}
@@ -93,7 +93,7 @@ def test_a_bad_flag_is_named(flag):
 @example(0.5, 2**63 - 1)
 def test_the_ratio_agrees_with_the_sdk(share, trace_id):
     theirs = TraceIdRatioBased(share).should_sample(None, trace_id, "").decision.is_sampled()
-    assert Ratio(share, follows_parent=False).wants(record(trace_id=trace_id)) == theirs
+    assert RatioSampler(share, follows_parent=False).wants(record(trace_id=trace_id)) == theirs
 
 
 @given(st.integers(1, 5), st.lists(st.booleans(), max_size=20))

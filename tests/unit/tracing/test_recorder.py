@@ -32,19 +32,19 @@ def test_the_error_that_ends_a_request_is_kept_however_many_findings_came_first(
 
 
 def test_messages_that_differ_only_in_their_figures_are_one_cause():
-    tally = FindingCounts()
+    counts = FindingCounts()
     texts = ["order 17 has 3 rows", "order 9f3a has 250 rows", "the order is empty"]
 
-    assert [tally.add(MODEL_ERROR(text, ""), None, 0) for text in texts] == [True, False, True]
+    assert [counts.add(MODEL_ERROR(text, ""), None, 0) for text in texts] == [True, False, True]
 
 
 def test_invented_causes_flood_neither_the_list_nor_the_log_and_all_are_counted():
-    tally = FindingCounts()
+    counts = FindingCounts()
 
-    logged = sum(tally.add(unknown(number), None, 0) for number in range(5000))
+    logged = sum(counts.add(unknown(number), None, 0) for number in range(5000))
 
-    entries = tally.newest_first()
+    entries = counts.newest_first()
     assert logged == len(entries) == 17
     assert sum(entry.count for entry in entries) == 5000
     assert "`" not in entries[0].finding.message
-    assert tally.add(unknown("a new cause, after a quiet spell"), None, 2 * MINUTE_NS)
+    assert counts.add(unknown("a new cause, after a quiet spell"), None, 2 * MINUTE_NS)
