@@ -1,4 +1,9 @@
-"""Everything that `clearspan serve` can be told. Each field is the flag of the same name."""
+"""The settings of `clearspan serve`. Each field of Settings is the flag of the same name.
+
+To add a flag, add a field under its topic. cli/flags.py builds the parser and --help from the
+fields, and `python docs/generate_flags.py` rewrites docs/flags.md. The small functions at the top
+parse a flag's text. Each raises ValueError for a bad value, and --help shows its name.
+"""
 
 import re
 from collections.abc import Callable
@@ -13,8 +18,8 @@ from .transport.limits import ConnectionLimits
 _DEFAULT_LIMITS = Limits()
 _SIZE = re.compile(r"(\d+(?:\.\d+)?) *(?:([kmg])i?)?b?", re.IGNORECASE)
 _RESTRICTION = re.compile(r"([^:]+):([\w.-]+)=([!-~](?:[ -~]*[!-~])?)", re.ASCII)
-_MOST_NESTING = 500  # parsers and call paths recurse, and Python allows 1000 frames
-# Triton's groups of endpoints.
+_MAX_NESTING = 500  # Parsers and call paths recurse, and Python allows 1000 frames.
+# These are Triton's groups of endpoints, which a restriction can name.
 APIS = (
     "health",
     "metadata",
@@ -34,6 +39,8 @@ class SettingError(Exception):
 
 @dataclass(frozen=True)
 class Restriction:
+    """A header that requests must carry in order to use some groups of endpoints."""
+
     apis: tuple[str, ...]
     header: str
     value: str = field(repr=False)
@@ -73,8 +80,8 @@ def positive(text: str) -> int:
 
 
 def depth(text: str) -> int:
-    if not 0 < count(text) <= _MOST_NESTING:
-        raise ValueError(f"expected a whole number from 1 to {_MOST_NESTING}")
+    if not 0 < count(text) <= _MAX_NESTING:
+        raise ValueError(f"expected a whole number from 1 to {_MAX_NESTING}")
     return int(text)
 
 
@@ -105,15 +112,17 @@ def port(text: str) -> int:
 
 
 def regex(text: str) -> re.Pattern[str]:
-    # RE2, which Triton uses, spells "mind the case" like this.
-    minds_case = text.startswith("(?-i)")
+    # Triton's patterns ignore case, unless they start with this RE2 flag.
+    is_case_sensitive = text.startswith("(?-i)")
     try:
-        return re.compile(text.removeprefix("(?-i)"), 0 if minds_case else re.IGNORECASE)
+        return re.compile(text.removeprefix("(?-i)"), 0 if is_case_sensitive else re.IGNORECASE)
     except re.error as error:
         raise ValueError(f"not a regular expression: {error}") from None
 
 
 def one_of(*choices: str) -> Callable[[str], str]:
+    """Make a parser that accepts one of `choices`, in any case."""
+
     def choice(text: str) -> str:
         for known in choices:
             if known.lower() == text.lower():
@@ -124,165 +133,338 @@ def one_of(*choices: str) -> Callable[[str], str]:
     return choice
 
 
-def _triton(default: Any, parse: Callable[[str], Any], help: str, **extra: Any) -> Any:
-    """A flag of tritonserver's. With a tuple as its default, it may be repeated."""
-    metadata = {"parse": parse, "help": help, **extra}
-    return field(default=default, repr=not extra.get("secret"), metadata=metadata)
+@dataclass(frozen=True)
+class Flag:
+    """How one field of Settings is read from the command line, and how it is documented."""
+
+    name: str
+    default: Any  # A tuple here means that the flag may be repeated.
+    topic: str
+    parse: Callable[[str], Any]
+    help: str
+    is_own: bool = False  # Triton lacks this flag, so it may also be set in the environment.
+    alias: str = ""
+    secret: bool = False  # The value is kept out of messages and of models' environments.
+    # An empty variable is parsed, not skipped, so a secret that failed to arrive stops the server.
+    reject_empty: bool = False
+
+    @property
+    def option(self) -> str:
+        return f"--{self.name.replace('_', '-')}"
+
+    @property
+    def variable(self) -> str:
+        return f"CLEARSPAN_{self.name.upper()}"
 
 
-def _ours(default: Any, parse: Callable[[str], Any], help: str, **extra: Any) -> Any:
-    """A flag of our own, which is also read from CLEARSPAN_NAME."""
-    return _triton(default, parse, help, ours=True, **extra)
+@dataclass(frozen=True)
+class _Topic:
+    """A section of docs/flags.md. Its methods declare the fields of Settings that belong there."""
+
+    title: str
+
+    def triton(self, default: Any, parse: Callable[[str], Any], help: str, **extra: Any) -> Any:
+        """Declare a flag that tritonserver has too. `extra` sets further fields of Flag."""
+        metadata = {"topic": self.title, "parse": parse, "help": help, **extra}
+        return field(default=default, repr=not extra.get("secret"), metadata=metadata)
+
+    def own(self, default: Any, parse: Callable[[str], Any], help: str, **extra: Any) -> Any:
+        """Declare a flag that only clearspan has."""
+        return self.triton(default, parse, help, is_own=True, **extra)
+
+
+_MODELS = _Topic("Models")
+_SERVER = _Topic("Start-up and shutdown")
+_HTTP = _Topic("HTTP")
+_GRPC = _Topic("gRPC")
+_KEEPALIVE = _Topic("gRPC keepalive")
+_TLS = _Topic("TLS")
+_ACCESS = _Topic("Access and privacy")
+_LIMITS = _Topic("Limits on clients")
+_WORKERS = _Topic("Limits on models")
+_TRACES = _Topic("Traces and captures")
+_METRICS = _Topic("Metrics")
+_LOG = _Topic("Logging")
 
 
 @dataclass(frozen=True, slots=True)
 class Settings:
-    model_repository: tuple[Path, ...] = _triton(
-        (), Path, "A folder of models. May be repeated.", alias="--model-store"
-    )
-    model_control_mode: str = _triton(
-        "none", one_of("none", "explicit", "poll"), "How models are loaded and unloaded."
-    )
-    load_model: tuple[str, ...] = _triton((), str, "A model to load in explicit mode, or *.")
-    repository_poll_secs: int = _triton(15, count, "Time between scans in poll mode.")
-    model_config_name: str = _triton("", str, "Prefer configs/NAME.pbtxt to config.pbtxt.")
-    model_load_thread_count: int = _triton(4, positive, "How many models load at once.")
-    model_load_retry_count: int = _triton(0, count, "How often a failed load is tried again.")
-    disable_auto_complete_config: bool = _triton(
-        False, boolean, "Take configs as they are written.", alias="--strict-model-config"
-    )
-    exit_on_error: bool = _triton(True, boolean, "Exit if a model fails to load at the start.")
-    strict_readiness: bool = _triton(True, boolean, "Be ready only while every model is.")
-    exit_timeout_secs: int = _triton(30, count, "How long requests get to finish at shutdown.")
-    id: str = _triton("clearspan", str, "The server's name in its metadata.")
+    """Everything that a server can be told. It never changes once the server has started."""
 
-    allow_http: bool = _triton(True, boolean, "Serve HTTP, which includes the debug API.")
-    http_address: str = _triton("0.0.0.0", str, "The address to serve HTTP on.")
-    http_port: int = _triton(8000, port, "The port to serve HTTP on.")
-    reuse_http_port: bool = _triton(False, boolean, "Share the HTTP port with other servers.")
-    http_header_forward_pattern: re.Pattern[str] | None = _triton(
-        None, regex, "HTTP headers that become request parameters."
+    model_repository: tuple[Path, ...] = _MODELS.triton(
+        (),
+        Path,
+        "A folder that holds one folder for each model. At least one is required.",
+        alias="--model-store",
     )
-    http_restricted_api: tuple[Restriction, ...] = _triton(
-        (), restriction, "API,API:HEADER=VALUE makes those APIs need that header.", secret=True
+    model_control_mode: str = _MODELS.triton(
+        "none",
+        one_of("none", "explicit", "poll"),
+        "When models load: all at the start (none), on request (explicit), or whenever their "
+        "files change (poll).",
     )
-    allow_grpc: bool = _triton(True, boolean, "Serve gRPC.")
-    grpc_address: str = _triton("0.0.0.0", str, "The address to serve gRPC on.")
-    grpc_port: int = _triton(8001, port, "The port to serve gRPC on.")
-    reuse_grpc_port: bool = _triton(False, boolean, "Share the gRPC port with other servers.")
-    grpc_header_forward_pattern: re.Pattern[str] | None = _triton(
-        None, regex, "gRPC metadata that becomes request parameters."
+    load_model: tuple[str, ...] = _MODELS.triton(
+        (), str, "In explicit mode, a model to load at the start, or * for all."
     )
-    grpc_restricted_protocol: tuple[Restriction, ...] = _triton(
-        (), restriction, "The same, with the metadata triton-grpc-protocol-HEADER.", secret=True
+    repository_poll_secs: int = _MODELS.triton(
+        15, count, "In poll mode, the seconds between scans."
     )
-    grpc_use_ssl: bool = _triton(False, boolean, "Serve gRPC over TLS.")
-    grpc_use_ssl_mutual: bool = _triton(False, boolean, "Also require a client certificate.")
-    grpc_server_cert: Path | None = _triton(None, Path, "The server's certificate chain, as PEM.")
-    grpc_server_key: Path | None = _triton(None, Path, "Its private key, as PEM.")
-    grpc_root_cert: Path | None = _triton(None, Path, "The CA that signs clients' certificates.")
-    grpc_infer_response_compression_level: str = _triton(
+    model_config_name: str = _MODELS.triton(
+        "", str, "Read each model's configs/NAME.pbtxt, if it has one, in place of config.pbtxt."
+    )
+    model_load_thread_count: int = _MODELS.triton(4, positive, "How many models load at once.")
+    model_load_retry_count: int = _MODELS.triton(
+        0, count, "How many more times a failed load is tried."
+    )
+    disable_auto_complete_config: bool = _MODELS.triton(
+        False,
+        boolean,
+        "Take configs as they are written: no model adds tensors or settings to its own.",
+        alias="--strict-model-config",
+    )
+    cache_config: tuple[str, ...] = _MODELS.triton(
+        (),
+        str,
+        "Turn on the response cache, with local,size=BYTES or redis,host=HOST.",
+        secret=True,
+    )
+    backend_config: tuple[str, ...] = _MODELS.triton(
+        (), str, "Has no effect but a warning: each model's config sets up its engine."
+    )
+    require_gpu: bool = _MODELS.own(False, boolean, "Refuse to run KIND_GPU models on the CPU.")
+
+    exit_on_error: bool = _SERVER.triton(
+        True, boolean, "Exit if a model fails to load at the start."
+    )
+    strict_readiness: bool = _SERVER.triton(
+        True, boolean, "Report the server ready only while every model is."
+    )
+    exit_timeout_secs: int = _SERVER.triton(
+        30, count, "The seconds that open requests get to finish at shutdown."
+    )
+    id: str = _SERVER.triton("clearspan", str, "The server's name in its metadata.")
+
+    allow_http: bool = _HTTP.triton(True, boolean, "Serve HTTP, which includes the debug API.")
+    http_address: str = _HTTP.triton("0.0.0.0", str, "The address to serve HTTP on.")
+    http_port: int = _HTTP.triton(8000, port, "The port to serve HTTP on.")
+    reuse_http_port: bool = _HTTP.triton(False, boolean, "Share the HTTP port with other servers.")
+    http_header_forward_pattern: re.Pattern[str] | None = _HTTP.triton(
+        None, regex, "HTTP headers whose names match are given to models as request parameters."
+    )
+
+    allow_grpc: bool = _GRPC.triton(True, boolean, "Serve gRPC.")
+    grpc_address: str = _GRPC.triton("0.0.0.0", str, "The address to serve gRPC on.")
+    grpc_port: int = _GRPC.triton(8001, port, "The port to serve gRPC on.")
+    reuse_grpc_port: bool = _GRPC.triton(False, boolean, "Share the gRPC port with other servers.")
+    grpc_header_forward_pattern: re.Pattern[str] | None = _GRPC.triton(
+        None, regex, "gRPC metadata whose keys match is given to models as request parameters."
+    )
+    grpc_infer_response_compression_level: str = _GRPC.triton(
         "none", one_of("none", "low", "medium", "high"), "Compress gRPC responses."
     )
-    grpc_keepalive_time: int | None = _triton(None, count, "Milliseconds between pings.")
-    grpc_keepalive_timeout: int | None = _triton(None, count, "Milliseconds to wait for a pong.")
-    grpc_keepalive_permit_without_calls: bool | None = _triton(
-        None, boolean, "Allow pings on idle connections."
+
+    grpc_keepalive_time: int | None = _KEEPALIVE.triton(
+        None, count, "Ping a gRPC client after this many milliseconds of silence. Default: 2 hours."
     )
-    grpc_http2_max_pings_without_data: int | None = _triton(None, count, "Pings with no data.")
-    grpc_http2_min_recv_ping_interval_without_data: int | None = _triton(
-        None, count, "The least milliseconds between a client's pings."
+    grpc_keepalive_timeout: int | None = _KEEPALIVE.triton(
+        None,
+        count,
+        "Drop a gRPC client that answers no ping in this many milliseconds. Default: 20 seconds.",
     )
-    grpc_http2_max_ping_strikes: int | None = _triton(None, count, "Bad pings before closing.")
-    grpc_max_connection_age: int | None = _triton(None, count, "A connection's milliseconds.")
-    grpc_max_connection_age_grace: int | None = _triton(
-        None, count, "Milliseconds for its calls to finish after that."
+    grpc_keepalive_permit_without_calls: bool | None = _KEEPALIVE.triton(
+        None,
+        boolean,
+        "Send and accept pings on gRPC connections that have no open call. Default: false.",
+    )
+    grpc_http2_max_pings_without_data: int | None = _KEEPALIVE.triton(
+        None,
+        count,
+        "Stop pinging after this many pings with no response sent between; 0 is no limit. "
+        "Default: 2.",
+    )
+    grpc_http2_min_recv_ping_interval_without_data: int | None = _KEEPALIVE.triton(
+        None,
+        count,
+        "Count a strike against a client whose pings are fewer milliseconds apart than this, with"
+        " no response sent between. Default: 5 minutes.",
+    )
+    grpc_http2_max_ping_strikes: int | None = _KEEPALIVE.triton(
+        None,
+        count,
+        "Drop a client that pings too soon more than this many times; 0 is no limit. Strikes "
+        "count only if this flag or the minimum ping interval is given. Default: 2.",
+    )
+    grpc_max_connection_age: int | None = _KEEPALIVE.triton(
+        None, count, "Ask a gRPC client to reconnect after about this many milliseconds."
+    )
+    grpc_max_connection_age_grace: int | None = _KEEPALIVE.triton(
+        None,
+        count,
+        "The milliseconds that open calls get to finish once their connection reaches its maximum"
+        " age. Default: no limit.",
     )
 
-    allow_metrics: bool = _triton(True, boolean, "Serve Prometheus metrics.")
-    allow_cpu_metrics: bool = _triton(True, boolean, "Include the nv_cpu_* metrics.")
-    allow_gpu_metrics: bool = _triton(True, boolean, "Include the nv_gpu_* metrics.")
-    metrics_address: str = _triton("", str, "The address for metrics. Default: the HTTP one.")
-    metrics_port: int = _triton(8002, port, "The port to serve metrics on.")
-    metrics_config: tuple[str, ...] = _triton((), str, "SETTING=VALUE, as summary_latencies=true.")
-    cache_config: tuple[str, ...] = _triton(
-        (), str, "local,size=BYTES or redis,host=HOST turns the cache on.", secret=True
+    grpc_use_ssl: bool = _TLS.triton(False, boolean, "Serve gRPC over TLS.")
+    grpc_use_ssl_mutual: bool = _TLS.triton(
+        False, boolean, "Serve gRPC over TLS, and require a client certificate."
     )
-    backend_config: tuple[str, ...] = _triton((), str, "Accepted with a warning.")
-    trace_config: tuple[str, ...] = _triton((), str, "mode=opentelemetry exports traces.")
-    log_verbose: int = _triton(0, count, "Above 0, also log debug lines.")
-    log_info: bool = _triton(True, boolean, "Log info lines.")
-    log_warning: bool = _triton(True, boolean, "Log warnings.")
-    log_error: bool = _triton(True, boolean, "Log errors.")
-    log_file: Path | None = _triton(None, Path, "Append the log to this file, not to stderr.")
-    log_format: str = _triton("default", one_of("default", "ISO8601"), "Both give ISO 8601 times.")
+    grpc_server_cert: Path | None = _TLS.triton(None, Path, "The gRPC certificate chain, as PEM.")
+    grpc_server_key: Path | None = _TLS.triton(None, Path, "The gRPC private key, as PEM.")
+    grpc_root_cert: Path | None = _TLS.triton(
+        None, Path, "The CA of gRPC clients' certificates, as PEM."
+    )
+    http_use_ssl: bool = _TLS.own(False, boolean, "Serve HTTP over TLS.")
+    http_use_ssl_mutual: bool = _TLS.own(
+        False, boolean, "Serve HTTP over TLS, and require a client certificate."
+    )
+    http_server_cert: Path | None = _TLS.own(None, Path, "The HTTP certificate chain, as PEM.")
+    http_server_key: Path | None = _TLS.own(None, Path, "The HTTP private key, as PEM.")
+    http_root_cert: Path | None = _TLS.own(
+        None, Path, "The CA of HTTP clients' certificates, as PEM."
+    )
 
-    state_dir: Path = _ours(Path(".clearspan"), Path, "Where traces are kept.")
-    max_store_bytes: int = _ours(512 << 20, size, "The size of the trace store.")
-    capture: str = _ours(
-        "none", one_of("none", "failures", "all"), "Whose input tensors are kept, for `replay`."
+    http_restricted_api: tuple[Restriction, ...] = _ACCESS.triton(
+        (),
+        restriction,
+        "API,API:HEADER=VALUE makes those HTTP APIs require that header.",
+        secret=True,
     )
-    max_capture_bytes: int = _ours(256 << 20, size, "The size of all captures together.")
-    redis_url: str = _ours(
-        "", redis_url, "A Redis that holds the traces of all replicas.", secret=True
+    grpc_restricted_protocol: tuple[Restriction, ...] = _ACCESS.triton(
+        (),
+        restriction,
+        "API,API:KEY=VALUE makes those gRPC APIs require the metadata triton-grpc-protocol-KEY.",
+        secret=True,
     )
-    debug_token: str = _ours(
-        "", str, "The debug API's token. Default: one made for this user.", secret=True
+    debug_token: str = _ACCESS.own(
+        "",
+        str,
+        "The token that guards the debug API. Default: one is made for this user.",
+        secret=True,
     )
-    api_key: str = _ours(
-        "", key, "Clients must send `Authorization: Bearer KEY`.", secret=True, guard=True
+    api_key: str = _ACCESS.own(
+        "",
+        key,
+        "A key that clients must send, as `Authorization: Bearer KEY`.",
+        secret=True,
+        reject_empty=True,
     )
-    api_key_file: Path | None = _ours(None, Path, "A file of such keys, one a line.", guard=True)
-    redact: bool = _ours(
+    api_key_file: Path | None = _ACCESS.own(
+        None,
+        Path,
+        "A file of API keys, one a line. Clients must send one of them.",
+        reject_empty=True,
+    )
+    redact: bool = _ACCESS.own(
         False,
         boolean,
         "Mask values in the exception messages and logs that are kept or exported.",
-        guard=True,
+        reject_empty=True,
     )
-    error_text: str = _ours(
-        "full", one_of("full", "plain"), "With plain, clients get a model's own error verbatim."
+    error_text: str = _ACCESS.own(
+        "full",
+        one_of("full", "plain"),
+        "With plain, clients get a model's own error verbatim, and no path or internal address.",
     )
-    http_use_ssl: bool = _ours(False, boolean, "Serve HTTP over TLS.")
-    http_use_ssl_mutual: bool = _ours(False, boolean, "Also require a client certificate.")
-    http_server_cert: Path | None = _ours(None, Path, "The server's certificate chain, as PEM.")
-    http_server_key: Path | None = _ours(None, Path, "Its private key, as PEM.")
-    http_root_cert: Path | None = _ours(None, Path, "The CA that signs clients' certificates.")
-    allow_client_shm: bool = _ours(True, boolean, "Let clients register shared memory.")
-    stall_secs: float = _ours(
-        _DEFAULT_LIMITS.stall_secs, seconds, "Warn of a model that makes no progress this long."
-    )
-    abandon_secs: float = _ours(
-        15.0, seconds, "Replace a worker that is stuck this long on requests that were given up."
-    )
-    require_gpu: bool = _ours(False, boolean, "Refuse to run KIND_GPU models on the CPU.")
-    max_request_bytes: int = _ours(
+    allow_client_shm: bool = _ACCESS.own(True, boolean, "Let clients register shared memory.")
+
+    max_request_bytes: int = _LIMITS.own(
         1 << 30, size, "The largest HTTP body or gRPC message.", alias="--http-max-input-size"
     )
-    max_decompressed_bytes: int = _ours(128 << 20, size, "The most that an HTTP body unpacks to.")
-    max_inflight_bytes: int = _ours(2 << 30, size, "The bytes of all open requests together.")
-    max_model_inflight_bytes: int = _ours(256 << 20, size, "The same, for each model.")
-    max_header_bytes: int = _ours(64 << 10, size, "The size of HTTP headers or gRPC metadata.")
-    max_json_depth: int = _ours(64, depth, "How deep a JSON body may nest.")
-    max_request_tensors: int = _ours(4096, positive, "The inputs, or outputs, of one request.")
-    max_tensor_elements: int = _ours(2**32, positive, "The product of an input's shape.")
-    max_connections: int = _ours(10_000, positive, "The open connections on each port.")
-    half_sent_secs: float = _ours(
-        60.0, seconds, "Drop a request that stops arriving, or an answer that is not read."
+    max_decompressed_bytes: int = _LIMITS.own(
+        128 << 20, size, "The most that a compressed HTTP body may unpack to."
     )
-    max_call_depth: int = _ours(32, depth, "How deep models' calls to models may nest.")
-    max_call_fanout: int = _ours(
-        10_000, positive, "The calls to models that a worker may have open for one request."
+    max_inflight_bytes: int = _LIMITS.own(
+        2 << 30, size, "The most that all open requests and unread responses may hold."
     )
-    max_response_bytes: int = _ours(
+    max_model_inflight_bytes: int = _LIMITS.own(
+        256 << 20, size, "The most that one model's open requests and unread responses may hold."
+    )
+    max_header_bytes: int = _LIMITS.own(
+        64 << 10, size, "The most that a request's HTTP headers or gRPC metadata may hold."
+    )
+    max_json_depth: int = _LIMITS.own(64, depth, "How deep a JSON body may nest.")
+    max_request_tensors: int = _LIMITS.own(
+        4096, positive, "The most inputs, and the most outputs, that a request may name."
+    )
+    max_tensor_elements: int = _LIMITS.own(
+        2**32, positive, "The most elements that an input's shape may describe."
+    )
+    max_connections: int = _LIMITS.own(10_000, positive, "The most open connections on each port.")
+    half_sent_secs: float = _LIMITS.own(
+        60.0,
+        seconds,
+        "Drop a request that stops arriving, or a response that is not read, for this many "
+        "seconds.",
+    )
+
+    stall_secs: float = _WORKERS.own(
+        _DEFAULT_LIMITS.stall_secs,
+        seconds,
+        "Warn of a model that makes no progress for this many seconds.",
+    )
+    abandon_secs: float = _WORKERS.own(
+        15.0,
+        seconds,
+        "Replace a worker that is stuck for this many seconds on requests whose clients have left.",
+    )
+    max_call_depth: int = _WORKERS.own(32, depth, "How deep calls between models (BLS) may nest.")
+    max_call_fanout: int = _WORKERS.own(
+        10_000,
+        positive,
+        "The most calls to other models (BLS) that a worker may have open for one request.",
+    )
+    max_response_bytes: int = _WORKERS.own(
         _DEFAULT_LIMITS.max_response_bytes, size, "The largest single response."
     )
-    max_runaway_bytes: int = _ours(
-        _DEFAULT_LIMITS.max_runaway_bytes, size, "The limit for a tensor that keeps doubling."
+    max_runaway_bytes: int = _WORKERS.own(
+        _DEFAULT_LIMITS.max_runaway_bytes,
+        size,
+        "End a stream when an output that keeps doubling passes this size.",
     )
-    max_stream_buffer_bytes: int = _ours(
+    max_stream_buffer_bytes: int = _WORKERS.own(
         _DEFAULT_LIMITS.max_stream_buffer_bytes,
         size,
-        "How far a reader may fall behind a model that cannot wait for it.",
+        "How far a stream's reader may fall behind a model that cannot pause, before the request "
+        "fails.",
+    )
+
+    trace_config: tuple[str, ...] = _TRACES.triton(
+        (), str, "mode=opentelemetry exports traces, and opentelemetry,url=URL says where to."
+    )
+    state_dir: Path = _TRACES.own(
+        Path(".clearspan"), Path, "The folder where traces and captures are kept."
+    )
+    max_store_bytes: int = _TRACES.own(512 << 20, size, "The most that the trace store may hold.")
+    capture: str = _TRACES.own(
+        "none",
+        one_of("none", "failures", "all"),
+        "Which requests have their input tensors kept, for `clearspan replay`.",
+    )
+    max_capture_bytes: int = _TRACES.own(
+        256 << 20, size, "The most that all captured requests may hold."
+    )
+    redis_url: str = _TRACES.own(
+        "", redis_url, "The URL of a Redis in which replicas share their traces.", secret=True
+    )
+
+    allow_metrics: bool = _METRICS.triton(True, boolean, "Serve Prometheus metrics.")
+    allow_cpu_metrics: bool = _METRICS.triton(True, boolean, "Include the nv_cpu_* metrics.")
+    allow_gpu_metrics: bool = _METRICS.triton(True, boolean, "Include the nv_gpu_* metrics.")
+    metrics_address: str = _METRICS.triton(
+        "", str, "The address to serve metrics on. Default: that of HTTP."
+    )
+    metrics_port: int = _METRICS.triton(8002, port, "The port to serve metrics on.")
+    metrics_config: tuple[str, ...] = _METRICS.triton(
+        (), str, "SETTING=VALUE, for counter_latencies, summary_latencies or summary_quantiles."
+    )
+
+    log_verbose: int = _LOG.triton(0, count, "Above 0, also log debug lines.")
+    log_info: bool = _LOG.triton(True, boolean, "Log info lines.")
+    log_warning: bool = _LOG.triton(True, boolean, "Log warnings.")
+    log_error: bool = _LOG.triton(True, boolean, "Log errors.")
+    log_file: Path | None = _LOG.triton(None, Path, "Append the log to this file, not to stderr.")
+    log_format: str = _LOG.triton(
+        "default", one_of("default", "ISO8601"), "Has no effect: both formats give ISO 8601 times."
     )
 
     @property
@@ -296,11 +478,17 @@ class Settings:
         return Limits(**{name: getattr(self, name) for name in Limits.__struct_fields__})
 
 
+FLAGS = tuple(Flag(f.name, f.default, **f.metadata) for f in fields(Settings))
+
+
 def secret_variables() -> list[str]:
-    """The environment variables that no model should inherit."""
-    return [f"CLEARSPAN_{f.name.upper()}" for f in fields(Settings) if f.metadata.get("secret")]
+    """List the environment variables that no model should inherit."""
+    return [flag.variable for flag in FLAGS if flag.secret]
 
 
 def pairs(entries: tuple[str, ...]) -> dict[str, str]:
-    """Flags such as `--cache-config local,size=1`, as {"local,size": "1"}. The last one wins."""
+    """Split a repeated KEY=VALUE flag into a dict, in which the last value of a key wins.
+
+    For example, `--cache-config local,size=1` gives {"local,size": "1"}.
+    """
     return {name.strip(): value for name, _, value in (entry.partition("=") for entry in entries)}

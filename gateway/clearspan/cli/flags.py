@@ -1,13 +1,13 @@
 """Reads the flags of `clearspan serve`, which are tritonserver's and a few of our own."""
 
 import argparse
-import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from clearspan_engines.findings.finding import Finding, near_match
 
-from ..settings import Settings, boolean, size
+from ..settings import FLAGS, Flag, Settings, boolean, size
 from .ignored_flags import IGNORED, flag_warnings
 
 _TLS_FILES = ("server_cert", "server_key", "root_cert")
@@ -16,26 +16,25 @@ _TLS_FILES = ("server_cert", "server_key", "root_cert")
 def read_flags(
     arguments: Sequence[str], environment: Mapping[str, str]
 ) -> tuple[Settings, list[Finding]]:
-    """The settings, and a warning for each flag that has no effect. Exits 2 on a bad flag."""
+    """Return the settings, and a warning for each flag that has no effect.
+
+    The command line wins over the environment. A bad flag ends the process with status 2.
+    """
     parser = _parser()
     given, unknown = parser.parse_known_args(arguments)
     if unknown:
-        flag = unknown[0].partition("=")[0]
-        meant = near_match(flag, parser._option_string_actions)
-        parser.error(f"unknown argument {flag!r}" + (f"; did you mean {meant}?" if meant else ""))
+        typed = unknown[0].partition("=")[0]
+        meant = near_match(typed, parser._option_string_actions)
+        parser.error(f"unknown argument {typed!r}" + (f"; did you mean {meant}?" if meant else ""))
     values = vars(given)
-    ignored = {flag: values.pop(flag) for flag in IGNORED if flag in values}
-    for field in dataclasses.fields(Settings):
-        variable = f"CLEARSPAN_{field.name.upper()}"
-        # An empty key is a secret that failed to arrive, and must not mean that none is needed.
-        is_set = environment.get(variable) or (
-            field.metadata.get("guard") and variable in environment
-        )
-        if field.metadata.get("ours") and field.name not in values and is_set:
+    ignored = {option: values.pop(option) for option in IGNORED if option in values}
+    for flag in FLAGS:
+        text = environment.get(flag.variable) if flag.is_own and flag.name not in values else None
+        if text is not None and (text or flag.reject_empty):
             try:
-                values[field.name] = field.metadata["parse"](environment[variable])
+                values[flag.name] = flag.parse(text)
             except ValueError as error:
-                parser.error(f"{variable}: {error}")
+                parser.error(f"{flag.variable}: {error}")
     values |= {name: tuple(value) for name, value in values.items() if isinstance(value, list)}
     settings = Settings(**values)
     if problem := _contradiction(settings) or _access_contradiction(settings, values):
@@ -55,46 +54,54 @@ def _parser() -> argparse.ArgumentParser:
         False: parser.add_argument_group("as in tritonserver"),
         True: parser.add_argument_group("clearspan's own, also read from CLEARSPAN_FLAG_NAME"),
     }
-    for field in dataclasses.fields(Settings):
-        parse, default = field.metadata["parse"], field.default
-        options: dict[str, Any] = {"nargs": "?", "const": True} if parse is boolean else {}
-        if isinstance(default, tuple):
+    for flag in FLAGS:
+        options: dict[str, Any] = {"nargs": "?", "const": True} if flag.parse is boolean else {}
+        if isinstance(flag.default, tuple):
             options["action"] = "append"
-        groups[field.metadata.get("ours", False)].add_argument(
-            *filter(None, (f"--{field.name.replace('_', '-')}", field.metadata.get("alias"))),
-            dest=field.name,
-            type=_explaining(parse, field.metadata.get("secret", False)),
-            metavar=parse.__name__ if "|" in parse.__name__ else parse.__name__.upper(),
-            help=field.metadata["help"] + _default_text(default, parse),
+        groups[flag.is_own].add_argument(
+            *filter(None, (flag.option, flag.alias)),
+            dest=flag.name,
+            type=partial(_parse_argument, flag),
+            metavar=value_name(flag),
+            help=help_text(flag) + (f" Default: {text}." if (text := default_text(flag)) else ""),
             **options,
         )
-    for flag in IGNORED:
-        parser.add_argument(flag, dest=flag, nargs="?", const="true", help=argparse.SUPPRESS)
+    for option in IGNORED:
+        parser.add_argument(option, dest=option, nargs="?", const="true", help=argparse.SUPPRESS)
     return parser
 
 
-def _explaining(parse: Callable[[str], Any], secret: bool) -> Callable[[str], Any]:
-    def convert(text: str) -> Any:
-        try:
-            return parse(text)
-        except ValueError as error:
-            raise argparse.ArgumentTypeError(
-                str(error) if secret else f"{text!r}: {error}"
-            ) from None
-
-    return convert
+def _parse_argument(flag: Flag, text: str) -> Any:
+    """Parse a flag's value. argparse would replace a ValueError's message with its own."""
+    try:
+        return flag.parse(text)
+    except ValueError as error:
+        message = str(error) if flag.secret else f"{text!r}: {error}"
+        raise argparse.ArgumentTypeError(message) from None
 
 
-def _default_text(default: Any, parse: Callable[[str], Any]) -> str:
+def value_name(flag: Flag) -> str:
+    """Return what stands for a flag's value in the help, such as PORT or none|failures|all."""
+    name = flag.parse.__name__
+    return name if "|" in name else name.upper()
+
+
+def help_text(flag: Flag) -> str:
+    return flag.help + (" May be repeated." if isinstance(flag.default, tuple) else "")
+
+
+def default_text(flag: Flag) -> str:
+    """Return a flag's default as it would be typed, or "" if it has none."""
+    default = flag.default
     if default in (None, "", ()):
         return ""
-    text = str(default)
-    if parse is size:
-        text = f"{default >> 20}MiB" if default >> 20 else f"{default >> 10}KiB"
-    return f" Default: {text.lower() if parse is boolean else text}."
+    if flag.parse is size:
+        return f"{default >> 20}MiB" if default >> 20 else f"{default >> 10}KiB"
+    return str(default).lower() if flag.parse is boolean else str(default)
 
 
 def _contradiction(settings: Settings) -> str:
+    """Say why these settings cannot be served, or return "" if they can."""
     if not settings.model_repository:
         return "--model-repository is required; to try the bundled models, run `clearspan demo`"
     if remote := [
@@ -111,6 +118,7 @@ def _contradiction(settings: Settings) -> str:
 
 
 def _access_contradiction(settings: Settings, given: Mapping[str, Any]) -> str:
+    """Say what is wrong with the TLS and restriction flags, or return "" if nothing is."""
     for port in ("http", "grpc"):
         files = {name for name in _TLS_FILES if getattr(settings, f"{port}_{name}")}
         is_mutual = getattr(settings, f"{port}_use_ssl_mutual")

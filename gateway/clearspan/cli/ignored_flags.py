@@ -66,7 +66,10 @@ _METRICS_SETTINGS = ("counter_latencies", "summary_latencies", "summary_quantile
 
 
 def flag_warnings(given: Mapping[str, str], settings: Settings) -> list[Finding]:
-    """`given` has the value of each flag in IGNORED that was on the command line."""
+    """Warn of each flag that has no effect, unless it only switches a feature off.
+
+    `given` has the value of each flag in IGNORED that was on the command line.
+    """
     reasons = {flag: IGNORED[flag] for flag, value in given.items() if value.lower() not in _OFF}
     return [
         FLAG_IGNORED(f"{flag} has no effect: {why}", "remove it to silence this", where=flag)
@@ -75,7 +78,10 @@ def flag_warnings(given: Mapping[str, str], settings: Settings) -> list[Finding]
 
 
 def _ignored_settings(settings: Settings) -> Iterator[tuple[str, str]]:
-    """Flags of which only some settings are read. Values are left out: one may be a password."""
+    """Yield each unused setting of a flag that is otherwise read, with the reason.
+
+    Values are left out, because one may be a password.
+    """
     for key in sorted(pairs(settings.metrics_config).keys() - set(_METRICS_SETTINGS)):
         yield f"--metrics-config {key}", f"only {', '.join(_METRICS_SETTINGS)} are read"
     for key in sorted(pairs(settings.cache_config).keys() - {"local,size"}):
