@@ -24,7 +24,7 @@ _MAX_AHEAD = 3
 _CLOCK_SLIP_NS = 10**9
 
 
-def surroundings_document(store: Store, match: Match, running: Sequence[Record] = ()) -> Document:
+def baseline_document(store: Store, match: Match, running: Sequence[Record] = ()) -> Document:
     record = match.record
     usual = _usual(_sample(store, record))
     callees = {part.model: part for part in match.tree if part.span_id != record.span_id}

@@ -26,7 +26,7 @@ def finding_document(finding: Finding, *, private: bool) -> Document:
     return document
 
 
-def tally_document(entries: list[FindingCount], *, private: bool) -> Document:
+def finding_counts_document(entries: list[FindingCount], *, private: bool) -> Document:
     return {
         "schema": SCHEMA,
         "findings": [

@@ -22,7 +22,7 @@ from ..render import wording
 from ..render.terminal.finding import add_finding, render_finding
 from ..render.terminal.page import Page
 from ..replay.comparison import compare, differing_outputs, render_comparison
-from ..replay.resend import OutgoingCall, ReplayError, Sender
+from ..replay.resend import OutgoingCall, ReplayError, ReplaySender
 from ..storage.blocks import StoreError
 from ..storage.captures import (
     Answers,
@@ -48,7 +48,7 @@ class Replayer:
     with_batch: bool
     as_json: bool
 
-    def sender(self, grpc_url: str | None, api_key: str, timeout_secs: float) -> Sender:
+    def sender(self, grpc_url: str | None, api_key: str, timeout_secs: float) -> ReplaySender:
         def find_grpc() -> str:
             try:
                 port = self.server.get("ports")["ports"].get("grpc")
@@ -62,9 +62,9 @@ class Replayer:
 
         if not (api_key.isascii() and api_key.isprintable()):
             raise CommandError("The API key holds characters that a header cannot carry.")
-        return Sender(self.server.url, lambda: grpc_url or find_grpc(), api_key, timeout_secs)
+        return ReplaySender(self.server.url, lambda: grpc_url or find_grpc(), api_key, timeout_secs)
 
-    def resend(self, id: str, sender: Sender) -> None:
+    def resend(self, id: str, sender: ReplaySender) -> None:
         original, capture = self._original(id)
         notes: list[str] = []
         batched = [call for call in capture.calls() if call.mates]
@@ -97,7 +97,7 @@ class Replayer:
             show(render_comparison(document, self.server.flags))
 
     def run_step(
-        self, id: str, name: str | None, repository: Path | None, sender: Sender, *, pdb: bool
+        self, id: str, name: str | None, repository: Path | None, sender: ReplaySender, *, pdb: bool
     ) -> None:
         from ..replay.run_step import run_solo
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from ..analysis import documents
-from ..analysis.baseline import surroundings_document
+from ..analysis.baseline import baseline_document
 from ..storage.blocks import StoreError
 from ..storage.queries import Match, TraceFilter, find, search, unknown_id
 from ..storage.sqlite_store import SqliteStore
@@ -45,9 +45,9 @@ class StoredReader(Reader):
             case ["traces", id]:
                 return documents.trace_document(self._find(id), private=True)
             case ["surroundings", id]:
-                return surroundings_document(self._store, self._find(id))
+                return baseline_document(self._store, self._find(id))
             case ["findings"]:
-                return documents.tally_document(self._tally().newest_first(), private=True)
+                return documents.finding_counts_document(self._tally().newest_first(), private=True)
         raise CommandError("Only a running server can answer that. Give its address with --url.")
 
     def _find(self, id: str) -> Match:

@@ -41,7 +41,7 @@ class OutgoingCall:
 
 
 @dataclass(frozen=True)
-class Sender:
+class ReplaySender:
     url: str
     grpc_url: Callable[[], str]
     api_key: str

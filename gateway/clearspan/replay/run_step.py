@@ -31,7 +31,7 @@ from ..repository.reader import complete, read_model
 from ..storage.captures import Answers, CapturedCall
 from ..text import printable
 from .debugger import debug_execute
-from .resend import OutgoingCall, ReplayError, Sender
+from .resend import OutgoingCall, ReplayError, ReplaySender
 
 F = TypeVar("F", bound=frames.Frame)
 _NEVER_SECS = 10**7  # a pause in the debugger is no stall
@@ -47,7 +47,12 @@ class SoloResult:
 
 
 def run_solo(
-    directory: Path, own: CapturedCall, mates: Sequence[CapturedCall], sender: Sender, *, pdb: bool
+    directory: Path,
+    own: CapturedCall,
+    mates: Sequence[CapturedCall],
+    sender: ReplaySender,
+    *,
+    pdb: bool,
 ) -> SoloResult:
     """`sender` serves its calls to other models. Raises Fault if the model does not load."""
     source = read_model(directory, ReadOptions(gpus=find_gpus().visible))
@@ -95,7 +100,7 @@ def _model_class(source: ModelSource, version: int) -> object:
 
 class _Gateway:
     def __init__(
-        self, work: socket.socket, side: socket.socket, memory: int, sender: Sender
+        self, work: socket.socket, side: socket.socket, memory: int, sender: ReplaySender
     ) -> None:
         self._work, self._side, self._sender = work, side, sender
         self._memory = shared_memory.SharedMemory(memory, is_worker=False)

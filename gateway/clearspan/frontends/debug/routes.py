@@ -9,7 +9,7 @@ from fastapi import APIRouter, Query, Request, Response
 from clearspan_engines.findings.finding import Fault
 
 from ...analysis import documents
-from ...analysis.baseline import surroundings_document
+from ...analysis.baseline import baseline_document
 from ...storage.queries import Match, TraceFilter, find, search, search_incomplete, unknown_id
 from ...tracing.records import Kind, Outcome, Record
 from ..gateway import Gateway
@@ -44,7 +44,7 @@ def debug_routes(gateway: Gateway) -> APIRouter:
     async def findings(request: Request) -> Response:
         private = has_token(gateway, request)
         entries = gateway.recorder.finding_counts.newest_first()
-        return json_response(documents.tally_document(entries, private=private))
+        return json_response(documents.finding_counts_document(entries, private=private))
 
     @router.get("/traces")
     async def traces(
@@ -78,7 +78,7 @@ def debug_routes(gateway: Gateway) -> APIRouter:
     async def surroundings(id: str, start_ns: Nanoseconds = 0) -> Response:
         match, running = await _find_request(gateway, id, start_ns), _running_records(gateway)
         return json_response(
-            await gateway.archive.read(lambda stores: surroundings_document(stores, match, running))
+            await gateway.archive.read(lambda stores: baseline_document(stores, match, running))
         )
 
     @router.get("/running")
