@@ -14,11 +14,12 @@ import sys
 import time
 
 from msgspec import msgpack
+from opentelemetry.exporter.otlp.proto.common.trace_encoder import encode_spans
 
 from clearspan.metrics.requests import RequestMeter
 from clearspan.metrics.statistics import Statistics
 from clearspan.otlp.config import read_config
-from clearspan.otlp.encoder import Encoder
+from clearspan.otlp.export_spans import RecordConverter
 from clearspan.otlp.exporter import Exporter
 from clearspan.otlp.sampling import SamplingRules
 from clearspan.tracing.records import BatchFact, Record, ResponseFact, Step
@@ -61,19 +62,19 @@ def choosing(share):
     def choose(records):
         for record in records:
             exporter.offer(record)
-        while parcel := exporter.backlog.take(2**62):
-            encode((parcel.record, parcel.mates))
+        while trace := exporter.backlog.take(2**62):
+            encode(trace)
 
     return choose
 
 
 def sending():
     """The sender's part, up to the bytes that it writes to the collector."""
-    encoder = Encoder("http")
+    converter = RecordConverter("http")
 
     def send(records):
-        spans = [span for record in records for span in encoder.spans(record, {})]
-        encoder.request(spans).SerializeToString()
+        spans = [span for record in records for span in converter.convert(record, {})]
+        encode_spans(spans).SerializeToString()
 
     return send
 

@@ -1,6 +1,7 @@
 """An OTLP receiver on loopback that a test can read, stall and break."""
 
 import gzip
+import itertools
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -26,7 +27,14 @@ def _attributes(owner):
 
 
 class Collector:
-    def __init__(self):
+    """`answer(number, span_count)` gives each export's HTTP status and partial success.
+
+    Over gRPC, the statuses 500 and 503 stand for INTERNAL and UNAVAILABLE.
+    """
+
+    def __init__(self, answer=None, grpc_credentials=None):
+        self._answer = answer or (lambda number, span_count: (self.status, None))
+        self._numbers = itertools.count(1)
         self.spans = []
         self.headers = {}  # of the last export
         self.status = 200
@@ -42,13 +50,15 @@ class Collector:
                     body = gzip.decompress(body)
                 collector.called.set()
                 collector.answering.wait(TIMEOUT)
-                status = collector.status if self.path == "/v1/traces" else 404
-                if status == 200:
+                status, reply = 404, b""
+                if self.path == "/v1/traces":
                     request = messages.ExportTraceServiceRequest.FromString(body)
-                    collector._take(request, self.headers.items())
+                    status, response = collector._respond(request, self.headers.items())
+                    reply = response.SerializeToString()
                 self.send_response(status)
-                self.send_header("content-length", "0")
+                self.send_header("content-length", str(len(reply)))
                 self.end_headers()
+                self.wfile.write(reply)
 
             def log_message(self, *_):
                 pass
@@ -59,6 +69,9 @@ class Collector:
         service.add_TraceServiceServicer_to_server(self, self._grpc)
         self.http_url = f"http://{HOST}:{self._http.server_port}"
         self.grpc_url = f"http://{HOST}:{self._grpc.add_insecure_port(f'{HOST}:0')}"
+        if grpc_credentials:
+            port = self._grpc.add_secure_port(f"{HOST}:0", grpc_credentials)
+            self.grpc_url = f"https://{HOST}:{port}"
 
     @property
     def env(self):
@@ -77,8 +90,11 @@ class Collector:
         self._grpc.stop(0)
 
     def Export(self, request, context):
-        self._take(request, context.invocation_metadata())
-        return messages.ExportTraceServiceResponse()
+        status, response = self._respond(request, context.invocation_metadata())
+        if status != 200:
+            code = grpc.StatusCode.UNAVAILABLE if status == 503 else grpc.StatusCode.INTERNAL
+            context.abort(code, f"status {status}")
+        return response
 
     def trace_ids(self):
         return {span.trace_id for span in self.spans}
@@ -89,6 +105,13 @@ class Collector:
             lambda: [span for span in self.spans if span.trace_id == trace_id],
             f"the trace {trace_id} is exported",
         )
+
+    def _respond(self, request, headers):
+        scopes = [scope for group in request.resource_spans for scope in group.scope_spans]
+        status, partial = self._answer(next(self._numbers), sum(len(s.spans) for s in scopes))
+        if status == 200:
+            self._take(request, headers)
+        return status, messages.ExportTraceServiceResponse(partial_success=partial)
 
     def _take(self, request, headers):
         self.headers = {key.lower(): value for key, value in headers}

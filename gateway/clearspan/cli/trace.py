@@ -42,7 +42,7 @@ def trace(
     if otlp:
         from importlib.metadata import version
 
-        from ..otlp.conversion import otlp_document
+        from ..otlp.json_format import otlp_document
 
         show_json(otlp_document(document, version("clearspan"), logs=logs), one_line=True)
     elif as_json:

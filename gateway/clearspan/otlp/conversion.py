@@ -1,17 +1,23 @@
-"""Spans in OpenTelemetry's terms, for `clearspan trace --otlp` and for the exporter alike."""
+"""Converts our spans to the OpenTelemetry SDK's, for export and for `clearspan trace --otlp`.
 
-import json
-import math
+The spans have ended and have their IDs already, so they do not pass through a `Tracer`. They are
+built as `ReadableSpan`s, which is what the SDK's exporters and its encoder take.
+"""
+
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Literal
+from dataclasses import dataclass
+from typing import Any
+
+from opentelemetry.sdk.resources import Resource
+from opentelemetry.sdk.trace import Event, ReadableSpan, SpanLimits
+from opentelemetry.sdk.util.instrumentation import InstrumentationScope
+from opentelemetry.trace import Link, SpanContext, SpanKind, Status, StatusCode
 
 from ..tracing.spans import Span
 
 Scalar = str | bool | int | float
 Value = Scalar | list[str] | list[bool] | list[int] | list[float]
 
-KINDS = {"internal": 1, "server": 2, "client": 3}
-STATUS_ERROR = 2
 _SERVED_KINDS = ("http", "grpc", "grpc_stream")
 _GRPC_SERVER_ERRORS = {
     "UNKNOWN",
@@ -23,8 +29,81 @@ _GRPC_SERVER_ERRORS = {
 }
 
 
+@dataclass(frozen=True)
+class TraceFacts:
+    """What the conversion of a span needs to know about the span's request."""
+
+    trace_id: str
+    # OTLP has no open spans, so one that is still running ends at this time.
+    end_ns: int
+    # A failed span names a finding's code, and this maps the code to the span's status message.
+    error_messages: Mapping[str, str]
+
+
+class _LimitedSpan(ReadableSpan):
+    """A span that was cut to the limits beforehand, and says how much was left out."""
+
+    dropped_attributes = dropped_events = dropped_links = 0
+
+
+class _LimitedEvent(Event):
+    dropped_attributes = 0
+
+
+class SpanConverter:
+    """Makes the SDK's spans, within the given limits on attributes, events and links."""
+
+    def __init__(self, resource: Resource, version: str, limits: SpanLimits) -> None:
+        self._resource = resource
+        self._scope = InstrumentationScope("clearspan", version)
+        self._limits = limits
+
+    def convert(self, span: Span, trace: TraceFacts) -> ReadableSpan:
+        """Convert one span. A link that has no `trace_id` is dropped."""
+        limits, trace_id = self._limits, trace.trace_id
+        attributes, dropped_attributes = _limit_attributes(
+            span["attributes"], limits.max_span_attributes, limits.max_span_attribute_length
+        )
+        events = list(map(self._event, _most_telling(span["events"], limits.max_events)))
+        links = [
+            Link(_context(link["trace_id"], link["span_id"], link.get("is_remote", True)))
+            for link in [link for link in span["links"] if "trace_id" in link][: limits.max_links]
+        ]
+        is_root = span["attributes"].get("clearspan.span.kind") == "request"
+        converted = _LimitedSpan(
+            span["name"],
+            _context(trace_id, span["span_id"], False),
+            _context(trace_id, span["parent_id"], is_root) if span["parent_id"] else None,
+            self._resource,
+            attributes,
+            events,
+            links,
+            _span_kind(span),
+            status=_status(span, trace),
+            start_time=span["start_ns"],
+            end_time=span["end_ns"] or max(span["start_ns"], trace.end_ns),
+            instrumentation_scope=self._scope,
+        )
+        converted.dropped_attributes = dropped_attributes
+        converted.dropped_events = len(span["events"]) - len(events)
+        converted.dropped_links = len(span["links"]) - len(links)
+        return converted
+
+    def _event(self, event: Mapping[str, Any]) -> Event:
+        limits = self._limits
+        attributes, dropped = _limit_attributes(
+            event["attributes"], limits.max_event_attributes, limits.max_attribute_length
+        )
+        converted = _LimitedEvent(event["name"], attributes, event["time_ns"])
+        converted.dropped_attributes = dropped
+        return converted
+
+
 def flatten(attributes: Mapping[str, Any]) -> dict[str, Value]:
-    """Most backends index only scalars and lists of them: `clearspan.inputs.0.shape`."""
+    """Flatten nested values to keys such as `clearspan.inputs.0.shape`.
+
+    Most backends index only scalars, and lists of scalars.
+    """
     flat: dict[str, Value] = {}
     _flatten_into(flat, "", attributes.items())
     return flat
@@ -52,94 +131,63 @@ def _is_scalar(value: object) -> bool:
     return isinstance(value, (str, float))
 
 
-def span_kind(span: Span) -> Literal["server", "client", "internal"]:
+def _limit_attributes(
+    attributes: Mapping[str, Any], max_count: int | None, max_chars: int | None
+) -> tuple[dict[str, Any], int]:
+    """Return the first `max_count` flattened attributes, and how many others there were."""
+    flat: dict[str, Any] = flatten(attributes)
+    count = len(flat)
+    if max_count is not None and count > max_count:
+        flat = dict(list(flat.items())[:max_count])
+    if max_chars is not None:
+        flat = {key: _truncate(value, max_chars) for key, value in flat.items()}
+    return flat, count - len(flat)
+
+
+def _truncate(value: Any, max_chars: int) -> Any:
+    if isinstance(value, list):
+        return [_truncate(item, max_chars) for item in value]
+    return value[:max_chars] if isinstance(value, str) else value
+
+
+def _most_telling(events: Sequence[Any], limit: int | None) -> Sequence[Any]:
+    """Choose `limit` events: first the findings, and then those at both ends of a stream."""
+    if limit is None or len(events) <= limit:
+        return events
+    ranked = sorted(
+        range(len(events)),
+        key=lambda i: (events[i]["name"] != "finding", min(i, len(events) - 1 - i)),
+    )
+    return [events[index] for index in sorted(ranked[:limit])]
+
+
+def _context(trace_id: str, span_id: str, is_remote: bool) -> SpanContext:
+    return SpanContext(int(trace_id, 16), int(span_id, 16), is_remote)
+
+
+def _span_kind(span: Span) -> SpanKind:
     attributes = span["attributes"]
     if attributes.get("clearspan.request.kind") in _SERVED_KINDS:
-        return "server"
-    return "client" if attributes.get("clearspan.batch.reason") == "remote" else "internal"
+        return SpanKind.SERVER
+    is_remote_call = attributes.get("clearspan.batch.reason") == "remote"
+    return SpanKind.CLIENT if is_remote_call else SpanKind.INTERNAL
 
 
-def is_error(span: Span) -> bool:
+def _status(span: Span, trace: TraceFacts) -> Status:
+    if not _is_error(span):
+        return Status()
+    code = span["attributes"].get("error.type", "")
+    return Status(StatusCode.ERROR, trace.error_messages.get(code, ""))
+
+
+def _is_error(span: Span) -> bool:
     """By OpenTelemetry's conventions, a client's mistake is not an error of the server's span."""
     if span["status"] != "error":
         return False
     attributes = span["attributes"]
-    if span_kind(span) == "server":
+    if _span_kind(span) is SpanKind.SERVER:
         if status := attributes.get("http.response.status_code"):
-            return not 400 <= status < 500  # a stream can fail after its 200
+            return not 400 <= status < 500  # A stream can fail after its 200.
         if (code := attributes.get("rpc.status_code", "OK")) != "OK":
             return code in _GRPC_SERVER_ERRORS
     return True
-
-
-def otlp_document(trace: Mapping[str, Any], version: str, *, logs: bool = False) -> dict[str, Any]:
-    """A trace of the debug API as an ExportTraceServiceRequest, in OTLP's JSON encoding.
-
-    The result is meant for other systems, so it has models' logs only if `logs` asks for them.
-    """
-    resource = {"service.name": "clearspan", "service.version": version}
-    scope = {"name": "clearspan", "version": version}
-    spans = [_span(span, trace, logs) for span in trace["spans"]]
-    return {
-        "resourceSpans": [
-            {
-                "resource": {"attributes": _key_values(resource)},
-                "scopeSpans": [{"scope": scope, "spans": spans}],
-            }
-        ]
-    }
-
-
-def _span(span: Span, trace: Mapping[str, Any], logs: bool) -> dict[str, Any]:
-    # OTLP has no open spans, so one that is running ends at the moment when it was read.
-    end_ns = span["end_ns"] or max(span["start_ns"], trace["start_ns"] + trace["duration_ns"])
-    running = {"clearspan.running": True} if span["status"] == "running" else {}
-    encoded = {
-        "traceId": trace["trace_id"],
-        "spanId": span["span_id"],
-        "parentSpanId": span["parent_id"] or "",
-        "name": span["name"],
-        "kind": KINDS[span_kind(span)],
-        "startTimeUnixNano": str(span["start_ns"]),
-        "endTimeUnixNano": str(end_ns),
-        "attributes": _key_values(span["attributes"] | running),
-        "events": [
-            {
-                "timeUnixNano": str(event["time_ns"]),
-                "name": event["name"],
-                "attributes": _key_values(event["attributes"]),
-            }
-            for event in span["events"]
-            if logs or event["name"] != "log"
-        ],
-        "links": [
-            {"traceId": link["trace_id"], "spanId": link["span_id"]}
-            for link in span["links"]
-            if "trace_id" in link
-        ],
-    }
-    if is_error(span):
-        message = _message(span["attributes"].get("error.type", ""), trace["findings"])
-        encoded["status"] = {"code": STATUS_ERROR, "message": message}
-    return encoded
-
-
-def _message(code: str, findings: Sequence[Mapping[str, Any]]) -> str:
-    return next((finding["message"] for finding in findings if finding["code"] == code), code)
-
-
-def _key_values(attributes: Mapping[str, Any]) -> list[dict[str, Any]]:
-    return [{"key": key, "value": _any_value(value)} for key, value in flatten(attributes).items()]
-
-
-def _any_value(value: Value) -> dict[str, Any]:
-    match value:
-        case bool():
-            return {"boolValue": value}
-        case int():
-            return {"intValue": str(value)}
-        case float():  # JSON has no NaN, so protobuf spells it as a string
-            return {"doubleValue": value if math.isfinite(value) else json.dumps(value)}
-        case str():
-            return {"stringValue": value}
-    return {"arrayValue": {"values": [_any_value(item) for item in value]}}

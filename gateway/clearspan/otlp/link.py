@@ -5,33 +5,37 @@ thread that would hold the GIL, so it happens in another process.
 """
 
 import asyncio
-import json
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
+from msgspec import DecodeError, json
+
 from .config import ExportConfig
+from .messages import ExportProgress
 
 
 class SenderLink:
+    """Passes one batch at a time to the sender, and replaces a sender that has died."""
+
     def __init__(self, config: ExportConfig) -> None:
         self._config = config
         self._thread = ThreadPoolExecutor(1, "clearspan-export")
         self._process: subprocess.Popen[bytes] | None = None
 
-    async def send(self, batch: bytes) -> tuple[str, int]:
-        """Returns what went wrong, if anything did, and how many records were left out."""
+    async def send(self, batch: bytes) -> ExportProgress:
+        """Have the sender export an encoded list of `QueuedTrace`, and return how far it got."""
         try:
             process = self._process = self._process or self._start()
         except OSError as error:
-            return f"the sender cannot start: {error}", 0
+            return ExportProgress(failure=f"the sender cannot start: {error}")
         loop = asyncio.get_running_loop()
-        if reply := await loop.run_in_executor(self._thread, _exchange, process, batch):
-            problem, skipped = json.loads(reply)
-            return problem, skipped
-        self._process = None
-        return f"the sender exited with status {process.returncode}", 0
+        progress = await loop.run_in_executor(self._thread, _exchange, process, batch)
+        if not progress.is_final:
+            self._process = None
+            progress.failure = f"the sender exited with status {process.returncode}"
+        return progress
 
     def close(self) -> None:
         if self._process is not None:
@@ -53,21 +57,24 @@ class SenderLink:
             [*command, *map(str, arguments)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,  # it would break the JSON log
+            stderr=subprocess.DEVNULL,  # Its text would break the JSON log.
             env=config.variables,
-            start_new_session=True,  # so that it outlives a Ctrl-C, and sends the last traces
+            start_new_session=True,  # It must outlive a Ctrl-C to send the last traces.
         )
 
 
-def _exchange(process: subprocess.Popen[bytes], batch: bytes) -> bytes:
-    """The sender's reply, or nothing if it is gone."""
+def _exchange(process: subprocess.Popen[bytes], batch: bytes) -> ExportProgress:
+    """Write a batch, and return the sender's last report. That is not final if the sender died."""
     assert process.stdin and process.stdout
-    with suppress(OSError):
+    progress = ExportProgress()
+    with suppress(OSError, DecodeError):
         process.stdin.write(len(batch).to_bytes(8) + batch)
         process.stdin.flush()
-        if reply := process.stdout.readline():
-            return reply
-    with suppress(OSError), process:  # closes the pipes, and waits
+        for line in process.stdout:
+            progress = json.decode(line, type=ExportProgress)
+            if progress.is_final:
+                return progress
+    with suppress(OSError), process:  # Leaving the block closes the pipes.
         process.kill()
     process.wait()
-    return b""
+    return progress

@@ -11,6 +11,7 @@ from clearspan_engines.findings.catalogue import workers as codes
 from clearspan_engines.findings.finding import Finding
 
 from ..settings import Settings
+from ..tracing.durations import recent_means
 from ..tracing.folding import shrink
 from ..tracing.records import Record
 from .blocks import (
@@ -31,8 +32,6 @@ T = TypeVar("T")
 _FLUSH_SECS = 0.25
 _CLOSE_SECS = 10
 _MAX_BACKLOG_BYTES = 64 << 20
-_SLOW_FACTOR = 5
-_MAX_MODELS_TIMED = 4096
 _TOO_QUICK_TO_BE_LARGE_NS = 50_000_000
 
 
@@ -119,7 +118,7 @@ class TraceStore:
         self._finished: list[Record] = []
         self._sealed: list[Block] = []
         self._timer: asyncio.TimerHandle | None = None
-        self._usual_ns: dict[str, float] = {}
+        self._mean_of = recent_means()
         self._unencodable = 0
 
     @property
@@ -171,9 +170,6 @@ class TraceStore:
         healthy: list[Record] = []
         notable: list[Record] = []
         failed: list[Record] = []
-        usual_ns = self._usual_ns
-        if len(usual_ns) > _MAX_MODELS_TIMED:
-            usual_ns.clear()
         for record in records:
             record.stored = True
             record.revision += 1
@@ -182,8 +178,7 @@ class TraceStore:
                 shrink(record)
             if record.findings or record.kind == "load":
                 (failed if record.outcome == "error" else notable).append(record)
-                continue
-            usual = usual_ns.get(record.model, took_ns)
-            usual_ns[record.model] = usual + (took_ns - usual) / 16
-            (notable if took_ns > _SLOW_FACTOR * usual else healthy).append(record)
+            else:
+                is_slow = self._mean_of(record.model).observe(took_ns)
+                (notable if is_slow else healthy).append(record)
         return [(Tier.HEALTHY, healthy), (Tier.NOTABLE, notable), (Tier.FAILED, failed)]

@@ -188,7 +188,7 @@ class TestSampledAtTheTail:
     def test_a_sender_that_dies_is_replaced(self, server, collector):
         collector.trace(infer(server, "moody", FAILING))
         children = psutil.Process(server.process.pid).children()
-        (sender,) = [child for child in children if "export.sender" in " ".join(child.cmdline())]
+        (sender,) = [child for child in children if "otlp.sender" in " ".join(child.cmdline())]
         sender.kill()
 
         collector.trace(infer(server, "moody", FAILING))

@@ -7,8 +7,9 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 from opentelemetry.sdk.trace.sampling import TraceIdRatioBased
 
-from clearspan.otlp.backlog import Backlog, Parcel
+from clearspan.otlp.backlog import ExportBacklog
 from clearspan.otlp.config import read_config
+from clearspan.otlp.messages import QueuedTrace
 from clearspan.otlp.sampling import RatioSampler
 from clearspan.tracing.records import Record
 
@@ -98,20 +99,20 @@ def test_the_ratio_agrees_with_the_sdk(share, trace_id):
 
 @given(st.integers(1, 5), st.lists(st.booleans(), max_size=20))
 def test_the_backlog_counts_all_that_it_drops_and_keeps_the_notable(limit, notable):
-    backlog = Backlog(limit)
+    backlog = ExportBacklog(limit)
     for number, is_notable in enumerate(notable):
-        backlog.add(Parcel(record(str(number)), {}, is_notable))
+        backlog.add(QueuedTrace(record(str(number)), {}, is_notable))
     kept = list(iter(lambda: backlog.take(0), None))
 
     assert len(kept) + backlog.dropped.total() == len(notable)
-    assert sum(parcel.is_notable for parcel in kept) == min(limit, sum(notable))
+    assert sum(trace.is_notable for trace in kept) == min(limit, sum(notable))
 
 
 def test_a_trace_that_is_always_refused_is_given_up():
-    backlog, attempts = Backlog(4), 0
-    backlog.add(Parcel(record(), {}, True))
-    while parcel := backlog.take(0):
-        backlog.put_back([parcel])
+    backlog, attempts = ExportBacklog(4), 0
+    backlog.add(QueuedTrace(record(), {}, True))
+    while trace := backlog.take(0):
+        backlog.put_back([trace])
         attempts += 1
 
     assert (attempts, backlog.dropped["send_failed"]) == (5, 1)

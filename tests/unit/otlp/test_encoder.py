@@ -1,4 +1,4 @@
-"""Our OTLP encoder against the SDK's, on a model's own span with random attributes."""
+"""Our conversion against the SDK's own tracer, on a model's own span with random attributes."""
 
 import random
 
@@ -6,7 +6,7 @@ import pytest
 from opentelemetry.exporter.otlp.proto.common.trace_encoder import encode_spans
 from opentelemetry.sdk.trace import TracerProvider
 
-from clearspan.otlp.encoder import Encoder
+from clearspan.otlp.export_spans import RecordConverter
 from clearspan_engines.protocol.events import span_event
 from e2e.stores.samples import record
 
@@ -26,7 +26,8 @@ def random_value(rng):
 def ours(attributes):
     made = record()
     made.steps[0].events = [span_event("own", 2, 3, attributes)]
-    return next(span for span in Encoder("http").spans(made, {}) if span.name == "own")
+    spans = [span for span in RecordConverter("http").convert(made, {}) if span.name == "own"]
+    return encode_spans(spans).resource_spans[0].scope_spans[0].spans[0]
 
 
 def the_sdks(attributes):
@@ -48,3 +49,12 @@ def test_attributes_are_encoded_and_limited_as_by_the_sdk(monkeypatch, limits):
 
         assert list(got.attributes) == list(expected.attributes)
         assert got.dropped_attributes_count == expected.dropped_attributes_count
+
+
+@pytest.mark.parametrize(("name", "start_ns"), [(7, 2), ("own", -(2**62)), ("own", 2.5)])
+def test_a_span_that_would_fail_a_whole_request_is_refused_with_its_own_record(name, start_ns):
+    made = record()
+    made.steps[0].events = [span_event(name, start_ns, 3, {})]
+
+    with pytest.raises(ValueError, match="does not fit OTLP"):
+        RecordConverter("http").convert(made, {})

@@ -1,0 +1,159 @@
+"""Each span reaches the collector once, or its loss is reported, over both protocols."""
+
+import asyncio
+import os
+import subprocess
+from collections import Counter
+from time import monotonic_ns
+
+import grpc
+import psutil
+import pytest
+
+from clearspan.otlp import exporter as exporter_module
+from clearspan.otlp.config import read_config
+from clearspan.otlp.exporter import Exporter
+from clearspan.otlp.sampling import SamplingRules
+from e2e.stores.samples import record
+from harness import TIMEOUT, Server, scale, wait_until
+from harness.collector import Collector
+from harness.launch import HOST
+from harness.needs import program
+
+both_protocols = pytest.mark.parametrize("protocol", ["http/protobuf", "grpc"])
+
+
+@pytest.fixture(autouse=True)
+def quick_retries(monkeypatch):
+    monkeypatch.setattr(exporter_module, "_RETRY_SECS", 0.05)
+
+
+def variables(collector, protocol):
+    url = collector.grpc_url if protocol == "grpc" else collector.http_url
+    chosen = {"OTEL_EXPORTER_OTLP_ENDPOINT": url, "OTEL_EXPORTER_OTLP_PROTOCOL": protocol}
+    return collector.env | chosen
+
+
+def export(env, records, late=()):
+    """Offer the records, and wait until each has been exported or dropped."""
+    findings = []
+
+    async def run():
+        exporter = Exporter(read_config((), os.environ | env), SamplingRules(), {}, findings.append)
+        for each in records:
+            exporter.offer(each)
+        try:
+            async with asyncio.timeout(TIMEOUT):
+                while exporter.exported + exporter.dropped.total() < len(records):
+                    await asyncio.sleep(0.02)
+            for each in late:
+                exporter.flagged_late(each)
+        finally:
+            await exporter.close()
+        return exporter
+
+    return asyncio.run(run()), findings
+
+
+def failures(count):
+    """Each has five spans."""
+    return [record("error", steps=["b", "c", "d"]) for _ in range(count)]
+
+
+def copies(collector):
+    return list(Counter(span.span_id for span in collector.spans).values())
+
+
+@both_protocols
+def test_rejected_spans_give_a_finding_and_are_counted_as_lost(tmp_path, protocol):
+    def reject(number, span_count):
+        return 200, {"rejected_spans": span_count, "error_message": "over quota"}
+
+    with (
+        Collector(reject) as collector,
+        Server(tmp_path, [scale("double", 2)], env=variables(collector, protocol)) as server,
+    ):
+        finding, *_ = wait_until(lambda: server.findings("export_failing"), "it is reported")
+
+        assert "over quota" in finding["message"]
+        assert server.metric("clearspan_traces_dropped_total", sink="otlp", reason="send_failed")
+        assert server.metric("clearspan_traces_exported_total") == 0
+
+
+@both_protocols
+@pytest.mark.parametrize(("rejected_spans", "lost"), [(0, 0), (1, 1), (6, 2), (1000, 3)])
+def test_a_partial_success_is_reported_and_never_retried(protocol, rejected_spans, lost):
+    partial = {"rejected_spans": rejected_spans, "error_message": "mind the quota"}
+    with Collector(lambda *_: (200, partial)) as collector:
+        exporter, (finding,) = export(variables(collector, protocol), failures(3))
+
+    assert "mind the quota" in finding.message
+    assert (exporter.exported, exporter.dropped["send_failed"]) == (3 - lost, lost)
+    assert copies(collector) == [1] * 15
+
+
+@both_protocols
+@pytest.mark.parametrize("max_spans", ["2", "5", "7"])
+def test_a_retry_sends_only_the_spans_that_were_not_accepted(protocol, max_spans):
+    """This holds wherever the failures fall: between two traces, or twice within one."""
+    with Collector(lambda number, _: (500 if number in (2, 4) else 200, None)) as collector:
+        env = variables(collector, protocol) | {"OTEL_BSP_MAX_EXPORT_BATCH_SIZE": max_spans}
+        exporter, findings = export(env, failures(4))
+
+    assert (exporter.exported, len(findings)) == (4, 2)
+    assert copies(collector) == [1] * 20
+
+
+@both_protocols
+def test_what_a_sender_delivered_before_it_died_is_not_sent_again(protocol):
+    def kill_the_sender_once(number, span_count):
+        if number != 2:
+            return 200, None
+        for child in psutil.Process().children():
+            if child.status() != psutil.STATUS_ZOMBIE and "otlp.sender" in str(child.cmdline()):
+                child.kill()
+        return 500, None
+
+    with Collector(kill_the_sender_once) as collector:
+        env = variables(collector, protocol) | {"OTEL_BSP_MAX_EXPORT_BATCH_SIZE": "7"}
+        _, (finding,) = export(env, failures(3))
+
+    assert "the sender exited" in finding.message
+    assert copies(collector) == [1] * 15
+
+
+@both_protocols
+def test_a_collector_that_is_briefly_unavailable_costs_no_healthy_trace(protocol):
+    with Collector(lambda number, _: (503 if number == 1 else 200, None)) as collector:
+        exporter, findings = export(variables(collector, protocol), [record()])
+
+    assert (exporter.exported, findings) == (1, [])
+
+
+def test_a_late_finding_does_not_resend_a_trace_that_left_long_ago(collector, monkeypatch):
+    monkeypatch.setattr(exporter_module, "_REMEMBERED", 2)
+    records = [record(end_ns=monotonic_ns()) for _ in range(8)]
+
+    export(collector.env, records, late=records)
+
+    assert copies(collector) == [1] * 16
+
+
+def test_grpc_takes_certificates_and_compression_from_the_variables(tmp_path):
+    key, certificate = tmp_path / "key.pem", tmp_path / "certificate.pem"
+    command = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test"
+    files = ["-keyout", key, "-out", certificate, "-addext", f"subjectAltName=IP:{HOST}"]
+    subprocess.run([program("openssl"), *command.split(), *files], check=True, capture_output=True)
+    pair = key.read_bytes(), certificate.read_bytes()
+    credentials = grpc.ssl_server_credentials([pair], pair[1], require_client_auth=True)
+    env = {
+        "OTEL_EXPORTER_OTLP_CERTIFICATE": str(certificate),
+        "OTEL_EXPORTER_OTLP_CLIENT_CERTIFICATE": str(certificate),
+        "OTEL_EXPORTER_OTLP_TRACES_CLIENT_KEY": str(key),
+        "OTEL_EXPORTER_OTLP_COMPRESSION": "gzip",
+    }
+
+    with Collector(grpc_credentials=credentials) as collector:
+        exporter, findings = export(variables(collector, "grpc") | env, [record()])
+
+    assert (exporter.exported, findings) == (1, [])
