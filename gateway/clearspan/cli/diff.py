@@ -21,10 +21,10 @@ def diff(
     """
     from ..analysis.divergence import diff_document
     from ..render.terminal.diff import render_diff
+    from .open_reader import open_reader
     from .output import show, show_json, terminal
-    from .reader import reading
 
-    with reading(url, token, state_dir) as reader:
+    with open_reader(url, token, state_dir) as reader:
         document = diff_document(reader.trace(a), reader.trace(b))
     if as_json:
         show_json(document)

@@ -14,10 +14,10 @@ def findings(
 ) -> None:
     """List what has gone wrong, grouped and counted."""
     from ..render.terminal.listings import render_findings
+    from .open_reader import open_reader
     from .output import show, show_json
-    from .reader import reading
 
-    with reading(url, token, state_dir) as reader:
+    with open_reader(url, token, state_dir) as reader:
         document = reader.get("findings")
     wanted = [
         finding

@@ -36,10 +36,10 @@ def ps(
     """
     from ..render.terminal.activity import add_running
     from ..render.terminal.page import Page
+    from .open_reader import open_reader
     from .output import show, show_json, table_width, terminal
-    from .reader import reading
 
-    with reading(url, token) as reader:
+    with open_reader(url, token) as reader:
         if watch:
             _show_live(_readings(reader, limit), terminal(), as_json)
         running = reader.get("running", limit=limit)

@@ -7,16 +7,14 @@ import os
 import shlex
 import socket
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
-from pathlib import Path
+from contextlib import closing, suppress
 from typing import Any
 from urllib.parse import quote, urlencode, urlsplit
 
 from ..storage.debug_token import read_token
 from ..tracing.schema import Document
 from .options import DEFAULT_URL
-from .output import CommandError, errors_as_sentences
+from .output import CommandError
 
 _UNREACHABLE = "unreachable"
 _CONNECT_SECS = 5
@@ -43,21 +41,6 @@ class Reader(ABC):
         if not id.strip():
             raise CommandError("The ID is empty. `clearspan traces` lists recent ones.")
         return self.get(f"traces/{id.strip()}")
-
-
-@contextmanager
-def reading(url: str | None, token: str | None, state_dir: Path | None = None) -> Iterator[Reader]:
-    """Within this, a CommandError becomes a sentence and exit status 1."""
-    with errors_as_sentences():
-        if state_dir is None:
-            yield ServerReader(url, token)
-            return
-        if url is not None:
-            raise CommandError("Give --url or --state-dir, not both.")
-        from .stored import StoredReader
-
-        with closing(StoredReader(state_dir)) as reader:
-            yield reader
 
 
 class ServerReader(Reader):

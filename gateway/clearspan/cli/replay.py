@@ -45,11 +45,12 @@ def replay(
 ) -> None:
     """Send a captured request again, and compare the outcome."""
     from ..replay.resend import ReplayError
+    from .open_reader import open_reader
     from .output import CommandError
-    from .reader import ServerReader, reading
+    from .reader import ServerReader
     from .replaying import Replayer
 
-    with reading(None if state_dir else url, token, state_dir) as reader:
+    with open_reader(None if state_dir else url, token, state_dir) as reader:
         replayer = Replayer(reader, state_dir, ServerReader(url, token), with_batch, as_json)
         sender = replayer.sender(grpc_url, api_key, timeout)
         try:

@@ -19,9 +19,10 @@ from clearspan_engines.protocol.frames import SEQUENCE_END, SEQUENCE_START
 
 from ..analysis.documents import finding_document
 from ..render import wording
+from ..render.terminal.comparison import render_comparison
 from ..render.terminal.finding import add_finding, render_finding
 from ..render.terminal.page import Page
-from ..replay.comparison import compare, differing_outputs, render_comparison
+from ..replay.comparison import compare, differing_outputs
 from ..replay.resend import OutgoingCall, ReplayError, ReplaySender
 from ..storage.blocks import StoreError
 from ..storage.captures import (

@@ -30,10 +30,10 @@ def trace(
 ) -> None:
     """Show one request step by step, as a waterfall."""
     from ..render.terminal.waterfall import render_trace
+    from .open_reader import open_reader
     from .output import CommandError, show, show_json, terminal
-    from .reader import reading
 
-    with reading(url, token, state_dir) as reader:
+    with open_reader(url, token, state_dir) as reader:
         if otlp and as_json:
             raise CommandError("Give --json or --otlp, not both.")
         document = reader.trace(id)

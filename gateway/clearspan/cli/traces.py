@@ -55,8 +55,8 @@ def traces(
     With --follow, --json prints one request on each line.
     """
     from ..render.terminal.listings import TraceTable
+    from .open_reader import open_reader
     from .output import remark, show, show_json, table_width, terminal
-    from .reader import reading
 
     query = {
         "model": model,
@@ -67,7 +67,7 @@ def traces(
         "until_ns": until,
     }
     width = table_width(terminal())
-    with reading(url, token, state_dir) as reader:
+    with open_reader(url, token, state_dir) as reader:
         if follow:
             table = None
             for news in _follow(reader, query, limit):

@@ -24,10 +24,10 @@ def why(
     from ..analysis.verdict import verdict_document
     from ..render.terminal.why import render_why
     from ..tracing.schema import SCHEMA
+    from .open_reader import open_reader
     from .output import show, show_json
-    from .reader import reading
 
-    with reading(url, token, state_dir) as reader:
+    with open_reader(url, token, state_dir) as reader:
         id = _latest_failure(reader) if id is None else id
         if id is None:
             if as_json:

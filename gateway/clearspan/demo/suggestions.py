@@ -10,25 +10,25 @@ from pathlib import Path
 from rich.text import Text
 
 from ..settings import Settings
-from . import stops
+from . import scenarios
 from .client import HOST
 
 
 def suggestions(
-    ids: Mapping[stops.Stop, str], http_port: int | None, state_dir: Path, width: int
+    ids: Mapping[scenarios.Stop, str], http_port: int | None, state_dir: Path, width: int
 ) -> Iterator[Text]:
     """With no port the server has stopped, and the commands read its state folder."""
     purposes = {
         "traces": "the latest requests",
-        f"trace {ids[stops.stream_joined_with_input]}": "a streaming ensemble, step by step",
-        f"why {ids[stops.dead_task]}": "why the task died",
-        f"why {ids[stops.doubling_stream]}": "where the stream began to double",
+        f"trace {ids[scenarios.stream_joined_with_input]}": "a streaming ensemble, step by step",
+        f"why {ids[scenarios.dead_task]}": "why the task died",
+        f"why {ids[scenarios.doubling_stream]}": "where the stream began to double",
     }
     if http_port is None:
         source = f" --state-dir {shlex.quote(str(state_dir))}"
     else:
         source = "" if http_port == Settings().http_port else f" --url http://{HOST}:{http_port}"
-        purposes[f"replay {ids[stops.empty_tensor]}"] = "send a failed request again"
+        purposes[f"replay {ids[scenarios.empty_tensor]}"] = "send a failed request again"
     commands = {f"  {_program()} {words}{source}": purpose for words, purpose in purposes.items()}
     column = max(map(len, commands))
     side_by_side = column + len("  # ") + max(map(len, commands.values())) <= width

@@ -12,14 +12,14 @@ from ..frontends.gateway import Gateway
 from ..render.terminal.why import render_why
 from ..server.lifecycle import Ports
 from ..text import printable
-from . import stops
+from . import scenarios
 from .client import HOST, Client
 from .suggestions import suggestions
 
 WIDTH = 80
 _ID_CHARS = 8
 _TEXT_CHARS = WIDTH - len("  gRPC  ") - len("  ") - _ID_CHARS
-_MISHAPS = (stops.Surprise, LookupError, OSError, HTTPException, grpc.RpcError)
+_MISHAPS = (scenarios.Surprise, LookupError, OSError, HTTPException, grpc.RpcError)
 
 
 @dataclass
@@ -39,7 +39,7 @@ class Tour:
         client = Client(ports["http"], ports["grpc"], gateway.debug_token)
         try:
             ids = await self._visit_all(client)
-            if failed_id := ids.get(stops.empty_tensor):
+            if failed_id := ids.get(scenarios.empty_tensor):
                 await self._diagnose(client, failed_id)
         finally:
             await client.close()
@@ -53,9 +53,9 @@ class Tour:
         self.finished = True
         return self.once
 
-    async def _visit_all(self, client: Client) -> dict[stops.Stop, str]:
+    async def _visit_all(self, client: Client) -> dict[scenarios.Stop, str]:
         ids = {}
-        for title, chapter in stops.CHAPTERS.items():
+        for title, chapter in scenarios.CHAPTERS.items():
             self._heading(title)
             for stop in chapter:
                 try:
@@ -69,9 +69,9 @@ class Tour:
                 self.console.print(Text.assemble("  ", protocol, told, (ids[stop], "cyan")))
         return ids
 
-    def _report(self, stop: stops.Stop, error: Exception) -> None:
+    def _report(self, stop: scenarios.Stop, error: Exception) -> None:
         self.surprises += 1
-        reason = str(error) if isinstance(error, stops.Surprise) else repr(error)
+        reason = str(error) if isinstance(error, scenarios.Surprise) else repr(error)
         name = stop.__name__.replace("_", " ")
         line = Text.assemble(("FAILED", "bold red"), f" {name}: {printable(reason)}")
         self.console.print(Padding(line, (0, 0, 0, 2), expand=False))
@@ -81,7 +81,7 @@ class Tour:
         self.console.print()
         self.console.print(render_why(await client.debug(f"traces/{id}")))
 
-    def _suggest(self, gateway: Gateway, ports: Ports, ids: dict[stops.Stop, str]) -> None:
+    def _suggest(self, gateway: Gateway, ports: Ports, ids: dict[scenarios.Stop, str]) -> None:
         self._heading("The traces are kept. Try:" if self.once else "Try, in another terminal:")
         http_port = None if self.once else ports["http"]
         for line in suggestions(ids, http_port, gateway.settings.state_dir, self.console.width):

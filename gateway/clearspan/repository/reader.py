@@ -15,7 +15,11 @@ from clearspan_engines.findings.catalogue.configs import (
 from clearspan_engines.findings.finding import Fault, Finding, clip
 
 from . import layout
-from .checks import files, settings, templates
+from .checks import files, templates
+from .checks.backend import check_backend
+from .checks.devices import check_devices
+from .checks.ignored import check_ignored
+from .checks.name import check_name
 from .checks.remote import check_remote
 from .checks.scheduling import check_scheduling
 from .checks.tensors import check_tensors
@@ -195,14 +199,14 @@ def _fill_in(source: ModelSource) -> None:
 
 def _check_config(source: ModelSource) -> Iterator[Finding]:
     for check in (
-        settings.check_name,
-        settings.check_backend,
+        check_name,
+        check_backend,
         check_tensors,
         check_scheduling,
         check_remote,
-        settings.check_devices,
+        check_devices,
         files.check_files,
-        settings.check_ignored,
+        check_ignored,
     ):
         yield from check(source)
 

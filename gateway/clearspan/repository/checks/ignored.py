@@ -1,0 +1,48 @@
+"""Warns of settings that Triton acts on, but that have no effect here."""
+
+from collections.abc import Iterator
+
+from clearspan_engines.findings.catalogue.configs import (
+    SETTING_IGNORED,
+)
+from clearspan_engines.findings.finding import Finding
+
+from ..config.schema import FieldPath
+from ..model_source import ModelSource
+
+_IGNORED = {
+    "model_repository_agents": "no agent runs, so do its work (checksums, decryption) beforehand",
+    "batch_input": "the model is not given these tensors; compute them from its requests",
+    "batch_output": "outputs are not scattered; have the model answer each request itself",
+    "cc_model_filenames": "`default_model_filename` is loaded on every GPU",
+    "model_operations": "no custom operation library is loaded",
+}
+_IGNORED_IN_GROUPS = {
+    "rate_limiter": "instances never wait for shared resources; limit them with `count`",
+    "secondary_devices": "the instances use only their main device",
+}
+_IGNORED_IN_ENSEMBLES = ("instance_group", "model_warmup")
+_IGNORED_IN_REMOTES = (*_IGNORED_IN_ENSEMBLES, "dynamic_batching")
+
+
+def check_ignored(source: ModelSource) -> Iterator[Finding]:
+    if not source.engine:
+        return
+    present = {field.name for field, value in source.config.ListFields() if str(value)}
+    ignored: list[tuple[FieldPath, str]] = [
+        ((name,), hint) for name, hint in _IGNORED.items() if name in present
+    ]
+    if source.engine == "ensemble":
+        hint = "an ensemble runs nothing itself; move it to the config of a step's model"
+        ignored += [((name,), hint) for name in _IGNORED_IN_ENSEMBLES if name in present]
+    elif source.engine == "remote":
+        hint = "the remote server does that; move it to the config there"
+        ignored += [((name,), hint) for name in _IGNORED_IN_REMOTES if name in present]
+    for index, group in enumerate(source.config.instance_group):
+        in_group = {field.name for field, value in group.ListFields() if str(value)}
+        for name, hint in _IGNORED_IN_GROUPS.items():
+            if name in in_group:
+                ignored.append((("instance_group", index, name), hint))
+    for path, hint in ignored:
+        message = f"`{path[-1]}` of model `{source.name}` has no effect"
+        yield source.finding(SETTING_IGNORED, path, message, hint, field=path[-1])
