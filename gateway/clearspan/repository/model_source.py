@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from msgspec.structs import replace
+
 from clearspan_engines.findings.finding import Code, Fault, Finding, Severity, clip
 from clearspan_engines.findings.places import python_source
 from clearspan_engines.protocol.signature import Signature, TensorSpec
@@ -112,9 +114,7 @@ class ModelSource:
         line = self.text.line_of(path)
         place = {"model": self.name, "where": self.text.place(line)}
         finding = code(message, hint, **(place | context))
-        finding.source = self.text.excerpt(line)
-        finding.severity = severity or code.severity
-        return finding
+        return replace(finding, source=self.text.excerpt(line), severity=severity or code.severity)
 
 
 def raise_first_error(findings: Iterable[Finding]) -> None:

@@ -2,9 +2,11 @@
 
 import dataclasses
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
+
+from msgspec.structs import replace
 
 from clearspan_engines.findings.catalogue.configs import (
     CONFIG_SYNTAX,
@@ -15,20 +17,14 @@ from clearspan_engines.findings.catalogue.configs import (
 from clearspan_engines.findings.finding import Fault, Finding, clip
 
 from . import layout
-from .checks import files, templates
-from .checks.backend import check_backend
-from .checks.devices import check_devices
-from .checks.ignored import check_ignored
-from .checks.name import check_name
-from .checks.remote import check_remote
-from .checks.scheduling import check_scheduling
-from .checks.tensors import check_tensors
+from .checks import files, run_checks, templates
 from .config import defaults, schema
 from .config.backends import may_auto_complete
 from .config.json_form import config_from_json
 from .config.pbtxt.parser import SyntaxFault, parse
 from .config.pbtxt.tokens import decode
 from .config.schema import FieldPath, ModelConfig
+from .gpus import Gpus
 from .model_source import ConfigText, ModelSource, ReadOptions
 
 _MAX_CONFIG_BYTES = 16 * 2**20
@@ -56,7 +52,7 @@ def read_model(directory: Path, options: ReadOptions, override: str | None = Non
             return source
     source.findings += files.check_versions(source)
     if source.legible:
-        source.findings += _check_config(source)
+        source.findings += run_checks(source)
     if not options.gpus:
         defaults.move_to_cpu(source.config)
     return source
@@ -73,11 +69,11 @@ def complete(source: ModelSource, config: dict[str, Any]) -> ModelSource:
     result.text = _follow_tensors(source, result.config)
     result.config.backend = result.config.backend or source.config.backend
     defaults.fill_backend(result.config, ())
-    defaults.fill_defaults(result.config, source.name, source.options)
+    _fill_defaults(result)
     known = {finding.message for finding in source.findings}
     result.findings = [
         finding
-        for finding in _check_config(result)
+        for finding in run_checks(result)
         if finding.severity == "error" and finding.message not in known
     ]
     if not source.options.gpus:
@@ -150,8 +146,7 @@ def _syntax_finding(source: ModelSource, fault: SyntaxFault) -> Finding:
         position = f"line {token.line}, column {token.column}"
         message = f"in the config of {model}, {fault.problem} ({position})"
         finding = CONFIG_SYNTAX(message, fault.hint, **context)
-    finding.source = source.text.excerpt(token.line)
-    return finding
+    return replace(finding, source=source.text.excerpt(token.line))
 
 
 def _read_override(source: ModelSource, override: str) -> None:
@@ -186,7 +181,7 @@ def _fill_in(source: ModelSource) -> None:
     source.versions = layout.served_versions(config, on_disk)
     newest = max(source.versions or on_disk, default=1)
     source.engine = defaults.fill_backend(config, layout.names_in(source.directory / str(newest)))
-    defaults.fill_defaults(config, source.name, source.options)
+    _fill_defaults(source)
     if not source.has_workers:
         source.versions = source.versions if on_disk else [1]
         source.provisional = source.engine == "remote" and not (config.input or config.output)
@@ -197,18 +192,9 @@ def _fill_in(source: ModelSource) -> None:
         )
 
 
-def _check_config(source: ModelSource) -> Iterator[Finding]:
-    for check in (
-        check_name,
-        check_backend,
-        check_tensors,
-        check_scheduling,
-        check_remote,
-        check_devices,
-        files.check_files,
-        check_ignored,
-    ):
-        yield from check(source)
+def _fill_defaults(source: ModelSource) -> None:
+    gpus = Gpus(source.options.gpus, source.options.driver_problem)
+    defaults.fill_defaults(source.config, source.name, gpus)
 
 
 def _follow_tensors(source: ModelSource, completed: ModelConfig) -> ConfigText:

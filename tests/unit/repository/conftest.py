@@ -1,6 +1,11 @@
+from pathlib import Path
+
 import pytest
 
-from clearspan.repository.model_source import ReadOptions
+from clearspan.repository.config.defaults import fill_backend, fill_defaults
+from clearspan.repository.config.pbtxt.parser import parse
+from clearspan.repository.gpus import Gpus
+from clearspan.repository.model_source import ConfigText, ModelSource, ReadOptions
 from clearspan.repository.reader import read_model
 from clearspan.repository.survey import survey_repositories
 
@@ -37,3 +42,22 @@ class Repository:
 @pytest.fixture
 def repository(tmp_path):
     return Repository(tmp_path / "models")
+
+
+@pytest.fixture
+def model_source():
+    """Make the ModelSource of a model `m` from its config's text, with no files.
+
+    It is a Python model unless the config says otherwise. Keywords are those of ReadOptions.
+    """
+
+    def make(config_text, **keywords):
+        parsed, options = parse(config_text), ReadOptions(**keywords)
+        assert not parsed.faults
+        engine = fill_backend(parsed.config, ["model.py"])
+        fill_defaults(parsed.config, "m", Gpus(options.gpus, options.driver_problem))
+        text = ConfigText("models/m/config.pbtxt", config_text.split("\n"), parsed.lines)
+        directory = Path("/nonexistent/models/m")
+        return ModelSource("m", directory, "models/m", parsed.config, text, options, [1], engine)
+
+    return make

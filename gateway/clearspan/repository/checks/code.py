@@ -5,6 +5,8 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from clearspan_engines.checks.model_json import ModelJson
 from clearspan_engines.findings.catalogue.configs import FILE_INVALID
 from clearspan_engines.findings.finding import Fault, Finding, clip
@@ -115,8 +117,7 @@ def _syntax_finding(source: ModelSource, file: Path, error: SyntaxError) -> Find
         where=f"{shown}:{error.lineno}" if error.lineno else shown,
         column=error.offset,
     )
-    finding.source = clip((error.text or "").partition("\n")[0], 500)
-    return finding
+    return replace(finding, source=clip((error.text or "").partition("\n")[0], 500))
 
 
 def _shown(source: ModelSource, file: Path) -> str:

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,7 +18,7 @@ from clearspan_engines.findings.catalogue.configs import (
 from clearspan_engines.findings.finding import Code, Finding, name_list, near_match
 from clearspan_engines.protocol.tensors import byte_size
 
-from .. import labels, layout
+from .. import layout
 from ..config.schema import FieldPath, Message, protocol_type
 from ..model_source import ModelSource
 
@@ -114,15 +115,31 @@ def _version_hint(source: ModelSource) -> str:
 
 
 def check_files(source: ModelSource) -> Iterator[Finding]:
+    """Report each file that the config names, but that is missing or cannot be used."""
     for needed in _needed_files(source):
+        shown = "/".join(part for part in (source.label, needed.folder, needed.name) if part)
+        subject = f"the {needed.role} of model `{source.name}`, {shown},"
         if fault := _fault(source, needed):
             code, problem, hint = fault
-            shown = "/".join(part for part in (source.label, needed.folder, needed.name) if part)
-            message = f"the {needed.role} of model `{source.name}`, {shown}, {problem}"
+            message = f"{subject} {problem}"
             version = needed.folder if needed.folder.isdigit() else ""
             yield source.finding(code, needed.field, message, hint, file=shown, version=version)
-        elif needed.field[-1] == "label_filename":
-            yield from labels.check_encoding(source, int(needed.field[1]))
+        elif needed.field[-1] == "label_filename" and (line := _non_utf8_line(source, needed)):
+            message = f"{subject} is not UTF-8 at line {line}, so clients get garbled labels"
+            finding = source.finding(
+                FILE_INVALID, needed.field, message, "save it as UTF-8", file=shown
+            )
+            yield finding.with_severity("warning")  # The model still loads, as it does in Triton.
+
+
+def _non_utf8_line(source: ModelSource, needed: _Needed) -> int | None:
+    with suppress(OSError):
+        lines = (source.directory / needed.name).read_bytes().splitlines()
+        for number, line in enumerate(lines, 1):
+            # UTF-16 with no byte order mark is valid UTF-8, but it is full of zero bytes.
+            if b"\0" in line or line.decode(errors="replace").encode() != line:
+                return number
+    return None
 
 
 def _needed_files(source: ModelSource) -> Iterator[_Needed]:

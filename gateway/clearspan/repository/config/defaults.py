@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from ..model_source import ReadOptions
+from ..gpus import Gpus
 from .backends import default_filename, infer_backend
 from .schema import Message, ModelConfig
 from .vllm import complete_vllm_config
@@ -29,7 +29,7 @@ def fill_backend(config: ModelConfig, version_files: Collection[str]) -> str:
     return backend.engine
 
 
-def fill_defaults(config: ModelConfig, name: str, options: ReadOptions) -> None:
+def fill_defaults(config: ModelConfig, name: str, gpus: Gpus) -> None:
     """Fill in all but the backend. Doing it again changes nothing."""
     config.name = config.name or name
     if not config.version_policy.WhichOneof("policy_choice"):
@@ -48,7 +48,7 @@ def fill_defaults(config: ModelConfig, name: str, options: ReadOptions) -> None:
         for pinned in ("input_pinned_memory", "output_pinned_memory"):
             if not config.optimization.HasField(pinned):
                 getattr(config.optimization, pinned).enable = True
-        _fill_instance_groups(config, options)
+        _fill_instance_groups(config, gpus)
 
 
 def _prefer_full_batches(batcher: Message, max_batch_size: int) -> None:
@@ -56,9 +56,9 @@ def _prefer_full_batches(batcher: Message, max_batch_size: int) -> None:
         batcher.preferred_batch_size.append(max_batch_size)
 
 
-def _fill_instance_groups(config: ModelConfig, options: ReadOptions) -> None:
+def _fill_instance_groups(config: ModelConfig, gpus: Gpus) -> None:
     # A broken driver may hide GPUs, and a model must not leave them for the CPU without a finding.
-    prefers_gpu = options.gpus or options.driver_problem
+    prefers_gpu = gpus.visible or gpus.problem
     if not config.instance_group:
         config.instance_group.add(name=config.name)
     for index, group in enumerate(config.instance_group):
@@ -69,7 +69,7 @@ def _fill_instance_groups(config: ModelConfig, options: ReadOptions) -> None:
             onnx_on_cpu = config.backend == "onnxruntime" and group.kind == group.KIND_CPU
             group.count = _ONNX_CPU_INSTANCES if onnx_on_cpu else 1
         if group.kind == group.KIND_GPU and not group.gpus:
-            group.gpus.extend(range(options.gpus))
+            group.gpus.extend(range(gpus.visible))
 
 
 def move_to_cpu(config: ModelConfig) -> None:

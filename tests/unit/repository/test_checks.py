@@ -1,0 +1,35 @@
+"""The load checks, one at a time and in memory. test_source.py runs them together, on files."""
+
+from clearspan.repository import checks
+from clearspan.repository.checks.devices import check_devices
+from clearspan.repository.checks.name import check_name
+from clearspan_engines.findings.catalogue.configs import SETTING_IGNORED
+
+
+def test_a_name_unlike_the_folders_is_an_error_at_its_line(model_source):
+    (finding,) = check_name(model_source('max_batch_size: 4\nname: "other"'))
+    assert (finding.code, finding.severity) == ("config_invalid", "error")
+    assert finding.context["where"] == "models/m/config.pbtxt:2"
+
+
+def test_the_name_may_be_left_out(model_source):
+    assert not list(check_name(model_source("")))
+
+
+def test_a_missing_gpu_is_an_error_only_if_one_is_required(model_source):
+    config = "instance_group { kind: KIND_GPU }"
+    (lenient,) = check_devices(model_source(config))
+    (strict,) = check_devices(model_source(config, require_gpu=True))
+    assert (lenient.severity, strict.severity) == ("warning", "error")
+    assert not list(check_devices(model_source(config, gpus=1)))
+
+
+def test_a_listed_check_is_run_by_both_serve_and_check(repository, monkeypatch):
+    """A server reads a model with `read_model`, and `clearspan check` makes a survey."""
+
+    def check_toy(source):
+        yield source.finding(SETTING_IGNORED, (), "a toy finding", "ignore it")
+
+    monkeypatch.setattr(checks, "CHECKS", [check_toy])
+    for findings in (repository.read("").findings, repository.survey().findings):
+        assert [finding.message for finding in findings] == ["a toy finding"]
