@@ -1,4 +1,8 @@
-"""KServe's gRPC messages: what server and client share, and the client's side of inference."""
+"""Reads and writes KServe's gRPC messages.
+
+The front end, remote models and replay share the parameters and typed contents. The last two also
+act as clients, so they build requests and read outputs here.
+"""
 
 import io
 import math
@@ -18,13 +22,14 @@ from clearspan_engines.protocol.tensors import (
     pack_elements,
 )
 
-# Stream metadata that makes the stream's `traceparent` the parent of its requests, not a link.
+# This metadata key makes a stream's `traceparent` the parent of its requests, not a link.
 ONE_TRACE = "clearspan-one-trace"
 CHANNEL_OPTIONS = [
     ("grpc.max_send_message_length", -1),
     ("grpc.max_receive_message_length", -1),
     ("grpc.enable_http_proxy", 0),
 ]
+# This maps a datatype to the field of InferTensorContents that holds its values.
 CONTENTS_FIELDS = {
     "BOOL": "bool_contents",
     **dict.fromkeys(("UINT8", "UINT16", "UINT32"), "uint_contents"),
@@ -35,7 +40,7 @@ CONTENTS_FIELDS = {
     "FP64": "fp64_contents",
     "BYTES": "bytes_contents",
 }
-_PIECE_ELEMENTS = 8192
+_CHUNK_ELEMENTS = 8192
 _PARAMETER_FIELDS = {
     bool: "bool_param",
     int: "int64_param",
@@ -45,6 +50,7 @@ _PARAMETER_FIELDS = {
 
 
 def read_parameters(parameters: Any) -> dict[str, Any]:
+    """Convert a protobuf map of InferParameter to a dict."""
     values = {}
     for key in parameters:
         parameter = parameters[key]
@@ -54,18 +60,19 @@ def read_parameters(parameters: Any) -> dict[str, Any]:
 
 
 def write_parameters(target: Any, values: Mapping[str, Any]) -> None:
+    """Copy `values` into a protobuf map of InferParameter."""
     for key, value in values.items():
         is_large = type(value) is int and value >= 2**63
         setattr(target[key], "uint64_param" if is_large else _PARAMETER_FIELDS[type(value)], value)
 
 
 def pack_contents(datatype: str, values: Sequence[Any]) -> bytes:
-    """Typed contents as a tensor's bytes. Raises struct.error if a value is out of range."""
-    if len(values) > _PIECE_ELEMENTS:
+    """Pack typed contents into a tensor's bytes. Raises struct.error for a value out of range."""
+    if len(values) > _CHUNK_ELEMENTS:
         # As Python objects, all the values at once would take many times the tensor's size.
         packed = io.BytesIO()
-        for start in range(0, len(values), _PIECE_ELEMENTS):
-            packed.write(pack_contents(datatype, values[start : start + _PIECE_ELEMENTS]))
+        for start in range(0, len(values), _CHUNK_ELEMENTS):
+            packed.write(pack_contents(datatype, values[start : start + _CHUNK_ELEMENTS]))
         return packed.getvalue()
     if datatype == "BYTES":
         return pack_elements(values)
@@ -74,7 +81,7 @@ def pack_contents(datatype: str, values: Sequence[Any]) -> bytes:
 
 
 def wire_parameters(options: Options) -> Parameters:
-    """A request's own parameters, and the reserved ones that stand for its options."""
+    """Return a request's own parameters, with the reserved ones that carry its options."""
     reserved: Parameters = {
         "sequence_id": options.sequence_id,
         "sequence_start": bool(options.flags & SEQUENCE_START),
@@ -82,7 +89,7 @@ def wire_parameters(options: Options) -> Parameters:
         "priority": options.priority,
         "timeout": options.timeout_us,
     }
-    # On `generate`, a model's own may have one of these names, which would change its meaning.
+    # A `generate` request may use a reserved name, which the receiver would take as an option.
     own = {key: value for key, value in (options.parameters or {}).items() if key not in reserved}
     return own | {key: value for key, value in reserved.items() if value}
 
@@ -101,7 +108,7 @@ def infer_request(
 
 
 def read_outputs(response: Any) -> list[Tensor]:
-    """The tensors of a ModelInferResponse. Raises ValueError if one is not whole."""
+    """Return the tensors of a ModelInferResponse. Raises ValueError if one is malformed."""
     raw = list(response.raw_output_contents)
     if raw and len(raw) != len(response.outputs):
         raise ValueError(f"it has {len(response.outputs)} outputs, but data for {len(raw)}")

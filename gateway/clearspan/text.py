@@ -2,9 +2,10 @@
 
 import unicodedata
 
-# Controls, invisible formatting (bidi overrides among it), surrogates, and line separators.
+# These are controls, invisible formatting (such as bidi overrides), surrogates and line separators.
 _HIDDEN_CATEGORIES = {"Cc", "Cf", "Cs", "Zl", "Zp"}
-_JOINERS = "\u200c\u200d"  # ordinary spelling in Persian, in Indic scripts and in emoji
+# Joiners are ordinary spelling in Persian, in Indic scripts and in emoji.
+_JOINERS = "\u200c\u200d"
 
 
 def printable(text: str) -> str:

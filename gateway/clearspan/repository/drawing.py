@@ -1,4 +1,4 @@
-"""An ensemble as lines of text: its steps in running order, and the tensors between them."""
+"""Draws an ensemble for `check --graph`: its steps in running order, and their tensors."""
 
 from collections.abc import Iterator, Sequence
 from graphlib import CycleError
@@ -11,7 +11,7 @@ from .model_source import ModelSource, signature_of
 
 
 def draw_ensemble(source: ModelSource, steps: Sequence[Signature | None]) -> Iterator[str]:
-    """Faulty wiring is drawn too, since that is when a drawing helps most."""
+    """Yield the drawing's lines. Faulty wiring is drawn too, since a drawing then helps most."""
     own, nodes = signature_of(source, version=0), nodes_of(source, steps)
     streams: dict[Node, Streams] = {}
     try:

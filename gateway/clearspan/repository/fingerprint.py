@@ -8,15 +8,19 @@ from pathlib import Path
 
 from .model_source import ModelSource
 
-# A file of weights counts by its size and these samples, since reading it all would slow a load.
+# A large file is hashed by its size and some samples, since reading it all would slow a load.
 _SAMPLES = 16
 _SAMPLE_BYTES = 64 << 10
 
+# A stamp holds the name, size, modification time and inode of each file.
 Stamp = frozenset[tuple[str, int, int, int]]
 
 
 def stamp(directory: Path, version: int | None = None) -> Stamp:
-    """Changes when a file is written, touched, added or removed. With a version, for it alone."""
+    """Return a value that changes when a file is written, touched, added or removed.
+
+    If `version` is given, the folders of other versions are left out.
+    """
     return frozenset(
         (name, status.st_size, status.st_mtime_ns, status.st_ino)
         for name, status in _files(directory, version)
@@ -24,7 +28,7 @@ def stamp(directory: Path, version: int | None = None) -> Stamp:
 
 
 def digest(source: ModelSource, version: int) -> str:
-    """The same on any machine for the same config and code."""
+    """Hash a version's config and files. The result is the same on any machine."""
     hasher = blake2b(source.config.SerializeToString(deterministic=True), digest_size=6)
     for name, status in sorted(_files(source.directory, version)):
         if name.endswith(".pbtxt"):

@@ -1,4 +1,4 @@
-"""How many NVIDIA GPUs a worker would see. Loading CUDA to ask would cost seconds and memory."""
+"""Counts the NVIDIA GPUs that a worker would see. Asking CUDA would cost seconds and memory."""
 
 import os
 import shutil
@@ -11,13 +11,14 @@ _LISTING_TIMEOUT_SECS = 10
 
 
 class Gpus(NamedTuple):
-    """The visible GPUs. If `problem` is set, the driver is broken and there may be more."""
+    """The number of visible GPUs. If `problem` is set, the driver is broken and may hide more."""
 
     visible: int
     problem: str = ""
 
 
 def find_gpus() -> Gpus:
+    """Count the installed GPUs that CUDA_VISIBLE_DEVICES lets through."""
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     if visible == "":
         return Gpus(0)
@@ -37,7 +38,10 @@ def _count_visible(visible: str, installed: int) -> int:
 
 
 def _list_installed() -> Gpus:
-    """nvidia-smi knows best: a container may have nodes that it cannot use, and WSL has none."""
+    """Count GPUs with nvidia-smi, or by their device nodes if it cannot be run.
+
+    The nodes can mislead: a container may have some that it cannot use, and WSL has none.
+    """
     nodes = len(list(_DEVICES.glob("nvidia[0-9]*")))
     program = shutil.which("nvidia-smi")
     if program is None:

@@ -8,7 +8,7 @@ from .model_source import ModelSource
 
 
 def read_labels(source: ModelSource, config: ModelConfig) -> dict[str, list[str]]:
-    """The labels by output. Raises Fault if a file has gone since the config was checked."""
+    """Return each output's labels. Raises Fault if a file has gone since it was checked."""
     labels = {}
     for index, output in enumerate(config.output):
         if output.label_filename:

@@ -19,7 +19,7 @@ _VERSION = re.compile(r"0|[1-9][0-9]{0,17}")
 
 
 def model_directories(repository: Path) -> list[Path]:
-    """The model folders, by name. Raises OSError if the repository cannot be listed."""
+    """List the model folders in order of name. Raises OSError if that cannot be done."""
     return [
         path
         for path in sorted(repository.iterdir())
@@ -28,7 +28,10 @@ def model_directories(repository: Path) -> list[Path]:
 
 
 def models_by_name(repositories: Iterable[Path]) -> dict[str, list[Path]]:
-    """A name has several folders only by mistake. Raises OSError like `model_directories`."""
+    """Map each model's name to its folders, of which there are several only by mistake.
+
+    Raises OSError if a repository cannot be listed.
+    """
     found: dict[str, list[Path]] = {}
     for repository in dict.fromkeys(path.absolute() for path in repositories):
         for directory in model_directories(repository):
@@ -37,14 +40,14 @@ def models_by_name(repositories: Iterable[Path]) -> dict[str, list[Path]]:
 
 
 def label_of(directory: Path) -> str:
-    """A model's folder as messages show it. The rest of the path is not for clients to see."""
-    # Not resolve(): the model's name is that of the link, not of its target.
+    """Return a model's folder as messages show it. Clients must not see the rest of its path."""
+    # resolve() would follow a link, but a model is named by the link and not by its target.
     absolute = Path(os.path.normpath(directory.absolute()))
     return f"{absolute.parent.name}/{absolute.name}"
 
 
 def names_in(directory: Path) -> list[str]:
-    """What a folder holds; nothing, if it cannot be listed."""
+    """List the names in a folder, or nothing if it cannot be listed."""
     try:
         return sorted(path.name for path in directory.iterdir())
     except (OSError, ValueError):
@@ -56,7 +59,7 @@ def is_folder(path: Path) -> bool:
 
 
 def exists(path: Path) -> bool:
-    return os.path.exists(path)  # noqa: PTH110 - as above
+    return os.path.exists(path)  # noqa: PTH110 - so does Path.exists
 
 
 def versions_on_disk(directory: Path) -> list[int]:
@@ -65,6 +68,7 @@ def versions_on_disk(directory: Path) -> list[int]:
 
 
 def served_versions(config: ModelConfig, on_disk: list[int]) -> list[int]:
+    """Pick the versions that the config's `version_policy` serves. `on_disk` must be sorted."""
     policy = config.version_policy
     if policy.HasField("all"):
         return on_disk
@@ -75,7 +79,7 @@ def served_versions(config: ModelConfig, on_disk: list[int]) -> list[int]:
 
 
 def config_lookalikes(directory: Path) -> list[str]:
-    """Files such as config.pbtxt.template, config_template.pbtxt or Config.pbtxt."""
+    """List files such as config.pbtxt.template, config_template.pbtxt or Config.pbtxt."""
     return [name for name in names_in(directory) if ".pbtx" in name.lower() and name[0] != "."]
 
 

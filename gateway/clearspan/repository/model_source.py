@@ -1,4 +1,4 @@
-"""A model as its files describe it, and the means to point a finding at one of its fields."""
+"""ModelSource: a model as its files describe it, which is what checks and loaders are given."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -18,23 +18,25 @@ _MAX_EXCERPT_CHARS = 2000
 
 @dataclass(frozen=True)
 class ReadOptions:
-    config_name: str = ""  # prefer configs/NAME.pbtxt to config.pbtxt
+    """The flags, and the facts about this machine, that affect how a model is read."""
+
+    config_name: str = ""  # If this is set, configs/NAME.pbtxt is preferred to config.pbtxt.
     auto_complete: bool = True
-    gpus: int = 0  # on this machine
+    gpus: int = 0  # This is how many GPUs a worker would see.
     driver_problem: str = ""  # This says why the GPUs could not be counted, if they could not.
     require_gpu: bool = False
 
 
 @dataclass(frozen=True)
 class ConfigText:
-    """Where a config came from."""
+    """The text of a config and the line of each field, so that findings can point into it."""
 
-    label: str
+    label: str  # This is the file as messages show it, such as "models/chat/config.pbtxt".
     lines: list[str] = field(default_factory=list)
     field_lines: dict[FieldPath, int] = field(default_factory=dict)
 
     def line_of(self, path: FieldPath) -> int | None:
-        """The line of a field, or else of the nearest field that encloses it."""
+        """Return the line of a field, or else of the nearest field that encloses it."""
         if path and path not in self.field_lines:
             items = [line for known, line in self.field_lines.items() if known[:-1] == path]
             if items:
@@ -52,18 +54,20 @@ class ConfigText:
 
 @dataclass
 class ModelSource:
+    """One model's folder and config, with the faults that have been found in them."""
+
     name: str
     directory: Path
-    label: str  # the folder as messages show it: "models/chat"
-    config: ModelConfig  # with Triton's defaults filled in
+    label: str  # This is the folder as messages show it, such as "models/chat".
+    config: ModelConfig  # Triton's defaults are filled in.
     text: ConfigText
     options: ReadOptions
-    versions: list[int] = field(default_factory=list)  # those served, ascending
-    engine: str = ""  # empty if we have none for it
+    versions: list[int] = field(default_factory=list)  # These are served, in ascending order.
+    engine: str = ""  # This is empty if clearspan has no engine for the backend.
     findings: list[Finding] = field(default_factory=list)
-    # False if part of the config was unreadable, so that its absence must not be reported too.
-    legible: bool = True
-    # Whether auto-complete may yet change the tensors, the batch size or the transaction policy.
+    # If part of the config could not be read, checks must not report that part as missing.
+    readable: bool = True
+    # If this is set, auto-complete may yet change the tensors, batch size or transaction policy.
     provisional: bool = False
 
     @property
@@ -81,11 +85,11 @@ class ModelSource:
 
     @property
     def has_workers(self) -> bool:
-        """An ensemble or a remote model is only its config: it needs no version folder."""
+        """False for an ensemble or a remote model, which needs no version folder."""
         return self.engine not in ("ensemble", "remote")
 
     def model_filename(self, version: int) -> str:
-        """The file in a version's folder that its worker opens. A Python model may be a package."""
+        """Return what a worker opens in a version's folder. A Python model may be a package."""
         name: str = self.config.default_model_filename
         folder = f"{self.directory}/{version}/"
         return (
@@ -96,7 +100,7 @@ class ModelSource:
         return self.directory / str(version) / self.model_filename(version)
 
     def where(self, *path: str | int) -> str:
-        """The `file:line` of a field such as ("input", 0, "dims") or ("parameters", "KEY")."""
+        """Return the `file:line` of a field, such as ("input", 0, "dims") or ("parameters", "KEY")."""
         return self.text.place(self.text.line_of(path))
 
     def finding(
@@ -110,7 +114,10 @@ class ModelSource:
         severity: Severity | None = None,
         **context: Any,
     ) -> Finding:
-        """A finding about this model that points at a field of its config."""
+        """Make a finding about this model that points at the config field `path`.
+
+        An empty path points at the whole file. `severity` overrides the code's usual one.
+        """
         line = self.text.line_of(path)
         place = {"model": self.name, "where": self.text.place(line)}
         finding = code(message, hint, **(place | context))
@@ -118,12 +125,14 @@ class ModelSource:
 
 
 def raise_first_error(findings: Iterable[Finding]) -> None:
+    """Raise a Fault for the first finding that is an error, if there is one."""
     for finding in findings:
         if finding.severity == "error":
             raise Fault(finding)
 
 
 def signature_of(source: ModelSource, version: int) -> Signature:
+    """Return the tensors that a config declares, with the batch dimension in their shapes."""
     config = source.config
     batch = (-1,) if config.max_batch_size > 0 else ()
 

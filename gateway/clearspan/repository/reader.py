@@ -1,4 +1,8 @@
-"""Reads a model's folder into a ModelSource, with every fault that its own files can show."""
+"""Reads a model's folder into a ModelSource, with every fault that its own files can show.
+
+The config is parsed, Triton's defaults are filled in, and then the list in checks/ is run. A fault
+becomes a finding and reading goes on, so that one run reports all the mistakes.
+"""
 
 import dataclasses
 import json
@@ -31,7 +35,7 @@ _MAX_CONFIG_BYTES = 16 * 2**20
 
 
 def read_model(directory: Path, options: ReadOptions, override: str | None = None) -> ModelSource:
-    """Read and check one model. Faults become findings; how its steps connect is `wiring`'s job.
+    """Read and check one model. An ensemble's wiring is checked later, against its steps.
 
     `override` is the JSON config of a load request, which takes the place of the file.
     """
@@ -43,15 +47,15 @@ def read_model(directory: Path, options: ReadOptions, override: str | None = Non
         _read_override(source, override)
     elif filename:
         _read_file(source, filename)
-    source.findings += _placeholders(source)
+    source.findings += _placeholder_findings(source)
     _fill_in(source)
     if override is None and not filename and (finding := files.absent_config(source)):
         source.findings.append(finding)
         if source.failed:
-            source.legible = False
+            source.readable = False
             return source
     source.findings += files.check_versions(source)
-    if source.legible:
+    if source.readable:
         source.findings += run_checks(source)
     if not options.gpus:
         defaults.move_to_cpu(source.config)
@@ -59,14 +63,17 @@ def read_model(directory: Path, options: ReadOptions, override: str | None = Non
 
 
 def complete(source: ModelSource, config: dict[str, Any]) -> ModelSource:
-    """The model with the config that auto-complete gave it. Its findings are the new errors."""
+    """Return the model with the config that auto-complete gave it.
+
+    The result's findings are only the errors that the new config brought.
+    """
     result = dataclasses.replace(source, findings=[], provisional=False)
     try:
         result.config = config_from_json(config)
     except Fault as fault:
         result.findings.append(_json_finding(source, "auto-completed config", fault.finding))
         return result
-    result.text = _follow_tensors(source, result.config)
+    result.text = _remap_tensor_lines(source, result.config)
     result.config.backend = result.config.backend or source.config.backend
     defaults.fill_backend(result.config, ())
     _fill_defaults(result)
@@ -82,8 +89,9 @@ def complete(source: ModelSource, config: dict[str, Any]) -> ModelSource:
 
 
 def duplicate_model(name: str, directories: Sequence[Path]) -> Finding:
+    """Make the finding for a model name that several repositories have."""
     places = [layout.label_of(directory) for directory in directories]
-    if len(set(places)) < len(places):  # repositories are often all called `models`
+    if len(set(places)) < len(places):  # Repositories are often all called `models`.
         places = [str(directory) for directory in directories]
     return MODEL_DUPLICATED(
         f"model `{name}` is in {len(places)} repositories: {', '.join(places)}",
@@ -119,13 +127,13 @@ def _read_file(source: ModelSource, filename: str) -> None:
         message = f"the config of model `{source.name}` cannot be read: {reason}"
         hint = "check its permissions and, if it is a link, its target"
         source.findings.append(source.finding(FILE_INVALID, (), message, hint))
-        source.legible = False
+        source.readable = False
         return
     parsed = parse(text)
     source.config = parsed.config
     source.text = ConfigText(source.text.label, text.split("\n"), parsed.lines)
     source.findings += [_syntax_finding(source, fault) for fault in parsed.faults]
-    source.legible = not any(fault.lossy for fault in parsed.faults)
+    source.readable = not any(fault.lossy for fault in parsed.faults)
 
 
 def _syntax_finding(source: ModelSource, fault: SyntaxFault) -> Finding:
@@ -160,7 +168,7 @@ def _read_override(source: ModelSource, override: str) -> None:
         hint = "send it in the form that GET /v2/models/NAME/config gives, not as config.pbtxt text"
         cause = CONFIG_SYNTAX(f"the text is not JSON: {error}", hint)
     source.findings.append(_json_finding(source, "load request's config", cause))
-    source.legible = False
+    source.readable = False
 
 
 def _json_finding(source: ModelSource, origin: str, cause: Finding) -> Finding:
@@ -168,14 +176,15 @@ def _json_finding(source: ModelSource, origin: str, cause: Finding) -> Finding:
     return source.finding(CONFIG_SYNTAX, (), message, cause.hint, **cause.context)
 
 
-def _placeholders(source: ModelSource) -> list[Finding]:
+def _placeholder_findings(source: ModelSource) -> list[Finding]:
     findings = list(templates.check_placeholders(source))
     if any(finding.severity == "error" for finding in findings):
-        source.legible = False
+        source.readable = False
     return findings
 
 
 def _fill_in(source: ModelSource) -> None:
+    """Work out the versions, the engine and the defaults that the config leaves unsaid."""
     config = source.config
     on_disk = layout.versions_on_disk(source.directory)
     source.versions = layout.served_versions(config, on_disk)
@@ -197,7 +206,7 @@ def _fill_defaults(source: ModelSource) -> None:
     defaults.fill_defaults(source.config, source.name, gpus)
 
 
-def _follow_tensors(source: ModelSource, completed: ModelConfig) -> ConfigText:
+def _remap_tensor_lines(source: ModelSource, completed: ModelConfig) -> ConfigText:
     """Keep each tensor's lines, though auto-complete may have moved it in its list."""
     moved: dict[FieldPath, FieldPath] = {}
     for side in ("input", "output"):

@@ -1,4 +1,4 @@
-"""Every fault of a whole repository that can be known without running a model."""
+"""Checks whole repositories for `clearspan check`, without running any model."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -18,13 +18,15 @@ from .reader import duplicate_model, read_model
 
 @dataclass
 class Survey:
+    """The models of some repositories by name, each with its findings."""
+
     models: dict[str, ModelSource]
-    # For each ensemble that could be read, its steps' signatures; None where files do not say.
+    # Each readable ensemble has its steps' signatures here, or None where files do not give one.
     steps: dict[str, list[Signature | None]] = field(default_factory=dict)
 
     @property
     def findings(self) -> list[Finding]:
-        """By model, and within a model by line."""
+        """All the findings, in order of model and then of line."""
         return [
             finding
             for source in self.models.values()
@@ -33,7 +35,7 @@ class Survey:
 
 
 def survey_repositories(repositories: Sequence[Path], options: ReadOptions) -> Survey:
-    """Check them as one server would load them. Raises OSError if one cannot be listed."""
+    """Check repositories as one server would load them. Raises OSError if one cannot be listed."""
     survey = Survey({})
     for name, directories in models_by_name(repositories).items():
         source = survey.models[name] = read_model(directories[0], options)
@@ -46,7 +48,10 @@ def survey_repositories(repositories: Sequence[Path], options: ReadOptions) -> S
 
 
 def _check_ensembles_under(survey: Survey, top: ModelSource) -> None:
-    """Inner ensembles come first, since whether one streams depends on its steps."""
+    """Check `top` and the ensembles below it.
+
+    Inner ensembles come first, since whether an ensemble streams depends on its steps.
+    """
     chain = [top.name] if _is_unchecked(survey, top.name) else []
     while chain:
         source = survey.models[chain[-1]]
@@ -64,7 +69,7 @@ def _check_ensembles_under(survey: Survey, top: ModelSource) -> None:
 
 def _is_unchecked(survey: Survey, name: str) -> bool:
     source = survey.models.get(name)
-    is_ensemble = source is not None and source.engine == "ensemble" and source.legible
+    is_ensemble = source is not None and source.engine == "ensemble" and source.readable
     return is_ensemble and name not in survey.steps
 
 
@@ -76,7 +81,7 @@ def _check_ensemble(survey: Survey, source: ModelSource) -> None:
         if model is None:
             source.findings.append(missing_step(source, position, survey.models, None))
         # A model with no versions at all has a finding of its own.
-        elif model.legible and model.versions and step.model_version not in (-1, *model.versions):
+        elif model.readable and model.versions and step.model_version not in (-1, *model.versions):
             source.findings.append(missing_step(source, position, survey.models, model.versions))
     if signatures:
         source.findings += check_wiring(source, signatures)
@@ -84,7 +89,8 @@ def _check_ensemble(survey: Survey, source: ModelSource) -> None:
 
 
 def _known_signature(survey: Survey, model: ModelSource) -> Signature | None:
-    if model.provisional or not model.legible or _is_unchecked(survey, model.name):
+    """Return a model's signature, or None if only loading it would tell."""
+    if model.provisional or not model.readable or _is_unchecked(survey, model.name):
         return None
     signature = signature_of(model, max(model.versions, default=1))
     if model.name not in survey.steps:

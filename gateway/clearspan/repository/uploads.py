@@ -13,12 +13,17 @@ FILE_PREFIX = "file:"
 
 
 class Uploads:
+    """A temporary folder that holds one model folder for each upload."""
+
     def __init__(self) -> None:
         self._scratch: tempfile.TemporaryDirectory[str] | None = None
         self._lock = threading.Lock()  # Uploads are written on threads.
 
     def write(self, model: str, files: Mapping[str, bytes]) -> Path:
-        """A new model folder. Raises Fault if a name would lead out of it."""
+        """Write the files to a new model folder, and return it.
+
+        Raises Fault if a name would lead out of that folder, or if a file cannot be written.
+        """
         if len(_parts(model, model)) != 1:
             raise _refusal(model, model)
         paths = {_parts(key.removeprefix(FILE_PREFIX), model): data for key, data in files.items()}
@@ -42,7 +47,7 @@ class Uploads:
         return self._scratch is not None and directory.is_relative_to(self._scratch.name)
 
     def discard(self, directory: Path) -> None:
-        """Does nothing to a folder that is not an upload."""
+        """Delete `directory` if it is an upload."""
         if self.holds(directory):
             shutil.rmtree(directory.parent.parent, ignore_errors=True)
 
@@ -52,6 +57,7 @@ class Uploads:
 
 
 def _parts(path: str, model: str) -> tuple[str, ...]:
+    """Split a relative path. Raises Fault if it could lead out of the model's folder."""
     parts = PurePosixPath(path).parts
     if not parts or path.startswith("/") or ".." in parts or not path.isprintable():
         raise _refusal(path, model)

@@ -13,6 +13,7 @@ from ..model_source import ModelSource
 
 
 def check_backend(source: ModelSource) -> Iterator[Finding]:
+    """Report a backend or platform that is unknown, unsupported, missing or contradictory."""
     config, model = source.config, f"model `{source.name}`"
     backend = backend_named(config.backend)
 
@@ -50,7 +51,7 @@ def check_backend(source: ModelSource) -> Iterator[Finding]:
         elif guess:
             hint = f'write `backend: "{guess}"` in its place'
         yield invalid("platform", f"has the unknown platform `{config.platform}`", hint)
-    elif source.versions:  # without them, the missing folder is the fault
+    elif source.versions:  # If there is no version, the missing folder is the fault.
         files = name_list(
             backend.filename for backend in BACKENDS if backend.engine and backend.filename
         )

@@ -1,4 +1,4 @@
-"""Faults in a model's Python files or its model.json. A server leaves these to its workers."""
+"""Checks a model's Python files or its model.json. A server leaves this to its workers."""
 
 import ast
 import sys
@@ -22,13 +22,13 @@ _SYNTAX_ERROR_TYPES = ("SyntaxError", "Exception", "BaseException")
 
 
 def check_code(source: ModelSource) -> list[Finding]:
-    """Read the files that each version's worker would, without running any."""
+    """Find faults in the files that each version's worker would read, without running any."""
     reported = {finding.context.get("file") for finding in source.findings}
     findings: list[Finding] = []
     seen: set[Path] = set()
     for version in source.versions:
         file = source.model_file(version)
-        if _shown(source, file) in reported or not file.is_file():
+        if _display_path(source, file) in reported or not file.is_file():
             continue
         if source.engine == "vllm":
             findings += _check_model_json(source, version, file)
@@ -40,7 +40,7 @@ def check_code(source: ModelSource) -> list[Finding]:
 
 def _check_model_json(source: ModelSource, version: int, file: Path) -> Iterator[Finding]:
     try:
-        ModelJson(file, _shown(source, file), source.name, str(version))
+        ModelJson(file, _display_path(source, file), source.name, str(version))
     except Fault as fault:
         yield fault.finding
 
@@ -48,7 +48,7 @@ def _check_model_json(source: ModelSource, version: int, file: Path) -> Iterator
 def _check_python(
     source: ModelSource, version: int, first: Path, seen: set[Path]
 ) -> Iterator[Finding]:
-    """Follow the imports, since a broken file that nothing imports stops no load."""
+    """Find syntax errors in `first` and what it imports. No other file can stop a load."""
     search_path = [source.directory / str(version), source.directory]
     pending = [first]
     while pending:
@@ -70,7 +70,7 @@ def _check_python(
 
 
 def _imports(module: ast.Module) -> Iterator[tuple[int, str]]:
-    """Each dotted name that may be a module, with its number of leading dots."""
+    """Yield each imported name that may be a module, after its number of leading dots."""
     pending: list[ast.AST] = [module]
     while pending:
         node = pending.pop()
@@ -93,7 +93,7 @@ def _catches_syntax_errors(handler: ast.ExceptHandler) -> bool:
 
 
 def _files_of(name: str, roots: list[Path]) -> Iterator[Path]:
-    """The files that importing a dotted name runs. The first root that has the name wins."""
+    """Yield the files that importing a dotted name runs. The first root with the name wins."""
     for part in name.split("."):
         for root in roots:
             if layout.exists(package := root / part / "__init__.py"):
@@ -108,7 +108,7 @@ def _files_of(name: str, roots: list[Path]) -> Iterator[Path]:
 
 
 def _syntax_finding(source: ModelSource, file: Path, error: SyntaxError) -> Finding:
-    shown = _shown(source, file)
+    shown = _display_path(source, file)
     finding = FILE_INVALID(
         f"{file.relative_to(source.directory)} of model `{source.name}` is not valid Python: "
         f"{error.msg}",
@@ -120,5 +120,5 @@ def _syntax_finding(source: ModelSource, file: Path, error: SyntaxError) -> Find
     return replace(finding, source=clip((error.text or "").partition("\n")[0], 500))
 
 
-def _shown(source: ModelSource, file: Path) -> str:
+def _display_path(source: ModelSource, file: Path) -> str:
     return show_file(str(file), str(source.directory), source.label)

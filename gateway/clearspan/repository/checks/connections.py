@@ -1,4 +1,4 @@
-"""Each tensor of an ensemble needs one writer, and readers that agree on its type and shape."""
+"""Checks that each tensor of an ensemble has one writer, and readers that agree with it."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -16,18 +16,18 @@ from ..model_source import ModelSource, signature_of
 
 
 @dataclass(frozen=True)
-class _End:
+class _TensorEnd:
     """One writer or reader of a tensor."""
 
-    owner: str  # as messages name it
-    node: Node | None  # None for the ensemble's own input or output
+    owner: str  # This is the step or the ensemble, as messages name it.
+    node: Node | None  # This is None for the ensemble's own input or output.
     path: FieldPath
     spec: TensorSpec | None
     batched: bool
 
     @property
     def shape(self) -> Shape:
-        """The shape on the way between steps: inside the ensemble's reshape, outside a step's."""
+        """The shape between steps, which is inside the ensemble's reshape and outside a step's."""
         if self.spec is None:
             return ()
         inside = self.node is None and self.spec.reshape is not None
@@ -35,22 +35,24 @@ class _End:
 
 
 def step_path(position: int, *fields: str) -> FieldPath:
+    """Return the config path of an ensemble's step, or of a field within it."""
     return ("ensemble_scheduling", "step", position, *fields)
 
 
 def step_name(source: ModelSource, node: Node) -> str:
-    """A step goes by its model's name, and also by its number if that is not enough."""
+    """Name a step by its model, and also by its number if several steps use that model."""
     models = [step.model_name for step in source.config.ensemble_scheduling.step]
     name = models[node.position]
     return f"step `{name}`" if models.count(name) == 1 else f"step {node.position + 1} (`{name}`)"
 
 
 def check_connections(source: ModelSource, nodes: Sequence[Node]) -> Iterator[Finding]:
-    writers, readers = _ends(source, nodes, "input"), _ends(source, nodes, "output")
+    """Report tensors with no writer, two writers or no reader, and types or shapes that differ."""
+    writers, readers = _tensor_ends(source, nodes, "input"), _tensor_ends(source, nodes, "output")
     unread = [tensor for tensor in writers if tensor not in readers]
     unwritten = [tensor for tensor in readers if tensor not in writers]
     # A step that lacks a whole map is reported elsewhere, and explains any loose end here.
-    whole = all(node.input_map and node.output_map for node in nodes)
+    all_mapped = all(node.input_map and node.output_map for node in nodes)
     for tensor, ends in writers.items():
         for second in ends[1:]:
             yield _two_writers(source, tensor, ends[0], second)
@@ -64,20 +66,27 @@ def check_connections(source: ModelSource, nodes: Sequence[Node]) -> Iterator[Fi
         if len(unwritten) == len(loose) == 1:
             guess = loose[0]
         yield _no_writer(source, tensor, reader, guess, writers)
-    if whole and not unwritten and not any(_lacks_input(node) for node in nodes):
+    if all_mapped and not unwritten and not any(_lacks_input(node) for node in nodes):
         for tensor in unread:
             yield _no_reader(source, tensor, writers[tensor][0])
 
 
-def _ends(source: ModelSource, nodes: Sequence[Node], side: str) -> dict[str, list[_End]]:
-    """The writers, which begin with the ensemble's "input" side, or the readers."""
+def _tensor_ends(
+    source: ModelSource, nodes: Sequence[Node], side: str
+) -> dict[str, list[_TensorEnd]]:
+    """Map each tensor to its writers if `side` is "input", or to its readers if it is "output".
+
+    `side` is the ensemble's own: its inputs write tensors, and its outputs read them.
+    """
     own = signature_of(source, version=0)
     own_specs = own.inputs if side == "input" else own.outputs
     names = [tensor.name for tensor in getattr(source.config, side)]
-    ends: dict[str, list[_End]] = defaultdict(list)
+    ends: dict[str, list[_TensorEnd]] = defaultdict(list)
     for name, spec in own_specs.items():
         path = (side, names.index(name))
-        ends[name].append(_End(f"the ensemble's {side}", None, path, spec, own.max_batch_size > 0))
+        ends[name].append(
+            _TensorEnd(f"the ensemble's {side}", None, path, spec, own.max_batch_size > 0)
+        )
     for node in nodes:
         signature = node.signature
         field, entries, specs = (
@@ -87,11 +96,13 @@ def _ends(source: ModelSource, nodes: Sequence[Node], side: str) -> dict[str, li
         )
         for key, tensor in entries.items():
             where, batched = step_path(node.position, field, key), signature.max_batch_size > 0
-            ends[tensor].append(_End(step_name(source, node), node, where, specs.get(key), batched))
+            ends[tensor].append(
+                _TensorEnd(step_name(source, node), node, where, specs.get(key), batched)
+            )
     return dict(ends)
 
 
-def _may_feed(writer: _End, reader: _End) -> bool:
+def _may_feed(writer: _TensorEnd, reader: _TensorEnd) -> bool:
     return writer.node is not reader.node
 
 
@@ -100,7 +111,9 @@ def _lacks_input(node: Node) -> bool:
     return any(name not in node.input_map for name in required)
 
 
-def _two_writers(source: ModelSource, tensor: str, first: _End, second: _End) -> Finding:
+def _two_writers(
+    source: ModelSource, tensor: str, first: _TensorEnd, second: _TensorEnd
+) -> Finding:
     return source.finding(
         ENSEMBLE_WIRING,
         second.path,
@@ -115,9 +128,9 @@ def _two_writers(source: ModelSource, tensor: str, first: _End, second: _End) ->
 def _no_writer(
     source: ModelSource,
     tensor: str,
-    reader: _End,
+    reader: _TensorEnd,
     guess: str | None,
-    writers: dict[str, list[_End]],
+    writers: dict[str, list[_TensorEnd]],
 ) -> Finding:
     ensemble = f"ensemble `{source.name}`"
     if reader.node is None:
@@ -141,7 +154,7 @@ def _no_writer(
     )
 
 
-def _no_reader(source: ModelSource, tensor: str, writer: _End) -> Finding:
+def _no_reader(source: ModelSource, tensor: str, writer: _TensorEnd) -> Finding:
     return source.finding(
         ENSEMBLE_WIRING,
         writer.path,
@@ -153,7 +166,7 @@ def _no_reader(source: ModelSource, tensor: str, writer: _End) -> Finding:
 
 
 def _disagreements(
-    source: ModelSource, tensor: str, writer: _End, readers: Sequence[_End]
+    source: ModelSource, tensor: str, writer: _TensorEnd, readers: Sequence[_TensorEnd]
 ) -> Iterator[Finding]:
     given = writer.spec
     for reader in readers:
@@ -182,14 +195,14 @@ def _disagreements(
         )
 
 
-def _is_complete(end: _End) -> bool:
-    """A tensor without a type or dims is a fault of its own model."""
+def _is_complete(end: _TensorEnd) -> bool:
+    """Whether a tensor has a type and dims. If not, its own model has a finding already."""
     spec = end.spec
     return spec is not None and spec.datatype != "INVALID" and len(spec.shape) > end.batched
 
 
-def _shapes_agree(writer: _End, reader: _End) -> bool:
-    """Either the whole shapes fit, or they do once a batch of one is added or dropped."""
+def _shapes_agree(writer: _TensorEnd, reader: _TensorEnd) -> bool:
+    """Whether the shapes match, either whole or without their batch dimensions."""
     return fits(writer.shape, reader.shape) or fits(
         writer.shape[writer.batched :], reader.shape[reader.batched :]
     )

@@ -12,6 +12,7 @@ from ..model_source import ModelSource
 
 
 def check_devices(source: ModelSource) -> Iterator[Finding]:
+    """Report GPUs that are asked for but absent, and `gpus` in a group of another kind."""
     if not (source.engine and source.has_workers):
         return
     gpus, model = source.options.gpus, f"model `{source.name}`"

@@ -1,4 +1,4 @@
-"""The folders and files that a model needs."""
+"""Checks that a model has the config, the version folders and the files that it needs."""
 
 import os
 import re
@@ -28,9 +28,11 @@ _TEMPLATE_NAME = re.compile(r"templ|tmpl|tpl|jinja|example|sample|\.(j2|in)$", r
 
 
 @dataclass(frozen=True)
-class _Needed:
+class _NeededFile:
+    """A file that the config's `field` names. Messages call it by its `role`."""
+
     role: str
-    folder: str  # within the model's
+    folder: str  # This is relative to the model's folder.
     name: str
     field: FieldPath
     min_bytes: int = 0
@@ -38,7 +40,7 @@ class _Needed:
 
 
 def absent_config(source: ModelSource) -> Finding | None:
-    """What to say of a model that has no config file, if it cannot do without."""
+    """Return the finding for a model with no config file, or None if it needs none."""
     model = f"model `{source.name}`"
     describes_itself = source.engine == "vllm" or (bool(source.engine) and source.provisional)
     for name in layout.config_lookalikes(source.directory)[:1]:
@@ -75,16 +77,17 @@ def absent_config(source: ModelSource) -> Finding | None:
 
 
 def check_versions(source: ModelSource) -> Iterator[Finding]:
+    """Report a model that has no version folder, or whose policy names one that is absent."""
     on_disk = layout.versions_on_disk(source.directory)
     policy, model = source.config.version_policy, f"model `{source.name}`"
     if not on_disk:
         # An unreadable config may be an ensemble's, which needs no folder.
-        if source.has_workers and (source.legible or source.config.backend):
+        if source.has_workers and (source.readable or source.config.backend):
             message = f"{model} has no version folder, such as {source.label}/1"
             yield VERSION_MISSING(
                 message, _version_hint(source), model=source.name, where=source.label
             )
-    elif not source.legible:
+    elif not source.readable:
         return
     elif absent := sorted(set(policy.specific.versions) - set(on_disk)):
         yield source.finding(
@@ -119,7 +122,7 @@ def check_files(source: ModelSource) -> Iterator[Finding]:
     for needed in _needed_files(source):
         shown = "/".join(part for part in (source.label, needed.folder, needed.name) if part)
         subject = f"the {needed.role} of model `{source.name}`, {shown},"
-        if fault := _fault(source, needed):
+        if fault := _file_problem(source, needed):
             code, problem, hint = fault
             message = f"{subject} {problem}"
             version = needed.folder if needed.folder.isdigit() else ""
@@ -132,7 +135,7 @@ def check_files(source: ModelSource) -> Iterator[Finding]:
             yield finding.with_severity("warning")  # The model still loads, as it does in Triton.
 
 
-def _non_utf8_line(source: ModelSource, needed: _Needed) -> int | None:
+def _non_utf8_line(source: ModelSource, needed: _NeededFile) -> int | None:
     with suppress(OSError):
         lines = (source.directory / needed.name).read_bytes().splitlines()
         for number, line in enumerate(lines, 1):
@@ -142,12 +145,12 @@ def _non_utf8_line(source: ModelSource, needed: _Needed) -> int | None:
     return None
 
 
-def _needed_files(source: ModelSource) -> Iterator[_Needed]:
+def _needed_files(source: ModelSource) -> Iterator[_NeededFile]:
     config = source.config
     for index, output in enumerate(config.output):
         if output.label_filename:
             field: FieldPath = ("output", index, "label_filename")
-            yield _Needed("label file", "", output.label_filename, field)
+            yield _NeededFile("label file", "", output.label_filename, field)
     if not (source.engine and source.has_workers):
         return
     if config.default_model_filename:
@@ -155,21 +158,21 @@ def _needed_files(source: ModelSource) -> Iterator[_Needed]:
         for version in source.versions:
             # An ONNX model with external weights is a folder.
             may_be_folder = source.engine == "onnx"
-            yield _Needed(
+            yield _NeededFile(
                 "model file", str(version), source.model_filename(version), field, 0, may_be_folder
             )
     for index, sample in enumerate(config.model_warmup):
         for name, tensor in sorted(sample.inputs.items()):
             if sample.batch_size and tensor.HasField("input_data_file"):
                 field = ("model_warmup", index, "inputs", name, "input_data_file")
-                yield _Needed(
+                yield _NeededFile(
                     "warm-up data", "warmup", tensor.input_data_file, field, _size(tensor)
                 )
     for index, state in enumerate(config.sequence_batching.state):
         for first in state.initial_state[:1]:
             if first.HasField("data_file"):
                 field = ("sequence_batching", "state", index, "initial_state", 0, "data_file")
-                yield _Needed(
+                yield _NeededFile(
                     "initial state", "initial_state", first.data_file, field, _size(first)
                 )
     if source.engine == "python" and (path := source.parameters.get("EXECUTION_ENV_PATH")):
@@ -177,14 +180,15 @@ def _needed_files(source: ModelSource) -> Iterator[_Needed]:
         name = path.removeprefix(_MODEL_DIRECTORY).lstrip("/")
         if path.startswith(_MODEL_DIRECTORY) and ".." not in name:
             field = ("parameters", "EXECUTION_ENV_PATH")
-            yield _Needed("Python environment", "", name, field, may_be_folder=True)
+            yield _NeededFile("Python environment", "", name, field, may_be_folder=True)
 
 
 def _size(tensor: Message) -> int:
     return byte_size(protocol_type(tensor.data_type), tensor.dims) or 0
 
 
-def _fault(source: ModelSource, needed: _Needed) -> tuple[Code, str, str] | None:
+def _file_problem(source: ModelSource, needed: _NeededFile) -> tuple[Code, str, str] | None:
+    """Return the code, the problem and a hint if a file cannot be used, or else None."""
     # A load request can supply the config, and must not be a way to read the machine's files.
     if os.path.normpath(Path("model", needed.folder, needed.name)).split("/")[0] in ("", ".."):
         return (
@@ -211,7 +215,8 @@ def _fault(source: ModelSource, needed: _Needed) -> tuple[Code, str, str] | None
     return None
 
 
-def _why_absent(source: ModelSource, needed: _Needed, path: Path) -> tuple[str, str]:
+def _why_absent(source: ModelSource, needed: _NeededFile, path: Path) -> tuple[str, str]:
+    """Return the problem and a hint for a path at which there is no file."""
     if path.is_symlink() and not path.exists():
         return "is a broken link", "restore its target; in a container, mount the target too"
     if path.exists():

@@ -10,6 +10,7 @@ from clearspan_engines.findings.finding import Finding
 from ..config.schema import FieldPath
 from ..model_source import ModelSource
 
+# Each field is given with the hint for it.
 _IGNORED = {
     "model_repository_agents": "no agent runs, so do its work (checksums, decryption) beforehand",
     "batch_input": "the model is not given these tensors; compute them from its requests",

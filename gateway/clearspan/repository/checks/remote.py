@@ -1,4 +1,4 @@
-"""The parameters of a remote model."""
+"""Checks the parameters of a remote model."""
 
 import re
 from collections.abc import Iterator
@@ -23,7 +23,7 @@ _HOST_AND_PORT = re.compile(r"(?:\[([0-9a-fA-F:.]+)\]|([\w.-]+)):([0-9]{1,5})", 
 
 
 def read_hosts(text: str) -> tuple[tuple[str, int], ...]:
-    """Raises ValueError."""
+    """Parse a list of HOST:PORT, split by commas or spaces. Raises ValueError for a bad one."""
     hosts = []
     for entry in text.replace(",", " ").split() or [""]:
         match = _HOST_AND_PORT.fullmatch(entry)

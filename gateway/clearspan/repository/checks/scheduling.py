@@ -1,4 +1,4 @@
-"""Settings of the dynamic batcher, the sequence batcher, the cache and warm-up."""
+"""Checks the settings of the dynamic batcher, the sequence batcher, the cache and warm-up."""
 
 from collections.abc import Iterator
 
@@ -9,8 +9,8 @@ from clearspan_engines.protocol.signature import fits
 from ..config.schema import FieldPath, Message, ModelConfig, type_name
 from ..model_source import ModelSource
 
-# The field at fault, a problem that completes "model `name` ...", and a hint.
-Faults = Iterator[tuple[FieldPath, str, str]]
+# Each item is the field at fault, a problem that completes "model `name` ...", and a hint.
+_Problems = Iterator[tuple[FieldPath, str, str]]
 
 _FLAG_FIELDS = ("int32_false_true", "fp32_false_true", "bool_false_true")
 _CORRELATION_TYPES = ("TYPE_UINT64", "TYPE_INT64", "TYPE_UINT32", "TYPE_INT32", "TYPE_STRING")
@@ -29,7 +29,7 @@ def check_scheduling(source: ModelSource) -> Iterator[Finding]:
         yield source.finding(CONFIG_INVALID, path, f"model `{source.name}` {problem}", hint)
 
 
-def _batch_sizes(source: ModelSource) -> Faults:
+def _batch_sizes(source: ModelSource) -> _Problems:
     config, limit = source.config, source.config.max_batch_size
     if limit < 0:
         yield ("max_batch_size",), f"has max_batch_size {limit}", "write 0 for no batching, or more"
@@ -54,7 +54,7 @@ def _batch_sizes(source: ModelSource) -> Faults:
         yield field, f"has minimum_slot_utilization {share:g}", "write a fraction from 0 to 1"
 
 
-def _priorities(batcher: Message) -> Faults:
+def _priorities(batcher: Message) -> _Problems:
     path, levels = ("dynamic_batching",), batcher.priority_levels
     if levels:
         in_range = f"write a level from 1 (the most urgent) to {levels}"
@@ -79,7 +79,7 @@ def _priorities(batcher: Message) -> Faults:
         yield field, problem, "use `timeout_action: REJECT`, or remove `preserve_ordering`"
 
 
-def _controls(batcher: Message) -> Faults:
+def _controls(batcher: Message) -> _Problems:
     names: set[str] = set()
     kinds: set[str] = set()
     for index, tensor in enumerate(batcher.control_input):
@@ -108,7 +108,7 @@ def _controls(batcher: Message) -> Faults:
                 yield here, problem, f"set `data_type` to one of {name_list(_CORRELATION_TYPES)}"
 
 
-def _states(batcher: Message) -> Faults:
+def _states(batcher: Message) -> _Problems:
     initialised: set[str] = set()
     for index, state in enumerate(batcher.state):
         path = ("sequence_batching", "state", index)
@@ -135,7 +135,7 @@ def _states(batcher: Message) -> Faults:
                 yield here, f"{subject} with no data", "add `zero_data: true` or a `data_file`"
 
 
-def _cache(config: ModelConfig) -> Faults:
+def _cache(config: ModelConfig) -> _Problems:
     if not config.response_cache.enable:
         return
     path, hint = ("response_cache",), "remove `response_cache`"
@@ -145,12 +145,12 @@ def _cache(config: ModelConfig) -> Faults:
         yield path, "caches responses, but is decoupled, and streams are not cached", hint
 
 
-def _warmup(source: ModelSource) -> Faults:
+def _warmup(source: ModelSource) -> _Problems:
     if not source.has_workers:
         return
     limit = source.config.max_batch_size
     for index, sample in enumerate(source.config.model_warmup):
-        if sample.batch_size == 0:  # such a sample is skipped
+        if sample.batch_size == 0:  # Warm-up skips such a sample.
             continue
         subject = f"has a warm-up sample `{sample.name}`"
         if sample.batch_size > max(limit, 1) and not (source.provisional and limit == 0):

@@ -1,4 +1,4 @@
-"""Placeholders that a templating step should have replaced."""
+"""Finds placeholders that a templating step should have replaced."""
 
 import re
 from collections.abc import Iterator
@@ -28,7 +28,7 @@ _VITAL_FIELDS = {
 
 
 def check_placeholders(source: ModelSource) -> Iterator[Finding]:
-    """Placeholders inside strings. One anywhere else is a fault of the parse."""
+    """Report placeholders inside strings. The parser reports those anywhere else."""
     for path, text in _strings(source.config, ()):
         match = _PLACEHOLDER.search(text)
         key = schema.dotted(path)
@@ -52,6 +52,7 @@ def check_placeholders(source: ModelSource) -> Iterator[Finding]:
 
 
 def _strings(message: Message, path: FieldPath) -> Iterator[tuple[FieldPath, str]]:
+    """Yield every string in a message, at any depth, after its path."""
     for field, value in message.ListFields():
         here = (*path, field.name)
         if schema.is_map(field):

@@ -1,4 +1,4 @@
-"""A model's inputs and outputs."""
+"""Checks the names, types and shapes of a model's inputs and outputs."""
 
 from collections.abc import Iterator, Sequence
 
@@ -14,7 +14,7 @@ def check_tensors(source: ModelSource) -> Iterator[Finding]:
         first_of: dict[str, int] = {}
         for index, tensor in enumerate(getattr(source.config, side)):
             subject = f"{side} `{tensor.name}`" if tensor.name else f"{side} number {index + 1}"
-            for field, problem, hint in _faults(source, tensor):
+            for field, problem, hint in _problems(source, tensor):
                 message = f"{subject} of model `{source.name}` {problem}"
                 yield source.finding(
                     CONFIG_INVALID, (side, index, field), message, hint, tensor=tensor.name
@@ -33,8 +33,8 @@ def check_tensors(source: ModelSource) -> Iterator[Finding]:
                 )
 
 
-def _faults(source: ModelSource, tensor: Message) -> Iterator[tuple[str, str, str]]:
-    """The field at fault, the problem and a hint."""
+def _problems(source: ModelSource, tensor: Message) -> Iterator[tuple[str, str, str]]:
+    """Yield the field at fault, the problem and a hint, for each mistake in one tensor."""
     dims = list(tensor.dims)
     if not tensor.name:
         yield "name", "has no `name`", 'add `name: "..."`'
@@ -47,7 +47,7 @@ def _faults(source: ModelSource, tensor: Message) -> Iterator[tuple[str, str, st
     if not _valid_sizes(dims):
         yield "dims", f"has dims {dims}", "each size must be at least 1, or -1 for any size"
     elif tensor.HasField("reshape"):
-        yield from _reshape_faults(source, dims, list(tensor.reshape.shape))
+        yield from _reshape_problems(source, dims, list(tensor.reshape.shape))
     if getattr(tensor, "format", 0) and len(dims) != 3:
         name = tensor.Format.Name(tensor.format)
         yield "format", f"is {name}, which needs 3 dims, but has {dims}", "remove `format`"
@@ -56,7 +56,7 @@ def _faults(source: ModelSource, tensor: Message) -> Iterator[tuple[str, str, st
             yield flag, f"sets `{flag}`, which only TensorRT models can", f"remove `{flag}`"
 
 
-def _reshape_faults(
+def _reshape_problems(
     source: ModelSource, dims: list[int], shape: list[int]
 ) -> Iterator[tuple[str, str, str]]:
     if not _valid_sizes(shape):
@@ -74,7 +74,7 @@ def _valid_sizes(shape: Sequence[int]) -> bool:
 
 
 def _fixed_runs(shape: Sequence[int]) -> list[int]:
-    """The number of elements before, between and after the free sizes."""
+    """Count the elements before, between and after the sizes that are -1."""
     runs = [1]
     for size in shape:
         if size == -1:

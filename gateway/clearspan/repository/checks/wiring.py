@@ -1,4 +1,8 @@
-"""Whether an ensemble's steps connect, and their graph once they do."""
+"""Checks that an ensemble's steps connect, and builds the nodes of its graph.
+
+This module checks each step's maps, and looks for cycles and for streams that cannot be joined.
+connections.py checks the tensors between steps.
+"""
 
 import dataclasses
 from collections.abc import Iterable, Iterator, Sequence
@@ -20,7 +24,7 @@ from .connections import check_connections, step_name, step_path
 
 
 def nodes_of(source: ModelSource, steps: Sequence[Signature | None]) -> list[Node]:
-    """The steps in the config's order. An unknown signature becomes one with no tensors."""
+    """Make a node for each step, in the config's order. An unknown signature has no tensors."""
     return [
         Node(
             position,
@@ -36,7 +40,7 @@ def nodes_of(source: ModelSource, steps: Sequence[Signature | None]) -> list[Nod
 
 
 def check_wiring(source: ModelSource, steps: Sequence[Signature | None]) -> list[Finding]:
-    """Every fault in an ensemble's wiring. A step whose signature is unknown is given as None."""
+    """Find every fault in an ensemble's wiring. `steps` has None for an unknown signature."""
     findings: list[Finding] = []
     nodes = []
     for node, signature in zip(nodes_of(source, steps), steps, strict=True):
@@ -59,7 +63,10 @@ def missing_step(
     known_models: Iterable[str],
     served_versions: Sequence[int] | None,
 ) -> Finding:
-    """A step's model does not exist (`served_versions` is None), or lacks the version asked for."""
+    """Make the finding for a step whose model, or version of that model, does not exist.
+
+    `served_versions` is None if it is the model that does not.
+    """
     step = source.config.ensemble_scheduling.step[position]
     name, version, ensemble = step.model_name, step.model_version, f"ensemble `{source.name}`"
     if served_versions is None:
@@ -85,7 +92,10 @@ def missing_step(
 
 
 def ensemble_cycle(source: ModelSource, chain: Sequence[str]) -> Finding:
-    """`chain` names ensembles of which each contains the next; the last may repeat an earlier."""
+    """Make the finding for ensembles that contain each other.
+
+    Each ensemble in `chain` contains the next. The last may repeat an earlier one.
+    """
     names = list(chain) or [source.name]
     if names[-1] in names[:-1]:
         names = names[names.index(names[-1]) : -1]
@@ -175,7 +185,7 @@ def _is_swapped(source: ModelSource, node: Node, side: str, key: str, tensor: st
 
 def _check_required(source: ModelSource, node: Node) -> Iterator[Finding]:
     if not node.input_map or node.input_map.keys() - node.signature.inputs.keys():
-        return  # already reported, and likely the same mistake
+        return  # That has been reported, and is likely the same mistake.
     for name, spec in node.signature.inputs.items():
         if not spec.optional and name not in node.input_map:
             yield source.finding(
@@ -191,7 +201,7 @@ def _check_required(source: ModelSource, node: Node) -> Iterator[Finding]:
 
 
 def _check_flow(source: ModelSource, nodes: Sequence[Node]) -> Iterator[Finding]:
-    """Cycles, and then streams. Cutting each cycle that is found lets the rest be checked."""
+    """Report cycles, and then streams. Each cycle is cut out, so that the rest can be checked."""
     # A tensor with several writers is reported elsewhere; here the first one counts.
     taken = {tensor.name for tensor in source.config.input}
     remaining = []
@@ -211,7 +221,7 @@ def _check_flow(source: ModelSource, nodes: Sequence[Node]) -> Iterator[Finding]
 
 
 def _step_cycle(source: ModelSource, loop: Sequence[Node]) -> Finding:
-    """`loop` has each step before the one that it feeds, and ends with the first again."""
+    """Make the finding for a cycle. In `loop` each step feeds the next, and the first repeats."""
     route = step_name(source, loop[0])
     for index in range(1, len(loop)):
         made, reader = loop[index - 1].output_map.values(), loop[index]
@@ -226,17 +236,18 @@ def _step_cycle(source: ModelSource, loop: Sequence[Node]) -> Finding:
 
 
 def _check_streams(source: ModelSource, nodes: Sequence[Node]) -> Iterator[Finding]:
-    of_node, of_tensor = trace_streams(nodes)
+    """Report steps that read from two independent streams, whose responses cannot be paired."""
+    node_streams, tensor_streams = trace_streams(nodes)
     by_position = {node.position: node for node in nodes}
     reported: set[frozenset[int]] = set()
-    for node, streams in of_node.items():
+    for node, streams in node_streams.items():
         for key, tensor in node.input_map.items():
-            pairs = zip(streams, of_tensor.get(tensor, ()), strict=False)
-            rivals = next((frozenset(pair) for pair in pairs if pair[0] != pair[1]), None)
-            if not rivals or rivals in reported:
+            pairs = zip(streams, tensor_streams.get(tensor, ()), strict=False)
+            clashing = next((frozenset(pair) for pair in pairs if pair[0] != pair[1]), None)
+            if not clashing or clashing in reported:
                 continue
-            reported.add(rivals)
-            first, second = (step_name(source, by_position[at]) for at in sorted(rivals))
+            reported.add(clashing)
+            first, second = (step_name(source, by_position[at]) for at in sorted(clashing))
             yield source.finding(
                 ENSEMBLE_STREAMS,
                 step_path(node.position, "input_map", key),

@@ -13,11 +13,13 @@ EXPORT_ADVICE = "export the model to ONNX, or call it from a Python model (`1/mo
 
 @dataclass(frozen=True)
 class Backend:
+    """A backend of Triton's, with one kind of model file that it reads."""
+
     name: str
     filename: str
     platform: str = ""
-    engine: str = ""  # empty if we have none
-    advice: str = EXPORT_ADVICE  # what to do instead, if we have none
+    engine: str = ""  # This is empty if clearspan has no engine for it.
+    advice: str = EXPORT_ADVICE  # This is the hint to give if there is no engine.
 
 
 _USE_ONNX_SOURCE = 'serve the ONNX file that it was built from, with `backend: "onnxruntime"`'
@@ -43,7 +45,7 @@ def backend_named(name: str) -> Backend | None:
 
 
 def infer_backend(config: ModelConfig, version_files: Collection[str]) -> Backend | None:
-    """The backend that a config names or implies, or else that a version folder's files do."""
+    """Return the backend that a config names or implies, or else that a version's files imply."""
     if config.backend:
         return backend_named(config.backend)
     if config.platform:
@@ -56,14 +58,14 @@ def infer_backend(config: ModelConfig, version_files: Collection[str]) -> Backen
 
 
 def default_filename(backend: Backend, version_files: Collection[str]) -> str:
-    """Of a backend that reads several kinds of file, the kind that is there."""
+    """Return a backend's model file. If it reads several kinds, prefer one that is present."""
     same = (backend.name, backend.platform)
     kinds = (other.filename for other in BACKENDS if (other.name, other.platform) == same)
     return next((filename for filename in kinds if filename in version_files), backend.filename)
 
 
 def may_auto_complete(config: ModelConfig, model_file: Path) -> bool:
-    """Whether loading the model may add to its config. When in doubt, it may."""
+    """Whether loading the model may add to its config. When in doubt, the answer is yes."""
     if config.backend == "python":
         return _may_define_hook(model_file)
     if config.backend == "pytorch":
@@ -73,8 +75,8 @@ def may_auto_complete(config: ModelConfig, model_file: Path) -> bool:
 
 
 def parse_python(path: Path) -> ast.Module:
-    """Raises OSError or SyntaxError."""
-    if not path.is_file():  # reading a pipe would never end
+    """Parse a Python file without running it. Raises OSError or SyntaxError."""
+    if not path.is_file():  # Reading a pipe would never end.
         raise FileNotFoundError(path)
     with warnings.catch_warnings(action="ignore"):
         try:

@@ -1,4 +1,4 @@
-"""The values that Triton gives to what a config leaves out. Clients and models read them."""
+"""Fills in Triton's defaults for what a config leaves out, since clients and models read them."""
 
 from collections.abc import Collection
 
@@ -30,7 +30,7 @@ def fill_backend(config: ModelConfig, version_files: Collection[str]) -> str:
 
 
 def fill_defaults(config: ModelConfig, name: str, gpus: Gpus) -> None:
-    """Fill in all but the backend. Doing it again changes nothing."""
+    """Fill in every default but the backend. Doing it again changes nothing."""
     config.name = config.name or name
     if not config.version_policy.WhichOneof("policy_choice"):
         config.version_policy.latest.num_versions = 1
@@ -43,8 +43,8 @@ def fill_defaults(config: ModelConfig, name: str, gpus: Gpus) -> None:
         if sequences.HasField("oldest"):
             _prefer_full_batches(sequences.oldest, config.max_batch_size)
     if config.platform == "ensemble":
-        config.model_transaction_policy.SetInParent()  # its steps decide `decoupled`, at load
-    elif config.backend != "remote":  # which has no workers here
+        config.model_transaction_policy.SetInParent()  # Its steps decide `decoupled`, at load.
+    elif config.backend != "remote":  # A remote model has no workers here.
         for pinned in ("input_pinned_memory", "output_pinned_memory"):
             if not config.optimization.HasField(pinned):
                 getattr(config.optimization, pinned).enable = True
@@ -73,6 +73,7 @@ def _fill_instance_groups(config: ModelConfig, gpus: Gpus) -> None:
 
 
 def move_to_cpu(config: ModelConfig) -> None:
+    """Turn each KIND_GPU group into a KIND_CPU one, for a machine that has no GPU."""
     for group in config.instance_group:
         if group.kind == group.KIND_GPU:
             group.kind = group.KIND_CPU

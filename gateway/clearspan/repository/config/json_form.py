@@ -1,4 +1,4 @@
-"""A config in Triton's JSON form.
+"""Converts a config to and from Triton's JSON form.
 
 That is not protobuf's own mapping: 64-bit integers are numbers, and every scalar, list and map is
 present even at its default, because models index `args["model_config"]` without looking first.
@@ -37,7 +37,7 @@ def _to_json(value: Any, field: Field) -> Any:
     if field.enum_type:
         return field.enum_type.values_by_number[value].name
     if field.type == field.TYPE_FLOAT:
-        return float(str(np.float32(value)))  # 0.1, not 0.10000000149011612
+        return float(str(np.float32(value)))  # This gives 0.1, and not 0.10000000149011612.
     return value
 
 
@@ -61,7 +61,7 @@ def _fill(message: Message, document: Any, path: FieldPath) -> None:
             raise _fault((*path, name), "is not a known field", advice)
         if value is None:
             continue
-        if rival := schema.rival_field(message, field):
+        if rival := schema.conflicting_field(message, field):
             raise _fault((*path, name), f"cannot be set together with `{rival}`", "remove one")
         _fill_field(message, field, value, (*path, field.name))
 

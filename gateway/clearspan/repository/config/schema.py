@@ -13,7 +13,7 @@ from clearspan_engines.findings.finding import name_list, near_match
 ModelConfig: TypeAlias = Any
 Message: TypeAlias = Any
 Field: TypeAlias = Any
-# Field names, list positions and map keys, from the top: ("input", 0, "dims").
+# A path holds field names, list positions and map keys, as in ("input", 0, "dims").
 FieldPath: TypeAlias = tuple[str | int, ...]
 
 INTEGER_RANGES = {
@@ -42,7 +42,7 @@ def empty_config() -> ModelConfig:
 def is_repeated(field: Field) -> bool:
     if hasattr(field, "is_repeated"):
         return bool(field.is_repeated)
-    return bool(field.label == field.LABEL_REPEATED)  # before protobuf 6
+    return bool(field.label == field.LABEL_REPEATED)  # protobuf 5 has no `is_repeated`.
 
 
 def is_map(field: Field) -> bool:
@@ -50,24 +50,24 @@ def is_map(field: Field) -> bool:
 
 
 def type_name(data_type: int) -> str:
-    """A type as a config spells it: TYPE_STRING."""
+    """Return a type as a config spells it, such as TYPE_STRING."""
     return str(model_config_pb2.DataType.Name(data_type))
 
 
 def protocol_type(data_type: int) -> str:
-    """A type as the protocol spells it: BYTES."""
+    """Return a type as the KServe protocol spells it, such as BYTES."""
     name = type_name(data_type).removeprefix("TYPE_")
     return "BYTES" if name == "STRING" else name
 
 
-def rival_field(message: Message, field: Field) -> str | None:
-    """The field that is already set, of those that exclude this one."""
+def conflicting_field(message: Message, field: Field) -> str | None:
+    """Return the other field of this one's `oneof` that is already set, if there is one."""
     chosen = field.containing_oneof and message.WhichOneof(field.containing_oneof.name)
     return chosen if chosen and chosen != field.name else None
 
 
-def enum_meant(word: str, field: Field) -> str | None:
-    """The value that `word` stands for beyond doubt: FP32 for TYPE_FP32, cpu for KIND_CPU."""
+def intended_enum(word: str, field: Field) -> str | None:
+    """Return the enum value that `word` clearly stands for, as FP32 does for TYPE_FP32."""
     bare = word.upper().removeprefix("TYPE_")
     bare = _TYPE_SYNONYMS.get(bare, bare)
     meant = [name for name in field.enum_type.values_by_name if f"_{name}".endswith(f"_{bare}")]
@@ -75,8 +75,9 @@ def enum_meant(word: str, field: Field) -> str | None:
 
 
 def enum_advice(word: str, field: Field) -> str:
+    """Return the hint for a word that is not a value of the field's enum."""
     names = [name for name in field.enum_type.values_by_name if name != "TYPE_INVALID"]
-    if meant := enum_meant(word, field):
+    if meant := intended_enum(word, field):
         return f"write `{meant}`"
     guess = near_match(word, names)
     choices = f"the choices are {name_list(names, limit=16)}"
@@ -84,9 +85,11 @@ def enum_advice(word: str, field: Field) -> str:
 
 
 def field_advice(name: str, descriptor: Any) -> str:
-    """What to do about a field that the message `descriptor` lacks."""
-    if homes := homes_of(name):
-        places = [f"inside `{'.'.join(home)}`" if home else "at the top level" for home in homes]
+    """Return the hint for a field that the message `descriptor` does not have."""
+    if parents := parents_of(name):
+        places = [
+            f"inside `{'.'.join(parent)}`" if parent else "at the top level" for parent in parents
+        ]
         guess = near_match(name, descriptor.fields_by_name)
         move = f"`{name}` belongs {' or '.join(places[:3])}"
         return f"did you mean `{guess}`? {move}" if guess else move
@@ -95,8 +98,8 @@ def field_advice(name: str, descriptor: Any) -> str:
     return f"the fields here are {name_list(descriptor.fields_by_name, limit=30)}"
 
 
-def homes_of(name: str) -> list[tuple[str, ...]]:
-    """The places where the schema has a field of this name, outermost first."""
+def parents_of(name: str) -> list[tuple[str, ...]]:
+    """List the paths of the messages that have a field of this name, outermost first."""
     return sorted((path[:-1] for path in _all_paths() if path[-1] == name), key=len)
 
 
@@ -112,5 +115,5 @@ def _all_paths() -> list[tuple[str, ...]]:
 
 
 def dotted(path: FieldPath) -> str:
-    """A path as messages show it, without list positions: `instance_group.count`."""
+    """Return a path as messages show it, without list positions: `instance_group.count`."""
     return ".".join(part for part in path if isinstance(part, str))

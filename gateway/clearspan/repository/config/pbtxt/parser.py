@@ -1,4 +1,4 @@
-"""From tokens to a ModelConfig, the line of each field, and a list of faults.
+"""Parses config.pbtxt into a ModelConfig, the line of each field, and a list of faults.
 
 A bad name or value spoils only itself, so reading goes on. After a fault in the brackets or
 quotes, every later complaint would be a guess, so reading stops.
@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 
 from .. import schema
 from ..schema import Field, FieldPath, Message, ModelConfig
-from .scalars import BadLiteralError, value_of
+from .scalars import BadLiteralError, literal_value
 from .tokens import Token, tokenize
 
 _CLOSERS = {"{": "}", "<": ">", "[": "]"}
@@ -26,33 +26,41 @@ _STRAY_MARK_HINTS = {
 
 @dataclass(frozen=True)
 class SyntaxFault:
+    """One mistake in a config's text. For a placeholder token, `problem` and `hint` are empty."""
+
     token: Token
     problem: str
     hint: str
     field: str = ""
-    lossy: bool = True  # whether the config lacks something because of it
+    lossy: bool = True  # This says whether the config lacks something because of the mistake.
 
 
 @dataclass(frozen=True)
-class Parsed:
+class ParsedConfig:
+    """As much of a config as could be read, with each field's line and the faults in order."""
+
     config: ModelConfig
     lines: dict[FieldPath, int]
     faults: list[SyntaxFault]
 
 
-def parse(text: str) -> Parsed:
-    parser = _Parser(tokenize(text))
+def parse(text: str) -> ParsedConfig:
+    parser = _ConfigParser(tokenize(text))
     config = schema.empty_config()
     with contextlib.suppress(_CannotContinueError):
         parser.read_fields(config, (), opener=None)
-    return Parsed(config, parser.lines, sorted(parser.faults, key=lambda fault: fault.token[2:]))
+    return ParsedConfig(
+        config, parser.lines, sorted(parser.faults, key=lambda fault: fault.token[2:])
+    )
 
 
 class _CannotContinueError(Exception):
-    pass
+    """Ends the parse, after the fault that caused it has been recorded."""
 
 
-class _Parser:
+class _ConfigParser:
+    """A recursive-descent parser, which the config's protobuf descriptors guide."""
+
     def __init__(self, tokens: list[Token]) -> None:
         self.lines: dict[FieldPath, int] = {}
         self.faults = [
@@ -60,10 +68,13 @@ class _Parser:
             for token in tokens
             if token.kind == "foreign_comment"
         ][:_MAX_FAULTS]
-        self._ahead = [token for token in reversed(tokens) if token.kind != "foreign_comment"]
+        # The tokens are reversed, so that taking the next one is a pop.
+        self._remaining = [token for token in reversed(tokens) if token.kind != "foreign_comment"]
+        # This is how many more brackets the whole file opens than closes. It only shapes hints.
         self._unclosed = sum(map(_nesting, tokens))
 
     def read_fields(self, message: Message, path: FieldPath, opener: Token | None) -> None:
+        """Read fields until the bracket that closes `opener`, or with no opener until the end."""
         while not (self._accept(_CLOSERS[opener.text]) if opener else self._next.kind == "end"):
             name = self._take()
             if name.kind == "placeholder":
@@ -109,7 +120,7 @@ class _Parser:
             read_one(name)
 
     def _check_unset(self, message: Message, field: Field, name: Token) -> None:
-        if rival := schema.rival_field(message, field):
+        if rival := schema.conflicting_field(message, field):
             self._fault(name, f"{name} cannot be set together with `{rival}`", "remove one")
         # protobuf cannot tell a zero from a field that was never set, so Triton allows that one.
         elif message.HasField(field.name) if field.has_presence else getattr(message, field.name):
@@ -157,7 +168,7 @@ class _Parser:
             return
         inner = "".join(f"{known.name}: ... " for known in field.message_type.fields[:2])
         hint = f"write `{field.name} {{ {inner}}}`"
-        if self._next.kind not in ("word", "string") or self._ahead[-2].text == ":":
+        if self._next.kind not in ("word", "string") or self._remaining[-2].text == ":":
             self._stop(self._next, f"`{field.name}` needs `{{` here, not {self._next}", hint)
         self._fault(self._next, f"`{field.name}` takes fields in braces, not {self._next}", hint)
         self._skip_value()
@@ -190,11 +201,12 @@ class _Parser:
         if literal[-1].text.isidentifier() and self._next.text in (":", "{"):
             problem = f"`{field.name}` has no value before the field {literal[-1]}"
             self._stop(literal[-1], problem, "add the value, or the `]` that ends its list")
-        if self._next.kind == "placeholder" and _touches(literal[-1], self._next):  # TYPE_${x}
+        if self._next.kind == "placeholder" and _are_adjacent(literal[-1], self._next):
+            # The placeholder is part of a word, as in TYPE_${x}.
             self._placeholder(self._take(), path)
             return None
         try:
-            return value_of(literal, field)
+            return literal_value(literal, field)
         except BadLiteralError as error:
             key = schema.dotted(path)
             if literal[0].text[1:2] == "$" and field.type != field.TYPE_STRING:
@@ -202,13 +214,15 @@ class _Parser:
             else:
                 problem, lossy = f"`{key}` {error.problem}", error.meant is None
                 self._fault(literal[0], problem, error.hint, key, lossy=lossy)
-            if literal[0].kind == "word" and _touches(literal[-1], self._next):
+            if literal[0].kind == "word" and _are_adjacent(literal[-1], self._next):
                 self._skip_unquoted_rest(literal[-1])
             return error.meant
 
     def _skip_unquoted_rest(self, last: Token) -> None:
         """Pass over the rest of an unquoted `my-model` or `/a/path`, which is the same mistake."""
-        while _touches(last, self._next) and (self._next.kind == "word" or self._next.text in "-/"):
+        while _are_adjacent(last, self._next) and (
+            self._next.kind == "word" or self._next.text in "-/"
+        ):
             if self._next.kind == "end":
                 return
             last = self._take()
@@ -218,10 +232,11 @@ class _Parser:
     ) -> None:
         place = f"`{schema.dotted(path)}`" if path else "a model config"
         problem = f"{name} is not a field of {place}"
-        if self._unclosed and schema.homes_of(name.text):
+        if self._unclosed and schema.parents_of(name.text):
             self._stop(name, problem, self._bracket_hint(opener))
         advice = schema.field_advice(name.text, message.DESCRIPTOR)
-        if self._next.text not in (":", "=", *_CLOSERS):  # prose, with more words to follow
+        # This looks like prose, so more words will follow.
+        if self._next.text not in (":", "=", *_CLOSERS):
             self._stop(name, problem, f"a comment starts with `#`; if it is a field, {advice}")
         self._fault(name, problem, advice, schema.dotted((*path, name.text)))
         self._skip_value()
@@ -276,21 +291,22 @@ class _Parser:
 
     @property
     def _next(self) -> Token:
-        return self._ahead[-1]
+        return self._remaining[-1]
 
     def _take(self) -> Token:
-        return self._next if self._next.kind == "end" else self._ahead.pop()
+        return self._next if self._next.kind == "end" else self._remaining.pop()
 
     def _accept(self, mark: str) -> bool:
         found = self._next.text == mark
         if found:
-            self._ahead.pop()
+            self._remaining.pop()
         return found
 
 
 def _nesting(token: Token) -> int:
+    """Return 1 for an opening bracket, -1 for a closing one, and otherwise 0."""
     return (token.text in _CLOSERS) - (token.text in _CLOSERS.values())
 
 
-def _touches(first: Token, second: Token) -> bool:
+def _are_adjacent(first: Token, second: Token) -> bool:
     return (first.line, first.column + len(first.text)) == (second.line, second.column)

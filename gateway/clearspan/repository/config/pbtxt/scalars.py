@@ -1,4 +1,4 @@
-"""The value that a literal has for a field."""
+"""Converts a literal to the type of its field, with advice when it cannot."""
 
 import re
 from collections.abc import Sequence
@@ -23,17 +23,17 @@ _BOOLEANS = {
 
 
 class BadLiteralError(Exception):
-    """`problem` completes a sentence that starts with the field's name."""
+    """A literal does not suit its field. `problem` follows the field's name in a sentence."""
 
     def __init__(self, problem: str, hint: str, meant: Any = None) -> None:
         super().__init__(problem)
         self.problem = problem
         self.hint = hint
-        self.meant = meant  # the value that the author wanted, if that is beyond doubt
+        self.meant = meant  # This is the value that the author clearly wanted, or None.
 
 
-def value_of(tokens: Sequence[Token], field: Field) -> Any:
-    """Read adjacent strings, or a word with or without a minus sign. Raises BadLiteralError."""
+def literal_value(tokens: Sequence[Token], field: Field) -> Any:
+    """Convert adjacent strings, or a word that may have a minus sign. Raises BadLiteralError."""
     quoted = tokens[0].kind == "string"
     text = _join_strings(tokens) if quoted else "".join(token.text for token in tokens)
     if field.type == field.TYPE_STRING:
@@ -83,7 +83,7 @@ def _enum(text: str, field: Field) -> int:
         value.number == number for value in field.enum_type.values
     ):
         return number
-    meant = schema.enum_meant(text, field)
+    meant = schema.intended_enum(text, field)
     hint = schema.enum_advice(text, field)
     raise BadLiteralError(f"cannot be `{text}`", hint, by_name[meant].number if meant else None)
 

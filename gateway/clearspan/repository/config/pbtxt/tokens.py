@@ -1,4 +1,4 @@
-"""From a file's bytes to tokens that know their line and column."""
+"""Splits a config file into tokens that know their line and column."""
 
 import codecs
 import re
@@ -20,7 +20,9 @@ _TOKEN = re.compile(
 
 
 class Token(NamedTuple):
-    kind: str  # a group of _TOKEN, or "end"
+    """A word, string or mark of a config. `str` gives it as messages quote it."""
+
+    kind: str  # This is the name of a group in _TOKEN, or "end".
     text: str
     line: int
     column: int
@@ -32,10 +34,11 @@ class Token(NamedTuple):
 
 
 def decode(data: bytes) -> str:
-    """Text with plain line ends. Bytes that are not UTF-8 are kept, as comments may hold any."""
+    """Decode a file, with plain line ends. Invalid UTF-8 is kept, since a comment may hold it."""
     if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
         text = data.decode("utf-32", errors="replace")
-    elif data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):  # PowerShell's `>`
+    # PowerShell's `>` writes UTF-16.
+    elif data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         text = data.decode("utf-16", errors="replace")
     else:
         text = data.decode("utf-8-sig", errors="surrogateescape")
@@ -43,7 +46,7 @@ def decode(data: bytes) -> str:
 
 
 def tokenize(text: str) -> list[Token]:
-    """Every token but blanks and `#` comments, then an "end" token just after the last."""
+    """Return every token but blanks and `#` comments, and then an "end" token."""
     tokens = []
     line, line_start = 1, 0
     for match in _TOKEN.finditer(text):
