@@ -18,11 +18,10 @@ def blank(owner, *names):
 
 
 if "worker/launch.py" in sys.orig_argv[1]:
-    from clearspan_engines.worker import output_checks as outputs
-    from clearspan_engines.worker import watchdog
+    from clearspan_engines.worker import detectors, watchdog
 
-    blank(outputs, "has_nan")
-    blank(watchdog.Watchdog, "count_requests", "_tick")
+    detectors.OUTPUT_DETECTORS.clear()
+    blank(watchdog.Watchdog, "after_batch", "_tick")
 else:
     from clearspan.metrics import requests, timings
     from clearspan.storage import trace_store as archive

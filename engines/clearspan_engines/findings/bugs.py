@@ -4,6 +4,8 @@ import traceback
 from pathlib import Path
 from typing import Any
 
+from msgspec.structs import replace
+
 from .catalogue.workers import INTERNAL_ERROR
 from .finding import Finding, clip
 
@@ -12,8 +14,7 @@ _MAX_TRACEBACK_CHARS = 16_000
 
 def bug_finding(message: str, error: BaseException, **context: Any) -> Finding:
     hint = "this is a bug in clearspan; report it with the trace"
-    finding = INTERNAL_ERROR(message, hint, **context)
     if stack := traceback.extract_tb(error.__traceback__):
-        finding.context["where"] = f"{Path(stack[-1].filename).name}:{stack[-1].lineno}"
-    finding.traceback = clip("".join(traceback.format_exception(error)), _MAX_TRACEBACK_CHARS)
-    return finding
+        context["where"] = f"{Path(stack[-1].filename).name}:{stack[-1].lineno}"
+    text = clip("".join(traceback.format_exception(error)), _MAX_TRACEBACK_CHARS)
+    return replace(INTERNAL_ERROR(message, hint, **context), traceback=text)

@@ -4,9 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from ..findings.finding import name_list, near_match
-from ..protocol.signature import Signature, TensorSpec, fits
-from ..protocol.tensors import Shape, describe
+from ..sdk import Shape, Signature, TensorSpec, describe, fits, name_list, near_match
 from ..sdk.tensor_engine import sequence_inputs, sequence_outputs
 
 _DATATYPES = {
@@ -21,15 +19,17 @@ _DEFAULT_MAX_BATCH_SIZE = 4  # Triton's
 _SCHEDULERS = ("dynamic_batching", "sequence_batching")
 
 
-class Port(NamedTuple):
+class GraphTensor(NamedTuple):
     datatype: str
     shape: Shape
 
 
 class Graph(NamedTuple):
-    inputs: dict[str, Port]
-    outputs: dict[str, Port]
-    optional: dict[str, Port]  # inputs that may be left out, and initializers that may be replaced
+    inputs: dict[str, GraphTensor]
+    outputs: dict[str, GraphTensor]
+    optional: dict[
+        str, GraphTensor
+    ]  # inputs that may be left out, and initializers that may be replaced
 
 
 class Disagreement(NamedTuple):
@@ -42,9 +42,9 @@ class Disagreement(NamedTuple):
 def read_graph(session: Any) -> Graph:
     """Its tensors. Sequences and maps are left out, since the protocol cannot carry them."""
 
-    def ports(arguments: Any) -> dict[str, Port]:
+    def ports(arguments: Any) -> dict[str, GraphTensor]:
         return {
-            argument.name: Port(
+            argument.name: GraphTensor(
                 _DATATYPES.get(kind[1], kind[1].upper()),
                 tuple(size if isinstance(size, int) else -1 for size in argument.shape),
             )
@@ -82,7 +82,7 @@ def _is_whole(tensor: dict[str, Any]) -> bool:
     return bool(tensor["dims"]) and tensor["data_type"] != "TYPE_INVALID"
 
 
-def _means_to_batch(config: dict[str, Any], ports: dict[str, dict[str, Port]]) -> bool:
+def _means_to_batch(config: dict[str, Any], ports: dict[str, dict[str, GraphTensor]]) -> bool:
     """Every tensor starts with a free dimension, and no written `dims` includes it."""
     return all(
         port.shape[:1] == (-1,) for declared in ports.values() for port in declared.values()
@@ -95,7 +95,7 @@ def _means_to_batch(config: dict[str, Any], ports: dict[str, dict[str, Port]]) -
     )
 
 
-def _fill(tensor: dict[str, Any], port: Port, batched: bool) -> None:
+def _fill(tensor: dict[str, Any], port: GraphTensor, batched: bool) -> None:
     if tensor.get("data_type", "TYPE_INVALID") == "TYPE_INVALID":
         tensor["data_type"] = f"TYPE_{port.datatype.replace('BYTES', 'STRING')}"
     if not tensor.get("dims"):
@@ -118,7 +118,7 @@ def disagreements(signature: Signature, graph: Graph, supplied: set[str]) -> Ite
         yield Disagreement(message, f"declare it as {describe(*graph.inputs[name])}", name)
 
 
-def _compare(kind: str, spec: TensorSpec, ports: dict[str, Port]) -> tuple[str, str] | None:
+def _compare(kind: str, spec: TensorSpec, ports: dict[str, GraphTensor]) -> tuple[str, str] | None:
     port = ports.get(spec.name)
     if port is None:
         meant = near_match(spec.name, ports)

@@ -6,12 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from ..findings.catalogue.devices import OUT_OF_MEMORY
-from ..protocol.tensors import Array
+from ..sdk import Array, WorkerContext, summarize
+from ..sdk.codes import OUT_OF_MEMORY
 from ..sdk.extras import import_extra, install_command
 from ..sdk.tensor_engine import Arrays, TensorEngine, sequence_inputs
-from ..worker.context import Desk
-from ..worker.places import summarize
 from .config import complete, disagreements, read_graph
 from .options import CUDA, TENSORRT, Providers, run_options, session_options, wanted_providers
 
@@ -21,19 +19,19 @@ _BFLOAT16 = 16  # in ONNX's TensorProto
 class OnnxEngine(TensorEngine):
     library = "ONNX Runtime"
 
-    def __init__(self, desk: Desk) -> None:
-        super().__init__(desk)
+    def __init__(self, context: WorkerContext) -> None:
+        super().__init__(context)
         os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-        extra = "onnx-gpu" if desk.load.device_kind == "GPU" else "onnx"
-        self._runtime = import_extra(desk, "onnxruntime", extra)
+        extra = "onnx-gpu" if self.load.device_kind == "GPU" else "onnx"
+        self._runtime = import_extra(self.reporter, "onnxruntime", extra)
         wanted = wanted_providers(self)
         self._run_options = run_options(self._runtime, self)
         self._session = self._open(wanted)
-        self.settings.warn_of_misspellings()
+        self.parameters.warn_of_misspellings()
         in_use = self._session.get_providers()
         self._check_providers(wanted, in_use)
-        self._gpu = desk.load.device_id if CUDA in in_use else None
-        self.settle_on(self._gpu, version=self._runtime.__version__, providers=in_use)
+        self._gpu = self.load.device_id if CUDA in in_use else None
+        self.record_device(self._gpu, version=self._runtime.__version__, providers=in_use)
 
         graph = self._graph = read_graph(self._session)
         self._datatypes = {name: port.datatype for ports in graph for name, port in ports.items()}
@@ -47,7 +45,7 @@ class OnnxEngine(TensorEngine):
 
     def initialize(self, config: dict[str, Any]) -> None:
         supplied = set(sequence_inputs(config))
-        if found := next(disagreements(self.desk.signature, self._graph, supplied), None):
+        if found := next(disagreements(self.state.signature, self._graph, supplied), None):
             raise self.load_fault(found.message, found.hint, tensor=found.tensor, where=found.where)
         if {"BF16", "BYTES"} <= set(self._datatypes.values()):
             reason = "ONNX Runtime's Python API cannot pass BF16 and strings in one run"
@@ -111,10 +109,10 @@ class OnnxEngine(TensorEngine):
                 del session
             except Exception as error:
                 hint = "check that it is a whole ONNX model, with any external data beside it"
-                fault = self.unreadable(error, hint)
+                fault = self.unreadable_file_fault(error, hint)
                 if len(providers) == 1 or fault.finding.code == OUT_OF_MEMORY.name:
                     raise fault from error
-                self.desk.log("warning", "engine", f"{providers[0][0]}: {summarize(error)}")
+                self.reporter.log("warning", "engine", f"{providers[0][0]}: {summarize(error)}")
             del providers[0]
 
     def _check_providers(self, wanted: Providers, in_use: list[str]) -> None:

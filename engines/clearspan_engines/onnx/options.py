@@ -42,7 +42,7 @@ _PRECISIONS = {"FP32": {}, "FP16": {"trt_fp16_enable": "True"}, "INT8": {"trt_in
 
 
 def session_options(runtime: Any, engine: TensorEngine) -> Any:
-    setting, config = engine.settings.get, engine.desk.load.config
+    setting, config = engine.parameters.get, engine.load.config
     options = runtime.SessionOptions()
     options.intra_op_num_threads = setting("intra_op_thread_count", whole_number, 0)
     options.inter_op_num_threads = setting("inter_op_thread_count", whole_number, 0)
@@ -54,10 +54,10 @@ def session_options(runtime: Any, engine: TensorEngine) -> Any:
     if name := _OPTIMIZATION_LEVELS.get(level):
         options.graph_optimization_level = getattr(runtime.GraphOptimizationLevel, name)
     instances = sum(group["count"] for group in config["instance_group"])
-    if instances > 1 and _SPINNING not in engine.settings.given:
+    if instances > 1 and _SPINNING not in engine.parameters.given:
         # An idle instance's threads would spin on the cores that a busy one needs.
         options.add_session_config_entry(_SPINNING, "0")
-    for key in engine.settings.given:
+    for key in engine.parameters.given:
         if key.startswith("session."):
             options.add_session_config_entry(key, setting(key, str, ""))
     return options
@@ -66,19 +66,19 @@ def session_options(runtime: Any, engine: TensorEngine) -> Any:
 def run_options(runtime: Any, engine: TensorEngine) -> Any:
     options = runtime.RunOptions()
     options.log_severity_level = _FATAL_ONLY  # a failed run is a finding, and is logged as that
-    if devices := engine.settings.get(_ARENA_SHRINKAGE, str, ""):
+    if devices := engine.parameters.get(_ARENA_SHRINKAGE, str, ""):
         options.add_run_config_entry(_ARENA_SHRINKAGE, devices)
     return options
 
 
 def wanted_providers(engine: TensorEngine) -> Providers:
-    load = engine.desk.load
+    load = engine.load
     accelerators = load.config.get("optimization", {}).get("execution_accelerators", {})
     for accelerator in accelerators.get("cpu_execution_accelerator", ()):
         hint = "on the CPU, only the default provider is used"
-        engine.settings.warn_ignored(accelerator["name"], hint)
+        engine.parameters.warn_ignored(accelerator["name"], hint)
     device = {"device_id": str(load.device_id)}
-    cuda = {key: engine.settings.get(key, parse, "") for key, parse in _CUDA_SETTINGS.items()}
+    cuda = {key: engine.parameters.get(key, parse, "") for key, parse in _CUDA_SETTINGS.items()}
     cuda = device | {key: value for key, value in cuda.items() if value}
     providers: Providers = {}
     for accelerator in accelerators.get("gpu_execution_accelerator", ()):

@@ -9,13 +9,8 @@ from pathlib import Path
 from time import monotonic_ns
 from typing import Any
 
-from ..findings.catalogue.lifecycles import BAD_EXECUTE_RETURN
-from ..findings.catalogue.workers import LOAD_FAILED
-from ..findings.finding import Fault, name_list
-from ..findings.places import python_source
-from ..worker.calls import Call
-from ..worker.context import Desk
-from ..worker.engine import Engine
+from ..sdk import Engine, Fault, WorkerCall, WorkerContext, name_list, python_source
+from ..sdk.codes import BAD_EXECUTE_RETURN, LOAD_FAILED
 from . import for_children, pb_utils
 from .importing import import_model
 from .pb_utils import InferenceRequest, InferenceResponse, _state
@@ -23,14 +18,14 @@ from .pb_utils._request import received_request
 
 
 class PythonEngine(Engine):
-    def __init__(self, desk: Desk) -> None:
-        super().__init__(desk)
-        _state.desk = desk
+    def __init__(self, context: WorkerContext) -> None:
+        super().__init__(context)
+        _state.worker = context
         for name in ("triton_python_backend_utils", "c_python_backend_utils"):
             sys.modules[name] = pb_utils
         sys.path += for_children.__path__
         self.model_file = Path(python_source(str(self.model_file)))
-        module = import_model(self.model_file, Path(desk.load.directory), desk.load.version)
+        module = import_model(self.model_file, Path(self.load.directory), self.load.version)
         self._class: Any = getattr(module, "TritonPythonModel", None)
         if not callable(self._class):
             classes = [name for name, value in vars(module).items() if inspect.isclass(value)]
@@ -47,7 +42,7 @@ class PythonEngine(Engine):
         return completed
 
     def initialize(self, config: dict[str, Any]) -> None:
-        load = self.desk.load
+        load = self.load
         self._model = self._class()
         arguments = {
             "model_config": json.dumps(config),
@@ -62,13 +57,13 @@ class PythonEngine(Engine):
         if not callable(getattr(self._model, "execute", None)):  # which `initialize` may have set
             raise self._not_a_model("has a TritonPythonModel with no `execute` method")
 
-    def execute(self, calls: list[Call]) -> Awaitable[None] | None:
-        requests = [received_request(call) for call in calls]
+    def execute(self, calls: list[WorkerCall]) -> Awaitable[None] | None:
+        requests = [received_request(call, self.state.signature) for call in calls]
         calls[0].batch.called_ns = monotonic_ns()
         returned = self._model.execute(requests.copy())  # a model may sort or empty its list
         if type(returned) is not list and inspect.isawaitable(returned):
-            return self._settle_later(calls, requests, returned)
-        self._settle(calls, requests, returned)
+            return self._deliver_later(calls, requests, returned)
+        self._deliver(calls, requests, returned)
         return None
 
     def has_readiness_check(self) -> bool:
@@ -84,13 +79,12 @@ class PythonEngine(Engine):
         self._call_hook("finalize")
 
     def _not_a_model(self, problem: str) -> Fault:
-        desk = self.desk
         return Fault(
-            desk.finding(
+            self.reporter.finding(
                 LOAD_FAILED,
-                f"model `{desk.model}` failed to load: {self.model_file.name} {problem}",
+                f"model `{self.reporter.model}` failed to load: {self.model_file.name} {problem}",
                 "name the class TritonPythonModel, and define `execute(self, requests)`",
-                where=desk.places.show((str(self.model_file), 1)),
+                where=self.reporter.places.show((str(self.model_file), 1)),
             )
         )
 
@@ -98,28 +92,32 @@ class PythonEngine(Engine):
         hook = getattr(self._model, name, None)
         result = hook(*arguments) if hook else None
         if inspect.iscoroutine(result):
-            return asyncio.run_coroutine_threadsafe(result, self.desk.loop.get()).result()
+            return asyncio.run_coroutine_threadsafe(result, self.context.loop.get()).result()
         return result
 
-    async def _settle_later(
-        self, calls: list[Call], requests: list[InferenceRequest], pending: Awaitable[Any]
+    async def _deliver_later(
+        self, calls: list[WorkerCall], requests: list[InferenceRequest], pending: Awaitable[Any]
     ) -> None:
-        self._settle(calls, requests, await pending)
+        self._deliver(calls, requests, await pending)
 
-    def _settle(self, calls: list[Call], requests: list[InferenceRequest], returned: Any) -> None:
+    def _deliver(
+        self, calls: list[WorkerCall], requests: list[InferenceRequest], returned: Any
+    ) -> None:
         calls[0].batch.returned_ns = monotonic_ns()
-        if returned is None or (self.desk.signature.decoupled and _only_nones(returned)):
+        if returned is None or (self.state.signature.decoupled and _only_nones(returned)):
             returned = [None] * len(calls)
-        elif problem := self._fault_in(returned, len(calls)):
+        elif problem := self._problem_with(returned, len(calls)):
             raise self._bad_return(problem, len(calls))
         for index, call in enumerate(calls):
             if (response := returned[index]) is not None:
-                call.answer(response._tensors, response._finding(), response._parameters)
+                self.responder.answer(
+                    call, response._tensors, response._finding(), response._parameters
+                )
             elif not call.ended:
-                call.watch(requests[index]._sender, None)
+                self.context.failures.watch_sender(call, requests[index]._sender, None)
 
-    def _fault_in(self, returned: Any, count: int) -> str:
-        if self.desk.signature.decoupled:
+    def _problem_with(self, returned: Any, count: int) -> str:
+        if self.state.signature.decoupled:
             return f"a {type(returned).__name__}, but the model is decoupled"
         if not isinstance(returned, (list, tuple)):
             return f"a bare {type(returned).__name__}, not a list of responses"
@@ -131,17 +129,18 @@ class PythonEngine(Engine):
         return ""
 
     def _bad_return(self, problem: str, count: int) -> Fault:
-        desk = self.desk
-        finding = desk.finding(
+        finding = self.reporter.finding(
             BAD_EXECUTE_RETURN,
-            f"`execute` of model `{desk.model}` returned {problem}",
+            f"`execute` of model `{self.reporter.model}` returned {problem}",
             "send each response through `request.get_response_sender()`, and return None"
-            if desk.signature.decoupled
+            if self.state.signature.decoupled
             else "return a list with one InferenceResponse for each request, in their order",
             batch_size=count,
         )
         code = getattr(inspect.unwrap(self._model.execute), "__code__", None)
-        return Fault(desk.places.point(finding, code and (code.co_filename, code.co_firstlineno)))
+        return Fault(
+            self.reporter.places.point(finding, code and (code.co_filename, code.co_firstlineno))
+        )
 
 
 def _only_nones(returned: Any) -> bool:

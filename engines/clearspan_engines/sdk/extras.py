@@ -7,10 +7,10 @@ from typing import Any
 
 from ..findings.catalogue.workers import LOAD_FAILED
 from ..findings.finding import Fault
-from ..worker.context import Desk
+from ..worker.reporter import Reporter
 
 
-def import_extra(desk: Desk, module: str, extra: str) -> Any:
+def import_extra(reporter: Reporter, module: str, extra: str) -> Any:
     """Raises Fault if it is absent. One that is there but broken raises its own error."""
     try:
         return import_module(module)
@@ -20,11 +20,11 @@ def import_extra(desk: Desk, module: str, extra: str) -> Any:
         command = install_command(extra)
         # The command is in the message too, since that is all that a load's client sees.
         message = (
-            f"model `{desk.model}` failed to load: it needs `{module}`, which is not installed "
+            f"model `{reporter.model}` failed to load: it needs `{module}`, which is not installed "
             f"(in clearspan's checkout, run `{command}`)"
         )
         hint = f"install the `{extra}` extra, then load the model again"
-        raise Fault(desk.finding(LOAD_FAILED, message, hint, extra=extra)) from None
+        raise Fault(reporter.finding(LOAD_FAILED, message, hint, extra=extra)) from None
 
 
 def install_command(extra: str) -> str:

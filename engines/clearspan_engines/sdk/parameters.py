@@ -8,19 +8,19 @@ from typing import TypeVar
 
 from ..findings.catalogue.configs import CONFIG_INVALID, SETTING_IGNORED
 from ..findings.finding import Fault, Finding
-from ..worker.context import Desk
+from ..worker.reporter import Reporter
 
 T = TypeVar("T")
 
 _SWITCHES = dict.fromkeys(("true", "1", "on"), True) | dict.fromkeys(("false", "0", "off"), False)
 
 
-class Settings:
-    def __init__(self, desk: Desk) -> None:
-        self._desk = desk
+class ConfigParameters:
+    def __init__(self, reporter: Reporter) -> None:
+        self._reporter = reporter
         self._known: set[str] = set()
         self.given: dict[str, str] = {
-            key: value["string_value"] for key, value in desk.load.config["parameters"].items()
+            key: value["string_value"] for key, value in reporter.load.config["parameters"].items()
         }
 
     def get(self, key: str, parse: Callable[[str], T], default: T) -> T:
@@ -31,14 +31,14 @@ class Settings:
         try:
             return parse(self.given[key])
         except ValueError as error:
-            message = f"parameter `{key}` of model `{self._desk.model}` is `{self.given[key]}`"
-            finding = self._desk.finding(CONFIG_INVALID, message, f"make it {error}", field=key)
+            message = f"parameter `{key}` of model `{self._reporter.model}` is `{self.given[key]}`"
+            finding = self._reporter.finding(CONFIG_INVALID, message, f"make it {error}", field=key)
             raise Fault(self._point_at(finding, key)) from None
 
     def warn_ignored(self, field: str, hint: str) -> None:
-        message = f"`{field}` of model `{self._desk.model}` has no effect"
-        finding = self._desk.finding(SETTING_IGNORED, message, hint, field=field)
-        self._desk.report(self._point_at(finding, field))
+        message = f"`{field}` of model `{self._reporter.model}` has no effect"
+        finding = self._reporter.finding(SETTING_IGNORED, message, hint, field=field)
+        self._reporter.report(self._point_at(finding, field))
 
     def warn_of_misspellings(self) -> None:
         """Only the very near ones: a config may also hold parameters for its clients to read."""
@@ -49,10 +49,10 @@ class Settings:
 
     def _point_at(self, finding: Finding, quoted: str) -> Finding:
         """At the line of config.pbtxt that has this string, if the config came from there."""
-        file = str(Path(self._desk.load.directory, "config.pbtxt"))
+        file = str(Path(self._reporter.load.directory, "config.pbtxt"))
         lines = enumerate(linecache.getlines(file), 1)
         places = ((file, number) for number, line in lines if f'"{quoted}"' in line)
-        return self._desk.places.point(finding, next(places, None))
+        return self._reporter.places.point(finding, next(places, None))
 
 
 def switch(text: str) -> bool:

@@ -13,14 +13,13 @@ from ..findings.catalogue.workers import LOAD_FAILED
 from ..findings.finding import Fault, Finding
 from ..protocol.events import Event, span_event
 from ..protocol.tensors import Array
-from ..worker.calls import Call
-from ..worker.context import Desk
-from ..worker.cuda import Stopwatch
-from ..worker.device_faults import batch_shapes, reconsider
+from ..worker.context import WorkerContext
+from ..worker.cuda import GpuStopwatch
+from ..worker.device_faults import batch_shapes
 from ..worker.engine import Engine
-from ..worker.output_checks import NamedArray
 from ..worker.places import summarize
-from .parameters import Settings
+from ..worker.state import NamedArray, WorkerCall
+from .parameters import ConfigParameters
 
 Arrays = dict[str, Array]
 
@@ -32,11 +31,11 @@ class TensorEngine(Engine):
 
     library = ""  # as messages name it
 
-    def __init__(self, desk: Desk) -> None:
-        super().__init__(desk)
-        self.settings = Settings(desk)
+    def __init__(self, context: WorkerContext) -> None:
+        super().__init__(context)
+        self.parameters = ConfigParameters(self.reporter)
         self._device = "cpu"
-        self._stopwatch: Stopwatch | None = None
+        self._stopwatch: GpuStopwatch | None = None
 
     def copy_in(self, inputs: Arrays) -> Any:
         raise NotImplementedError
@@ -51,14 +50,14 @@ class TensorEngine(Engine):
         """An exception of the library in a line, and what to do about it."""
         return summarize(error), "check the inputs' values, and the sizes of their free dimensions"
 
-    def execute(self, calls: list[Call]) -> None:
+    def execute(self, calls: list[WorkerCall]) -> None:
         if len(calls) == 1:
-            self._run(calls, [calls[0].take_inputs()])
+            self._run(calls, [calls[0].take_inputs(self.state.signature)])
             return
         # The batcher keeps shapes apart, unless the config calls an input ragged or optional.
-        groups: dict[Any, tuple[list[Call], list[Arrays]]] = {}
+        groups: dict[Any, tuple[list[WorkerCall], list[Arrays]]] = {}
         for call in calls:
-            inputs = call.take_inputs()
+            inputs = call.take_inputs(self.state.signature)
             layout = frozenset((name, array.shape[1:]) for name, array in inputs.items())
             members, arrays = groups.setdefault(layout if call.rows else call.id, ([], []))
             members.append(call)
@@ -66,40 +65,42 @@ class TensorEngine(Engine):
         for members, arrays in groups.values():
             self._run(members, arrays)
 
-    def settle_on(self, gpu: int | None, **facts: Any) -> None:
+    def record_device(self, gpu: int | None, **facts: Any) -> None:
         """Put in the load's trace where the model really runs and, on a GPU, start timing."""
         if gpu is not None:
             self._device = f"cuda:{gpu}"
-            self._stopwatch = Stopwatch(gpu, len(_PHASES))
-        facts |= {"instance": self.desk.load.instance, "device": self._device}
-        self.desk.note(Event(monotonic_ns(), "engine", {"library": self.library} | facts), ())
+            self._stopwatch = GpuStopwatch(gpu, len(_PHASES))
+        facts |= {"instance": self.load.instance, "device": self._device}
+        self.reporter.note(Event(monotonic_ns(), "engine", {"library": self.library} | facts), ())
 
     def fall_back(self, reason: str, hint: str, *, to_cpu: bool = True, **context: Any) -> None:
         """Say that the model does not run as it was asked to. Raises Fault if it must."""
-        desk = self.desk
-        refused = to_cpu and desk.limits.require_gpu
-        message = f"model `{desk.model}` was placed on GPU {desk.load.device_id}, but {reason}"
+        refused = to_cpu and self.reporter.limits.require_gpu
+        message = (
+            f"model `{self.reporter.model}` was placed on GPU {self.load.device_id}, but {reason}"
+        )
         if to_cpu:
             message += ", and --require-gpu is set" if refused else ", so it runs on the CPU"
-        finding = desk.finding(CPU_FALLBACK, message, hint, **context)
+        finding = self.reporter.finding(CPU_FALLBACK, message, hint, **context)
         if refused:
-            finding.severity = "error"
-            raise Fault(finding)
-        desk.report(finding)
+            raise Fault(finding.with_severity("error"))
+        self.reporter.report(finding)
 
     def load_fault(self, reason: str, hint: str, **context: Any) -> Fault:
-        message = f"model `{self.desk.model}` failed to load: {reason}"
+        message = f"model `{self.reporter.model}` failed to load: {reason}"
         context["where"] = context.get("where") or self.where
-        return Fault(self.desk.finding(LOAD_FAILED, message, hint, **context))
+        return Fault(self.reporter.finding(LOAD_FAILED, message, hint, **context))
 
-    def unreadable(self, error: Exception, hint: str) -> Fault:
+    def unreadable_file_fault(self, error: Exception, hint: str) -> Fault:
         """For an exception from opening the model's file."""
         fault = self.load_fault(f"{self.library} raised {self.describe_error(error)[0]}", hint)
-        return Fault(reconsider(self.desk, self.desk.places.blame(fault.finding, error), error, ()))
+        return Fault(self.reporter.blame(fault.finding, error, ()))
 
-    def _run(self, calls: list[Call], inputs: list[Arrays]) -> None:
-        declared = self.desk.signature.outputs
-        names = list(dict.fromkeys(name for call in calls for name in call.wanted or declared))
+    def _run(self, calls: list[WorkerCall], inputs: list[Arrays]) -> None:
+        declared = self.state.signature.outputs
+        names = list(
+            dict.fromkeys(name for call in calls for name in call.requested_outputs or declared)
+        )
         try:
             if self._stopwatch is None:
                 outputs = self._run_on_cpu(calls, _join(inputs), names)
@@ -111,17 +112,17 @@ class TensorEngine(Engine):
             self._answer(calls, names, outputs)
             return
         # One bad input must not fail its batch mates. A sequence's step may not be run twice.
-        is_stateless = "sequence_batching" not in self.desk.load.config
+        is_stateless = "sequence_batching" not in self.load.config
         if len(calls) > 1 and is_stateless and finding.code != OUT_OF_MEMORY.name:
             event = Event(monotonic_ns(), "batch_split", {"batch_size": len(calls)}, shared=True)
-            self.desk.note(event, tuple(call.id for call in calls))
+            self.reporter.note(event, tuple(call.id for call in calls))
             for call, arrays in zip(calls, inputs, strict=True):
                 self._run([call], [arrays])
         else:
             for call in calls:
-                call.fail(finding)
+                self.responder.fail(call, finding)
 
-    def _run_on_cpu(self, calls: list[Call], inputs: Arrays, names: list[str]) -> list[Array]:
+    def _run_on_cpu(self, calls: list[WorkerCall], inputs: Arrays, names: list[str]) -> list[Array]:
         batch = calls[0].batch
         placed = self.copy_in(inputs)
         if not batch.returned_ns:  # and so this is the batch's first run
@@ -131,7 +132,7 @@ class TensorEngine(Engine):
         return self.copy_out(results, names)
 
     def _run_on_gpu(
-        self, watch: Stopwatch, calls: list[Call], inputs: Arrays, names: list[str]
+        self, watch: GpuStopwatch, calls: list[WorkerCall], inputs: Arrays, names: list[str]
     ) -> list[Array]:
         watch.start()
         placed = self.copy_in(inputs)
@@ -147,47 +148,45 @@ class TensorEngine(Engine):
         ids, attributes = tuple(call.id for call in calls), {"clearspan.device": self._device}
         for phase, (start_ns, end_ns) in zip(_PHASES, pairwise(times_ns), strict=True):
             span = span_event(phase, start_ns, end_ns, attributes, shared=len(ids) > 1)
-            self.desk.note(span, ids)
+            self.reporter.note(span, ids)
         return outputs
 
-    def _explain(self, error: Exception, calls: list[Call]) -> Finding:
+    def _explain(self, error: Exception, calls: list[WorkerCall]) -> Finding:
         if isinstance(error, Fault):
             return error.finding
-        desk = self.desk
         summary, hint = self.describe_error(error)
-        message = f"model `{desk.model}` failed in {self.library} with {summary}"
-        finding = desk.finding(
+        message = f"model `{self.reporter.model}` failed in {self.library} with {summary}"
+        finding = self.reporter.finding(
             EXECUTE_RAISED, message, hint, where=self.where, input_shapes=batch_shapes(calls)
         )
-        return reconsider(desk, desk.places.blame(finding, error), error, calls)
+        return self.reporter.blame(finding, error, calls)
 
-    def _answer(self, calls: list[Call], names: list[str], outputs: list[Array]) -> None:
+    def _answer(self, calls: list[WorkerCall], names: list[str], outputs: list[Array]) -> None:
         if len(calls) == 1:
-            calls[0].answer(list(map(NamedArray, names, outputs)))
+            self.responder.answer(calls[0], list(map(NamedArray, names, outputs)))
             return
         pairs = list(zip(names, outputs, strict=True))
         self._check_rows(pairs, sum(call.rows for call in calls))
         start = 0
         for call in calls:
             rows = slice(start, start + call.rows)
-            call.answer([NamedArray(name, array[rows]) for name, array in pairs])
+            self.responder.answer(call, [NamedArray(name, array[rows]) for name, array in pairs])
             start = rows.stop
 
     def _check_rows(self, outputs: list[tuple[str, Array]], rows: int) -> None:
         """Splitting such an output would give requests one another's data."""
         for name, array in outputs:
             if array.shape[:1] != (rows,):
-                finding = self.desk.finding(
+                finding = self.reporter.finding(
                     BATCH_ROWS_MISMATCH,
-                    f"output `{name}` of model `{self.desk.model}` has shape {list(array.shape)}, "
+                    f"output `{name}` of model `{self.load.model}` has shape {list(array.shape)}, "
                     f"so it cannot be split among a batch of {rows} rows",
                     "remove `dynamic_batching`, or export the model with a batch dimension",
                     tensor=name,
                     actual_shape=array.shape,
                     expected_rows=rows,
                 )
-                finding.status = "INTERNAL"
-                raise Fault(finding)
+                raise Fault(finding.with_status("INTERNAL"))
 
 
 def sequence_inputs(config: dict[str, Any]) -> list[str]:

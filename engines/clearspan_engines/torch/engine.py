@@ -6,14 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from ..findings.catalogue.lifecycles import BAD_EXECUTE_RETURN
-from ..findings.finding import Fault, name_list
-from ..protocol.tensors import Array
+from ..sdk import Array, Fault, WorkerContext, name_list
+from ..sdk.codes import BAD_EXECUTE_RETURN
 from ..sdk.extras import import_extra
 from ..sdk.parameters import switch, whole_number
 from ..sdk.tensor_engine import Arrays, TensorEngine, sequence_inputs, sequence_outputs
-from ..worker.context import Desk
-from .modules import Exported, Scripted
+from .modules import ExportedModule, ScriptedModule
 from .naming import NamingError, match_inputs, positions
 
 _IGNORED = {
@@ -30,20 +28,20 @@ _SAVE_HINT = "save it with `torch.jit.save` or `torch.export.save`"
 class TorchEngine(TensorEngine):
     library = "PyTorch"
 
-    def __init__(self, desk: Desk) -> None:
-        super().__init__(desk)
-        torch = self._torch = import_extra(desk, "torch", "torch")
+    def __init__(self, context: WorkerContext) -> None:
+        super().__init__(context)
+        torch = self._torch = import_extra(self.reporter, "torch", "torch")
         self._apply_settings()
         gpu = self._choose_gpu()
         self._place = torch.device("cpu" if gpu is None else f"cuda:{gpu}")
         self._module = self._open()
-        self.settle_on(gpu, version=str(torch.__version__))
+        self.record_device(gpu, version=str(torch.__version__))
         self._arguments: dict[str, str] = {}  # by input
         self._positions: dict[str, int] = {}  # by output
         self._bf16_inputs: set[str] = set()
 
     def initialize(self, config: dict[str, Any]) -> None:
-        module, signature = self._module, self.desk.signature
+        module, signature = self._module, self.state.signature
         declared = [output["name"] for output in config["output"]]
         outputs = list(dict.fromkeys(declared + sequence_outputs(config)))
         if not outputs:
@@ -94,7 +92,7 @@ class TorchEngine(TensorEngine):
         return summary, hint
 
     def _apply_settings(self) -> None:
-        torch, setting = self._torch, self.settings.get
+        torch, setting = self._torch, self.parameters.get
         self._inference_mode = setting("INFERENCE_MODE", switch, True)
         self._optimizes = not setting("DISABLE_OPTIMIZED_EXECUTION", switch, False)
         self._cleans_cache = setting("ENABLE_CACHE_CLEANING", switch, False)
@@ -106,11 +104,11 @@ class TorchEngine(TensorEngine):
             torch.set_num_interop_threads(threads)
         for key, hint in _IGNORED.items():
             if setting(key, str, ""):
-                self.settings.warn_ignored(key, hint)
-        self.settings.warn_of_misspellings()
+                self.parameters.warn_ignored(key, hint)
+        self.parameters.warn_of_misspellings()
 
     def _choose_gpu(self) -> int | None:
-        torch, load = self._torch, self.desk.load
+        torch, load = self._torch, self.load
         if load.device_kind != "GPU":
             return None
         if torch.cuda.is_available():
@@ -120,17 +118,17 @@ class TorchEngine(TensorEngine):
         self.fall_back(f"PyTorch {torch.__version__} cannot use CUDA", hint)
         return None
 
-    def _open(self) -> Scripted | Exported:
+    def _open(self) -> ScriptedModule | ExportedModule:
         # Under KIND_MODEL, a module stays on the devices that it was saved from.
-        device = None if self.desk.load.device_kind == "MODEL" else self._place
+        device = None if self.load.device_kind == "MODEL" else self._place
         kind = self._kind_of_file()
         try:
             return kind(self._torch, self.model_file, device)
         except Exception as error:
             hint = f"{_SAVE_HINT}, under a PyTorch no newer than {self._torch.__version__}"
-            raise self.unreadable(error, hint) from error
+            raise self.unreadable_file_fault(error, hint) from error
 
-    def _kind_of_file(self) -> type[Scripted] | type[Exported]:
+    def _kind_of_file(self) -> type[ScriptedModule] | type[ExportedModule]:
         """By its contents, since `default_model_filename` may be anything."""
         try:
             with zipfile.ZipFile(self.model_file) as archive:
@@ -139,11 +137,11 @@ class TorchEngine(TensorEngine):
             reason = f"{self.model_file.name} is cut short, or is not a saved module"
             raise self.load_fault(reason, _SAVE_HINT) from None
         if "constants.pkl" in entries:
-            return Scripted
+            return ScriptedModule
         if "data.pkl" in entries:
             reason = f"{self.model_file.name} is a checkpoint from `torch.save`, with no code in it"
             raise self.load_fault(reason, f"load it into its module, and {_SAVE_HINT}")
-        return Exported
+        return ExportedModule
 
     def _to_torch(self, name: str, array: Array) -> Any:
         if array.dtype.hasobject:
@@ -165,7 +163,7 @@ class TorchEngine(TensorEngine):
         return values[self._positions[name]]
 
     def _to_numpy(self, name: str, value: Any) -> Array:
-        torch, spec = self._torch, self.desk.signature.outputs[name]
+        torch, spec = self._torch, self.state.signature.outputs[name]
         if isinstance(value, torch.Tensor):
             if value.dtype == torch.bfloat16:
                 # Where BF16 is not declared, its bits would pass for integers.
@@ -179,14 +177,13 @@ class TorchEngine(TensorEngine):
         raise self._bad_result(name, f"a {type(value).__name__} in its place")
 
     def _bad_result(self, name: str, returned: str) -> Fault:
-        desk = self.desk
         return Fault(
-            desk.finding(
+            self.reporter.finding(
                 BAD_EXECUTE_RETURN,
-                f"model `{desk.model}` has no output `{name}`: `forward` returned {returned}",
+                f"model `{self.load.model}` has no output `{name}`: `forward` returned {returned}",
                 "return tensors or lists of strings, and name outputs NAME__INDEX or by their keys",
                 tensor=name,
-                where=desk.signature.outputs[name].where,
+                where=self.state.signature.outputs[name].where,
             )
         )
 

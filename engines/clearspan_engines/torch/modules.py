@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 
-class Scripted:
+class ScriptedModule:
     """A file from `torch.jit.save`."""
 
     def __init__(self, torch: Any, file: Path, device: Any) -> None:
@@ -22,7 +22,7 @@ class Scripted:
         return self._module.forward(**values)
 
 
-class Exported:
+class ExportedModule:
     """A file from `torch.export.save`. Its arguments are the leaves of what `forward` took."""
 
     takes_dict = False

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from ..findings.finding import name_list
+from ..sdk import name_list
 
 _INDEXED = re.compile(r".+__([0-9]{1,9})")
 

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from ..checks.model_json import ModelJson, as_flag
-from ..findings.catalogue.configs import CONFIG_INVALID, SETTING_IGNORED
-from ..findings.finding import Code, Fault, Finding, near_match
+from ..sdk import Code, Fault, Finding, near_match
+from ..sdk.codes import CONFIG_INVALID, SETTING_IGNORED
+from ..sdk.llm import ModelJson, as_flag
 
 _NO_EFFECT = "remove it"
 _STRUCTURED = 'use `"structured_outputs_config": {"backend": ...}`'

@@ -9,8 +9,7 @@ from contextlib import contextmanager, suppress
 from importlib.util import find_spec
 from time import monotonic, monotonic_ns, thread_time
 
-from ..worker.context import Desk
-from ..worker.threads import start_own_thread
+from ..sdk import Reporter, WorkerState, start_own_thread
 
 _STDOUT, _STDERR = 1, 2
 _PIPE_BYTES = 1 << 20
@@ -23,8 +22,8 @@ _BUSY_CPU_SECS = 0.02  # in one sample; the worker's own threads use less while 
 class ChildOutput:
     """Passes on what the children print, and keeps the end of it."""
 
-    def __init__(self, desk: Desk) -> None:
-        self._desk = desk
+    def __init__(self, reporter: Reporter) -> None:
+        self._reporter = reporter
         self._pieces: deque[tuple[float, bytes]] = deque(maxlen=_KEPT_PIECES)
 
     @contextmanager
@@ -34,7 +33,7 @@ class ChildOutput:
         with suppress(OSError):  # so that native code that holds the GIL does not fill it
             fcntl.fcntl(writer, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
         stdout, stderr = os.dup(_STDOUT), os.dup(_STDERR)
-        start_own_thread("children", lambda: self._relay(reader, stderr), self._desk.report_bug)
+        start_own_thread("children", lambda: self._relay(reader, stderr), self._reporter.report_bug)
         os.dup2(writer, _STDOUT)
         os.dup2(writer, _STDERR)
         os.close(writer)
@@ -59,24 +58,24 @@ class ChildOutput:
 
 
 @contextmanager
-def work_is_progress(desk: Desk) -> Iterator[None]:
+def work_is_progress(state: WorkerState, reporter: Reporter) -> Iterator[None]:
     """A healthy load takes minutes. It has stalled only if none of its processes is working."""
-    over = threading.Event()
+    done = threading.Event()
 
     def watch() -> None:
         before = _cpu_secs()
-        while not over.wait(_SAMPLE_SECS):
+        while not done.wait(_SAMPLE_SECS):
             now = _cpu_secs()
             if abs(now - before) > _BUSY_CPU_SECS:
-                desk.progress_ns = monotonic_ns()
+                state.progress_ns = monotonic_ns()
             before = now
 
     if find_spec("psutil"):  # if not, vLLM is missing too, and the load is about to fail
-        start_own_thread("loading", watch, desk.report_bug)
+        start_own_thread("loading", watch, reporter.report_bug)
     try:
         yield
     finally:
-        over.set()
+        done.set()
 
 
 def _cpu_secs() -> float:

@@ -7,9 +7,8 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from ..protocol.llm import OUTPUTS, UNFINISHED
-from ..protocol.tensors import DTYPES
-from ..worker.output_checks import NamedArray
+from ..sdk import DTYPES, NamedArray
+from ..sdk.llm import OUTPUTS, UNFINISHED
 
 # vLLM's own server gives this for an impossible token, since JSON has no infinity.
 _LOWEST_LOGPROB = -9999.0

@@ -10,18 +10,22 @@ from contextlib import suppress
 from time import monotonic_ns, sleep
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from ..checks.model_json import ModelJson
-from ..findings.catalogue.configs import CONFIG_INVALID
-from ..findings.catalogue.requests import REQUEST_CANCELLED
-from ..findings.catalogue.workers import WORKER_CRASHED
-from ..findings.finding import Fault, Finding
+from msgspec.structs import replace
+
+from ..sdk import (
+    Engine,
+    Fault,
+    Finding,
+    NamedArray,
+    SendRefused,
+    WorkerCall,
+    WorkerContext,
+    current_batch,
+)
+from ..sdk.codes import CONFIG_INVALID, REQUEST_CANCELLED, WORKER_CRASHED
 from ..sdk.extras import import_extra
-from ..sdk.parameters import Settings
-from ..worker.calls import Call, Refusal
-from ..worker.context import Desk
-from ..worker.engine import Engine
-from ..worker.ledger import current_batch
-from ..worker.output_checks import NamedArray
+from ..sdk.llm import ModelJson
+from ..sdk.parameters import ConfigParameters
 from . import explain
 from .arguments import check_one_device, engine_arguments
 from .children import ChildOutput, work_is_progress
@@ -30,12 +34,12 @@ from .request import Inputs
 from .timeline import Timeline
 
 if TYPE_CHECKING:
-    from .runner import Runner
+    from .runner import VllmRunner
 
 T = TypeVar("T")
 
 _WATCH_SECS = 0.05
-_LAST_WORDS_SECS = 0.5  # for a dying child's output to come through its pipe
+_OUTPUT_DELAY_SECS = 0.5  # for a dying child's output to come through its pipe
 _SHUTDOWN_SECS = 10
 # The user's own environment overrides these.
 _ENVIRONMENT = {
@@ -48,34 +52,37 @@ _ENVIRONMENT = {
 
 class VllmEngine(Engine):
     _llm: Any
-    _runner: "Runner"
+    _runner: "VllmRunner"
 
-    def __init__(self, desk: Desk) -> None:
-        super().__init__(desk)
-        shown = desk.places.show_file(self.model_file)
-        self._model_json = ModelJson(self.model_file, shown, desk.model, desk.load.version)
+    def __init__(self, context: WorkerContext) -> None:
+        super().__init__(context)
+        self._model_json = ModelJson(
+            self.model_file, self.where, self.reporter.model, self.load.version
+        )
         self._adapters = self._model_json.adapters
-        self._stats = EngineStats(desk)
-        self._child_output = ChildOutput(desk)
-        self._running: dict[Call, asyncio.Task[Any]] = {}
+        self._stats = EngineStats(self.reporter, context.bls)
+        self._child_output = ChildOutput(self.reporter)
+        self._running: dict[WorkerCall, asyncio.Task[Any]] = {}
         self._stalled: set[int] = set()
-        if desk.load.config["max_batch_size"]:
-            message = f"model `{desk.model}` sets `max_batch_size`, but vLLM batches by itself"
+        if self.load.config["max_batch_size"]:
+            message = (
+                f"model `{self.reporter.model}` sets `max_batch_size`, but vLLM batches by itself"
+            )
             hint = "remove it from config.pbtxt; `max_num_seqs` in model.json takes its place"
-            raise Fault(desk.finding(CONFIG_INVALID, message, hint))
-        if desk.load.device_kind == "GPU":
+            raise Fault(self.reporter.finding(CONFIG_INVALID, message, hint))
+        if self.load.device_kind == "GPU":
             check_one_device(self._model_json)
-            _see_only(desk.load.device_id)
+            _restrict_to_gpu(self.load.device_id)
         for name, value in _ENVIRONMENT.items():
             os.environ.setdefault(name, value)
 
     def initialize(self, config: dict[str, Any]) -> None:
-        with work_is_progress(self.desk):
-            vllm = import_extra(self.desk, "vllm", extra="vllm")
+        with work_is_progress(self.state, self.reporter):
+            vllm = import_extra(self.reporter, "vllm", extra="vllm")
             try:
                 types = {f.name: f.type for f in dataclasses.fields(vllm.AsyncEngineArgs)}
                 arguments = {"use_tqdm_on_load": False} | engine_arguments(
-                    self._model_json, types, self.desk.report
+                    self._model_json, types, self.reporter.report
                 )
                 with self._child_output.inherited():
                     self._on_loop(self._start(vllm.AsyncEngineArgs(**arguments)))
@@ -88,14 +95,16 @@ class VllmEngine(Engine):
                     self._on_loop(self._runner.add_adapter(name, folder))
                 except Exception as error:
                     raise Fault(self._failed_adapter(error, name)) from error
-        reports = Settings(self.desk).get("REPORT_CUSTOM_METRICS", str.lower, "") != "false"
+        reports = (
+            ConfigParameters(self.reporter).get("REPORT_CUSTOM_METRICS", str.lower, "") != "false"
+        )
         if reports and not arguments.get("disable_log_stats"):
             self._stats.publish(self._llm.model_config.max_model_len)
         self._children = multiprocessing.active_children()
-        self._watcher = asyncio.run_coroutine_threadsafe(self._watch(), self.desk.loop.get())
+        self._watcher = asyncio.run_coroutine_threadsafe(self._watch(), self.context.loop.get())
         self._watcher.add_done_callback(self._on_watcher_done)
 
-    def execute(self, calls: list[Call]) -> Awaitable[None]:
+    def execute(self, calls: list[WorkerCall]) -> Awaitable[None]:
         return self._serve_all(calls)
 
     def finalize(self) -> None:
@@ -105,32 +114,32 @@ class VllmEngine(Engine):
         """On the loop, so that vLLM's own tasks start now and belong to no request."""
         from .runner import start_runner
 
-        self._llm, self._runner = await start_runner(arguments, self._stats.record)
+        self._llm, self._runner = await start_runner(arguments, self.responder, self._stats.record)
 
     async def _stop(self) -> None:
         self._watcher.cancel()
         self._llm.shutdown(_SHUTDOWN_SECS)
 
-    async def _serve_all(self, calls: list[Call]) -> None:
+    async def _serve_all(self, calls: list[WorkerCall]) -> None:
         current_batch.set(None)  # the spans say more than the futures inside vLLM would
         await asyncio.gather(*map(self._serve, calls))
 
-    async def _serve(self, call: Call) -> None:
-        inputs = Inputs(call.take_inputs(), call.options.parameters)
-        timeline = Timeline(inputs.operation(), self.desk.model)
+    async def _serve(self, call: WorkerCall) -> None:
+        inputs = Inputs(call.take_inputs(self.state.signature), call.options.parameters)
+        timeline = Timeline(inputs.operation(), self.reporter.model)
         outputs: list[NamedArray] | None = None
         finding: Finding | None = None
         task = asyncio.ensure_future(self._runner.run(call, inputs, timeline))
         self._running[call] = task
         try:
             outputs = await task
-        except (asyncio.CancelledError, Refusal):
+        except (asyncio.CancelledError, SendRefused):
             pass
         except Exception as error:
             if self._llm.errored:  # the watcher ends every open call, with the cause
                 self._note(call, timeline, WORKER_CRASHED.name)
                 return
-            finding = explain.failed_request(self.desk, error)
+            finding = explain.failed_request(self.reporter, error)
         finally:
             self._running.pop(call, None)
         aborted = outputs is None and finding is None
@@ -141,61 +150,62 @@ class VllmEngine(Engine):
             # be stuck on abandoned work, and is replaced like any such worker.
             with suppress(Exception):
                 await self._llm.is_sleeping()
-        with suppress(Refusal):
-            call.send(outputs, finding, None, True, None)
+        with suppress(SendRefused):
+            self.responder.send(call, outputs, finding, None, True, None)
 
-    def _note(self, call: Call, timeline: Timeline, error: str) -> None:
+    def _note(self, call: WorkerCall, timeline: Timeline, error: str) -> None:
         for span in timeline.spans(error):
-            self.desk.note(span, (call.id,))
+            self.reporter.note(span, (call.id,))
 
     async def _watch(self) -> None:
         """vLLM says nothing of a request that waits in its queue, so we look for ourselves."""
         while not self._llm.errored:
-            calls = list(self.desk.calls.values())
+            calls = list(self.state.calls.values())
             for call in calls:
                 if call.cancelled and (task := self._running.pop(call, None)):
                     task.cancel()
             try:
                 self._check_progress(calls)
             except Exception as error:  # Cancellation and the engine's death still need watching.
-                self.desk.report_bug(error)
+                self.reporter.report_bug(error)
             await asyncio.sleep(_WATCH_SECS)
-        await asyncio.sleep(_LAST_WORDS_SECS)
+        await asyncio.sleep(_OUTPUT_DELAY_SECS)
         exit_codes = [child.exitcode for child in self._children]
-        self.desk.retire(explain.dead_engine(self.desk, exit_codes, self._child_output.recent()))
+        self.reporter.retire(
+            explain.dead_engine(self.reporter, exit_codes, self._child_output.recent())
+        )
 
     def _on_watcher_done(self, watcher: "Future[None]") -> None:
         """Without the watcher, the requests of an engine that dies would wait for ever."""
         if not watcher.cancelled() and (error := watcher.exception()):
-            self.desk.retire(self.desk.explain_bug(error))
+            self.reporter.retire(self.reporter.explain_bug(error))
 
-    def _check_progress(self, calls: list[Call]) -> None:
+    def _check_progress(self, calls: list[WorkerCall]) -> None:
         """In the watchdog's place: waiting for its turn in an engine at work is no stall."""
         now_ns, stalled = monotonic_ns(), set()
         for call in calls:
             call.batch.progress_ns = now_ns
             silent_secs = (now_ns - max(call.batch.begun_ns, self._stats.stepped_ns)) / 1e9
-            if silent_secs > self.desk.limits.stall_secs and not call.paused:
+            if silent_secs > self.reporter.limits.stall_secs and not call.paused:
                 stalled.add(call.id)
         if new := stalled - self._stalled:
-            self.desk.report(explain.stalled_engine(self.desk), tuple(new))
+            self.reporter.report(explain.stalled_engine(self.reporter), tuple(new))
         self._stalled = stalled
 
     def _on_loop(self, work: Coroutine[Any, Any, T]) -> T:
-        return asyncio.run_coroutine_threadsafe(work, self.desk.loop.get()).result()
+        return asyncio.run_coroutine_threadsafe(work, self.context.loop.get()).result()
 
     def _failed_load(self, error: Exception, where: str) -> Finding:
-        sleep(_LAST_WORDS_SECS)
-        return explain.failed_load(self.desk, error, self._child_output.recent(), where)
+        sleep(_OUTPUT_DELAY_SECS)
+        return explain.failed_load(self.reporter, error, self._child_output.recent(), where)
 
     def _failed_adapter(self, error: Exception, name: str) -> Finding:
-        where = self.desk.places.show_file(self._model_json.adapters_file)
-        finding = self._failed_load(error, where)
-        finding.hint = f"check the folder of the adapter `{name}`, and `max_lora_rank`"
-        return finding
+        where = self.reporter.places.show_file(self._model_json.adapters_file)
+        hint = f"check the folder of the adapter `{name}`, and `max_lora_rank`"
+        return replace(self._failed_load(error, where), hint=hint)
 
 
-def _see_only(device_id: int) -> None:
+def _restrict_to_gpu(device_id: int) -> None:
     """vLLM takes the first GPU that it sees. The id counts among those that the server sees."""
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     os.environ["CUDA_VISIBLE_DEVICES"] = (

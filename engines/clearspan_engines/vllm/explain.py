@@ -4,13 +4,17 @@ import re
 import signal
 from collections.abc import Iterable
 
-from ..findings.catalogue.lifecycles import EXECUTE_RAISED
-from ..findings.catalogue.llms import PROMPT_REFUSED
-from ..findings.catalogue.requests import QUEUE_FULL
-from ..findings.catalogue.workers import LOAD_FAILED, STALL, WORKER_CRASHED
-from ..findings.finding import Finding, clip
-from ..worker.context import Desk
-from ..worker.places import root_cause, summarize
+from msgspec.structs import replace
+
+from ..sdk import Finding, Reporter, clip, root_cause, summarize
+from ..sdk.codes import (
+    EXECUTE_RAISED,
+    LOAD_FAILED,
+    PROMPT_REFUSED,
+    QUEUE_FULL,
+    STALL,
+    WORKER_CRASHED,
+)
 from .request import Unacceptable
 
 _MAX_OUTPUT_CHARS = 12_000
@@ -32,20 +36,21 @@ def printed_cause(output: str) -> str:
     return clip(causes[-1].strip(), 1500) if causes else ""
 
 
-def failed_load(desk: Desk, error: Exception, output: str, where: str) -> Finding:
+def failed_load(reporter: Reporter, error: Exception, output: str, where: str) -> Finding:
     """`output` is what the children printed."""
     cause = summarize(error)
     if _POINTS_ELSEWHERE.search(cause):
         cause = printed_cause(output) or cause
     cause = " ".join(cause.split())
-    message = f"model `{desk.model}` failed to load: vLLM raised {cause}"
-    finding = desk.finding(LOAD_FAILED, message, _remedy(cause, "check model.json"), where=where)
-    desk.places.blame(finding, error)
-    finding.traceback = f"{output[-_MAX_OUTPUT_CHARS:]}\n{finding.traceback}".strip()
-    return finding
+    message = f"model `{reporter.model}` failed to load: vLLM raised {cause}"
+    finding = reporter.finding(
+        LOAD_FAILED, message, _remedy(cause, "check model.json"), where=where
+    )
+    finding = reporter.places.blame(finding, error)
+    return replace(finding, traceback=f"{output[-_MAX_OUTPUT_CHARS:]}\n{finding.traceback}".strip())
 
 
-def dead_engine(desk: Desk, exit_codes: Iterable[int | None], output: str) -> Finding:
+def dead_engine(reporter: Reporter, exit_codes: Iterable[int | None], output: str) -> Finding:
     number = next((-code for code in exit_codes if code and code < 0), 0)
     name = next((known.name for known in signal.Signals if known == number), "")
     hint = "the trace has its last output"
@@ -56,40 +61,41 @@ def dead_engine(desk: Desk, exit_codes: Iterable[int | None], output: str) -> Fi
         how = f"was killed by {name}" if name else "died"
     if name == "SIGKILL":
         hint = "look for the kernel's out-of-memory killer (`dmesg`) or a container's memory limit"
-    message = f"the vLLM engine of model `{desk.model}` {how}"
-    finding = desk.finding(WORKER_CRASHED, message, hint, instance=desk.load.instance, signal=name)
-    finding.traceback = output[-_MAX_OUTPUT_CHARS:]
-    return finding
+    message = f"the vLLM engine of model `{reporter.model}` {how}"
+    finding = reporter.finding(
+        WORKER_CRASHED, message, hint, instance=reporter.load.instance, signal=name
+    )
+    return replace(finding, traceback=output[-_MAX_OUTPUT_CHARS:])
 
 
-def stalled_engine(desk: Desk) -> Finding:
-    return desk.finding(
+def stalled_engine(reporter: Reporter) -> Finding:
+    return reporter.finding(
         STALL,
-        f"the vLLM engine of model `{desk.model}` has finished no step for "
-        f"{desk.limits.stall_secs:g} s",
+        f"the vLLM engine of model `{reporter.model}` has finished no step for "
+        f"{reporter.limits.stall_secs:g} s",
         "if it is only slow, lower `max_num_batched_tokens` in model.json, or raise --stall-secs",
-        instance=desk.load.instance,
+        instance=reporter.load.instance,
     )
 
 
-def failed_request(desk: Desk, error: Exception) -> Finding:
-    lead = f"model `{desk.model}` cannot take the request:"
+def failed_request(reporter: Reporter, error: Exception) -> Finding:
+    lead = f"model `{reporter.model}` cannot take the request:"
     if isinstance(error, Unacceptable):
-        return desk.finding(
+        return reporter.finding(
             PROMPT_REFUSED, f"{lead} {error}", error.hint, parameter=error.parameter
         )
     # By name, so that this module can explain a vLLM that failed to import.
     kinds = {kind.__name__ for kind in type(error).__mro__}
     if "GracefulHTTPError" in kinds:
         hint = "try again, or raise `max_num_queued_reqs` or `max_num_queued_tokens` in model.json"
-        return desk.finding(QUEUE_FULL, f"{lead} {error}", hint)
+        return reporter.finding(QUEUE_FULL, f"{lead} {error}", hint)
     cause = root_cause(error) if "EngineGenerateError" in kinds else error
     if "VLLMClientError" in kinds or isinstance(cause, (ValueError, OverflowError)):
         hint = "change the request; the limits on length and images are in the model's model.json"
         parameter = getattr(error, "parameter", None)
-        return desk.finding(PROMPT_REFUSED, f"{lead} {cause}", hint, parameter=parameter)
-    lead = f"model `{desk.model}` failed in vLLM with"
-    return desk.explain(EXECUTE_RAISED, error, lead, "the trace has the traceback")
+        return reporter.finding(PROMPT_REFUSED, f"{lead} {cause}", hint, parameter=parameter)
+    lead = f"model `{reporter.model}` failed in vLLM with"
+    return reporter.explain(EXECUTE_RAISED, error, lead, "the trace has the traceback")
 
 
 def _remedy(cause: str, otherwise: str) -> str:

@@ -4,8 +4,7 @@ from collections.abc import Iterable, Sequence
 from time import monotonic_ns
 from typing import Any
 
-from ..protocol import queries
-from ..worker.context import Desk
+from ..sdk import BlsClient, Reporter, queries
 
 _COUNTERS = {
     "prompt_tokens_total": "Number of prefill tokens processed.",
@@ -39,14 +38,14 @@ _HISTOGRAMS: dict[str, tuple[str, Sequence[float]]] = {
 class EngineStats:
     """vLLM calls `record` on the event loop after each of its steps."""
 
-    def __init__(self, desk: Desk) -> None:
-        self._desk = desk
+    def __init__(self, reporter: Reporter, bls: BlsClient) -> None:
+        self._reporter, self._bls = reporter, bls
         self._series: dict[str, int] = {}
         self._levels: dict[str, float] = {}
         self.stepped_ns = 0
 
     def publish(self, max_model_len: int) -> None:
-        load = self._desk.load
+        load = self._reporter.load
         labels = {"model": load.model, "version": load.version}
         for name, description in _COUNTERS.items():
             self._declare(name, "counter", description, labels, None)
@@ -66,7 +65,7 @@ class EngineStats:
             self._record(scheduler, iteration)
         except AttributeError as error:  # raised to vLLM, it would end every request
             self._series.clear()
-            self._desk.log("warning", "engine", f"this vLLM's metrics cannot be read: {error}")
+            self._reporter.log("warning", "engine", f"this vLLM's metrics cannot be read: {error}")
 
     def _record(self, scheduler: Any, iteration: Any) -> None:
         # vLLM 0.32 has this count in the iteration's statistics, and 0.35 in the scheduler's.
@@ -100,14 +99,14 @@ class EngineStats:
         labels: dict[str, str],
         buckets: list[float] | None,
     ) -> None:
-        ask, full_name = self._desk.bls.ask, f"vllm:{name}"
+        ask, full_name = self._bls.ask, f"vllm:{name}"
         answer = ask(queries.DeclareMetricFamily(name=full_name, description=text, kind=kind))
         if not answer.error:
             answer = ask(
                 queries.DeclareMetricSeries(name=full_name, labels=labels, buckets=buckets)
             )
         if answer.error:  # a Python model has taken the name
-            self._desk.log("warning", "engine", f"{full_name} is left out: {answer.error}")
+            self._reporter.log("warning", "engine", f"{full_name} is left out: {answer.error}")
         else:
             self._series[name] = answer.value
 
@@ -126,4 +125,4 @@ class EngineStats:
 
     def _change(self, name: str, action: queries.MetricAction, value: float) -> None:
         if series := self._series.get(name):
-            self._desk.bls.tell(queries.ChangeMetric(series=series, action=action, value=value))
+            self._bls.tell(queries.ChangeMetric(series=series, action=action, value=value))

@@ -6,10 +6,8 @@ from typing import Any
 
 import msgspec
 
-from ..findings.finding import near_match
-from ..protocol.frames import Parameters
-from ..protocol.llm import OUTPUTS
-from ..protocol.tensors import Array
+from ..sdk import Array, Parameters, near_match
+from ..sdk.llm import OUTPUTS
 
 Text = str | list[int]  # or its token ids
 

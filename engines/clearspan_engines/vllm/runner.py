@@ -17,9 +17,7 @@ from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.metrics.loggers import StatLoggerBase
 
-from ..findings.finding import name_list, near_match
-from ..worker.calls import Call
-from ..worker.output_checks import NamedArray
+from ..sdk import NamedArray, Responder, WorkerCall, name_list, near_match
 from .choices import Choices, tensor
 from .media import decode_image, read_messages
 from .request import Inputs, Text, Unacceptable, typed
@@ -27,11 +25,11 @@ from .timeline import Timeline
 
 _PAUSE_SECS = 0.02
 # These say how vLLM hands its output over, which is for us to choose.
-_OURS = ("output_kind", "skip_clone", "output_text_buffer_length", "flat_logprobs")
+_RESERVED_PARAMETERS = ("output_kind", "skip_clone", "output_text_buffer_length", "flat_logprobs")
 _SAMPLING_TYPES = {
     field.name: field.type
     for field in msgspec.structs.fields(SamplingParams)
-    if not field.name.startswith("_") and field.name not in _OURS
+    if not field.name.startswith("_") and field.name not in _RESERVED_PARAMETERS
 } | {"structured_outputs": dict[str, Any] | None, "lora_name": str | None}
 _STRUCTURE_TYPES = {
     field.name: field.type for field in dataclasses.fields(StructuredOutputsParams) if field.init
@@ -39,7 +37,9 @@ _STRUCTURE_TYPES = {
 _TRACED_PARAMETERS = ("max_tokens", "temperature", "top_p", "top_k", "seed")
 
 
-async def start_runner(arguments: Any, on_step: Callable[[Any, Any], None]) -> tuple[Any, "Runner"]:
+async def start_runner(
+    arguments: Any, responder: Responder, on_step: Callable[[Any, Any], None]
+) -> tuple[Any, "VllmRunner"]:
     """The engine, and its runner. This blocks until the model is loaded."""
 
     class StepLogger(StatLoggerBase):  # type: ignore[misc]
@@ -56,11 +56,12 @@ async def start_runner(arguments: Any, on_step: Callable[[Any, Any], None]) -> t
     llm = AsyncLLM.from_engine_args(
         arguments, usage_context=UsageContext.OPENAI_API_SERVER, stat_loggers=[StepLogger]
     )
-    return llm, Runner(llm, await llm.get_supported_tasks())
+    return llm, VllmRunner(llm, await llm.get_supported_tasks(), responder)
 
 
-class Runner:
-    def __init__(self, llm: Any, tasks: tuple[str, ...]) -> None:
+class VllmRunner:
+    def __init__(self, llm: Any, tasks: tuple[str, ...], responder: Responder) -> None:
+        self._responder = responder
         self._llm = llm
         self._tasks = tasks
         self._adapters: dict[str, Any] = {}
@@ -73,13 +74,15 @@ class Runner:
         adapters[name] = LoRARequest(name, len(adapters) + 1, folder)
         await self._llm.add_lora(adapters[name])
 
-    async def run(self, call: Call, inputs: Inputs, timeline: Timeline) -> list[NamedArray]:
+    async def run(self, call: WorkerCall, inputs: Inputs, timeline: Timeline) -> list[NamedArray]:
         """Sends all but the last response, which it returns, so the spans can leave before it."""
         if inputs.operation() == "embeddings":
             return await self._embed(inputs, timeline)
         return await self._generate(call, inputs, timeline)
 
-    async def _generate(self, call: Call, inputs: Inputs, timeline: Timeline) -> list[NamedArray]:
+    async def _generate(
+        self, call: WorkerCall, inputs: Inputs, timeline: Timeline
+    ) -> list[NamedArray]:
         self._require("generate", "send `embedding_request`, or POST /v1/embeddings")
         values = typed(inputs.sampling(), _SAMPLING_TYPES, "sampling parameter")
         adapter = self._adapter(values.pop("lora_name", None))
@@ -104,7 +107,7 @@ class Runner:
                 choices.input_tokens = len(prompt.get("prompt_token_ids", ()))
                 timeline.submitted_ns = monotonic_ns()
                 async with self._submit(prompt, parameters, adapter) as outputs:
-                    if await _follow(outputs, choices, timeline, call if streams else None):
+                    if await self._follow(outputs, choices, timeline, call if streams else None):
                         return choices.take()
                 if choices.output_tokens or "mm_hashes" not in prompt:
                     break
@@ -117,6 +120,26 @@ class Runner:
                 facts["gen_ai.usage.input_tokens"] = choices.input_tokens
                 facts["gen_ai.usage.output_tokens"] = choices.output_tokens
                 facts["gen_ai.response.finish_reasons"] = choices.finish_reasons(unfinished)
+
+    async def _follow(
+        self, outputs: Any, choices: Choices, timeline: Timeline, stream: WorkerCall | None
+    ) -> bool:
+        """Gather the deltas, and stream them to `stream`. Returns False if vLLM gave up."""
+        async for output in outputs:
+            if any(delta.finish_reason == "error" for delta in output.outputs):
+                return False
+            choices.add(output.outputs)
+            if id(output.metrics) not in timeline.stats:
+                timeline.stats[id(output.metrics)] = output.metrics
+                choices.input_tokens = len(output.prompt_token_ids)
+                timeline.attributes["gen_ai.usage.cache_read.input_tokens"] = (
+                    output.num_cached_tokens
+                )
+            if stream is not None and not output.finished:
+                self._responder.send(stream, choices.take(), None, None, False, None)
+                while stream.paused:  # meanwhile vLLM merges the deltas, so nothing piles up
+                    await asyncio.sleep(_PAUSE_SECS)
+        return True
 
     @asynccontextmanager
     async def _submit(self, prompt: Any, parameters: Any, adapter: Any) -> AsyncIterator[Any]:
@@ -192,23 +215,6 @@ class Runner:
                 "lora_name",
             )
         return self._adapters[name]
-
-
-async def _follow(outputs: Any, choices: Choices, timeline: Timeline, reader: Call | None) -> bool:
-    """Gather the deltas, and stream them to `reader`. Returns False if vLLM gave up."""
-    async for output in outputs:
-        if any(delta.finish_reason == "error" for delta in output.outputs):
-            return False
-        choices.add(output.outputs)
-        if id(output.metrics) not in timeline.stats:
-            timeline.stats[id(output.metrics)] = output.metrics
-            choices.input_tokens = len(output.prompt_token_ids)
-            timeline.attributes["gen_ai.usage.cache_read.input_tokens"] = output.num_cached_tokens
-        if reader is not None and not output.finished:
-            reader.send(choices.take(), None, None, False, None)
-            while reader.paused:  # meanwhile vLLM merges the deltas, so nothing piles up
-                await asyncio.sleep(_PAUSE_SECS)
-    return True
 
 
 def _prompt(text: Text) -> dict[str, Any]:

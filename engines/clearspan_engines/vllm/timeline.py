@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from time import monotonic_ns
 from typing import Any
 
-from ..protocol.events import Event, span_event
+from ..sdk import Event, span_event
 
 
 class Timeline:

@@ -28,7 +28,7 @@ def fatal_error() -> str:
     return _name_of(driver, result) if result in _FATAL else ""
 
 
-class Stopwatch:
+class GpuStopwatch:
     """Times consecutive phases on one GPU's default stream, without waiting between them.
 
     The host's clock would charge a kernel's time to whichever later call waits for it.

@@ -1,11 +1,8 @@
 """Tells exhausted memory and a ruined CUDA context from a model's ordinary failures."""
 
-from __future__ import annotations
-
 import re
 from collections import Counter
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
@@ -14,10 +11,7 @@ from ..findings.finding import Finding
 from ..protocol.tensors import Shape, describe
 from . import cuda
 from .places import root_cause
-
-if TYPE_CHECKING:
-    from .calls import Call
-    from .context import Desk
+from .state import WorkerCall
 
 _GPU_LIBRARY = re.compile("cuda|cublas|cudnn|cufft|cusolver|nccl|tensorrt", re.IGNORECASE)
 # The words of PyTorch (which TorchScript wraps in a RuntimeError), CUDA and ONNX Runtime.
@@ -29,38 +23,42 @@ _NO_MEMORY = re.compile(
 _MAX_SHOWN_SHAPES = 8
 
 
-def reconsider(
-    desk: Desk, finding: Finding, error: BaseException, calls: Sequence[Call]
-) -> Finding:
-    """The finding for an exception that hit `calls`. Does not return if the context is lost."""
+def library_text(error: BaseException) -> str:
+    """Return the text of an exception's root cause if a library raised it, and otherwise "".
+
+    Other text proves nothing: a KeyError may quote whatever a client sent, and a
+    TritonModelException may quote the failure of another model.
+    """
     root = root_cause(error)
-    # Only a library's own exception counts. A KeyError may quote whatever a client sent, and a
-    # TritonModelException the failure of another model.
     package = type(root).__module__.partition(".")[0]
     is_native = isinstance(root, RuntimeError) or package not in ("builtins", "clearspan_engines")
     try:
-        text = f"{type(root).__name__} {root}" if is_native else ""
+        return f"{type(root).__name__} {root}" if is_native else ""
     except Exception:
-        text = ""
-    check_context(desk, finding, text)
-    if isinstance(root, MemoryError) or _NO_MEMORY.search(text):
-        return _out_of_memory(desk, finding, calls)
-    return finding
+        return ""
 
 
-def check_context(desk: Desk, finding: Finding, text: str) -> None:
-    """Retire the worker if CUDA is beyond use. `text` prompts the question; the driver answers."""
-    if not desk.loading and _GPU_LIBRARY.search(text) and (name := cuda.fatal_error()):
-        message = f"the CUDA context is lost to {name}, so the worker is replaced: "
-        hint = (
-            "look for an index out of range, such as a token id or a label; set "
-            "CUDA_LAUNCH_BLOCKING=1 to see which line launched the kernel"
-        )
-        facts = {"instance": desk.load.instance, "cuda_error": name}
-        desk.retire(_recode(finding, CUDA_CONTEXT_LOST(message + finding.message, hint, **facts)))
+def is_out_of_memory(error: BaseException) -> bool:
+    found = _NO_MEMORY.search(library_text(error))
+    return bool(found) or isinstance(root_cause(error), MemoryError)
 
 
-def batch_shapes(calls: Sequence[Call]) -> list[str]:
+def as_lost_context(finding: Finding, error_text: str, instance: str) -> Finding | None:
+    """Return the finding as `cuda_context_lost`, if the CUDA context is beyond use.
+
+    Only the driver decides that. It is asked whenever the text names a GPU library.
+    """
+    if not (_GPU_LIBRARY.search(error_text) and (name := cuda.fatal_error())):
+        return None
+    message = f"the CUDA context is lost to {name}, so the worker is replaced: {finding.message}"
+    hint = (
+        "look for an index out of range, such as a token id or a label; set "
+        "CUDA_LAUNCH_BLOCKING=1 to see which line launched the kernel"
+    )
+    return _recode(finding, CUDA_CONTEXT_LOST(message, hint, instance=instance, cuda_error=name))
+
+
+def batch_shapes(calls: Sequence[WorkerCall]) -> list[str]:
     """The batch's inputs, with the rows of those that can be joined added up."""
     totals: Counter[tuple[str, str, Shape, bool]] = Counter()
     for call in calls:
@@ -73,7 +71,7 @@ def batch_shapes(calls: Sequence[Call]) -> list[str]:
     ]
 
 
-def _out_of_memory(desk: Desk, finding: Finding, calls: Sequence[Call]) -> Finding:
+def as_out_of_memory(finding: Finding, calls: Sequence[WorkerCall], instance: str) -> Finding:
     if not calls:
         hint = (
             "lower `count` in `instance_group`, use smaller weights, or free memory on the device"
@@ -86,7 +84,7 @@ def _out_of_memory(desk: Desk, finding: Finding, calls: Sequence[Call]) -> Findi
     recoded = OUT_OF_MEMORY(
         f"out of memory on a batch of {batch} ({listed}): {finding.message}",
         f"{remedy}, or run fewer instances on this device",
-        instance=desk.load.instance,
+        instance=instance,
         batch_size=len(calls),
         input_shapes=shapes,
     )
@@ -94,7 +92,6 @@ def _out_of_memory(desk: Desk, finding: Finding, calls: Sequence[Call]) -> Findi
 
 
 def _recode(original: Finding, recoded: Finding) -> Finding:
-    """The new code and words, at the original's place."""
-    context = original.context | recoded.context
-    kept = {name: getattr(original, name) for name in ("source", "traceback", "verbatim")}
-    return replace(recoded, context=context, **kept)
+    """Return `recoded` with the context, source line and traceback of `original`."""
+    context = {**original.context, **recoded.context}
+    return replace(recoded.with_origin_of(original), context=context, verbatim=original.verbatim)

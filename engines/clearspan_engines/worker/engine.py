@@ -5,8 +5,8 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from .calls import Call
-from .context import Desk
+from .context import WorkerContext
+from .state import WorkerCall
 
 
 class Engine:
@@ -15,11 +15,14 @@ class Engine:
     Making it imports or opens the model. It may raise Fault to give a load error in its own words.
     """
 
-    def __init__(self, desk: Desk) -> None:
-        self.desk = desk
-        load = desk.load
+    def __init__(self, context: WorkerContext) -> None:
+        self.context = context
+        self.state = context.state
+        self.reporter = context.reporter
+        self.responder = context.responder
+        self.load = load = context.reporter.load
         self.model_file = Path(load.directory, load.version, load.config["default_model_filename"])
-        self.where = desk.places.show_file(self.model_file)
+        self.where = self.reporter.places.show_file(self.model_file)
 
     def complete_config(self, config: dict[str, Any]) -> dict[str, Any] | None:
         """The config with what the model knows about itself, if it knows anything."""
@@ -28,7 +31,7 @@ class Engine:
     def initialize(self, config: dict[str, Any]) -> None:
         pass
 
-    def execute(self, calls: list[Call]) -> Awaitable[None] | None:
+    def execute(self, calls: list[WorkerCall]) -> Awaitable[None] | None:
         """Answer each call, or `watch` the object through which it will be answered.
 
         What is returned runs on the worker's event loop. An exception fails the open calls.
@@ -45,7 +48,8 @@ class Engine:
         pass
 
 
-def open_engine(desk: Desk) -> Engine:
-    """Each engine is the function `create` of `clearspan_engines.NAME.engine`."""
-    engine: Engine = import_module(f"clearspan_engines.{desk.load.engine}.engine").create(desk)
+def open_engine(context: WorkerContext) -> Engine:
+    """Make the model's engine, by calling `create` in `clearspan_engines.NAME.engine`."""
+    module = import_module(f"clearspan_engines.{context.reporter.load.engine}.engine")
+    engine: Engine = module.create(context)
     return engine

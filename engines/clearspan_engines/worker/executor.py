@@ -3,35 +3,50 @@
 import asyncio
 import threading
 import weakref
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 from operator import attrgetter
 from time import monotonic_ns
 
 from ..findings.catalogue.lifecycles import EXECUTE_RAISED
 from ..findings.finding import Fault
 from ..protocol.frames import Execute, Executed, Request, Response
-from .calls import Batch, Call
-from .context import Desk
-from .engine import Engine
-from .ledger import Future, current_batch
+from .backpressure import Backpressure
+from .ledger import Ledger
+from .link import Link
+from .loop import LoopThread
 from .places import summarize
+from .reporter import Reporter
+from .responder import Responder, SendRefused
+from .state import TrackedFuture, WorkerBatch, WorkerCall, WorkerState, current_batch
 
 _ID = attrgetter("id")
 
 
 class Executor:
-    def __init__(self, desk: Desk) -> None:
-        self._desk = desk
+    def __init__(
+        self,
+        link: Link,
+        state: WorkerState,
+        reporter: Reporter,
+        ledger: Ledger,
+        responder: Responder,
+        backpressure: Backpressure,
+        loop: LoopThread,
+    ) -> None:
+        self._link, self._state, self._reporter, self._ledger = link, state, reporter, ledger
+        self._responder, self._backpressure, self._loop = responder, backpressure, loop
         self._cancelled_early: set[int] = set()
         self._paused_early: set[int] = set()
-        self._begun = desk.link.memory.begun
+        self._begun = link.memory.begun
         self._last_call = 0
         self._admitting = threading.Lock()
         self._tasks: set[asyncio.Task[None]] = set()
 
-    def run(self, engine: Engine, frame: Execute) -> None:
-        desk, begun_ns = self._desk, monotonic_ns()
-        batch = Batch(frame.batch, begun_ns, begun_ns, begun_ns)
+    def run(
+        self, execute: Callable[[list[WorkerCall]], Awaitable[None] | None], frame: Execute
+    ) -> None:
+        begun_ns = monotonic_ns()
+        batch = WorkerBatch(frame.batch, begun_ns, begun_ns, begun_ns)
         self._begun[1] = begun_ns
         self._begun[0] = frame.batch
         with self._admitting:
@@ -40,20 +55,20 @@ class Executor:
         frame.requests.clear()
         if calls := batch.calls:
             batch.ids = tuple(map(_ID, calls))
-            desk.executing = batch
+            self._state.executing = batch
             current_batch.set(batch)
             try:
-                if (awaitable := engine.execute(calls.copy())) is not None:
+                if (awaitable := execute(calls.copy())) is not None:
                     self._run_async(batch, awaitable)
             except BaseException as error:  # SystemExit too: one request must not end the worker
                 self._fail(batch, error)
             current_batch.set(None)
-            desk.executing = None
+            self._state.executing = None
         batch.executing = False
         batch.announced = True
-        ended_ns = batch.progress_ns = desk.progress_ns = monotonic_ns()
+        ended_ns = batch.progress_ns = self._state.progress_ns = monotonic_ns()
         returned, batch.returned = batch.returned, []
-        desk.link.send(
+        self._link.send(
             Executed(
                 frame.batch,
                 begun_ns,
@@ -69,26 +84,26 @@ class Executor:
     def cancel(self, id: int) -> None:
         """A request may be cancelled while it is still in the socket, behind another batch."""
         with self._admitting:
-            if call := self._desk.calls.get(id):
+            if call := self._state.calls.get(id):
                 call.cancelled = True
             elif id > self._last_call:
                 self._cancelled_early.add(id)
         if call and call.rescheduled:  # it will not be queued again
-            call.send(None, None, None, True, None)
-        self._desk.pacing.wake()
+            self._responder.send(call, None, None, None, True, None)
+        self._backpressure.wake()
 
     def pause(self, id: int, paused: bool) -> None:
         with self._admitting:
-            if call := self._desk.calls.get(id):
+            if call := self._state.calls.get(id):
                 call.paused, call.buffered_bytes = paused, 0
             elif paused and id > self._last_call:
                 self._paused_early.add(id)
             else:
                 self._paused_early.discard(id)
-        self._desk.pacing.wake()
+        self._backpressure.wake()
 
-    def _admit(self, batch: Batch, request: Request) -> None:
-        desk, id = self._desk, request.call
+    def _admit(self, batch: WorkerBatch, request: Request) -> None:
+        id = request.call
         if id > self._last_call or id < 0:  # it is new, or a filler
             if id > 0:
                 self._last_call = id
@@ -97,70 +112,72 @@ class Executor:
                 self._paused_early.discard(id)
                 batch.returned.append(Response(id, None))
                 return
-            call = Call(desk, id, batch, request.inputs, request.outputs, request.options)
-            desk.calls[id] = call
+            call = WorkerCall(id, batch, request.inputs, request.outputs, request.options)
+            self._state.calls[id] = call
             if id in self._paused_early:
                 self._paused_early.remove(id)
                 call.paused = True
-        elif rescheduled := desk.calls.get(id):
+        elif rescheduled := self._state.calls.get(id):
             call = rescheduled
             call.rejoin(batch, request)
         else:
             return
-        if desk.signature.max_batch_size and request.inputs:
+        if self._state.signature.max_batch_size and request.inputs:
             call.rows = request.inputs[0].shape[0]
         batch.calls.append(call)
 
-    def _run_async(self, batch: Batch, awaitable: Awaitable[None]) -> None:
-        future = self._desk.ledger.open("execute", "async execute", None)
+    def _run_async(self, batch: WorkerBatch, awaitable: Awaitable[None]) -> None:
+        future = self._ledger.open("execute", "async execute", None)
         # A decoupled model takes further requests while this one awaits, as in Triton.
-        over = None if self._desk.signature.decoupled else threading.Event()
-        loop = self._desk.loop.get()
-        self._desk.loop.runs_execute = True
+        done = None if self._state.signature.decoupled else threading.Event()
+        loop = self._loop.get()
+        self._loop.runs_execute = True
 
         def start() -> None:
             # Made directly, since the ledger has it already and the hook would add it again.
-            task = asyncio.Task(self._await(batch, future, awaitable, over), loop=loop)
+            task = asyncio.Task(self._await(batch, future, awaitable, done), loop=loop)
             future.task = weakref.ref(task)
             self._tasks.add(task)
             task.add_done_callback(self._tasks.discard)
 
         loop.call_soon_threadsafe(start)
-        if over:
-            over.wait()
+        if done:
+            done.wait()
 
     async def _await(
-        self, batch: Batch, future: Future, awaitable: Awaitable[None], over: threading.Event | None
+        self,
+        batch: WorkerBatch,
+        future: TrackedFuture,
+        awaitable: Awaitable[None],
+        done: threading.Event | None,
     ) -> None:
-        ledger = self._desk.ledger
-        ledger.start(future)
+        self._ledger.start(future)
         try:
             await awaitable
         except BaseException as error:
             self._fail(batch, error)
-            ledger.close(future, "failed", summarize(error))
+            self._ledger.close(future, "failed", summarize(error))
         finally:
-            ledger.close(future, "done")
-            if over:
-                over.set()
+            self._ledger.close(future, "done")
+            if done:
+                done.set()
 
-    def _fail(self, batch: Batch, error: BaseException) -> None:
-        desk = self._desk
+    def _fail(self, batch: WorkerBatch, error: BaseException) -> None:
         if isinstance(error, Fault):
             finding = error.finding
         else:
             try:
-                finding = desk.explain(
+                finding = self._reporter.explain(
                     EXECUTE_RAISED,
                     error,
-                    f"model `{desk.model}` raised",
+                    f"model `{self._reporter.model}` raised",
                     "fix that line, or catch the exception and answer with a TritonError",
                     batch_size=len(batch.ids) if len(batch.ids) > 1 else None,
                 )
             except Exception as bug:  # The requests need an answer all the same.
-                finding = desk.explain_bug(bug)
+                finding = self._reporter.explain_bug(bug)
         open_calls = batch.calls.copy()
         for call in open_calls:
-            call.fail(finding)
-        if not open_calls and not getattr(error, "reported", False):
-            desk.report(finding, batch.ids)
+            self._responder.fail(call, finding)
+        if not open_calls and not isinstance(error, SendRefused):
+            self._reporter.report(finding, batch.ids)

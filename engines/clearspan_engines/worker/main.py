@@ -14,10 +14,9 @@ from typing import Any, NoReturn
 from ..findings.catalogue.workers import LOAD_FAILED
 from ..findings.finding import Fault
 from ..protocol import frames, queries
-from .context import Desk
+from .context import WorkerContext
 from .engine import Engine, open_engine
-from .executor import Executor
-from .instrument import hooks
+from .instrument.hooks import install_hooks
 from .instrument.model_spans import capture_spans
 from .instrument.printed_output import capture_output
 from .link import Link
@@ -26,23 +25,22 @@ from .threads import start_own_thread
 from .watchdog import Watchdog
 
 
-class Worker:
+class WorkerRuntime:
     def __init__(self, link: Link, load: frames.Load, dump_fd: int) -> None:
-        self._link = link
-        self._desk = Desk(link, load)
-        self._executor = Executor(self._desk)
-        self._watchdog = Watchdog(self._desk, dump_fd)
+        self._context = context = WorkerContext(link, load)
+        self._link, self._state, self._reporter = link, context.state, context.reporter
+        self._executor = context.executor
+        self._watchdog = Watchdog(
+            link, context.state, context.reporter, context.failures, context.stacks, dump_fd
+        )
         self._engine: Engine | None = None
 
     def serve(self, work: Iterator[frames.WorkFrame]) -> None:
-        desk = self._desk
-        hooks.hook_tasks(desk.ledger, desk.failures, desk.places, desk.report_bug)
-        for hook in (hooks.hook_threads, hooks.hook_pools, hooks.hook_promises):
-            hook(desk.ledger, desk.failures, desk.places)
-        capture_output(desk)
-        capture_spans(desk)
-        start_own_thread("side", self._read_side, self._give_up)
-        start_own_thread("watchdog", self._watchdog.run, self._give_up)
+        install_hooks(self._context.ledger, self._context.failures, self._reporter)
+        capture_output(self._reporter)
+        capture_spans(self._reporter)
+        start_own_thread("side", self._read_side, self._ask_for_replacement)
+        start_own_thread("watchdog", self._watchdog.run, self._ask_for_replacement)
         engine = self._engine = self._load(work)
         if engine is None:
             return
@@ -51,84 +49,87 @@ class Worker:
                 if not isinstance(frame, frames.Execute):
                     break
                 count = len(frame.requests)
-                self._executor.run(engine, frame)
-                self._watchdog.count_requests(count)
+                self._executor.run(engine.execute, frame)
+                self._watchdog.after_batch(count)
         except Exception as error:
-            self._give_up(error)
+            self._ask_for_replacement(error)
             raise
         try:
             engine.finalize()
         except BaseException as error:
-            desk.log("error", "worker", f"finalize raised {summarize(error)}")
+            self._reporter.log("error", "worker", f"finalize raised {summarize(error)}")
 
     def _load(self, work: Iterator[frames.WorkFrame]) -> Engine | None:
-        desk, load = self._desk, self._desk.load
+        load = self._reporter.load
         stage = "while it was being imported"
         try:
-            engine = open_engine(desk)
+            engine = open_engine(self._context)
             stage = "while completing its config"
             config = engine.complete_config(load.config) if load.complete_config else None
             self._link.send(frames.Imported(config))
-            desk.loading = False  # waiting for the gateway is no stall
-            order = next(work, None)
-            if not isinstance(order, frames.Initialize):
+            self._state.loading = False  # waiting for the gateway is no stall
+            frame = next(work, None)
+            if not isinstance(frame, frames.Initialize):
                 return None
             stage = "in `initialize`"
-            desk.progress_ns, desk.loading = monotonic_ns(), True
-            desk.adopt(order.signature)
-            engine.initialize(order.config)
+            self._state.progress_ns, self._state.loading = monotonic_ns(), True
+            self._state.signature = frame.signature
+            engine.initialize(frame.config)
         except Fault as fault:
             self._link.send(frames.LoadFailed(fault.finding))
             return None
         except BaseException as error:
-            lead = f"model `{desk.model}` failed to load: {stage}, it raised"
-            finding = desk.explain(LOAD_FAILED, error, lead, _load_hint(error))
+            lead = f"model `{self._reporter.model}` failed to load: {stage}, it raised"
+            finding = self._reporter.explain(LOAD_FAILED, error, lead, _load_hint(error))
             self._link.send(frames.LoadFailed(finding))
             return None
-        desk.loading = False
+        self._state.loading = False
         self._link.send(frames.Ready(engine.has_readiness_check()))
         return engine
 
-    def _give_up(self, error: BaseException) -> None:
+    def _ask_for_replacement(self, error: BaseException) -> None:
         """Ask to be replaced, because a thread that the worker cannot do without has failed."""
         with suppress(OSError):  # The gateway has gone, and this process is about to follow.
-            self._link.send(frames.Unfit(self._desk.explain_bug(error)))
+            self._link.send(frames.Unfit(self._reporter.explain_bug(error)))
 
     def _read_side(self) -> None:
         for frame in self._link.side_frames():
             try:
                 self._on_side_frame(frame)
             except Exception as error:  # The frames behind it belong to other requests.
-                self._desk.report_bug(error)
+                self._reporter.report_bug(error)
             del frame
 
     def _on_side_frame(self, frame: frames.SideFrame) -> None:
         match frame:
             case frames.Response():
-                self._desk.bls.deliver(frame)
+                self._context.bls.deliver(frame)
             case frames.Cancel():
                 self._executor.cancel(frame.call)
             case frames.Pause():
                 self._executor.pause(frame.call, frame.paused)
             case frames.Answer():
-                self._desk.bls.answer(frame)
+                self._context.bls.answer(frame)
             case frames.Ask():  # on a thread of its own, since `is_ready` is the model's code
-                start_own_thread("answer", partial(self._answer, frame), self._desk.report_bug)
+                start_own_thread("answer", partial(self._answer, frame), self._reporter.report_bug)
 
     def _answer(self, ask: frames.Ask) -> None:
         try:
-            value: Any
-            if isinstance(ask.query, queries.LocateCalls):
-                value = self._watchdog.describe_calls()
-            elif isinstance(ask.query, queries.LocateExecution):
-                value = self._watchdog.executing_line()
-            elif isinstance(ask.query, queries.CountFutures):
-                value = Counter(future.kind for future in self._desk.ledger.live.copy().values())
-            else:
-                value = self._engine is not None and self._engine.is_ready()
-            self._link.send(frames.Answer(ask.id, value))
+            self._link.send(frames.Answer(ask.id, self._evaluate(ask.query)))
         except BaseException as error:  # The model's `is_ready` may call `sys.exit`.
             self._link.send(frames.Answer(ask.id, error=summarize(error)))
+
+    def _evaluate(self, query: object) -> Any:
+        calls, line_of = list(self._state.calls.values()), self._context.stacks.line_of
+        match query:
+            case queries.LocateCalls():
+                return {call.id: line_of(call.batch) for call in calls}
+            case queries.LocateExecution():
+                batch = self._state.executing or next((call.batch for call in calls), None)
+                return line_of(batch) if batch else ""
+            case queries.CountFutures():
+                return Counter(future.kind for future in self._context.ledger.live.copy().values())
+        return self._engine is not None and self._engine.is_ready()
 
 
 def _load_hint(error: BaseException) -> str:
@@ -168,7 +169,7 @@ def run(work_fd: int, side_fd: int, memory_fd: int, dump_fd: int) -> NoReturn:
     work = link.work_frames()
     load = next(work, None)
     if isinstance(load, frames.Load):
-        Worker(link, load, dump_fd).serve(work)
+        WorkerRuntime(link, load, dump_fd).serve(work)
     atexit._run_exitfuncs()
     for stream in (sys.stdout, sys.stderr):
         stream.flush()

@@ -1,251 +1,201 @@
-"""Checks every response at its producer, where the array and the line that made it are at hand."""
+"""Checks every response at its producer, where the array and the line that made it are at hand.
+
+Each output is compared with the config, and then shown to the output detectors. An output that is
+wrong but can be delivered gets a warning, because Triton would deliver it. The comparison, and the
+choice of detectors, depend only on an output's name, type and shape, so both are cached.
+"""
 
 import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
+from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
-from ..checks.growth import SizeSeries
+from msgspec.structs import replace
+
 from ..checks.mismatch import find_mismatch
 from ..findings.catalogue import tensors as codes
-from ..findings.finding import Code, Fault, Finding, name_list, near_match
-from ..findings.places import Place
-from ..protocol.frames import Limits
-from ..protocol.signature import Signature, TensorSpec, fits, recast
-from ..protocol.tensors import FLOAT_TYPES, Array, Shape, Tensor, datatype_of, has_nan, to_bytes
-from .places import Places
+from ..findings.finding import Fault, Finding, clip, name_list, near_match
+from ..protocol.shared_memory import data_size
+from ..protocol.signature import TensorSpec, fits, recast
+from ..protocol.tensors import Shape, Tensor, datatype_of, to_bytes
+from .detectors import OUTPUT_DETECTORS
+from .detectors.base import OutputDetector, ProducedTensor
+from .reporter import Reporter
+from .state import NamedArray, WorkerCall, WorkerState
 
-_MAX_REMEMBERED_SHAPES = 1024
-_MAX_LOST_BYTES = 16
-
-
-class NamedArray:
-    """An output as an engine hands it over."""
-
-    __slots__ = ("array", "label", "made_at")
-
-    def __init__(self, label: str, array: Array, made_at: Place | None = None) -> None:
-        self.label = label
-        self.array = array
-        self.made_at = made_at
+_MAX_CACHED_VERDICTS = 1024
+_Detectors = tuple[OutputDetector, ...]
 
 
 class _Verdict(NamedTuple):
     datatype: str
-    shape: Shape  # as the client sees it
+    client_shape: Shape
+    detectors: _Detectors
+    mismatch: Finding | None
 
 
 class OutputChecker:
-    def __init__(self, signature: Signature, limits: Limits, places: Places) -> None:
-        self._signature = signature
-        self._limits = limits
-        self._places = places
-        self._known_good: dict[tuple[Any, ...], _Verdict] = {}
+    """Validates a model's outputs against its config, and runs the output detectors on them."""
+
+    def __init__(self, state: WorkerState, reporter: Reporter) -> None:
+        self._state, self._reporter, self._model = state, reporter, reporter.model
+        self._max_bytes = reporter.limits.max_response_bytes
+        self._cached_verdict = lru_cache(_MAX_CACHED_VERDICTS)(self._validate)
+        self._shared_detectors = cache(self._make_detectors)
 
     def check(
-        self,
-        outputs: Sequence[NamedArray],
-        wanted: Collection[str],
-        rows: int,
-        series: dict[str, SizeSeries] | None,
-        warnings: list[Finding],
+        self, call: WorkerCall, outputs: Sequence[NamedArray], warnings: list[Finding]
     ) -> list[Tensor]:
-        """The wanted outputs, their data still the model's arrays unless they are BYTES.
+        """Return the requested outputs, and add to `warnings`. Raise Fault if they cannot be sent.
 
-        What can be delivered is, with `warnings`. Anything else raises Fault.
+        The data of each tensor is still the model's array, unless its type is BYTES.
         """
-        declared = self._signature.outputs
+        declared, requested = self._state.signature.outputs, call.requested_outputs
         tensors = []
         total_bytes = 0
         for output in outputs:
             name, array = output.label, output.array
             if name not in declared:
-                self._check_spelling(output, outputs, wanted, warnings)
+                if misnamed := self._check_spelling(name, outputs, requested):
+                    warnings.append(self._attribute(misnamed, output))
                 continue
-            if wanted and name not in wanted:
+            if requested and name not in requested:
                 continue
-            key = (name, array.dtype, array.shape, rows)
-            datatype, shape = self._known_good.get(key) or self._judge(output, rows, key, warnings)
+            verdict = self._cached_verdict(name, array.dtype, array.shape, call.rows)
+            datatype, shape, detectors, mismatch = verdict
+            if mismatch is not None:
+                if mismatch.severity == "error":
+                    raise Fault(self._attribute(mismatch, output))
+                warnings.append(self._attribute(mismatch, output))
             data: Any = array
             size = array.nbytes
             if datatype == "BYTES":
                 data = to_bytes(array, datatype)
                 size = len(data)
-                if array.dtype.kind == "S" and (loss := self._lost_zeros(output)):
-                    warnings.append(loss)
             total_bytes += size
-            if total_bytes > self._limits.max_response_bytes:
-                limit = self._limits.max_response_bytes
-                raise self._too_large(output, total_bytes, "--max-response-bytes", limit)
-            if series is not None:
-                self._check_growth(output, size, series, warnings)
-            if datatype in FLOAT_TYPES and has_nan(array, datatype):
-                warnings.append(self._nan(output))
+            if total_bytes > self._max_bytes:
+                raise Fault(self._attribute(self._too_large(output, total_bytes), output))
+            if (of_stream := call.stream_detectors) is not None:
+                if (key := (name, datatype)) not in of_stream:
+                    of_stream[key] = self._make_detectors(datatype, streams_only=True)
+                detectors += of_stream[key]
+            if detectors:
+                produced = ProducedTensor(name, datatype, array, size, self._model)
+                self._inspect(detectors, produced, output, warnings)
             tensors.append(Tensor(name, datatype, shape, data))
         return tensors
 
-    def check_call_input(self, given: NamedArray, datatype: str, callee: str) -> Iterator[Finding]:
-        """What a model hands to another is its product too."""
-        subject = f"tensor `{given.label}`, which model `{self._signature.model}` gave `{callee}`,"
-        if given.array.dtype.kind == "S" and (loss := self._lost_zeros(given, subject)):
-            yield loss
-        if datatype in FLOAT_TYPES and has_nan(given.array, datatype):
-            yield self._nan(given, subject)
+    def check_bls_input(self, given: NamedArray, tensor: Tensor, callee: str) -> list[Finding]:
+        """Run the detectors on a tensor that the model made for another. None can refuse it."""
+        findings: list[Finding] = []
+        size = data_size(tensor.data)
+        produced = ProducedTensor(
+            tensor.name, tensor.datatype, given.array, size, self._model, callee
+        )
+        try:
+            self._inspect(self._shared_detectors(tensor.datatype), produced, given, findings)
+        except Fault as fault:
+            findings.append(fault.finding)
+        return findings
 
-    def _judge(
-        self, output: NamedArray, rows: int, key: tuple[Any, ...], warnings: list[Finding]
-    ) -> _Verdict:
-        spec = self._signature.outputs[output.label]
-        shape = output.array.shape
-        datatype = datatype_of(output.array.dtype)
+    def _make_detectors(self, datatype: str, streams_only: bool = False) -> _Detectors:
+        return tuple(
+            kind(self._reporter.limits)
+            for kind in OUTPUT_DETECTORS
+            if datatype in kind.datatypes and kind.streams_only == streams_only
+        )
+
+    def _inspect(
+        self, detectors: _Detectors, tensor: ProducedTensor, given: NamedArray, found: list[Finding]
+    ) -> None:
+        try:
+            for detector in detectors:
+                if finding := detector.inspect(tensor):
+                    found.append(self._attribute(finding, given))
+        except Fault as fault:
+            raise Fault(self._attribute(fault.finding, given)) from None
+
+    def _validate(self, name: str, dtype: Any, shape: Shape, rows: int) -> _Verdict:
+        spec = self._state.signature.outputs[name]
+        datatype = datatype_of(dtype)
         if datatype is None:
-            message = f"has the numpy type {output.array.dtype}, which the protocol cannot carry"
+            problem = f"has the numpy type {dtype}, which the protocol cannot carry"
             hint = f"convert it to {spec.datatype}"
-            raise Fault(self._finding(codes.DTYPE_MISMATCH, output, message, hint))
+            return _Verdict("", shape, (), codes.DTYPE_MISMATCH(self._about(name, problem), hint))
         if datatype == "UINT16" and spec.datatype == "BF16":
             datatype = "BF16"
 
         pattern = spec.shape
         if spec.reshape is not None and (fits(shape, spec.reshape) or not fits(shape, pattern)):
             pattern = spec.reshape
-        fault = self._compare(output, spec, pattern, datatype, rows)
-        if fault is not None and fault.severity == "error":
-            raise Fault(fault)
+        mismatch = self._compare(spec, pattern, datatype, shape, rows)
         if fits(shape, pattern):
             shape = recast(shape, pattern, spec.shape)
         elif spec.reshape is not None:
             shape = _as_declared(shape, spec.shape, rows)
-        verdict = _Verdict(datatype, shape)
-        if fault is not None:
-            warnings.append(fault)
-        else:
-            if len(self._known_good) >= _MAX_REMEMBERED_SHAPES:
-                self._known_good.clear()
-            self._known_good[key] = verdict
-        return verdict
+        return _Verdict(datatype, shape, self._shared_detectors(datatype), mismatch)
 
     def _compare(
-        self, output: NamedArray, spec: TensorSpec, pattern: Shape, datatype: str, rows: int
+        self, spec: TensorSpec, pattern: Shape, datatype: str, shape: Shape, rows: int
     ) -> Finding | None:
-        shape = output.array.shape
-        batched = self._signature.max_batch_size > 0
+        batched = self._state.signature.max_batch_size > 0
         if mismatch := find_mismatch(spec, pattern, batched, datatype, shape):
-            finding = self._finding(
-                mismatch.code,
-                output,
-                f"is {mismatch.actual}, but its config declares {mismatch.expected}",
-                f"make `{self._signature.model}` {mismatch.remedy}, or change {spec.where}",
-                **mismatch.context,
-            )
-            # `reshape` cannot be applied to another number of bytes. All else is deliverable.
-            if spec.reshape is None or mismatch.code is not codes.BYTE_SIZE_MISMATCH:
-                finding.severity = "warning"
-            return finding
+            problem = f"is {mismatch.actual}, but its config declares {mismatch.expected}"
+            hint = f"make `{self._model}` {mismatch.remedy}, or change {spec.where}"
+            finding = mismatch.code(self._about(spec.name, problem), hint, **mismatch.context)
+            # `reshape` cannot be applied to another number of bytes. All else can be delivered.
+            if spec.reshape is not None and mismatch.code is codes.BYTE_SIZE_MISMATCH:
+                return finding
+            return finding.with_severity("warning")
         # A stream may answer a request of several rows a row at a time.
-        if batched and shape[0] != rows and not self._signature.decoupled:
-            finding = self._finding(
-                codes.BATCH_ROWS_MISMATCH,
-                output,
-                f"has shape {list(shape)}, so {shape[0]} batch rows, but its request has {rows}",
+        if batched and shape[0] != rows and not self._state.signature.decoupled:
+            problem = (
+                f"has shape {list(shape)}, so {shape[0]} batch rows, but its request has {rows}"
+            )
+            return codes.BATCH_ROWS_MISMATCH(
+                self._about(spec.name, problem),
                 "give each request the rows that belong to it, in the first dimension",
                 actual_shape=shape,
                 expected_rows=rows,
-            )
-            finding.severity = "warning"
-            return finding
+            ).with_severity("warning")
         return None
 
     def _check_spelling(
-        self,
-        stray: NamedArray,
-        outputs: Sequence[NamedArray],
-        wanted: Collection[str],
-        warnings: list[Finding],
-    ) -> None:
-        """An extra output is harmless, unless it seems to stand in for one that is missing."""
-        declared = self._signature.outputs
+        self, extra: str, outputs: Sequence[NamedArray], requested: Collection[str]
+    ) -> Finding | None:
+        """Warn of an undeclared output only if it seems to stand in for one that is missing."""
+        declared, decoupled = self._state.signature.outputs, self._state.signature.decoupled
         sent = {output.label for output in outputs}
-        missing = [name for name in wanted or declared if name not in sent]
-        meant = near_match(stray.label, missing)
+        missing = [name for name in requested or declared if name not in sent]
+        meant = near_match(extra, missing)
         # A stream's responses need not all have the same outputs.
-        if meant or (missing and (sent.isdisjoint(declared) or not self._signature.decoupled)):
+        if meant or (missing and (sent.isdisjoint(declared) or not decoupled)):
             meant = meant or missing[0]
-            message = f"is not in its config and was dropped, while {name_list(missing)} is missing"
+            problem = f"is not in its config and was dropped, while {name_list(missing)} is missing"
             hint = f"name it `{meant}`, or change {declared[meant].where}"
-            warnings.append(
-                self._finding(codes.OUTPUT_UNDECLARED, stray, message, hint, near_match=meant)
-            )
+            return codes.OUTPUT_UNDECLARED(self._about(extra, problem), hint, near_match=meant)
+        return None
 
-    def _lost_zeros(self, output: NamedArray, subject: str = "") -> Finding | None:
-        element, width = _stripped_element(output.array), output.array.itemsize
-        if element is None:
-            return None
-        return self._finding(
-            codes.BYTES_TRUNCATED,
-            output,
-            f"is binary data in a fixed-width S{width} array, which strips trailing zero bytes: "
-            f"{len(element)} of {width} are left",
-            "build the array with `dtype=object`",
-            subject,
-            expected_bytes=width,
-            actual_bytes=len(element),
-        )
-
-    def _check_growth(
-        self, output: NamedArray, size: int, series: dict[str, SizeSeries], warnings: list[Finding]
-    ) -> None:
-        history = series.get(output.label) or series.setdefault(output.label, SizeSeries())
-        if history.add(size):
-            model, version = self._signature.model, self._signature.version
-            finding = history.finding(model, output.label, version=version)
-            warnings.append(self._places.point(finding, output.made_at))
-        limit = self._limits.max_runaway_bytes
-        if size > limit and history.still_growing:
-            raise self._too_large(output, size, "--max-runaway-bytes", limit, list(history.sizes))
-
-    def _too_large(
-        self, output: NamedArray, size: int, flag: str, limit: int, sizes: list[int] | None = None
-    ) -> Fault:
-        verb = "kept growing, to" if sizes else "brings its response to"
-        return Fault(
-            self._finding(
-                codes.RESPONSE_TOO_LARGE,
-                output,
-                f"{verb} {size} bytes, past the limit of {limit}",
-                f"stop the growth in the model or, if the size is meant, raise {flag}",
-                actual_bytes=size,
-                actual_shape=output.array.shape,
-                setting=flag,
-                limit=limit,
-                sizes_bytes=sizes,
-            )
-        )
-
-    def _nan(self, output: NamedArray, subject: str = "") -> Finding:
-        return self._finding(
-            codes.NAN_OUTPUT,
-            output,
-            "holds NaN, although none of the model's inputs does",
-            "look for an overflow, 0/0, or the log or root of a negative number",
-            subject,
+    def _too_large(self, output: NamedArray, size: int) -> Finding:
+        problem = f"brings its response to {size} bytes, past the limit of {self._max_bytes}"
+        return codes.RESPONSE_TOO_LARGE(
+            self._about(output.label, problem),
+            "stop the growth in the model or, if the size is meant, raise --max-response-bytes",
+            actual_bytes=size,
             actual_shape=output.array.shape,
+            setting="--max-response-bytes",
+            limit=self._max_bytes,
         )
 
-    def _finding(
-        self,
-        code: Code,
-        output: NamedArray,
-        predicate: str,
-        hint: str,
-        subject: str = "",
-        /,
-        **context: Any,
-    ) -> Finding:
-        model, version = self._signature.model, self._signature.version
-        subject = subject or f"output `{output.label}` of model `{model}`"
-        message = f"{subject} {predicate}"
-        finding = code(message, hint, model=model, version=version, tensor=output.label, **context)
-        finding.status = "INTERNAL"
-        return self._places.point(finding, output.made_at)
+    def _about(self, name: str, problem: str) -> str:
+        return f"output `{name}` of model `{self._model}` {problem}"
+
+    def _attribute(self, finding: Finding, output: NamedArray) -> Finding:
+        """Return a copy that blames this model and its line. The client is never at fault."""
+        names = {"model": self._model, "version": self._reporter.load.version}
+        context = {**names, "tensor": clip(output.label, 500), **finding.context}
+        finding = replace(finding, status="INTERNAL", context=context)
+        return self._reporter.places.point(finding, output.made_at)
 
 
 def _as_declared(shape: Shape, declared: Shape, rows: int) -> Shape:
@@ -253,24 +203,3 @@ def _as_declared(shape: Shape, declared: Shape, rows: int) -> Shape:
     if rows:
         declared = (rows, *declared[1:])
     return declared if -1 not in declared and math.prod(declared) == math.prod(shape) else shape
-
-
-def _stripped_element(array: Array) -> bytes | None:
-    """An element of an `S` array that seems to have lost zeros. Padding after text is no loss."""
-    elements: list[bytes] = array.ravel().tolist()
-    longest = max(elements, key=len, default=b"")
-    if len(longest) < array.itemsize:
-        return longest if _looks_binary(longest) else None
-    # Beside a whole element, a short one may be short by nature: a token, or an encoded image.
-    # Packed numbers have zero bytes inside, are of one size, and end in no common marker.
-    short = [item for item in elements if 0 < array.itemsize - len(item) <= _MAX_LOST_BYTES]
-    is_packed = any(b"\0" in item for item in elements) and len({e[-1:] for e in elements}) > 1
-    return next(filter(None, short), None) if is_packed else None
-
-
-def _looks_binary(data: bytes) -> bool:
-    try:
-        text = data.decode()
-    except UnicodeDecodeError:
-        return True
-    return any(character < " " and not character.isspace() for character in text)

@@ -12,6 +12,8 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
+from msgspec.structs import replace
+
 from ..findings.finding import Finding, clip
 from ..findings.places import Place, is_models_file, show_file, show_place
 
@@ -32,20 +34,21 @@ class Places:
         return show_file(str(file), self._directory, self._label)
 
     def point(self, finding: Finding, place: Place | None) -> Finding:
-        if place is not None:
-            finding.context["where"] = self.show(place)
-            finding.source = clip(linecache.getline(*place).strip(), 300)
-        return finding
+        """Return a copy of the finding that names this line and quotes it."""
+        if place is None:
+            return finding
+        source = clip(linecache.getline(*place).strip(), 300)
+        return replace(finding.with_context(where=self.show(place)), source=source)
 
     def blame(self, finding: Finding, error: BaseException) -> Finding:
-        """Point a finding at the line that raised, and give it the traceback."""
+        """Return a copy of the finding that points at the line that raised, with the traceback."""
         root = root_cause(error)
-        finding.context["exception"] = type(error).__name__
+        context = {"exception": type(error).__name__}
         if root is not error:
-            finding.context["root_cause"] = summarize(root)
+            context["root_cause"] = summarize(root)
             if wrapped_at := self.raised_at(error):
-                finding.context["wrapped_at"] = self.show(wrapped_at)
-        finding.traceback = _format_traceback(error)
+                context["wrapped_at"] = self.show(wrapped_at)
+        finding = replace(finding.with_context(**context), traceback=_format_traceback(error))
         return self.point(finding, self.raised_at(root) or self.raised_at(error))
 
     def raised_at(self, error: BaseException) -> Place | None:

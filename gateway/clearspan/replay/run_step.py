@@ -20,7 +20,7 @@ from clearspan_engines.protocol import frames, queries, shared_memory
 from clearspan_engines.protocol.packets import Unpacker, pack
 from clearspan_engines.protocol.tensors import Tensor
 from clearspan_engines.worker.link import Link
-from clearspan_engines.worker.main import Worker
+from clearspan_engines.worker.main import WorkerRuntime
 
 from ..metrics.custom import CustomMetrics
 from ..repository.config.json_form import config_to_json
@@ -86,7 +86,7 @@ def run_solo(
 
     threading.Thread(target=play_gateway, daemon=True).start()
     try:
-        Worker(link, load, os.open(os.devnull, os.O_WRONLY)).serve(orders())
+        WorkerRuntime(link, load, os.open(os.devnull, os.O_WRONLY)).serve(orders())
     finally:
         sys.stdout, sys.stderr = sys.__stdout__, sys.__stderr__
     return outcome.result()

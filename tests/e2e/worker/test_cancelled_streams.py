@@ -12,7 +12,7 @@ class TritonPythonModel:
         if requests[0].inputs()[0].as_numpy()[0]:
             while not sender.is_cancelled():
                 sender.send(pb_utils.InferenceResponse([pb_utils.Tensor("OUT", values)]))
-        memory = _state.desk.link.memory
+        memory = _state.worker.link.memory
         memory._forget_released()
         lent = pb_utils.Tensor("OUT", np.int32([len(memory._lent)]))
         sender.send(pb_utils.InferenceResponse([lent]), flags=1)

@@ -2,11 +2,8 @@
 
 from collections.abc import Iterator
 
-from ...findings.catalogue.lifecycles import BLS_ERROR_IGNORED
-from ...findings.finding import Finding
-from ...protocol.frames import Response
-from ...protocol.tensors import to_array
-from ...worker.bls import BlsCall, response_cost
+from ...sdk import BlsCall, Finding, Response, response_cost, to_array
+from ...sdk.codes import BLS_ERROR_IGNORED
 from . import _state
 from ._errors import TritonError, TritonModelException, error_from_finding
 from ._response import InferenceResponse
@@ -18,11 +15,11 @@ _MAX_KEPT_BYTES = 16 << 20
 class _FailedResponse(InferenceResponse):
     """Notices if it is dropped before the model has looked at its error."""
 
-    __slots__ = ("_cause", "_outcall", "_seen")
+    __slots__ = ("_bls_call", "_cause", "_seen")
 
-    def __init__(self, outcall: BlsCall, cause: Finding) -> None:
+    def __init__(self, bls_call: BlsCall, cause: Finding) -> None:
         super().__init__(error=error_from_finding(cause))
-        self._outcall = outcall
+        self._bls_call = bls_call
         self._cause = cause
         self._seen = cause.status == "CANCELLED"
 
@@ -31,27 +28,28 @@ class _FailedResponse(InferenceResponse):
         return self._error
 
     def output_tensors(self) -> list[Tensor]:
-        if batch := self._outcall.batch:
-            batch.clue = f"the response has no tensors, because {self._cause.message}"
+        if batch := self._bls_call.batch:
+            batch.none_reason = f"the response has no tensors, because {self._cause.message}"
         return []
 
     def __del__(self) -> None:
         if self._seen:
             return
-        desk, future = _state.desk, self._outcall.future
-        finding = desk.finding(
+        reporter, future = _state.worker.reporter, self._bls_call.future
+        finding = reporter.finding(
             BLS_ERROR_IGNORED,
-            f"model `{desk.model}` never checked its failed call to `{future.name}`: "
+            f"model `{reporter.model}` never checked its failed call to `{future.name}`: "
             f"{self._cause.message}",
             "a failed call does not raise: test `response.has_error()` after each one",
             cause=self._cause.code,
         )
-        desk.soon(lambda: desk.report(desk.places.point(finding, future.place), future.calls))
+        point = reporter.places.point
+        reporter.soon(lambda: reporter.report(point(finding, future.place), future.calls))
 
 
-def to_response(outcall: BlsCall, frame: Response) -> InferenceResponse:
+def to_response(bls_call: BlsCall, frame: Response) -> InferenceResponse:
     if frame.error is not None:
-        return _FailedResponse(outcall, frame.error)
+        return _FailedResponse(bls_call, frame.error)
     tensors = [
         received_tensor(tensor.name, tensor.datatype, writable(to_array(tensor)))
         for tensor in frame.outputs or ()
@@ -65,8 +63,8 @@ class ResponseIterator:
     Also as there, it can be read again once it has ended, though only if the stream was short.
     """
 
-    def __init__(self, outcall: BlsCall) -> None:
-        self._outcall = outcall
+    def __init__(self, bls_call: BlsCall) -> None:
+        self._bls_call = bls_call
         self._ended = False
         self._kept: list[InferenceResponse] = []
         self._cost = 0
@@ -84,9 +82,9 @@ class ResponseIterator:
     def __next__(self) -> InferenceResponse:
         if self._ended:
             raise StopIteration
-        frame = _state.desk.bls.next_response(self._outcall)
+        frame = _state.worker.bls.next_response(self._bls_call)
         self._ended = frame.final
-        response = to_response(self._outcall, frame)
+        response = to_response(self._bls_call, frame)
         self._cost += response_cost(frame)
         if self._cost > _MAX_KEPT_BYTES:
             self._kept.clear()
@@ -95,9 +93,9 @@ class ResponseIterator:
         return response
 
     def cancel(self) -> None:
-        _state.desk.bls.cancel(self._outcall)
+        _state.worker.bls.cancel(self._bls_call)
 
     def __del__(self) -> None:
         if not self._ended:
-            desk, outcall = _state.desk, self._outcall
-            desk.soon(lambda: desk.bls.discard(outcall))
+            worker, bls_call = _state.worker, self._bls_call
+            worker.reporter.soon(lambda: worker.bls.discard(bls_call))

@@ -1,11 +1,12 @@
 """TritonError and TritonModelException."""
 
 from enum import IntEnum
-from typing import Any, cast
+from typing import Any
 
-from ...findings.catalogue.lifecycles import MODEL_ERROR
-from ...findings.finding import Finding, Status, clip
-from ...protocol.queries import QueryToGateway
+from msgspec.structs import replace
+
+from ...sdk import Finding, QueryToGateway, clip
+from ...sdk.codes import MODEL_ERROR
 from . import _state
 
 _MAX_VERBATIM_CHARS = 1 << 20
@@ -40,7 +41,7 @@ class TritonError:
     def __init__(self, message: object, code: ErrorCode = ErrorCode.INTERNAL) -> None:
         self._message = message.decode(errors="replace") if type(message) is bytes else str(message)
         self._code = ErrorCode(code)
-        self._made_at = _state.desk.places.caller()
+        self._made_at = _state.worker.reporter.places.caller()
         self._finding: Finding | None = None
 
     def message(self) -> str:
@@ -56,7 +57,7 @@ class TritonError:
 def error_from_finding(finding: Finding) -> TritonError:
     """A called model's error. If the caller passes it on, it still blames the called model."""
     code = ErrorCode.__members__.get(finding.status, ErrorCode.INTERNAL)
-    is_plain = _state.desk.limits.error_text == "plain"
+    is_plain = _state.worker.reporter.limits.error_text == "plain"
     error = TritonError((is_plain and finding.verbatim) or finding.message, code)
     error._finding = finding
     return error
@@ -65,22 +66,22 @@ def error_from_finding(finding: Finding) -> TritonError:
 def finding_from_error(error: TritonError) -> Finding:
     if error._finding is not None:
         return error._finding
-    desk = _state.desk
-    finding = desk.finding(
+    reporter = _state.worker.reporter
+    finding = reporter.finding(
         MODEL_ERROR,
-        f"model `{desk.model}` answered with an error: {error._message}",
+        f"model `{reporter.model}` answered with an error: {error._message}",
         "the model chose to fail; see the line that made the error for its condition",
     )
-    finding.verbatim = clip(error._message, _MAX_VERBATIM_CHARS)
-    finding.status = cast(Status, error._code.name)
+    verbatim = clip(error._message, _MAX_VERBATIM_CHARS)
+    finding = replace(finding, verbatim=verbatim, status=error._code.name)
     if error._code is ErrorCode.CANCELLED:
-        finding.severity = "info"
-    return desk.places.point(finding, error._made_at)
+        finding = finding.with_severity("info")
+    return reporter.places.point(finding, error._made_at)
 
 
 def ask_gateway(query: QueryToGateway) -> Any:
     """The gateway's answer, or its refusal as the exception that Triton raises."""
-    answer = _state.desk.bls.ask(query)
+    answer = _state.worker.bls.ask(query)
     if answer.error:
         raise TritonModelException(answer.error)
     return answer.value

@@ -2,7 +2,7 @@
 
 from enum import IntEnum
 
-from ...protocol.events import LogLevel
+from ...sdk import LogLevel
 from . import _state
 
 
@@ -25,7 +25,7 @@ class Logger:
 
     @staticmethod
     def log(message: object, level: Level = Level.INFO) -> None:
-        _state.desk.log(_NAMES[level], "logger", str(message))
+        _state.worker.reporter.log(_NAMES[level], "logger", str(message))
 
     @staticmethod
     def log_info(message: object) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from enum import IntEnum
 from typing import Any, cast
 
-from ...protocol import queries
+from ...sdk import queries
 from . import _state
 from ._errors import TritonModelException, ask_gateway
 from ._text import as_text
@@ -39,8 +39,7 @@ class Metric:
 
     def _change(self, action: queries.MetricAction, value: float, *kinds: MetricKind) -> None:
         self._require(action, *kinds)
-        outcalls = _state.desk.bls
-        outcalls.tell(queries.ChangeMetric(series=self._series, action=action, value=float(value)))
+        _state.worker.bls.tell(queries.ChangeMetric(self._series, action, float(value)))
 
     def _require(self, action: str, *kinds: MetricKind) -> None:
         if self._kind not in kinds:

@@ -2,14 +2,14 @@
 
 from pathlib import Path
 
-from ...protocol import queries
+from ...sdk import queries
 from . import _state
 from ._errors import ask_gateway
 from ._text import as_text
 
 
 def get_model_dir() -> str:
-    load = _state.desk.load
+    load = _state.worker.reporter.load
     return str(Path(load.directory, load.version))
 
 

@@ -5,12 +5,17 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from ...findings.finding import near_match
-from ...protocol import queries
-from ...protocol.frames import SEQUENCE_END, SEQUENCE_START, Options
-from ...worker.bls import BlsCall
-from ...worker.calls import Call
-from ...worker.instrument.failures import Holder
+from ...sdk import (
+    SEQUENCE_END,
+    SEQUENCE_START,
+    BlsCall,
+    CallHolder,
+    Options,
+    Signature,
+    WorkerCall,
+    near_match,
+    queries,
+)
 from . import _state
 from ._bls import ResponseIterator, to_response
 from ._errors import TritonModelException
@@ -37,17 +42,17 @@ class PreferredMemory:
 class InferenceTrace:
     """Given to a BLS request, it says which member of a batch the call is for."""
 
-    def __init__(self, call: Call | None = None) -> None:
+    def __init__(self, call: WorkerCall | None = None) -> None:
         self._call = call
 
     def get_context(self) -> str | None:
         if self._call is None:
             return None
-        traceparent = _state.desk.bls.ask(queries.GetTraceparent(call=self._call.id)).value
+        traceparent = _state.worker.bls.ask(queries.GetTraceparent(call=self._call.id)).value
         return json.dumps({"traceparent": traceparent}) if traceparent else None
 
 
-class InferenceRequest(Holder):
+class InferenceRequest(CallHolder):
     __slots__ = (
         "__dict__",
         "__weakref__",
@@ -118,7 +123,7 @@ class InferenceRequest(Holder):
     def requested_output_names(self) -> set[str]:
         if self._outputs or self._sender is None:
             return set(self._outputs)
-        return set(_state.desk.signature.outputs)
+        return set(_state.worker.state.signature.outputs)
 
     def trace(self) -> InferenceTrace:
         if self._sender is None:
@@ -130,7 +135,8 @@ class InferenceRequest(Holder):
 
     def get_response_sender(self) -> InferenceResponseSender:
         sender = self._received()
-        sender._call.watch(sender, _state.desk.places.caller())
+        worker = _state.worker
+        worker.failures.watch_sender(sender._call, sender, worker.reporter.places.caller())
         return sender
 
     def set_release_flags(self, flags: int) -> None:
@@ -140,20 +146,20 @@ class InferenceRequest(Holder):
         call.kept_sender = sender if call.rescheduled else None
 
     def exec(self, decoupled: bool = False) -> InferenceResponse | ResponseIterator:
-        outcall = self._invoke(decoupled, blocking=True)
-        outcall.answered.result()
-        return _result(outcall, decoupled)
+        bls_call = self._invoke(decoupled, blocking=True)
+        bls_call.answered.result()
+        return _result(bls_call, decoupled)
 
     async def async_exec(self, decoupled: bool = False) -> InferenceResponse | ResponseIterator:
-        outcall = self._invoke(decoupled, blocking=False)
+        bls_call = self._invoke(decoupled, blocking=False)
         try:
-            await asyncio.wrap_future(outcall.answered)
+            await asyncio.wrap_future(bls_call.answered)
         except asyncio.CancelledError:
-            _state.desk.bls.cancel(outcall)
+            _state.worker.bls.cancel(bls_call)
             raise
-        return _result(outcall, decoupled)
+        return _result(bls_call, decoupled)
 
-    def held_call(self) -> Call | None:
+    def held_call(self) -> WorkerCall | None:
         # Once the model has taken the sender, whoever holds that is the one to answer.
         call = self._sender._call if self._sender else None
         return call if call and not (call.sender and call.sender.place) else None
@@ -166,7 +172,7 @@ class InferenceRequest(Holder):
     def _invoke(self, streaming: bool, *, blocking: bool) -> BlsCall:
         if self._sender is not None:
             raise TritonModelException("to call a model, make a new InferenceRequest for it")
-        return _state.desk.bls.invoke(
+        return _state.worker.bls.invoke(
             self._model,
             self._version,
             self._inputs,
@@ -178,13 +184,13 @@ class InferenceRequest(Holder):
         )
 
 
-def received_request(call: Call) -> InferenceRequest:
+def received_request(call: WorkerCall, signature: Signature) -> InferenceRequest:
     request = InferenceRequest.__new__(InferenceRequest)
     request._inputs = inputs = []
-    arrays = call.take_inputs()
+    arrays = call.take_inputs(signature)
     for tensor in call.inputs:
         inputs.append(received_tensor(tensor.name, tensor.datatype, arrays[tensor.name]))
-    request._outputs = call.wanted
+    request._outputs = call.requested_outputs
     request._options = call.options
     request._sender = call.kept_sender or InferenceResponseSender(call)
     call.kept_sender = None
@@ -196,22 +202,22 @@ def get_input_tensor_by_name(inference_request: InferenceRequest, name: str) -> 
         if tensor.label == name:
             return tensor
     if sender := inference_request._sender:
-        sender._call.batch.clue = _why_absent(name)
+        sender._call.batch.none_reason = _why_absent(name)
     return None
 
 
 def _why_absent(name: str) -> str:
-    declared = _state.desk.signature.inputs
+    declared = _state.worker.state.signature.inputs
     if name in declared:
         return f"the request left out the optional input `{name}`, so looking it up gave None"
     meant = near_match(str(name), declared)
     return f"the config has no input `{name}`" + (f", but has `{meant}`" if meant else "")
 
 
-def _result(outcall: BlsCall, streaming: bool) -> InferenceResponse | ResponseIterator:
+def _result(bls_call: BlsCall, streaming: bool) -> InferenceResponse | ResponseIterator:
     if streaming:
-        return ResponseIterator(outcall)
-    return to_response(outcall, _state.desk.bls.next_response(outcall))
+        return ResponseIterator(bls_call)
+    return to_response(bls_call, _state.worker.bls.next_response(bls_call))
 
 
 def _unsigned(value: Any, argument: str) -> int:

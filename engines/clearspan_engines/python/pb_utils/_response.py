@@ -4,18 +4,23 @@ import json
 import sys
 from typing import Any
 
-from ...findings.finding import Finding, name_list
-from ...protocol.frames import Parameters
-from ...worker.calls import Call, Refusal
-from ...worker.instrument.failures import Holder
-from ...worker.ledger import current_batch
+from ...sdk import (
+    CallHolder,
+    Finding,
+    Parameters,
+    SendRefused,
+    WorkerCall,
+    current_batch,
+    name_list,
+)
+from . import _state
 from ._errors import TritonError, TritonModelException, finding_from_error
 from ._tensor import Tensor, check_tensors
 
 TRITONSERVER_RESPONSE_COMPLETE_FINAL = 1
 
 
-class SenderClosed(TritonModelException, Refusal):
+class SenderClosed(TritonModelException, SendRefused):
     pass
 
 
@@ -46,34 +51,35 @@ class InferenceResponse:
         return None if error is None else finding_from_error(error)
 
 
-class InferenceResponseSender(Holder):
+class InferenceResponseSender(CallHolder):
     __slots__ = ("__weakref__", "_call")
 
-    def __init__(self, call: Call) -> None:
+    def __init__(self, call: WorkerCall) -> None:
         self._call = call
 
     def send(self, response: InferenceResponse | None = None, flags: int = 0) -> None:
         caller = sys._getframe(1)
         place = (caller.f_code.co_filename, caller.f_lineno)
         final = bool(flags & TRITONSERVER_RESPONSE_COMPLETE_FINAL)
+        send = _state.worker.responder.send
         try:
             if isinstance(response, InferenceResponse):
                 error = response._finding()
-                self._call.send(response._tensors, error, response._parameters, final, place)
+                send(self._call, response._tensors, error, response._parameters, final, place)
             elif response is None and final:
-                self._call.send(None, None, None, final, place)
+                send(self._call, None, None, None, final, place)
             else:
                 raise TritonModelException(
                     "`send` takes an InferenceResponse, the FINAL flag or both, but got "
                     f"{type(response).__name__} and flags={flags}"
                 )
-        except Refusal as refusal:
+        except SendRefused as refusal:
             raise SenderClosed(str(refusal)) from None
 
     def is_cancelled(self) -> bool:
         return self._call.cancelled
 
-    def held_call(self) -> Call:
+    def held_call(self) -> WorkerCall:
         return self._call
 
 
@@ -83,7 +89,7 @@ def get_output_tensor_by_name(inference_response: InferenceResponse, name: str) 
             return tensor
     if (batch := current_batch.get()) and inference_response._error is None:
         names = name_list(tensor.label for tensor in inference_response._tensors)
-        batch.clue = f"the response has no output `{name}`; it has {names}"
+        batch.none_reason = f"the response has no output `{name}`; it has {names}"
     return None
 
 

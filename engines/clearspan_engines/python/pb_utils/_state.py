@@ -1,5 +1,5 @@
 """Triton's API is made of module-level names, so they reach their worker through this global."""
 
-from ...worker.context import Desk
+from ...sdk import WorkerContext
 
-desk: Desk
+worker: WorkerContext

@@ -6,10 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from ...protocol.events import span_event
-from ...protocol.tensors import DTYPES, Array, datatype_of, to_bytes, unpack_elements
-from ...worker.ledger import active_batch
-from ...worker.output_checks import NamedArray
+from ...sdk import (
+    DTYPES,
+    Array,
+    NamedArray,
+    active_batch,
+    datatype_of,
+    span_event,
+    to_bytes,
+    unpack_elements,
+)
 from . import _state
 from ._capsules import BF16, DLPACK_CPU, DLPACK_CUDA, UINT16, Capsule, relabel
 from ._errors import TritonModelException
@@ -151,7 +157,7 @@ def _import(name: str, source: Any) -> Tensor:
     if batch := active_batch():
         facts = {"clearspan.device": f"cuda:{index}", "clearspan.tensor": name}
         copy = span_event("copy_out", started_ns, monotonic_ns(), facts, shared=len(batch.ids) > 1)
-        _state.desk.note(copy, batch.ids)
+        _state.worker.reporter.note(copy, batch.ids)
     return _OnGpu(name, source, array)
 
 

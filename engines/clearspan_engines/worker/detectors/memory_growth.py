@@ -1,10 +1,18 @@
 """Tells a leak from memory that grows once."""
 
+import mmap
+import os
 from collections import deque
 from collections.abc import Callable
 from itertools import pairwise
 
 from msgspec import Struct
+
+from ...findings.catalogue.workers import MEMORY_GROWTH
+from ..reporter import Reporter
+from ..stacks import StackInspector
+from ..state import WorkerState
+from .base import WorkerDetector
 
 _WINDOWS = 8
 # By the requests in a window, the least growth over all windows. Longer ones catch slower leaks.
@@ -12,9 +20,40 @@ _MIN_GROWTH_MIB = {8: 48, 24: 64, 64: 96, 512: 96, 4096: 96, 32768: 96}
 _SAMPLE_EVERY = min(_MIN_GROWTH_MIB)
 
 
-class Sample(Struct, frozen=True, gc=False):
+class MemorySample(Struct, frozen=True, gc=False):
     requests: int  # served so far
     size: int
+
+
+class MemoryGrowthDetector(WorkerDetector):
+    """Warns when the worker's private memory grows in step with the requests that it serves."""
+
+    def __init__(self, state: WorkerState, reporter: Reporter, stacks: StackInspector) -> None:
+        super().__init__(state, reporter, stacks)
+        self._series = MemorySeries()
+        self._statm = os.open("/proc/self/statm", os.O_RDONLY)
+        self._most_open = 0
+
+    def after_batch(self, request_count: int) -> None:
+        if leak := self._series.add(request_count, self._private_bytes):
+            sizes = [sample.size for sample in leak]
+            each_kib = _bytes_per_request(leak[0], leak[-1]) / 1024
+            finding = self.reporter.finding(
+                MEMORY_GROWTH,
+                f"the memory of model `{self.reporter.model}` grows with every request: from "
+                f"{sizes[0] >> 20} to {sizes[-1] >> 20} MiB, about {each_kib:,.0f} KiB each",
+                "look for a list, dict or cache that gains an entry with each request",
+                instance=self.reporter.load.instance,
+                sizes_mib=[size >> 20 for size in sizes],
+            )
+            self.reporter.report(finding)
+
+    def _private_bytes(self) -> int:
+        if len(self.state.calls) > self._most_open:  # more streams at once do need more memory
+            self._most_open = len(self.state.calls)
+            self._series.forget()
+        _, resident, shared = map(int, os.pread(self._statm, 64, 0).split()[:3])
+        return (resident - shared) * mmap.PAGESIZE
 
 
 class MemorySeries:
@@ -27,15 +66,17 @@ class MemorySeries:
     def __init__(self) -> None:
         self._requests = 0
         self._due = _SAMPLE_EVERY
-        self._samples = {window: deque[Sample](maxlen=_WINDOWS + 1) for window in _MIN_GROWTH_MIB}
+        self._samples = {
+            window: deque[MemorySample](maxlen=_WINDOWS + 1) for window in _MIN_GROWTH_MIB
+        }
 
-    def add(self, requests: int, measure: Callable[[], int]) -> list[Sample] | None:
+    def add(self, requests: int, measure: Callable[[], int]) -> list[MemorySample] | None:
         """If it is a leak, the samples that show it."""
         self._requests += requests
         if self._requests < self._due:
             return None
         self._due = self._requests + _SAMPLE_EVERY
-        sample = Sample(self._requests, measure())
+        sample = MemorySample(self._requests, measure())
         for window, samples in self._samples.items():
             if samples and sample.requests - samples[-1].requests < window:
                 continue
@@ -51,12 +92,12 @@ class MemorySeries:
             samples.clear()
 
 
-def _is_leak(samples: deque[Sample], min_growth: int) -> bool:
+def _is_leak(samples: deque[MemorySample], min_growth: int) -> bool:
     if len(samples) <= _WINDOWS or samples[-1].size - samples[0].size < min_growth:
         return False
-    least = min(bytes_per_request(*pair) for pair in pairwise(samples))
-    return 3 * least >= bytes_per_request(samples[0], samples[-1])
+    least = min(_bytes_per_request(*pair) for pair in pairwise(samples))
+    return 3 * least >= _bytes_per_request(samples[0], samples[-1])
 
 
-def bytes_per_request(first: Sample, last: Sample) -> float:
+def _bytes_per_request(first: MemorySample, last: MemorySample) -> float:
     return (last.size - first.size) / (last.requests - first.requests)

@@ -11,17 +11,24 @@ import threading
 import traceback
 import weakref
 from collections.abc import Callable
-from concurrent.futures import Future as Promise
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial, wraps
 from typing import Any
 
-from ..ledger import Future, Ledger, current_batch
-from ..places import Places, is_our_own
+from ..ledger import Ledger
+from ..places import is_our_own
+from ..reporter import Reporter
+from ..state import FutureFailure, TrackedFuture, current_batch
 from ..threads import start_untracked
-from .failures import Failure, Failures
+from .failures import FailureTracker
 
 _local = threading.local()
+
+
+def install_hooks(ledger: Ledger, failures: FailureTracker, reporter: Reporter) -> None:
+    """Patch asyncio, threading and concurrent.futures for the rest of this process's life."""
+    for hook in (_hook_tasks, _hook_threads, _hook_pools, _hook_concurrent_futures):
+        hook(ledger, failures, reporter)
 
 
 def _replace(owner: type, name: str, hook: Callable[..., Any]) -> None:
@@ -37,7 +44,7 @@ def _name_of(code: Any) -> str:
     return str(name).removeprefix("TritonPythonModel.")
 
 
-def _add_untracked(ledger: Ledger, failures: Failures, error: BaseException) -> None:
+def _add_untracked(ledger: Ledger, failures: FailureTracker, error: BaseException) -> None:
     name = traceback.extract_tb(error.__traceback__)[-1].name
     failures.add(ledger.open("job", name, None), error, unhandled=True)
 
@@ -49,13 +56,11 @@ def _is_from_our_code(error: BaseException) -> bool:
     return outermost is not None and is_our_own(outermost)
 
 
-def hook_tasks(
-    ledger: Ledger, failures: Failures, places: Places, report_bug: Callable[[BaseException], None]
-) -> None:
+def _hook_tasks(ledger: Ledger, failures: FailureTracker, reporter: Reporter) -> None:
     create_task = asyncio.BaseEventLoop.create_task
     call_exception_handler = asyncio.BaseEventLoop.call_exception_handler
 
-    def finished(future: Future, task: Any) -> None:
+    def finished(future: TrackedFuture, task: Any) -> None:
         # Reading `_exception` does not count as handling it, as calling `exception()` would.
         if task.cancelled():
             ledger.close(future, "cancelled")
@@ -66,7 +71,7 @@ def hook_tasks(
             _local.failed = (id(task._exception), task._clearspan_failure)
 
     def create_tracked_task(loop: Any, coroutine: Any, **options: Any) -> Any:
-        future = ledger.open("task", _name_of(coroutine), places.caller())
+        future = ledger.open("task", _name_of(coroutine), reporter.places.caller())
         try:
             loop.call_soon(ledger.start, future)  # just before the task's first step
             task: Any = create_task(loop, coroutine, **options)
@@ -83,17 +88,17 @@ def hook_tasks(
         task = context.get("future") or context.get("task")
         if failure := getattr(task, "_clearspan_failure", None):
             failures.confirm_unhandled(failure)
-            if failure.is_models and loop.get_exception_handler() is None:
+            if failure.is_models() and loop.get_exception_handler() is None:
                 return  # the finding says it better
         elif task is not None and hasattr(task, "_clearspan_future") and not task.done():
             ledger.close(task._clearspan_future, "leaked", "collected before it finished")
-        elif (error := context.get("exception")) and places.raised_at(error):
+        elif (error := context.get("exception")) and reporter.places.raised_at(error):
             # A callback raised, or nobody awaited a plain future, as from `run_in_executor`.
             _add_untracked(ledger, failures, error)
             if loop.get_exception_handler() is None:
                 return
         elif error is not None and _is_from_our_code(error):
-            report_bug(error)
+            reporter.report_bug(error)
             return
         call_exception_handler(loop, context)
 
@@ -101,13 +106,13 @@ def hook_tasks(
     _replace(asyncio.BaseEventLoop, "call_exception_handler", handle_exception)
 
 
-def hook_threads(ledger: Ledger, failures: Failures, places: Places) -> None:
+def _hook_threads(ledger: Ledger, failures: FailureTracker, reporter: Reporter) -> None:
     def start_tracked(thread: Any) -> None:
         if getattr(_local, "submitting", False):
             return start_untracked(thread)  # a pool's thread: its jobs are tracked instead
         run = thread.run
         code = getattr(thread, "_target", None) or run
-        future = ledger.open("thread", _name_of(code), places.caller())
+        future = ledger.open("thread", _name_of(code), reporter.places.caller())
 
         def run_tracked() -> None:
             del thread.run  # or the cycle would keep the thread's senders from being collected
@@ -119,7 +124,7 @@ def hook_threads(ledger: Ledger, failures: Failures, places: Places) -> None:
                 raise
             except BaseException as error:
                 failure = failures.add(future, error, unhandled=True)
-                if not failure.is_models or threading.excepthook is not threading.__excepthook__:
+                if not failure.is_models() or threading.excepthook is not threading.__excepthook__:
                     raise
             finally:
                 ledger.close(future, "done")
@@ -134,10 +139,10 @@ def hook_threads(ledger: Ledger, failures: Failures, places: Places) -> None:
     _replace(threading.Thread, "start", start_tracked)
 
 
-def hook_pools(ledger: Ledger, failures: Failures, places: Places) -> None:
+def _hook_pools(ledger: Ledger, failures: FailureTracker, reporter: Reporter) -> None:
     submit = ThreadPoolExecutor.submit
 
-    def run_tracked(future: Future, job: Callable[[], Any]) -> Any:
+    def run_tracked(future: TrackedFuture, job: Callable[[], Any]) -> Any:
         current_batch.set(future.batch)
         ledger.start(future)
         try:
@@ -149,7 +154,7 @@ def hook_pools(ledger: Ledger, failures: Failures, places: Places) -> None:
             ledger.close(future, "done")
 
     def submit_tracked(pool: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        future = ledger.open("job", _name_of(function), places.caller())
+        future = ledger.open("job", _name_of(function), reporter.places.caller())
         _local.submitting = True
         try:
             result = submit(pool, run_tracked, future, partial(function, *args, **kwargs))
@@ -164,9 +169,9 @@ def hook_pools(ledger: Ledger, failures: Failures, places: Places) -> None:
     _replace(ThreadPoolExecutor, "submit", submit_tracked)
 
 
-def hook_promises(ledger: Ledger, failures: Failures, places: Places) -> None:
+def _hook_concurrent_futures(ledger: Ledger, failures: FailureTracker, reporter: Reporter) -> None:
     """Sees whether the model reads what a pool or `run_coroutine_threadsafe` caught for it."""
-    set_exception = Promise.set_exception
+    set_exception = Future.set_exception
 
     def set_watched(promise: Any, error: BaseException | None) -> None:
         error_id, failure = _local.__dict__.pop("failed", (0, None))
@@ -176,7 +181,7 @@ def hook_promises(ledger: Ledger, failures: Failures, places: Places) -> None:
             weakref.finalize(promise, collected, failure).atexit = False
         set_exception(promise, error)
 
-    def collected(failure: Failure) -> None:
+    def collected(failure: FutureFailure) -> None:
         # A model that stops at the first failure of several jobs has not ignored the others.
         batch = failure.future.batch
         if failure.unread and not (batch and batch.read_a_failure):
@@ -198,13 +203,13 @@ def hook_promises(ledger: Ledger, failures: Failures, places: Places) -> None:
 
     def callback_raised(record: logging.LogRecord) -> bool:
         """A promise only logs what its callbacks raise."""
-        if (error := record.exc_info and record.exc_info[1]) and places.raised_at(error):
+        if (error := record.exc_info and record.exc_info[1]) and reporter.places.raised_at(error):
             _add_untracked(ledger, failures, error)
         return True
 
     logger = logging.getLogger("concurrent.futures")
     logger.addFilter(callback_raised)
     os.register_at_fork(after_in_child=partial(logger.removeFilter, callback_raised))
-    _replace(Promise, "set_exception", set_watched)
-    _replace(Promise, "result", noting(Promise.result))
-    _replace(Promise, "exception", noting(Promise.exception))
+    _replace(Future, "set_exception", set_watched)
+    _replace(Future, "result", noting(Future.result))
+    _replace(Future, "exception", noting(Future.exception))

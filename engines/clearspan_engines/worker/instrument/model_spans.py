@@ -9,6 +9,7 @@ import functools
 import importlib
 import os
 import sys
+from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
 from importlib.machinery import ModuleSpec
 from time import monotonic_ns, time_ns
@@ -16,8 +17,8 @@ from typing import Any
 
 from ...findings.finding import clip
 from ...protocol.events import span_event
-from ..context import Desk
-from ..ledger import active_batch
+from ..reporter import Reporter
+from ..state import active_batch
 
 _MAX_OPEN_SPANS = 4096
 _MAX_ATTRIBUTES = 32
@@ -25,10 +26,10 @@ _MAX_ITEMS = 16
 _MAX_TEXT_CHARS = 256
 
 
-def capture_spans(desk: Desk) -> None:
+def capture_spans(reporter: Reporter) -> None:
     patches: dict[str, Callable[[Any], None]] = {
         "opentelemetry.trace": _lend_provider,
-        "opentelemetry.sdk.trace": functools.partial(_join_providers, _Processor(desk)),
+        "opentelemetry.sdk.trace": functools.partial(_join_providers, _SpanCopier(reporter)),
     }
     for name in patches.keys() & sys.modules.keys():  # as by auto-instrumentation
         patches.pop(name)(sys.modules[name])
@@ -91,7 +92,7 @@ def _our_tracer() -> Any:
     return provider.get_tracer("clearspan")
 
 
-def _join_providers(processor: "_Processor", sdk: Any) -> None:
+def _join_providers(processor: "_SpanCopier", sdk: Any) -> None:
     joined: Any = sdk.SpanProcessor()  # which has an idle method for whatever else the SDK calls
     joined.on_start, joined.on_end = processor.on_start, processor.on_end
     joined.force_flush = lambda *_, **__: True
@@ -110,15 +111,16 @@ def _join_providers(processor: "_Processor", sdk: Any) -> None:
         existing.add_span_processor(joined)
 
 
-class _Processor:
-    def __init__(self, desk: Desk) -> None:
-        self._desk = desk
-        self._calls: dict[int, tuple[int, ...]] = {}  # of each open span, since it may end anywhere
+class _SpanCopier:
+    def __init__(self, reporter: Reporter) -> None:
+        self._reporter = reporter
+        # A span may end in any context, so its calls are remembered from its start.
+        self._calls: OrderedDict[int, tuple[int, ...]] = OrderedDict()
 
     def on_start(self, span: Any, parent_context: Any = None) -> None:
         if batch := active_batch():
             if len(self._calls) >= _MAX_OPEN_SPANS:  # the model does not end them
-                self._calls.clear()
+                self._calls.popitem(last=False)
             self._calls[span.context.span_id] = batch.ids
 
     def on_end(self, span: Any) -> None:
@@ -136,7 +138,7 @@ class _Processor:
             parent=f"{span.parent.span_id:016x}" if span.parent else "",
             shared=len(calls) > 1,
         )
-        self._desk.note(event, calls)
+        self._reporter.note(event, calls)
 
 
 def _error_type(span: Any) -> str:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, TextIO
 
-from ..context import Desk
+from ..reporter import Reporter
 
 _MAX_PARTIAL_CHARS = 64 << 10
 
@@ -51,6 +51,6 @@ class _LineCatcher:
         return text
 
 
-def capture_output(desk: Desk) -> None:
+def capture_output(reporter: Reporter) -> None:
     for name in ("stdout", "stderr"):
-        setattr(sys, name, _LineCatcher(getattr(sys, name), partial(desk.log, "info", name)))
+        setattr(sys, name, _LineCatcher(getattr(sys, name), partial(reporter.log, "info", name)))

@@ -4,20 +4,23 @@ import numpy as np
 import pytest
 
 from clearspan_engines.findings.finding import Fault
-from clearspan_engines.protocol.frames import Limits
 from clearspan_engines.protocol.signature import Signature, TensorSpec
 from clearspan_engines.protocol.tensors import DTYPES, has_nan, narrow_to_bf16, widen_bf16
-from clearspan_engines.worker.output_checks import NamedArray, OutputChecker
-from clearspan_engines.worker.places import Places
+from clearspan_engines.worker.output_checks import OutputChecker
+from clearspan_engines.worker.state import NamedArray
+from harness.fake_worker import FakeWorker
 
 
 def warnings_for(arrays, datatype, shape=(-1,), *, rows=0, decoupled=False, names=("OUT",)):
     specs = {name: TensorSpec(name, datatype, shape) for name in names}
-    signature = Signature("m", "1", {}, specs, 8 if rows else 0, decoupled)
-    checker = OutputChecker(signature, Limits(max_response_bytes=4096), Places("/m", "m"))
+    worker = FakeWorker(max_response_bytes=4096)
+    worker.state.signature = Signature("m", "1", {}, specs, 8 if rows else 0, decoupled)
+    (call,) = worker.execute(1)
+    call.rows = rows
     arrays = arrays if isinstance(arrays, dict) else {"OUT": arrays}
     warnings = []
-    checker.check([NamedArray(*named) for named in arrays.items()], (), rows, None, warnings)
+    checker = OutputChecker(worker.state, worker.reporter)
+    checker.check(call, [NamedArray(*named) for named in arrays.items()], warnings)
     return [warning.code for warning in warnings]
 
 

@@ -1,0 +1,69 @@
+"""The two kinds of detector in a worker: of one output, and of the worker as a whole."""
+
+from collections.abc import Collection
+
+from msgspec import Struct
+
+from ...findings.finding import Finding
+from ...protocol.frames import Limits
+from ...protocol.tensors import DTYPES, Array
+from ..reporter import Reporter
+from ..stacks import StackInspector
+from ..state import WorkerState
+
+
+class ProducedTensor(Struct, gc=False):
+    """A tensor that a model has made: an output, or an input of its BLS call to `callee`.
+
+    `array` is still the model's own, so a detector must neither change it nor keep it.
+    `size_bytes` is its size on the wire. A BF16 array holds the bits as uint16.
+    """
+
+    name: str
+    datatype: str
+    array: Array
+    size_bytes: int = 0
+    model: str = ""
+    callee: str = ""
+
+    @property
+    def subject(self) -> str:
+        """The words that name this tensor at the start of a message."""
+        if self.callee:
+            return f"tensor `{self.name}`, which model `{self.model}` gave `{self.callee}`,"
+        return f"output `{self.name}` of model `{self.model}`"
+
+
+class OutputDetector:
+    """Looks at each tensor that a model produces, before it leaves the worker.
+
+    It sees only tensors of its `datatypes`, and costs the others nothing. One instance serves many
+    requests and threads. If `streams_only` is set, each output of each stream gets an instance of
+    its own, which may therefore remember the earlier responses.
+    """
+
+    datatypes: Collection[str] = frozenset(DTYPES)
+    streams_only = False
+
+    def __init__(self, limits: Limits | None = None) -> None:
+        self.limits = limits or Limits()
+
+    def inspect(self, output: ProducedTensor) -> Finding | None:
+        """Return a finding to send with the response, or raise Fault to refuse the response.
+
+        The worker adds the model, its version, the tensor's name and the line that made it.
+        """
+        raise NotImplementedError
+
+
+class WorkerDetector:
+    """Watches the worker over time, and sends what it finds with `self.reporter.report`."""
+
+    def __init__(self, state: WorkerState, reporter: Reporter, stacks: StackInspector) -> None:
+        self.state, self.reporter, self.stacks = state, reporter, stacks
+
+    def tick(self, now_ns: int) -> None:
+        """Called four times a second on the watchdog's thread, even while the model loads."""
+
+    def after_batch(self, request_count: int) -> None:
+        """Called on the main thread after each batch. The next batch waits, so be quick."""

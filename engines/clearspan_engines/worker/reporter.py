@@ -1,0 +1,103 @@
+"""Makes findings about this worker's model, and sends findings, events and logs to the gateway."""
+
+import os
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from queue import SimpleQueue
+from time import monotonic_ns, sleep
+from typing import Any, NoReturn
+
+from ..findings.bugs import bug_finding
+from ..findings.finding import Code, Finding, clip
+from ..protocol.events import Event, LogLevel
+from ..protocol.frames import Load, Logged, Noted, Reported, Unfit
+from .device_faults import as_lost_context, as_out_of_memory, is_out_of_memory, library_text
+from .link import Link
+from .places import Places, summarize
+from .state import WorkerCall, WorkerState, active_batch, current_batch
+
+_MAX_LOG_CHARS = 64 << 10
+
+
+class Reporter:
+    """Tells the gateway what happens in this worker. Any thread may use it.
+
+    `soon(function)` has the watchdog's thread call a function. Use it where taking a lock could
+    deadlock, as in a finalizer, which may run at any point of any thread.
+    """
+
+    def __init__(self, link: Link, load: Load, state: WorkerState) -> None:
+        self._link = link
+        self._state = state
+        self._pid = os.getpid()
+        self.load = load
+        self.model = load.model
+        self.limits = load.limits
+        self.places = Places(load.directory, load.label)
+        self.deferred: SimpleQueue[Callable[[], object]] = SimpleQueue()
+        self.soon = self.deferred.put
+
+    def finding(self, code: Code, message: str, hint: str, **context: Any) -> Finding:
+        """Make a finding that names this model and its version."""
+        return code(message, hint, model=self.model, version=self.load.version, **context)
+
+    def explain(
+        self, code: Code, error: BaseException, lead: str, hint: str, **context: Any
+    ) -> Finding:
+        """Make a finding for an exception. Its message is `lead`, followed by the exception."""
+        summary, batch = summarize(error), current_batch.get()
+        if batch and batch.none_reason and "NoneType" in summary:
+            summary += f"; {batch.none_reason}"
+            hint = "test for that case before using the value"
+        finding = self.finding(code, f"{lead} {summary}", hint, **context)
+        return self.blame(finding, error, batch.calls.copy() if batch else ())
+
+    def blame(self, finding: Finding, error: BaseException, calls: Sequence[WorkerCall]) -> Finding:
+        """Point a finding at the exception that hit `calls`, and look for a fault of the device.
+
+        Exhausted memory gets a code of its own. If the CUDA context is lost, this never returns.
+        """
+        finding = self.places.blame(finding, error)
+        self.retire_if_cuda_is_lost(finding, library_text(error))
+        if is_out_of_memory(error):
+            return as_out_of_memory(finding, calls, self.load.instance)
+        return finding
+
+    def retire_if_cuda_is_lost(self, finding: Finding, error_text: str) -> None:
+        if not self._state.loading and (
+            lost := as_lost_context(finding, error_text, self.load.instance)
+        ):
+            self.retire(lost)
+
+    def explain_bug(self, error: BaseException) -> Finding:
+        """Make a finding for an exception in the worker's own code."""
+        message = f"clearspan's worker for model `{self.model}` failed with {summarize(error)}"
+        return bug_finding(message, error, model=self.model, version=self.load.version)
+
+    def report_bug(self, error: BaseException) -> None:
+        with suppress(OSError):  # The gateway has gone, and this process is about to follow.
+            self.report(self.explain_bug(error))
+
+    def retire(self, finding: Finding) -> NoReturn:
+        """Have this worker replaced. The requests that it has begun fail with `finding`."""
+        self._link.send(Unfit(finding))
+        while True:  # The gateway kills the process.
+            sleep(60)
+
+    def report(self, finding: Finding, calls: tuple[int, ...] = ()) -> None:
+        """Send a finding about these calls, or about the instance, without ending any request."""
+        self._link.send(Reported(calls, finding))
+
+    def note(self, event: Event, calls: tuple[int, ...]) -> None:
+        """Add an event to the traces of these calls. It leaves with the next frame that is sent."""
+        self._link.post(Noted(calls, event))
+
+    def log(self, level: LogLevel, source: str, text: str) -> None:
+        """Send a line of the log at once, since the last line before a crash matters most."""
+        if os.getpid() != self._pid:  # A forked child must not write to the worker's socket.
+            print(text, file=sys.__stdout__ if source == "stdout" else sys.__stderr__, flush=True)
+            return
+        batch = active_batch()
+        calls = batch.ids if batch else ()
+        self._link.send(Logged(calls, monotonic_ns(), level, source, clip(text, _MAX_LOG_CHARS)))

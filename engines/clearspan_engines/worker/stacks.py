@@ -1,0 +1,98 @@
+"""Finds the line of the model at which a batch or a load is waiting, from another thread."""
+
+import sys
+import threading
+from collections.abc import Iterator
+from time import monotonic_ns
+from types import FrameType
+from typing import NamedTuple
+
+from ..findings.places import Place
+from .ledger import Ledger
+from .loop import LoopThread
+from .reporter import Reporter
+from .state import TrackedFuture, WorkerBatch, WorkerState
+
+_BLOCKED_LOOP_NS = 250_000_000
+_MAX_SEARCHED_FUTURES = 64
+
+
+class WaitSite(NamedTuple):
+    """A line at which the model waits, with words for what it is doing there."""
+
+    doing: str
+    place: Place | None
+    frame: FrameType | None = None
+    blocks_loop: bool = False
+
+
+class StackInspector:
+    """Reads the stacks of the model's threads and tasks, for stall reports and debug queries."""
+
+    def __init__(
+        self, state: WorkerState, reporter: Reporter, ledger: Ledger, loop: LoopThread
+    ) -> None:
+        self._state, self._places, self._ledger, self._loop = state, reporter.places, ledger, loop
+        self._stall_ns = int(reporter.limits.stall_secs * 1e9)
+        self._loop_ping_ns = 0  # It is nonzero while the event loop has a ping to answer.
+
+    def ping_loop(self, now_ns: int) -> None:
+        if (loop := self._loop.running) and not self._loop_ping_ns:
+            self._loop_ping_ns = now_ns
+            loop.call_soon_threadsafe(setattr, self, "_loop_ping_ns", 0)
+
+    def line_of(self, batch: WorkerBatch) -> str:
+        return self._places.show(self.locate_batch(batch)[0].place)
+
+    def locate_batch(self, batch: WorkerBatch) -> list[WaitSite]:
+        """What may be holding a batch up, the likeliest first."""
+        frames = sys._current_frames()
+        if found := [site for site in self._candidates(batch, frames) if site.place]:
+            return found
+        if batch.executing:
+            return [self._on_main_thread("`execute` is still running", frames)]
+        senders = (call.sender.place for call in batch.calls.copy() if call.sender)
+        return [WaitSite("it holds a sender that has not sent FINAL", next(senders, None))]
+
+    def locate_load(self) -> tuple[WaitSite, Iterator[WaitSite]]:
+        """Return where the main thread is during a load, and where the model's futures are."""
+        frames = sys._current_frames()
+        others = self._in_futures(list(self._ledger.live.copy().values()), frames)
+        return self._on_main_thread("it is still loading", frames), others
+
+    def _candidates(self, batch: WorkerBatch, frames: dict[int, FrameType]) -> Iterator[WaitSite]:
+        own, live = list(batch.live.copy().values()), list(self._ledger.live.copy().values())
+        if self._loop_ping_ns and monotonic_ns() - self._loop_ping_ns > _BLOCKED_LOOP_NS:
+            yield self._blocking_loop(frames.get(self._loop.thread_id))
+        elif monotonic_ns() - self._state.progress_ns > self._stall_ns // 2:
+            # The model's own loops get no ping, but a task that is running has its loop to itself.
+            for future in live:
+                if getattr(future.coroutine(), "cr_running", False):
+                    yield self._blocking_loop(frames.get(future.thread_id))
+        yield from self._in_futures(own, frames)
+        if batch.executing:
+            yield self._on_main_thread("`execute` is stuck", frames)
+        # It may be waiting for another's work. Threads that have sent responses are tried first.
+        others = [future for future in live if future.batch is not batch]
+        yield from self._in_futures(sorted(others, key=lambda future: bool(future.served)), frames)
+
+    def _in_futures(
+        self, futures: list[TrackedFuture], frames: dict[int, FrameType]
+    ) -> Iterator[WaitSite]:
+        """The newest first: an older future is probably just waiting for it."""
+        for future in reversed(futures[-_MAX_SEARCHED_FUTURES:]):
+            doing = f"{future.kind} `{future.name}` is waiting"
+            coroutine = future.coroutine()
+            if coroutine is None or getattr(coroutine, "cr_running", False):
+                yield self._on_thread(doing, frames.get(future.thread_id))
+            else:
+                yield WaitSite(doing, self._places.in_coroutine(coroutine))
+
+    def _on_main_thread(self, doing: str, frames: dict[int, FrameType]) -> WaitSite:
+        return self._on_thread(doing, frames.get(threading.main_thread().ident or 0))
+
+    def _on_thread(self, doing: str, frame: FrameType | None) -> WaitSite:
+        return WaitSite(doing, self._places.in_stack(frame), frame)
+
+    def _blocking_loop(self, frame: FrameType | None) -> WaitSite:
+        return self._on_thread("its event loop is blocked", frame)._replace(blocks_loop=True)
