@@ -1,4 +1,4 @@
-"""Each engine on a real GPU: `make test-gpu`. docs/engines.md says what to install first."""
+"""Each engine on a real GPU: `make test-gpu`. docs/tested.md says what to install first."""
 
 import numpy as np
 import onnxruntime
