@@ -29,7 +29,7 @@ def _attributes(owner):
 class Collector:
     """`answer(number, span_count)` gives each export's HTTP status and partial success.
 
-    Over gRPC, the statuses 500 and 503 stand for INTERNAL and UNAVAILABLE.
+    Over gRPC, 503 stands for UNAVAILABLE, and any other failure for INTERNAL.
     """
 
     def __init__(self, answer=None, grpc_credentials=None):

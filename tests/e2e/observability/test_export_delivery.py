@@ -96,7 +96,7 @@ def test_a_partial_success_is_reported_and_never_retried(protocol, rejected_span
 @pytest.mark.parametrize("max_spans", ["2", "5", "7"])
 def test_a_retry_sends_only_the_spans_that_were_not_accepted(protocol, max_spans):
     """This holds wherever the failures fall: between two traces, or twice within one."""
-    with Collector(lambda number, _: (500 if number in (2, 4) else 200, None)) as collector:
+    with Collector(lambda number, _: (403 if number in (2, 4) else 200, None)) as collector:
         env = variables(collector, protocol) | {"OTEL_BSP_MAX_EXPORT_BATCH_SIZE": max_spans}
         exporter, findings = export(env, failures(4))
 
