@@ -17,16 +17,16 @@ _MAX_SERIES = 10_000
 
 
 @dataclass
-class _Series:
+class _CustomSeries:
     labels: dict[str, str]
     buckets: list[float]
-    counts: list[int]  # one for each bucket, and one beyond them
-    value: float = 0.0  # a histogram's sum
+    counts: list[int]  # There is one for each bucket, and a last one for +Inf.
+    value: float = 0.0  # For a histogram, this is the sum.
     owners: set[object] = field(default_factory=set)
 
 
 @dataclass
-class _Family:
+class _CustomFamily:
     description: str
     kind: str
     series: dict[frozenset[tuple[str, str]], int] = field(default_factory=dict)
@@ -34,11 +34,11 @@ class _Family:
 
 
 class CustomMetrics:
-    """A metric lasts for as long as a worker that made it does."""
+    """Holds models' own metrics. Each lasts for as long as some worker that made it does."""
 
     def __init__(self) -> None:
-        self._families: dict[str, _Family] = {}
-        self._series: dict[int, _Series] = {}
+        self._families: dict[str, _CustomFamily] = {}
+        self._series: dict[int, _CustomSeries] = {}
         self._ids = itertools.count(1)
 
     def handle(self, owner: object, query: queries.MetricQuery) -> float | None:
@@ -56,6 +56,7 @@ class CustomMetrics:
         return series.value
 
     def release(self, owner: object) -> None:
+        """Forget the series and families that only this worker had declared."""
         for name, family in list(self._families.items()):
             for labels, id in list(family.series.items()):
                 self._series[id].owners.discard(owner)
@@ -77,7 +78,7 @@ class CustomMetrics:
     def _add_family(self, owner: object, name: str, description: str, kind: str) -> None:
         if not _NAME.fullmatch(name) or name.startswith(_RESERVED):
             raise ValueError(f"`{name}` is not a valid metric name, or is one of the server's")
-        family = self._families.setdefault(name, _Family(description, kind))
+        family = self._families.setdefault(name, _CustomFamily(description, kind))
         if family.kind != kind:
             raise ValueError(f"the metric `{name}` exists already, as a {family.kind}")
         family.owners.add(owner)
@@ -99,12 +100,12 @@ class CustomMetrics:
             if len(family.series) >= _MAX_SERIES:
                 raise ValueError(f"`{name}` has reached the limit of {_MAX_SERIES} label sets")
             family.series[key] = id = next(self._ids)
-            self._series[id] = _Series(labels, bounds, [0] * (len(bounds) + 1))
+            self._series[id] = _CustomSeries(labels, bounds, [0] * (len(bounds) + 1))
         self._series[family.series[key]].owners.add(owner)
         return family.series[key]
 
 
-def _samples(series: _Series, kind: str) -> Iterator[TextSample]:
+def _samples(series: _CustomSeries, kind: str) -> Iterator[TextSample]:
     if kind != "histogram":
         yield TextSample(series.labels, series.value)
         return

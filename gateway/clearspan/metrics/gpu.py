@@ -12,7 +12,7 @@ import pynvml
 from ..tasks import reporting_thread_exceptions
 from .text import TextFamily, TextSample
 
-_INTERVAL_SECS = 2  # Triton's
+_INTERVAL_SECS = 2  # Triton polls at the same interval.
 
 
 def _memory(device: Any) -> Any:
@@ -36,7 +36,7 @@ _GAUGES: dict[str, tuple[str, Callable[[Any], float]]] = {
 
 
 class GpuMetrics:
-    """Polls on a thread, because a call to NVML can take long enough to stall the event loop."""
+    """Keeps `families` fresh from a thread, because a call to NVML can stall the event loop."""
 
     def __init__(self) -> None:
         self._devices = _visible_devices()
@@ -60,18 +60,17 @@ class GpuMetrics:
         for uuid, millijoules in self._ask(pynvml.nvmlDeviceGetTotalEnergyConsumption):
             first = self._first_millijoules.setdefault(uuid, millijoules)
             energy.append(TextSample({"gpu_uuid": uuid}, (millijoules - first) / 1000))
-        yield TextFamily(
-            "nv_energy_consumption", "counter", "Joules since the server began", energy
-        )
+        description = "Joules since the server began"
+        yield TextFamily("nv_energy_consumption", "counter", description, energy)
 
     def _ask(self, read: Callable[[Any], Any]) -> Iterator[tuple[str, Any]]:
         for uuid, device in self._devices.items():
-            with suppress(pynvml.NVMLError):  # not every GPU has every sensor
+            with suppress(pynvml.NVMLError):  # Not every GPU has every sensor.
                 yield uuid, read(device)
 
 
 def _visible_devices() -> dict[str, Any]:
-    """Handles by UUID. NVML itself takes no notice of CUDA_VISIBLE_DEVICES."""
+    """Return the visible GPUs' handles by UUID. NVML itself ignores CUDA_VISIBLE_DEVICES."""
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     entries = None if visible is None else [entry.strip() for entry in visible.split(",")]
     try:
@@ -81,7 +80,7 @@ def _visible_devices() -> dict[str, Any]:
         return {}
     devices = {}
     for index in range(count):
-        with suppress(pynvml.NVMLError):  # a container may be denied some
+        with suppress(pynvml.NVMLError):  # A container may be denied some GPUs.
             device = pynvml.nvmlDeviceGetHandleByIndex(index)
             uuid = pynvml.nvmlDeviceGetUUID(device)
             if entries is None or _is_listed(index, uuid, entries):

@@ -11,21 +11,21 @@ from prometheus_client.core import Exemplar, HistogramMetricFamily
 from ..tracing.records import Record
 
 _NS_PER_SEC = 10**9
-# 1, 2.5 and 5 in each decade, from 100 microseconds to 250 seconds.
+# The bounds are 1, 2.5 and 5 in each decade, from 100 microseconds to 250 seconds.
 _BOUNDS_NS = [first * 10**power for power in range(4, 11) for first in (10, 25, 50)][:-1]
 _BOUND_LABELS = [*(str(bound / _NS_PER_SEC) for bound in _BOUNDS_NS), "+Inf"]
-# How many observations wait to be counted together: numpy's cost is per call, not per item.
+# This many observations wait to be counted together, since numpy's cost is mostly per call.
 PENDING_LIMIT = 2048
 
 
 def exemplar(record: Record, value: float) -> Exemplar:
-    """`span_id` is the request's, which is what `clearspan why` takes."""
+    """Make an exemplar with the request's IDs. Its `span_id` is what `clearspan why` takes."""
     labels = {"trace_id": record.trace_id, "span_id": record.span_id}
     return Exemplar(labels, value, record.end_wall_ns / _NS_PER_SEC if record.end_ns else time())
 
 
 class Histogram:
-    """Of durations. The hot path appends to `pending`, and calls `flush` when that is long."""
+    """Counts durations. The hot path appends to `pending`, and calls `flush` when that is long."""
 
     __slots__ = ("_counts", "_exemplars", "_total_secs", "pending")
 
@@ -33,7 +33,7 @@ class Histogram:
         self.pending: list[int] = []
         self._counts = np.zeros(len(_BOUND_LABELS), np.int64)
         self._total_secs = 0.0
-        self._exemplars: dict[int, Exemplar] = {}  # by bucket
+        self._exemplars: dict[int, Exemplar] = {}  # The key is a bucket's index.
 
     def add(self, durations_ns: NDArray[np.int64]) -> None:
         buckets = np.searchsorted(_BOUNDS_NS, durations_ns)
@@ -41,6 +41,7 @@ class Histogram:
         self._total_secs += float(durations_ns.clip(0).sum(dtype=np.float64)) / _NS_PER_SEC
 
     def flush(self) -> None:
+        """Move the pending observations into the buckets."""
         if self.pending:
             self.add(np.array(self.pending, np.int64))
             self.pending.clear()
@@ -53,6 +54,7 @@ class Histogram:
         self._exemplars[bucket] = exemplar(record, duration_ns / _NS_PER_SEC)
 
     def write(self, family: HistogramMetricFamily, labels: Sequence[str]) -> None:
+        """Add this histogram to a family, as the series with these labels."""
         self.flush()
         rows = enumerate(zip(_BOUND_LABELS, self._counts.cumsum().tolist(), strict=True))
         buckets = [(bound, count, self._exemplars.get(index)) for index, (bound, count) in rows]

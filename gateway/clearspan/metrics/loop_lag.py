@@ -11,6 +11,8 @@ _PERIOD_NS = 100_000_000
 
 
 class LoopLag:
+    """Runs a timer ten times a second, and keeps a histogram of how late it fired."""
+
     def __init__(self) -> None:
         self._lags = Histogram()
         self._arm()
@@ -27,7 +29,7 @@ class LoopLag:
         asyncio.get_running_loop().call_later(_PERIOD_NS / 1e9, self._fire, due_ns)
 
     def _fire(self, due_ns: int) -> None:
-        self._arm()  # first, so that an exception below does not stop the timer
+        self._arm()  # This comes first, so that an exception below does not stop the timer.
         self._lags.pending.append(monotonic_ns() - due_ns)
         if len(self._lags.pending) > PENDING_LIMIT:
             self._lags.flush()

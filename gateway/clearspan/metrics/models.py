@@ -20,15 +20,19 @@ _FUTURE_KINDS = ("execute", "task", "thread", "job", "call")
 
 @dataclass
 class Workers:
+    """The state of one model version's worker processes at a scrape."""
+
     wanted: int
     up: int
     restarts: int
     resident_bytes: int
-    futures: Counter[str]  # by kind
+    futures: Counter[str]  # This counts the unfinished futures of each kind.
 
 
 @dataclass
 class ModelState:
+    """What a scrape reads from one model version for the `clearspan_*` metrics."""
+
     labels: tuple[str, str]
     statistics: Statistics
     is_up: bool
@@ -36,7 +40,8 @@ class ModelState:
     is_decoupled: bool
     is_ensemble: bool
     workers: Workers | None
-    endpoints: tuple[int, int] | None  # of a remote model: the ready ones, and all
+    # A remote model has the counts of its ready endpoints and of all.
+    endpoints: tuple[int, int] | None
 
 
 def state_families(states: Sequence[ModelState]) -> Iterator[Metric]:

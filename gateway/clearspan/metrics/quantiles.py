@@ -8,6 +8,8 @@ _WINDOW = 2048
 
 
 class RecentQuantiles:
+    """Keeps a window of the latest observations, and the count and sum of all of them."""
+
     def __init__(self) -> None:
         self._recent: deque[int] = deque(maxlen=_WINDOW)
         self.count = 0

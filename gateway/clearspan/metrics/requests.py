@@ -1,4 +1,4 @@
-"""Clients' requests by outcome, and findings by code. This is the hot path."""
+"""Counts clients' requests by outcome, and findings by code. This is the hot path."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -16,33 +16,33 @@ _SERVER_FAULTS = ("UNKNOWN", "INTERNAL", "UNAVAILABLE")
 _NOT_REQUESTS = frozenset(("load", "internal", "event"))
 
 
-class _Series(Histogram):
-    """The two records are since the last scrape, and become its exemplars."""
+class _RequestSeries(Histogram):
+    """Durations for one model and outcome, and the two requests that will be its exemplars."""
 
-    __slots__ = ("example", "latest", "slowest", "slowest_ns")
+    __slots__ = ("exemplar", "latest", "slowest", "slowest_ns")
 
     def __init__(self) -> None:
         super().__init__()
         self.latest: Record | None = None
         self.slowest: Record | None = None
         self.slowest_ns = 0
-        self.example: Exemplar | None = None  # for the count
+        self.exemplar: Exemplar | None = None  # This one goes on `requests_total`.
 
 
 @dataclass(slots=True)
-class _Count:
+class _ExemplarCount:
     value: int = 0
-    example: Exemplar | None = None
+    exemplar: Exemplar | None = None
 
 
 class RequestMeter(Meter):
-    """A name that is not a model's, such as a client's typo, counts under the model ""."""
+    """The recorder's meter. A name that is no model's, such as a typo, counts under model ""."""
 
     def __init__(self, is_model: Callable[[str], bool]) -> None:
         self._is_model = is_model
-        self._series: dict[str, dict[str, _Series]] = {outcome: {} for outcome in OUTCOMES}
+        self._series: dict[str, dict[str, _RequestSeries]] = {outcome: {} for outcome in OUTCOMES}
         self._ok = self._series["ok"]
-        self._findings: dict[tuple[str, str, str], _Count] = {}
+        self._findings: dict[tuple[str, str, str], _ExemplarCount] = {}
 
     def ended(self, record: Record, is_linkable: bool) -> None:
         if record.kind in _NOT_REQUESTS:
@@ -51,7 +51,7 @@ class RequestMeter(Meter):
         series = by_model.get(record.model)
         if series is None:
             model = self._label(record.model)
-            series = by_model.get(model) or by_model.setdefault(model, _Series())
+            series = by_model.get(model) or by_model.setdefault(model, _RequestSeries())
         took_ns = record.end_ns - record.start_ns
         series.pending.append(took_ns)
         if len(series.pending) > PENDING_LIMIT:
@@ -63,22 +63,22 @@ class RequestMeter(Meter):
 
     def found(self, finding: Finding, record: Record | None) -> None:
         key = (finding.code, finding.severity, self._label(str(finding.context.get("model", ""))))
-        count = self._findings.get(key) or self._findings.setdefault(key, _Count())
+        count = self._findings.get(key) or self._findings.setdefault(key, _ExemplarCount())
         count.value += 1
         if record is not None:
-            count.example = exemplar(record, 1)
+            count.exemplar = exemplar(record, 1)
 
     def take_exemplars(self) -> list[Record]:
-        """The latest and the slowest request of each series, which now are its exemplars."""
-        examples = []
+        """Make each series' latest and slowest request its exemplars, and return those records."""
+        records = []
         for by_model in self._series.values():
             for series in by_model.values():
                 for record in filter(None, (series.latest, series.slowest)):
                     series.add_exemplar(record.end_ns - record.start_ns, record)
-                    series.example = exemplar(record, 1)
-                    examples.append(record)
+                    series.exemplar = exemplar(record, 1)
+                    records.append(record)
                 series.latest, series.slowest, series.slowest_ns = None, None, 0
-        return examples
+        return records
 
     def families(self, serving: set[str]) -> Iterator[Metric]:
         self._forget_removed_models()
@@ -94,7 +94,9 @@ class RequestMeter(Meter):
             for model in {"", *serving} - by_model.keys():
                 requests.add_metric((model, outcome), 0)
             for model, series in by_model.items():
-                _add_count(requests, (model, outcome), _Count(series.count(), series.example))
+                _add_count(
+                    requests, (model, outcome), _ExemplarCount(series.count(), series.exemplar)
+                )
                 series.write(durations, (model, outcome))
         findings = CounterMetricFamily(
             "clearspan_findings",
@@ -121,6 +123,6 @@ def _outcome(error: Finding) -> str:
     return "error" if error.status in _SERVER_FAULTS else "invalid"
 
 
-def _add_count(family: CounterMetricFamily, labels: tuple[str, ...], count: _Count) -> None:
+def _add_count(family: CounterMetricFamily, labels: tuple[str, ...], count: _ExemplarCount) -> None:
     family.add_metric(labels, count.value)
-    family.samples[-1] = family.samples[-1]._replace(exemplar=count.example)
+    family.samples[-1] = family.samples[-1]._replace(exemplar=count.exemplar)

@@ -10,12 +10,16 @@ from prometheus_client.utils import floatToGoString
 
 
 class TextSample(NamedTuple):
+    """One line of a metric family. `suffix` is added to the family's name, as in `_bucket`."""
+
     labels: dict[str, str]
     value: float
     suffix: str = ""
 
 
 class TextFamily(NamedTuple):
+    """A metric family whose name is written exactly as it is given."""
+
     name: str
     kind: str
     description: str
@@ -23,7 +27,7 @@ class TextFamily(NamedTuple):
 
 
 def render(families: Iterable[TextFamily], *, open_metrics: bool = False) -> bytes:
-    """OpenMetrics ends with `# EOF`, which is left to the caller."""
+    """Write the families as text. OpenMetrics ends with `# EOF`, which is left to the caller."""
     lines = []
     for name, kind, description, samples in families:
         title = name
@@ -41,7 +45,7 @@ def render(families: Iterable[TextFamily], *, open_metrics: bool = False) -> byt
 
 
 def _ordered(labels: dict[str, str]) -> list[tuple[str, str]]:
-    """Triton sorts labels by name, with a bucket or a quantile last, and scripts match on that."""
+    """Sort labels as Triton does, with a bucket or a quantile last, since scripts match on that."""
     return sorted(labels.items(), key=lambda label: (label[0] in ("le", "quantile"), label[0]))
 
 

@@ -14,6 +14,8 @@ _FAILURE_REASONS = ("REJECTED", "CANCELED", "BACKEND", "OTHER")
 
 
 class ModelReading(NamedTuple):
+    """What a scrape reads from one model version for the `nv_*` metrics."""
+
     labels: dict[str, str]
     statistics: Statistics
     pending: int
@@ -22,6 +24,8 @@ class ModelReading(NamedTuple):
 
 @dataclass(frozen=True)
 class MetricsConfig:
+    """Which latency metrics `--metrics-config` asks for."""
+
     counter_latencies: bool = True
     summary_latencies: bool = False
     summary_quantiles: tuple[float, ...] = (0.5, 0.9, 0.95, 0.99, 0.999)

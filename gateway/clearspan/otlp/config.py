@@ -28,21 +28,23 @@ _SAMPLERS = [
 
 @dataclass(frozen=True)
 class ExportConfig:
+    """The export settings that the gateway acts on. The sender finds the rest in `variables`."""
+
     protocol: str
     sampler: RatioSampler
-    max_queued: int  # traces
+    max_queued: int
     delay_secs: float
     max_batch_spans: int
     timeout_secs: float
-    url_scheme: str  # of our own HTTP port
-    variables: dict[str, str]  # the sender's environment, where the SDK finds all the rest
-    ignored: tuple[str, ...] = ()  # What is wrong with each variable that was passed over.
+    url_scheme: str  # This is the scheme of our own HTTP port, for the `url.scheme` attribute.
+    variables: dict[str, str]  # This becomes the sender's environment.
+    ignored: tuple[str, ...] = ()  # Each entry says what is wrong with one variable.
 
 
 def read_config(
     flags: Sequence[str], environment: Mapping[str, str], *, serves_https: bool = False
 ) -> ExportConfig | None:
-    """None if export is off. A flag wins over a variable.
+    """Return the export settings, or None if export is off. A flag wins over a variable.
 
     A bad flag or endpoint raises ValueError, naming the cause. Any other bad variable gives way to
     its default, as OpenTelemetry's specification asks, since it may be meant for another SDK.
@@ -106,9 +108,10 @@ def read_config(
 def _flag_variables(
     entries: list[tuple[str, str]], environment: Mapping[str, str]
 ) -> dict[str, str]:
+    """Translate `--trace-config` entries to the variables that mean the same."""
     variables = {_VARIABLE_OF_FLAG[key]: text for key, text in entries if key in _VARIABLE_OF_FLAG}
     if url := variables.get(f"{_OTLP}TRACES_ENDPOINT"):
-        # Triton's is always HTTP, and may leave the scheme out.
+        # Triton's URL is always for HTTP, and may leave the scheme out.
         variables[f"{_OTLP}TRACES_ENDPOINT"] = url if "://" in url else f"http://{url}"
         variables[f"{_OTLP}TRACES_PROTOCOL"] = "http/protobuf"
     resource = [environment.get("OTEL_RESOURCE_ATTRIBUTES", "")]

@@ -33,7 +33,7 @@ from .sampling import SamplingRules
 _SLOW_FLOOR_NS = 50_000_000
 # A future may end just after its request does, and belongs in the trace.
 _LINGER_NS = 50_000_000
-# As OTLP this stays far below the 4 MiB that a collector takes over gRPC.
+# Converted to OTLP, such a batch stays far below the 4 MiB that a collector takes over gRPC.
 _BATCH_BYTES = 128 << 10
 _RETRY_SECS = 5
 _CLOSE_SECS = 5

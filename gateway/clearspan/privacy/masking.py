@@ -94,7 +94,7 @@ def mask_output(text: str) -> str:
 
 
 def _mask_stretch(text: str, *, is_first: bool, is_last: bool) -> str:
-    """A mask, with the punctuation that joins it to the phrases on either side."""
+    """Return a mask, with the punctuation that joins it to the phrases on either side."""
     if not text.strip(_PUNCTUATION) and len(text) <= len(": "):
         return text
     before = ": " if text.startswith(": ") else "" if is_first else " "

@@ -49,7 +49,7 @@ _ENGINE_ATTRIBUTE = re.compile(
 
 
 def redact_finding(finding: Finding) -> Finding:
-    """A copy with the code, the place, the hint and our own words, but none of the values."""
+    """Return a copy with the code, the place, the hint and our own words, but no values."""
     message, context = finding.message, finding.context
     if finding.code not in _VALUE_FREE_CODES or "exception" in context:
         message = _redact_message(finding)
@@ -67,7 +67,7 @@ def redact_finding(finding: Finding) -> Finding:
 
 
 def redact_event(event: Event) -> Event:
-    """A copy of a worker's event with its names and times, but none of the values."""
+    """Return a copy of a worker's event with its names and times, but no values."""
     facts = event.attributes
     if event.name in _VALUE_FREE_EVENTS:
         return event
@@ -101,7 +101,7 @@ def _redact_evidence(key: str, value: Any) -> Any:
 
 
 def _mask_strings(value: Any) -> Any:
-    """The numbers that we record are counts and sizes, so they are kept."""
+    """Mask all but numbers. The numbers that we record are counts and sizes."""
     if isinstance(value, (list, tuple)):
         return [_mask_strings(item) for item in value]
     return value if value is None or isinstance(value, (int, float)) else mask_text(str(value))

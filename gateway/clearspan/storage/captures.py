@@ -38,10 +38,10 @@ COMMIT;
 
 
 class Answers(Struct):
-    """A summary of a call's responses that tells whether two calls got the same."""
+    """A summary of a call's responses, which tells whether two calls got the same ones."""
 
     count: int = 0
-    checksums: dict[str, int] = {}  # by output, over every response
+    checksums: dict[str, int] = {}  # Each output has one checksum, over all responses.
 
     def add(self, outputs: Iterable[Tensor]) -> None:
         self.count += 1
@@ -52,6 +52,8 @@ class Answers(Struct):
 
 
 class CapturedCall(Struct):
+    """One call of one model, with all that is needed to make it again."""
+
     model: str
     version: str
     directory: str
@@ -60,17 +62,20 @@ class CapturedCall(Struct):
     outputs: tuple[str, ...]
     options: Options
     answers: Answers
-    start_ns: int  # monotonic, to put the members of a batch in order
+    start_ns: int  # This monotonic time puts the members of a batch in order.
     batch: int = 0
-    mates: list[str] = []  # the root span ids of the other requests in its batch
-    blamed: bool = False  # it failed, or has a finding
+    mates: list[str] = []  # These are the root span IDs of the other requests in its batch.
+    blamed: bool = False  # The call failed, or has a finding.
 
 
 class Capture(Struct):
+    """The captured calls of one request, which `clearspan replay` sends again."""
+
     span_id: str
     request: CapturedCall
-    streaming: bool  # whether the client took several responses
-    # One call for each model below it: the first that was blamed, or else the first.
+    streaming: bool  # The client could take several responses.
+    # This has one call for each model below the request: the first that was blamed, or else the
+    # first.
     steps: dict[str, CapturedCall] = {}
 
     def calls(self) -> list[CapturedCall]:
@@ -85,7 +90,7 @@ def decode_capture(data: bytes) -> Capture:
 
 
 def not_captured(span_id: str, mode: str = "") -> Finding:
-    """`mode` is the server's --capture, if that is known."""
+    """Explain why a request has no capture. `mode` is the server's --capture, if known."""
     hint = "it was refused before its tensors were read, or --max-capture-bytes left no room"
     if mode in ("", "none"):
         hint = "tensor values are kept only by a server that has --capture failures or all"
@@ -95,14 +100,14 @@ def not_captured(span_id: str, mode: str = "") -> Finding:
 
 
 class CaptureStore:
-    """Each use opens the file anew, so one that was removed or replaced does no lasting harm."""
+    """The captures' SQLite file. Each use opens it anew, so it may be removed or replaced."""
 
     def __init__(self, state_dir: Path, max_bytes: int = 0) -> None:
         self._file = state_dir / FILE_NAME
         self.max_bytes = max_bytes
 
     def write(self, captures: Sequence[tuple[Capture, bool]]) -> None:
-        """Each comes with whether it failed: those are dropped last."""
+        """Store captures, each paired with whether it failed. Failures are dropped last."""
         with self._open(writing=True) as db:
             db.executescript(_SCHEMA)
             with db:
@@ -114,6 +119,7 @@ class CaptureStore:
                 self._make_room(db)
 
     def read(self, span_id: str) -> bytes | None:
+        """Return a request's encoded capture, or None if there is none."""
         if not self._file.is_file():
             return None
         with self._open(writing=False) as db:

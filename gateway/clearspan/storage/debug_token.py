@@ -13,6 +13,7 @@ def token_path() -> Path:
 
 
 def read_token() -> str:
+    """Return the user's token, or "" if there is none that can be read."""
     try:
         return token_path().read_text().strip()
     except (OSError, UnicodeDecodeError):
@@ -20,13 +21,13 @@ def read_token() -> str:
 
 
 def ensure_token() -> str:
-    """The user's token, generated on first use. Raises OSError if it cannot be kept."""
+    """Return the user's token, which is made on first use. Raises OSError if it cannot be kept."""
     if token := read_token():
         return token
     path = token_path()
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    # Written whole and then linked, so servers that start together agree on one token.
-    with tempfile.NamedTemporaryFile("w", dir=path.parent) as draft:  # its mode is 0600
+    # The file is written whole and then linked, so servers that start together agree on one token.
+    with tempfile.NamedTemporaryFile("w", dir=path.parent) as draft:  # Its mode is 0600.
         draft.write(secrets.token_urlsafe(32) + "\n")
         draft.flush()
         with suppress(FileExistsError):

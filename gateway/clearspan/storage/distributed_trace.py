@@ -19,28 +19,28 @@ _MAX_HOPS = 8
 _BLOCKS_TO_TRY_FOR_CALLER = 32
 
 
-def tree_of(store: Store, record: Record, running: Sequence[Record] = ()) -> list[Record]:
-    """The record with its callers and all their callees. A caller comes before its callees."""
+def distributed_trace(store: Store, record: Record, running: Sequence[Record] = ()) -> list[Record]:
+    """Return the record with its callers and all their callees, each caller before its callees."""
     running = [other for other in running if other.trace_id == record.trace_id]
-    line = [record]
-    while line[0].parent_id and len(line) <= _MAX_HOPS:
-        caller = _caller_of(store, line[0], running)
+    callers = [record]
+    while callers[0].parent_id and len(callers) <= _MAX_HOPS:
+        caller = _caller_of(store, callers[0], running)
         if caller is None:
             break
-        line.insert(0, caller)
-    callees = _Callees(store, line[0], [*running, *line])
-    tree = line[:1]
-    seen = {line[0].span_id}
-    for caller in tree:  # which grows
+        callers.insert(0, caller)
+    callees = _Callees(store, callers[0], [*running, *callers])
+    tree = callers[:1]
+    seen = {callers[0].span_id}
+    for caller in tree:  # The list grows as callees are found, so this is breadth first.
         for span_id in _execute_ids(caller) if len(tree) < _MAX_RECORDS else ():
             found = [callee for callee in callees.below(span_id) if callee.span_id not in seen]
             seen.update(callee.span_id for callee in found)
             tree += found[:_MAX_RECORDS]
-    return tree + [member for member in line if member.span_id not in seen]
+    return tree + [member for member in callers if member.span_id not in seen]
 
 
 def latest_copies(records: Iterable[Record]) -> list[Record]:
-    """A record that changed after it was stored is stored again, and the later copy counts."""
+    """Keep each record's last revision. One that changes after it is stored is stored again."""
     latest: dict[str, Record] = {}
     for record in records:
         known = latest.get(record.span_id)
@@ -50,10 +50,12 @@ def latest_copies(records: Iterable[Record]) -> list[Record]:
 
 
 class _Callees:
-    def __init__(self, store: Store, root: Record, at_hand: list[Record]) -> None:
+    """An index of one trace's stored records, by their parent span."""
+
+    def __init__(self, store: Store, root: Record, in_memory: list[Record]) -> None:
         self._trace_id = root.trace_id
-        self._at_hand = at_hand
-        self._hits: dict[bytes, list[Hit]] = defaultdict(list)  # by parent id
+        self._in_memory = in_memory
+        self._hits: dict[bytes, list[Hit]] = defaultdict(list)  # The key is a parent's span ID.
         parent_ids = re.compile(rb"\t%s\t[^\t]*\t([0-9a-f]{16})" % root.trace_id.encode())
         for hit in store.scan(_around(root, [label(HAS_PARENT)])):
             for parent_id in set(parent_ids.findall(hit.keys)):
@@ -61,7 +63,7 @@ class _Callees:
 
     def below(self, span_id: str) -> list[Record]:
         hits = self._hits.get(span_id.encode(), [])[:_MAX_RECORDS]
-        records = [*(record for hit in hits for record in hit.read()), *self._at_hand]
+        records = [*(record for hit in hits for record in hit.read()), *self._in_memory]
         wanted = (self._trace_id, span_id)
         callees = latest_copies(r for r in records if (r.trace_id, r.parent_id) == wanted)
         return sorted(callees, key=lambda record: record.wall_ns)
@@ -78,6 +80,7 @@ def _caller_of(store: Store, callee: Record, running: Sequence[Record]) -> Recor
 
 
 def _around(record: Record, labels: list[bytes]) -> BlockFilter:
+    """Make a filter for blocks that have the record's trace ID, at about the record's time."""
     return BlockFilter(
         any_key=[record.trace_id.encode()],
         labels=labels,

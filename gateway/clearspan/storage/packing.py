@@ -12,12 +12,12 @@ from msgspec import DecodeError, EncodeError, Raw, msgpack
 from ..tracing.records import Record, Step
 from .blocks import Block, Tier
 
-# On a block that has a record with a parent in another process.
+# This label marks a block that has a record whose parent is in another process.
 HAS_PARENT = "parent"
 
 _MAX_BLOCK_BYTES = 256 << 10
 _MAX_KEY_CHARS = 256
-_LEAST_TIMED_BITS = 21  # about a millisecond
+_LEAST_TIMED_BITS = 21  # A duration of this many bits is about a millisecond.
 _encode = msgpack.Encoder().encode
 _decode_all = msgpack.Decoder(list[Record]).decode
 _decode_one = msgpack.Decoder(Record).decode
@@ -25,12 +25,12 @@ _decode_one = msgpack.Decoder(Record).decode
 
 @lru_cache(maxsize=4096)
 def label(fact: str, model: str = "") -> bytes:
-    """Says that a record has this fact and, if one is given, used this model."""
+    """Make the label which says that a record has this fact and, if given, used this model."""
     return f"\n{key_text(model)}\t{key_text(fact)}\n".encode()
 
 
 def duration_fact(duration_ns: int) -> str:
-    """The power of two that a duration reaches. Nothing, for one too short to be asked about."""
+    """Name the power of two that a duration reaches, or return "" if it is too short to index."""
     bits = duration_ns.bit_length()
     return f"took={bits}" if bits >= _LEAST_TIMED_BITS else ""
 
@@ -40,12 +40,13 @@ def join_labels(first: bytes, second: bytes) -> bytes:
 
 
 def key_text(text: str) -> str:
+    """Make text safe for a line of a block's index: short, with no tab or newline."""
     text = text[:_MAX_KEY_CHARS].replace("\n", " ").replace("\t", " ")
     return text if text.isascii() else text.encode(errors="replace").decode()
 
 
 def make_blocks(tier: Tier, records: Sequence[Record]) -> Iterator[Block]:
-    """Leaves out a record that cannot be encoded."""
+    """Encode records into blocks of bounded size, leaving out any that cannot be encoded."""
     try:
         data = _encode(records)
         parts = min(len(records), 1 + len(data) // _MAX_BLOCK_BYTES)
@@ -62,7 +63,7 @@ def make_blocks(tier: Tier, records: Sequence[Record]) -> Iterator[Block]:
 
 
 def decode_records(data: bytes) -> list[Record]:
-    """Leaves out a record that this version cannot read."""
+    """Decode a block's records, leaving out any that this version cannot read."""
     try:
         return _decode_all(data)
     except DecodeError:
@@ -74,12 +75,12 @@ def decode_records(data: bytes) -> list[Record]:
 
 
 def pack(records: bytes) -> bytes:
-    """Compresses, and so adds a checksum. Two packed blocks join by concatenation."""
-    return isal_zlib.compress(records, 1)  # zlib's format, in a fraction of its time
+    """Compress records, which also adds a checksum. Two packed blocks join by concatenation."""
+    return isal_zlib.compress(records, 1)  # ISA-L writes zlib's format, but much faster.
 
 
 def unpack(packed: bytes) -> list[Record]:
-    """Raises ValueError if it is damaged."""
+    """Decompress and decode packed records. Raises ValueError if they are damaged."""
     records = []
     try:
         while packed:
@@ -139,7 +140,8 @@ def _facts(tier: Tier, records: Sequence[Record], longest_ns: int) -> set[str]:
     for record in records:
         facts.add(f"outcome={record.outcome}")
         facts.update(f"code={finding.code}" for finding in record.findings or ())
-        if record.revision > 1:  # a search must see this copy to pass over an earlier, healthy one
+        # A search must see this copy, to pass over an earlier, healthy one.
+        if record.revision > 1:
             facts.add("outcome=ok")
     return facts
 

@@ -14,7 +14,7 @@ from clearspan_engines.findings.finding import Finding
 
 from ..tracing.records import Kind, Outcome, Record
 from .blocks import END_OF_TIME_NS, BlockFilter, Hit, Store, Tier
-from .distributed_trace import latest_copies, tree_of
+from .distributed_trace import distributed_trace, latest_copies
 from .packing import duration_fact, key_text, label
 
 _HEX_ID = re.compile(r"[0-9a-f]{4,32}")
@@ -36,21 +36,25 @@ _TIERS: dict[Outcome, list[Tier]] = {
 
 
 class Match(NamedTuple):
+    """The request that an ID names."""
+
     record: Record
-    more: int  # how many other requests the ID names
-    # If it crossed processes: all the records of its tree, itself too, callers before callees.
+    more: int  # The ID names this many other requests too.
+    # If the request crossed processes, this is its distributed trace, callers before callees.
     tree: Sequence[Record] = ()
 
 
 @dataclass(frozen=True)
 class TraceFilter:
-    model: str = ""  # the one that was asked for, or any step below it
+    """Which records a search should return."""
+
+    model: str = ""  # This matches the model that was asked for, or any step below it.
     outcome: Outcome | None = None
     code: str = ""
     kind: Kind | None = None
     min_duration_ns: int = 0
-    since_wall_ns: int = 0  # it ended at or after this
-    until_wall_ns: int = END_OF_TIME_NS  # it started at or before this
+    since_wall_ns: int = 0  # The request ended at or after this time.
+    until_wall_ns: int = END_OF_TIME_NS  # The request started at or before this time.
     limit: int = 20
 
     def admits(self, record: Record, now_ns: int = 0) -> bool:
@@ -68,6 +72,7 @@ class TraceFilter:
         )
 
     def for_blocks(self) -> BlockFilter:
+        """Make the filter for blocks that may hold a matching record."""
         wanted = {"outcome": self.outcome, "code": self.code, "kind": self.kind}
         facts = [f"{name}={value}" for name, value in wanted.items() if value]
         facts.append(duration_fact(self.min_duration_ns))
@@ -81,7 +86,7 @@ class TraceFilter:
 
 
 def search(store: Store, wanted: TraceFilter) -> list[Record]:
-    """Stored records, the last to end first. Those dated in the future come after the rest."""
+    """Return matching stored records, the last to end first. Any dated in the future come last."""
     present_ns = time_ns() + _CLOCK_TOLERANCE_NS
     if wanted.until_wall_ns <= present_ns:
         return _search(store, wanted)
@@ -95,7 +100,7 @@ def search(store: Store, wanted: TraceFilter) -> list[Record]:
 
 def _search(store: Store, wanted: TraceFilter) -> list[Record]:
     found: dict[str, Record] = {}
-    revisions: dict[str, int] = {}  # of those that were stored more than once
+    revisions: dict[str, int] = {}  # This has only the records that were stored more than once.
     for hit in store.scan(wanted.for_blocks()):
         later = (record.end_wall_ns > hit.last_wall_ns for record in found.values())
         if len(found) >= wanted.limit and sum(later) >= wanted.limit:
@@ -114,7 +119,7 @@ def _search(store: Store, wanted: TraceFilter) -> list[Record]:
 def find(
     store: Store, id: str, running: Sequence[Record] = (), start_wall_ns: int = 0
 ) -> Match | None:
-    """The request that an ID names. Of several, failed comes first, then newest.
+    """Find the request that an ID names. Of several, a failed one wins, and then the newest.
 
     If the time at which it started is known, most of the store need not be searched.
     """
@@ -131,18 +136,18 @@ def _find(
     store: Store, id: str, running: Sequence[Record], since_ns: int, until_ns: int
 ) -> Match | None:
     # Prefixes count only if nothing matches whole: a request id such as "1234" is also hex.
-    readings = [_Matches(id, whole=True)]
-    needles = readings[0].needles
+    interpretations = [_IdMatches(id, whole=True)]
+    needles = interpretations[0].needles
     if _HEX_ID.fullmatch(id.lower()):
-        readings.append(_Matches(id, whole=False))
+        interpretations.append(_IdMatches(id, whole=False))
         needles = list({id.encode(), id.lower().encode()})
     wanted = BlockFilter(any_key=needles, since_wall_ns=since_ns, until_wall_ns=until_ns)
     for hit in store.scan(wanted) if id else ():
-        for matches in readings:
+        for matches in interpretations:
             matches.add(hit)
-    for matches in readings:
+    for matches in interpretations:
         if record := matches.best(running):
-            tree = tree_of(store, record, running)
+            tree = distributed_trace(store, record, running)
             # An ID that names several parts of one tree names one request: the outermost.
             named = [member for member in tree if matches.names(member)]
             failed = [member for member in named if member.outcome == "error"]
@@ -165,7 +170,7 @@ def search_incomplete(id: str, gaps: Sequence[str]) -> Finding:
     )
 
 
-class _Matches:
+class _IdMatches:
     """The records that an ID names, either whole or as a prefix."""
 
     def __init__(self, id: str, *, whole: bool) -> None:
@@ -184,7 +189,7 @@ class _Matches:
         self._pattern = re.compile(rb"\n(?=%s)(.{16})" % test)
         self._hits: list[Hit] = []
         self._span_ids: set[bytes] = set()
-        self._lines: Counter[str] = Counter()  # by the copy that they are in
+        self._lines: Counter[str] = Counter()  # This counts matching lines in each store.
 
     def add(self, hit: Hit) -> None:
         lines = sum(map(hit.keys.count, self.needles))
@@ -221,7 +226,7 @@ class _Matches:
         return record.span_id.startswith(self._hex) or record.trace_id.startswith(self._hex)
 
     def _newest(self, *, failed: bool) -> list[Record]:
-        """Some matches, among them every copy of the one that started last."""
+        """Return some of the matches, among them every copy of the one that started last."""
         found: list[Record] = []
         latest_ns = 0  # This leaves out the records that are dated in the future.
         for hit in self._hits:

@@ -24,7 +24,7 @@ from .blocks import (
     RECORDS_PER_BLOCK,
     Block,
     BlockFilter,
-    Head,
+    BlockHead,
     Hit,
     StoreError,
     Tier,
@@ -38,7 +38,7 @@ from .packing import pack, unpack
 PREFIX = "{clearspan:traces}"
 _KEYS = [f"{PREFIX}:format"] + [f"{PREFIX}:{t:d}:{p}" for t in Tier for p in ("heads", "bodies")]
 _TIMEOUT_SECS = 2
-_OVERHEAD_BYTES = 512  # what Redis spends on a block beside its data
+_OVERHEAD_BYTES = 512  # Redis spends about this much on a block, beside its data.
 _BAD_URL = "it is not a Redis URL; a password's special characters must be percent-encoded"
 
 # Each script returns a list, or the format's version if that is newer.
@@ -139,8 +139,8 @@ while sizes[0] + sizes[1] + sizes[2] > max_bytes do
 end
 return {{dropped}}
 """
-# Takes a tier, the page's bounds, the latest start, a number of labels, the labels, and any keys.
-# Gives the page's last head, if more may follow, and then a head and its keys for each match.
+# This script takes a tier, the page's bounds, the latest start, a number of labels, the labels, and
+# any keys. It returns the page's last head, if more may follow, and then each match with its keys.
 _SCAN = f"""{_PRELUDE}
 local heads, bodies = keys_of(ARGV[1] + 0)
 local page = redis.call('ZREVRANGEBYLEX', heads, ARGV[2], ARGV[3], 'LIMIT', 0, {BLOCKS_PER_PAGE})
@@ -168,7 +168,7 @@ return {{redis.call('HGET', bodies, ARGV[2] .. ':records') or ''}}
 
 
 class RedisStore:
-    """It connects when it is used, and again after a failure. No error holds the password."""
+    """A `DurableStore` in Redis. It connects on demand, and no error of its holds the password."""
 
     max_append_bytes = 1 << 20
 
@@ -183,7 +183,7 @@ class RedisStore:
                 protocol=2,
                 socket_timeout=_TIMEOUT_SECS,
                 socket_connect_timeout=_TIMEOUT_SECS,
-                # Once, since a pooled connection may be older than a restart.
+                # One retry is needed, since a pooled connection may be older than a restart.
                 retry=Retry(NoBackoff(), 1, (redis.ConnectionError,)),
             )
         except (TypeError, ValueError):
@@ -193,7 +193,7 @@ class RedisStore:
             unquote(parts.password or ""),
             *parse_qs(parts.query).get("password", ()),
         ]
-        self._max_data_bytes = max_bytes * 3 // 4  # Redis's allocator rounds sizes up
+        self._max_data_bytes = max_bytes * 3 // 4  # Redis's allocator rounds sizes up.
         self._scripts = {
             text: self._client.register_script(text) for text in (_APPEND, _SCAN, _READ)
         }
@@ -227,7 +227,7 @@ class RedisStore:
             for text, keys in zip(found[::2], found[1::2], strict=True):
                 *numbers, labels = text.split(b" ", 6)
                 last, id, count, _, first, longest = map(int, numbers)
-                head = Head(tier, count, first * 1000, last * 1000, longest * 1000, labels)
+                head = BlockHead(tier, count, first * 1000, last * 1000, longest * 1000, labels)
                 if wanted.admits(head):
                     yield Hit(tier, head.last_wall_ns, keys, partial(self._read, tier, id))
             if not last_head:
@@ -238,7 +238,7 @@ class RedisStore:
         try:
             return unpack(self._run(_READ, int(tier), id)[0])
         except ValueError:
-            return []  # damaged, which does not make the other blocks so
+            return []  # This block is damaged, but the others may still be read.
 
     def _run(self, script: str, *arguments: int | bytes) -> list[Any]:
         try:

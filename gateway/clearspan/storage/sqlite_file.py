@@ -33,7 +33,7 @@ CREATE TABLE IF NOT EXISTS heads (
     first_wall_ns INTEGER, last_wall_ns INTEGER, longest_ns INTEGER, labels BLOB
 );
 CREATE INDEX IF NOT EXISTS heads_in_order ON heads (tier, last_wall_ns);
--- Apart, so that a scan of the heads does not page through these.
+-- Bodies have their own table, so that a scan of the heads does not page through them.
 CREATE TABLE IF NOT EXISTS bodies (id INTEGER PRIMARY KEY, keys BLOB, records BLOB);
 CREATE TABLE IF NOT EXISTS totals (tier INTEGER PRIMARY KEY, size INTEGER);
 INSERT OR IGNORE INTO totals VALUES (0, 0), (1, 0), (2, 0);
@@ -51,10 +51,10 @@ COMMIT;
 
 
 class DamageError(StoreError):
-    pass
+    """The file is corrupt. A writer sets it aside, and starts a new one."""
 
 
-class _Turns:
+class _StuckAwareLock:
     """A lock whose waiters time out only if one holder is stuck, however long the queue is."""
 
     def __init__(self) -> None:
@@ -73,12 +73,13 @@ class _Turns:
             self._lock.release()
 
 
-# Closing any descriptor of a file drops all of the process's locks on it, so one thread at a time.
-_turns = _Turns()
+# Closing any descriptor of a file drops all of the process's locks on it, so only one thread at a
+# time may have the file open.
+_file_lock = _StuckAwareLock()
 
 
 class SqliteFile:
-    """Several processes may share it."""
+    """Opens the store's file for one operation at a time. Several processes may share it."""
 
     def __init__(self, state_dir: Path, *, is_writable: bool) -> None:
         self._file = state_dir.absolute() / FILE_NAME
@@ -86,7 +87,7 @@ class SqliteFile:
 
     @contextmanager
     def open(self) -> Iterator[sqlite3.Connection]:
-        with _turns.take(), self._open() as db:
+        with _file_lock.take(), self._open() as db:
             yield db
 
     @contextmanager
@@ -109,7 +110,7 @@ class SqliteFile:
         if not self._file.exists():
             if not self._writable:
                 raise StoreError(f"there is no {FILE_NAME} in {self._file.parent}")
-            # Private, since traces hold models' logs and tracebacks.
+            # The file is private, since traces hold models' logs and tracebacks.
             self._file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             self._file.touch(mode=0o600)
         with self._file.open("rb") as file:
@@ -139,7 +140,7 @@ class SqliteFile:
             raise (DamageError if name.startswith(_DAMAGE) else StoreError)(str(error)) from error
 
     def _set_aside(self, identity: os.stat_result) -> None:
-        """Unless a server that shares the folder has done so, and begun a new file."""
+        """Rename the damaged file, unless a server that shares the folder has replaced it."""
         folder = os.open(self._file.parent, os.O_RDONLY)
         try:
             fcntl.flock(folder, fcntl.LOCK_EX)
@@ -151,7 +152,7 @@ class SqliteFile:
 
 
 def _check_format(header: bytes) -> None:
-    """From the bytes, since SQLite may change a file just by opening it."""
+    """Check the format from the header's bytes, since SQLite may change a file by opening it."""
     if len(header) < 100 or not header.startswith(b"SQLite format 3\0"):
         raise DamageError("file is not a database")
     version, application = int.from_bytes(header[60:64]), int.from_bytes(header[68:72])

@@ -26,14 +26,14 @@ from .blocks import (
 from .packing import join_labels, pack, unpack
 from .sqlite_file import PAGE_BYTES, DamageError, SqliteFile, pragma
 
-_ROWS_PER_INSERT = 100  # older SQLite takes 999 values
+_ROWS_PER_INSERT = 100  # Older versions of SQLite take only 999 values in a statement.
 # A scan lets go of the file after this many blocks, whether or not any of them matched.
 _BLOCKS_PER_TURN = 4096
 # Ids rise with each block, and an index is ordered by id within each value. Earlier releases made
 # no such index, and are not disturbed by it.
 _INDEX_BY_WRITE_ORDER = "CREATE INDEX IF NOT EXISTS heads_as_written ON heads (tier)"
-# The ids of the blocks that a tier got first, until they make up so many bytes, and their records'
-# count.
+# This selects a tier's oldest blocks, up to a number of bytes, and gives their IDs and how many
+# records they hold.
 _OLDEST = """
 SELECT group_concat(id), sum(count) FROM (
     SELECT id, count, sum(size) OVER (ORDER BY id) - size AS before FROM (
@@ -50,8 +50,10 @@ _END_OF_TURN = (
 
 
 class SqliteStore:
+    """A `DurableStore` in the state folder."""
+
     def __init__(self, state_dir: Path, max_bytes: int | None) -> None:
-        """With no cap, it is only read."""
+        """If `max_bytes` is None, the store is only read."""
         self._file = SqliteFile(state_dir, is_writable=max_bytes is not None)
         self.max_append_bytes = min(4 << 20, (max_bytes or 0) // 16)
         # The rest is for the journal, which holds the pages that one append replaces.
@@ -59,12 +61,13 @@ class SqliteStore:
 
     @classmethod
     def open_to_read(cls, state_dir: Path) -> "SqliteStore":
+        """Open an existing store. Raises StoreError if it is missing or cannot be read."""
         store = cls(state_dir, None)
         with store._file.open():
             return store
 
     def append(self, blocks: Sequence[Block]) -> int:
-        """It uses few statements, since each takes the interpreter from the gateway's loop."""
+        """Write blocks in few statements, since each takes the GIL from the gateway's loop."""
         rows: list[Block] = []
         dropped = 0
         for block in sorted(blocks, key=lambda block: block.tier):
@@ -84,14 +87,14 @@ class SqliteStore:
                     self._add(db, list(of_tier))
                 dropped += self._make_room(db, 0)
             if pragma(db, "page_count") * PAGE_BYTES > self._max_file_bytes:
-                db.executescript("PRAGMA incremental_vacuum")  # as when the cap has been lowered
+                db.executescript("PRAGMA incremental_vacuum")  # The cap may have been lowered.
             return dropped
 
     def scan(self, wanted: BlockFilter) -> Iterator[Hit]:
         return latest_first(self._scan_tier(tier, wanted) for tier in wanted.tiers)
 
     def close(self) -> None:
-        """It holds nothing open between operations."""
+        """Do nothing, because the file is not held open between operations."""
 
     def _scan_tier(self, tier: Tier, wanted: BlockFilter) -> Iterator[Hit]:
         tests = ["longest_ns >= ?", "first_wall_ns <= ?"]
@@ -121,10 +124,10 @@ class SqliteStore:
         try:
             return unpack(row[0]) if row else []
         except (TypeError, ValueError):
-            return []  # damaged, which does not make the other blocks so
+            return []  # This block is damaged, but the others may still be read.
 
     def _add(self, db: sqlite3.Connection, rows: list[Block]) -> None:
-        """Packed blocks of one tier."""
+        """Insert packed blocks of one tier, joining the first to the tier's last if it fits."""
         if latest := self._take_latest(db, rows[0]):
             id, old = latest
             _insert(db, [_joined(old, rows.pop(0))], id)
@@ -139,7 +142,7 @@ class SqliteStore:
         )
 
     def _take_latest(self, db: sqlite3.Connection, new: Block) -> tuple[int, Block] | None:
-        """The tier's last block, removed, if the new one can be joined to it under its id."""
+        """Remove and return the tier's last block, with its ID, if the new one can join it."""
         latest = db.execute(
             "SELECT id, count, size FROM heads WHERE tier = ? ORDER BY id DESC LIMIT 1",
             (new.tier,),
@@ -154,12 +157,14 @@ class SqliteStore:
         try:
             old = Block(new.tier, *row)
             unpack(old.records)
-        except (TypeError, ValueError):  # what follows damage could not be read
+        # Records that were joined to a damaged block could not be read.
+        except (TypeError, ValueError):
             return None
         db.execute("DELETE FROM heads WHERE id = ?", latest[:1])
         return latest[0], old
 
     def _make_room(self, db: sqlite3.Connection, size: int) -> int:
+        """Drop old blocks until `size` more bytes fit. Returns how many records were lost."""
         dropped = 0
         allowed_bytes = (self._max_file_bytes - size) // PAGE_BYTES * PAGE_BYTES
         while (excess := _used_bytes(db) - allowed_bytes) > 0:
@@ -167,7 +172,7 @@ class SqliteStore:
             tier = tier_to_drop(sizes, self._max_file_bytes)
             if tier is None:
                 break
-            # No further than the tier's floor, where it may be another's turn.
+            # Dropping stops at the tier's floor, where it may be another tier's turn.
             wanted = max(1, min(excess, sizes[tier] - tier_floor(self._max_file_bytes)))
             ids, count = db.execute(_OLDEST, (tier, wanted)).fetchone()
             if ids is None:
@@ -191,7 +196,7 @@ def _joined(old: Block, new: Block) -> Block:
 
 
 def _insert(db: sqlite3.Connection, rows: list[Block], id: int | None) -> None:
-    """Without an id, which only a single row can have, they get the next ones."""
+    """Insert blocks under the next free IDs, or a single block under the given `id`."""
     heads = [
         (id, b.tier, b.count, b.size, b.first_wall_ns, b.last_wall_ns, b.longest_ns, b.labels)
         for b in rows
@@ -202,7 +207,7 @@ def _insert(db: sqlite3.Connection, rows: list[Block], id: int | None) -> None:
 
 
 def _insert_values(db: sqlite3.Connection, table: str, rows: Sequence[tuple[Any, ...]]) -> int:
-    """Returns the last row's id."""
+    """Insert rows with one statement, and return the last row's ID."""
     places = ",".join([f"({','.join('?' * len(rows[0]))})"] * len(rows))
     values = [value for row in rows for value in row]
     return db.execute(f"INSERT INTO {table} VALUES {places}", values).lastrowid or 0

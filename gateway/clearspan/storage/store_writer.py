@@ -1,4 +1,4 @@
-"""Feeds one store from a thread. Until it has them, blocks can be read from memory."""
+"""Writes blocks to one store from a thread. Until it has them, they can be read from memory."""
 
 import threading
 from collections import deque
@@ -12,8 +12,8 @@ from .blocks import (
     Block,
     BlockFilter,
     BusyError,
+    DurableStore,
     Hit,
-    LastingStore,
     StoreError,
     Tier,
     latest_first,
@@ -26,7 +26,7 @@ _MAX_BLOCKS_PER_APPEND = 256
 _BLOCK_OVERHEAD_BYTES = 256
 
 
-class Backlog:
+class StoreBacklog:
     """Blocks in memory, under a cap. It drops them in the order that a store would."""
 
     def __init__(self, max_bytes: int) -> None:
@@ -45,7 +45,7 @@ class Backlog:
                 self.dropped += self._pop(tier_to_drop(self._sizes, self._max_bytes) or Tier(0))
 
     def next_to_write(self, max_bytes: int) -> list[Block]:
-        """The oldest, failures first. They stay here until they are `removed`."""
+        """Return the oldest blocks, failures first. They stay here until `remove` is called."""
         taken: list[Block] = []
         with self._lock:
             for tier in reversed(Tier):
@@ -62,7 +62,7 @@ class Backlog:
                 waiting = self._blocks[block.tier]
                 if waiting and waiting[0] is block:
                     self._pop(block.tier)
-                else:  # it was pushed out while it was being written
+                else:  # It was pushed out while it was being written, so it was not lost after all.
                     self.dropped -= block.count
 
     def scan(self, wanted: BlockFilter) -> Iterator[Hit]:
@@ -82,12 +82,12 @@ class Backlog:
 
 
 class StoreWriter:
-    """Nothing here raises, and only `scan` and `close` wait for the store."""
+    """Writes to one store, and retries. It never raises, and only `scan` and `close` wait."""
 
     def __init__(
         self,
         name: str,
-        store: LastingStore,
+        store: DurableStore,
         max_backlog_bytes: int,
         on_change: Callable[[str], None],
         *,
@@ -98,8 +98,8 @@ class StoreWriter:
         A store that is `slow_to_fail` is not read while it has a problem.
         """
         self.name = name
-        self.backlog = Backlog(max_backlog_bytes)
-        self.dropped = 0  # by the store, to stay under its cap
+        self.backlog = StoreBacklog(max_backlog_bytes)
+        self.dropped = 0  # The store dropped this many records to stay under its cap.
         self._store = store
         self._on_change = on_change
         self._slow_to_fail = slow_to_fail
@@ -114,10 +114,10 @@ class StoreWriter:
         self.backlog.add(blocks)
         self._woken.set()
 
-    def scan(self, wanted: BlockFilter, unread: dict[str, str]) -> Iterator[Hit]:
-        """If the store cannot be read to the end, `unread` gets the reason, under its name."""
+    def scan(self, wanted: BlockFilter, failures: dict[str, str]) -> Iterator[Hit]:
+        """Scan the backlog and the store. If the store fails, `failures` gets the reason."""
         # The backlog is looked at first, or a block that is being written could be in neither.
-        return latest_first([self.backlog.scan(wanted), self._scan_store(wanted, unread)])
+        return latest_first([self.backlog.scan(wanted), self._scan_store(wanted, failures)])
 
     def close(self, timeout_secs: float) -> None:
         self._closing.set()
@@ -127,14 +127,14 @@ class StoreWriter:
     def _run(self) -> None:
         while True:
             with reporting_thread_exceptions():
-                self._feed_until_closed()
+                self._write_until_closed()
                 break
             if self._closing.wait(_RETRY_SECS):
                 break
         self._store.close()
 
-    def _feed_until_closed(self) -> None:
-        untried = True  # so that a store that is of no use says so before any request comes
+    def _write_until_closed(self) -> None:
+        untried = True  # An empty first write reports a broken store before any request comes.
         while True:
             self._woken.clear()
             closing = self._closing.is_set()
@@ -153,38 +153,38 @@ class StoreWriter:
     def _write(self, blocks: Sequence[Block]) -> bool:
         try:
             self.dropped += self._store.append(blocks)
-        except Exception as error:  # whatever it is, this thread must go on
+        except Exception as error:  # Whatever the error is, this thread must go on.
             self._set_problem(str(error) if isinstance(error, StoreError) else repr(error))
             return False
         self.backlog.remove(blocks)
         self._set_problem("")
         return True
 
-    def _scan_store(self, wanted: BlockFilter, unread: dict[str, str]) -> Iterator[Hit]:
-        with self._noting_failure(unread):
-            if self._is_avoided(unread):
+    def _scan_store(self, wanted: BlockFilter, failures: dict[str, str]) -> Iterator[Hit]:
+        with self._noting_failure(failures):
+            if self._is_avoided(failures):
                 return
             for hit in self._store.scan(wanted):
-                yield hit._replace(read=partial(self._read, hit, unread), copy=self.name)
+                yield hit._replace(read=partial(self._read, hit, failures), copy=self.name)
 
-    def _read(self, hit: Hit, unread: dict[str, str]) -> list[Record]:
-        with self._noting_failure(unread):
-            if not self._is_avoided(unread):
+    def _read(self, hit: Hit, failures: dict[str, str]) -> list[Record]:
+        with self._noting_failure(failures):
+            if not self._is_avoided(failures):
                 return hit.read()
         return []
 
-    def _is_avoided(self, unread: dict[str, str]) -> bool:
-        """A query does not wait again for a store that has already failed it."""
+    def _is_avoided(self, failures: dict[str, str]) -> bool:
+        """Whether to skip the store, so that a query does not wait twice for one that fails."""
         if self._slow_to_fail and (problem := self._problem):
-            unread[self.name] = problem
-        return self.name in unread
+            failures[self.name] = problem
+        return self.name in failures
 
     @contextmanager
-    def _noting_failure(self, unread: dict[str, str]) -> Iterator[None]:
+    def _noting_failure(self, failures: dict[str, str]) -> Iterator[None]:
         try:
             yield
         except StoreError as error:
-            unread[self.name] = str(error)
+            failures[self.name] = str(error)
             if not isinstance(error, BusyError):
                 self._set_problem(str(error))
                 self._woken.set()

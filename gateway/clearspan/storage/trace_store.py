@@ -1,4 +1,13 @@
-"""Moves finished records to the stores, off the event loop. It never blocks or fails a request."""
+"""Moves finished records to the stores, off the event loop. It never blocks or fails a request.
+
+`keep` only appends a record to a list. Every hundred records, or after a quarter of a second, the
+list is *sealed*: its records are grouped by tier and encoded into blocks. Four times a second, the
+blocks are *flushed* to one `StoreWriter` for each store, which means SQLite, and Redis if it is
+configured. Each writer has a thread, and holds its blocks in memory until its store takes them.
+
+`read` flushes first, and then runs a query on another thread, over every store and every writer's
+backlog. So a request can be looked up as soon as it has ended, even while a store is down.
+"""
 
 import asyncio
 from collections import Counter
@@ -36,11 +45,11 @@ _TOO_QUICK_TO_BE_LARGE_NS = 50_000_000
 
 
 def open_trace_store(settings: Settings, report: Callable[[Finding], None]) -> "TraceStore":
-    """Call this on the event loop. `report` is called there too, but not before this returns."""
+    """Open the configured stores. `report` runs on this event loop, and only after this returns."""
     loop = asyncio.get_running_loop()
 
     def report_soon(finding: Finding) -> None:
-        with suppress(RuntimeError):  # the loop has closed
+        with suppress(RuntimeError):  # The loop may have closed.
             loop.call_soon_threadsafe(report, finding)
 
     backlog_bytes = min(settings.max_store_bytes, _MAX_BACKLOG_BYTES)
@@ -53,7 +62,7 @@ def open_trace_store(settings: Settings, report: Callable[[Finding], None]) -> "
         )
     ]
     if settings.redis_url:
-        from .redis_store import RedisStore  # slow to import
+        from .redis_store import RedisStore  # It is slow to import.
 
         try:
             shared = RedisStore(settings.redis_url, settings.max_store_bytes)
@@ -96,21 +105,23 @@ class StoreView:
 
     def __init__(self, writers: list[StoreWriter]) -> None:
         self._writers = writers
-        self._unread: dict[str, str] = {}
+        self._failures: dict[str, str] = {}
 
     def scan(self, wanted: BlockFilter) -> Iterator[Hit]:
-        return latest_first(writer.scan(wanted, self._unread) for writer in self._writers)
+        return latest_first(writer.scan(wanted, self._failures) for writer in self._writers)
 
     @property
     def gaps(self) -> list[str]:
         """A sentence for each store that has not been searched to the end."""
         return [
             f"{'Redis' if name == 'redis' else 'the trace store'} cannot be read: {problem}"
-            for name, problem in self._unread.items()
+            for name, problem in self._failures.items()
         ]
 
 
 class TraceStore:
+    """The gateway's one interface for keeping records and for finding them again."""
+
     def __init__(self, writers: list[StoreWriter]) -> None:
         self._writers = writers
         self._loop = asyncio.get_running_loop()
@@ -123,7 +134,7 @@ class TraceStore:
 
     @property
     def dropped(self) -> Counter[str]:
-        """Records, by reason."""
+        """How many records were lost, for each reason."""
         counts = Counter(unencodable=self._unencodable)
         for writer in self._writers:
             counts[f"{writer.name}_full"] = writer.dropped
@@ -131,6 +142,7 @@ class TraceStore:
         return counts
 
     def keep(self, record: Record) -> None:
+        """Queue a finished record to be stored."""
         self._finished.append(record)
         if self._timer is None:
             self._timer = self._loop.call_later(_FLUSH_SECS, self._flush)
@@ -138,7 +150,7 @@ class TraceStore:
             self._loop.call_soon(self._seal)
 
     async def read(self, query: Callable[[StoreView], T]) -> T:
-        """The query sees every record that has been kept, and those of the fleet."""
+        """Run a query on a thread. It sees every record kept so far, and those of the fleet."""
         self._flush()
         return await self._loop.run_in_executor(self._readers, query, StoreView(self._writers))
 
@@ -151,7 +163,7 @@ class TraceStore:
     def _seal(self) -> None:
         records, self._finished = self._finished, []
         for start in range(0, len(records), 2 * RECORDS_PER_BLOCK):
-            for tier, group in self._sort(records[start : start + 2 * RECORDS_PER_BLOCK]):
+            for tier, group in self._group_by_tier(records[start : start + 2 * RECORDS_PER_BLOCK]):
                 if group:
                     blocks = list(make_blocks(tier, group))
                     self._unencodable += len(group) - sum(block.count for block in blocks)
@@ -166,7 +178,8 @@ class TraceStore:
         for writer in self._writers if blocks else ():
             writer.add(blocks)
 
-    def _sort(self, records: list[Record]) -> list[tuple[Tier, list[Record]]]:
+    def _group_by_tier(self, records: list[Record]) -> list[tuple[Tier, list[Record]]]:
+        """Mark the records as stored, shrink the large ones, and group them by tier."""
         healthy: list[Record] = []
         notable: list[Record] = []
         failed: list[Record] = []

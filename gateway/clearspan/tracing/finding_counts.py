@@ -33,7 +33,7 @@ _OTHER_CAUSES: Cause = ()
 
 
 def cause_of(finding: Finding) -> Cause:
-    """What tells a finding from an unlike one. True repeats have the same cause."""
+    """Return a key that is the same for true repeats, and differs between unlike findings."""
     context = finding.context
     if finding.source and "exception" in context:
         # One line that raises one type of exception is one fault, whatever values it quotes.
@@ -45,7 +45,9 @@ def cause_of(finding: Finding) -> Cause:
 
 @dataclass(slots=True)
 class FindingCount:
-    finding: Finding  # The latest one, which the IDs also belong to.
+    """How often one cause has occurred, and its latest occurrence."""
+
+    finding: Finding  # This is the latest one, and the IDs below are its request's.
     first_wall_ns: int
     last_wall_ns: int
     trace_id: str = ""
@@ -54,8 +56,10 @@ class FindingCount:
 
 
 class FindingCounts:
+    """A bounded table of the causes seen so far, which `clearspan findings` lists."""
+
     def __init__(self) -> None:
-        # Both are in order of last use, the oldest first.
+        # Both tables are in order of last use, the oldest first.
         self._entries: OrderedDict[tuple[Group, Cause], FindingCount] = OrderedDict()
         self._causes: dict[Group, dict[Cause, FindingCount]] = {}
 
@@ -97,7 +101,7 @@ class FindingCounts:
         return group, cause if has_room else _OTHER_CAUSES
 
     def _entry(self, group: Group, cause: Cause, finding: Finding, wall_ns: int) -> FindingCount:
-        """The entry, made if need be, and marked as the most recently used."""
+        """Find or make the entry, and mark it as the most recently used."""
         entry = self._remove(group, cause) or FindingCount(finding, wall_ns, wall_ns)
         entry.last_wall_ns = wall_ns
         self._entries[group, cause] = entry
@@ -109,6 +113,7 @@ class FindingCounts:
         return entry
 
     def _retire_quietest(self, group: Group) -> None:
+        """Merge the group's least recent cause into its entry for all other causes."""
         cause, retired = next(iter(self._causes[group].items()))
         self._remove(group, cause)
         if others := self._entries.get((group, _OTHER_CAUSES)):

@@ -1,4 +1,8 @@
-"""Keeps a record small however long its request runs: the first, the last and the odd ones stay."""
+"""Keeps a record small however long its request runs.
+
+A long series of responses, events or repeated steps is *folded*: its first and last items stay,
+with a few notable ones from the middle, such as failures. The rest are only counted.
+"""
 
 from collections import defaultdict
 
@@ -6,31 +10,32 @@ from clearspan_engines.protocol.events import Event
 
 from .records import Fold, Record, ResponseFact, Step
 
-_ENDS = 16  # how many responses are kept at each end
-_ODD = 8
-_STEP_ENDS = 4  # likewise, for the repeats of a step
+_RESPONSE_ENDS = 16  # This many responses are kept at each end of a stream.
+_MAX_NOTABLE = 8
+_STEP_ENDS = 4  # This many repeats of a step are kept at each end.
 _FOLD_ABOVE = 64
 _EVENT_ENDS = 128
-# Of its JSON document, roughly. Streams within streams multiply the bounds above.
+# Streams within streams multiply the bounds above, so a record's JSON has a rough limit too.
 _MAX_RECORD_BYTES = 300_000
 
 
 def add_response(step: Step, fact: ResponseFact) -> None:
+    """Append a response to a step, and fold the responses if there are too many."""
     responses = step.responses
     if responses and (gap_ns := fact.at_ns - responses[-1].at_ns) > step.longest_gap_ns:
         step.longest_gap_ns = gap_ns
     responses.append(fact)
-    if len(responses) > 4 * _ENDS:
-        _fold_responses(responses, _ENDS)
+    if len(responses) > 4 * _RESPONSE_ENDS:
+        _fold_responses(responses, _RESPONSE_ENDS)
 
 
 def _fold_responses(responses: list[ResponseFact], ends: int) -> None:
-    responses[ends:-ends] = [response for response in responses[ends:-ends] if response.codes][
-        :_ODD
-    ]
+    notable = [response for response in responses[ends:-ends] if response.codes]
+    responses[ends:-ends] = notable[:_MAX_NOTABLE]
 
 
 def add_event(owner: Step | Record, event: Event) -> None:
+    """Append an event, and fold the events if there are too many."""
     if owner.events is None:
         owner.events = []
     owner.events.append(event)
@@ -41,17 +46,18 @@ def add_event(owner: Step | Record, event: Event) -> None:
 def _fold_events(owner: Step | Record, ends: int) -> None:
     events = owner.events or []
     before = len(events)
-    events[ends:-ends] = [event for event in events[ends:-ends] if _is_odd(event)][: 4 * _ODD]
+    events[ends:-ends] = list(filter(_is_notable, events[ends:-ends]))[: 4 * _MAX_NOTABLE]
     if isinstance(owner, Step):
         owner.dropped_events += before - len(events)
 
 
-def _is_odd(event: Event) -> bool:
+def _is_notable(event: Event) -> bool:
     facts = event.attributes
     return event.name == "finding" or "error" in facts or facts.get("state") in ("failed", "leaked")
 
 
 def add_child(parent: Step, child: Step) -> None:
+    """Append a step below another, and fold the children if there are too many."""
     if parent.children is None:
         parent.children = [child]
         return
@@ -94,14 +100,16 @@ def shrink(record: Record) -> None:
     for ends in (64, 16, 8, 4, 2, 1):
         if sum(map(_document_bytes, record.walk())) <= _MAX_RECORD_BYTES:
             return
-        for step in record.walk():  # it reads a step's children after they have been folded
-            _fold_responses(step.responses, min(ends, _ENDS))
+        # The walk reaches a step's children after they have been folded.
+        for step in record.walk():
+            _fold_responses(step.responses, min(ends, _RESPONSE_ENDS))
             _fold_events(step, ends)
             if step.children:
                 fold_children(step, min(ends, _STEP_ENDS))
 
 
 def _document_bytes(step: Step) -> int:
+    """Estimate the size of a step's JSON, without its children."""
     size = 2000 + 200 * len(step.inputs) + (2 * len(step.batch.members) if step.batch else 0)
     for response in step.responses:
         size += 120 + 100 * len(response.outputs)

@@ -12,13 +12,15 @@ _TRACEPARENT = re.compile(r"(?!ff)([0-9a-f]{2})-([0-9a-f]{32})-([0-9a-f]{16})-([
 
 
 class Parent(NamedTuple):
+    """The caller's span, as a `traceparent` header gives it."""
+
     trace_id: str
     span_id: str
     sampled: bool
 
 
 def new_ids() -> Iterator[tuple[str, str]]:
-    """Span and trace ids without end. Making them many at a time is cheaper."""
+    """Yield pairs of a span ID and a trace ID. They are made in bulk, which is cheaper."""
 
     def some(size: int) -> list[str]:
         return os.urandom(size * _IDS_AT_A_TIME).hex(" ", size).split()
@@ -27,7 +29,7 @@ def new_ids() -> Iterator[tuple[str, str]]:
 
 
 def parse_traceparent(header: str) -> Parent | None:
-    """None if it is not valid, in which case the standard says to start a new trace."""
+    """Parse the header. An invalid one gives None, and the standard then says to start a trace."""
     match = _TRACEPARENT.fullmatch(header.strip())
     if match is None:
         return None
@@ -42,5 +44,5 @@ def format_traceparent(parent: Parent) -> str:
 
 
 def inner_span_id(root_span_id: str, step_number: int, role: str = "model") -> str:
-    """Spans below the root get their ids when they are read, so recording pays nothing for them."""
+    """Derive the ID of a span below the root. Doing so on demand keeps it off the hot path."""
     return blake2b(f"{root_span_id}/{step_number}/{role}".encode(), digest_size=8).hexdigest()

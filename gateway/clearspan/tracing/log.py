@@ -21,7 +21,7 @@ _MAX_STDERR_LINE_CHARS = 64 << 10
 
 
 class Log:
-    """An event has a fixed name, and all that varies is in its fields. Writing never blocks."""
+    """Writes events without blocking. Each has a fixed name, and all that varies is in fields."""
 
     def __init__(
         self, open_descriptor: Callable[[], int], *, is_terminal: bool = False, redact: bool = False

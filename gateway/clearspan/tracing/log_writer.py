@@ -8,7 +8,7 @@ from collections.abc import Callable
 from time import monotonic
 
 _MAX_QUEUED_BYTES = 16 << 20
-# Python's own cost for each queued line, which matters when the lines are short.
+# This is Python's own cost for each queued line, which matters when the lines are short.
 _LINE_OVERHEAD_BYTES = 64
 _BYTES_PER_WRITE = 64 << 10
 _FLUSH_PATIENCE_SECS = 1.0
@@ -34,7 +34,7 @@ class LogWriter:
         self._lines = deque[bytes]()
         self._queued_bytes = 0  # This includes the lines that are being written.
         self._dropped = 0
-        self._busy_since: float | None = None  # When the write that is in progress began.
+        self._busy_since: float | None = None  # The write in progress began at this time.
         # The lock is reentrant, because a finalizer or a signal handler may log at any point.
         self._changed = threading.Condition(threading.RLock())
         threading.Thread(target=self._run, name="clearspan-log", daemon=True).start()
@@ -92,7 +92,7 @@ class LogWriter:
         return lines
 
     def _write(self, data: bytes) -> bool:
-        """Returns False if the disk is full, or the pipe has lost its reader."""
+        """Write all the data. Returns False if the disk is full, or the pipe has no reader."""
         rest = b"\n" + data if self._is_mid_line else data
         try:
             if self._descriptor is None:

@@ -1,4 +1,14 @@
-"""Begins and ends each request's record, and takes its findings. This is the hot path."""
+"""Begins and ends each request's record, and takes its findings. This is the hot path.
+
+A front end calls `begin` when a request arrives, and gets a `Record`. While the request runs,
+models write their steps straight into that record, and it is listed in `running` so that the debug
+API can show it. `end` hands it to the trace store, the metrics and the exporter. None of those does
+any I/O on the event loop, and spans are made only when someone reads the record.
+
+Every finding passes through `report`, or `report_alone` if it has no request. The recorder redacts
+it, attaches it to the record once, counts it, and logs it if its cause is new. A finding may come
+after the end, from a task that outlived its request. The record is then stored again.
+"""
 
 import asyncio
 from collections.abc import Callable, Mapping
@@ -25,17 +35,18 @@ _MAX_FINDINGS_WITH_ERRORS = 48
 
 
 def internal_error(error: BaseException) -> Finding:
+    """Make the finding for an exception that is a bug in clearspan."""
     return bug_finding(f"clearspan failed with {type(error).__name__}: {error}", error)
 
 
 class Meter:
-    """Counts what the recorder sees. This one is for when there are no metrics."""
+    """Counts what the recorder sees. This base class does nothing, for when metrics are off."""
 
     def ended(self, record: Record, is_linkable: bool) -> None:
-        """`is_linkable` is false for a trace that the operator's trace viewer will not get."""
+        """Count a request. `is_linkable` is false if its trace will not reach the collector."""
 
     def found(self, finding: Finding, record: Record | None) -> None:
-        pass
+        """Count a finding."""
 
 
 class TraceExporter(Protocol):
@@ -61,6 +72,8 @@ class TraceExporter(Protocol):
 
 
 class Recorder:
+    """The one place where requests are opened and closed, and where findings are reported."""
+
     def __init__(self, log: Log, keep: Callable[[Record], None], *, redact: bool = False) -> None:
         self.log = log
         self.finding_counts = FindingCounts()
@@ -72,6 +85,7 @@ class Recorder:
         self._ids = new_ids()
 
     def begin(self, kind: Kind, route: str, model: str, parent: Parent | None = None) -> Record:
+        """Open a record. With a `parent` from a `traceparent` header, it joins that trace."""
         span_id, trace_id = next(self._ids)
         record = Record(span_id, trace_id, kind, route, model, time_ns(), monotonic_ns(), [])
         if parent is not None:
@@ -80,6 +94,7 @@ class Recorder:
         return record
 
     def end(self, record: Record, status: str, error: Finding | None = None) -> None:
+        """Close a record, and pass it on. Ending it a second time does nothing."""
         if self.running.pop(record.span_id, None) is None:
             return
         if error is not None:
@@ -91,16 +106,17 @@ class Recorder:
         self.meter.ended(record, self.exporter is None or self.exporter.offer(record))
 
     def is_sampled(self, record: Record) -> bool:
-        """The flag for a `traceparent` that leaves here, so that others export what we do."""
+        """Return the flag for an outgoing `traceparent`, so that callees export what we do."""
         return self.exporter.is_sampled(record) if self.exporter else record.sampled
 
     async def close(self) -> None:
+        """Wait for the exporter and the log to write what they still hold."""
         if self.exporter is not None:
             await self.exporter.close()
         await asyncio.to_thread(self.log.close)
 
     def redacted(self, event: Event) -> Event:
-        """A worker's event as it may be recorded, which under --redact is without its values."""
+        """Return a worker's event as it may be recorded. Under --redact, it loses its values."""
         return redact_event(event) if self._redact else event
 
     def amend(self, record: Record) -> None:
@@ -110,13 +126,13 @@ class Recorder:
             self._keep(record)
 
     def report(self, finding: Finding, record: Record, step: Step | None = None) -> None:
-        """A finding that rises through steps, or recurs along a stream, counts once."""
+        """Attach a finding. One that rises through steps, or recurs in a stream, counts once."""
         if step is not None and finding.severity != "info":
             step.flagged = True
         self._attach(self._recordable(finding), record, step)
 
     def report_alone(self, finding: Finding) -> None:
-        """A finding with no request. The first of its kind gets a record, so `why` can find it."""
+        """Report a finding that has no request. The first of its kind gets a record, for `why`."""
         kept = self._recordable(finding)
         if not self.finding_counts.is_new(kept, time_ns()):
             self._count(kept, None)
@@ -126,12 +142,13 @@ class Recorder:
         self.end(record, "", finding if finding.severity == "error" else None)
 
     def report_bug(self, error: BaseException) -> Finding:
+        """Report an unexpected exception, and return the finding for the caller's response."""
         finding = internal_error(error)
         self.report_alone(finding)
         return finding
 
     def _recordable(self, finding: Finding) -> Finding:
-        """The finding without what is meant for its caller alone."""
+        """Return the finding without the parts that are meant for its caller alone."""
         if self._redact:
             return redact_finding(finding)
         return replace(finding, verbatim="") if finding.verbatim else finding
@@ -139,12 +156,13 @@ class Recorder:
     def _attach(
         self, finding: Finding, record: Record, step: Step | None, *, is_final: bool = False
     ) -> None:
+        """Add a finding to a record and count it, unless it is a repeat or there is no room."""
         findings = record.findings = record.findings or []
         key, is_error = finding.key, finding.severity == "error"
         for position, known in enumerate(findings):
             if known is not finding and known.key != key:
                 continue
-            if is_error and known.severity != "error":  # A warning has had consequences.
+            if is_error and known.severity != "error":  # The error replaces its own warning.
                 findings[position] = finding
                 self.finding_counts.retract(known)
                 break

@@ -1,7 +1,13 @@
 """What is recorded about a request. These structs are also the store's format.
 
-They are encoded as arrays, so a new field goes at the end and has a default. Times are monotonic;
-`Record.wall_ns` anchors them.
+A `Record` is one request. It holds a tree of `Step`s: one for the model that the client asked for,
+and children for an ensemble's steps and for calls between models. Code on a request's path only
+stamps times and small facts into these fields. `spans` interprets them later, when someone reads
+the trace, and `folding` bounds their size. Tensor values are never recorded here.
+
+The structs are encoded as arrays, so a new field goes at the end and has a default. Times are
+monotonic nanoseconds, and 0 means "not yet". `Record.wall_ns` is the wall clock's reading at
+`Record.start_ns`, which places all the others.
 """
 
 from collections.abc import Iterator
@@ -13,7 +19,8 @@ from clearspan_engines.findings.finding import Finding
 from clearspan_engines.protocol.events import Event
 from clearspan_engines.protocol.structs import plain_writes
 
-# Name, datatype, shape and bytes. Never values. Importing `Shape` would make readers load numpy.
+# This is a tensor's name, datatype, shape and size in bytes, and never its values. The shape's type
+# is spelled out, because importing `Shape` would make every reader load numpy.
 TensorFact = tuple[str, str, tuple[int, ...], int]
 # "internal" is a model's call from outside any request. "event" is a finding with no request.
 Kind = Literal["http", "grpc", "grpc_stream", "load", "internal", "event"]
@@ -21,19 +28,24 @@ Outcome = Literal["ok", "flagged", "error", "cancelled", "running"]
 
 
 class ResponseFact(Struct, array_like=True, gc=False):
+    """One response of a step: when it came, and the layout of its outputs."""
+
     index: int
     at_ns: int
     outputs: tuple[TensorFact, ...]
-    codes: tuple[str, ...] = ()  # of its error and its warnings
+    codes: tuple[str, ...] = ()  # These are the codes of its error and its warnings.
 
 
 @plain_writes
 class BatchFact(Struct, array_like=True, gc=False):
+    """The batch in which a step ran. `size` counts requests, and `reason` says why it was sent."""
+
     id: int
     size: int
     rows: int
     reason: str
-    members: str = ""  # their root span ids, run together, if there are several
+    # If several requests shared the batch, this is their root span IDs, concatenated.
+    members: str = ""
 
 
 class Source(Struct, array_like=True, gc=False, frozen=True):
@@ -47,14 +59,14 @@ class Origin(Struct, array_like=True, gc=False, frozen=True):
     """Why a model was called, if not by the client."""
 
     kind: Literal["step", "call", "warmup"]
-    position: int = -1  # in the ensemble's list of steps
+    position: int = -1  # This is the index in the ensemble's list of steps.
     sources: dict[str, Source] | None = None
     where: str = ""
-    shared: bool = False  # a batch made the call, so each member shows it
+    shared: bool = False  # A whole batch made the call, so each member's trace shows it.
 
 
 class Fold(Struct, array_like=True, gc=False):
-    """Stands for the repeats of a step that were not kept."""
+    """A summary that stands for the repeats of a step that were not kept."""
 
     model: str
     position: int
@@ -66,25 +78,31 @@ class Fold(Struct, array_like=True, gc=False):
 
 @plain_writes
 class Step(Struct, array_like=True, gc=False):
-    """One call of one model."""
+    """One call of one model.
 
-    number: int  # within the record; its span ids derive from this
+    It arrives at `start_ns`, and an instance takes it up at `begun_ns`. The model's code runs from
+    `called_ns` to `returned_ns`. `output_ns` is the time then spent on its outputs, and the call
+    ends at `end_ns`.
+    """
+
+    number: int  # This is unique within the record, and the step's span IDs derive from it.
     model: str
     version: str
-    digest: str  # of the model's config and code
+    digest: str  # This is a hash of the model's config and code.
     start_ns: int
     inputs: tuple[TensorFact, ...]
     responses: list[ResponseFact]
     origin: Origin | None = None
-    lineage: tuple[int, ...] = ()  # for each stream above it, the response that it descends from
+    # For each stream above the step, this has the index of the response that it descends from.
+    lineage: tuple[int, ...] = ()
     end_ns: int = 0
-    error: str = ""  # the code of the finding that ended it
+    error: str = ""  # This is the code of the finding that ended the step.
     flagged: bool = False
     cache: str = ""
-    queued: bool = False  # it went to an engine's queue: not so an ensemble, or a refusal
+    queued: bool = False  # This stays false for an ensemble, and for a call that was refused.
     instance: str = ""
     batch: BatchFact | None = None
-    batching_ns: int = 0  # the part of its wait during which an instance was free
+    batching_ns: int = 0  # This is the part of its wait during which an instance was free.
     begun_ns: int = 0
     called_ns: int = 0
     returned_ns: int = 0
@@ -97,9 +115,10 @@ class Step(Struct, array_like=True, gc=False):
     dropped_events: int = 0
     children: "list[Step] | None" = None
     folds: list[Fold] | None = None
-    fold_at: int = 0  # the number of children at which to fold them again
+    fold_at: int = 0  # The children are folded again when there are more than this.
 
     def walk(self) -> Iterator["Step"]:
+        """Yield this step and all below it, parents first."""
         yield self
         for child in self.children or ():
             yield from child.walk()
@@ -107,6 +126,8 @@ class Step(Struct, array_like=True, gc=False):
 
 @plain_writes
 class Record(Struct, array_like=True, gc=False):
+    """One request, model load or stray finding, with its steps and its findings."""
+
     span_id: str
     trace_id: str
     kind: Kind
@@ -118,17 +139,17 @@ class Record(Struct, array_like=True, gc=False):
     parent_id: str = ""
     request_id: str = ""
     end_ns: int = 0
-    status: str = ""  # as its protocol put it: "200", "UNAVAILABLE"
+    status: str = ""  # This is in the protocol's own terms, such as "200" or "UNAVAILABLE".
     error: Finding | None = None
     findings: list[Finding] | None = None
     events: list[Event] | None = None
-    link: str = ""  # the traceparent of the gRPC stream that carried it
+    link: str = ""  # This is the `traceparent` of the gRPC stream that carried the request.
     sampled: bool = True
     step_count: int = 0
     stored: bool = False
     captured: bool = False
-    deadline_ns: int = 0  # when its client will stop waiting, if it said
-    revision: int = 0  # how often it has been stored; of several copies, the last counts
+    deadline_ns: int = 0  # The client stops waiting at this time, if it gave a deadline.
+    revision: int = 0  # This counts how often it was stored. Of several copies, the highest wins.
 
     @property
     def outcome(self) -> Outcome:
@@ -144,5 +165,6 @@ class Record(Struct, array_like=True, gc=False):
         return self.wall_ns + max(0, self.end_ns - self.start_ns)
 
     def walk(self) -> Iterator[Step]:
+        """Yield every step, parents first."""
         for step in self.steps:
             yield from step.walk()

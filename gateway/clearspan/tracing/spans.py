@@ -13,11 +13,12 @@ _SPAN_ID_CHARS = 16
 
 
 def spans_of(record: Record, *, private: bool) -> list[Span]:
-    """Parents come before their children. `private` adds what models printed or logged."""
-    return list(_Spans(record, private).all())
+    """Return a record's spans, parents first. `private` adds what models printed or logged."""
+    return list(_SpanBuilder(record, private).all())
 
 
 def tensor_document(fact: TensorFact, source: Source | None = None) -> dict[str, Any]:
+    """Describe a tensor in JSON, with the step that produced it if `source` is given."""
     name, datatype, shape, size = fact
     document = {"name": name, "datatype": datatype, "shape": list(shape), "bytes": size}
     if source is not None:
@@ -25,7 +26,7 @@ def tensor_document(fact: TensorFact, source: Source | None = None) -> dict[str,
     return document
 
 
-class _Spans:
+class _SpanBuilder:
     def __init__(self, record: Record, private: bool) -> None:
         self._record = record
         self._private = private
@@ -97,6 +98,7 @@ class _Spans:
             yield from self._step(child, span_id)
 
     def _stages(self, step: Step, parent_id: str) -> Iterator[Span]:
+        """Yield a step's `queue` span and, if it began to run, its `execute` span."""
         waited_until_ns = step.begun_ns or step.end_ns
         waits = {"clearspan.span.kind": "queue", "clearspan.queue.batching_ns": step.batching_ns}
         if waited_until_ns:
@@ -130,7 +132,7 @@ class _Spans:
         )
 
     def _own_spans(self, step: Step, parent_id: str) -> Iterator[Span]:
-        """The spans that an engine or a model made, outer ones first."""
+        """Yield the spans that an engine or a model made, outer ones first."""
         events = [event for event in step.events or () if event.name == "span"]
         events.sort(key=lambda event: (event.at_ns, -event.attributes["end_ns"]))
         seen = set()
@@ -187,6 +189,7 @@ class _Spans:
 
 
 def batch_mates(batch: BatchFact, own_span_id: str) -> list[str]:
+    """Return the root span IDs of the other requests in a batch."""
     starts = range(0, len(batch.members), _SPAN_ID_CHARS)
     members = dict.fromkeys(batch.members[start : start + _SPAN_ID_CHARS] for start in starts)
     return [span_id for span_id in members if span_id != own_span_id]
