@@ -1,1 +1,6 @@
-"""Explains a trace: its critical path, its baseline, and where it departs from another."""
+"""Explains a trace: its critical path, its baseline, and where it departs from another.
+
+documents.py and baseline.py turn stored records into the debug API's JSON documents. The other
+modules take documents and return documents, so the CLI gets the same answer from a server as from a
+state folder. Nothing here prints: that is for render/.
+"""

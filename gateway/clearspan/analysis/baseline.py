@@ -1,4 +1,9 @@
-"""What a trace alone cannot say: what is usual for its model, and who shared its instances."""
+"""Builds a request's baseline from the store, which /debug/surroundings/ID serves.
+
+A trace alone cannot say whether it is unusual. The baseline adds what is `usual` for its model,
+from a sample of healthy requests. For its failed and longest steps it also adds their neighbours:
+the other requests in the same batch (`mates`), and those that held the instance (`ahead`).
+"""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -13,7 +18,7 @@ from ..tracing.records import Record, Step
 from ..tracing.schema import SCHEMA, Document
 from ..tracing.spans import spans_of, tensor_document
 from .critical_path import critical_path
-from .tree import Node, input_bytes, span_tree
+from .tree import SpanNode, input_bytes, span_tree
 
 # These bound the work, which a server does beside its requests.
 _SAMPLE_SIZE = 100
@@ -21,15 +26,16 @@ _MAX_SAMPLED_STEPS = 1000
 _MAX_NEIGHBOURS = 2000
 _MAX_STEPS_EXAMINED = 4
 _MAX_AHEAD = 3
-_CLOCK_SLIP_NS = 10**9
+_MAX_CLOCK_DRIFT_NS = 10**9
 
 
 def baseline_document(store: Store, match: Match, running: Sequence[Record] = ()) -> Document:
+    """Build the baseline of a request. `running` has the requests that are not yet in the store."""
     record = match.record
-    usual = _usual(_sample(store, record))
+    usual = _summarize(_healthy_sample(store, record))
     callees = {part.model: part for part in match.tree if part.span_id != record.span_id}
     for callee in list(callees.values())[:_MAX_STEPS_EXAMINED]:
-        if usual and (theirs := _usual(_sample(store, callee))):
+        if usual and (theirs := _summarize(_healthy_sample(store, callee))):
             usual = _with_callee(usual, theirs)
     return {
         "schema": SCHEMA,
@@ -41,8 +47,8 @@ def baseline_document(store: Store, match: Match, running: Sequence[Record] = ()
     }
 
 
-def _sample(store: Store, record: Record) -> list[Record]:
-    """Healthy requests for the same model: those just before it, then the latest."""
+def _healthy_sample(store: Store, record: Record) -> list[Record]:
+    """Pick healthy requests for the same model: those just before this one, and then the latest."""
     if not record.steps or record.kind == "load":
         return []
     healthy = TraceFilter(record.model, "ok", limit=2 * _SAMPLE_SIZE)
@@ -52,7 +58,7 @@ def _sample(store: Store, record: Record) -> list[Record]:
         for other in search(store, replace(healthy, until_wall_ns=until_ns)):
             # Those that ran beside it may have been slowed by the same cause.
             apart = other.end_wall_ns < record.wall_ns or other.wall_ns > record.end_wall_ns
-            if apart and _are_alike(record, other) and other.span_id not in sample:
+            if apart and _are_comparable(record, other) and other.span_id not in sample:
                 sample[other.span_id] = other
                 steps += sum(1 for _ in other.walk())
                 if len(sample) == _SAMPLE_SIZE or steps >= _MAX_SAMPLED_STEPS:
@@ -60,20 +66,23 @@ def _sample(store: Store, record: Record) -> list[Record]:
     return list(sample.values())
 
 
-def _are_alike(record: Record, other: Record) -> bool:
+def _are_comparable(record: Record, other: Record) -> bool:
     if other.model != record.model or other.kind == "load" or not other.steps:
         return False
     return _is_relayed(other) == _is_relayed(record)
 
 
 def _is_relayed(record: Record) -> bool:
-    """A remote model often has one name in the gateway and in the process that serves it."""
+    """Whether a request was passed on to a remote server.
+
+    A remote model often has the same name in both servers, and their times are not comparable.
+    """
     batch = record.steps[0].batch
     return batch is not None and batch.reason == "remote"
 
 
 def _with_callee(usual: Document, callee: Document) -> Document:
-    """A caller's records have one time for a remote step. The callee's have its stages."""
+    """Replace the one time that a caller has for a remote step with the callee's own stages."""
     names = {model["model"] for model in callee["models"]}
     return usual | {
         key: [entry for entry in usual[key] if entry["model"] not in names]
@@ -82,13 +91,14 @@ def _with_callee(usual: Document, callee: Document) -> Document:
     }
 
 
-def _usual(sample: list[Record]) -> Document | None:
+def _summarize(sample: list[Record]) -> Document | None:
+    """Reduce a sample to its median times, its 90th percentile, and each model's typical call."""
     if not sample:
         return None
     trees = [span_tree(spans_of(r, private=False), r.end_wall_ns, r.span_id) for r in sample]
     durations = sorted(tree.duration_ns for tree in trees)
     stages: dict[str, list[dict[str, int]]] = defaultdict(list)
-    steps: dict[str, list[Node]] = defaultdict(list)
+    steps: dict[str, list[SpanNode]] = defaultdict(list)
     for tree in trees:
         for model, times in _stage_times(tree).items():
             stages[model].append(times)
@@ -103,12 +113,15 @@ def _usual(sample: list[Record]) -> Document | None:
             for model, runs in stages.items()
             for stage in dict.fromkeys(stage for run in runs for stage in run)
         ],
-        "models": [_usual_step(calls) for calls in steps.values()],
+        "models": [_summarize_step(calls) for calls in steps.values()],
     }
 
 
-def _stage_times(tree: Node) -> dict[str, dict[str, int]]:
-    """By model and stage. A step off the critical path counts too: it may be on the next one."""
+def _stage_times(tree: SpanNode) -> dict[str, dict[str, int]]:
+    """Return the times by model and stage.
+
+    A step off the critical path counts too, since it may be on that of another request.
+    """
     times: dict[str, dict[str, int]] = defaultdict(dict)
     for node in (tree, *tree.steps()):
         if node.model not in times:
@@ -119,7 +132,7 @@ def _stage_times(tree: Node) -> dict[str, dict[str, int]]:
     return times
 
 
-def _usual_step(calls: list[Node]) -> Document:
+def _summarize_step(calls: list[SpanNode]) -> Document:
     by_size = sorted(calls, key=lambda call: input_bytes(call.get("inputs", ())))
     return {
         "model": calls[0].name,
@@ -130,7 +143,7 @@ def _usual_step(calls: list[Node]) -> Document:
 
 
 def _steps_to_examine(match: Match) -> list[tuple[Record, Step]]:
-    """Those that failed, and then the longest."""
+    """Pick the few steps whose neighbours are looked up: the failed, and then the longest."""
     now_ns = monotonic_ns()
     steps = [(r, step) for r in match.tree or [match.record] for step in r.walk() if step.queued]
     steps.sort(key=lambda pair: (not pair[1].error, pair[1].start_ns - (pair[1].end_ns or now_ns)))
@@ -138,7 +151,7 @@ def _steps_to_examine(match: Match) -> list[tuple[Record, Step]]:
 
 
 def _neighbours(store: Store, record: Record, step: Step, running: Sequence[Record]) -> Document:
-    """The other members of a step's batch, and what its model was doing while the step waited."""
+    """Find the other members of a step's batch, and what its model ran while the step waited."""
     now_ns = monotonic_ns()
     waited_until_ns = step.begun_ns or step.end_ns or now_ns
     to_wall_ns = record.wall_ns - record.start_ns
@@ -156,9 +169,9 @@ def _neighbours(store: Store, record: Record, step: Step, running: Sequence[Reco
             if (theirs.model, theirs.version) != (step.model, step.version):
                 continue
             if step.batch and step.batch.size > 1 and theirs.batch == step.batch:
-                mates.append(_member(other, theirs))
-            elif _share_a_clock(record, other) and (held_ns := _held_up(step, theirs, now_ns)):
-                ahead.append(_member(other, theirs) | {"held_ns": held_ns})
+                mates.append(_neighbour_document(other, theirs))
+            elif _share_a_clock(record, other) and (held_ns := _blocked_ns(step, theirs, now_ns)):
+                ahead.append(_neighbour_document(other, theirs) | {"held_ns": held_ns})
     ahead.sort(key=lambda member: -member["held_ns"])
     return {
         "span_id": inner_span_id(record.span_id, step.number),
@@ -170,22 +183,28 @@ def _neighbours(store: Store, record: Record, step: Step, running: Sequence[Reco
 
 
 def _share_a_clock(one: Record, other: Record) -> bool:
-    """A shared store also holds other machines' records, and their instances have our names."""
-    return abs((one.wall_ns - one.start_ns) - (other.wall_ns - other.start_ns)) < _CLOCK_SLIP_NS
+    """Whether two records come from one machine, judged by the offset between their two clocks.
+
+    A shared store also holds other machines' records, whose instances have the same names.
+    """
+    return (
+        abs((one.wall_ns - one.start_ns) - (other.wall_ns - other.start_ns)) < _MAX_CLOCK_DRIFT_NS
+    )
 
 
-def _held_up(step: Step, other: Step, now_ns: int) -> int:
-    """For how much of `step`'s wait `other` had the instance."""
+def _blocked_ns(step: Step, other: Step, now_ns: int) -> int:
+    """Return how much of `step`'s wait `other` held the instance for."""
     if not other.begun_ns or step.instance not in ("", other.instance):
         return 0
-    if step.begun_ns and other.returned_ns > step.begun_ns:  # so it ran on another replica
+    # They overlapped, so `other` ran on another replica.
+    if step.begun_ns and other.returned_ns > step.begun_ns:
         return 0
     freed_ns = other.returned_ns or other.end_ns or now_ns
     waited_until_ns = step.begun_ns or step.end_ns or now_ns
     return max(0, min(waited_until_ns, freed_ns) - max(step.start_ns, other.begun_ns))
 
 
-def _member(record: Record, step: Step) -> Document:
+def _neighbour_document(record: Record, step: Step) -> Document:
     return {
         "span_id": record.span_id,
         "request_id": record.request_id,

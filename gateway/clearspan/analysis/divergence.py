@@ -1,22 +1,26 @@
-"""Finds where two requests part ways, in the order in which their data flowed."""
+"""Finds where two requests differ, for `clearspan diff`, in the order in which data flowed."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 from ..tracing.schema import SCHEMA, Document
 from .critical_path import critical_path
-from .tree import Node, tree_of
-from .verdict import MIN_EXCESS_NS, ODD_SIZE_FACTOR, SLOW_FACTOR
+from .tree import SpanNode, tree_of
+from .verdict import MIN_EXCESS_NS, ODD_SIZE_FACTOR
 
+# A stage's time differs if one side is this many times the other, and MIN_EXCESS_NS longer.
+_STAGE_TIME_FACTOR = 2
 _SUMMARY_KEYS = ("span_id", "trace_id", "model", "status", "code", "start_ns", "duration_ns")
 _IDENTITY = {"version": "model.version", "hash": "model.hash", "cache": "cache"}
-_Series = tuple[str, int | None]  # a model, and its position in the ensemble
+_Place = tuple[str, int | None]  # A place is a model's name and its position in the ensemble.
 
 
 def diff_document(a: Document, b: Document) -> Document:
+    """Compare two trace documents. The result is what `diff --json` prints."""
     roots = tree_of(a), tree_of(b)
     found: dict[tuple[object, ...], Document] = {}
-    for difference in _below(*roots):  # along a stream, only the first of each kind
+    # Along a stream, only the first difference of each kind is kept.
+    for difference in _diff_children(*roots):
         key = (*difference["call_path"], difference["aspect"], difference["subject"])
         found.setdefault(key, difference)
     differences = list(found.values())
@@ -24,7 +28,7 @@ def diff_document(a: Document, b: Document) -> Document:
         differences.insert(0, _difference(roots[1], "model", a["model"], b["model"]))
     if a["code"] != b["code"] and not any(d["aspect"] == "outcome" for d in differences):
         differences.append(_difference(roots[1], "outcome", a["code"] or "ok", b["code"] or "ok"))
-    differences += _times(*roots, "")
+    differences += _diff_times(*roots, "")
     return {
         "schema": SCHEMA,
         "a": {key: a[key] for key in _SUMMARY_KEYS},
@@ -34,29 +38,29 @@ def diff_document(a: Document, b: Document) -> Document:
     }
 
 
-def _difference(step: Node, aspect: str, a: object, b: object, subject: str = "") -> Document:
+def _difference(step: SpanNode, aspect: str, a: object, b: object, subject: str = "") -> Document:
     return {"call_path": step.call_path(), "aspect": aspect, "subject": subject, "a": a, "b": b}
 
 
-def _step(a: Node, b: Node) -> Iterator[Document]:
-    """What it was and what it was given, then the steps below it, then what came of it."""
+def _diff_step(a: SpanNode, b: SpanNode) -> Iterator[Document]:
+    """Compare two calls: their code and inputs, then the steps below, then their results."""
     if a.name != b.name:
         yield _difference(b, "model", a.name, b.name)
     for aspect, attribute in _IDENTITY.items():
         if a.get(attribute) != b.get(attribute):
             yield _difference(b, aspect, a.get(attribute), b.get(attribute))
-    yield from _tensors(b, "input", a.get("inputs", []), b.get("inputs", []))
+    yield from _diff_tensors(b, "input", a.get("inputs", []), b.get("inputs", []))
     one, other = a.stage("execute"), b.stage("execute")
     if one and other and one.get("batch.size") != other.get("batch.size"):
         yield _difference(b, "batch", one.get("batch.size"), other.get("batch.size"), "size")
-    yield from _below(a, b)
+    yield from _diff_children(a, b)
     # An ensemble's results are its steps', which have been compared.
-    if a.stage("queue") or b.stage("queue") or not (_calls(a) or _calls(b)):
-        yield from _results(a, b)
-        yield from _times(a, b, b.name)
+    if a.stage("queue") or b.stage("queue") or not (_child_steps(a) or _child_steps(b)):
+        yield from _diff_results(a, b)
+        yield from _diff_times(a, b, b.name)
 
 
-def _results(a: Node, b: Node) -> Iterator[Document]:
+def _diff_results(a: SpanNode, b: SpanNode) -> Iterator[Document]:
     ours, theirs = (
         {e["attributes"]["index"]: e["attributes"]["outputs"] for e in step.events("response")}
         for step in (a, b)
@@ -64,7 +68,7 @@ def _results(a: Node, b: Node) -> Iterator[Document]:
     counts = [step.get("responses.count", 0) for step in (a, b)]
     for index, outputs in ours.items():
         if index in theirs and index < min(counts):
-            yield from _tensors(b, "output", outputs, theirs[index])
+            yield from _diff_tensors(b, "output", outputs, theirs[index])
     outcomes = [_outcome(step) for step in (a, b)]
     if counts[0] != counts[1] and (max(counts) > 1 or outcomes[0] == outcomes[1]):
         yield _difference(b, "responses", counts[0], counts[1])
@@ -72,12 +76,14 @@ def _results(a: Node, b: Node) -> Iterator[Document]:
         yield _difference(b, "outcome", outcomes[0], outcomes[1])
 
 
-def _outcome(step: Node) -> str:
+def _outcome(step: SpanNode) -> str:
     codes = sorted({event["attributes"]["code"] for event in step.events("finding")})
     return step.error or ("running" if step.is_running else ", ".join(codes) or "ok")
 
 
-def _tensors(step: Node, aspect: str, a: list[Document], b: list[Document]) -> Iterator[Document]:
+def _diff_tensors(
+    step: SpanNode, aspect: str, a: list[Document], b: list[Document]
+) -> Iterator[Document]:
     ours, theirs = ({tensor["name"]: tensor for tensor in side} for side in (a, b))
     for name in ours | theirs:
         one, other = ours.get(name), theirs.get(name)
@@ -93,7 +99,7 @@ def _are_alike(a: Document, b: Document) -> bool:
     return bool(large <= small * (ODD_SIZE_FACTOR if a["datatype"] == "BYTES" else 1))
 
 
-def _times(a: Node, b: Node, model: str) -> Iterator[Document]:
+def _diff_times(a: SpanNode, b: SpanNode, model: str) -> Iterator[Document]:
     if a.span["status"] != b.span["status"] and "error" in (a.span["status"], b.span["status"]):
         # The one that failed may only have stopped early, which is no news.
         failed, other = (a, b) if a.span["status"] == "error" else (b, a)
@@ -105,52 +111,54 @@ def _times(a: Node, b: Node, model: str) -> Iterator[Document]:
     )
     for stage in ours | theirs:
         times = ours.get(stage, 0), theirs.get(stage, 0)
-        if max(times) > max(SLOW_FACTOR * min(times), min(times) + MIN_EXCESS_NS):
+        if max(times) > max(_STAGE_TIME_FACTOR * min(times), min(times) + MIN_EXCESS_NS):
             yield _difference(b, "time", *times, stage)
 
 
-def _calls(node: Node) -> list[Node]:
-    """The steps directly below a span, through whatever other spans lie between."""
+def _child_steps(node: SpanNode) -> list[SpanNode]:
+    """List the steps directly below a span, through whatever other spans lie between."""
     return [
         step
         for child in node.children
-        for step in ([child] if child.kind == "model" else _calls(child))
+        for step in ([child] if child.kind == "model" else _child_steps(child))
     ]
 
 
-def _below(a: Node, b: Node) -> Iterator[Document]:
-    if a.kind == "request" and len(_calls(a)) == len(_calls(b)) == 1:
-        yield from _step(*_calls(a), *_calls(b))
+def _diff_children(a: SpanNode, b: SpanNode) -> Iterator[Document]:
+    if a.kind == "request" and len(_child_steps(a)) == len(_child_steps(b)) == 1:
+        yield from _diff_step(*_child_steps(a), *_child_steps(b))
         return
-    ours, theirs = _series(a), _series(b)
+    ours, theirs = _steps_by_place(a), _steps_by_place(b)
     # The longer of the two has the order of the steps that the other never reached.
     for key in ours | theirs if len(ours) > len(theirs) else theirs | ours:
         for pair in _paired(ours.get(key, []), theirs.get(key, [])):
-            yield from _step(*pair)
-        counts = [len(side.get(key, ())) + _folded(n, key) for n, side in ((a, ours), (b, theirs))]
+            yield from _diff_step(*pair)
+        counts = [
+            len(side.get(key, ())) + _folded_count(n, key) for n, side in ((a, ours), (b, theirs))
+        ]
         if counts[0] != counts[1]:
             yield _difference((theirs.get(key) or ours[key])[0], "calls", counts[0], counts[1])
 
 
-def _series(node: Node) -> dict[_Series, list[Node]]:
+def _steps_by_place(node: SpanNode) -> dict[_Place, list[SpanNode]]:
     series = defaultdict(list)
-    for step in _calls(node):
+    for step in _child_steps(node):
         series[step.name, step.get("step.position")].append(step)
     return dict(series)
 
 
-def _folded(node: Node, key: _Series) -> int:
+def _folded_count(node: SpanNode, key: _Place) -> int:
     model, position = key
     place = (model, -1 if position is None else position)
     return sum(f["count"] for f in node.get("folded", ()) if (f["model"], f["position"]) == place)
 
 
-def _paired(a: list[Node], b: list[Node]) -> Iterator[tuple[Node, Node]]:
-    """By the response that each descends from, and then by turn."""
+def _paired(a: list[SpanNode], b: list[SpanNode]) -> Iterator[tuple[SpanNode, SpanNode]]:
+    """Pair the calls of one step by the response that each descends from, and then by order."""
 
-    def keyed(steps: list[Node]) -> dict[object, Node]:
+    def keyed(steps: list[SpanNode]) -> dict[object, SpanNode]:
         turns: Counter[tuple[int, ...]] = Counter()
-        found: dict[object, Node] = {}
+        found: dict[object, SpanNode] = {}
         for step in steps:
             lineage = tuple(step.get("lineage", ()))
             found[lineage, turns[lineage]] = step

@@ -1,8 +1,9 @@
-"""The JSON that the debug API serves and the CLI reads. It only ever gains fields."""
+"""Builds the JSON that the debug API serves and the CLI reads. Fields are never removed.
+
+With `private`, a document includes what needs the debug token: source lines, tracebacks and logs.
+"""
 
 from collections.abc import Sequence
-
-from msgspec.structs import replace
 
 from clearspan_engines.findings.finding import Finding
 
@@ -27,6 +28,7 @@ def finding_document(finding: Finding, *, private: bool) -> Document:
 
 
 def finding_counts_document(entries: list[FindingCount], *, private: bool) -> Document:
+    """Build /debug/findings: each distinct finding, with how often and when it occurred."""
     return {
         "schema": SCHEMA,
         "findings": [
@@ -44,7 +46,7 @@ def finding_counts_document(entries: list[FindingCount], *, private: bool) -> Do
 
 
 def summary_document(record: Record, now_ns: int = 0) -> Document:
-    """`now_ns` is the monotonic time, for the age of a record that is still running."""
+    """Summarize a request. `now_ns` is the monotonic time, for the age of a running one."""
     return {
         "span_id": record.span_id,
         "trace_id": record.trace_id,
@@ -66,6 +68,7 @@ def list_document(records: list[Record], now_ns: int = 0) -> Document:
 
 
 def trace_document(match: Match, *, private: bool, now_ns: int = 0) -> Document:
+    """Build /debug/traces/ID: a request with its findings and spans, remote ones included."""
     record = match.record
     records = match.tree or [record]
     findings = _findings(record, records)
@@ -80,7 +83,7 @@ def trace_document(match: Match, *, private: bool, now_ns: int = 0) -> Document:
 
 
 def _findings(record: Record, records: Sequence[Record]) -> list[Finding]:
-    """What ended the request comes first. An error that crossed processes is listed once."""
+    """List a request's findings, its error first. An error that crossed servers appears once."""
     errors = {part.span_id: part.error for part in records}
     found = [record.error, *(f for part in (record, *records) for f in part.findings or ())]
     listed: dict[tuple[str, ...], Finding] = {}
@@ -92,11 +95,11 @@ def _findings(record: Record, records: Sequence[Record]) -> list[Finding]:
         while further := errors.pop(origin.context.get("remote_span_id", ""), None):
             origin = further
             relayed.add(_identity(origin))
-        # These two do not travel with an error, but the record of its process has them.
-        listed[identity] = replace(finding, source=origin.source, traceback=origin.traceback)
+        # An error travels without its source and traceback, but its own server's record has them.
+        listed[identity] = finding.with_origin_of(origin)
     return list(listed.values())
 
 
 def _identity(finding: Finding) -> tuple[str, ...]:
-    """A request lists each unlike error, but only one warning about each thing."""
+    """Return what makes findings the same: the cause of an error, or the subject of a warning."""
     return cause_of(finding) if finding.severity == "error" else finding.key

@@ -6,19 +6,25 @@ from typing import Any
 
 from ..tracing.schema import Document
 
-_MAX_DEPTH = 100  # a model can nest its own spans without end; deeper ones are shown flat
+_MAX_DEPTH = 100  # A model can nest its own spans without end, so deeper ones are shown flat.
 
 
 @dataclass(eq=False)
-class Node:
+class SpanNode:
+    """One span of a trace document, linked to its parent and its children.
+
+    A request's span holds a "model" span for each step, which is one call to one model. A step
+    holds its "queue" and "execute" spans, and an ensemble's step holds the steps below it.
+    """
+
     span: Document
-    end_ns: int  # the moment at which it was read, if it is still running
-    parent: "Node | None" = field(default=None, repr=False)
-    children: list["Node"] = field(default_factory=list, repr=False)
+    end_ns: int  # For a span that is still running, this is when the trace was read.
+    parent: "SpanNode | None" = field(default=None, repr=False)
+    children: list["SpanNode"] = field(default_factory=list, repr=False)
     depth: int = 0
 
     def get(self, name: str, default: Any = None) -> Any:
-        """The attribute `clearspan.NAME`."""
+        """Return the span's attribute `clearspan.NAME`."""
         return self.span["attributes"].get(f"clearspan.{name}", default)
 
     @property
@@ -27,7 +33,7 @@ class Node:
 
     @property
     def kind(self) -> str:
-        """request, model, queue, execute or inner."""
+        """One of request, model, queue, execute, or inner for a span that a worker recorded."""
         return str(self.get("span.kind", "inner"))
 
     @property
@@ -49,34 +55,36 @@ class Node:
     @property
     def model(self) -> str:
         """The model that this span is part of. The request itself is part of none."""
-        return next((node.name for node in self.lineage() if node.kind == "model"), "")
+        return next((node.name for node in self.ancestry() if node.kind == "model"), "")
 
-    def lineage(self) -> Iterator["Node"]:
-        """This span, and then each one above it."""
-        node: Node | None = self
+    def ancestry(self) -> Iterator["SpanNode"]:
+        """Yield this span, and then each one above it."""
+        node: SpanNode | None = self
         while node is not None:
             yield node
             node = node.parent
 
     def call_path(self) -> list[str]:
-        return [node.name for node in self.lineage() if node.kind == "model"][::-1]
+        """List the models from the outermost down to this span's."""
+        return [node.name for node in self.ancestry() if node.kind == "model"][::-1]
 
-    def stage(self, kind: str) -> "Node | None":
+    def stage(self, kind: str) -> "SpanNode | None":
+        """Return the first child of this kind, such as a step's "queue" span."""
         return next((child for child in self.children if child.kind == kind), None)
 
     def events(self, name: str) -> list[Document]:
         return [event for event in self.span["events"] if event["name"] == name]
 
-    def walk(self) -> Iterator["Node"]:
+    def walk(self) -> Iterator["SpanNode"]:
         yield self
         for child in self.children:
             yield from child.walk()
 
-    def steps(self) -> list["Node"]:
+    def steps(self) -> list["SpanNode"]:
         return [node for node in self.walk() if node.kind == "model"]
 
     def futures(self) -> list[Document]:
-        """Each future's last state, with `start_ns`, and `end_ns` once it has ended."""
+        """Return each future's last state, with `start_ns`, and `end_ns` once it has ended."""
         futures: dict[int, Document] = {}
         for event in self.events("future"):
             facts = event["attributes"]
@@ -91,20 +99,21 @@ def input_bytes(inputs: Sequence[Document]) -> int:
     return sum(tensor["bytes"] for tensor in inputs)
 
 
-def tree_of(trace: Document) -> Node:
+def tree_of(trace: Document) -> SpanNode:
+    """Build the tree of a trace document, and return its root."""
     return span_tree(trace["spans"], trace["start_ns"] + trace["duration_ns"], trace["span_id"])
 
 
-def span_tree(spans: Sequence[Document], now_ns: int, root_id: str) -> Node:
-    """Spans come in any order. One whose parent is not among them hangs from the root."""
-    nodes = [Node(span, max(span["start_ns"], span["end_ns"] or now_ns)) for span in spans]
+def span_tree(spans: Sequence[Document], now_ns: int, root_id: str) -> SpanNode:
+    """Link spans that come in any order. One whose parent is absent hangs from the root."""
+    nodes = [SpanNode(span, max(span["start_ns"], span["end_ns"] or now_ns)) for span in spans]
     by_id = {node.span["span_id"]: node for node in reversed(nodes)}
     root = by_id.get(root_id, nodes[0])
     # The request that was asked about may be the remote part of another.
     climbed = {root}
     while (above := by_id.get(root.span["parent_id"])) and above not in climbed:
         climbed.add(root := above)
-    below: dict[Node, list[Node]] = {}
+    below: dict[SpanNode, list[SpanNode]] = {}
     for node in sorted(nodes, key=lambda node: node.start_ns):
         if node is not root:
             below.setdefault(by_id.get(node.span["parent_id"], root), []).append(node)
@@ -113,18 +122,22 @@ def span_tree(spans: Sequence[Document], now_ns: int, root_id: str) -> Node:
         parent = pending.pop()
         children = below.pop(parent, [])
         for child in children:
-            _attach(child, _holder(child, parent, children))
+            _attach(child, _display_parent(child, parent, children))
         pending += children
     return root
 
 
-def _holder(child: Node, parent: Node, siblings: list[Node]) -> Node:
-    """A model's calls to others are made from `execute`, and their time is part of its time."""
+def _display_parent(child: SpanNode, parent: SpanNode, siblings: list[SpanNode]) -> SpanNode:
+    """Choose the span to hang `child` from.
+
+    A model calls others from its `execute`, so those calls go below that span and count in its
+    time.
+    """
     if parent.kind == "model" and child.kind not in ("queue", "execute"):
         return next((node for node in siblings if node.kind == "execute"), parent)
     return parent.parent if parent.parent and parent.depth >= _MAX_DEPTH else parent
 
 
-def _attach(child: Node, parent: Node) -> None:
+def _attach(child: SpanNode, parent: SpanNode) -> None:
     child.parent, child.depth = parent, parent.depth + 1
     parent.children.append(child)

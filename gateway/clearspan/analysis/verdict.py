@@ -1,4 +1,10 @@
-"""Decides why a request failed or was slow. The result is what `why --json` prints."""
+"""Decides why a request failed or was slow. The result is what `why --json` prints.
+
+The `cause` is the finding that ended the request, or else its first fault. The `bottleneck` is the
+longest stage of its critical path or, if the request was slow, the stage most above its usual time.
+Here, slow means slower than the baseline. The trace store and the OTLP exporter must decide as each
+request ends, so they have cheaper tests of their own.
+"""
 
 import math
 from collections import Counter
@@ -6,22 +12,23 @@ from statistics import median_low
 
 from ..tracing.schema import SCHEMA, Document
 from .critical_path import critical_path
-from .tree import Node, input_bytes, tree_of
+from .tree import SpanNode, input_bytes, tree_of
 
-# A slow request must pass both of these, or noise would be blamed on something.
-SLOW_FACTOR = 2
+# A request must exceed its baseline by both of these, or noise would be blamed on something.
+BASELINE_FACTOR = 2
 MIN_EXCESS_NS = 5_000_000
 _MIN_SAMPLE = 5
-_SLOW_FACTOR_FOR_FEW = 10
-ODD_SIZE_FACTOR = 2
+_SMALL_SAMPLE_FACTOR = 10
+ODD_SIZE_FACTOR = 2  # Sizes that differ by more than this factor are worth pointing out.
 _VERDICTS = {"error": "failed", "cancelled": "cancelled", "running": "running"}
 _SUMMARY_KEYS = ("span_id", "trace_id", "request_id", "model", "status", "start_ns", "duration_ns")
 
 
-def verdict_document(trace: Document, surroundings: Document | None = None) -> Document:
+def verdict_document(trace: Document, baseline: Document | None = None) -> Document:
+    """Explain a trace document. Without a baseline, no request is called slow."""
     root = tree_of(trace)
-    usual = surroundings and surroundings["usual"]
-    slow = bool(usual and _is_slow(root.duration_ns, usual))
+    usual = baseline and baseline["usual"]
+    slow = bool(usual and _is_slower_than_baseline(root.duration_ns, usual))
     faults = [finding for finding in trace["findings"] if finding["severity"] != "info"]
     cause = trace["findings"][0] if trace["code"] else next(iter(faults), None)
     path = _compared_path(root, usual)
@@ -43,12 +50,12 @@ def verdict_document(trace: Document, surroundings: Document | None = None) -> D
         "usual": usual and {key: usual[key] for key in ("requests", "median_ns", "p90_ns")},
         "critical_path": path,
         "bottleneck": bottleneck,
-        "step": step and _step_document(step, trace, surroundings),
+        "step": step and _step_document(step, trace, baseline),
     }
 
 
-def blamed_step(root: Node, finding: Document) -> Node | None:
-    """The call that a finding is about. An ensemble shares its step's error, so look deepest."""
+def blamed_step(root: SpanNode, finding: Document) -> SpanNode | None:
+    """Find the step that a finding is about. Ensembles share a step's error, so look deepest."""
     steps = root.steps()
     reporting = [
         step
@@ -65,29 +72,34 @@ def blamed_step(root: Node, finding: Document) -> Node | None:
     return max(named or producers[-1:] or reporting, key=lambda step: step.depth, default=None)
 
 
-def _may_feed(producer: Node, consumer: Node) -> bool:
-    """Below a stream, a step runs once for each response, and feeds only that response's calls."""
+def _may_feed(producer: SpanNode, consumer: SpanNode) -> bool:
+    """Whether one call's output could have reached another call.
+
+    Below a stream, a step runs once for each response, and feeds only that response's calls.
+    """
     made, taken = (
-        [index for node in reversed(list(step.lineage())) for index in node.get("lineage", ())]
+        [index for node in reversed(list(step.ancestry())) for index in node.get("lineage", ())]
         for step in (producer, consumer)
     )
     return producer.start_ns <= consumer.start_ns and made == taken[: len(made)]
 
 
-def _is_slow(took_ns: int, usual: Document) -> bool:
-    factor = SLOW_FACTOR if usual["requests"] >= _MIN_SAMPLE else _SLOW_FACTOR_FOR_FEW
+def _is_slower_than_baseline(took_ns: int, usual: Document) -> bool:
+    """Whether a time is above the usual 90th percentile, and far above the usual median."""
+    factor = BASELINE_FACTOR if usual["requests"] >= _MIN_SAMPLE else _SMALL_SAMPLE_FACTOR
     return bool(
         took_ns > max(factor * usual["median_ns"], usual["p90_ns"])
         and took_ns - usual["median_ns"] > MIN_EXCESS_NS
     )
 
 
-def _compared_path(root: Node, usual: Document | None) -> list[Document]:
+def _compared_path(root: SpanNode, usual: Document | None) -> list[Document]:
+    """Return the critical path, with the usual time beside each stage's."""
     usual_ns = {(s["model"], s["stage"]): s["ns"] for s in usual["stages"]} if usual else {}
     known_models = {model for model, _ in usual_ns}
     path = []
     for part in critical_path(root):
-        step = next((node for node in part.node.lineage() if node.kind == "model"), root)
+        step = next((node for node in part.node.ancestry() if node.kind == "model"), root)
         known = part.model in known_models
         path.append(
             {
@@ -101,10 +113,10 @@ def _compared_path(root: Node, usual: Document | None) -> list[Document]:
     return path
 
 
-def _step_document(step: Node, trace: Document, surroundings: Document | None) -> Document:
-    steps = surroundings["steps"] if surroundings else []
+def _step_document(step: SpanNode, trace: Document, baseline: Document | None) -> Document:
+    steps = baseline["steps"] if baseline else []
     neighbours: Document = next((s for s in steps if s["span_id"] == step.span["span_id"]), {})
-    models = surroundings["usual"]["models"] if surroundings and surroundings["usual"] else []
+    models = baseline["usual"]["models"] if baseline and baseline["usual"] else []
     usual = next((model for model in models if model["model"] == step.name), None)
     inputs = step.get("inputs", [])
     execute = step.stage("execute")
@@ -115,7 +127,7 @@ def _step_document(step: Node, trace: Document, surroundings: Document | None) -
         members = [own | {"code": step.error or None}, *mates]
         batch = {key: execute.get(f"batch.{key}") for key in ("id", "size", "rows", "reason")}
         batch["mates"] = mates
-        batch["suspect"] = _odd_one(members, usual) if step.error else _largest(members)
+        batch["suspect"] = _outlier(members, usual) if step.error else _oversized(members)
     return {
         "span_id": step.span["span_id"],
         "model": step.name,
@@ -133,19 +145,23 @@ def _step_document(step: Node, trace: Document, surroundings: Document | None) -
     }
 
 
-def _largest(members: list[Document]) -> Document | None:
-    """The member with far more input than this request, or this one if it dwarfs the rest."""
+def _oversized(members: list[Document]) -> Document | None:
+    """Return the batch member with far more input than this request, which is `members[0]`.
+
+    That is the request itself if it dwarfs the rest, and None if no member stands out.
+    """
     sizes = [input_bytes(member["inputs"]) for member in members]
     largest = sizes.index(max(sizes))
     others = sizes[1:] if largest == 0 else sizes[:1]
     return members[largest] if others and sizes[largest] > ODD_SIZE_FACTOR * max(others) else None
 
 
-def _odd_one(members: list[Document], usual: Document | None) -> Document | None:
-    """The only member whose input is unlike the others', in layout or by far in size."""
-    peers = members + ([usual] if usual else [])  # of two, only what is usual tells which is odd
+def _outlier(members: list[Document], usual: Document | None) -> Document | None:
+    """Return the only batch member whose input is unlike the others', in shape or far in size."""
+    # Of two members, only the usual input tells which is the odd one.
+    peers = members + ([usual] if usual else [])
     if len(members) < 2 or len(peers) < 3:
-        return _largest(members)
+        return _oversized(members)
     layouts = [
         frozenset((tensor["name"], *tensor["shape"]) for tensor in peer["inputs"]) for peer in peers
     ]

@@ -1,4 +1,4 @@
-"""Gathers the subcommands. Each imports its heavy parts when it runs, so --help is quick."""
+"""Gathers the subcommands into one Typer application."""
 
 from typing import Annotated
 
@@ -45,6 +45,7 @@ def _main_options(
     pass
 
 
+# `serve` parses its own flags, in flags.py, since it must read them as tritonserver does.
 app.command(
     add_help_option=False,
     context_settings={"allow_extra_args": True, "ignore_unknown_options": True},

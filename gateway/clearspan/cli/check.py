@@ -8,7 +8,7 @@ import typer
 if TYPE_CHECKING:
     from ..repository.survey import Survey
 
-_SHAPE = "A model repository holds a folder for each model, as in DIR/NAME/1/model.py."
+_LAYOUT_HINT = "A model repository holds a folder for each model, as in DIR/NAME/1/model.py."
 
 
 def check(
@@ -44,7 +44,7 @@ def check(
     except OSError as error:
         _refuse(f"{error.filename} cannot be read: {error.strerror}.")
     if not survey.models:
-        _refuse(f"{directories[0]} holds no models. {_SHAPE}")
+        _refuse(f"{directories[0]} holds no models. {_LAYOUT_HINT}")
     if as_json:
         _print_json(survey, graph)
     else:
@@ -54,10 +54,11 @@ def check(
 
 
 def _require_repository(directory: Path) -> None:
+    """Exit with advice if `directory` is missing, is a file, or is one model's folder."""
     from ..repository import layout
 
     if not directory.exists():
-        _refuse(f"{directory} does not exist. {_SHAPE}")
+        _refuse(f"{directory} does not exist. {_LAYOUT_HINT}")
     folder = directory if directory.is_dir() else directory.parent
     # A repository may have a stray config beside its models.
     holds_models = any(map(layout.looks_like_model, layout.model_directories(folder)))
@@ -66,7 +67,7 @@ def _require_repository(directory: Path) -> None:
         holder = folder.resolve().parent if folder.name in ("", "..") else folder.parent
         _refuse(f"{directory} is {what}. Give its repository: clearspan check {holder}")
     if not directory.is_dir():
-        _refuse(f"{directory} is not a folder. {_SHAPE}")
+        _refuse(f"{directory} is not a folder. {_LAYOUT_HINT}")
 
 
 def _refuse(sentence: str) -> NoReturn:
@@ -108,7 +109,7 @@ def _print_text(survey: "Survey", graph: bool) -> None:
         blocks += [Text("\n".join(map(printable, lines))) for lines in drawings]
     blocks += map(render_finding, survey.findings)
     blocks.append(Text(printable(_summary(survey))))
-    # Unwrapped, so that a caret stays under its column.
+    # The text is not wrapped, so that a caret stays under its column.
     terminal().print(Text("\n\n").join(blocks), soft_wrap=True)
 
 

@@ -1,4 +1,4 @@
-"""`clearspan demo`."""
+"""`clearspan demo`: serves the bundled models, and runs the tour against them."""
 
 from pathlib import Path
 from typing import Annotated, Any
@@ -7,7 +7,7 @@ import typer
 
 from .serve import run_server
 
-_INTERRUPTED = 130
+_INTERRUPTED_STATUS = 130
 
 
 def _port_option(default: int) -> Any:
@@ -42,6 +42,6 @@ def demo(
     tour = Tour(console, once)
     run_server(demo_settings(state_dir, http_port, grpc_port, metrics_port), companion=tour.run)
     if once and not tour.finished:
-        raise typer.Exit(_INTERRUPTED)
-    if once and tour.surprises:
+        raise typer.Exit(_INTERRUPTED_STATUS)
+    if once and tour.failures:
         raise typer.Exit(1)

@@ -1,4 +1,4 @@
-"""`clearspan diff A B`."""
+"""`clearspan diff A B`: where two requests first differ."""
 
 from typing import Annotated
 

@@ -1,4 +1,4 @@
-"""`clearspan explain [CODE]`."""
+"""`clearspan explain [CODE]`: what a finding's code means."""
 
 from typing import Annotated
 

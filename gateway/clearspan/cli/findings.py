@@ -1,4 +1,4 @@
-"""`clearspan findings`."""
+"""`clearspan findings`: everything that has gone wrong, grouped and counted."""
 
 from . import options
 

@@ -12,7 +12,7 @@ from .reader import Reader, ServerReader
 def open_reader(
     url: str | None, token: str | None, state_dir: Path | None = None
 ) -> Iterator[Reader]:
-    """Within this, a CommandError becomes a sentence and exit status 1."""
+    """Open the reader that the flags ask for. Inside, a CommandError ends the command."""
     with errors_as_sentences():
         if state_dir is None:
             yield ServerReader(url, token)

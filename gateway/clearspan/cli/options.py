@@ -1,11 +1,11 @@
-"""The arguments that the readers of the debug API share. Importing this is cheap."""
+"""The arguments that several commands share. Importing this module must stay cheap."""
 
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from .time_arguments import parse_moment
+from .time_arguments import parse_time
 
 DEFAULT_URL = "http://127.0.0.1:8000"
 ID_HELP = "A span id or a trace id, the first few characters of one, or the client's request id."
@@ -60,7 +60,7 @@ Since = Annotated[
     typer.Option(
         "--since",
         metavar="WHEN",
-        parser=parse_moment,
+        parser=parse_time,
         help="Only from then on: 10m, 14:05, 2026-03-01T14:05.",
     ),
 ]

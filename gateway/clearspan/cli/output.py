@@ -1,4 +1,4 @@
-"""How the readers print: pages for people, JSON for programs, and a sentence when they fail."""
+"""How commands print: pages for people, JSON for programs, and a sentence when they fail."""
 
 import json
 import os
@@ -25,6 +25,7 @@ class CommandError(Exception):
 
 @contextmanager
 def errors_as_sentences() -> Iterator[None]:
+    """Turn a CommandError into a line on stderr and exit status 1."""
     try:
         yield
     except CommandError as error:
@@ -33,13 +34,13 @@ def errors_as_sentences() -> Iterator[None]:
 
 
 def remark(sentence: str) -> None:
-    """Says something that is not part of the answer."""
+    """Print to stderr something that is not part of the command's answer."""
     print(printable(sentence), file=sys.stderr, flush=True)
 
 
 def terminal() -> Console:
-    """A pipe gets each message on one line, for grep, unless COLUMNS asks for a width."""
-    if hasattr(sys.stdout, "reconfigure"):  # an ASCII terminal cannot show every name
+    """Make the console. A pipe gets unwrapped lines, for grep, unless COLUMNS sets a width."""
+    if hasattr(sys.stdout, "reconfigure"):  # An ASCII terminal cannot show every name.
         sys.stdout.reconfigure(errors="backslashreplace")
     has_width = sys.stdout.isatty() or os.environ.get("COLUMNS", "").isdigit()
     return Console(
@@ -53,7 +54,7 @@ def terminal() -> Console:
 
 
 def table_width(console: Console) -> int | None:
-    """None for a pipe, in which no name is cut short."""
+    """Return the width that a table must keep to, or None in a pipe, where nothing is cut."""
     return None if console.soft_wrap else console.width
 
 

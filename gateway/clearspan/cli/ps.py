@@ -1,4 +1,4 @@
-"""`clearspan ps`."""
+"""`clearspan ps`: the running requests, once or live."""
 
 import time
 from collections import deque
@@ -12,7 +12,7 @@ from . import options
 if TYPE_CHECKING:
     from rich.console import Console
 
-    from ..render.terminal.page import Page
+    from ..render.terminal.page import TextPage
     from ..tracing.schema import Document
     from .reader import Reader
 
@@ -35,7 +35,7 @@ def ps(
     With --watch, --json prints a line each second.
     """
     from ..render.terminal.activity import add_running
-    from ..render.terminal.page import Page
+    from ..render.terminal.page import TextPage
     from .open_reader import open_reader
     from .output import show, show_json, table_width, terminal
 
@@ -46,13 +46,13 @@ def ps(
     if as_json:
         show_json(running)
     else:
-        page = Page()
+        page = TextPage()
         add_running(page, running, table_width(terminal()))
         show(page)
 
 
 def _readings(reader: "Reader", limit: int) -> Iterator["Document | None"]:
-    """Each with `rates` over the last few seconds. None while the server is away."""
+    """Poll /debug/running forever, adding recent `rates`. Yield None while the server is down."""
     from ..render.terminal.activity import rates_between
 
     recent = deque([reader.get("running", limit=limit)], maxlen=_READINGS_PER_RATE)
@@ -74,7 +74,8 @@ def _show_live(readings: Iterator["Document | None"], console: "Console", as_jso
         for running in filter(None, readings):
             show_json(running, one_line=True)
     elif console.is_terminal and not console.is_dumb_terminal:
-        first = _frame(next(readings), console)  # a failure here must not vanish with the screen
+        # This comes before the live screen, which would erase an error's message.
+        first = _frame(next(readings), console)
         with Live(first, console=console, screen=True, auto_refresh=False) as live:
             for reading in readings:
                 live.update(_frame(reading, console), refresh=True)
@@ -84,21 +85,21 @@ def _show_live(readings: Iterator["Document | None"], console: "Console", as_jso
             show("")
 
 
-def _frame(running: "Document | None", console: "Console") -> "Page":
+def _frame(running: "Document | None", console: "Console") -> "TextPage":
     from ..render.terminal.activity import add_rates, add_running
-    from ..render.terminal.page import Page
+    from ..render.terminal.page import TextPage
     from .output import table_width
 
-    page = Page()
+    page = TextPage()
     secs = (_READINGS_PER_RATE - 1) * _WATCH_SECS
     legend = f"  Rates and mean times over the last {secs:.0f} s. Ctrl-C stops."
-    page.say((time.strftime("%H:%M:%S"), "bold"), (legend, "dim"))
-    page.gap()
+    page.paragraph((time.strftime("%H:%M:%S"), "bold"), (legend, "dim"))
+    page.blank_line()
     if running is None:
-        page.say(("The server has stopped answering. Waiting for it.", "yellow"))
+        page.paragraph(("The server has stopped answering. Waiting for it.", "yellow"))
         return page
     rows = console.height // 2 if console.is_terminal else len(running["rates"])
     add_rates(page, running["rates"], table_width(console), rows)
-    page.gap()
+    page.blank_line()
     add_running(page, running, table_width(console))
     return page

@@ -1,4 +1,4 @@
-"""Gets the debug API's documents, from a running server or from a stopped one's state folder."""
+"""Reader, which gets the debug API's documents, and its implementation for a running server."""
 
 import http.client
 import ipaddress
@@ -22,14 +22,16 @@ _ANSWER_SECS = 30
 
 
 class Reader(ABC):
-    flags = ""  # what a suggested command needs in order to read from the same place
+    """A source of the debug API's documents: a running server, or a state folder."""
+
+    flags = ""  # A suggested command needs these flags in order to read from the same place.
 
     @abstractmethod
     def get(self, path: str, **query: Any) -> Document:
-        """The document at /debug/PATH. PATH is not yet quoted. Raises CommandError."""
+        """Return the document at /debug/PATH, with `path` not yet quoted. Raises CommandError."""
 
     def poll(self, path: str, **query: Any) -> Document | None:
-        """For a command that outlasts a restart: None while the server is away."""
+        """Like `get`, but return None while the server is down, so as to outlast a restart."""
         try:
             return self.get(path, **query)
         except CommandError as error:
@@ -44,7 +46,10 @@ class Reader(ABC):
 
 
 class ServerReader(Reader):
-    """It follows no redirect and uses no proxy, so the token goes only where it was told to."""
+    """Reads from a running server over HTTP.
+
+    It follows no redirect and uses no proxy, so the token goes only to the address given.
+    """
 
     def __init__(self, url: str | None, token: str | None) -> None:
         given = url or os.environ.get("CLEARSPAN_URL") or DEFAULT_URL
@@ -76,7 +81,7 @@ class ServerReader(Reader):
             with closing(self._connection()) as connection:
                 connection.connect()
                 connection.sock.settimeout(_ANSWER_SECS)
-                # This machine's token is no business of another's.
+                # The token that is stored on this machine is never sent to another.
                 token = self._token or (read_token() if _is_local(connection.sock) else "")
                 headers = {"Authorization": f"Bearer {token}"} if token else {}
                 connection.request("GET", target, headers=headers)
@@ -115,12 +120,14 @@ class ServerReader(Reader):
     def _refusal(self, status: int, body: bytes) -> CommandError:
         with suppress(ValueError, LookupError, TypeError):
             document = json.loads(body)
-            if document["code"] != "unknown_route":  # as the metrics port would say
+            # The metrics port would answer with `unknown_route`.
+            if document["code"] != "unknown_route":
                 return refusal(document["error"], document["hint"], document["code"])
         return self._not_clearspan(f"HTTP status {status}")
 
 
 def refusal(message: str, hint: str, code: str) -> CommandError:
+    """Make a CommandError from a finding's message and hint, as two sentences."""
     sentences = (f"{text[0].upper()}{text[1:]}." for text in (message, hint) if text)
     return CommandError(" ".join(sentences), code)
 

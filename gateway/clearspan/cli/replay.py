@@ -1,4 +1,4 @@
-"""`clearspan replay ID`."""
+"""`clearspan replay ID`: its flags. The work is done in replaying.py."""
 
 from pathlib import Path
 from typing import Annotated

@@ -21,7 +21,7 @@ from ..analysis.documents import finding_document
 from ..render import wording
 from ..render.terminal.comparison import render_comparison
 from ..render.terminal.finding import add_finding, render_finding
-from ..render.terminal.page import Page
+from ..render.terminal.page import TextPage
 from ..replay.comparison import compare, differing_outputs
 from ..replay.resend import OutgoingCall, ReplayError, ReplaySender
 from ..storage.blocks import StoreError
@@ -38,14 +38,16 @@ from ..tracing.spans import tensor_document
 from .output import CommandError, remark, show, show_json
 from .reader import Reader, ServerReader, refusal
 
-_END_SECS = 5
+_TRACE_END_WAIT_SECS = 5
 
 
 @dataclass(frozen=True)
 class Replayer:
-    reader: Reader  # has the original
+    """Fetches a captured request, runs it again, and prints how the two runs compare."""
+
+    reader: Reader  # The original's trace is read from here.
     state_dir: Path | None
-    server: ServerReader  # gets the replay
+    server: ServerReader  # The replay is sent here.
     with_batch: bool
     as_json: bool
 
@@ -66,11 +68,12 @@ class Replayer:
         return ReplaySender(self.server.url, lambda: grpc_url or find_grpc(), api_key, timeout_secs)
 
     def resend(self, id: str, sender: ReplaySender) -> None:
+        """Send the request to the server again, with its batch mates if they were asked for."""
         original, capture = self._original(id)
         notes: list[str] = []
         batched = [call for call in capture.calls() if call.mates]
         culprit = max(batched, key=lambda call: call.blamed, default=capture.request)
-        mates = list(self._mates(culprit, notes))
+        mates = list(self._batch_mates(culprit, notes))
         after = Answers()
         own = _outgoing(capture, after)
         calls = [(capture.request.start_ns, own)]
@@ -100,6 +103,7 @@ class Replayer:
     def run_step(
         self, id: str, name: str | None, repository: Path | None, sender: ReplaySender, *, pdb: bool
     ) -> None:
+        """Run one of the request's models in this process, print the result, and exit."""
         from ..replay.run_step import run_solo
 
         original, capture = self._original(id)
@@ -115,7 +119,7 @@ class Replayer:
         notes = list(_step_notes(own, original))
         mates = [
             call
-            for mate in self._mates(own, notes)
+            for mate in self._batch_mates(own, notes)
             for call in mate.calls()
             if call.batch == own.batch
         ]
@@ -149,7 +153,7 @@ class Replayer:
             if outputs:
                 likeness = "unlike" if differing else "identical to"
                 summary += f", {likeness} the original's: {wording.tensors(outputs)}"
-            page = Page()
+            page = TextPage()
             page.heading(summary)
             for finding in result.findings:
                 add_finding(page, finding)
@@ -173,7 +177,8 @@ class Replayer:
         finding = not_captured(span_id)
         raise refusal(finding.message, finding.hint, finding.code)
 
-    def _mates(self, call: CapturedCall, notes: list[str]) -> Iterator[Capture]:
+    def _batch_mates(self, call: CapturedCall, notes: list[str]) -> Iterator[Capture]:
+        """Yield the captures of a call's batch mates, and note any that are left out."""
         if call.mates and not self.with_batch:
             others = wording.counted(len(call.mates), "other request")
             notes.append(f"it shared a batch of `{call.model}` with {others}; add --with-batch")
@@ -187,8 +192,8 @@ class Replayer:
                 notes.append(f"its batch mate {span_id} was not captured, and is left out")
 
     def _ended_trace(self, trace_id: str) -> Document:
-        """A request that was given up ends a moment after its client has left."""
-        deadline = time.monotonic() + _END_SECS
+        """Wait briefly for a trace to end. A timed-out request ends after its client has left."""
+        deadline = time.monotonic() + _TRACE_END_WAIT_SECS
         while (trace := self.server.trace(trace_id))["status"] == "running":
             if time.monotonic() > deadline:
                 break
@@ -197,6 +202,7 @@ class Replayer:
 
 
 def _step_notes(own: CapturedCall, original: Document) -> Iterator[str]:
+    """Yield the ways in which running this step alone may differ from the original."""
     models = [span["attributes"].get("clearspan.model") for span in original["spans"]]
     if models.count(own.model) > 1 and not own.blamed:
         yield f"`{own.model}` was called several times, and only the first call was captured"
@@ -208,12 +214,14 @@ def _step_notes(own: CapturedCall, original: Document) -> Iterator[str]:
 
 def _outgoing(capture: Capture, answers: Answers) -> OutgoingCall:
     call, options = capture.request, capture.request.options
-    if options.sequence_id:  # under its own id, it would disturb a sequence that is still going
+    # Under its old ID, the request would disturb a sequence that is still going.
+    if options.sequence_id:
         new_id = secrets.randbelow(2**31 - 1) + 1
         options = replace(
             options,
             sequence_id=type(options.sequence_id)(new_id),
-            flags=SEQUENCE_START | SEQUENCE_END,  # left open, it would keep a slot from clients
+            # A sequence that is left open would keep a slot from clients.
+            flags=SEQUENCE_START | SEQUENCE_END,
         )
     streams = capture.streaming and call.decoupled
     return OutgoingCall(
@@ -222,6 +230,6 @@ def _outgoing(capture: Capture, answers: Answers) -> OutgoingCall:
 
 
 def _exit(status: int) -> NoReturn:
-    """A thread that the model left running must not keep this process alive."""
+    """Exit at once, so that a thread which the model left running cannot keep us alive."""
     sys.stdout.flush()
     os._exit(status)

@@ -1,4 +1,4 @@
-"""`clearspan serve`."""
+"""`clearspan serve`: reads the flags, runs the server, and says why if it cannot start."""
 
 import os
 import sys
@@ -24,6 +24,7 @@ def serve(context: typer.Context) -> None:
 def run_server(
     settings: "Settings", warnings: Iterable["Finding"] = (), companion: "Companion | None" = None
 ) -> None:
+    """Run a server until it stops. If it cannot start, print the reason and exit with 1."""
     # gRPC's own lines would break a JSON log.
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     from ..server.assemble import StartError

@@ -14,11 +14,13 @@ from ..tracing.schema import Document
 from .output import CommandError
 from .reader import Reader, refusal
 
-_MAX_TALLIED = 5000  # requests of each outcome
+_MAX_COUNTED = 5000  # Findings are counted over this many requests of each outcome.
 _FILTER_FIELDS = {"status": "outcome", "since_ns": "since_wall_ns", "until_ns": "until_wall_ns"}
 
 
 class StoredReader(Reader):
+    """Reads a state folder's trace store, and builds the documents that a server would."""
+
     def __init__(self, state_dir: Path) -> None:
         self.flags = f" --state-dir {shlex.quote(str(state_dir))}"
         self._state_dir = state_dir
@@ -47,7 +49,9 @@ class StoredReader(Reader):
             case ["surroundings", id]:
                 return baseline_document(self._store, self._find(id))
             case ["findings"]:
-                return documents.finding_counts_document(self._tally().newest_first(), private=True)
+                return documents.finding_counts_document(
+                    self._count_findings().newest_first(), private=True
+                )
         raise CommandError("Only a running server can answer that. Give its address with --url.")
 
     def _find(self, id: str) -> Match:
@@ -59,18 +63,18 @@ class StoredReader(Reader):
         self._found[match.record.span_id] = match
         return match
 
-    def _tally(self) -> FindingCounts:
-        """A server counts findings in memory, so they are counted again from its records."""
+    def _count_findings(self) -> FindingCounts:
+        """Count the findings in the stored records, since a server's own counts are in memory."""
         records = [
             record
             for outcome in ("error", "flagged", "cancelled")
-            for record in search(self._store, TraceFilter(outcome=outcome, limit=_MAX_TALLIED))
+            for record in search(self._store, TraceFilter(outcome=outcome, limit=_MAX_COUNTED))
         ]
-        tally = FindingCounts()
+        counts = FindingCounts()
         for record in sorted(records, key=lambda record: record.end_wall_ns):
             for finding in record.findings or ():
-                tally.add(finding, record, record.end_wall_ns)
-        return tally
+                counts.add(finding, record, record.end_wall_ns)
+        return counts
 
     def _unreadable(self, error: Exception) -> CommandError:
         return CommandError(

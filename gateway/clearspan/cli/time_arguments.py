@@ -12,23 +12,26 @@ _MAX_NS = 2**63 - 1
 
 
 def parse_duration(text: str) -> int:
-    """Nanoseconds."""
+    """Convert a duration such as 250ms or 1h30m to nanoseconds."""
     if not re.fullmatch(f"(?:{_TERM})+", text):
         raise typer.BadParameter(f"{text!r} is not a duration like 250ms, 1.5s, 10m or 2h")
     terms = re.findall(_TERM, text)
     return min(_MAX_NS, round(sum(float(number) * _UNIT_NS[unit] for number, unit in terms)))
 
 
-def parse_moment(text: str) -> int:
-    """Nanoseconds since 1970. A time of day is the last one that has passed."""
+def parse_time(text: str) -> int:
+    """Convert an age, a time of day or an ISO date to nanoseconds since 1970.
+
+    A time of day means the last time that the clock showed it.
+    """
     try:
         if re.fullmatch(f"(?:{_TERM})+", text):
             at_ns = time_ns() - parse_duration(text)
         elif re.fullmatch(r"\d\d?:\d\d(:\d\d)?", text):
             hour, minute, second = map(int, f"{text}:0".split(":")[:3])
-            moment = datetime.combine(date.today(), time(hour, minute, second))
-            moment -= timedelta(days=moment > datetime.now())
-            at_ns = round(moment.timestamp() * 1e9)
+            when = datetime.combine(date.today(), time(hour, minute, second))
+            when -= timedelta(days=when > datetime.now())
+            at_ns = round(when.timestamp() * 1e9)
         else:
             at_ns = round(datetime.fromisoformat(text).timestamp() * 1e9)
     except (ValueError, OverflowError):

@@ -1,4 +1,4 @@
-"""`clearspan trace ID`."""
+"""`clearspan trace ID`: one request as a waterfall, a web page, JSON or OTLP."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated

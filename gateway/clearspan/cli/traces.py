@@ -1,4 +1,4 @@
-"""`clearspan traces`."""
+"""`clearspan traces`: lists the latest requests, and can follow new ones."""
 
 import time
 from collections.abc import Iterator
@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from . import options
-from .time_arguments import parse_duration, parse_moment
+from .time_arguments import parse_duration, parse_time
 
 if TYPE_CHECKING:
     from ..tracing.schema import Document
@@ -21,7 +21,9 @@ _MAX_PER_POLL = 1000
 _LATE_NS = 2 * 10**9
 
 
-class Status(StrEnum):
+class StatusFilter(StrEnum):
+    """The values of --status."""
+
     OK = "ok"
     FLAGGED = "flagged"
     ERROR = "error"
@@ -31,7 +33,9 @@ class Status(StrEnum):
 
 def traces(
     model: options.Model = "",
-    status: Annotated[Status | None, typer.Option(help="Only those with this outcome.")] = None,
+    status: Annotated[
+        StatusFilter | None, typer.Option(help="Only those with this outcome.")
+    ] = None,
     code: options.Code = "",
     min_duration: Annotated[
         int | None,
@@ -39,7 +43,7 @@ def traces(
     ] = None,
     since: options.Since = None,
     until: Annotated[
-        int | None, typer.Option(metavar="WHEN", parser=parse_moment, help="Only up to then.")
+        int | None, typer.Option(metavar="WHEN", parser=parse_time, help="Only up to then.")
     ] = None,
     limit: options.Limit = 20,
     follow: Annotated[
@@ -70,13 +74,13 @@ def traces(
     with open_reader(url, token, state_dir) as reader:
         if follow:
             table = None
-            for news in _follow(reader, query, limit):
+            for fresh in _follow(reader, query, limit):
                 if as_json:
-                    for trace in news:
+                    for trace in fresh:
                         show_json(trace, one_line=True)
                     continue
-                heading, table = table is None, table or TraceTable(news, width)
-                show(table.render(news, heading=heading))
+                heading, table = table is None, table or TraceTable(fresh, width)
+                show(table.render(fresh, heading=heading))
         document = reader.get("traces", **query, limit=limit)
     for gap in document.get("incomplete", ()):
         remark(f"This list may be incomplete, because {gap}.")
@@ -89,41 +93,45 @@ def traces(
 
 
 def _follow(reader: "Reader", query: dict[str, Any], limit: int) -> Iterator[list["Document"]]:
-    """The latest `limit`, and then each new lot, oldest first. It waits out a restart."""
+    """Yield the latest `limit` requests, and then each poll's new ones, oldest first.
+
+    It goes on through a restart of the server.
+    """
     from .output import remark
 
-    def is_due(trace: "Document") -> bool:
+    def is_listable(trace: "Document") -> bool:
         return bool(query["status"] == "running" or trace["status"] != "running")
 
     found = reader.get("traces", **query, limit=max(limit, _MAX_PER_POLL))["traces"]
-    found = list(filter(is_due, _without_future(found)))
+    found = list(filter(is_listable, _drop_before_clock_step(found)))
     yield found[:limit][::-1]
     seen = {trace["span_id"]: _end_ns(trace) for trace in found}
-    floor_ns = min(seen.values(), default=0)  # what ended before this is history, though unseen
-    lost = False
+    # Requests that ended before this time are never listed, even if they have not been seen.
+    floor_ns = min(seen.values(), default=0)
+    is_down = False
     while True:
         time.sleep(_POLL_SECS)
         floor_ns = max(floor_ns, max(seen.values(), default=0) - _LATE_NS, query["since_ns"] or 0)
         seen = {id: at_ns for id, at_ns in seen.items() if at_ns >= floor_ns}
         answer = reader.poll("traces", **query | {"since_ns": floor_ns}, limit=_MAX_PER_POLL)
-        if answer is None and not lost:
+        if answer is None and not is_down:
             remark("The server has stopped answering. Waiting for it.")
-        lost = answer is None
-        found = _without_future(answer["traces"]) if answer else []
-        due = list(filter(is_due, found))
-        news = [trace for trace in due if trace["span_id"] not in seen]
-        seen |= {trace["span_id"]: _end_ns(trace) for trace in due}
-        if len(found) == _MAX_PER_POLL and len(news) == len(due):
+        is_down = answer is None
+        found = _drop_before_clock_step(answer["traces"]) if answer else []
+        listable = list(filter(is_listable, found))
+        fresh = [trace for trace in listable if trace["span_id"] not in seen]
+        seen |= {trace["span_id"]: _end_ns(trace) for trace in listable}
+        if len(found) == _MAX_PER_POLL and len(fresh) == len(listable):
             remark("Requests are ending faster than they can be listed, so some are left out.")
-        if news:
-            yield news[::-1]
+        if fresh:
+            yield fresh[::-1]
         elif answer and (latest := reader.poll("traces", **query, limit=limit)):
-            newest = next(filter(is_due, latest["traces"]), None)
+            newest = next(filter(is_listable, latest["traces"]), None)
             if newest and _end_ns(newest) < floor_ns:  # The server's clock has stepped back.
                 seen, floor_ns = {}, _end_ns(newest) - _LATE_NS
 
 
-def _without_future(traces: list["Document"]) -> list["Document"]:
+def _drop_before_clock_step(traces: list["Document"]) -> list["Document"]:
     """Leave out what was recorded before the clock stepped back, which a listing has last."""
     for position, (newer, older) in enumerate(pairwise(traces), 1):
         if _end_ns(older) > _end_ns(newer) + _LATE_NS:

@@ -1,4 +1,4 @@
-"""`clearspan why [ID]`."""
+"""`clearspan why [ID]`: why a request failed or was slow."""
 
 from typing import TYPE_CHECKING, Annotated
 
@@ -36,11 +36,11 @@ def why(
                 show("No recorded request has failed. `clearspan traces` lists the latest.")
             return
         trace = reader.trace(id)
-        surroundings = reader.get(f"surroundings/{trace['span_id']}", start_ns=trace["start_ns"])
+        baseline = reader.get(f"surroundings/{trace['span_id']}", start_ns=trace["start_ns"])
     if as_json:
-        show_json(verdict_document(trace, surroundings))
+        show_json(verdict_document(trace, baseline))
     else:
-        show(render_why(trace, surroundings, reader.flags))
+        show(render_why(trace, baseline, reader.flags))
 
 
 def _latest_failure(reader: "Reader") -> str | None:

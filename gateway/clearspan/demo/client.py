@@ -21,17 +21,19 @@ Texts = Mapping[str, str]
 
 
 @dataclass
-class Answer:
-    """All that came back for one request."""
+class DemoResult:
+    """Everything that came back for one request."""
 
     protocol: str
     span_id: str = ""
-    values: list[Any] = field(default_factory=list)  # of each response, its first value
+    values: list[Any] = field(default_factory=list)  # This has the first value of each response.
     errors: list[str] = field(default_factory=list)
     ended: bool = False
 
 
-class Client:
+class DemoClient:
+    """Sends text to the demo's models, and reads the debug API."""
+
     def __init__(self, http_port: int, grpc_port: int, token: str) -> None:
         self._http_port = http_port
         self._token = token
@@ -44,45 +46,45 @@ class Client:
     async def close(self) -> None:
         await self._channel.close()
 
-    async def http(self, model: str, **texts: str) -> Answer:
+    async def http(self, model: str, **texts: str) -> DemoResult:
         inputs = [
             {"name": name, "datatype": "BYTES", "shape": [1], "data": [text]}
             for name, text in texts.items()
         ]
         span_id, reply = await self._fetch(f"/v2/models/{model}/infer", {"inputs": inputs})
         if "error" in reply:
-            return Answer("HTTP", span_id, errors=[reply["error"]], ended=True)
-        return Answer("HTTP", span_id, [reply["outputs"][0]["data"][0]], ended=True)
+            return DemoResult("HTTP", span_id, errors=[reply["error"]], ended=True)
+        return DemoResult("HTTP", span_id, [reply["outputs"][0]["data"][0]], ended=True)
 
-    async def grpc(self, model: str, **texts: str) -> Answer:
+    async def grpc(self, model: str, **texts: str) -> DemoResult:
         call = self._stub.ModelInfer(_grpc_request(model, texts), timeout=_TIMEOUT_SECS)
-        answer = Answer("gRPC", ended=True)
+        result = DemoResult("gRPC", ended=True)
         try:
-            answer.values += _first_value(await call)
+            result.values += _first_value(await call)
         except grpc.aio.AioRpcError as error:
-            answer.errors.append(str(error.details()))
-        answer.span_id = (await call.trailing_metadata()).get("x-span-id", "")
-        return answer
+            result.errors.append(str(error.details()))
+        result.span_id = (await call.trailing_metadata()).get("x-span-id", "")
+        return result
 
-    async def stream(self, model: str, requests: Sequence[Texts]) -> list[Answer]:
+    async def stream(self, model: str, requests: Sequence[Texts]) -> list[DemoResult]:
         """Send all the requests down one gRPC stream, and read it to its end."""
         messages = [_grpc_request(model, texts) for texts in requests]
         for index, message in enumerate(messages):
             message.id = f"{model}-{index}"
             message.parameters["triton_enable_empty_final_response"].bool_param = True
-        answers = {message.id: Answer("gRPC") for message in messages}
+        results = {message.id: DemoResult("gRPC") for message in messages}
         async for reply in self._stub.ModelStreamInfer(iter(messages), timeout=_TIMEOUT_SECS):
             response = reply.infer_response
-            answer = answers[response.id]
-            answer.span_id = answer.span_id or response.parameters["span_id"].string_param
-            answer.ended = response.parameters["triton_final_response"].bool_param
-            answer.values += _first_value(response)
+            result = results[response.id]
+            result.span_id = result.span_id or response.parameters["span_id"].string_param
+            result.ended = response.parameters["triton_final_response"].bool_param
+            result.values += _first_value(response)
             if reply.error_message:
-                answer.errors.append(reply.error_message)
-        return list(answers.values())
+                result.errors.append(reply.error_message)
+        return list(results.values())
 
     async def debug(self, path: str) -> Document:
-        """Raises LookupError if the debug API refuses."""
+        """Get the document at /debug/PATH. Raises LookupError if the server refuses."""
         _, document = await self._fetch(f"/debug/{path}", None)
         if "error" in document:
             raise LookupError(document["error"])
@@ -112,7 +114,7 @@ def _grpc_request(model: str, texts: Texts) -> Any:
 
 
 def _first_value(response: Any) -> Iterator[Any]:
-    """Nothing, for an error or a bare FINAL."""
+    """Yield a response's first value, or nothing for an error or a bare FINAL flag."""
     for output in response.outputs[:1]:
         value = InferResult(response).as_numpy(output.name).flat[0]
         yield value.decode() if isinstance(value, bytes) else value

@@ -1,126 +1,128 @@
-"""The stops of the tour. Each sends requests, checks the answers, and tells them in a line."""
+"""The tour's scenarios. Each sends requests, checks what comes back, and reports in one line."""
 
 from collections.abc import Awaitable, Callable
 from pathlib import PurePath
 from typing import NamedTuple
 
 from ..tracing.schema import Document
-from .client import Answer, Client
+from .client import DemoClient, DemoResult
 
 _BURST_SIZE = 100
 
 
-class Surprise(Exception):
-    """The server did not do what a stop is there to show."""
+class ScenarioError(Exception):
+    """The server did not do what a scenario is there to show."""
 
 
-class Sight(NamedTuple):
+class ScenarioReport(NamedTuple):
+    """The line that the tour prints for a scenario, and the request whose ID goes beside it."""
+
     text: str
-    answer: Answer
+    result: DemoResult
 
 
-Stop = Callable[[Client], Awaitable[Sight]]
+Scenario = Callable[[DemoClient], Awaitable[ScenarioReport]]
 
 
-async def ensemble_over_http(client: Client) -> Sight:
+async def ensemble_over_http(client: DemoClient) -> ScenarioReport:
     text = "what a great day"
-    answer = await client.http("sentiment", TEXT=text)
-    await _expect_values(client, answer, ["positive"])
-    return Sight(f'sentiment: "{text}" is {answer.values[0]}', answer)
+    result = await client.http("sentiment", TEXT=text)
+    await _expect_values(client, result, ["positive"])
+    return ScenarioReport(f'sentiment: "{text}" is {result.values[0]}', result)
 
 
-async def ensemble_over_grpc(client: Client) -> Sight:
+async def ensemble_over_grpc(client: DemoClient) -> ScenarioReport:
     text = "good plot but awful acting"
-    answer = await client.grpc("sentiment", TEXT=text)
-    await _expect_values(client, answer, ["negative"])
-    return Sight(f'sentiment: "{text}" is {answer.values[0]}', answer)
+    result = await client.grpc("sentiment", TEXT=text)
+    await _expect_values(client, result, ["negative"])
+    return ScenarioReport(f'sentiment: "{text}" is {result.values[0]}', result)
 
 
-async def streamed_words(client: Client) -> Sight:
+async def streamed_words(client: DemoClient) -> ScenarioReport:
     text = "hello dear world"
-    (answer,) = await client.stream("translator", [{"TEXT": text}])
-    await _expect_values(client, answer, ["hola", "querido", "mundo"])
-    return Sight(f'translator: "{text}" streams {", ".join(answer.values)}', answer)
+    (result,) = await client.stream("translator", [{"TEXT": text}])
+    await _expect_values(client, result, ["hola", "querido", "mundo"])
+    return ScenarioReport(f'translator: "{text}" streams {", ".join(result.values)}', result)
 
 
-async def burst_of_futures(client: Client) -> Sight:
-    answers = await client.stream("translator", [{"TEXT": "hello"}] * _BURST_SIZE)
+async def burst_of_futures(client: DemoClient) -> ScenarioReport:
+    results = await client.stream("translator", [{"TEXT": "hello"}] * _BURST_SIZE)
     futures: set[int] = set()
-    for answer in answers:
-        trace = await _expect_values(client, answer, ["hola"])
+    for result in results:
+        trace = await _expect_values(client, result, ["hola"])
         events = [event for span in trace["spans"] for event in span["events"]]
         futures |= {event["attributes"]["id"] for event in events if event["name"] == "future"}
-    _expect(len(futures) >= len(answers), f"only {len(futures)} futures were traced")
-    text = f"{len(answers)} instant requests: {len(futures)} futures traced, no false alarm"
-    return Sight(text, answers[-1])
+    _expect(len(futures) >= len(results), f"only {len(futures)} futures were traced")
+    text = f"{len(results)} instant requests: {len(futures)} futures traced, no false alarm"
+    return ScenarioReport(text, results[-1])
 
 
-async def dead_task(client: Client) -> Sight:
-    (answer,) = await client.stream("translator", [{"TEXT": "hello moon"}])
-    facts = await _expect_fault(client, answer, "future_failed", "translator")
-    return Sight(f"a task died of {facts['exception']} at {_place(facts)}", answer)
+async def dead_task(client: DemoClient) -> ScenarioReport:
+    (result,) = await client.stream("translator", [{"TEXT": "hello moon"}])
+    context = await _expect_fault(client, result, "future_failed", "translator")
+    return ScenarioReport(f"a task died of {context['exception']} at {_place(context)}", result)
 
 
-async def step_that_did_not_load(client: Client) -> Sight:
-    answer = await client.http("digest", TEXT="a great day")
-    await _expect_fault(client, answer, "model_unavailable", "digest")
-    facts = await _load_fault(client, "digest", "step_unavailable")
-    exception = facts["root_message"].rpartition(" raised ")[2]
-    _expect(exception in answer.errors[0], f"the client was not told of {exception}")
-    return Sight(f"digest is down: {facts['failed_model']} raised {exception}", answer)
+async def step_that_did_not_load(client: DemoClient) -> ScenarioReport:
+    result = await client.http("digest", TEXT="a great day")
+    await _expect_fault(client, result, "model_unavailable", "digest")
+    context = await _load_fault(client, "digest", "step_unavailable")
+    exception = context["root_message"].rpartition(" raised ")[2]
+    _expect(exception in result.errors[0], f"the client was not told of {exception}")
+    return ScenarioReport(f"digest is down: {context['failed_model']} raised {exception}", result)
 
 
-async def response_then_final(client: Client) -> Sight:
-    answer = await client.http("moderator", TEXT="free money inside")
-    await _expect_values(client, answer, ["spam"])
-    return Sight(f'a response, then FINAL: one reply, "{answer.values[0]}"', answer)
+async def response_then_final(client: DemoClient) -> ScenarioReport:
+    result = await client.http("moderator", TEXT="free money inside")
+    await _expect_values(client, result, ["spam"])
+    return ScenarioReport(f'a response, then FINAL: one reply, "{result.values[0]}"', result)
 
 
-async def error_then_final(client: Client) -> Sight:
-    answer = await client.grpc("moderator", TEXT="")
-    facts = await _expect_fault(client, answer, "model_error", "moderator")
-    return Sight(f"an error, then FINAL: one error, from {_place(facts)}", answer)
+async def error_then_final(client: DemoClient) -> ScenarioReport:
+    result = await client.grpc("moderator", TEXT="")
+    context = await _expect_fault(client, result, "model_error", "moderator")
+    return ScenarioReport(f"an error, then FINAL: one error, from {_place(context)}", result)
 
 
-async def stream_joined_with_input(client: Client) -> Sight:
-    (answer,) = await client.stream("subtitles", [{"SPEAKER": "Ana", "TEXT": "hello friend"}])
-    await _expect_values(client, answer, ["Ana: hola", "Ana: amigo"])
-    lines = ", ".join(f'"{line}"' for line in answer.values)
-    return Sight(f"a stream joins an input, and runs: {lines}", answer)
+async def stream_joined_with_input(client: DemoClient) -> ScenarioReport:
+    (result,) = await client.stream("subtitles", [{"SPEAKER": "Ana", "TEXT": "hello friend"}])
+    await _expect_values(client, result, ["Ana: hola", "Ana: amigo"])
+    lines = ", ".join(f'"{line}"' for line in result.values)
+    return ScenarioReport(f"a stream joins an input, and runs: {lines}", result)
 
 
-async def misspelt_tensor(client: Client) -> Sight:
-    answer = await client.grpc("sentiment_draft", TEXT="a great day")
-    await _expect_fault(client, answer, "model_unavailable", "sentiment_draft")
-    facts = await _load_fault(client, "sentiment_draft", "ensemble_wiring")
-    text = f"nothing writes {facts['tensor']}; the near match is {facts['near_match']}"
-    return Sight(text, answer)
+async def misspelt_tensor(client: DemoClient) -> ScenarioReport:
+    result = await client.grpc("sentiment_draft", TEXT="a great day")
+    await _expect_fault(client, result, "model_unavailable", "sentiment_draft")
+    context = await _load_fault(client, "sentiment_draft", "ensemble_wiring")
+    text = f"nothing writes {context['tensor']}; the near match is {context['near_match']}"
+    return ScenarioReport(text, result)
 
 
-async def empty_tensor(client: Client) -> Sight:
-    answer = await client.http("sentiment", TEXT="it arrived on Tuesday")
-    facts = await _expect_fault(client, answer, "byte_size_mismatch", "word_counter")
+async def empty_tensor(client: DemoClient) -> ScenarioReport:
+    result = await client.http("sentiment", TEXT="it arrived on Tuesday")
+    context = await _expect_fault(client, result, "byte_size_mismatch", "word_counter")
     text = (
-        f"{facts['model']} made {facts['actual_bytes']} bytes; "
-        f"{facts['consumer']} needs {facts['expected_bytes']}"
+        f"{context['model']} made {context['actual_bytes']} bytes; "
+        f"{context['consumer']} needs {context['expected_bytes']}"
     )
-    return Sight(text, answer)
+    return ScenarioReport(text, result)
 
 
-async def doubling_stream(client: Client) -> Sight:
-    (answer,) = await client.stream(
+async def doubling_stream(client: DemoClient) -> ScenarioReport:
+    (result,) = await client.stream(
         "voice", [{"TEXT": "long enough to fill all the memory there is"}]
     )
-    ended = await _expect_fault(client, answer, "response_too_large", "voice")
-    flagged = _facts_of(await client.debug(f"traces/{answer.span_id}"), "runaway_growth")
+    ended = await _expect_fault(client, result, "response_too_large", "voice")
+    flagged = _context_of(await client.debug(f"traces/{result.span_id}"), "runaway_growth")
     text = (
         f"{ended['model']}'s {ended['tensor']}: flagged at response {len(flagged['sizes_bytes'])}, "
         f"cut off at {ended['actual_bytes'] >> 20} MiB"
     )
-    return Sight(text, answer)
+    return ScenarioReport(text, result)
 
 
-CHAPTERS: dict[str, list[Stop]] = {
+CHAPTERS: dict[str, list[Scenario]] = {
     "Healthy traffic": [ensemble_over_http, ensemble_over_grpc, streamed_words],
     "1. An async model loses track of its futures": [burst_of_futures, dead_task],
     "2. An ensemble's step fails to load": [step_that_did_not_load],
@@ -136,43 +138,44 @@ CHAPTERS: dict[str, list[Stop]] = {
 
 def _expect(holds: bool, otherwise: str) -> None:
     if not holds:
-        raise Surprise(otherwise)
+        raise ScenarioError(otherwise)
 
 
-async def _expect_values(client: Client, answer: Answer, expected: list[str]) -> Document:
-    """Returns the request's trace."""
-    _expect(not answer.errors, " ".join(answer.errors))
-    _expect(answer.values == expected, f"expected {expected}, but got {answer.values}")
-    _expect(answer.ended, "the stream closed before the request had ended")
-    trace = await client.debug(f"traces/{answer.span_id}")
+async def _expect_values(client: DemoClient, result: DemoResult, expected: list[str]) -> Document:
+    """Check that a request succeeded with these values, and return its trace."""
+    _expect(not result.errors, " ".join(result.errors))
+    _expect(result.values == expected, f"expected {expected}, but got {result.values}")
+    _expect(result.ended, "the stream closed before the request had ended")
+    trace = await client.debug(f"traces/{result.span_id}")
     _expect(trace["status"] == "ok", f"its trace is {trace['status']}: {trace['codes']}")
     return trace
 
 
-async def _expect_fault(client: Client, answer: Answer, code: str, model: str) -> Document:
-    """Returns the context of the finding that ended the request."""
-    _expect(len(answer.errors) == 1, f"expected one error, {code}, but got {answer.errors}")
-    trace = await client.debug(f"traces/{answer.span_id}")
-    _expect(trace["code"] == code, f"expected {code}, but got: {answer.errors[0]}")
-    facts = _facts_of(trace, code)
-    _expect(facts["model"] == model, f"{code} blames {facts['model']}, and not {model}")
-    return facts
+async def _expect_fault(client: DemoClient, result: DemoResult, code: str, model: str) -> Document:
+    """Check that `code` ended a request and blames `model`, and return that finding's context."""
+    _expect(len(result.errors) == 1, f"expected one error, {code}, but got {result.errors}")
+    trace = await client.debug(f"traces/{result.span_id}")
+    _expect(trace["code"] == code, f"expected {code}, but got: {result.errors[0]}")
+    context = _context_of(trace, code)
+    _expect(context["model"] == model, f"{code} blames {context['model']}, and not {model}")
+    return context
 
 
-async def _load_fault(client: Client, model: str, code: str) -> Document:
+async def _load_fault(client: DemoClient, model: str, code: str) -> Document:
+    """Return the context of a finding from a model's failed load."""
     findings = (await client.debug("findings"))["findings"]
-    return _facts_of(
+    return _context_of(
         {"findings": [f for f in findings if f["context"].get("model") == model]}, code
     )
 
 
-def _facts_of(document: Document, code: str) -> Document:
+def _context_of(document: Document, code: str) -> Document:
     for finding in document["findings"]:
         if finding["code"] == code:
             return dict(finding["context"])
-    raise Surprise(f"the finding {code} was not reported")
+    raise ScenarioError(f"the finding {code} was not reported")
 
 
-def _place(facts: Document) -> str:
-    """`where`, without the repository's folder."""
-    return str(PurePath(*PurePath(facts["where"]).parts[1:]))
+def _place(context: Document) -> str:
+    """Return a finding's `where`, without the repository's folder."""
+    return str(PurePath(*PurePath(context["where"]).parts[1:]))

@@ -13,27 +13,27 @@ MODELS = Path(__file__).parent / "models"
 def demo_settings(
     state_dir: Path, http_port: int | None, grpc_port: int | None, metrics_port: int | None
 ) -> Settings:
-    """A port that is None is the default one if that is free, and otherwise any."""
+    """Make the settings. For a port that is None, use the default if it is free, or else any."""
     return Settings(
         model_repository=(MODELS,),
         http_address=HOST,
         grpc_address=HOST,
-        http_port=_choose(http_port, Settings().http_port),
-        grpc_port=_choose(grpc_port, Settings().grpc_port),
-        metrics_port=_choose(metrics_port, Settings().metrics_port),
+        http_port=_choose_port(http_port, Settings().http_port),
+        grpc_port=_choose_port(grpc_port, Settings().grpc_port),
+        metrics_port=_choose_port(metrics_port, Settings().metrics_port),
         # Some of the models fail to load on purpose.
         exit_on_error=False,
         strict_readiness=False,
         state_dir=state_dir,
         log_file=_log_file(state_dir),
-        # The commands that the tour suggests would send this one.
+        # The commands that the tour suggests would send the token in this variable.
         debug_token=os.environ.get("CLEARSPAN_DEBUG_TOKEN", ""),
-        capture="failures",  # for `clearspan replay`
+        capture="failures",  # The tour suggests `clearspan replay`, which needs a capture.
         max_runaway_bytes=1 << 20,
     )
 
 
-def _choose(asked: int | None, default: int) -> int:
+def _choose_port(asked: int | None, default: int) -> int:
     if asked is not None:
         return asked
     try:
@@ -44,7 +44,10 @@ def _choose(asked: int | None, default: int) -> int:
 
 
 def _log_file(state_dir: Path) -> Path:
-    """Out of the tour's way. Like the server, the demo can do without its state folder."""
+    """Choose a log file, so that the log does not interrupt the tour.
+
+    If the state folder cannot be written, the log is discarded and the demo goes on.
+    """
     path = state_dir / "demo.log"
     try:
         state_dir.mkdir(mode=0o700, parents=True, exist_ok=True)

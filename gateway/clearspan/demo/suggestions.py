@@ -15,9 +15,9 @@ from .client import HOST
 
 
 def suggestions(
-    ids: Mapping[scenarios.Stop, str], http_port: int | None, state_dir: Path, width: int
+    ids: Mapping[scenarios.Scenario, str], http_port: int | None, state_dir: Path, width: int
 ) -> Iterator[Text]:
-    """With no port the server has stopped, and the commands read its state folder."""
+    """Yield the lines to print. With no port, the commands read the stopped server's folder."""
     purposes = {
         "traces": "the latest requests",
         f"trace {ids[scenarios.stream_joined_with_input]}": "a streaming ensemble, step by step",
@@ -41,7 +41,7 @@ def suggestions(
 
 
 def _program() -> str:
-    """After `make demo`, the virtualenv is not on the user's PATH."""
+    """Return how to run clearspan. After `make demo`, the virtualenv is not on the user's PATH."""
     program = Path(sys.argv[0]).absolute()
     found = shutil.which("clearspan")
     if program.name != "clearspan" or (found and program.samefile(found)):

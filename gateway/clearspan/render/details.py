@@ -1,10 +1,10 @@
-"""What a span did, in labelled lines: tensors, waits, responses, futures and logs."""
+"""Lists what a span did, in labelled lines: tensors, waits, responses, futures and logs."""
 
 import json
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
-from ..analysis.tree import Node
+from ..analysis.tree import SpanNode
 from ..tracing.schema import Document
 from . import wording
 
@@ -15,13 +15,15 @@ _TONES = {"failed": "error", "leaked": "error", "error": "error", "warning": "wa
 
 
 class Detail(NamedTuple):
+    """One labelled line under a span's row."""
+
     label: str
     text: str
-    tone: str = ""  # "error", "warning", or "faint"
+    tone: str = ""  # This is "error", "warning" or "faint", or empty for plain text.
 
 
 def abridged(items: Sequence[T], is_odd: Callable[[T], bool], ends: int) -> Iterator[T | int]:
-    """The first, the last and the odd ones, with a count in place of each run that is left out."""
+    """Yield `ends` items from each end and the odd ones, with a count for each run left out."""
     skipped = 0
     for position, item in enumerate(items):
         inner = ends <= position < len(items) - ends and len(items) > 2 * ends + 1
@@ -34,8 +36,8 @@ def abridged(items: Sequence[T], is_odd: Callable[[T], bool], ends: int) -> Iter
         yield item
 
 
-def details_of(node: Node, origin_ns: int, *, everything: bool) -> list[Detail]:
-    """Times are counted from `origin_ns`."""
+def details_of(node: SpanNode, origin_ns: int, *, everything: bool) -> list[Detail]:
+    """List a span's details, with times counted from `origin_ns`."""
     ends = len(node.span["events"]) if everything else _KEPT_AT_EACH_END
     details = list(_step(node, origin_ns, ends) if node.kind == "model" else _attributes(node))
     details += _futures(node, ends)
@@ -43,14 +45,14 @@ def details_of(node: Node, origin_ns: int, *, everything: bool) -> list[Detail]:
     details += _other_events(node, origin_ns, ends)
     for event in node.events("finding"):
         severity, code = event["attributes"]["severity"], event["attributes"]["code"]
-        text = f"{_at(event, origin_ns)} {code}"
+        text = f"{_time_offset(event, origin_ns)} {code}"
         details.append(Detail(severity, text, _TONES.get(severity, "")))
     if dropped := node.get("events.dropped"):
         details.append(Detail("", f"{wording.counted(dropped, 'event')} not kept", "faint"))
     return details
 
 
-def _step(step: Node, origin_ns: int, ends: int) -> Iterator[Detail]:
+def _step(step: SpanNode, origin_ns: int, ends: int) -> Iterator[Detail]:
     if where := step.get("origin.where"):
         shared = ", for a whole batch" if step.get("origin.shared") else ""
         yield Detail("called", f"at {where}{shared}")
@@ -75,7 +77,7 @@ def _step(step: Node, origin_ns: int, ends: int) -> Iterator[Detail]:
         )
 
 
-def _stages(step: Node) -> Iterator[str]:
+def _stages(step: SpanNode) -> Iterator[str]:
     if queue := step.stage("queue"):
         batching_ns = queue.get("queue.batching_ns", 0)
         batching = f" ({wording.duration(batching_ns)} batching)" if batching_ns else ""
@@ -89,7 +91,7 @@ def _stages(step: Node) -> Iterator[str]:
         yield f"slow reader {wording.duration(paused_ns)}"
 
 
-def stream_summary(step: Node) -> str:
+def stream_summary(step: SpanNode) -> str:
     return (
         f"{wording.counted(step.get('responses.count', 0), 'response')}, "
         f"{wording.size(step.get('responses.bytes', 0))} · "
@@ -98,22 +100,22 @@ def stream_summary(step: Node) -> str:
     )
 
 
-def _stream(step: Node, origin_ns: int, ends: int) -> Iterator[Detail]:
+def _stream(step: SpanNode, origin_ns: int, ends: int) -> Iterator[Detail]:
     yield Detail("out", stream_summary(step))
     expected = 0
     for event in abridged(step.events("response"), lambda e: bool(e["attributes"]["codes"]), ends):
         if isinstance(event, int):
-            continue  # the indexes tell, and also count those that were never kept
+            continue  # The indexes show a gap, and also count responses that were never kept.
         facts = event["attributes"]
         if facts["index"] > expected:
             yield Detail("out", f"… {facts['index'] - expected:,} more", "faint")
         expected = facts["index"] + 1
-        told = " ".join(filter(None, [wording.tensors(facts["outputs"]), *facts["codes"]]))
-        text = f"#{facts['index']} {_at(event, origin_ns)} {told}"
+        shown = " ".join(filter(None, [wording.tensors(facts["outputs"]), *facts["codes"]]))
+        text = f"#{facts['index']} {_time_offset(event, origin_ns)} {shown}"
         yield Detail("out", text, "warning" if facts["codes"] else "")
 
 
-def _futures(node: Node, ends: int) -> Iterator[Detail]:
+def _futures(node: SpanNode, ends: int) -> Iterator[Detail]:
     for future in abridged(node.futures(), lambda future: future["state"] != "done", ends):
         if isinstance(future, int):
             yield Detail("future", f"… {future:,} more, all done", "faint")
@@ -126,20 +128,24 @@ def _futures(node: Node, ends: int) -> Iterator[Detail]:
             text += " still open"
         text += f", made at {future['where']}" if "where" in future else ""
         text += f": {future['detail']}" if "detail" in future else ""
-        yield Detail("future", text + _shared(future), _TONES.get(future["state"], ""))
+        yield Detail("future", text + _shared_suffix(future), _TONES.get(future["state"], ""))
 
 
-def _logs(node: Node, origin_ns: int, ends: int) -> Iterator[Detail]:
+def _logs(node: SpanNode, origin_ns: int, ends: int) -> Iterator[Detail]:
     for event in abridged(node.events("log"), lambda e: e["attributes"]["level"] in _TONES, ends):
         if isinstance(event, int):
             yield Detail("log", f"… {event:,} more", "faint")
             continue
         facts = event["attributes"]
-        lines = f"{_at(event, origin_ns)} {facts['text']}{_shared(facts)}".expandtabs(4).split("\n")
+        lines = (
+            f"{_time_offset(event, origin_ns)} {facts['text']}{_shared_suffix(facts)}".expandtabs(
+                4
+            ).split("\n")
+        )
         yield from (Detail("log", line, _TONES.get(facts["level"], "")) for line in lines)
 
 
-def _other_events(node: Node, origin_ns: int, ends: int) -> Iterator[Detail]:
+def _other_events(node: SpanNode, origin_ns: int, ends: int) -> Iterator[Detail]:
     for name in dict.fromkeys(event["name"] for event in node.span["events"]):
         if name in _KNOWN_EVENTS:
             continue
@@ -147,28 +153,28 @@ def _other_events(node: Node, origin_ns: int, ends: int) -> Iterator[Detail]:
             if isinstance(event, int):
                 yield Detail("event", f"… {event:,} more", "faint")
             else:
-                facts = _pairs(event["attributes"])
-                yield Detail("event", f"{_at(event, origin_ns)} {name} {facts}")
+                facts = _key_values(event["attributes"])
+                yield Detail("event", f"{_time_offset(event, origin_ns)} {name} {facts}")
 
 
-def _attributes(node: Node) -> Iterator[Detail]:
+def _attributes(node: SpanNode) -> Iterator[Detail]:
     if node.kind != "inner":
         return
     ours = ("clearspan.span.kind", "clearspan.shared", "error.type")
-    if told := {key: value for key, value in node.span["attributes"].items() if key not in ours}:
-        yield Detail("with", _pairs(told))
+    if shown := {key: value for key, value in node.span["attributes"].items() if key not in ours}:
+        yield Detail("with", _key_values(shown))
 
 
-def _pairs(facts: Document) -> str:
+def _key_values(facts: Document) -> str:
     return " ".join(
         f"{key}={value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)}"
         for key, value in facts.items()
     )
 
 
-def _at(event: Document, origin_ns: int) -> str:
+def _time_offset(event: Document, origin_ns: int) -> str:
     return f"+{wording.duration(max(0, event['time_ns'] - origin_ns))} "
 
 
-def _shared(facts: Document) -> str:
+def _shared_suffix(facts: Document) -> str:
     return " (shared with its batch)" if facts.get("shared") else ""

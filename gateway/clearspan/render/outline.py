@@ -8,7 +8,7 @@ from typing import Any
 from clearspan_engines.findings.catalogue.requests import REQUEST_CANCELLED
 from clearspan_engines.findings.finding import Finding
 
-from ..analysis.tree import Node
+from ..analysis.tree import SpanNode
 from ..tracing.schema import Document
 from . import wording
 
@@ -17,6 +17,7 @@ _SHOWN_ELSEWHERE = {"where", "line", "column"}
 
 
 def header_facts(trace: Document) -> list[str]:
+    """List a request's protocol and status, its deadline and its request ID, where it has them."""
     root = next(span for span in trace["spans"] if span["span_id"] == trace["span_id"])
     attributes = root["attributes"]
     facts = []
@@ -30,26 +31,27 @@ def header_facts(trace: Document) -> list[str]:
     return facts
 
 
-def rows_below(node: Node) -> list[Node]:
-    """A step's queue and execute spans are drawn within the step's own bar."""
-    rows: list[Node] = []
+def rows_below(node: SpanNode) -> list[SpanNode]:
+    """List the spans that get a row below this one. Queue and execute share their step's row."""
+    rows: list[SpanNode] = []
     for child in node.children:
         is_stage = node.kind == "model" and child.kind in ("queue", "execute")
         rows += child.children if is_stage else [child]
     return rows
 
 
-def tone_of(node: Node) -> str:
+def outcome_of(node: SpanNode) -> str:
+    """Return running, cancelled, error, flagged or ok, which decides a span's colour."""
     if node.is_running:
         return "running"
-    if node.span["status"] == "error":  # a step that was called off is not to blame
+    if node.span["status"] == "error":  # A step that was cancelled is not to blame.
         return "cancelled" if node.error == REQUEST_CANCELLED.name else "error"
     severities = {event["attributes"]["severity"] for event in node.events("finding")}
     return "flagged" if severities - {"info"} else "ok"
 
 
-def title_of(node: Node) -> tuple[str, str]:
-    """A span's name, and what tells it from others of that name."""
+def title_of(node: SpanNode) -> tuple[str, str]:
+    """Return a span's name, and a suffix that tells it from others of that name."""
     version = f" v{number}" if (number := node.get("model.version")) else ""
     lineage = f" #{'.'.join(map(str, indexes))}" if (indexes := node.get("lineage")) else ""
     if node.kind == "request" and node.get("request.kind") != "load":
@@ -58,26 +60,26 @@ def title_of(node: Node) -> tuple[str, str]:
 
 
 def finding_of(document: Document) -> Finding:
-    """A finding of the debug API, which does not give its status."""
+    """Rebuild a finding from its document. The debug API does not give its status."""
     facts = {key: value for key, value in document.items() if key in Finding.__struct_fields__}
     return Finding(**facts, status="UNKNOWN")
 
 
 def finding_notes(finding: Finding) -> Iterator[str]:
-    """The context that the message, the place and the hint do not already give."""
-    said = f"{finding.message}\n{finding.hint}\n{finding.context.get('where', '')}"
+    """Yield a note for each piece of context that the message, place and hint do not give."""
+    already_shown = f"{finding.message}\n{finding.hint}\n{finding.context.get('where', '')}"
     for key, value in finding.context.items():
-        shown = _shown(value)
+        shown = _as_text(value)
         if key in _SHOWN_ELSEWHERE or not shown:
             continue
         is_series = isinstance(value, (list, tuple)) and len(value) > 2
         sought = shown.strip("[]") if is_series else shown
-        if not re.search(rf"(?<!\w){re.escape(sought)}(?!\w)", said):
+        if not re.search(rf"(?<!\w){re.escape(sought)}(?!\w)", already_shown):
             label = key.replace("_", " ")
             yield f"{label} {shown}" if key.endswith("_at") else f"{label}: {shown}"
 
 
-def _shown(value: Any) -> str:
+def _as_text(value: Any) -> str:
     if isinstance(value, str):
         return value
     if isinstance(value, (list, tuple)) and value and all(isinstance(item, str) for item in value):

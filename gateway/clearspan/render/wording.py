@@ -1,4 +1,4 @@
-"""Times, sizes, counts and tensors, as a person would say them."""
+"""Formats times, sizes, counts and tensors as a person would say them."""
 
 from collections.abc import Iterable
 from datetime import date, datetime
@@ -9,7 +9,7 @@ _SECOND_NS = 10**9
 
 
 def duration(ns: float) -> str:
-    """At most seven characters, for anything under 1,000 days."""
+    """Format a duration in at most seven characters, for anything under 1,000 days."""
     if ns < 999_500:
         return f"{ns / 1e6:.2f} ms" if ns >= 5000 else "0 ms"
     if ns < 999_500_000:
@@ -46,7 +46,7 @@ def counted(count: int, noun: str) -> str:
 
 
 def clock(wall_ns: int) -> str:
-    """Local time, with the day unless it is today."""
+    """Format a time in the local zone, with the day unless it is today."""
     moment = datetime.fromtimestamp(wall_ns // _SECOND_NS)
     return f"{moment:%H:%M:%S}" if moment.date() == date.today() else f"{moment:%b %d %H:%M:%S}"
 
@@ -66,7 +66,7 @@ def tensor(document: dict[str, Any]) -> str:
 
 def future(document: dict[str, Any]) -> str:
     kind, name = document["kind"], document.get("name", "")
-    if kind in ("execute", "sender") or not name:  # these have no names of their own
+    if kind in ("execute", "sender") or not name:  # These have no names of their own.
         return str(name or kind)
     return f"{kind} `{name}`"
 

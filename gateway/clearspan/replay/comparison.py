@@ -1,10 +1,11 @@
-"""Sets a replay beside its original."""
+"""Compares a replay with its original. The result is what `replay --json` prints."""
 
 from ..storage.captures import Answers
 from ..tracing.schema import SCHEMA, Document
 
 
 def differing_outputs(before: Answers, after: Answers) -> list[str]:
+    """List the outputs whose checksums differ between two runs."""
     names = before.checksums | after.checksums
     return [name for name in names if before.checksums.get(name) != after.checksums.get(name)]
 
@@ -12,7 +13,10 @@ def differing_outputs(before: Answers, after: Answers) -> list[str]:
 def compare(
     original: Document, before: Answers, replay: Document, after: Answers, notes: list[str]
 ) -> Document:
-    """Both are trace documents, each with a summary of the responses that its request got."""
+    """Compare two trace documents, each given with a summary of its responses.
+
+    `notes` becomes part of the result, and may be added to.
+    """
     sides = _side(original, before), _side(replay, after)
     same_outcome = all(sides[0][key] == sides[1][key] for key in ("status", "code", "codes"))
     same_outcome &= _exception(original) == _exception(replay)

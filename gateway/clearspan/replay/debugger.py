@@ -14,7 +14,7 @@ from typing import Any
 
 
 def debug_execute(model_class: Any) -> None:
-    """It stops on the first line, and again where an exception that leaves it was raised."""
+    """Patch `execute` to stop in pdb at its first line, and where an uncaught exception arose."""
     execute = model_class.execute
     code = inspect.unwrap(execute).__code__
 
@@ -46,7 +46,7 @@ def _debugging(code: CodeType) -> Iterator[None]:
     try:
         yield
     except BdbQuit:
-        _leave()
+        _exit_process()
     except Exception as error:
         sys.settrace(None)
         print(f"`execute` raised {traceback.format_exception_only(error)[-1].strip()}")
@@ -57,7 +57,7 @@ def _debugging(code: CodeType) -> Iterator[None]:
         sys.settrace(None)
 
 
-def _leave() -> None:
-    """The user has quit, and this may be any thread."""
+def _exit_process() -> None:
+    """End the process when the user quits pdb. SystemExit would end only the current thread."""
     sys.stdout.flush()
     os._exit(0)

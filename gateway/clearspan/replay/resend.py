@@ -23,11 +23,13 @@ _HEADER_LENGTH = "Inference-Header-Content-Length"
 
 
 class ReplayError(Exception):
-    """The message is a sentence for the user."""
+    """A replay cannot go on. The message is a sentence for the user."""
 
 
 @dataclass
 class OutgoingCall:
+    """One request to send. Responses go to `on_response`, and a failure is left in `error`."""
+
     model: str
     version: str
     inputs: list[Tensor]
@@ -35,20 +37,22 @@ class OutgoingCall:
     options: Options
     streams: bool
     on_response: Callable[[list[Tensor]], None]
-    # Chosen here, so that its trace can be found even if no answer comes.
+    # The client chooses the trace ID, so that the trace can be found even if no response comes.
     trace_id: str = field(default_factory=lambda: secrets.token_hex(16))
     error: str = ""
 
 
 @dataclass(frozen=True)
 class ReplaySender:
+    """A blocking client of one server. `grpc_url` is called only if a call streams."""
+
     url: str
     grpc_url: Callable[[], str]
     api_key: str
     timeout_secs: float
 
     def send(self, calls: Sequence[OutgoingCall]) -> None:
-        """They arrive in order, and close enough together to share a batch."""
+        """Send calls in order, close enough together to share a batch, and wait for them all."""
         (self._over_grpc if any(each.streams for each in calls) else self._over_http)(calls)
 
     def _headers(self, call: OutgoingCall) -> dict[str, str]:
@@ -69,7 +73,7 @@ class ReplaySender:
     def _begin(
         self, call: OutgoingCall, stack: ExitStack
     ) -> tuple[http.client.HTTPConnection, bytes]:
-        """Sends all but the last byte, so that several requests can become whole at once."""
+        """Send all but the last byte, so that several requests can be completed at once."""
         parts = urlsplit(self.url)
         is_tls = parts.scheme == "https"
         kind = http.client.HTTPSConnection if is_tls else http.client.HTTPConnection
@@ -165,7 +169,7 @@ def _read_stream(call: OutgoingCall, rpc: Any) -> None:
 
 
 def _trusted_roots() -> grpc.ChannelCredentials:
-    """The same as for HTTP, so that SSL_CERT_FILE serves both."""
+    """Trust the same roots for gRPC as for HTTP, so that SSL_CERT_FILE serves both."""
     file = ssl.get_default_verify_paths().cafile
     return grpc.ssl_channel_credentials(Path(file).read_bytes() if file else None)
 

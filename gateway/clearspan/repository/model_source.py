@@ -100,7 +100,7 @@ class ModelSource:
         return self.directory / str(version) / self.model_filename(version)
 
     def where(self, *path: str | int) -> str:
-        """Return the `file:line` of a field, such as ("input", 0, "dims") or ("parameters", "KEY")."""
+        """Return the `file:line` of a field, whose path is given as in ("input", 0, "dims")."""
         return self.text.place(self.text.line_of(path))
 
     def finding(

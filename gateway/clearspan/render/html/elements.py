@@ -6,7 +6,10 @@ from ...text import printable
 
 
 def element(tag: str, *content: Element | str | None, **attributes: object) -> Element:
-    """`tag` may carry classes, as in "div.row.error". In an attribute's name, _ stands for -."""
+    """Make an element. `tag` may carry classes, as in "div.row.error".
+
+    In an attribute's name, _ stands for -. Content that is None is skipped.
+    """
     name, *classes = tag.split(".")
     made = Element(name, {key.replace("_", "-"): str(v) for key, v in attributes.items()})
     if names := " ".join(filter(None, classes)):

@@ -1,20 +1,20 @@
-"""The page: findings, the waterfall, each ensemble's graph, and each stream's timeline."""
+"""Builds the page of `trace --html`: findings, a waterfall, ensemble graphs and timelines."""
 
 from collections.abc import Iterator
 from datetime import UTC, datetime
 from importlib.resources import files
 from xml.etree.ElementTree import Element, tostring
 
-from ...analysis.tree import Node, tree_of
+from ...analysis.tree import SpanNode, tree_of
 from ...tracing.schema import Document
 from .. import wording
 from ..details import Detail, details_of, stream_summary
-from ..outline import finding_notes, finding_of, header_facts, rows_below, title_of, tone_of
+from ..outline import finding_notes, finding_of, header_facts, outcome_of, rows_below, title_of
 from .elements import element, preformatted
 from .graph import draw_graph, ensemble_steps
 from .timeline import draw_timeline
 
-_POLICY = "default-src 'none'; style-src 'unsafe-inline'"
+_CONTENT_SECURITY_POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 _MAX_FIGURES = 12
 _MAX_INDENT = 12
 
@@ -26,7 +26,7 @@ def render_html(trace: Document) -> str:
     head = element(
         "head",
         element("meta", charset="utf-8"),
-        element("meta", http_equiv="Content-Security-Policy", content=_POLICY),
+        element("meta", http_equiv="Content-Security-Policy", content=_CONTENT_SECURITY_POLICY),
         element("meta", name="viewport", content="width=device-width, initial-scale=1"),
         element("title", f"{trace['model']} {trace['span_id']} · clearspan"),
         style,
@@ -52,7 +52,7 @@ def render_html(trace: Document) -> str:
 
 def _header(trace: Document) -> Element:
     # Whoever opens the page may be in another zone, on another day.
-    moment = datetime.fromtimestamp(trace["start_ns"] // 10**9, UTC)
+    started = datetime.fromtimestamp(trace["start_ns"] // 10**9, UTC)
     ids = f"span {trace['span_id']} · trace {trace['trace_id']}"
     return element(
         "header",
@@ -62,7 +62,7 @@ def _header(trace: Document) -> Element:
             element(f"span.badge.{trace['status']}", trace["status"]),
             element("span.took", wording.duration(trace["duration_ns"])),
         ),
-        element("p", " · ".join([f"{moment:%Y-%m-%d %H:%M:%S} UTC", *header_facts(trace), ids])),
+        element("p", " · ".join([f"{started:%Y-%m-%d %H:%M:%S} UTC", *header_facts(trace), ids])),
     )
 
 
@@ -81,7 +81,7 @@ def _finding(document: Document) -> Element:
     )
 
 
-def _waterfall(root: Node) -> list[Element]:
+def _waterfall(root: SpanNode) -> list[Element]:
     total_ns = max(1, max(node.end_ns for node in root.walk()) - root.start_ns)
     ticks = (element("span", wording.duration(total_ns * n / 4) if n else "0") for n in range(5))
     legend = "The pale part of a bar is time in the queue. Open a row for what it did."
@@ -92,7 +92,7 @@ def _waterfall(root: Node) -> list[Element]:
     ]
 
 
-def _rows(node: Node, origin_ns: int, total_ns: int, depth: int) -> Iterator[Element]:
+def _rows(node: SpanNode, origin_ns: int, total_ns: int, depth: int) -> Iterator[Element]:
     def bar(kind: str, start_ns: int, end_ns: int) -> Element:
         left = 100 * max(0, start_ns - origin_ns) / total_ns
         width = 100 * (end_ns - start_ns) / total_ns
@@ -118,7 +118,7 @@ def _rows(node: Node, origin_ns: int, total_ns: int, depth: int) -> Iterator[Ele
         for label, text, tone in details
         for part in (element("dt", label), element(f"dd.{tone}", text))
     ]
-    row = element(f"details.row.{tone_of(node)}", summary, element("dl", *facts))
+    row = element(f"details.row.{outcome_of(node)}", summary, element("dl", *facts))
     if node.events("finding") and node.kind == "model" and node.get("responses.count", 0) <= 1:
         row.set("open", "")
     yield row
@@ -126,9 +126,9 @@ def _rows(node: Node, origin_ns: int, total_ns: int, depth: int) -> Iterator[Ele
         yield from _rows(child, origin_ns, total_ns, depth + 1)
 
 
-def _graphs(root: Node) -> list[Element]:
-    """Of an ensemble that ran several times, the run that failed, or else the first."""
-    ensembles: dict[str, Node] = {}
+def _graphs(root: SpanNode) -> list[Element]:
+    """Draw each ensemble once: a run that failed, if there is one, or else the first."""
+    ensembles: dict[str, SpanNode] = {}
     for step in sorted(filter(ensemble_steps, root.steps()), key=lambda step: not step.error):
         ensembles.setdefault(step.name, step)
     return [
@@ -137,7 +137,7 @@ def _graphs(root: Node) -> list[Element]:
     ]
 
 
-def _timelines(root: Node) -> list[Element]:
+def _timelines(root: SpanNode) -> list[Element]:
     streams = [step for step in root.steps() if len(step.events("response")) > 1]
     return [
         element(

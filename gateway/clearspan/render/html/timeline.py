@@ -3,7 +3,7 @@
 from itertools import pairwise
 from xml.etree.ElementTree import Element
 
-from ...analysis.tree import Node
+from ...analysis.tree import SpanNode
 from ...tracing.schema import Document
 from .. import wording
 from .elements import element
@@ -12,7 +12,7 @@ _WIDTH, _HEIGHT = 1000, 74
 _LEFT, _RIGHT, _TOP, _BASE = 64, 990, 10, 54
 
 
-def draw_timeline(step: Node, root: Node) -> Element:
+def draw_timeline(step: SpanNode, root: SpanNode) -> Element:
     responses = step.events("response")
     largest = max(1, *(event["attributes"]["bytes"] for event in responses))
 
@@ -28,16 +28,16 @@ def draw_timeline(step: Node, root: Node) -> Element:
     ]
     for before, after in pairwise(responses):
         if (missing := after["attributes"]["index"] - before["attributes"]["index"] - 1) > 0:
-            parts.append(_unkept(missing, x(before), x(after)))
+            parts.append(_dropped_responses(missing, x(before), x(after)))
     for event in responses:
         facts = event["attributes"]
         y = round(_BASE - (_BASE - _TOP) * facts["bytes"] / largest, 1)
         at = wording.duration(event["time_ns"] - root.start_ns)
-        told = [f"#{facts['index']} at {at}", wording.tensors(facts["outputs"]), *facts["codes"]]
+        title = [f"#{facts['index']} at {at}", wording.tensors(facts["outputs"]), *facts["codes"]]
         parts.append(
             element(
                 f"g.mark.{'error' if facts['codes'] else 'ok'}",
-                element("title", " · ".join(filter(None, told))),
+                element("title", " · ".join(filter(None, title))),
                 element("line", x1=x(event), x2=x(event), y1=_BASE, y2=y),
                 element("circle", cx=x(event), cy=y, r=2.5),
             )
@@ -45,12 +45,14 @@ def draw_timeline(step: Node, root: Node) -> Element:
     return element("svg.timeline", *parts, viewBox=f"0 0 {_WIDTH} {_HEIGHT}", role="img")
 
 
-def _unkept(count: int, left: float, right: float) -> Element:
+def _dropped_responses(count: int, left: float, right: float) -> Element:
     label = f"{count:,} more, not kept"
-    fits = right - left > 7 * len(label)
+    has_room = right - left > 7 * len(label)
     return element(
         "g.unkept",
         element("title", label),
         element("rect", x=left, y=_TOP, width=round(right - left, 1), height=_BASE - _TOP),
-        element("text", label, x=(left + right) / 2, y=(_TOP + _BASE) // 2 + 4) if fits else None,
+        element("text", label, x=(left + right) / 2, y=(_TOP + _BASE) // 2 + 4)
+        if has_room
+        else None,
     )

@@ -6,25 +6,28 @@ from rich.cells import cell_len
 
 from ...tracing.schema import Document
 from .. import wording
-from .page import ID_STYLE, Page, Piece, cell, styled
+from .page import ID_STYLE, Piece, TextPage, cell, styled
 
 _STATE_STYLES = {"executing": "green", "queued": "yellow", "paused": "magenta"}
 _COUNTERS = ("successes", "failures", "success_ns", "queue_ns")
 _MIN_NAME_COLUMNS = 12
-# The other columns, with the gaps between them.
+# These are the widths of all columns but the name, with the gaps between them.
 _REQUEST_COLUMNS = 54
 _RATE_COLUMNS = 54
 
 
 def rates_between(earlier: Document, later: Document) -> list[Document]:
-    """From two readings of /debug/running. Times are means over the requests that succeeded."""
+    """Compute each model's rates from two readings of /debug/running.
+
+    The times are means over the requests that succeeded.
+    """
     secs = (later["clock_ns"] - earlier["clock_ns"]) / 1e9
     before = {(model["model"], model["version"]): model for model in earlier["models"]}
     rates = []
     for model in later["models"]:
         old = before.get((model["model"], model["version"]), {})
         gains = {key: model[key] - old.get(key, 0) for key in _COUNTERS}
-        if min(gains.values()) < 0:  # it was loaded again, and counts from zero
+        if min(gains.values()) < 0:  # The model was loaded again, and counts from zero.
             gains = {key: model[key] for key in _COUNTERS}
         done = gains["successes"]
         rates.append(
@@ -39,8 +42,8 @@ def rates_between(earlier: Document, later: Document) -> list[Document]:
     return rates
 
 
-def add_rates(page: Page, rates: Sequence[Document], width: int | None, limit: int) -> None:
-    """If there are more than `limit`, the busiest."""
+def add_rates(page: TextPage, rates: Sequence[Document], width: int | None, limit: int) -> None:
+    """Add a table of the models' rates. If there are more than `limit`, show the busiest."""
     if len(rates) > limit:
         rates = sorted(rates, key=lambda rate: (-rate["running"], -(rate["requests_per_s"] or 0)))
     names = [f"{rate['model']} v{rate['version']}" for rate in rates[:limit]]
@@ -62,17 +65,18 @@ def add_rates(page: Page, rates: Sequence[Document], width: int | None, limit: i
             (str(rate["queued"]), "yellow" if rate["queued"] else ""),
         )
     if len(rates) > limit:
-        page.say((f"… and {wording.counted(len(rates) - limit, 'quieter model')}", "dim"))
+        page.paragraph((f"… and {wording.counted(len(rates) - limit, 'quieter model')}", "dim"))
 
 
 def _per_second(rate: float | None) -> str:
     return "-" if rate is None else f"{rate:.1f}" if 0 < rate < 100 else f"{rate:.0f}"
 
 
-def add_running(page: Page, running: Document, width: int | None) -> None:
+def add_running(page: TextPage, running: Document, width: int | None) -> None:
+    """Add a table of the requests in /debug/running, with a row for each of their steps."""
     requests = running["requests"]
     if not requests:
-        page.say("Nothing is running.")
+        page.paragraph("Nothing is running.")
         return
     names = [_step_name(request, step) for request in requests for step in request["steps"] or [{}]]
     columns = _name_columns(names, width and width - _REQUEST_COLUMNS)
@@ -94,7 +98,7 @@ def add_running(page: Page, running: Document, width: int | None) -> None:
             add_row(
                 id,
                 age,
-                _fitted(_step_name(request, step), columns),
+                _truncate_start(_step_name(request, step), columns),
                 (step["state"], _STATE_STYLES.get(step["state"], "")),
                 str(step["responses"]),
                 wording.duration(step["silent_ns"]),
@@ -107,7 +111,7 @@ def add_running(page: Page, running: Document, width: int | None) -> None:
         if request["codes"]:
             _add_aside(page, f"findings: {', '.join(request['codes'])}", "yellow")
     if more := running["more_requests"]:
-        page.say((f"… and {wording.counted(more, 'newer request')}", "dim"))
+        page.paragraph((f"… and {wording.counted(more, 'newer request')}", "dim"))
 
 
 def _state_without_steps(request: Document) -> str:
@@ -121,8 +125,8 @@ def _step_name(request: Document, step: Document) -> str:
     return str(asked) if running == asked else f"{asked} > {running}"
 
 
-def _fitted(name: str, columns: int) -> str:
-    """The step matters more than the model that was asked for, so the start is what is cut."""
+def _truncate_start(name: str, columns: int) -> str:
+    """Cut the start off a long name, since the step matters more than the model above it."""
     return name if len(name) <= columns else f"…{name[1 - columns :]}"
 
 
@@ -131,6 +135,6 @@ def _name_columns(names: Sequence[str], room: int | None) -> int:
     return max(_MIN_NAME_COLUMNS, longest if room is None else min(room, longest))
 
 
-def _add_aside(page: Page, text: str | None, style: str = "dim") -> None:
+def _add_aside(page: TextPage, text: str | None, style: str = "dim") -> None:
     if text:
-        page.say((text, style), lead=" " * 19)
+        page.paragraph((text, style), lead=" " * 19)

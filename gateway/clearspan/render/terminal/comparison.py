@@ -7,15 +7,15 @@ from clearspan_engines.findings.finding import name_list
 from ...tracing.schema import Document
 from .. import wording
 from .finding import add_remark
-from .page import Page, cell
+from .page import TextPage, cell
 
 _FAILED = ("error", "flagged")
 
 
-def render_comparison(document: Document, flags: str = "") -> Page:
+def render_comparison(document: Document, flags: str = "") -> TextPage:
     sides = [_column(name, document[name]) for name in ("original", "replay")]
     width = max(map(len, sides[0])) + 2
-    page = Page()
+    page = TextPage()
     page.heading(_headline(document))
     labels = ("", "id", "status", "findings", "responses", "batch size", "time")
     for label, before, after in zip(labels, *sides, strict=True):

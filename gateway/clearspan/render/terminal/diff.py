@@ -6,33 +6,33 @@ from rich.cells import cell_len
 
 from ...tracing.schema import Document
 from .. import wording
-from .page import ID_STYLE, STATUS_STYLES, Page, cell, styled
+from .page import ID_STYLE, STATUS_STYLES, TextPage, cell, styled
 from .stages import stage_label
 
 
-def render_diff(diff: Document, width: int) -> Page:
-    page = Page()
+def render_diff(diff: Document, width: int) -> TextPage:
+    page = TextPage()
     for side in "ab":
         _add_request(page, side.upper(), diff[side])
-    page.gap()
+    page.blank_line()
     if diff["first"] is None:
-        page.say("No step differs in shapes, version, code hash, batch, outcome or time.")
-        page.say(("A trace holds no tensor values, so those were not compared.", "dim"))
+        page.paragraph("No step differs in shapes, version, code hash, batch, outcome or time.")
+        page.paragraph(("A trace holds no tensor values, so those were not compared.", "dim"))
         return page
     label, one, other = _describe(diff["first"])
     place = f"`{path[-1]}`" if (path := diff["first"]["call_path"]) else "the request"
-    page.say(
+    page.paragraph(
         ("first difference", "bold yellow"),
         (f": at {place}, {label}: {one} in A, {other} in B", "bold"),
         hang="  ",
     )
-    page.gap()
+    page.blank_line()
     _add_table(page, diff["differences"], width)
     return page
 
 
-def _add_request(page: Page, letter: str, request: Document) -> None:
-    page.say(
+def _add_request(page: TextPage, letter: str, request: Document) -> None:
+    page.paragraph(
         (request["span_id"], ID_STYLE),
         f"  {wording.clock(request['start_ns'])}  {request['model']}  ",
         (request["code"] or request["status"], STATUS_STYLES[request["status"]]),
@@ -41,22 +41,23 @@ def _add_request(page: Page, letter: str, request: Document) -> None:
     )
 
 
-def _add_table(page: Page, differences: list[Document], width: int) -> None:
+def _add_table(page: TextPage, differences: list[Document], width: int) -> None:
     labels, ours, _ = zip(*map(_describe, differences), strict=True)
     columns = [min(width // 3, max(map(cell_len, texts))) for texts in (labels, ours)]
     page.row(" " * (columns[0] + 4), cell(("A", "dim"), columns[1] + 2), ("B", "dim"))
     for path, group in groupby(differences, lambda difference: difference["call_path"]):
-        page.say((" > ".join(path) or "the request", "bold"))
+        page.paragraph((" > ".join(path) or "the request", "bold"))
         for label, one, other in map(_describe, group):
-            if cell_len(label) > columns[0] or cell_len(one) > columns[1]:  # nothing is cut off
-                page.say(f"{label}: {one} in A, {other} in B", lead="  ", hang="    ")
+            # A sentence is used, so that nothing is cut off.
+            if cell_len(label) > columns[0] or cell_len(one) > columns[1]:
+                page.paragraph(f"{label}: {one} in A, {other} in B", lead="  ", hang="    ")
             else:
                 lead = styled("  ", cell(label, columns[0] + 2), cell(one, columns[1] + 2))
-                page.say(other, lead=lead)
+                page.paragraph(other, lead=lead)
 
 
 def _describe(difference: Document) -> tuple[str, str, str]:
-    """What differs, and each side of it, in words."""
+    """Put a difference into words: what differs, its value in A, and its value in B."""
     aspect, subject = difference["aspect"], difference["subject"]
 
     def side(value: object) -> str:

@@ -9,20 +9,20 @@ from clearspan_engines.findings.finding import Finding
 
 from ...text import printable
 from ..outline import finding_notes
-from .page import SEVERITY_STYLES, Page, styled
+from .page import SEVERITY_STYLES, TextPage, styled
 
 _MARGIN_STYLE = "bold blue"
 _EXCERPT_CHARS = 110
 
 
 def render_finding(finding: Finding) -> Text:
-    """The headline, the place with its excerpt, notes, then help. There is no final newline."""
-    page = Page()
+    """Render the headline, the place with its excerpt, notes and help, with no final newline."""
+    page = TextPage()
     add_finding(page, finding)
     return page.unwrapped()
 
 
-def add_finding(page: Page, finding: Finding) -> None:
+def add_finding(page: TextPage, finding: Finding) -> None:
     add_headline(page, finding)
     where = str(finding.context.get("where", ""))
     numbered = re.search(r":(\d+)$", where)
@@ -32,11 +32,11 @@ def add_finding(page: Page, finding: Finding) -> None:
     column = column if isinstance(column, int) and column > 0 else None
     if where:
         place = f"{where}:{column}" if numbered and column else where
-        page.say(place, lead=(f"{margin}--> ", _MARGIN_STYLE))
+        page.paragraph(place, lead=(f"{margin}--> ", _MARGIN_STYLE))
     if finding.source:
         excerpt, offset = _excerpt(finding.source, column)
         bar = (f"{margin} | ", _MARGIN_STYLE)
-        page.say(excerpt, lead=(f"{number:>{len(margin)}} | ", _MARGIN_STYLE), hang=bar)
+        page.paragraph(excerpt, lead=(f"{number:>{len(margin)}} | ", _MARGIN_STYLE), hang=bar)
         if offset is not None:
             page.row(bar, " " * offset, ("^", SEVERITY_STYLES.get(finding.severity, "bold")))
     for note in finding_notes(finding):
@@ -45,17 +45,18 @@ def add_finding(page: Page, finding: Finding) -> None:
         add_remark(page, "help", finding.hint, margin)
 
 
-def add_headline(page: Page, finding: Finding) -> None:
+def add_headline(page: TextPage, finding: Finding) -> None:
     label = (f"{finding.severity}[{finding.code}]", SEVERITY_STYLES.get(finding.severity, "bold"))
-    page.say(label, (f": {finding.message}", "bold"), hang="  ")
+    page.paragraph(label, (f": {finding.message}", "bold"), hang="  ")
 
 
-def add_remark(page: Page, label: str, remark: str, margin: str = "  ") -> None:
-    page.say(remark, lead=styled((f"{margin} = ", _MARGIN_STYLE), (f"{label}: ", "bold")))
+def add_remark(page: TextPage, label: str, remark: str, margin: str = "  ") -> None:
+    """Add a line such as `= note: ...` or `= help: ...`."""
+    page.paragraph(remark, lead=styled((f"{margin} = ", _MARGIN_STYLE), (f"{label}: ", "bold")))
 
 
 def _excerpt(source: str, column: int | None) -> tuple[str, int | None]:
-    """The part of a line around `column`, and how many cells come before that column."""
+    """Return the part of a line around `column`, and how many cells come before that column."""
     line = source.replace("\t", " ").rstrip()
     if column is None or column > len(line) + 1:
         line, column = line.lstrip(), None

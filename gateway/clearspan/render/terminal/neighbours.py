@@ -12,6 +12,7 @@ _MATES_NAMED = 4
 
 
 def slowness_notes(verdict: Document) -> Iterator[str]:
+    """Yield what explains the bottleneck: who held the instance, the batch, or a large input."""
     step, stage = verdict["step"], verdict["bottleneck"]["stage"]
     if stage == stages.BUSY:
         yield from _queue_notes(step)
@@ -25,8 +26,8 @@ def slowness_notes(verdict: Document) -> Iterator[str]:
             yield from _unusual_notes(step)
 
 
-def breakage_notes(verdict: Document) -> Iterator[str]:
-    """Only for a fault that took a whole batch with it."""
+def batch_failure_notes(verdict: Document) -> Iterator[str]:
+    """If the step's whole batch failed, say so, and name the member that is the likely cause."""
     step = verdict["step"]
     batch = step["batch"]
     if not (batch and batch["mates"] and step["code"]):
@@ -90,7 +91,7 @@ def _unusual_notes(step: Document) -> Iterator[str]:
 
 
 def _contrast(yours: list[Document], theirs: list[Document], label: str) -> str:
-    """The tensor that differs most, by shape if that shows it and otherwise by size."""
+    """Describe the tensor that differs most, by shape if that shows it and otherwise by size."""
     own, other = ({tensor["name"]: tensor for tensor in side} for side in (yours, theirs))
 
     def difference(name: str) -> tuple[int, bool]:

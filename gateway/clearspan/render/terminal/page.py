@@ -9,7 +9,8 @@ from rich.text import Text
 
 from ...text import printable
 
-Piece = str | tuple[str, str] | Text  # text, or text and its style
+# A piece is plain text, a pair of text and style, or Rich's Text.
+Piece = str | tuple[str, str] | Text
 
 ID_STYLE = "cyan"
 STATUS_STYLES = {
@@ -23,10 +24,12 @@ SEVERITY_STYLES = {"error": "bold red", "warning": "bold yellow", "info": "bold 
 _TO_ASCII = str.maketrans("│├└─█░▏…·×", "||`-#.|~-x")  # noqa: RUF001
 _MIN_BODY_COLUMNS = 20
 _BEFORE_UNIT = re.compile(r"(?<=\d) (?=(?:m?s|[KMG]iB|B)\b)")
-_GLUE = "\ue000"  # a space at which a line does not break; Rich breaks even at U+00A0
+# This stands in for a space that must not break a line. Rich breaks even at U+00A0.
+_NO_BREAK = "\ue000"
 
 
 def styled(*pieces: Piece) -> Text:
+    """Join pieces into one Text, with control characters escaped."""
     text = Text()
     for piece in pieces:
         if isinstance(piece, Text):
@@ -39,7 +42,7 @@ def styled(*pieces: Piece) -> Text:
 
 
 def cell(piece: Piece, width: int, *, right: bool = False) -> Text:
-    """Exactly `width` columns."""
+    """Pad or cut a piece to exactly `width` columns."""
     text = styled(piece)
     text.truncate(width, overflow="ellipsis")
     padding = " " * (width - text.cell_len)
@@ -47,42 +50,49 @@ def cell(piece: Piece, width: int, *, right: bool = False) -> Text:
 
 
 def _wrapped(body: Text, console: Console, width: int) -> list[Text]:
+    """Wrap text, keeping each number on the same line as its unit."""
     glued = body.copy()
-    glued.plain = _BEFORE_UNIT.sub(_GLUE, body.plain)
+    glued.plain = _BEFORE_UNIT.sub(_NO_BREAK, body.plain)
     lines = list(glued.wrap(console, width))
     for line in lines:
-        line.plain = line.plain.replace(_GLUE, " ")
+        line.plain = line.plain.replace(_NO_BREAK, " ")
     return lines
 
 
-class _Line(NamedTuple):
+class _PageLine(NamedTuple):
     lead: Text
     body: Text
-    hang: Text | None  # what stands in for `lead` on further lines. None if it must not wrap.
+    # This replaces `lead` on further lines. It is None if the line must not wrap.
+    hang: Text | None
 
 
-class Page:
-    """Rich prints it. Long lines wrap under their own start, unless the console soft-wraps."""
+class TextPage:
+    """Lines of styled text, which are wrapped to the terminal's width when Rich prints them."""
 
     def __init__(self) -> None:
-        self._lines: list[_Line] = []
+        self._lines: list[_PageLine] = []
 
-    def say(self, *body: Piece, lead: Piece = "", hang: Piece | None = None) -> None:
+    def paragraph(self, *body: Piece, lead: Piece = "", hang: Piece | None = None) -> None:
+        """Add text that may wrap. `lead` starts its first line, and `hang` each further one.
+
+        By default `hang` is blank space as wide as `lead`.
+        """
         start = styled(lead)
         under = Text(" " * start.cell_len) if hang is None else styled(hang)
-        self._lines.append(_Line(start, styled(*body), under))
+        self._lines.append(_PageLine(start, styled(*body), under))
 
     def row(self, *pieces: Piece) -> None:
-        """A line that is laid out already, or that must survive being copied."""
-        self._lines.append(_Line(Text(), styled(*pieces), None))
+        """Add a line that never wraps, because it is laid out already or will be copied."""
+        self._lines.append(_PageLine(Text(), styled(*pieces), None))
 
-    def gap(self) -> None:
+    def blank_line(self) -> None:
+        """Add an empty line, unless the page is empty or already ends with one."""
         if self._lines and (self._lines[-1].lead or self._lines[-1].body):
             self.row()
 
     def heading(self, title: str) -> None:
-        self.gap()
-        self.say((title, "bold"))
+        self.blank_line()
+        self.paragraph((title, "bold"))
 
     def unwrapped(self) -> Text:
         return Text("\n").join(line.lead + line.body for line in self._lines)

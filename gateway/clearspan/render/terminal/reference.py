@@ -1,4 +1,4 @@
-"""The catalogue of findings for a reader: in a terminal, as JSON, and as docs/findings.md."""
+"""Renders the catalogue of findings: for a terminal, as JSON, and as docs/findings.md."""
 
 import textwrap
 
@@ -6,7 +6,7 @@ from clearspan_engines.findings.catalogue import AREAS
 from clearspan_engines.findings.finding import Code
 
 from ...tracing.schema import SCHEMA, Document
-from .page import SEVERITY_STYLES, Page, cell, styled
+from .page import SEVERITY_STYLES, TextPage, cell, styled
 
 _MARKDOWN_COLUMNS = 100
 _INTRODUCTION = """\
@@ -18,7 +18,7 @@ trace, the metrics and the log. `clearspan explain CODE` prints an entry of this
 An **error** ends a request or a load, a **warning** lets it go on, and **info** is not a fault.
 Each entry gives its code's usual severity.
 
-This page is generated from the catalogue in `engines/clearspan_engines/contract/catalogue/`:
+This page is generated from the catalogue in `engines/clearspan_engines/findings/catalogue/`:
 
 ```sh
 clearspan explain --markdown > docs/findings.md
@@ -42,25 +42,25 @@ def _entry(code: Code) -> Document:
     }
 
 
-def render_code(code: Code) -> Page:
-    page = Page()
+def render_code(code: Code) -> TextPage:
+    page = TextPage()
     label = (f"{code.severity}[{code.name}]", SEVERITY_STYLES[code.severity])
-    page.say(label, (f": {code.summary}", "bold"), hang="  ")
-    page.gap()
-    page.say(code.explanation)
-    page.gap()
+    page.paragraph(label, (f": {code.summary}", "bold"), hang="  ")
+    page.blank_line()
+    page.paragraph(code.explanation)
+    page.blank_line()
     page.row(("To find it: ", "dim"), f"clearspan traces --code {code.name}")
     return page
 
 
-def render_codes() -> Page:
-    page = Page()
+def render_codes() -> TextPage:
+    page = TextPage()
     columns = max(len(code.name) for codes in AREAS.values() for code in codes)
     for title, codes in AREAS.items():
         page.heading(title)
         for code in codes:
             name = cell((code.name, SEVERITY_STYLES[code.severity]), columns)
-            page.say(code.summary, lead=styled("  ", name, "  "))
+            page.paragraph(code.summary, lead=styled("  ", name, "  "))
     return page
 
 

@@ -3,7 +3,7 @@
 from ...analysis import critical_path as stages
 from ...tracing.schema import Document
 from .. import wording
-from .page import Page, cell
+from .page import TextPage, cell
 
 _PHRASES = {
     stages.RECEIVE: "receiving the request",
@@ -42,7 +42,8 @@ def stage_label(stage: str) -> str:
     return stage.replace("_", " ") if stage in _PHRASES else stage
 
 
-def add_critical_path(page: Page, verdict: Document) -> None:
+def add_critical_path(page: TextPage, verdict: Document) -> None:
+    """Add a table of where the time went. The smallest stages are summed in one row."""
     path = verdict["critical_path"]
     total_ns = sum(part["ns"] for part in path)
     shown = [part for part in path if part["ns"] >= _MIN_SHARE * total_ns]
@@ -71,4 +72,6 @@ def add_critical_path(page: Page, verdict: Document) -> None:
         add_row("all else", "", wording.duration(rest_ns), "", "dim", rest_ns)
     if verdict["usual"]:
         sample = wording.counted(verdict["usual"]["requests"], "healthy request")
-        page.say((f"Usual is the median of {sample} to {verdict['model']}.", "dim"), lead="  ")
+        page.paragraph(
+            (f"Usual is the median of {sample} to {verdict['model']}.", "dim"), lead="  "
+        )

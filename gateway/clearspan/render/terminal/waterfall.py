@@ -5,14 +5,14 @@ from collections.abc import Iterator
 
 from rich.text import Text
 
-from ...analysis.tree import Node, tree_of
+from ...analysis.tree import SpanNode, tree_of
 from ...tracing.schema import Document
 from .. import wording
 from ..details import abridged, details_of
-from ..outline import finding_of, rows_below, title_of, tone_of
+from ..outline import finding_of, outcome_of, rows_below, title_of
 from .finding import add_headline
 from .headers import add_header
-from .page import STATUS_STYLES, Page, Piece, cell, styled
+from .page import STATUS_STYLES, Piece, TextPage, cell, styled
 
 _TONE_STYLES = {"error": "red", "warning": "yellow", "faint": "dim", "": ""}
 _TIME_COLUMNS = 8
@@ -22,30 +22,35 @@ _MAX_GUIDE_CHARS = 24
 _REPEATS_AT_EACH_END = 1
 
 
-def render_trace(trace: Document, width: int, *, everything: bool = False, flags: str = "") -> Page:
-    page = Page()
+def render_trace(
+    trace: Document, width: int, *, everything: bool = False, flags: str = ""
+) -> TextPage:
+    """Render a trace. `everything` is --all, and `flags` goes on the suggested command."""
+    page = TextPage()
     add_header(page, trace)
-    page.gap()
+    page.blank_line()
     _Waterfall(page, tree_of(trace), width, everything).draw()
     for finding in trace["findings"]:
-        page.gap()
+        page.blank_line()
         add_headline(page, finding_of(finding))
     if trace["findings"]:
-        page.gap()
+        page.blank_line()
         id = wording.short_id(trace["span_id"])
         page.row(("For the cause: ", "dim"), f"clearspan why {id}{flags}")
     return page
 
 
 class _Waterfall:
-    def __init__(self, page: Page, root: Node, width: int, everything: bool) -> None:
+    """Lays out a span tree as rows, sizes the columns to them, and draws them on a page."""
+
+    def __init__(self, page: TextPage, root: SpanNode, width: int, everything: bool) -> None:
         self._page, self._root, self._everything = page, root, everything
         self._total_ns = max(1, max(node.end_ns for node in root.walk()) - root.start_ns)
         self._rows = list(self._lay_out(root, "", ""))
         longest = max(
             len(branch) + styled(*title_of(row)).cell_len
             for row, branch, _ in self._rows
-            if isinstance(row, Node)
+            if isinstance(row, SpanNode)
         )
         self._name_columns = max(12, min(longest + 1, width // 2))
         room = width - self._name_columns - _TIME_COLUMNS - 2
@@ -55,47 +60,47 @@ class _Waterfall:
         end = cell((wording.duration(self._total_ns), "dim"), self._bar_columns - 1, right=True)
         self._page.row(" " * (self._name_columns + _TIME_COLUMNS + 2), ("0", "dim"), end)
         for row, branch, guide in self._rows:
-            if isinstance(row, Node):
+            if isinstance(row, SpanNode):
                 self._draw_span(row, branch, guide)
             else:
-                self._page.say((row, "dim"), lead=(branch, "dim"), hang=(guide, "dim"))
+                self._page.paragraph((row, "dim"), lead=(branch, "dim"), hang=(guide, "dim"))
 
     def _lay_out(
-        self, node: Node, branch: str, guide: str
-    ) -> Iterator[tuple[Node | str, str, str]]:
-        """Each row, with the lines of the tree that lead to it and those that pass below it."""
+        self, node: SpanNode, branch: str, guide: str
+    ) -> Iterator[tuple[SpanNode | str, str, str]]:
+        """Yield each row, with the tree lines that lead to it and those that pass below it."""
         yield node, branch, guide
         rows = self._shown_below(node)
         guide = guide[: _MAX_GUIDE_CHARS - 2]
         for row in rows:
             fork, trunk = ("└ ", "  ") if row is rows[-1] else ("├ ", "│ ")
-            if isinstance(row, Node):
+            if isinstance(row, SpanNode):
                 yield from self._lay_out(row, guide + fork, guide + trunk)
             else:
                 yield row, guide + fork, guide + trunk
 
-    def _shown_below(self, node: Node) -> list[Node | str]:
-        """Of a step that repeats: the first, the last, the slowest, and any with a fault."""
+    def _shown_below(self, node: SpanNode) -> list[SpanNode | str]:
+        """Pick the rows to show. Of repeats, keep the first, last, slowest and any with a fault."""
         rows = rows_below(node)
         if self._everything:
             return list(rows)
-        series: dict[tuple[str, int | None], list[Node]] = defaultdict(list)
+        series: dict[tuple[str, int | None], list[SpanNode]] = defaultdict(list)
         for row in rows:
             series[row.name, row.get("step.position")].append(row)
-        kept: set[Node] = set()
+        kept: set[SpanNode] = set()
         for repeats in series.values():
             kept.add(max(repeats, key=lambda row: row.duration_ns))
             picked = abridged(repeats, _has_trouble, _REPEATS_AT_EACH_END)
-            kept.update(row for row in picked if isinstance(row, Node))
-        shown: list[Node | str] = [row for row in rows if row in kept]
+            kept.update(row for row in picked if isinstance(row, SpanNode))
+        shown: list[SpanNode | str] = [row for row in rows if row in kept]
         if hidden := [row.name for row in rows if row not in kept]:
             names = ", ".join(dict.fromkeys(hidden))
             shown.append(f"… {len(hidden):,} more of {names}; --all shows them")
         return shown
 
-    def _draw_span(self, node: Node, branch: str, guide: str) -> None:
+    def _draw_span(self, node: SpanNode, branch: str, guide: str) -> None:
         name, suffix = title_of(node)
-        outcome = tone_of(node)
+        outcome = outcome_of(node)
         style = "" if outcome == "ok" else STATUS_STYLES[outcome]
         weight = "bold " if node.kind == "model" else ""
         title = styled((branch, "dim"), (name, (weight + style).strip()), (suffix, "dim"))
@@ -111,20 +116,22 @@ class _Waterfall:
         for label, text, tone in (*whole_name, *self._details(node)):
             heading = cell(("" if label == previous else label, "dim"), _LABEL_COLUMNS)
             hang = styled(margin, " " * (_LABEL_COLUMNS + 2))
-            self._page.say((text, _TONE_STYLES[tone]), lead=styled(margin, heading), hang=hang)
+            self._page.paragraph(
+                (text, _TONE_STYLES[tone]), lead=styled(margin, heading), hang=hang
+            )
             previous = label
 
-    def _details(self, node: Node) -> Iterator[tuple[str, str, str]]:
+    def _details(self, node: SpanNode) -> Iterator[tuple[str, str, str]]:
         yield from details_of(node, self._root.start_ns, everything=self._everything)
-        # In words too, since colour may be off.
+        # The outcome is given in words too, since colour may be off.
         if node.is_running:
             yield "state", "running", ""
         elif node.error and not any(row.error == node.error for row in rows_below(node)):
             codes = [event["attributes"]["code"] for event in node.events("finding")]
             if node.error not in codes:
-                yield "ended", node.error, "error" if tone_of(node) == "error" else ""
+                yield "ended", node.error, "error" if outcome_of(node) == "error" else ""
 
-    def _bar(self, node: Node, style: str) -> Text:
+    def _bar(self, node: SpanNode, style: str) -> Text:
         def column(at_ns: int) -> int:
             share = (at_ns - self._root.start_ns) / self._total_ns
             return max(0, min(self._bar_columns, round(share * self._bar_columns)))
@@ -138,8 +145,8 @@ class _Waterfall:
         return styled(" " * start, *pieces)
 
 
-def _has_trouble(node: Node) -> bool:
-    """Steps that were cancelled because another failed are not themselves of interest."""
+def _has_trouble(node: SpanNode) -> bool:
+    """Whether a span is worth a row. One that was cancelled because another failed is not."""
     return any(below.events("finding") or below.is_running for below in node.walk()) or (
         node.kind == "inner" and bool(node.error)
     )

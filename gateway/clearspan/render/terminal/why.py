@@ -4,18 +4,18 @@ import re
 from collections.abc import Iterator
 
 from ...analysis.critical_path import BATCHING, BUSY
-from ...analysis.tree import Node, tree_of
+from ...analysis.tree import SpanNode, tree_of
 from ...analysis.verdict import blamed_step, verdict_document
 from ...tracing.schema import Document
 from .. import wording
 from ..outline import finding_of
 from .finding import add_finding, add_remark
 from .headers import add_header, add_next_steps
-from .neighbours import breakage_notes, slowness_notes
-from .page import Page, cell, styled
+from .neighbours import batch_failure_notes, slowness_notes
+from .page import TextPage, cell, styled
 from .stages import add_critical_path, stage_advice, stage_phrase
 
-_SAID_AS_EVIDENCE = ("call_path", "version", "instance")
+_SHOWN_AS_EVIDENCE = ("call_path", "version", "instance")
 _TRACEBACK_LINES = 12
 _WORKER_FRAMES = re.compile(r'\A(  File "[^"\n]*/clearspan_engines/.*\n(    .*\n)*)+(?=  File)')
 _LOG_LINES = 5
@@ -25,16 +25,16 @@ _MAX_OTHER_FINDINGS = 3
 _LONG_FAILURE_NS = 10**9
 
 
-def render_why(trace: Document, surroundings: Document | None = None, flags: str = "") -> Page:
-    """`surroundings` is /debug/surroundings/ID. `flags` goes on each suggested command."""
-    verdict = verdict_document(trace, surroundings)
-    page = Page()
+def render_why(trace: Document, baseline: Document | None = None, flags: str = "") -> TextPage:
+    """Render a trace's verdict. `flags` goes on each suggested command."""
+    verdict = verdict_document(trace, baseline)
+    page = TextPage()
     add_header(page, trace)
     if cause := verdict["cause"]:
-        page.gap()
+        page.blank_line()
         context = cause["context"].items()
-        unsaid = {k: v for k, v in context if k not in _SAID_AS_EVIDENCE or not verdict["step"]}
-        add_finding(page, finding_of(cause | {"context": unsaid}))
+        remaining = {k: v for k, v in context if k not in _SHOWN_AS_EVIDENCE or not verdict["step"]}
+        add_finding(page, finding_of(cause | {"context": remaining}))
         _add_evidence(page, trace, verdict)
     _add_other_findings(page, [f for f in trace["findings"] if f is not cause])
     if _time_matters(trace, verdict):
@@ -42,13 +42,14 @@ def render_why(trace: Document, surroundings: Document | None = None, flags: str
     add_next_steps(page, _next_steps(trace, verdict), flags)
     remote_id = cause and cause["context"].get("remote_span_id")
     if remote_id and all(span["span_id"] != remote_id for span in trace["spans"]):
-        page.gap()
-        page.say("The server that ran that step has its own trace, with any traceback:")
+        page.blank_line()
+        page.paragraph("The server that ran that step has its own trace, with any traceback:")
         page.row(f"  clearspan why {remote_id} --url ITS_HTTP_ADDRESS")
     return page
 
 
 def _time_matters(trace: Document, verdict: Document) -> bool:
+    """Whether the page should say where the time went."""
     part = verdict["bottleneck"]
     if part is None or trace["kind"] in ("load", "event"):
         return False
@@ -59,31 +60,33 @@ def _time_matters(trace: Document, verdict: Document) -> bool:
     return bool(verdict["verdict"] != "flagged" or verdict["slow"])
 
 
-def _add_evidence(page: Page, trace: Document, verdict: Document) -> None:
+def _add_evidence(page: TextPage, trace: Document, verdict: Document) -> None:
     cause = verdict["cause"]
     root = tree_of(trace)
     step = blamed_step(root, cause)
     facts = list(_step_facts(step)) if step else []
     if verdict["verdict"] == "failed" and verdict["step"]:
-        facts += [("batch", note) for note in breakage_notes(verdict)]
+        facts += [("batch", note) for note in batch_failure_notes(verdict)]
     if facts:
         page.heading("Evidence")
     previous = ""
     for label, fact in facts:
         shown = "" if label == previous else label
-        page.say(fact, lead=styled("  ", cell((shown, "dim"), _LABEL_COLUMNS)))
+        page.paragraph(fact, lead=styled("  ", cell((shown, "dim"), _LABEL_COLUMNS)))
         previous = label
-    _add_excerpt(page, "Traceback", _frames(cause), _TRACEBACK_LINES)
+    _add_excerpt(page, "Traceback", _traceback_lines(cause), _TRACEBACK_LINES)
     logs = [log["attributes"]["text"] for log in (step or root).events("log")]
     printed = [line for text in logs for line in text.splitlines()]
     _add_excerpt(page, "What it printed", printed, _LOG_LINES)
     if not trace["private"]:
-        page.gap()
-        page.say(("Source lines, tracebacks and logs need the debug token: give --token.", "dim"))
+        page.blank_line()
+        page.paragraph(
+            ("Source lines, tracebacks and logs need the debug token: give --token.", "dim")
+        )
 
 
-def _frames(finding: Document) -> list[str]:
-    """Its traceback, without the title and the carets, which wrapping would misplace."""
+def _traceback_lines(finding: Document) -> list[str]:
+    """Return a traceback without its title, or the carets that wrapping would misplace."""
     traceback = finding.get("traceback", "")
     if folder := re.match(r"[^/]+/[^/]+/", str(finding["context"].get("where", ""))):
         # The model's files are named as the finding names them.
@@ -94,9 +97,9 @@ def _frames(finding: Document) -> list[str]:
     return [line for line in lines if line.strip(" ^~") and not line.startswith("Traceback (most")]
 
 
-def _step_facts(step: Node) -> Iterator[tuple[str, str]]:
+def _step_facts(step: SpanNode) -> Iterator[tuple[str, str]]:
     version, instance = step.get("model.version"), step.get("model.instance")
-    names = [_placed(node) for node in step.lineage() if node.kind == "model"][::-1]
+    names = [_name_with_server(node) for node in step.ancestry() if node.kind == "model"][::-1]
     place = " > ".join(names) + (f", version {version}" if version else "")
     yield "step", place + (f", on {instance}" if instance else "")
     for tensor in step.get("inputs", ()):
@@ -112,57 +115,58 @@ def _step_facts(step: Node) -> Iterator[tuple[str, str]]:
             yield "future", f"{wording.future(future)} {future['state']}{made}"
 
 
-def _placed(step: Node) -> str:
-    """The first step in another process says where that is."""
+def _name_with_server(step: SpanNode) -> str:
+    """Name a step. If it is the first on a remote server, add that server's address."""
     request = step.parent
     if request is None or request.kind != "request" or request.parent is None:
         return step.name
-    caller = next((node for node in request.lineage() if node.kind == "model"), request)
+    caller = next((node for node in request.ancestry() if node.kind == "model"), request)
     return f"{step.name} (at {caller.get('model.instance', 'another server')})"
 
 
-def _add_excerpt(page: Page, title: str, lines: list[str], limit: int) -> None:
+def _add_excerpt(page: TextPage, title: str, lines: list[str], limit: int) -> None:
     if lines:
         cut = f" (the last {limit} of {len(lines)} lines)" if len(lines) > limit else ""
         page.heading(title + cut)
     for line in lines[-limit:]:
         body = line.expandtabs(4).lstrip(" ")
-        page.say(body, lead=" " * min(30, 2 + len(line.expandtabs(4)) - len(body)))
+        page.paragraph(body, lead=" " * min(30, 2 + len(line.expandtabs(4)) - len(body)))
 
 
-def _add_other_findings(page: Page, findings: list[Document]) -> None:
+def _add_other_findings(page: TextPage, findings: list[Document]) -> None:
     for finding in findings[:_MAX_OTHER_FINDINGS]:
-        page.gap()
+        page.blank_line()
         add_finding(page, finding_of(finding))
     if rest := findings[_MAX_OTHER_FINDINGS:]:
-        page.gap()
+        page.blank_line()
         codes = ", ".join(dict.fromkeys(finding["code"] for finding in rest))
-        page.say(f"The trace has {wording.counted(len(rest), 'more finding')}: {codes}.")
+        page.paragraph(f"The trace has {wording.counted(len(rest), 'more finding')}: {codes}.")
 
 
-def _add_timing(page: Page, verdict: Document) -> None:
+def _add_timing(page: TextPage, verdict: Document) -> None:
     usual, part = verdict["usual"], verdict["bottleneck"]
     spent = f"{wording.duration(part['ns'])} went on {stage_phrase(part)}"
-    page.gap()
+    page.blank_line()
     if verdict["slow"]:
         ratio = wording.times(verdict["duration_ns"] / max(1, usual["median_ns"]))
         comparison = f"{ratio} the usual {wording.duration(usual['median_ns'])}"
-        page.say(("slow", "bold yellow"), (f": {comparison}; {spent}", "bold"), hang="  ")
+        page.paragraph(("slow", "bold yellow"), (f": {comparison}; {spent}", "bold"), hang="  ")
     elif usual:
         typical = wording.duration(usual["median_ns"])
-        page.say(f"The usual time is {typical}. Here, {spent}.")
+        page.paragraph(f"The usual time is {typical}. Here, {spent}.")
     else:
-        page.say(f"There is no healthy request to compare it with. Here, {spent}.")
+        page.paragraph(f"There is no healthy request to compare it with. Here, {spent}.")
     if verdict["step"] and verdict["step"]["span_id"] == part["span_id"]:
         for note in slowness_notes(verdict):
             add_remark(page, "note", note)
     if verdict["slow"] and (advice := stage_advice(part)):
         add_remark(page, "help", advice)
-    page.gap()
+    page.blank_line()
     add_critical_path(page, verdict)
 
 
 def _next_steps(trace: Document, verdict: Document) -> dict[str, str]:
+    """Map each command that is worth running next to its purpose."""
     id = wording.short_id(trace["span_id"])
     purposes = {f"trace {id}": "every step, with its tensors"}
     batch = (verdict["step"] or {}).get("batch") or {}
