@@ -6,7 +6,7 @@ from pathlib import Path
 
 import atheris
 
-with atheris.instrument_imports(include=["clearspan", "clearspan_engines", "hpack"]):
+with atheris.instrument_imports(include=["clearspan", "clearspan_engines"]):
     from .targets import TARGETS
 
 if len(sys.argv) not in (2, 3) or sys.argv[1] not in TARGETS:

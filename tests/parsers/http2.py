@@ -14,10 +14,11 @@ from clearspan.frontends.errors import ErrorFormat
 from clearspan.frontends.kserve_grpc import messages, status
 from clearspan.frontends.kserve_grpc.rpc import Rpc
 from clearspan.settings import Settings
-from clearspan.transport.http2.connection import Connection
-from clearspan.transport.http2.frames import PREFACE
+from clearspan.transport.http2.connection import PREFACE, Http2Connection
+from clearspan.transport.http2.keepalive import KeepalivePolicy
 
 SETTINGS = Settings(max_header_bytes=1024, max_request_bytes=20_000, max_inflight_bytes=10_000)
+REQUEST_FIELDS = [(":method", "POST"), (":scheme", "http"), (":authority", "a"), (":path", "/echo")]
 
 
 def cut_frames(data):
@@ -61,9 +62,15 @@ class Socket:
 
     def __init__(self):
         self.written, self.is_closed, self.is_reading = bytearray(), False, True
+        self.is_half_closed = False
+        self.undelivered_bytes = 0
 
     def write(self, data):
+        assert not self.is_half_closed
         self.written += data
+
+    def write_eof(self):
+        self.is_half_closed = True
 
     def close(self):
         self.is_closed = True
@@ -77,14 +84,20 @@ class Socket:
     def resume_reading(self):
         self.is_reading = True
 
+    def get_write_buffer_size(self):
+        return self.undelivered_bytes
+
     def get_extra_info(self, _name):
         return self
+
+    def fileno(self):
+        return -1
 
     def ignore(self, *_):
         pass
 
     abort = close
-    add = remove = fileno = ignore
+    add = remove = ignore
 
 
 class Echo(Rpc):
@@ -101,30 +114,32 @@ class Echo(Rpc):
     def _accept(self, message, reservation):
         if reservation is not None:
             reservation.release()
-        self.outbox.put([messages.unpacked(message, SETTINGS)])
+        self.outbox.put([messages.unpacked(message, self.gateway.settings)])
 
     def _input_ended(self):
         self.end(status.OK)
 
     def _abandon(self, why, code):
-        pass
+        self.gateway.abandoned.append(why)
 
 
-def connect(socket):
-    """The connection, and what its calls share."""
+def connect(socket, settings=SETTINGS, keepalive=None):
+    """Returns the connection, and what its calls share."""
     gateway = SimpleNamespace(
-        settings=SETTINGS,
-        budget=Budget(SETTINGS, ()),
+        settings=settings,
+        budget=Budget(settings, ()),
         errors=ErrorFormat(),
         open_calls=set(),
         refusals=[],
+        abandoned=[],
     )
 
-    def serve(connection, stream, head):
-        gateway.open_calls.add(call := Echo(gateway, connection.streams, stream, head.fields))
+    def serve(_connection, stream, metadata):
+        gateway.open_calls.add(call := Echo(gateway, stream, metadata))
         return call
 
-    connection = Connection(socket, SETTINGS, serve)
+    limits = settings.connection_limits
+    connection = Http2Connection(socket, limits, keepalive or KeepalivePolicy(), serve)
     connection.connection_made(socket)
     return connection, gateway
 
@@ -145,7 +160,11 @@ def http2_framing(data):
     async def converse():
         connection, gateway = connect(socket)
         await feed(socket, connection, PREFACE + data[1:], 1 + sum(data[:1]) ** 2)
-        connection.drop_if_stuck(connection.active_at, 60)
+        if len(data) % 2:
+            connection.close_when_idle()
+        for secs in (0, 2, 100):
+            connection.drop_if_stuck(connection.active_at + secs, 60)
+            await settle()
         connection.connection_lost(None)
         await settle()
         return gateway
@@ -170,7 +189,7 @@ def http2_framing(data):
 
 def _seeds():
     encoder = hpack.Encoder()
-    fields = [(":path", "/echo"), ("grpc-timeout", "9S"), ("grpc-encoding", "gzip")]
+    fields = [*REQUEST_FIELDS, ("grpc-timeout", "9S"), ("grpc-encoding", "gzip")]
     first, again = encoder.encode(fields), encoder.encode(fields)
     small = [
         wire.SettingsFrame(settings={1: 0, 4: 3, 5: 20_000}),
@@ -185,7 +204,11 @@ def _seeds():
         wire.WindowUpdateFrame(0, 50),
         wire.RstStreamFrame(3, 8),
     ]
-    large = [wire.HeadersFrame(1, first, flags=["END_HEADERS"])]
+    large = [
+        wire.SettingsFrame(),
+        wire.SettingsFrame(flags=["ACK"]),
+        wire.HeadersFrame(1, first, flags=["END_HEADERS"]),
+    ]
     large += [wire.DataFrame(1, prefixed(bytes(7000))[:6500])]
     large += [wire.HeadersFrame(3, again, flags=["END_HEADERS"])]
     large += [wire.DataFrame(3, prefixed(bytes(7000))[:4200])]

@@ -17,6 +17,8 @@ def test_ci_pins_the_lower_bound(requirement):
     lines = (ROOT / ".ci/lowest.txt").read_text().splitlines()
     pins = [Requirement(line) for line in lines if not line.startswith("#")]
     (pin,) = [pin for pin in pins if canonicalize_name(pin.name) == requirement.name]
-    (bound,) = [clause.version for clause in requirement.specifier if clause.operator == ">="]
+    (bound,) = [
+        clause.version for clause in requirement.specifier if clause.operator in (">=", "==")
+    ]
 
     assert pin.specifier.contains(bound)

@@ -75,12 +75,7 @@ class Peer:
     """With `is_generous`, it gives back the window that each DATA frame takes."""
 
     def __init__(self, server, settings=None, *, is_generous=True, receive_bytes=None):
-        self.socket = socket.socket()
-        self.socket.settimeout(TIMEOUT)
-        self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        if receive_bytes:
-            self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, receive_bytes)
-        self.socket.connect(("127.0.0.1", server.ports["grpc"]))
+        self.socket = self._connect(server, receive_bytes)
         self.h2 = h2.connection.H2Connection(h2.config.H2Configuration(header_encoding="utf-8"))
         self.answers = defaultdict(Answer)
         self.frames = []
@@ -185,6 +180,15 @@ class Peer:
             if not (is_kept_back or isinstance(frame, wire.GoAwayFrame)):
                 for event in self.h2.receive_data(frame.serialize()):
                     self._note(event)
+
+    def _connect(self, server, receive_bytes):
+        connection = socket.socket()
+        connection.settimeout(TIMEOUT)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        if receive_bytes:
+            connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, receive_bytes)
+        connection.connect(("127.0.0.1", server.ports["grpc"]))
+        return connection
 
     def _note(self, event):
         match event:

@@ -30,11 +30,13 @@ def test_a_call_that_crosses_the_warning_is_served_and_a_later_one_may_go_elsewh
         crossing = peer.start(grpc_request("probe", {"IN": ints([1])}, gate.parameters))
         peer.inject(wire.PingFrame(flags=["ACK"], opaque_data=peer.pings()[0].opaque_data))
         peer.answers_pings = True
-        assert peer.answer(peer.start(echo_request(b"late"))).reset == Code.REFUSED_STREAM
+        late = peer.start(echo_request(b"late"))
+        peer.wait(lambda: len(goaways(peer)) == 2)
         assert goaways(peer)[1:] == [(crossing, Code.NO_ERROR)]
         gate.open()
         assert peer.answer(crossing).status == 0
         assert peer.last_words().last_stream_id == crossing
+        assert not peer.answers[late].headers
 
 
 def test_a_silent_client_is_let_go_but_not_while_its_answer_is_on_the_way(server):
@@ -46,7 +48,8 @@ def test_a_silent_client_is_let_go_but_not_while_its_answer_is_on_the_way(server
         with Peer(server) as silent:
             silent.answers_pings = False
             assert silent.last_words().error_code == Code.NO_ERROR
-        slow.sync()  # to a closed socket, this would lose what the server's kernel still holds
+        # Sent to a closed socket, this would lose what the server's kernel still holds.
+        slow.inject(wire.PingFrame(opaque_data=b"still on"))
         assert slow.answer(stream).echoed() == data
 
 

@@ -130,6 +130,7 @@ def test_what_stops_halfway_is_dropped_and_what_is_idle_is_not(impatient):
     ):
         no_block.inject(wire.HeadersFrame(1, b""))
         idle, half_sent = peer.open("ModelStreamInfer"), peer.open("ModelStreamInfer")
+        peer.h2.increment_flow_control_window(1, half_sent)  # Trailers need an open window.
         send(peer, half_sent, LARGE[:100])
         unread = peer.start(zeros(10))
         assert "--half-sent-secs" in peer.answer(half_sent).problem

@@ -5,30 +5,33 @@ import asyncio
 import pytest
 
 from clearspan.settings import Settings
-from clearspan.transport.http2.connection import Connection
+from clearspan.transport.http2.connection import Http2Connection
+from clearspan.transport.http2.keepalive import KeepalivePolicy
 from clearspan.transport.listener import Listener
 from harness import TIMEOUT
 
-SETTINGS = Settings(half_sent_secs=0.02)
+LIMITS = Settings(half_sent_secs=0.02).connection_limits
 
 
-class Faulty(Connection):
+class Faulty(Http2Connection):
     def drop_if_stuck(self, now, limit_secs):
         raise RuntimeError("a bug")
 
 
-class Patient(Connection):
+class Patient(Http2Connection):
     def drop_if_stuck(self, now, limit_secs):
         pass
 
 
 class PortOf(Listener):
     def __init__(self, *kinds):
-        super().__init__(SETTINGS, None)
+        super().__init__(LIMITS, None)
         self._kinds = iter(kinds)
 
     def _connect(self):
-        return next(self._kinds)(self.tracker, SETTINGS, lambda *_: pytest.fail("no call is made"))
+        return next(self._kinds)(
+            self.tracker, LIMITS, KeepalivePolicy(), lambda *_: pytest.fail("no call is made")
+        )
 
 
 async def connect_until_closed(number):
@@ -40,7 +43,7 @@ async def connect_until_closed(number):
 def test_a_bug_in_one_connections_check_is_reported_and_the_sweep_goes_on():
     async def main():
         asyncio.get_running_loop().set_exception_handler(lambda _, context: errors.append(context))
-        port = PortOf(Faulty, Connection)
+        port = PortOf(Faulty, Http2Connection)
         number = await port.listen("127.0.0.1", 0)
         for _ in range(2):
             await connect_until_closed(number)

@@ -4,16 +4,16 @@ import asyncio
 import re
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from clearspan_engines.findings.catalogue.requests import UNKNOWN_ROUTE
 from clearspan_engines.findings.finding import Fault
 
-from ...transport.grpc.writer import NOT_GRPC_HEADERS
-from ...transport.http2.connection import Connection
-from ...transport.http2.headers import Head
-from ...transport.http2.multiplexer import Multiplexer
-from ...transport.http2.streams import Stream
+from ...settings import Settings
+from ...transport.grpc.writer import NOT_GRPC_HEADERS, NOT_POST_HEADERS
+from ...transport.http2.connection import Http2Connection
+from ...transport.http2.keepalive import KeepalivePolicy
+from ...transport.http2.streams import Http2Stream
 from ...transport.listener import Listener
 from ...transport.refusals import malformed, too_large
 from ..gateway import Gateway
@@ -23,10 +23,11 @@ from .methods import METHODS, MethodCall
 from .rpc import Metadata, Rpc
 
 _GRPC_TYPE = re.compile(rb"application/grpc($|[+;])")
+_DEFAULT_PING_STRIKES = 2
 
 
 class _Route(NamedTuple):
-    rpc: Callable[[Gateway, Multiplexer, Stream, Metadata], Rpc]
+    rpc: Callable[[Gateway, Http2Stream, Metadata], Rpc]
     api: str
     is_probe: bool = False
 
@@ -37,6 +38,7 @@ class GrpcServer(Listener):
     def __init__(self, gateway: Gateway) -> None:
         super().__init__(gateway.settings.connection_limits, gateway.access.grpc_tls)
         self._gateway = gateway
+        self._keepalive = keepalive_policy(gateway.settings)
         self._streams: set[stream.ModelStreamInfer] = set()
         routes = {
             unary.ROUTE: _Route(unary.ModelInfer, "inference"),
@@ -53,24 +55,36 @@ class GrpcServer(Listener):
             open_stream.end_if_idle()
 
     def _connect(self) -> asyncio.Protocol:
-        return Connection(self.tracker, self._gateway.settings, self._serve)
+        limits = self._gateway.settings.connection_limits
+        return Http2Connection(self.tracker, limits, self._keepalive, self._serve)
 
-    def _serve(self, connection: Connection, http_stream: Stream, head: Head) -> Rpc:
-        route = self._routes.get(head.fields.get(b":path", b""))
+    def _serve(
+        self, connection: Http2Connection, http_stream: Http2Stream, metadata: Metadata
+    ) -> Rpc:
+        route = self._routes.get(metadata.get(b":path", b""))
         make = route.rpc if route else Rpc
-        rpc = make(self._gateway, connection.streams, http_stream, head.fields)
-        if not _GRPC_TYPE.match(head.fields.get(b"content-type", b"")):
+        rpc = make(self._gateway, http_stream, metadata)
+        if not _GRPC_TYPE.match(metadata.get(b"content-type", b"")):
             rpc.outbox.headers = NOT_GRPC_HEADERS
             rpc.refuse(malformed("this port speaks gRPC", "HTTP has a port of its own").finding)
-        elif refusal := self._refusal(connection, head, route):
+        elif metadata[b":method"] != b"POST":
+            rpc.outbox.headers = NOT_POST_HEADERS
+            rpc.refuse(malformed("a gRPC call's method must be POST", "use a gRPC client").finding)
+        elif refusal := self._refusal(connection, metadata, http_stream.header_bytes, route):
             rpc.refuse(refusal.finding)
         else:
             rpc.begin()
         return rpc
 
-    def _refusal(self, connection: Connection, head: Head, route: _Route | None) -> Fault | None:
-        metadata, limit = head.fields, self._gateway.settings.max_header_bytes
-        if head.size > limit:
+    def _refusal(
+        self,
+        connection: Http2Connection,
+        metadata: Metadata,
+        header_bytes: int,
+        route: _Route | None,
+    ) -> Fault | None:
+        limit = self._gateway.settings.max_header_bytes
+        if header_bytes > limit:
             problem = "the call's metadata is larger than {} bytes"
             return too_large(problem, "--max-header-bytes", limit)
         if route is None:
@@ -81,3 +95,27 @@ class GrpcServer(Listener):
         if not route.is_probe and (crowded := self.tracker.turned_away.get(connection)):
             return crowded
         return self._gateway.access.check_grpc(route.api, metadata, needs_key=not route.is_probe)
+
+
+def keepalive_policy(settings: Settings) -> KeepalivePolicy:
+    """Translate Triton's flags, which are in milliseconds. An absent one has gRPC's default."""
+    interval_ms = settings.grpc_http2_min_recv_ping_interval_without_data
+    strikes = settings.grpc_http2_max_ping_strikes
+    # Unless one of those two flags is given, a client may ping as often as it likes.
+    if strikes is None and interval_ms is not None:
+        strikes = _DEFAULT_PING_STRIKES
+    given: dict[str, Any] = {
+        "ping_after_secs": _secs(settings.grpc_keepalive_time),
+        "ping_timeout_secs": _secs(settings.grpc_keepalive_timeout),
+        "permit_without_calls": settings.grpc_keepalive_permit_without_calls,
+        "max_pings_without_data": settings.grpc_http2_max_pings_without_data,
+        "min_client_ping_interval_secs": _secs(interval_ms),
+        "max_ping_strikes": strikes,
+        "max_age_secs": _secs(settings.grpc_max_connection_age or None),
+        "max_age_grace_secs": _secs(settings.grpc_max_connection_age_grace or None),
+    }
+    return KeepalivePolicy(**{name: value for name, value in given.items() if value is not None})
+
+
+def _secs(milliseconds: int | None) -> float | None:
+    return None if milliseconds is None else milliseconds / 1000

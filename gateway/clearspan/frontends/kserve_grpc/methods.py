@@ -11,8 +11,7 @@ from clearspan_engines.findings.finding import Fault, Finding
 
 from ...tasks import start_task
 from ...transport.grpc.reader import Message
-from ...transport.http2.multiplexer import Multiplexer
-from ...transport.http2.streams import Stream
+from ...transport.http2.streams import Http2Stream
 from ..admission import REQUEST_OVERHEAD_BYTES, Reservation
 from ..gateway import Gateway
 from ..management import MANAGEMENT_LANE
@@ -47,11 +46,10 @@ class MethodCall(Rpc):
         self,
         method: Method,
         gateway: Gateway,
-        streams: Multiplexer,
-        stream: Stream,
+        stream: Http2Stream,
         metadata: Metadata,
     ) -> None:
-        super().__init__(gateway, streams, stream, metadata)
+        super().__init__(gateway, stream, metadata)
         self._method = method
         self._task: asyncio.Task[None] | None = None
 

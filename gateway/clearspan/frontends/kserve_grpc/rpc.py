@@ -10,9 +10,8 @@ from ...tracing.recorder import internal_error
 from ...tracing.records import Record
 from ...transport.grpc.reader import Inbox, Message
 from ...transport.grpc.writer import GzipOutbox, Outbox
-from ...transport.http2.frames import Reason
-from ...transport.http2.multiplexer import Multiplexer
-from ...transport.http2.streams import Stream
+from ...transport.http2.session import ErrorCode, HeaderFields
+from ...transport.http2.streams import Http2Stream
 from ...transport.refusals import half_sent, malformed
 from ..admission import Reservation
 from ..compression import CODINGS
@@ -35,14 +34,11 @@ class Rpc:
 
     is_unary = True
 
-    def __init__(
-        self, gateway: Gateway, streams: Multiplexer, stream: Stream, metadata: Metadata
-    ) -> None:
+    def __init__(self, gateway: Gateway, stream: Http2Stream, metadata: Metadata) -> None:
         self.gateway = gateway
         self.metadata = metadata
         self.is_over = False  # it has its status
         self.deadline_ns = 0
-        self._streams = streams
         self._stream = stream
         self._inbox = Inbox(gateway.settings.max_request_bytes)
         self._arriving: Reservation | None = None
@@ -52,9 +48,9 @@ class Rpc:
         self._quiet_since: tuple[int, float] | None = None
         level = _GZIP_LEVELS[gateway.settings.grpc_infer_response_compression_level]
         if level and b"gzip" in metadata.get(b"grpc-accept-encoding", b""):
-            self.outbox: Outbox = GzipOutbox(streams, stream, level)
+            self.outbox: Outbox = GzipOutbox(stream, level)
         else:
-            self.outbox = Outbox(streams, stream)
+            self.outbox = Outbox(stream)
         self._timer: asyncio.TimerHandle | None = None
         if timeout := _TIMEOUT.fullmatch(metadata.get(b"grpc-timeout", b"")):
             left_ns = min(int(timeout[1]) * _UNIT_NS[timeout[2]], _MAX_TIMEOUT_NS)
@@ -88,7 +84,7 @@ class Rpc:
         """Whether a client that reads nothing more should lose the call, after a while."""
         return bool(self._stream.trailers)
 
-    def end(self, trailers: bytes) -> None:
+    def end(self, trailers: HeaderFields) -> None:
         if not self.is_over:
             self._stop()
             self.outbox.end(trailers)
@@ -106,7 +102,9 @@ class Rpc:
             self._read()
 
     def received(self, data: bytes, is_last: bool) -> None:
-        # A unary call has had its one message.
+        if data and (self._is_in_read or not self._wants_data()):
+            self._stream.hold_back()
+        # What follows the one message of a unary call is dropped.
         if not self.is_over and (self._is_reading or not self.is_unary):
             self._progress += len(data)
             self._has_input_ended = is_last
@@ -131,11 +129,13 @@ class Rpc:
             self._abandon(why, "CANCELLED")
 
     def check(self, now: float, limit_secs: float) -> None:
-        is_unread = self._must_be_read()
+        stream = self._stream
+        # Trailers with nothing ahead of them wait only if the client keeps its window shut.
+        is_unread = self._must_be_read() or bool(stream.trailers and not stream.unsent_bytes)
         is_half_sent = self._wants_data() and (self.is_unary or not self._inbox.is_between_messages)
         progress = self._progress
         if self._stream.is_queued:  # it waits its turn, so it is read as long as its connection is
-            progress += self._streams.writer.data_bytes
+            progress += self._stream.owner.sent_bytes
         if not (is_unread or is_half_sent):
             self._quiet_since = None
         elif self._quiet_since is None or self._quiet_since[0] != progress:
@@ -143,7 +143,7 @@ class Rpc:
         elif now - self._quiet_since[1] < limit_secs:
             pass
         elif is_unread:
-            self._streams.reset(self._stream, Reason.CANCEL, "its answer was not read")
+            self._stream.reset(ErrorCode.CANCEL, "its answer was not read")
         else:
             self._quiet_since = None
             self.refuse(half_sent("the call's message stopped arriving", limit_secs))
@@ -199,7 +199,7 @@ class Rpc:
                 self._drop_arriving()
                 self._refuse_message(fault.finding, *names)
         if not self.is_over:
-            self._streams.expect(self._stream, inbox.missing_bytes)
+            self._stream.expect(inbox.missing_bytes)
 
     def _drop_arriving(self) -> None:
         self._inbox.drop()
@@ -209,7 +209,7 @@ class Rpc:
 
     def _expire(self) -> None:
         if self.is_over or self._stream.unsent_bytes:  # trailers would wait behind what is unread
-            self._streams.reset(self._stream, Reason.CANCEL, "its deadline passed")
+            self._stream.reset(ErrorCode.CANCEL, "its deadline passed")
         else:
             self.end(status.DEADLINE_EXCEEDED)
             self._abandon("its deadline passed", "DEADLINE_EXCEEDED")

@@ -1,4 +1,4 @@
-"""How a gRPC call ended, as its encoded trailers."""
+"""How a gRPC call ended, as its trailers."""
 
 import json
 from base64 import b64encode
@@ -10,7 +10,7 @@ from grpc import StatusCode
 from clearspan_engines.findings.finding import Finding, Status
 
 from ...tracing.records import Record
-from ...transport.http2.headers import field
+from ...transport.http2.session import HeaderFields
 from ..errors import GRPC_MESSAGE_BYTES, ErrorFormat, grpc_text
 
 GRPC_STATUS: dict[Status, StatusCode] = {
@@ -32,33 +32,30 @@ _MAX_METADATA_BYTES = 2000
 _MAX_VALUE_BYTES = 600
 _ENTRY_OVERHEAD_BYTES = 8
 
-OK = field(b"grpc-status", b"0")
-DEADLINE_EXCEEDED = field(b"grpc-status", b"4") + field(b"grpc-message", b"Deadline Exceeded")
-# The ids have fixed lengths, so they can be put into the encoded fields.
-_IDS = field(b"x-trace-id", b"?" * 32) + field(b"x-span-id", b"?" * 16)
-_IDS = _IDS.replace(b"?" * 32, b"%b").replace(b"?" * 16, b"%b")
+OK: HeaderFields = ((b"grpc-status", b"0"),)
+DEADLINE_EXCEEDED: HeaderFields = ((b"grpc-status", b"4"), (b"grpc-message", b"Deadline Exceeded"))
 
 
-def success(record: Record) -> bytes:
+def success(record: Record) -> HeaderFields:
     return OK + _ids(record)
 
 
-def failure(finding: Finding, record: Record | None, errors: ErrorFormat) -> bytes:
+def failure(finding: Finding, record: Record | None, errors: ErrorFormat) -> HeaderFields:
     code = GRPC_STATUS[finding.status].value[0]
     text = errors.text(finding, record, for_trailer=True)
     message = grpc_text(text).encode()
-    fields = [field(b"grpc-status", b"%d" % code), field(b"grpc-message", message)]
+    fields = [(b"grpc-status", b"%d" % code), (b"grpc-message", message)]
     # The details repeat the message, so there is no room for them beside a model's long text.
     if len(message) <= GRPC_MESSAGE_BYTES:
         details = status_pb2.Status(code=code, message=text)
         details.details.add().Pack(_error_info(errors.visible(finding), record))
         encoded = b64encode(details.SerializeToString()).rstrip(b"=")
-        fields.append(field(b"grpc-status-details-bin", encoded))
-    return b"".join(fields) + (_ids(record) if record else b"")
+        fields.append((b"grpc-status-details-bin", encoded))
+    return tuple(fields) + (_ids(record) if record else ())
 
 
-def _ids(record: Record) -> bytes:
-    return _IDS % (record.trace_id.encode(), record.span_id.encode())
+def _ids(record: Record) -> HeaderFields:
+    return (b"x-trace-id", record.trace_id.encode()), (b"x-span-id", record.span_id.encode())
 
 
 def _error_info(finding: Finding, record: Record | None) -> Any:

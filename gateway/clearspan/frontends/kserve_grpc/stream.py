@@ -12,8 +12,7 @@ from clearspan_engines.protocol.tensors import Tensor
 
 from ...kserve import ONE_TRACE
 from ...transport.grpc.reader import Message
-from ...transport.http2.multiplexer import Multiplexer
-from ...transport.http2.streams import Piece, Stream
+from ...transport.http2.streams import Http2Stream, Piece
 from ..admission import Reservation, UnreadAnswers, Usage
 from ..gateway import Gateway
 from ..inference import read_options, read_parent
@@ -135,11 +134,10 @@ class ModelStreamInfer(Rpc):
         self,
         open_streams: set["ModelStreamInfer"],
         gateway: Gateway,
-        streams: Multiplexer,
-        stream: Stream,
+        stream: Http2Stream,
         metadata: Metadata,
     ) -> None:
-        super().__init__(gateway, streams, stream, metadata)
+        super().__init__(gateway, stream, metadata)
         self._open_streams = open_streams
         parent = read_parent(metadata)
         self.parent = parent if ONE_TRACE.encode() in metadata else None

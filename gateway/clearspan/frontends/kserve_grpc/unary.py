@@ -7,8 +7,7 @@ from clearspan_engines.protocol.frames import Response
 from clearspan_engines.protocol.tensors import Tensor
 
 from ...transport.grpc.reader import Message
-from ...transport.http2.multiplexer import Multiplexer
-from ...transport.http2.streams import Piece, Stream
+from ...transport.http2.streams import Http2Stream, Piece
 from ..admission import REQUEST_OVERHEAD_BYTES, Reservation, UnreadAnswers
 from ..gateway import Gateway
 from ..inference import read_options, read_parent
@@ -54,10 +53,8 @@ class _Request(GrpcExchange):
 class ModelInfer(Rpc):
     unread: UnreadAnswers | None = None  # the answer stays in memory until the client has read it
 
-    def __init__(
-        self, gateway: Gateway, streams: Multiplexer, stream: Stream, metadata: Metadata
-    ) -> None:
-        super().__init__(gateway, streams, stream, metadata)
+    def __init__(self, gateway: Gateway, stream: Http2Stream, metadata: Metadata) -> None:
+        super().__init__(gateway, stream, metadata)
         self._request = _Request(self)
 
     def refuse(self, finding: Finding) -> None:

@@ -5,49 +5,50 @@ import gzip
 from collections import deque
 
 from ...tasks import start_task
-from ..http2.frames import Reason
-from ..http2.headers import field
-from ..http2.multiplexer import Multiplexer
-from ..http2.streams import Piece, Stream
+from ..http2.session import ErrorCode, HeaderFields
+from ..http2.streams import Http2Stream, Piece
 from .reader import PREFIX
 
-_CONTENT = field(b"content-type", b"application/grpc") + field(
-    b"grpc-accept-encoding", b"identity,deflate,gzip"
+_CONTENT = (
+    (b"content-type", b"application/grpc"),
+    (b"grpc-accept-encoding", b"identity,deflate,gzip"),
 )
-_HEADERS = field(b":status", b"200") + _CONTENT
-_GZIP_HEADERS = _HEADERS + field(b"grpc-encoding", b"gzip")
+_HEADERS: HeaderFields = ((b":status", b"200"), *_CONTENT)
+_GZIP_HEADERS = (*_HEADERS, (b"grpc-encoding", b"gzip"))
 # Any other HTTP/2 client would take 200 for a success.
-NOT_GRPC_HEADERS = field(b":status", b"415") + _CONTENT
+NOT_GRPC_HEADERS = ((b":status", b"415"), *_CONTENT)
+NOT_POST_HEADERS = ((b":status", b"405"), (b"allow", b"POST"), *_CONTENT)
 _OFF_LOOP_BYTES = 16 << 10
 
 
 class Outbox:
-    __slots__ = ("_ends", "_queued_bytes", "_stream", "_streams", "headers")
+    """Frames a call's messages for its stream, and counts those that have been written."""
 
-    def __init__(self, streams: Multiplexer, stream: Stream) -> None:
-        self.headers = _HEADERS  # until they are sent
-        self._streams = streams
+    __slots__ = ("_message_ends", "_queued_bytes", "_stream", "headers")
+
+    def __init__(self, stream: Http2Stream) -> None:
+        self.headers = _HEADERS
         self._stream = stream
         self._queued_bytes = 0
-        self._ends: deque[int] = deque()  # of each message on its way, in the stream's bytes
+        self._message_ends: deque[int] = deque()  # These are offsets in the response's body.
 
     def open(self) -> None:
-        self._stream.headers, self.headers = self.headers, b""
-        self._streams.send(self._stream)
+        """Send the headers now. Otherwise they go with the first message, or with the trailers."""
+        self._stream.begin_response(self.headers)
 
     def put(self, parts: list[Piece]) -> None:
+        """Send the message that the parts make up."""
         self._queue(parts, is_compressed=False)
 
-    def end(self, trailers: bytes) -> None:
-        self._stream.trailers = self.headers + trailers
-        self._streams.send(self._stream)
+    def end(self, trailers: HeaderFields) -> None:
+        self._stream.end(trailers if self._stream.has_body else self.headers + trailers)
 
     def discard(self) -> None:
-        """The stream has closed."""
+        """Drop the messages that are not yet on the stream, because it has closed."""
 
     def count_gone(self) -> int:
-        """The messages that have left since this was last asked."""
-        ends, count = self._ends, len(self._ends)
+        """Return how many messages have been written in full since the last call."""
+        ends, count = self._message_ends, len(self._message_ends)
         gone_bytes = self._queued_bytes - self._stream.unsent_bytes
         while ends and ends[0] <= gone_bytes:
             ends.popleft()
@@ -55,25 +56,24 @@ class Outbox:
 
     def _queue(self, parts: list[Piece], *, is_compressed: bool) -> None:
         size = sum(map(len, parts))
-        prefix = PREFIX.pack(is_compressed, size)
-        if self.headers:
-            self._stream.headers, self.headers = self.headers, b""
-        self._streams.send(self._stream, (prefix, *parts))
+        if not self._stream.has_body:
+            self._stream.begin_response(self.headers)
+        self._stream.send((PREFIX.pack(is_compressed, size), *parts))
         self._queued_bytes += PREFIX.size + size
-        self._ends.append(self._queued_bytes)
+        self._message_ends.append(self._queued_bytes)
 
 
 class GzipOutbox(Outbox):
-    """A large message is compressed on a thread, and what follows it waits."""
+    """Compresses each message. A large one goes to a thread, and what follows it waits."""
 
     __slots__ = ("_level", "_task", "_trailers", "_waiting")
 
-    def __init__(self, streams: Multiplexer, stream: Stream, level: int) -> None:
-        super().__init__(streams, stream)
+    def __init__(self, stream: Http2Stream, level: int) -> None:
+        super().__init__(stream)
         self.headers = _GZIP_HEADERS
         self._level = level
         self._waiting: deque[list[Piece]] = deque()
-        self._trailers = b""
+        self._trailers: HeaderFields = ()
         self._task: asyncio.Task[None] | None = None
 
     def put(self, parts: list[Piece]) -> None:
@@ -83,7 +83,7 @@ class GzipOutbox(Outbox):
         self._waiting.append(parts)
         self._task = self._task or start_task(self._catch_up())
 
-    def end(self, trailers: bytes) -> None:
+    def end(self, trailers: HeaderFields) -> None:
         if self._task is None:
             super().end(trailers)
         else:
@@ -105,7 +105,7 @@ class GzipOutbox(Outbox):
                 self._queue(parts, is_compressed=True)
         except Exception:
             self._task = None
-            self._streams.reset(self._stream, Reason.INTERNAL_ERROR, "compression failed")
+            self._stream.reset(ErrorCode.INTERNAL_ERROR, "compression failed")
             raise
         self._task = None
         if self._trailers:

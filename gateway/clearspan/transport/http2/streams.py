@@ -1,39 +1,92 @@
-"""One request and its answer."""
+"""One request and its response, as the code that serves the request sees them."""
 
 from collections import deque
+from collections.abc import Iterable
 from typing import Protocol
 
 from msgspec import Struct, field
 
+from .session import MAX_WINDOW_BYTES, STREAM_WINDOW_BYTES, ErrorCode, HeaderFields
+
 Piece = bytes | memoryview
 
 
-class Receiver(Protocol):
+class StreamReceiver(Protocol):
     """Serves a stream. It hears nothing more once `closed` has been called."""
 
-    def received(self, data: bytes, is_last: bool) -> None: ...
+    def received(self, data: bytes, is_last: bool) -> None:
+        """Take the next bytes of the request."""
 
     def sent(self) -> None:
-        """Some of the stream's data has left."""
+        """Note that some of the response has been written to the socket."""
 
     def closed(self, why: str) -> None:
-        """`why` is empty if the whole answer has left."""
+        """Release what the stream held. `why` is empty if the whole response was written."""
 
     def check(self, now: float, limit_secs: float) -> None:
-        """Called now and then, to give up on a client that has stopped sending or reading."""
+        """Give up on a client that has stopped sending or reading. Called about once a second."""
 
 
-class Stream(Struct, eq=False):
+class StreamOwner(Protocol):
+    """What a stream needs from its connection."""
+
+    @property
+    def sent_bytes(self) -> int: ...
+    def wake(self, stream: "Http2Stream") -> None: ...
+    def set_receive_window(self, stream: "Http2Stream", size: int) -> None: ...
+    def reset(self, stream: "Http2Stream", code: ErrorCode, why: str) -> None: ...
+
+
+class Http2Stream(Struct, eq=False):
+    """Queues a response for the connection's writer, and paces the request's data."""
+
     id: int
-    send_window: int
-    receive_window: int
+    owner: StreamOwner
+    header_bytes: int
     is_receiving: bool
-    head_bytes: int = 0
-    receiver: Receiver | None = None  # None again once it is closed
-    # What waits to be sent, in this order. The trailers end the stream.
-    headers: bytes = b""
+    receiver: StreamReceiver | None = None  # This is None again once the stream has closed.
+    receive_window: int = STREAM_WINDOW_BYTES
+    # These three wait to be written, in this order.
+    headers: HeaderFields = ()
     pieces: deque[Piece] = field(default_factory=deque)
-    trailers: bytes = b""
+    trailers: HeaderFields = ()
     unsent_bytes: int = 0
-    is_queued: bool = False
-    is_finished: bool = False  # the trailers have been sent
+    has_body: bool = False
+    is_queued: bool = False  # It waits for its turn at the writer, and not for its own window.
+    is_answered: bool = False  # The trailers have been written.
+
+    def begin_response(self, headers: HeaderFields) -> None:
+        self.headers, self.has_body = headers, True
+        self.owner.wake(self)
+
+    def send(self, pieces: Iterable[Piece]) -> None:
+        """Queue more of the response's body, without copying it."""
+        for piece in pieces:
+            if piece:
+                self.pieces.append(piece)
+                self.unsent_bytes += len(piece)
+        self.owner.wake(self)
+
+    def end(self, trailers: HeaderFields) -> None:
+        """End the response. If it has not begun, these fields are all of it, status included."""
+        self.trailers = trailers
+        self.owner.wake(self)
+
+    def reset(self, code: ErrorCode, why: str) -> None:
+        """Close the stream at once, and drop what it has not sent."""
+        self.owner.reset(self, code, why)
+
+    def expect(self, size: int) -> None:
+        """Let the client send, with a window wide enough for `size` bytes that are awaited."""
+        window = size + STREAM_WINDOW_BYTES // 2
+        window = (
+            min(window, MAX_WINDOW_BYTES) if window > STREAM_WINDOW_BYTES else STREAM_WINDOW_BYTES
+        )
+        if window != self.receive_window:
+            self.owner.set_receive_window(self, window)
+
+    def hold_back(self) -> None:
+        """Apply backpressure: the client gets no more credit until the next `expect`."""
+        # This is repeated even if the window is 0 already, because the library widens every window
+        # when the client acknowledges our settings.
+        self.owner.set_receive_window(self, 0)

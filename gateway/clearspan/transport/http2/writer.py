@@ -1,156 +1,152 @@
-"""Sends what a connection's streams have to say, as their flow control and the socket allow."""
+"""Lets a connection's streams take turns at the socket, as far as flow control allows.
+
+The library is handed only what it can send at once. So a response stays in its stream, uncopied,
+until the client has room for it, and `unsent_bytes` says exactly how far behind the client is.
+"""
 
 import asyncio
-import fcntl
-import sys
-import termios
 from collections import deque
 from collections.abc import Callable
 
-from . import frames
-from .frames import DATA, END_HEADERS, END_STREAM, HEADERS, PeerError, Reason, frame, frame_head
-from .streams import Piece, Stream
+from .session import Http2Session
+from .streams import Http2Stream, Piece
 
-# Of one stream before the next has its turn, and of one write before the loop has.
+# The most bytes sent before yielding, so that a large response cannot starve other streams, or
+# other connections.
 _TURN_BYTES = 512 << 10
-_MAX_UNREAD_CONTROL_FRAMES = 50_000
-_EMPTY_TABLE = b"\x20"
+_MAX_UNREAD_CONTROL_BYTES = 1 << 20
 
 
-class Writer:
-    """All that is said in one turn of the loop leaves in one write."""
+class FrameWriter:
+    """Gathers all that is sent in one turn of the event loop into one write.
 
-    def __init__(self, transport: asyncio.Transport, ended: Callable[[Stream], None]) -> None:
+    After each write, `on_written` is called with the streams that had a part in it.
+    """
+
+    def __init__(
+        self,
+        transport: asyncio.Transport,
+        session: Http2Session,
+        on_written: Callable[[list[Http2Stream]], None],
+    ) -> None:
         self._transport = transport
-        self._ended: Callable[[Stream], None] | None = ended
+        self._session = session
+        self._on_written: Callable[[list[Http2Stream]], None] | None = on_written
         self._loop = asyncio.get_running_loop()
-        self._control: list[Piece] = []
-        self._ready: deque[Stream] = deque()
-        self._starved: deque[Stream] = deque()  # waiting for the connection's window
-        self._window = frames.DEFAULT_WINDOW_BYTES
-        self._block_prefix = b""
+        self._ready: deque[Http2Stream] = deque()
+        self._starved: deque[Http2Stream] = deque()  # These wait for the connection's window.
+        self._window = self._bytes_since_pause = 0
         self._is_due = self._is_paused = False
-        self.max_frame_bytes = frames.DEFAULT_FRAME_BYTES
         self.stream_writes = self.data_bytes = 0
 
     @property
     def is_backed_up(self) -> bool:
-        return len(self._control) > _MAX_UNREAD_CONTROL_FRAMES
+        """Whether the client keeps asking for acknowledgements, and reads none of them."""
+        return self._bytes_since_pause > _MAX_UNREAD_CONTROL_BYTES
 
-    def undelivered_bytes(self) -> int:
-        """What has been written, and has not reached the client's machine."""
-        socket = self._transport.get_extra_info("socket")
-        in_kernel = fcntl.ioctl(socket.fileno(), termios.TIOCOUTQ, bytes(4))
-        return self._transport.get_write_buffer_size() + int.from_bytes(in_kernel, sys.byteorder)
-
-    def control(self, whole_frame: bytes) -> None:
-        self._control.append(whole_frame)
-        self._flush_soon()
-
-    def wake(self, stream: Stream) -> None:
-        """The stream has more to send, or more room."""
+    def wake(self, stream: Http2Stream) -> None:
+        """Give a turn to a stream that has more to send, or more room."""
         if not stream.is_queued:
             stream.is_queued = True
             self._ready.append(stream)
-            self._flush_soon()
+            self.flush_soon()
+
+    def wake_starved(self) -> None:
+        """Go on with the streams that waited for the connection's window, which has grown."""
+        if self._starved:
+            self.flush_soon()
 
     def forget_closed(self) -> None:
-        """A stream that the client has reset stays in line for as long as the line stands still."""
+        """Drop closed streams, which would otherwise stay for as long as their line is stalled."""
         for line in (self._ready, self._starved):
             waiting = [stream for stream in line if stream.receiver is not None]
             line.clear()
             line += waiting
 
-    def widen(self, size: int) -> None:
-        """Raises PeerError."""
-        self._window += size
-        if self._window > frames.LARGEST:
-            raise PeerError("the connection's window overflowed", Reason.FLOW_CONTROL_ERROR)
-        if self._starved:
-            self._flush_soon()
+    def set_paused(self, is_paused: bool) -> None:
+        """While the socket's buffer is full, only control frames are written."""
+        self._is_paused, self._bytes_since_pause = is_paused, 0
+        self.flush_soon()
 
-    def acknowledge_table_size(self) -> None:
-        """We use no header table, but a client that shrinks it must hear that it is small."""
-        self._block_prefix = _EMPTY_TABLE
+    def stop(self) -> None:
+        """Write nothing more, and break the reference cycle with the connection."""
+        self._on_written = None
+        self._ready.clear()
+        self._starved.clear()
 
-    def pause(self, is_paused: bool) -> None:
-        self._is_paused = is_paused
-        self._flush_soon()
-
-    def close(self, last_words: bytes = b"") -> None:
-        if not self._transport.is_closing():
-            self._transport.write(b"".join([*self._control, last_words]))
-            self._transport.close()
-
-    def detach(self) -> None:
-        """The socket has closed. The writer and its connection refer to each other."""
-        self._ended = None
-
-    def _flush_soon(self) -> None:
+    def flush_soon(self) -> None:
         if not self._is_due:
             self._is_due = True
-            self._loop.call_soon(self._flush)
+            self._loop.call_soon(self.flush)
 
-    def _flush(self) -> None:
+    def flush(self) -> None:
         self._is_due = False
-        if self._is_paused or self._ended is None or self._transport.is_closing():
+        if (on_written := self._on_written) is None or self._transport.is_closing():
             return
-        out, self._control = self._control, []
-        served, size = [], 0
+        served = [] if self._is_paused else self._take_turns()
+        if output := self._session.take_output():
+            if self._is_paused:
+                self._bytes_since_pause += len(output)
+            self._transport.write(output)
+        if self._starved and not self._is_paused and self._session.send_window(0) > 0:
+            self.flush_soon()
+        self.stream_writes += len(served)
+        on_written(served)
+
+    def _take_turns(self) -> list[Http2Stream]:
+        """Hand the session one write's worth. Returns the streams that sent something."""
+        served, stop_at = [], self.data_bytes + _TURN_BYTES
+        self._window = self._session.send_window(0)
         while line := (self._starved if self._starved and self._window else self._ready):
-            if size >= _TURN_BYTES:
-                self._flush_soon()
+            if self.data_bytes >= stop_at:
+                self.flush_soon()
                 break
             stream = line.popleft()
             stream.is_queued = False
-            if stream.receiver is not None:
-                size += self._take(stream, out)
+            if stream.receiver is not None and self._take_turn(stream):
                 served.append(stream)
-        if out:
-            self._transport.write(b"".join(out))
-        self.stream_writes += len(served)
-        self.data_bytes += size
-        for stream in served:
-            if stream.receiver is not None:
-                if stream.is_finished:
-                    self._ended(stream)
-                else:
-                    stream.receiver.sent()
+        return served
 
-    def _take(self, stream: Stream, out: list[Piece]) -> int:
-        """Move what the stream may send now to `out`. Returns the bytes of its data."""
-        if stream.headers:
-            out.append(self._header_frame(stream, stream.headers, END_HEADERS))
-            stream.headers = b""
-        size = max(0, min(stream.unsent_bytes, stream.send_window, self._window, _TURN_BYTES))
+    def _take_turn(self, stream: Http2Stream) -> bool:
+        """Hand the session what the stream may send now. Returns whether there was anything."""
+        session = self._session
+        if not stream.has_body:
+            session.send_without_body(stream.id, stream.trailers)
+            stream.is_answered = True
+            return True
+        stream_window = session.send_window(stream.id)
+        room = max(0, min(stream_window, self._window, _TURN_BYTES))
+        if stream.unsent_bytes <= room:
+            data = b"".join(stream.pieces)
+            stream.pieces.clear()
+        else:
+            data = _take_bytes(stream.pieces, room)
+        size = len(data)
         stream.unsent_bytes -= size
-        stream.send_window -= size
+        self.data_bytes += size
         self._window -= size
-        for start in range(0, size, self.max_frame_bytes):
-            length = min(size - start, self.max_frame_bytes)
-            out.append(frame_head(DATA, 0, stream.id, length))
-            _move(stream.pieces, out, length)
-        if not stream.unsent_bytes:
-            if stream.trailers:
-                out.append(self._header_frame(stream, stream.trailers, END_HEADERS | END_STREAM))
-                stream.trailers, stream.is_finished = b"", True
-        elif stream.send_window > 0:
+        if stream.trailers and room and not stream.unsent_bytes:
+            stream.is_answered = True
+            # The library sends trailers only while both windows are open, so one byte is kept
+            # from the streams that come later in this write.
+            self._window -= not size
+        elif (stream.unsent_bytes or stream.trailers) and stream_window > size:
             stream.is_queued = True
             (self._ready if self._window else self._starved).append(stream)
-        return size
-
-    def _header_frame(self, stream: Stream, block: bytes, flags: int) -> bytes:
-        """Our blocks are all smaller than the smallest frame that a client may ask for."""
-        prefix, self._block_prefix = self._block_prefix, b""
-        return frame(HEADERS, flags, stream.id, prefix + block)
+        headers, stream.headers = stream.headers, ()
+        session.send(stream.id, headers, data, stream.trailers if stream.is_answered else ())
+        return bool(size or headers or stream.is_answered)
 
 
-def _move(pieces: deque[Piece], out: list[Piece], size: int) -> None:
+def _take_bytes(pieces: deque[Piece], size: int) -> bytes:
+    """Remove the first `size` bytes from the pieces, copying no more than those."""
+    taken = []
     while size:
         piece = pieces.popleft()
         if len(piece) > size:
             view = memoryview(piece)
             piece = view[:size]
             pieces.appendleft(view[size:])
-        out.append(piece)
+        taken.append(piece)
         size -= len(piece)
+    return b"".join(taken)

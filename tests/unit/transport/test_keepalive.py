@@ -2,15 +2,16 @@
 
 import pytest
 
+from clearspan.frontends.kserve_grpc.listener import keepalive_policy
 from clearspan.settings import Settings
-from clearspan.transport.http2.frames import PeerError
 from clearspan.transport.http2.keepalive import Keepalive
 
 DAY = 86_400
 
 
 def keepalive(**flags):
-    return Keepalive(Settings(**{f"grpc_{name}": value for name, value in flags.items()}), 0)
+    settings = Settings(**{f"grpc_{name}": value for name, value in flags.items()})
+    return Keepalive(keepalive_policy(settings), 0)
 
 
 def test_with_no_flags_a_call_is_pinged_after_two_hours_and_an_idle_connection_never():
@@ -60,9 +61,7 @@ def test_an_age_or_a_grace_of_zero_is_no_limit():
 
 def pings_taken(policy, secs_apart, *, has_calls=True, is_answering=False):
     for count in range(20):
-        try:
-            policy.pinged(count * secs_apart, count * is_answering, has_calls)
-        except PeerError:
+        if not policy.allows_ping(count * secs_apart, count * is_answering, has_calls):
             return count
     return "all"
 
