@@ -3,7 +3,7 @@
 The `cause` is the finding that ended the request, or else its first fault. The `bottleneck` is the
 longest stage of its critical path or, if the request was slow, the stage most above its usual time.
 Here, slow means slower than the baseline. The trace store and the OTLP exporter must decide as each
-request ends, so they have cheaper tests of their own.
+request ends, so they look for a latency spike instead (tracing/durations.py).
 """
 
 import math

@@ -104,7 +104,7 @@ class Replayer:
         self, id: str, name: str | None, repository: Path | None, sender: ReplaySender, *, pdb: bool
     ) -> None:
         """Run one of the request's models in this process, print the result, and exit."""
-        from ..replay.run_step import run_solo
+        from ..replay.run_step import run_step
 
         original, capture = self._original(id)
         calls = {call.model: call for call in reversed(capture.calls())}
@@ -127,7 +127,7 @@ class Replayer:
             remark(f"note: {note}")
         faulthandler.enable()
         try:
-            result = run_solo(directory, own, mates, sender, pdb=pdb)
+            result = run_step(directory, own, mates, sender, pdb=pdb)
         except Fault as fault:
             remark(f"error: `{own.model}` does not load in this process ({sys.executable}).")
             show(render_finding(fault.finding))

@@ -30,7 +30,7 @@ from .messages import ExportProgress, QueuedTrace
 from .sampling import SamplingRules
 
 # One hiccup of the machine makes hundreds of quick requests five times slower.
-_SLOW_FLOOR_NS = 50_000_000
+_MIN_EXPORTED_SPIKE_NS = 50_000_000
 # A future may end just after its request does, and belongs in the trace.
 _LINGER_NS = 50_000_000
 # Converted to OTLP, such a batch stays far below the 4 MiB that a collector takes over gRPC.
@@ -96,7 +96,7 @@ class Exporter:
             return self._choose(record, is_notable=True)
         if steps and record.kind != "load":
             took_ns = record.end_ns - record.start_ns
-            if self._mean_of(record.model).observe(took_ns) and took_ns > _SLOW_FLOOR_NS:
+            if self._mean_of(record.model).observe(took_ns) and took_ns > _MIN_EXPORTED_SPIKE_NS:
                 return self._choose(record, is_notable=True)
         if not self.sampling.wants(record):
             return False

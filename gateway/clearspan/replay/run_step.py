@@ -38,7 +38,7 @@ _NEVER_SECS = 10**7  # a pause in the debugger is no stall
 
 
 @dataclass
-class SoloResult:
+class StepResult:
     """What became of the replayed call, as against its batch mates."""
 
     answers: Answers = field(default_factory=Answers)
@@ -46,14 +46,14 @@ class SoloResult:
     findings: list[Finding] = field(default_factory=list)
 
 
-def run_solo(
+def run_step(
     directory: Path,
     own: CapturedCall,
     mates: Sequence[CapturedCall],
     sender: ReplaySender,
     *,
     pdb: bool,
-) -> SoloResult:
+) -> StepResult:
     """`sender` serves its calls to other models. Raises Fault if the model does not load."""
     source = read_model(directory, ReadOptions(gpus=find_gpus().visible))
     raise_first_error(source.findings)
@@ -67,7 +67,7 @@ def run_solo(
     version = int(own.version) if int(own.version) in source.versions else source.versions[-1]
     limits = frames.Limits(stall_secs=_NEVER_SECS)
     load = load_frame(source, version, limits, next(placements(source.config)))
-    outcome: Future[SoloResult] = Future()
+    outcome: Future[StepResult] = Future()
 
     def play_gateway() -> None:
         try:
@@ -113,7 +113,7 @@ class _Gateway:
         load: frames.Load,
         own: CapturedCall,
         mates: Sequence[CapturedCall],
-    ) -> SoloResult:
+    ) -> StepResult:
         imported = self._load_reply(frames.Imported)
         if imported.config is not None:
             source = complete(source, imported.config)
@@ -149,8 +149,8 @@ class _Gateway:
                 return frame
         raise ReplayError("The model closed its worker's socket.")
 
-    def _gather(self, own_id: int) -> SoloResult:
-        result, executed, answered = SoloResult(), False, False
+    def _gather(self, own_id: int) -> StepResult:
+        result, executed, answered = StepResult(), False, False
         for frame in self._frames:
             responses = [frame] if isinstance(frame, frames.Response) else []
             if isinstance(frame, frames.Reported):

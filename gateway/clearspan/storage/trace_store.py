@@ -192,6 +192,6 @@ class TraceStore:
             if record.findings or record.kind == "load":
                 (failed if record.outcome == "error" else notable).append(record)
             else:
-                is_slow = self._mean_of(record.model).observe(took_ns)
-                (notable if is_slow else healthy).append(record)
+                is_spike = self._mean_of(record.model).observe(took_ns)
+                (notable if is_spike else healthy).append(record)
         return [(Tier.HEALTHY, healthy), (Tier.NOTABLE, notable), (Tier.FAILED, failed)]

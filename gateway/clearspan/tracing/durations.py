@@ -1,9 +1,9 @@
-"""Tells which requests are much slower than their model's recent ones."""
+"""Detects latency spikes: requests that are much slower than their model's recent mean."""
 
 from collections.abc import Callable
 from functools import lru_cache
 
-_SLOW_FACTOR = 5
+_SPIKE_FACTOR = 5
 # Clients choose the names, even of models that do not exist, so the table has a limit.
 _MAX_MODELS = 4096
 
@@ -20,7 +20,7 @@ class RecentMean:
         """Add a duration, and return whether it was over five times the mean before it."""
         mean_ns = self._mean_ns or took_ns
         self._mean_ns = mean_ns + (took_ns - mean_ns) / 16
-        return took_ns > _SLOW_FACTOR * mean_ns
+        return took_ns > _SPIKE_FACTOR * mean_ns
 
 
 def recent_means() -> Callable[[str], RecentMean]:
