@@ -8,7 +8,8 @@ from ..findings.catalogue.tensors import RUNAWAY_GROWTH
 from ..findings.finding import Finding
 
 FEWEST_TELLING_RESPONSES = 6
-# Chance gets a try at every response of a long stream, but only one at its start.
+# A run of growing gains can begin by chance at any response of a long stream, so a run that does
+# not begin at the first response must be longer.
 _ACCELERATING_FROM_START = 10
 _ACCELERATING_ANYWHERE = 14
 # A buffer that is padded to powers of two also doubles, but it stays at each size ever longer.
@@ -25,13 +26,14 @@ class SizeSeries:
     __slots__ = ("_from_start", "_repeats", "runaway", "sizes")
 
     def __init__(self) -> None:
-        self.sizes: deque[int] = deque(maxlen=_ACCELERATING_ANYWHERE)  # the latest that rose
+        # This holds the latest run of rising sizes.
+        self.sizes: deque[int] = deque(maxlen=_ACCELERATING_ANYWHERE)
         self.runaway = False
         self._from_start = True
         self._repeats = 0
 
     def add(self, size: int) -> bool:
-        """Returns True once: when the series is first seen to run away."""
+        """Add the next size. Return True only when the series is first seen to run away."""
         sizes = self.sizes
         if sizes and size <= sizes[-1]:
             if size == sizes[-1] and self._repeats < _MAX_REPEATS:
@@ -48,6 +50,7 @@ class SizeSeries:
 
     @property
     def still_growing(self) -> bool:
+        """Whether the series has run away, and its latest size rose again."""
         return self.runaway and len(self.sizes) > 1
 
     def finding(self, model: str, tensor: str, **context: Any) -> Finding:
@@ -62,6 +65,7 @@ class SizeSeries:
         )
 
     def _multiplies(self) -> bool:
+        """Return whether the gains grow by a steady factor, or by a rising one."""
         sizes = self.sizes
         if sizes[-1] < 2 * sizes[-FEWEST_TELLING_RESPONSES]:
             return False
@@ -71,6 +75,7 @@ class SizeSeries:
         return is_steady or (min(ratios) >= 2 and ratios == sorted(ratios))
 
     def _accelerates(self) -> bool:
+        """Return whether every gain has exceeded the one before, for too long to be chance."""
         needed = _ACCELERATING_FROM_START if self._from_start else _ACCELERATING_ANYWHERE
         self._from_start &= len(self.sizes) < _ACCELERATING_FROM_START
         return len(self.sizes) >= needed and min(_gains(_gains(list(self.sizes)))) > 0

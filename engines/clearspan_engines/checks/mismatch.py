@@ -1,4 +1,4 @@
-"""Words for a tensor that differs from its declaration, wherever that is noticed."""
+"""Describes how a tensor differs from its declaration, in the same words wherever it is noticed."""
 
 from typing import Any, NamedTuple
 
@@ -9,17 +9,19 @@ from ..protocol.tensors import DTYPES, Shape, byte_size, describe
 
 
 class Mismatch(NamedTuple):
+    """The parts of a finding about a tensor. `remedy` completes the sentence "make MODEL ..."."""
+
     code: Code
     actual: str
     expected: str
-    remedy: str  # what the producer can do; it completes "make MODEL ..."
+    remedy: str
     context: dict[str, Any]
 
 
 def find_mismatch(
     spec: TensorSpec, pattern: Shape, batched: bool, datatype: str, shape: Shape
 ) -> Mismatch | None:
-    """Compare a tensor with `spec`, whose shape at this point of its journey is `pattern`."""
+    """Compare a tensor with `spec`. `pattern` is the spec's shape, before or after `reshape`."""
     if datatype == spec.datatype and fits(shape, pattern):
         return None
     actual, expected = describe(datatype, shape), describe(spec.datatype, pattern)

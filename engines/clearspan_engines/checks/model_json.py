@@ -15,7 +15,7 @@ class ModelJson:
     """The contents of both files. Making one raises Fault if either cannot be used."""
 
     def __init__(self, file: Path, shown: str, model: str, version: str) -> None:
-        """`shown` is the path of model.json as messages give it."""
+        """Read both files. `shown` is the path of model.json as messages give it."""
         self.file = file
         self.adapters_file = file.with_name("multi_lora.json")
         self._shown_folder = shown.removesuffix(file.name)
@@ -28,7 +28,7 @@ class ModelJson:
         self.adapters = self._read_adapters()
 
     def locate(self, name: str) -> str:
-        """A relative path may also start at the version's folder, so a model can be moved whole."""
+        """Resolve a path, which may be relative to the version's folder so that models can move."""
         beside = self.file.parent / name
         return str(beside) if not Path(name).exists() and beside.exists() else name
 
@@ -67,6 +67,6 @@ class ModelJson:
 
 
 def as_flag(value: Any) -> Any:
-    """Triton's own examples quote their booleans, and to Python "false" is true."""
+    """Turn "true" and "false" into booleans, because Triton's own examples quote them."""
     flags = {"true": True, "false": False}
     return flags.get(value.lower(), value) if isinstance(value, str) else value

@@ -8,7 +8,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 Severity = Literal["info", "warning", "error"]
-# Triton's error codes, which the front ends turn into HTTP and gRPC statuses, and three of ours.
+# These are Triton's error codes, and three of ours. Front ends map them to their own statuses.
 Status = Literal[
     "UNKNOWN",
     "INTERNAL",
@@ -45,7 +45,7 @@ class Finding(Struct, omit_defaults=True):
     hint: str
     context: dict[str, Any]
     # These quote the model's code, so /debug shows them only to a caller that has the token.
-    source: str = ""  # the text of the line that `where` points at
+    source: str = ""  # This is the text of the line that `where` points at.
     traceback: str = ""
     # A model's own error text, unwrapped, which clients get under --error-text=plain. It is for
     # the caller only, so the recorder leaves it out of what it keeps.
@@ -103,7 +103,7 @@ class Fault(Exception):
 
 
 def clip(text: str, limit: int) -> str:
-    """Bound users' text, and make it encodable: a lone surrogate would break a frame."""
+    """Shorten users' text, and make it encodable, since a lone surrogate would break a frame."""
     if len(text) > limit:
         text = text[: limit - 3] + "..."
     return text if text.isascii() else text.encode(errors="backslashreplace").decode()
@@ -114,20 +114,20 @@ def _bounded(value: Any) -> Any:
         return clip(value, _MAX_CONTEXT_CHARS)
     if isinstance(value, (list, tuple)):
         return [_bounded(item) for item in value[:64]]
-    if isinstance(value, int) and not -(2**63) <= value < 2**64:  # more than msgpack holds
+    if isinstance(value, int) and not -(2**63) <= value < 2**64:  # msgpack cannot hold it.
         return f"about 2^{value.bit_length()}"
     return value
 
 
 def near_match(name: str, candidates: Iterable[str]) -> str | None:
-    """The candidate that `name` is most likely a misspelling of."""
+    """Return the candidate that `name` is most likely a misspelling of."""
     by_folded = {candidate.lower(): candidate for candidate in candidates}
     matches = get_close_matches(name[:200].lower(), by_folded, n=1)
     return by_folded[matches[0]] if matches else None
 
 
 def name_list(names: Iterable[str], limit: int = 12) -> str:
-    """Names as a message shows them."""
+    """Quote and join names for a message."""
     quoted = [f"`{name}`" for name in names]
     more = f" and {len(quoted) - limit} more" if len(quoted) > limit else ""
     return ", ".join(quoted[:limit]) + more or "none"

@@ -2,11 +2,11 @@
 
 import os
 
-Place = tuple[str, int]  # file and line
+Place = tuple[str, int]  # A place is a file and a line number.
 
 
 def python_source(model_file: str) -> str:
-    """The file that a Python model runs. As in Triton, a package `model/` wins over `model.py`."""
+    """Return the file that a Python model runs. As in Triton, `model/` wins over `model.py`."""
     package = f"{model_file.removesuffix('.py')}/__init__.py"
     # Path.is_file would raise for a name that is too long, or a folder that may not be read.
     return package if os.path.isfile(package) else model_file  # noqa: PTH113
@@ -18,7 +18,7 @@ def is_models_file(file: str, directory: str) -> bool:
 
 
 def show_file(file: str, directory: str, label: str) -> str:
-    """Relative to the repository's parent, so clients are not told the server's paths."""
+    """Show a path relative to the repository's parent, to hide the server's paths from clients."""
     return f"{label}{file[len(directory) :]}" if file.startswith(f"{directory}/") else file
 
 

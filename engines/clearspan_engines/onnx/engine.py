@@ -13,10 +13,12 @@ from ..sdk.tensor_engine import Arrays, TensorEngine, sequence_inputs
 from .config import complete, disagreements, read_graph
 from .options import CUDA, TENSORRT, Providers, run_options, session_options, wanted_providers
 
-_BFLOAT16 = 16  # in ONNX's TensorProto
+_BFLOAT16 = 16  # This is the type's number in ONNX's TensorProto.
 
 
 class OnnxEngine(TensorEngine):
+    """Runs a model under ONNX Runtime, with the settings of Triton's ONNX backend."""
+
     library = "ONNX Runtime"
 
     def __init__(self, context: WorkerContext) -> None:
@@ -34,7 +36,9 @@ class OnnxEngine(TensorEngine):
         self.record_device(self._gpu, version=self._runtime.__version__, providers=in_use)
 
         graph = self._graph = read_graph(self._session)
-        self._datatypes = {name: port.datatype for ports in graph for name, port in ports.items()}
+        self._datatypes = {
+            name: tensor.datatype for tensors in graph for name, tensor in tensors.items()
+        }
         # Binding keeps the copies apart from the run, and is the only way to pass BF16.
         # It cannot carry strings.
         datatypes = set(self._datatypes.values())
@@ -62,7 +66,7 @@ class OnnxEngine(TensorEngine):
             if self._datatypes.get(name) == "BF16":
                 value = self._runtime.OrtValue.ortvalue_from_numpy_with_onnx_type(array, _BFLOAT16)
                 binding.bind_ortvalue_input(name, value)
-            else:  # this copies it to wherever its first node runs
+            else:  # This copies it to the device of its first node.
                 binding.bind_cpu_input(name, array)
         binding.synchronize_inputs()
         return binding
@@ -90,13 +94,16 @@ class OnnxEngine(TensorEngine):
         return any(self._datatypes[name] == "BF16" for name in names)
 
     def _open(self, wanted: Providers) -> Any:
-        """With the best provider that starts. ONNX Runtime's own retry would forget which GPU."""
+        """Open a session with the best provider that starts.
+
+        ONNX Runtime's own retry is turned off, because it would forget which GPU to use.
+        """
         runtime = self._runtime
         providers = [
             pair for pair in wanted.items() if pair[0] in runtime.get_available_providers()
         ]
         if len(providers) > 1 and hasattr(runtime, "preload_dlls"):
-            runtime.preload_dlls()  # finds CUDA and cuDNN where pip put them
+            runtime.preload_dlls()  # This finds CUDA and cuDNN where pip put them.
         # A model with external weights is a folder.
         file = self.model_file / "model.onnx" if self.model_file.is_dir() else self.model_file
         while True:
@@ -104,7 +111,8 @@ class OnnxEngine(TensorEngine):
             try:
                 session = runtime.InferenceSession(str(file), options, providers, enable_fallback=0)
                 if len(providers) == 1 or providers[0][0] in session.get_providers():
-                    session.disable_fallback()  # or a failed run would move it to the CPU for good
+                    # Otherwise a failed run would move it to the CPU for good.
+                    session.disable_fallback()
                     return session
                 del session
             except Exception as error:
@@ -116,7 +124,7 @@ class OnnxEngine(TensorEngine):
             del providers[0]
 
     def _check_providers(self, wanted: Providers, in_use: list[str]) -> None:
-        """ONNX Runtime drops a provider that cannot start, and goes on."""
+        """Report a provider that ONNX Runtime dropped in silence because it could not start."""
         if CUDA in wanted and CUDA not in self._runtime.get_available_providers():
             hint = (
                 "uninstall `onnxruntime` and, in clearspan's checkout, run "
@@ -133,7 +141,7 @@ class OnnxEngine(TensorEngine):
 
 
 def _as_text(array: Array) -> Array:
-    """ONNX Runtime would turn b"x" into the text "b'x'"."""
+    """Decode an array of bytes, since ONNX Runtime would turn b"x" into the text "b'x'"."""
     return np.array([item.decode() for item in array.flat], dtype=object).reshape(array.shape)
 
 

@@ -7,7 +7,7 @@ from ..sdk.parameters import switch, whole_number
 from ..sdk.tensor_engine import TensorEngine
 
 CPU, CUDA, TENSORRT = "CPUExecutionProvider", "CUDAExecutionProvider", "TensorrtExecutionProvider"
-Providers = dict[str, dict[str, str]]  # the options of each, the most wanted first
+Providers = dict[str, dict[str, str]]  # This maps each provider's name to its options.
 
 _OPTIMIZATION_LEVELS = {-1: "ORT_ENABLE_BASIC", 1: "ORT_ENABLE_EXTENDED", 2: "ORT_DISABLE_ALL"}
 _ARENA_SHRINKAGE = "memory.enable_memory_arena_shrinkage"
@@ -16,7 +16,7 @@ _FATAL_ONLY = 4
 
 
 def _numbered(*names: str) -> Callable[[str], str]:
-    """Triton takes these by number, and ONNX Runtime by name."""
+    """Make a parser for a choice that Triton takes by number, and ONNX Runtime by name."""
     by_number = {str(number): name for number, name in enumerate(names)}
 
     def parse(text: str) -> str:
@@ -65,13 +65,14 @@ def session_options(runtime: Any, engine: TensorEngine) -> Any:
 
 def run_options(runtime: Any, engine: TensorEngine) -> Any:
     options = runtime.RunOptions()
-    options.log_severity_level = _FATAL_ONLY  # a failed run is a finding, and is logged as that
+    options.log_severity_level = _FATAL_ONLY  # A failed run is logged as a finding.
     if devices := engine.parameters.get(_ARENA_SHRINKAGE, str, ""):
         options.add_run_config_entry(_ARENA_SHRINKAGE, devices)
     return options
 
 
 def wanted_providers(engine: TensorEngine) -> Providers:
+    """Return the execution providers that the config asks for, the most preferred first."""
     load = engine.load
     accelerators = load.config.get("optimization", {}).get("execution_accelerators", {})
     for accelerator in accelerators.get("cpu_execution_accelerator", ()):

@@ -10,11 +10,15 @@ LogLevel = Literal["debug", "info", "warning", "error"]
 
 
 class Event(Struct, array_like=True):
-    # time.monotonic_ns(), which all processes of one machine share.
+    """Something that happened during a request.
+
+    `at_ns` is from `time.monotonic_ns()`, which all processes of one machine share. A `shared`
+    event belongs to a batch, so the trace of each member shows it.
+    """
+
     at_ns: int
     name: str
     attributes: dict[str, Any]
-    # It belongs to a batch, so each member shows it.
     shared: bool = False
 
 
@@ -29,9 +33,9 @@ def span_event(
     parent: str = "",
     shared: bool = False,
 ) -> Event:
-    """A finished span of an engine's or a model's own, which shows below `execute`.
+    """Make the event for a finished span of an engine or a model, which shows below `execute`.
 
-    It travels and is stored as an event. `id` and `parent` nest such spans in one another.
+    `id` and `parent` nest such spans in one another.
     """
     span = {"name": name, "end_ns": end_ns, "attributes": attributes or {}}
     optional = {"error": error, "id": id, "parent": parent}

@@ -36,13 +36,17 @@ class Options(Struct, array_like=True, gc=False):
 
 
 class Request(Struct, array_like=True, gc=False):
+    """One request of a batch. `outputs` names the requested outputs, and is empty for all."""
+
     call: int
     inputs: list[Tensor]
-    outputs: tuple[str, ...]  # those that were asked for; empty for all
+    outputs: tuple[str, ...]
     options: Options
 
 
 class Limits(Struct, frozen=True):
+    """The server's flags that a worker needs. Each field has the name of its flag."""
+
     stall_secs: float = 30.0
     max_response_bytes: int = 1 << 30
     max_runaway_bytes: int = 64 << 20
@@ -52,20 +56,23 @@ class Limits(Struct, frozen=True):
 
 
 class Frame(Struct, array_like=True, gc=False, tag=True):
-    pass
+    """A message between the gateway and a worker."""
 
 
-# To the worker's main thread.
+# These frames go to the worker's main thread.
 
 
 class Load(Frame):
-    """Import the model. The worker answers Imported, or LoadFailed."""
+    """Import the model. The worker answers Imported, or LoadFailed.
+
+    `directory` is the model's folder, which holds the version's. `label` is how findings show it.
+    """
 
     engine: str
     model: str
     version: str
-    directory: str  # the model's folder, which holds the version's
-    label: str  # how findings show that folder
+    directory: str
+    label: str
     instance: str
     device_kind: str
     device_id: int
@@ -82,26 +89,34 @@ class Initialize(Frame):
 
 
 class Execute(Frame):
+    """Run one batch. The worker answers Executed."""
+
     batch: int
     requests: list[Request]
 
 
 class Stop(Frame):
-    pass
+    """Finalize the model and exit."""
 
 
-# From the worker.
+# These frames come from the worker.
 
 
 class Imported(Frame):
-    config: dict[str, Any] | None  # if the model completed it
+    """The model has been imported. `config` is None unless the model completed it."""
+
+    config: dict[str, Any] | None
 
 
 class Ready(Frame):
+    """The model is initialized, and can take batches."""
+
     has_readiness_check: bool
 
 
 class LoadFailed(Frame):
+    """The model cannot be loaded, and the worker is about to exit."""
+
     finding: Finding
 
 
@@ -112,11 +127,14 @@ class Unfit(Frame):
 
 
 class Begun(Frame):
-    """Goes before whatever a batch says while its `execute` is still running."""
+    """A batch has started. This precedes whatever it sends while its `execute` is running.
+
+    `called_ns` is when the inputs were ready and the model was called.
+    """
 
     batch: int
     begun_ns: int
-    called_ns: int  # when the inputs were ready, and the model was called
+    called_ns: int
 
 
 @plain_writes
@@ -133,20 +151,27 @@ class Response(Frame):
 
 
 class Executed(Frame):
-    """The instance can take the next batch. Requests may stay open beyond this."""
+    """The instance can take the next batch. Requests may stay open beyond this.
+
+    `responses` are those that `execute` returned, and `ended_ns` is when they had been checked and
+    copied. `rescheduled` lists the calls that ask to be queued again. Unless the batch
+    `has_futures`, nothing more will be said about the calls that it answered.
+    """
 
     batch: int
     begun_ns: int
     called_ns: int
     returned_ns: int
-    ended_ns: int  # when the outputs had been checked and copied
-    responses: list[Response]  # those that `execute` returned
-    rescheduled: list[int]  # calls that ask to be queued again
-    has_futures: bool  # if not, nothing more will be said about the calls that it answered
+    ended_ns: int
+    responses: list[Response]
+    rescheduled: list[int]
+    has_futures: bool
 
 
 class Noted(Frame):
-    calls: tuple[int, ...]  # empty if it belongs to the instance
+    """An event for the traces of `calls`, or for the instance if there are none."""
+
+    calls: tuple[int, ...]
     event: Event
 
 
@@ -158,46 +183,59 @@ class Reported(Frame):
 
 
 class Logged(Frame):
+    """Text that the model printed or logged. `source` names its origin, such as stdout."""
+
     calls: tuple[int, ...]
     at_ns: int
     level: LogLevel
-    source: str  # stdout, stderr or logger
+    source: str
     text: str
 
 
 class Invoke(Frame):
-    """A call to another model (BLS). Its responses come back under `request.call`."""
+    """A call to another model (BLS), on behalf of `calls`. Responses come under `request.call`.
+
+    The gateway finds deadlocks from two flags. With `holds_instance`, the worker takes no other
+    batch until the call is answered. With `blocks_loop`, the call blocks the event loop, so no
+    batch can start even after this one's `execute` has returned.
+    """
 
     calls: tuple[int, ...]
     model: str
     version: str
     request: Request
     streaming: bool
-    holds_instance: bool  # the worker takes no other batch until the call is answered
+    holds_instance: bool
     where: str
-    blocks_loop: bool = False  # nor can it start one, even after this batch's `execute`
+    blocks_loop: bool = False
 
 
-# In both directions: to the worker for its calls, to the gateway for BLS calls.
+# These go both ways: to the worker about its calls, and to the gateway about BLS calls.
 
 
 class Cancel(Frame):
+    """Nobody wants the rest of this call's responses."""
+
     call: int
 
 
 class Pause(Frame):
+    """The reader of this call's stream has fallen behind, or has caught up again."""
+
     call: int
     paused: bool
 
 
 class Ask(Frame):
-    """A question or an order off the hot path. With an id of 0 it gets no Answer."""
+    """A query, which is anything other than inference. With an id of 0 it gets no Answer."""
 
     id: int
     query: QueryToWorker | QueryToGateway
 
 
 class Answer(Frame):
+    """The result of the Ask that had this id."""
+
     id: int
     value: Any = None
     error: str | None = None

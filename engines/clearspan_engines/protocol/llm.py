@@ -1,6 +1,6 @@
 """The tensors of a vLLM model: those of Triton's vLLM backend, and `messages` for chat."""
 
-# Name: the protocol's datatype, and the size of the one dimension.
+# Each name maps to the protocol's datatype, and the size of the tensor's one dimension.
 INPUTS = {
     "text_input": ("BYTES", 1),
     "image": ("BYTES", -1),
@@ -24,5 +24,5 @@ OUTPUTS = {
     "num_input_tokens": ("UINT32", 1),
     "num_output_tokens": ("UINT32", -1),
 }
-# The `finish_reason` of a choice that is still being generated.
+# This is the `finish_reason` of a choice that is still being generated.
 UNFINISHED = "None"

@@ -1,4 +1,4 @@
-"""Frames to bytes and back."""
+"""Encodes frames as packets of bytes, and decodes them again."""
 
 import struct
 from collections.abc import Callable, Sequence
@@ -33,7 +33,7 @@ _LENGTH_BYTES, _read_length = PACKET_LENGTH.size, PACKET_LENGTH.unpack_from
 
 
 def pack(frames: Sequence[Frame]) -> bytes:
-    """Raises one of ENCODING_ERRORS."""
+    """Encode frames as one packet, or raise one of ENCODING_ERRORS."""
     body = _encode(frames)
     return PACKET_LENGTH.pack(len(body)) + body
 
@@ -56,14 +56,14 @@ class Unpacker:
         self._partial = bytearray()
 
     def feed(self, data: bytes) -> list[Any]:
-        """Raises msgspec.DecodeError if a packet is not a list of the expected frames."""
+        """Return the frames that these bytes complete. Raise DecodeError for a malformed packet."""
         try:
             size = len(data) - _LENGTH_BYTES
             if size > 0 and not self._partial and _read_length(data)[0] == size:
                 only: list[Any] = self._decode(data[_LENGTH_BYTES:])
                 return only
             return self._split(data)
-        except (RecursionError, UnicodeError) as error:  # the second in older msgspec
+        except (RecursionError, UnicodeError) as error:  # Older msgspec raises UnicodeError.
             raise DecodeError(str(error)) from None
 
     def _split(self, data: bytes) -> list[Any]:

@@ -30,7 +30,7 @@ POOL_BYTES = 2 << 30
 # Freeing pages takes time too, so a large pool is given back over several calls.
 _MAX_TRIM_BYTES = 128 << 20
 _PAGE = mmap.ALLOCATIONGRANULARITY
-_HEADER_BYTES = 64  # keeps the data aligned for vector instructions
+_HEADER_BYTES = 64  # This keeps the data aligned for vector instructions.
 _BLOCK = struct.Struct("<QQ")
 _TOTAL_BYTES = _PAGE + 2 * POOL_BYTES
 _MFD_CLOEXEC = 1
@@ -55,25 +55,26 @@ def create_file() -> int:
 
 
 def data_size(data: bytes | memoryview | Ext) -> int:
+    """Return the size of a tensor's data, which may be a reference to a block."""
     return int(_BLOCK.unpack(data.data)[1]) if isinstance(data, Ext) else len(data)
 
 
 class SharedMemory:
-    """One side's view. The two sides send through different pools."""
+    """One side's view of the shared memory. Each side sends through a pool of its own."""
 
     def __init__(self, descriptor: int, *, is_worker: bool) -> None:
         self._memory = mmap.mmap(descriptor, _TOTAL_BYTES)
         self._is_closed = False
         self._start = _PAGE + (POOL_BYTES if is_worker else 0)
-        self._lent: list[tuple[int, int]] = []  # (start, stop), in order
+        self._lent: list[tuple[int, int]] = []  # Each is a block's start and stop, in order.
         self._touched_up_to = self._start
         self._used_lately = False
         self._lock = threading.Lock()
-        # [0] is the batch, and [1] the time at which it began.
+        # These are the number of the batch that began last, and the time at which it began.
         self.begun = memoryview(self._memory)[:16].cast("Q")
 
     def share(self, array: Array) -> Ext | None:
-        """Copy an array into a block, and give what stands for it in a frame. None if dry."""
+        """Copy an array into a block, and return its reference, or None if the pool is full."""
         reserved = self.reserve(array.nbytes)
         if reserved is None:
             return None
@@ -82,7 +83,7 @@ class SharedMemory:
         return reference
 
     def reserve(self, size: int) -> tuple[Ext, Array] | None:
-        """Like `share`, but it also gives the block's bytes, which the caller must fill."""
+        """Take a block, and return its reference and its bytes, which the caller must fill."""
         start = self._take(_HEADER_BYTES + size)
         if start is None:
             return None
@@ -90,8 +91,8 @@ class SharedMemory:
         return Ext(1, _BLOCK.pack(start, size)), block
 
     def open_block(self, _code: int, reference: memoryview) -> memoryview:
-        """The decoder's hook: a writable view that holds the block for as long as it lives."""
-        place = bytes(reference)  # msgspec 0.19 gives the view a wrong len()
+        """Decode a reference into a writable view, which holds the block while it lives."""
+        place = bytes(reference)  # msgspec 0.19 gives the view a wrong len().
         start, size = _BLOCK.unpack(place) if len(place) == _BLOCK.size else (0, 0)
         if not _PAGE <= start <= _TOTAL_BYTES - _HEADER_BYTES - size:
             raise DecodeError("a tensor's block lies outside the shared memory")
@@ -118,7 +119,7 @@ class SharedMemory:
                     self._touched_up_to = free
 
     def close(self) -> None:
-        """The other side is gone. The file and its pages go when the last open block does."""
+        """Let go of the memory. The file and its pages are freed with the last open block."""
         self.begun = memoryview(bytes(self.begun)).cast("Q")
         self._is_closed, self._touched_up_to = True, self._start
         del self._memory
@@ -129,7 +130,7 @@ class SharedMemory:
         size = -(-size // _PAGE) * _PAGE
         with self._lock:
             self._forget_released()
-            # The first gap that fits, which keeps reusing pages that are already mapped.
+            # Take the first gap that fits, so as to reuse pages that are already mapped.
             start, position = self._start, 0
             for lent_start, lent_stop in self._lent:
                 if lent_start - start >= size:

@@ -8,19 +8,27 @@ from .tensors import Shape, describe
 
 
 class TensorSpec(Struct, frozen=True):
+    """An input or output as the config declares it, at the `file:line` in `where`.
+
+    `datatype` has the protocol's spelling, such as FP32 or BYTES. `shape` is what clients see, and
+    `reshape` what the model sees if that differs. Both begin with -1 if the model batches.
+    """
+
     name: str
-    datatype: str  # the protocol's spelling: FP32, BYTES
-    shape: Shape  # as clients see it: `dims`, after a -1 if the model batches
-    reshape: Shape | None = None  # as the model sees it, likewise, if the config has `reshape`
+    datatype: str
+    shape: Shape
+    reshape: Shape | None = None
     optional: bool = False
     ragged: bool = False
-    where: str = ""  # the `file:line` that declares it
+    where: str = ""
 
     def __str__(self) -> str:
         return describe(self.datatype, self.shape)
 
 
 class Signature(Struct, frozen=True):
+    """The inputs and outputs of one version of a model, and whether it batches or streams."""
+
     model: str
     version: str
     inputs: dict[str, TensorSpec]
@@ -30,7 +38,7 @@ class Signature(Struct, frozen=True):
 
 
 def fits(shape: Sequence[int], pattern: Sequence[int]) -> bool:
-    """Whether two shapes can be the same, where -1 on either side is any size."""
+    """Return whether two shapes can be the same, where -1 on either side is any size."""
     return len(shape) == len(pattern) and all(
         size == wanted or wanted == -1 or size == -1
         for size, wanted in zip(shape, pattern, strict=True)

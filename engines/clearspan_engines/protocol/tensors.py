@@ -19,7 +19,7 @@ DTYPES: dict[str, np.dtype[Any]] = {
     **{f"UINT{bits}": np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64)},
     **{f"INT{bits}": np.dtype(f"int{bits}") for bits in (8, 16, 32, 64)},
     **{f"FP{bits}": np.dtype(f"float{bits}") for bits in (16, 32, 64)},
-    # numpy has no bfloat16, so its bits ride in a type of the same width.
+    # numpy has no bfloat16, so its bits are held in a type of the same width.
     "BF16": np.dtype(np.uint16),
     "BYTES": np.dtype(object),
 }
@@ -35,10 +35,11 @@ _NEVER_LAST_IN_NAN = bytes(byte for byte in range(256) if byte & 0x7C != 0x7C)
 
 @plain_writes
 class Tensor(Struct, array_like=True, gc=False):
+    """A named tensor. `data` is bytes or a flat memoryview, and is read-only, so calls share it."""
+
     name: str
     datatype: str
     shape: Shape
-    # bytes, or a flat memoryview of bytes. Never written to, so calls may share it.
     data: Any
 
 
@@ -47,14 +48,14 @@ def describe(datatype: str, shape: Sequence[int]) -> str:
 
 
 def byte_size(datatype: str, shape: Sequence[int]) -> int | None:
-    """How many bytes such a tensor holds, if its type and shape decide that."""
+    """Return how many bytes such a tensor holds, if its type and shape decide that."""
     if datatype not in ITEM_BYTES or -1 in shape:
         return None
     return math.prod(shape) * ITEM_BYTES[datatype]
 
 
 def datatype_of(dtype: np.dtype[Any]) -> str | None:
-    """The protocol's name for a numpy type, if it has one."""
+    """Return the protocol's name for a numpy type, if it has one."""
     if name := _DATATYPES.get(dtype):
         return name
     if dtype.kind in "SUT":
@@ -65,7 +66,7 @@ def datatype_of(dtype: np.dtype[Any]) -> str | None:
 
 
 def pack_elements(elements: Iterable[Any]) -> bytes:
-    """The layout of a BYTES tensor. As in Triton, what is not bytes is sent as its text."""
+    """Lay out the elements of a BYTES tensor. As in Triton, other objects are sent as text."""
     parts: list[bytes | bytearray] = []
     for element in elements:
         data = element if isinstance(element, (bytes, bytearray)) else str(element).encode()
@@ -74,7 +75,7 @@ def pack_elements(elements: Iterable[Any]) -> bytes:
 
 
 def element_bounds(data: bytes | memoryview) -> Iterator[tuple[int, int]]:
-    """Where each element of a BYTES tensor starts and stops. Raises ValueError if one is cut."""
+    """Yield where each BYTES element starts and stops. Raise ValueError if one is cut short."""
     stop, size = 0, len(data)
     while stop < size:
         start = stop + _LENGTH.size
@@ -99,7 +100,7 @@ def to_array(tensor: Tensor) -> Array:
 
 
 def to_bytes(array: Array, datatype: str) -> bytes:
-    """A copy of an array's elements in row-major order, whatever its strides."""
+    """Copy an array's elements in row-major order, whatever its strides."""
     if datatype == "BYTES":
         return pack_elements(array.ravel().tolist())
     if not array.dtype.isnative:
@@ -120,11 +121,11 @@ def total_bytes(tensors: Iterable[Tensor]) -> int:
 
 
 def has_nan(array: Array, datatype: str) -> bool:
-    """Whether an array of one of FLOAT_TYPES holds a NaN. Infinities are often meant."""
+    """Return whether an array of one of FLOAT_TYPES holds a NaN. Infinities do not count."""
     if not (size := array.nbytes):
         return False
     if size <= _SMALL_BYTES and (dtype := array.dtype).isnative:
-        # Nearly always, each element's last byte rules NaN out, for less than a call of numpy.
+        # The last byte of each element nearly always rules out NaN, faster than numpy could.
         last_bytes = array.tobytes()[dtype.itemsize - 1 :: dtype.itemsize]
         if not last_bytes.translate(None, _NEVER_LAST_IN_NAN):
             return False

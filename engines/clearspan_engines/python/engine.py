@@ -18,6 +18,8 @@ from .pb_utils._request import received_request
 
 
 class PythonEngine(Engine):
+    """Runs a TritonPythonModel, with our `pb_utils` in place of Triton's."""
+
     def __init__(self, context: WorkerContext) -> None:
         super().__init__(context)
         _state.worker = context
@@ -54,13 +56,13 @@ class PythonEngine(Engine):
             "model_name": load.model,
         }
         self._call_hook("initialize", arguments)
-        if not callable(getattr(self._model, "execute", None)):  # which `initialize` may have set
+        if not callable(getattr(self._model, "execute", None)):  # `initialize` may have set it.
             raise self._not_a_model("has a TritonPythonModel with no `execute` method")
 
     def execute(self, calls: list[WorkerCall]) -> Awaitable[None] | None:
         requests = [received_request(call, self.state.signature) for call in calls]
         calls[0].batch.called_ns = monotonic_ns()
-        returned = self._model.execute(requests.copy())  # a model may sort or empty its list
+        returned = self._model.execute(requests.copy())  # A model may sort or empty its list.
         if type(returned) is not list and inspect.isawaitable(returned):
             return self._deliver_later(calls, requests, returned)
         self._deliver(calls, requests, returned)
@@ -89,6 +91,7 @@ class PythonEngine(Engine):
         )
 
     def _call_hook(self, name: str, *arguments: Any) -> Any:
+        """Call one of the model's optional methods, on the event loop if it is async."""
         hook = getattr(self._model, name, None)
         result = hook(*arguments) if hook else None
         if inspect.iscoroutine(result):
@@ -103,6 +106,7 @@ class PythonEngine(Engine):
     def _deliver(
         self, calls: list[WorkerCall], requests: list[InferenceRequest], returned: Any
     ) -> None:
+        """Answer each call with what `execute` returned for it, or else watch its sender."""
         calls[0].batch.returned_ns = monotonic_ns()
         if returned is None or (self.state.signature.decoupled and _only_nones(returned)):
             returned = [None] * len(calls)
@@ -117,6 +121,7 @@ class PythonEngine(Engine):
                 self.context.failures.watch_sender(call, requests[index]._sender, None)
 
     def _problem_with(self, returned: Any, count: int) -> str:
+        """Describe what is wrong with the value that `execute` returned, or return ""."""
         if self.state.signature.decoupled:
             return f"a {type(returned).__name__}, but the model is decoupled"
         if not isinstance(returned, (list, tuple)):

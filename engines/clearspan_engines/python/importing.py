@@ -20,7 +20,7 @@ def import_model(file: Path, model_directory: Path, version: str) -> ModuleType:
 
     def find_in_repository(entry: str) -> Any:
         if not Path(entry).is_relative_to(model_directory) or "site-packages" in entry:
-            raise ImportError(entry)  # which leaves the entry to the next hook
+            raise ImportError(entry)  # This leaves the entry to the next hook.
         return machinery.FileFinder(
             entry,
             (machinery.ExtensionFileLoader, machinery.EXTENSION_SUFFIXES),

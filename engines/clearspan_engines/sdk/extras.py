@@ -11,7 +11,7 @@ from ..worker.reporter import Reporter
 
 
 def import_extra(reporter: Reporter, module: str, extra: str) -> Any:
-    """Raises Fault if it is absent. One that is there but broken raises its own error."""
+    """Import a library. If it is absent, raise a Fault that names the extra to install."""
     try:
         return import_module(module)
     except ModuleNotFoundError as error:

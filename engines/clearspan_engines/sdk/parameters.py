@@ -16,6 +16,8 @@ _SWITCHES = dict.fromkeys(("true", "1", "on"), True) | dict.fromkeys(("false", "
 
 
 class ConfigParameters:
+    """The `parameters` of a model's config. It remembers which keys the engine knows."""
+
     def __init__(self, reporter: Reporter) -> None:
         self._reporter = reporter
         self._known: set[str] = set()
@@ -24,7 +26,10 @@ class ConfigParameters:
         }
 
     def get(self, key: str, parse: Callable[[str], T], default: T) -> T:
-        """`parse` refuses a value with a ValueError that says what it should be. Raises Fault."""
+        """Return a parameter's parsed value, or raise Fault if it is invalid.
+
+        `parse` refuses a value with a ValueError whose text says what the value should be.
+        """
         self._known.add(key)
         if key not in self.given:
             return default
@@ -41,14 +46,14 @@ class ConfigParameters:
         self._reporter.report(self._point_at(finding, field))
 
     def warn_of_misspellings(self) -> None:
-        """Only the very near ones: a config may also hold parameters for its clients to read."""
+        """Warn of keys that are very near a known one. Others may be there for clients to read."""
         known = {key.lower(): key for key in self._known}
         for key in sorted(self.given.keys() - self._known):
             for meant in get_close_matches(key.lower(), known, n=1, cutoff=0.9):
                 self.warn_ignored(key, f"did you mean `{known[meant]}`?")
 
     def _point_at(self, finding: Finding, quoted: str) -> Finding:
-        """At the line of config.pbtxt that has this string, if the config came from there."""
+        """Point a finding at the line of config.pbtxt that has this string, if there is one."""
         file = str(Path(self._reporter.load.directory, "config.pbtxt"))
         lines = enumerate(linecache.getlines(file), 1)
         places = ((file, number) for number, line in lines if f'"{quoted}"' in line)

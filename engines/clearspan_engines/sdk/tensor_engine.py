@@ -1,4 +1,4 @@
-"""What engines share whose model is a function of tensors: batching, timing and reporting."""
+"""The base of engines whose model is a function of tensors. It batches, times and reports."""
 
 from itertools import pairwise
 from time import monotonic_ns
@@ -27,9 +27,13 @@ _PHASES = ("copy_in", "compute", "copy_out")
 
 
 class TensorEngine(Engine):
-    """Joins a batch into one run of three phases, and splits the outputs again."""
+    """Concatenates a batch, runs it in three phases, and splits the outputs among its calls.
 
-    library = ""  # as messages name it
+    A subclass opens its model in its constructor, calls `record_device`, and defines `copy_in`,
+    `compute` and `copy_out`. If a batch fails, its requests are run again one by one.
+    """
+
+    library = ""  # Messages call the library by this name.
 
     def __init__(self, context: WorkerContext) -> None:
         super().__init__(context)
@@ -38,16 +42,19 @@ class TensorEngine(Engine):
         self._stopwatch: GpuStopwatch | None = None
 
     def copy_in(self, inputs: Arrays) -> Any:
+        """Convert the batch's arrays to the library's tensors, on the model's device."""
         raise NotImplementedError
 
     def compute(self, inputs: Any, names: list[str]) -> Any:
+        """Run the model on the result of `copy_in`. `names` are the outputs that are needed."""
         raise NotImplementedError
 
     def copy_out(self, results: Any, names: list[str]) -> list[Array]:
+        """Convert the result of `compute` to arrays in host memory, in the order of `names`."""
         raise NotImplementedError
 
     def describe_error(self, error: Exception) -> tuple[str, str]:
-        """An exception of the library in a line, and what to do about it."""
+        """Return a one-line summary of the library's exception, and a hint."""
         return summarize(error), "check the inputs' values, and the sizes of their free dimensions"
 
     def execute(self, calls: list[WorkerCall]) -> None:
@@ -74,7 +81,7 @@ class TensorEngine(Engine):
         self.reporter.note(Event(monotonic_ns(), "engine", {"library": self.library} | facts), ())
 
     def fall_back(self, reason: str, hint: str, *, to_cpu: bool = True, **context: Any) -> None:
-        """Say that the model does not run as it was asked to. Raises Fault if it must."""
+        """Warn that the model does not run as placed, or raise Fault under --require-gpu."""
         refused = to_cpu and self.reporter.limits.require_gpu
         message = (
             f"model `{self.reporter.model}` was placed on GPU {self.load.device_id}, but {reason}"
@@ -92,7 +99,7 @@ class TensorEngine(Engine):
         return Fault(self.reporter.finding(LOAD_FAILED, message, hint, **context))
 
     def unreadable_file_fault(self, error: Exception, hint: str) -> Fault:
-        """For an exception from opening the model's file."""
+        """Explain an exception that the library raised while opening the model's file."""
         fault = self.load_fault(f"{self.library} raised {self.describe_error(error)[0]}", hint)
         return Fault(self.reporter.blame(fault.finding, error, ()))
 
@@ -125,7 +132,7 @@ class TensorEngine(Engine):
     def _run_on_cpu(self, calls: list[WorkerCall], inputs: Arrays, names: list[str]) -> list[Array]:
         batch = calls[0].batch
         placed = self.copy_in(inputs)
-        if not batch.returned_ns:  # and so this is the batch's first run
+        if not batch.returned_ns:  # This is the batch's first run.
             batch.called_ns = monotonic_ns()
         results = self.compute(placed, names)
         batch.returned_ns = monotonic_ns()
@@ -174,7 +181,7 @@ class TensorEngine(Engine):
             start = rows.stop
 
     def _check_rows(self, outputs: list[tuple[str, Array]], rows: int) -> None:
-        """Splitting such an output would give requests one another's data."""
+        """Refuse to split an output with the wrong rows, which would mix up the requests' data."""
         for name, array in outputs:
             if array.shape[:1] != (rows,):
                 finding = self.reporter.finding(
@@ -190,7 +197,7 @@ class TensorEngine(Engine):
 
 
 def sequence_inputs(config: dict[str, Any]) -> list[str]:
-    """The inputs that the sequence batcher adds to each request: controls, then state."""
+    """Return the inputs that the sequence batcher adds to each request: controls, then state."""
     sequences = config.get("sequence_batching", {})
     controls = [control["name"] for control in sequences.get("control_input", ())]
     return controls + [state["input_name"] for state in sequences.get("state", ())]

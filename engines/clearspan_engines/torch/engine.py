@@ -26,6 +26,8 @@ _SAVE_HINT = "save it with `torch.jit.save` or `torch.export.save`"
 
 
 class TorchEngine(TensorEngine):
+    """Runs a saved module under PyTorch, with the conventions of Triton's PyTorch backend."""
+
     library = "PyTorch"
 
     def __init__(self, context: WorkerContext) -> None:
@@ -33,11 +35,11 @@ class TorchEngine(TensorEngine):
         torch = self._torch = import_extra(self.reporter, "torch", "torch")
         self._apply_settings()
         gpu = self._choose_gpu()
-        self._place = torch.device("cpu" if gpu is None else f"cuda:{gpu}")
+        self._torch_device = torch.device("cpu" if gpu is None else f"cuda:{gpu}")
         self._module = self._open()
         self.record_device(gpu, version=str(torch.__version__))
-        self._arguments: dict[str, str] = {}  # by input
-        self._positions: dict[str, int] = {}  # by output
+        self._argument_of_input: dict[str, str] = {}
+        self._position_of_output: dict[str, int] = {}
         self._bf16_inputs: set[str] = set()
 
     def initialize(self, config: dict[str, Any]) -> None:
@@ -47,14 +49,14 @@ class TorchEngine(TensorEngine):
         if not outputs:
             hint = "list its inputs and outputs in config.pbtxt: a PyTorch file does not name them"
             raise self.load_fault("its config has no outputs", hint)
-        self._positions = dict(zip(outputs, positions(outputs), strict=True))
+        self._position_of_output = dict(zip(outputs, positions(outputs), strict=True))
         states = config.get("sequence_batching", {}).get("state", ())
         self._bf16_inputs = {s.name for s in signature.inputs.values() if s.datatype == "BF16"}
         self._bf16_inputs |= {s["input_name"] for s in states if s["data_type"] == "TYPE_BF16"}
         if not module.takes_dict:
             inputs = [*signature.inputs, *sequence_inputs(config)]
             try:
-                self._arguments = match_inputs(inputs, module.arguments, module.required)
+                self._argument_of_input = match_inputs(inputs, module.arguments, module.required)
             except NamingError as error:
                 hint = "name each input after its argument, or as NAME__INDEX, counting from 0"
                 raise self.load_fault(str(error), hint) from None
@@ -63,7 +65,7 @@ class TorchEngine(TensorEngine):
         values = {name: self._to_torch(name, array) for name, array in inputs.items()}
         if self._module.takes_dict:
             return {self._module.arguments[0]: values}
-        return {self._arguments[name]: value for name, value in values.items()}
+        return {self._argument_of_input[name]: value for name, value in values.items()}
 
     def compute(self, inputs: dict[str, Any], names: list[str]) -> Any:
         torch = self._torch
@@ -120,7 +122,7 @@ class TorchEngine(TensorEngine):
 
     def _open(self) -> ScriptedModule | ExportedModule:
         # Under KIND_MODEL, a module stays on the devices that it was saved from.
-        device = None if self.load.device_kind == "MODEL" else self._place
+        device = None if self.load.device_kind == "MODEL" else self._torch_device
         kind = self._kind_of_file()
         try:
             return kind(self._torch, self.model_file, device)
@@ -129,7 +131,7 @@ class TorchEngine(TensorEngine):
             raise self.unreadable_file_fault(error, hint) from error
 
     def _kind_of_file(self) -> type[ScriptedModule] | type[ExportedModule]:
-        """By its contents, since `default_model_filename` may be anything."""
+        """Tell the file's format from its contents, since its name may be anything."""
         try:
             with zipfile.ZipFile(self.model_file) as archive:
                 entries = {name.rpartition("/")[2] for name in archive.namelist()}
@@ -148,19 +150,22 @@ class TorchEngine(TensorEngine):
             return [item.decode() for item in array.flat]
         torch = self._torch
         if name in self._bf16_inputs:
-            return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16).to(self._place)
-        return torch.from_numpy(array).to(self._place)
+            return (
+                torch.from_numpy(array.view(np.int16)).view(torch.bfloat16).to(self._torch_device)
+            )
+        return torch.from_numpy(array).to(self._torch_device)
 
     def _pick(self, results: Any, name: str) -> Any:
+        """Return the named output from whatever `forward` returned."""
         if isinstance(results, Mapping):
             if name in results:
                 return results[name]
             raise self._bad_result(name, f"a dict of {name_list(map(str, results))}")
         is_several = isinstance(results, (tuple, list)) and not _is_text(results)
         values = results if is_several else [results]
-        if self._positions[name] >= len(values):
-            raise self._bad_result(name, f"{len(values)} value(s), not {self._positions[name] + 1}")
-        return values[self._positions[name]]
+        if (position := self._position_of_output[name]) >= len(values):
+            raise self._bad_result(name, f"{len(values)} value(s), not {position + 1}")
+        return values[position]
 
     def _to_numpy(self, name: str, value: Any) -> Array:
         torch, spec = self._torch, self.state.signature.outputs[name]

@@ -11,9 +11,9 @@ class ScriptedModule:
 
     def __init__(self, torch: Any, file: Path, device: Any) -> None:
         with warnings.catch_warnings():
-            warnings.simplefilter("ignore", DeprecationWarning)  # of TorchScript itself
+            warnings.simplefilter("ignore", DeprecationWarning)  # TorchScript itself is deprecated.
             self._module = torch.jit.load(str(file), map_location=device).eval()
-        declared = self._module.forward.schema.arguments[1:]  # without `self`
+        declared = self._module.forward.schema.arguments[1:]  # The first is `self`.
         self.arguments = [argument.name for argument in declared]
         self.required = sum(not argument.has_default_value() for argument in declared)
         self.takes_dict = [str(argument.type) for argument in declared] == ["Dict[str, Tensor]"]
@@ -28,7 +28,7 @@ class ExportedModule:
     takes_dict = False
 
     def __init__(self, torch: Any, file: Path, device: Any) -> None:
-        with file.open("rb") as stream:  # given a path, it insists on the suffix
+        with file.open("rb") as stream:  # Given a path, it would insist on the suffix.
             program = torch.export.load(stream)
         if device is not None:
             # `.to()` would miss constants, and the devices that are written into the graph.

@@ -9,18 +9,18 @@ _INDEXED = re.compile(r".+__([0-9]{1,9})")
 
 
 class NamingError(ValueError):
-    pass
+    """The config's inputs cannot be matched to the arguments of `forward`."""
 
 
 def positions(names: Sequence[str]) -> list[int]:
-    """The index after each `name__`, if all have one. Otherwise, the config's order."""
+    """Return the index after each `name__` if all have one, and otherwise the config's order."""
     matches = [_INDEXED.fullmatch(name) for name in names]
     indexes = [int(match[1]) for match in matches if match]
     return indexes if len(indexes) == len(names) else list(range(len(names)))
 
 
 def match_inputs(names: Sequence[str], arguments: Sequence[str], required: int) -> dict[str, str]:
-    """The argument that each input goes to. The first `required` arguments have no default."""
+    """Map each input to its argument. The first `required` arguments have no default."""
     # torch.export writes argument names in lower case.
     by_name = {argument.lower(): argument for argument in arguments} | {a: a for a in arguments}
     named = {

@@ -10,7 +10,7 @@ from ..sdk.llm import ModelJson, as_flag
 _NO_EFFECT = "remove it"
 _STRUCTURED = 'use `"structured_outputs_config": {"backend": ...}`'
 _SPECULATIVE = "use `speculative_config`"
-# Keys that repositories written for an older vLLM carry, each with what to do about it.
+# Repositories that were written for an older vLLM have these keys. Each maps to its hint.
 _RETIRED = {
     "cuda_graph_sizes": "use `cudagraph_capture_sizes`",
     "device": "remove it: the build of vLLM decides the device",
@@ -42,7 +42,10 @@ _RETIRED = {
 def engine_arguments(
     model_json: ModelJson, types: Mapping[str, Any], report: Callable[[Finding], None]
 ) -> dict[str, Any]:
-    """`types` are the annotations of the arguments that this vLLM takes. Raises Fault."""
+    """Return model.json as engine arguments, or raise Fault for a key that vLLM never had.
+
+    `types` holds the annotations of the arguments that this vLLM takes.
+    """
     arguments = {}
     for key, value in model_json.values.items():
         if key in types:
@@ -62,7 +65,7 @@ def engine_arguments(
 
 
 def check_one_device(model_json: ModelJson) -> None:
-    """Raises Fault if the arguments need several GPUs."""
+    """Raise Fault if the arguments need several GPUs."""
     for key in ("tensor_parallel_size", "pipeline_parallel_size"):
         if str(model_json.values.get(key, 1)) != "1":
             problem = f"sets `{key}`, but an instance of KIND_GPU has only one GPU"

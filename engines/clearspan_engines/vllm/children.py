@@ -16,7 +16,7 @@ _PIPE_BYTES = 1 << 20
 _KEPT_PIECES = 256
 _RECENT_SECS = 30
 _SAMPLE_SECS = 1.0
-_BUSY_CPU_SECS = 0.02  # in one sample; the worker's own threads use less while it waits
+_BUSY_CPU_SECS = 0.02  # The worker's own threads use less than this in one sample.
 
 
 class ChildOutput:
@@ -28,9 +28,9 @@ class ChildOutput:
 
     @contextmanager
     def inherited(self) -> Iterator[None]:
-        """The processes that start within this block are the ones that are heard."""
+        """Capture the output of the processes that start within this block."""
         reader, writer = os.pipe()
-        with suppress(OSError):  # so that native code that holds the GIL does not fill it
+        with suppress(OSError):  # A large pipe does not fill up while native code holds the GIL.
             fcntl.fcntl(writer, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
         stdout, stderr = os.dup(_STDOUT), os.dup(_STDERR)
         start_own_thread("children", lambda: self._relay(reader, stderr), self._reporter.report_bug)
@@ -42,9 +42,10 @@ class ChildOutput:
         finally:
             os.dup2(stdout, _STDOUT)
             os.dup2(stderr, _STDERR)
-            os.close(stdout)  # the relay keeps the other
+            os.close(stdout)  # The relay keeps the copy of stderr.
 
     def recent(self) -> str:
+        """Return what the children printed in the last 30 seconds."""
         since = monotonic() - _RECENT_SECS
         pieces = (piece for at, piece in self._pieces.copy() if at > since)
         return b"".join(pieces).decode(errors="replace")
@@ -59,7 +60,7 @@ class ChildOutput:
 
 @contextmanager
 def work_is_progress(state: WorkerState, reporter: Reporter) -> Iterator[None]:
-    """A healthy load takes minutes. It has stalled only if none of its processes is working."""
+    """Count CPU use by any of the worker's processes as progress, since a load takes minutes."""
     done = threading.Event()
 
     def watch() -> None:
@@ -70,7 +71,7 @@ def work_is_progress(state: WorkerState, reporter: Reporter) -> Iterator[None]:
                 state.progress_ns = monotonic_ns()
             before = now
 
-    if find_spec("psutil"):  # if not, vLLM is missing too, and the load is about to fail
+    if find_spec("psutil"):  # Without it, vLLM is missing too, and the load is about to fail.
         start_own_thread("loading", watch, reporter.report_bug)
     try:
         yield
@@ -79,7 +80,7 @@ def work_is_progress(state: WorkerState, reporter: Reporter) -> Iterator[None]:
 
 
 def _cpu_secs() -> float:
-    """Of the worker and its descendants, less what this thread spends on finding out."""
+    """Return the CPU time of the worker and its descendants, less that of this thread."""
     import psutil
 
     worker = psutil.Process()

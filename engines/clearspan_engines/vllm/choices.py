@@ -16,17 +16,17 @@ _LOWEST_LOGPROB = -9999.0
 
 @dataclass
 class _Choice:
-    # Since the last response.
+    """One choice. Its text, token count and logprobs are those since the last response."""
+
     text: str
     token_count: int = 0
     logprobs: list[Any] = field(default_factory=list)
-    # Since the start.
     cumulative_logprob: float = 0.0
     finish_reason: str | None = None
 
 
 class Choices:
-    """A delta may hold only some of the choices, and several tokens of each."""
+    """Gathers vLLM's deltas, each of which may hold several tokens of some of the choices."""
 
     def __init__(self, count: int, prefix: str, wanted: list[str], has_logprobs: bool) -> None:
         self._choices = [_Choice(prefix) for _ in range(count)]
@@ -49,7 +49,7 @@ class Choices:
         return [choice.finish_reason or unfinished for choice in self._choices]
 
     def take(self) -> list[NamedArray]:
-        """A response with all that was added since the last one."""
+        """Return the outputs for all that was added since the last response."""
         outputs = [tensor(name, self._values(name)) for name in self._wanted]
         for choice in self._choices:
             choice.text, choice.token_count, choice.logprobs = "", 0, []
@@ -77,7 +77,7 @@ def tensor(name: str, values: list[Any]) -> NamedArray:
 
 
 def _encode(positions: list[Any]) -> bytes:
-    """At each position the sampled token comes first, as vLLM orders them."""
+    """Encode logprobs as JSON. At each position the sampled token comes first, as in vLLM."""
     return msgspec.json.encode(
         [
             {

@@ -39,18 +39,20 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 _WATCH_SECS = 0.05
-_OUTPUT_DELAY_SECS = 0.5  # for a dying child's output to come through its pipe
+_OUTPUT_DELAY_SECS = 0.5  # A dying child's output may take this long to arrive.
 _SHUTDOWN_SECS = 10
 # The user's own environment overrides these.
 _ENVIRONMENT = {
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
     "VLLM_LOGGING_LEVEL": "WARNING",
     "VLLM_NO_USAGE_STATS": "1",
-    "VLLM_WORKER_MULTIPROC_METHOD": "spawn",  # a fork would copy the worker's locks and sockets
+    "VLLM_WORKER_MULTIPROC_METHOD": "spawn",  # A fork would copy the worker's locks and sockets.
 }
 
 
 class VllmEngine(Engine):
+    """Serves each call as a task on vLLM's AsyncLLM, which does its own batching."""
+
     _llm: Any
     _runner: "VllmRunner"
 
@@ -111,7 +113,7 @@ class VllmEngine(Engine):
         self._on_loop(self._stop())
 
     async def _start(self, arguments: Any) -> None:
-        """On the loop, so that vLLM's own tasks start now and belong to no request."""
+        """Start vLLM on the event loop, so that its own tasks belong to no request."""
         from .runner import start_runner
 
         self._llm, self._runner = await start_runner(arguments, self.responder, self._stats.record)
@@ -121,7 +123,7 @@ class VllmEngine(Engine):
         self._llm.shutdown(_SHUTDOWN_SECS)
 
     async def _serve_all(self, calls: list[WorkerCall]) -> None:
-        current_batch.set(None)  # the spans say more than the futures inside vLLM would
+        current_batch.set(None)  # vLLM's own futures would only clutter the trace.
         await asyncio.gather(*map(self._serve, calls))
 
     async def _serve(self, call: WorkerCall) -> None:
@@ -136,7 +138,7 @@ class VllmEngine(Engine):
         except (asyncio.CancelledError, SendRefused):
             pass
         except Exception as error:
-            if self._llm.errored:  # the watcher ends every open call, with the cause
+            if self._llm.errored:  # The watcher ends every open call, with the cause.
                 self._note(call, timeline, WORKER_CRASHED.name)
                 return
             finding = explain.failed_request(self.reporter, error)
@@ -158,7 +160,7 @@ class VllmEngine(Engine):
             self.reporter.note(span, (call.id,))
 
     async def _watch(self) -> None:
-        """vLLM says nothing of a request that waits in its queue, so we look for ourselves."""
+        """Poll for cancellations, stalls and the engine's death, which vLLM does not signal."""
         while not self._llm.errored:
             calls = list(self.state.calls.values())
             for call in calls:
@@ -176,12 +178,15 @@ class VllmEngine(Engine):
         )
 
     def _on_watcher_done(self, watcher: "Future[None]") -> None:
-        """Without the watcher, the requests of an engine that dies would wait for ever."""
+        """Replace the worker if the watcher fails, since requests could then wait for ever."""
         if not watcher.cancelled() and (error := watcher.exception()):
             self.reporter.retire(self.reporter.explain_bug(error))
 
     def _check_progress(self, calls: list[WorkerCall]) -> None:
-        """In the watchdog's place: waiting for its turn in an engine at work is no stall."""
+        """Report a stall only if the engine has stopped stepping, not for a wait in its queue.
+
+        This replaces the stall detector, which is kept quiet by moving each batch's progress on.
+        """
         now_ns, stalled = monotonic_ns(), set()
         for call in calls:
             call.batch.progress_ns = now_ns
@@ -206,7 +211,7 @@ class VllmEngine(Engine):
 
 
 def _restrict_to_gpu(device_id: int) -> None:
-    """vLLM takes the first GPU that it sees. The id counts among those that the server sees."""
+    """Hide all GPUs but one, since vLLM takes the first. The id counts among the visible ones."""
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     os.environ["CUDA_VISIBLE_DEVICES"] = (
         visible.split(",")[device_id] if visible else str(device_id)

@@ -18,7 +18,7 @@ from ..sdk.codes import (
 from .request import Unacceptable
 
 _MAX_OUTPUT_CHARS = 12_000
-# The last line of a traceback, after any prefixes that vLLM gives to its lines.
+# This matches the last line of a traceback, after any prefixes that vLLM adds.
 _EXCEPTION = re.compile(r"(?:^|[\])] )(?:\w+\.)*(\w*(?:Error|Exception): .+)$", re.MULTILINE)
 _POINTS_ELSEWHERE = re.compile(r"root cause|stack trace", re.IGNORECASE)
 _REMEDIES = {
@@ -31,13 +31,13 @@ _REMEDIES = {
 
 
 def printed_cause(output: str) -> str:
-    """The last exception that says more than "see above", as each process passes it upward."""
+    """Return the last exception in the output that says more than "see the root cause above"."""
     causes = [text for text in _EXCEPTION.findall(output) if not _POINTS_ELSEWHERE.search(text)]
     return clip(causes[-1].strip(), 1500) if causes else ""
 
 
 def failed_load(reporter: Reporter, error: Exception, output: str, where: str) -> Finding:
-    """`output` is what the children printed."""
+    """Explain a failed load. `output` is what vLLM's child processes printed."""
     cause = summarize(error)
     if _POINTS_ELSEWHERE.search(cause):
         cause = printed_cause(output) or cause
@@ -84,7 +84,7 @@ def failed_request(reporter: Reporter, error: Exception) -> Finding:
         return reporter.finding(
             PROMPT_REFUSED, f"{lead} {error}", error.hint, parameter=error.parameter
         )
-    # By name, so that this module can explain a vLLM that failed to import.
+    # Types are compared by name, so that this module works even if vLLM failed to import.
     kinds = {kind.__name__ for kind in type(error).__mro__}
     if "GracefulHTTPError" in kinds:
         hint = "try again, or raise `max_num_queued_reqs` or `max_num_queued_tokens` in model.json"

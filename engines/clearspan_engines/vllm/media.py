@@ -8,7 +8,7 @@ from PIL import Image, UnidentifiedImageError
 
 from .request import Unacceptable
 
-# Pillow knows many more, and hands some of them to other programs.
+# Pillow knows many more formats, and hands some of them to other programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF")
 _ROLES = ("system", "developer", "user", "assistant")
 
@@ -16,7 +16,7 @@ _ROLES = ("system", "developer", "user", "assistant")
 def decode_image(text: str | bytes, name: str) -> Image.Image:
     try:
         return Image.open(io.BytesIO(base64.b64decode(text)), formats=_FORMATS).convert("RGB")
-    except Exception as error:  # each of Pillow's decoders has errors of its own
+    except Exception as error:  # Each of Pillow's decoders has errors of its own.
         unknown = isinstance(error, UnidentifiedImageError)
         reason = "its format is unknown" if unknown else error
         hint = f"send a whole file, in base64: one of {', '.join(_FORMATS)}"
@@ -24,7 +24,7 @@ def decode_image(text: str | bytes, name: str) -> Image.Image:
 
 
 def read_messages(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """OpenAI's messages, rebuilt from the parts that we know.
+    """Rebuild OpenAI's messages from the parts that we know.
 
     Given them as they are, vLLM would fetch any URL in them, and unpickle tensors.
     """
@@ -68,7 +68,7 @@ def _part(part: Any, path: str) -> dict[str, Any]:
 
 
 def _allow_only(fields: dict[str, Any], known: tuple[str, ...], path: str) -> None:
-    """Clients send a reply back as they got it, with `tool_calls` and the like left empty."""
+    """Refuse unknown fields, unless they are empty, as `tool_calls` is in a reply sent back."""
     for key, value in fields.items():
         if key not in known and value not in (None, []):
             raise _unsupported(f"{path}.{key[:100]}", "leave it out")

@@ -36,7 +36,7 @@ _HISTOGRAMS: dict[str, tuple[str, Sequence[float]]] = {
 
 
 class EngineStats:
-    """vLLM calls `record` on the event loop after each of its steps."""
+    """Turns the statistics of each of vLLM's steps into changes of the gateway's metrics."""
 
     def __init__(self, reporter: Reporter, bls: BlsClient) -> None:
         self._reporter, self._bls = reporter, bls
@@ -45,6 +45,7 @@ class EngineStats:
         self.stepped_ns = 0
 
     def publish(self, max_model_len: int) -> None:
+        """Declare the metrics to the gateway. Until then, `record` only notes the time."""
         load = self._reporter.load
         labels = {"model": load.model, "version": load.version}
         for name, description in _COUNTERS.items():
@@ -58,12 +59,13 @@ class EngineStats:
             self._declare(name, "histogram", description, labels, buckets)
 
     def record(self, scheduler: Any, iteration: Any) -> None:
+        """Take one step's statistics. vLLM calls this on the event loop."""
         self.stepped_ns = monotonic_ns()
         if not self._series:
             return
         try:
             self._record(scheduler, iteration)
-        except AttributeError as error:  # raised to vLLM, it would end every request
+        except AttributeError as error:  # If it reached vLLM, it would end every request.
             self._series.clear()
             self._reporter.log("warning", "engine", f"this vLLM's metrics cannot be read: {error}")
 
@@ -105,7 +107,7 @@ class EngineStats:
             answer = ask(
                 queries.DeclareMetricSeries(name=full_name, labels=labels, buckets=buckets)
             )
-        if answer.error:  # a Python model has taken the name
+        if answer.error:  # A Python model has taken the name.
             self._reporter.log("warning", "engine", f"{full_name} is left out: {answer.error}")
         else:
             self._series[name] = answer.value

@@ -9,9 +9,9 @@ import msgspec
 from ..sdk import Array, Parameters, near_match
 from ..sdk.llm import OUTPUTS
 
-Text = str | list[int]  # or its token ids
+Text = str | list[int]  # A text may be given as its token ids.
 
-_MAX_TEXTS = 2048  # as at OpenAI; each becomes a request in the engine
+_MAX_TEXTS = 2048  # This is OpenAI's limit. Each text becomes a request in the engine.
 
 
 class Unacceptable(Exception):
@@ -34,13 +34,13 @@ class _EmbeddingRequest(msgspec.Struct, forbid_unknown_fields=True):
 
 @dataclass
 class Inputs:
-    """Its methods raise Unacceptable."""
+    """The tensors and parameters of one call. Its methods raise Unacceptable for bad values."""
 
     arrays: dict[str, Array]
     parameters: Parameters | None
 
     def operation(self) -> str:
-        """As OpenTelemetry's `gen_ai.operation.name` has it."""
+        """Return the kind of request, as a value of OpenTelemetry's `gen_ai.operation.name`."""
         if "embedding_request" in self.arrays:
             return "embeddings"
         return "chat" if "messages" in self.arrays else "text_completion"
@@ -70,14 +70,14 @@ class Inputs:
         return echoes
 
     def sampling(self) -> dict[str, Any]:
-        """The tensor, if there is one, wholly replaces the request's parameters."""
+        """Return the sampling parameters from their tensor, or else the request's parameters."""
         if "sampling_parameters" not in self.arrays:
             return dict(self.parameters or {})
         values: dict[str, Any] = self.document("sampling_parameters", dict[str, Any])
         return values
 
     def embedding(self) -> tuple[list[Text], int | None]:
-        """The texts, and how many dimensions their embeddings should have."""
+        """Return the texts to embed, and how many dimensions their embeddings should have."""
         request = self.document("embedding_request", _EmbeddingRequest)
         given = request.input
         is_one = isinstance(given, str) or all(isinstance(item, int) for item in given)
@@ -91,17 +91,18 @@ class Inputs:
         return texts, (request.pooling_params.dimensions or (None,))[0]
 
     def document(self, name: str, form: Any) -> Any:
+        """Decode a tensor's one element as JSON of the type `form`."""
         return _decode(name, self._first(name), form)
 
     def _first(self, name: str) -> Any:
         array = self.arrays[name]
-        if array.size != 1:  # a config may declare other dims
+        if array.size != 1:  # A config may declare other dims.
             raise Unacceptable(f"`{name}` has {array.size} elements", "send exactly one", name)
         return array.item()
 
 
 def typed(values: Mapping[str, Any], types: Mapping[str, Any], kind: str) -> dict[str, Any]:
-    """Values as their types want them: clients send numbers as text, and objects as JSON text."""
+    """Convert values to their types. Clients send numbers as text, and objects as JSON text."""
     converted = {}
     for key, value in values.items():
         if key not in types:

@@ -40,7 +40,7 @@ _TRACED_PARAMETERS = ("max_tokens", "temperature", "top_p", "top_k", "seed")
 async def start_runner(
     arguments: Any, responder: Responder, on_step: Callable[[Any, Any], None]
 ) -> tuple[Any, "VllmRunner"]:
-    """The engine, and its runner. This blocks until the model is loaded."""
+    """Return vLLM's engine and a runner for it. This blocks until the model is loaded."""
 
     class StepLogger(StatLoggerBase):  # type: ignore[misc]
         def __init__(self, *_: Any, **__: Any) -> None:
@@ -60,6 +60,8 @@ async def start_runner(
 
 
 class VllmRunner:
+    """Turns a call into a generation or an embedding, and streams what vLLM produces."""
+
     def __init__(self, llm: Any, tasks: tuple[str, ...], responder: Responder) -> None:
         self._responder = responder
         self._llm = llm
@@ -69,13 +71,13 @@ class VllmRunner:
         self._ids = map(str, itertools.count(1))
 
     async def add_adapter(self, name: str, folder: str) -> None:
-        """An adapter that first fails in a generation takes the engine down with it."""
+        """Load a LoRA adapter now, since one that fails during a generation kills the engine."""
         adapters = self._adapters
         adapters[name] = LoRARequest(name, len(adapters) + 1, folder)
         await self._llm.add_lora(adapters[name])
 
     async def run(self, call: WorkerCall, inputs: Inputs, timeline: Timeline) -> list[NamedArray]:
-        """Sends all but the last response, which it returns, so the spans can leave before it."""
+        """Send all responses but the last, which is returned so that the spans can go first."""
         if inputs.operation() == "embeddings":
             return await self._embed(inputs, timeline)
         return await self._generate(call, inputs, timeline)
@@ -89,7 +91,7 @@ class VllmRunner:
         wanted, streams = inputs.wanted_outputs(), inputs.flag("stream")
         has_logprobs = values.get("logprobs") is not None or bool(values.get("logprob_token_ids"))
         if "cumulative_logprob" in wanted and not has_logprobs:
-            values["logprobs"] = 0  # vLLM keeps the sum only then
+            values["logprobs"] = 0  # vLLM keeps the sum only if logprobs are requested.
         parameters = _sampling_parameters(values)
         prefix = inputs.text() if inputs.echoes_prompt() else ""
         choices = Choices(parameters.n, prefix, wanted, has_logprobs)
@@ -124,7 +126,7 @@ class VllmRunner:
     async def _follow(
         self, outputs: Any, choices: Choices, timeline: Timeline, stream: WorkerCall | None
     ) -> bool:
-        """Gather the deltas, and stream them to `stream`. Returns False if vLLM gave up."""
+        """Gather the deltas, and send them if there is a `stream`. Return False if vLLM gave up."""
         async for output in outputs:
             if any(delta.finish_reason == "error" for delta in output.outputs):
                 return False
@@ -137,7 +139,7 @@ class VllmRunner:
                 )
             if stream is not None and not output.finished:
                 self._responder.send(stream, choices.take(), None, None, False, None)
-                while stream.paused:  # meanwhile vLLM merges the deltas, so nothing piles up
+                while stream.paused:  # Meanwhile vLLM merges the deltas, so nothing piles up.
                     await asyncio.sleep(_PAUSE_SECS)
         return True
 
@@ -146,10 +148,10 @@ class VllmRunner:
         id = next(self._ids)
         generation = self._llm.generate(prompt, parameters, id, lora_request=adapter)
         try:
-            async with aclosing(generation):  # which aborts it, if it is unfinished
+            async with aclosing(generation):  # Closing it aborts an unfinished generation.
                 yield generation
         except asyncio.CancelledError:
-            await self._llm.abort(id)  # vLLM misses a cancellation that comes while it submits
+            await self._llm.abort(id)  # vLLM misses a cancellation that comes while it submits.
             raise
 
     async def _embed(self, inputs: Inputs, timeline: Timeline) -> list[NamedArray]:
@@ -225,5 +227,5 @@ def _sampling_parameters(values: dict[str, Any]) -> Any:
     if (structure := values.get("structured_outputs")) is not None:
         structure = typed(structure, _STRUCTURE_TYPES, "structured output parameter")
         values["structured_outputs"] = StructuredOutputsParams(**structure)
-    # Even for one response: the deltas carry the times and counts that an abort would lose.
+    # Deltas are used even for one response, since they carry times and counts that an abort loses.
     return SamplingParams(**values, output_kind=RequestOutputKind.DELTA)

@@ -9,12 +9,14 @@ from ..sdk import Event, span_event
 
 
 class Timeline:
+    """Collects the times and attributes of one request, and makes its spans at the end."""
+
     def __init__(self, operation: str, model: str) -> None:
         self._name = "embed" if operation == "embeddings" else "generate"
         self._begun_ns = monotonic_ns()
-        self.submitted_ns = 0  # when the prompt was ready, and went to the engine
-        # vLLM's RequestStateStats by their ids, one for each choice. It updates them in place,
-        # from the first token on, with monotonic times.
+        self.submitted_ns = 0  # It is set when the prompt goes to the engine.
+        # These are vLLM's RequestStateStats by their ids, one for each choice. vLLM updates them in
+        # place, from the first token on, with monotonic times.
         self.stats: dict[int, Any] = {}
         self.attributes: dict[str, Any] = {
             "gen_ai.operation.name": operation,
@@ -23,7 +25,7 @@ class Timeline:
         }
 
     def spans(self, error: str) -> Iterator[Event]:
-        """Those of the phases that it reached. An error belongs to the last of them."""
+        """Yield the request's span, then one for each phase it reached. The last gets `error`."""
         end_ns, id = monotonic_ns(), os.urandom(8).hex()
         starts = {"tokenize": self._begun_ns}
         attributes = dict(self.attributes)
@@ -33,7 +35,7 @@ class Timeline:
         if stats := [each for each in self.stats.values() if each.first_token_ts]:
             starts["prefill"] = int(stats[0].scheduled_ts * 1e9)
             starts["decode"] = first_ns = int(stats[0].first_token_ts * 1e9)
-            if not error:  # a wait for a slow reader is not decoding
+            if not error:  # A wait for a slow reader is not decoding.
                 last_ns = int(max(each.last_token_ts for each in stats) * 1e9)
             attributes["gen_ai.latency.time_to_first_token"] = (first_ns - self._begun_ns) / 1e9
             attributes["clearspan.llm.preemptions"] = sum(each.num_preemptions for each in stats)

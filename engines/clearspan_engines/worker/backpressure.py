@@ -1,4 +1,15 @@
-"""Holds a stream's producer back while its reader is behind, without holding up other requests."""
+"""Holds a stream's producer back while its reader is behind, without holding up other requests.
+
+The gateway pauses a call when its client reads too slowly. What `send` does then depends on the
+thread that called it:
+
+- A thread of the request's own waits until the call is resumed.
+- The thread of `execute`, or of a pool, waits once and briefly, since other requests need it.
+- An event loop, or a thread that sends for several requests, never waits.
+
+Responses that are sent to a paused call pile up in the gateway, so their bytes are counted, and the
+request fails at --max-stream-buffer-bytes.
+"""
 
 import asyncio
 import threading
@@ -11,19 +22,21 @@ from .ledger import Ledger
 from .reporter import Reporter
 from .state import WorkerCall, WorkerState
 
-# How long `execute` or a pool's thread waits for a reader: other requests need that thread.
+# The longest wait on the thread of `execute` or of a pool, which other requests need.
 _MAX_WAIT_SECS = 2.0
-# About what a buffered response costs the gateway beside its data.
+# A buffered response costs the gateway about this much beside its data.
 _RESPONSE_OVERHEAD_BYTES = 256
 
 
 class Backpressure:
+    """Decides whether a sender waits for a paused stream, and bounds what it buffers."""
+
     def __init__(self, state: WorkerState, reporter: Reporter, ledger: Ledger) -> None:
         self._state, self._reporter, self._ledger = state, reporter, ledger
         self._changed = threading.Condition()
 
     def note_sender(self, call: WorkerCall) -> bool:
-        """Remember that this thread sends for `call`. Returns whether it is a shared thread."""
+        """Remember that this thread sends for `call`, and return whether it is shared."""
         future = self._ledger.of_this_thread()
         if future is None:
             return False
@@ -32,16 +45,20 @@ class Backpressure:
         return future.batch is not call.batch or len(future.served) > 1
 
     def wake(self) -> None:
+        """Have the waiting senders look again, because a call was resumed or cancelled."""
         with self._changed:
             self._changed.notify_all()
 
     def hold_back(self, call: WorkerCall, response: Response) -> Finding | None:
-        """Called after a send to a paused call: wait if this thread may, or else count the cost."""
+        """Wait, if this thread may, after a send to a paused call.
+
+        Return the finding with which the call must fail, if it has now buffered too much.
+        """
         if asyncio._get_running_loop() is None and not self.note_sender(call):
             future = self._ledger.of_this_thread()
             own_thread = future is not None and future.kind == "thread"
             if own_thread:
-                # A thread that the first request happened to start may be everyone's.
+                # The first request may have started a thread that is meant to serve all requests.
                 while not (self._others_need_a_thread() or self._wait(call, 0.5)):
                     pass
             elif not call.buffered_bytes:

@@ -1,4 +1,8 @@
-"""What a model asks of the gateway: calls to other models (BLS), and questions."""
+"""What a model asks of the gateway: calls to other models (Triton's BLS), and queries.
+
+The model's thread sends an Invoke or an Ask frame and waits. The thread that reads the side socket
+hands the replies over with `deliver` and `answer`.
+"""
 
 import itertools
 import threading
@@ -25,12 +29,14 @@ _RESPONSE_OVERHEAD_BYTES = 4096
 
 
 class BlsCall:
+    """A call to another model, with the responses that the caller has yet to read."""
+
     def __init__(self, id: int, future: TrackedFuture, batch: WorkerBatch | None) -> None:
         self.id = id
         self.future = future
         self.batch = batch
         self.responses: SimpleQueue[Response] = SimpleQueue()
-        self.answered: Future[None] = Future()  # set by the first response
+        self.answered: Future[None] = Future()  # The first response sets it.
         self.answered.set_running_or_notify_cancel()
         self.unread_bytes = 0
         self.paused = False
@@ -38,6 +44,8 @@ class BlsCall:
 
 
 class BlsClient:
+    """Sends this worker's BLS calls and queries, and matches the gateway's replies to them."""
+
     def __init__(
         self,
         link: Link,
@@ -66,6 +74,7 @@ class BlsClient:
         blocking: bool,
         parent: WorkerCall | None,
     ) -> BlsCall:
+        """Start a call to another model, on behalf of `parent` or else of the current batch."""
         tensors = self._encode(inputs)
         place = self._reporter.places.caller()
         future = self._ledger.open("call", model, place)
@@ -81,7 +90,7 @@ class BlsClient:
         self._ledger.start(future)
         calls = (parent.id,) if parent else future.calls
         for named, tensor in zip(inputs, tensors, strict=True):
-            # A tensor that it only passes on was checked where it was made.
+            # A tensor that the model only passes on was checked where it was made.
             if named.made_at and calls:
                 for finding in self._checker.check_bls_input(named, tensor, model):
                     self._reporter.report(finding, calls)
@@ -96,6 +105,7 @@ class BlsClient:
         return bls_call
 
     def next_response(self, bls_call: BlsCall) -> Response:
+        """Wait for the call's next response, and return it."""
         response = bls_call.responses.get()
         self._count_unread(bls_call, -response_cost(response))
         return response
@@ -104,11 +114,12 @@ class BlsClient:
         self._link.send(Cancel(bls_call.id))
 
     def discard(self, bls_call: BlsCall) -> None:
-        """Nobody will read the rest, but the call may have effects, so it runs to its end."""
+        """Drop the remaining responses. The call may have side effects, so it runs to its end."""
         bls_call.discarding = True
         self._count_unread(bls_call, -bls_call.unread_bytes)
 
     def deliver(self, response: Response) -> None:
+        """Queue a response from the gateway for the thread that made the call."""
         bls_call = self._open[response.call]
         batch = bls_call.batch
         self._state.progress_ns = monotonic_ns()
@@ -129,10 +140,11 @@ class BlsClient:
             bls_call.answered.set_result(None)
 
     def tell(self, query: QueryToGateway) -> None:
-        """It leaves with the next response, or within a tick of the watchdog."""
+        """Send a query that has no answer. It leaves with the next frame, or at the next tick."""
         self._link.post(Ask(0, query))
 
     def ask(self, query: QueryToGateway) -> Answer:
+        """Send a query, and wait for its answer."""
         id = next(self._ids)
         answer = self._queries[id] = Future[Answer]()
         self._state.gateway_waits.add(id)
@@ -144,6 +156,7 @@ class BlsClient:
         self._queries.pop(answer.id).set_result(answer)
 
     def _holds_instance(self) -> bool:
+        """Return whether the worker can take no other batch until the call is answered."""
         batch = active_batch()
         if batch is None or batch is not self._state.executing:
             return False
@@ -155,7 +168,7 @@ class BlsClient:
         )
 
     def _encode(self, inputs: Sequence[NamedArray]) -> list[Tensor]:
-        # What can raise comes first: a block of shared memory that is never sent is never freed.
+        # Convert all of them first, since that may raise, and an unsent block is never freed.
         tensors = list(map(_as_tensor, inputs))
         for tensor in tensors:
             if tensor.datatype != "BYTES":
@@ -173,7 +186,7 @@ class BlsClient:
 
 
 def _as_tensor(named: NamedArray) -> Tensor:
-    """Its data is still the model's array, unless it is BYTES."""
+    """Make a tensor whose data is still the model's array, unless its type is BYTES."""
     array, datatype = named.array, datatype_of(named.array.dtype)
     if datatype is None:
         raise TypeError(f"input `{named.label}` has the unsupported type {array.dtype}")
@@ -188,4 +201,5 @@ def _outcome(error: Finding | None) -> FutureState:
 
 
 def response_cost(response: Response) -> int:
+    """Estimate how many bytes of memory a response takes."""
     return _RESPONSE_OVERHEAD_BYTES + total_bytes(response.outputs or ())

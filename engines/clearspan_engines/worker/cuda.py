@@ -10,19 +10,19 @@ from time import monotonic_ns
 from typing import Any
 
 _DRIVER = "libcuda.so.1"
-# The results after which, by cuda.h, the process must be ended.
+# According to cuda.h, a process must be restarted after any of these results.
 _FATAL = frozenset({214, 220, 226, 700, 702, 710, 714, 715, 716, 717, 718, 719, 721, 810, 911})
 
 
 class CudaError(RuntimeError):
-    pass
+    """A call to the CUDA driver failed."""
 
 
 def fatal_error() -> str:
-    """The name of the error that has ruined this thread's context, if one has."""
+    """Return the name of the error that has ruined this thread's context, or "" if none has."""
     try:
         driver = ctypes.CDLL(_DRIVER, os.RTLD_NOLOAD)
-    except OSError:  # nothing in this process has used CUDA
+    except OSError:  # Nothing in this process has used CUDA.
         return ""
     result = driver.cuCtxSynchronize()
     return _name_of(driver, result) if result in _FATAL else ""
@@ -35,7 +35,7 @@ class GpuStopwatch:
     """
 
     def __init__(self, device_id: int, phases: int) -> None:
-        """Raises OSError or CudaError. Use it from the thread that made it."""
+        """Raise OSError or CudaError if the GPU cannot be used. Only this thread may use it."""
         self._driver = ctypes.CDLL(_DRIVER)
         device, context = ctypes.c_int(), ctypes.c_void_p()
         self._call("cuInit", 0)
@@ -58,7 +58,7 @@ class GpuStopwatch:
         self._recorded += 1
 
     def read(self) -> list[int]:
-        """Wait for the last phase. Returns when the first began and each ended, as monotonic_ns."""
+        """Wait for the last phase. Return when the first began and each ended, as monotonic_ns."""
         events = self._events[: self._recorded]
         self._call("cuEventSynchronize", events[-1])
         lengths_ns = []

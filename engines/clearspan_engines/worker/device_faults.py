@@ -14,7 +14,7 @@ from .places import root_cause
 from .state import WorkerCall
 
 _GPU_LIBRARY = re.compile("cuda|cublas|cudnn|cufft|cusolver|nccl|tensorrt", re.IGNORECASE)
-# The words of PyTorch (which TorchScript wraps in a RuntimeError), CUDA and ONNX Runtime.
+# These are the messages of PyTorch (also inside TorchScript), CUDA and ONNX Runtime.
 _NO_MEMORY = re.compile(
     r"CUDA (?:error: |failure 2: )?out of memory|CUDA_ERROR_OUT_OF_MEMORY|_STATUS_ALLOC_FAILED"
     r"|DefaultCPUAllocator: can't allocate|Failed to allocate memory for requested buffer"
@@ -59,7 +59,7 @@ def as_lost_context(finding: Finding, error_text: str, instance: str) -> Finding
 
 
 def batch_shapes(calls: Sequence[WorkerCall]) -> list[str]:
-    """The batch's inputs, with the rows of those that can be joined added up."""
+    """Describe a batch's inputs, adding up the rows of those that can be concatenated."""
     totals: Counter[tuple[str, str, Shape, bool]] = Counter()
     for call in calls:
         for tensor in call.inputs:
@@ -72,6 +72,7 @@ def batch_shapes(calls: Sequence[WorkerCall]) -> list[str]:
 
 
 def as_out_of_memory(finding: Finding, calls: Sequence[WorkerCall], instance: str) -> Finding:
+    """Return the finding as `out_of_memory`, with the shapes of the batch that caused it."""
     if not calls:
         hint = (
             "lower `count` in `instance_group`, use smaller weights, or free memory on the device"

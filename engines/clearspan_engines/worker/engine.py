@@ -10,9 +10,10 @@ from .state import WorkerCall
 
 
 class Engine:
-    """Runs one instance of one model.
+    """Runs one instance of one model. `sdk/__init__.py` says how to write one.
 
-    Making it imports or opens the model. It may raise Fault to give a load error in its own words.
+    The constructor imports or opens the model, and may raise Fault to fail the load in its own
+    words. `where` is the model's file as findings show it.
     """
 
     def __init__(self, context: WorkerContext) -> None:
@@ -25,27 +26,30 @@ class Engine:
         self.where = self.reporter.places.show_file(self.model_file)
 
     def complete_config(self, config: dict[str, Any]) -> dict[str, Any] | None:
-        """The config with what the model knows about itself, if it knows anything."""
+        """Return the config with what the model knows about itself, or None to leave it alone."""
         return None
 
     def initialize(self, config: dict[str, Any]) -> None:
-        pass
+        """Set the model up under its final config. `state.signature` is now valid."""
 
     def execute(self, calls: list[WorkerCall]) -> Awaitable[None] | None:
-        """Answer each call, or `watch` the object through which it will be answered.
+        """Answer each call, or pass whatever will answer it to `context.failures.watch_sender`.
 
-        What is returned runs on the worker's event loop. An exception fails the open calls.
+        An awaitable that is returned runs on the worker's event loop. An exception fails the calls
+        that are still open.
         """
         raise NotImplementedError
 
     def has_readiness_check(self) -> bool:
+        """Return whether the gateway should ask `is_ready`."""
         return False
 
     def is_ready(self) -> bool:
+        """Return whether the model can serve. This runs on a thread of its own."""
         return True
 
     def finalize(self) -> None:
-        pass
+        """Release what the model holds, just before the process exits."""
 
 
 def open_engine(context: WorkerContext) -> Engine:

@@ -1,4 +1,9 @@
-"""Runs batches: on the main thread, or on the worker's event loop if `execute` is async."""
+"""Runs batches: on the main thread, or on the worker's event loop if `execute` is async.
+
+Cancel and Pause frames come on the side socket, so they can overtake a request that still waits in
+the work socket. Call ids only rise, which tells such a request from one that has ended. The
+executor remembers the frame until the request arrives.
+"""
 
 import asyncio
 import threading
@@ -23,6 +28,8 @@ _ID = attrgetter("id")
 
 
 class Executor:
+    """Turns an Execute frame into a call of the engine, and answers it with an Executed frame."""
+
     def __init__(
         self,
         link: Link,
@@ -45,6 +52,7 @@ class Executor:
     def run(
         self, execute: Callable[[list[WorkerCall]], Awaitable[None] | None], frame: Execute
     ) -> None:
+        """Run one batch, and return when the worker can take the next."""
         begun_ns = monotonic_ns()
         batch = WorkerBatch(frame.batch, begun_ns, begun_ns, begun_ns)
         self._begun[1] = begun_ns
@@ -60,7 +68,7 @@ class Executor:
             try:
                 if (awaitable := execute(calls.copy())) is not None:
                     self._run_async(batch, awaitable)
-            except BaseException as error:  # SystemExit too: one request must not end the worker
+            except BaseException as error:  # Not even SystemExit may end the worker.
                 self._fail(batch, error)
             current_batch.set(None)
             self._state.executing = None
@@ -82,17 +90,18 @@ class Executor:
         )
 
     def cancel(self, id: int) -> None:
-        """A request may be cancelled while it is still in the socket, behind another batch."""
+        """Cancel a call, which may still be in the socket behind another batch."""
         with self._admitting:
             if call := self._state.calls.get(id):
                 call.cancelled = True
             elif id > self._last_call:
                 self._cancelled_early.add(id)
-        if call and call.rescheduled:  # it will not be queued again
+        if call and call.rescheduled:  # The gateway will not queue it again.
             self._responder.send(call, None, None, None, True, None)
         self._backpressure.wake()
 
     def pause(self, id: int, paused: bool) -> None:
+        """Pause or resume a call, which may still be in the socket behind another batch."""
         with self._admitting:
             if call := self._state.calls.get(id):
                 call.paused, call.buffered_bytes = paused, 0
@@ -103,8 +112,9 @@ class Executor:
         self._backpressure.wake()
 
     def _admit(self, batch: WorkerBatch, request: Request) -> None:
+        """Add a request to the batch, unless it was cancelled or has ended."""
         id = request.call
-        if id > self._last_call or id < 0:  # it is new, or a filler
+        if id > self._last_call or id < 0:  # Negative ids fill the idle slots of a sequence batch.
             if id > 0:
                 self._last_call = id
             if id in self._cancelled_early:
@@ -134,7 +144,7 @@ class Executor:
         self._loop.runs_execute = True
 
         def start() -> None:
-            # Made directly, since the ledger has it already and the hook would add it again.
+            # `create_task` is hooked, and would enter it in the ledger a second time.
             task = asyncio.Task(self._await(batch, future, awaitable, done), loop=loop)
             future.task = weakref.ref(task)
             self._tasks.add(task)
@@ -163,6 +173,7 @@ class Executor:
                 done.set()
 
     def _fail(self, batch: WorkerBatch, error: BaseException) -> None:
+        """End the batch's open calls with the exception, or report it if none is open."""
         if isinstance(error, Fault):
             finding = error.finding
         else:

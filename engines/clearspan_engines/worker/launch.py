@@ -11,7 +11,8 @@ import sys
 from pathlib import Path
 
 _HERE = Path(__file__).resolve().parent
-_MSGSPEC_FOLDER = "_CLEARSPAN_MSGSPEC"  # a variable, so that the model's children know it too
+# This is an environment variable, so that the model's child processes inherit it.
+_MSGSPEC_FOLDER = "_CLEARSPAN_MSGSPEC"
 
 
 def _die_with_gateway(lifeline: int) -> None:
@@ -25,10 +26,13 @@ def _die_with_gateway(lifeline: int) -> None:
 
 
 def _outlast_stop_signals() -> None:
-    """The gateway drains first, and then says when to stop. A model's children stay killable."""
+    """Ignore SIGTERM and SIGINT, since the gateway drains first and then says when to stop.
+
+    The model's child processes can still be stopped by them.
+    """
     stop_signals = (signal.SIGTERM, signal.SIGINT)
     for number in stop_signals:
-        signal.signal(number, lambda *_: None)  # SIG_IGN would pass through exec
+        signal.signal(number, lambda *_: None)  # SIG_IGN would be inherited through exec.
 
     def restore() -> None:
         for number in stop_signals:
@@ -47,6 +51,7 @@ def _import_package(folder: Path) -> None:
 
 
 def borrow_packages() -> None:
+    """Make clearspan_engines and msgspec importable under a model's own Python."""
     folder = os.environ.get(_MSGSPEC_FOLDER)
     if folder and importlib.util.find_spec("msgspec") is None:
         _import_package(Path(folder))
@@ -63,7 +68,7 @@ def _launch() -> None:
     if sys.argv[6:]:
         os.environ[_MSGSPEC_FOLDER] = sys.argv[6]
     borrow_packages()
-    del sys.argv[1:]  # a model's libraries may parse them
+    del sys.argv[1:]  # A model's libraries may parse the arguments.
 
     from clearspan_engines.worker.main import run
 

@@ -1,6 +1,8 @@
-"""The future ledger: every task, thread, model call and sender, from creation to its end.
+"""The future ledger: every task, thread, BLS call and response sender, from creation to its end.
 
-A future is entered before it can start, so none can finish unseen.
+A future is entered before it can start, so none can finish unseen. Each change of its state becomes
+an event in the traces of its calls. The failure tracker and the stall detector read `live` to learn
+whether any code is left that could answer a request.
 """
 
 import itertools
@@ -22,17 +24,20 @@ _RUNS_CODE = ("execute", "task", "thread", "job")
 
 
 class Ledger:
+    """Tracks each future through `open`, `start` and `close`. Any thread may use it."""
+
     def __init__(self, link: Link, places: Places) -> None:
         self._link = link
         self._places = places
         self._ids = itertools.count(1)
-        # Those that run code, and so may yet answer a request.
+        # These are the unfinished futures that run code, and so may yet answer a request.
         self.live: dict[int, TrackedFuture] = {}
         self._of_thread = threading.local()
 
     def open(
         self, kind: FutureKind, name: str, place: Place | None, call: WorkerCall | None = None
     ) -> TrackedFuture:
+        """Enter a future that belongs to `call`, or else to the batch whose code is running."""
         batch = call.batch if call else active_batch()
         future = TrackedFuture(next(self._ids), kind, clip(name, 120), place, batch)
         if call:
@@ -49,7 +54,7 @@ class Ledger:
         return future
 
     def start(self, future: TrackedFuture) -> None:
-        """WorkerCall this on the thread that runs the future."""
+        """Mark a future as running. Call this on the thread that runs it."""
         if future.state == "created":
             future.state = "running"
             future.thread_id = threading.get_ident()
@@ -58,6 +63,7 @@ class Ledger:
             self._note(future)
 
     def close(self, future: TrackedFuture, state: FutureState, detail: str = "") -> None:
+        """Give a future its final state. Only the first call counts."""
         if future.state not in ("created", "running"):
             return
         future.state = state
@@ -71,6 +77,7 @@ class Ledger:
             self._link.flush()
 
     def of_this_thread(self) -> TrackedFuture | None:
+        """Return the tracked thread or pool job that the calling thread last started to run."""
         future: TrackedFuture | None = getattr(self._of_thread, "future", None)
         return future
 

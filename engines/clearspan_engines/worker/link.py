@@ -14,7 +14,10 @@ from ..protocol.tensors import Array, to_bytes
 
 
 class Link:
-    """Any thread may send. Frames leave in the order in which they were posted."""
+    """Carries frames to and from the gateway. Any thread may send, and the order is kept.
+
+    `post` only queues a frame, which then leaves with the next `send` or `flush`.
+    """
 
     def __init__(self, work_fd: int, side_fd: int, memory_fd: int) -> None:
         self.memory = SharedMemory(memory_fd, is_worker=True)
@@ -52,7 +55,7 @@ class Link:
                 self._writing = False
 
     def copy_out(self, array: Array, datatype: str) -> Any:
-        """A tensor's data for a frame. The frame must then be sent, or its block is never freed."""
+        """Copy an array for a frame. The frame must then be sent, or its block is never freed."""
         if datatype == "BYTES" or not array.dtype.isnative:
             return to_bytes(array, datatype)
         return (array.nbytes >= MIN_BLOCK_BYTES and self.memory.share(array)) or array.tobytes()
@@ -76,7 +79,7 @@ class Link:
     def _read(self, receive: Callable[[int], bytes], frame_type: Any) -> Iterator[Any]:
         unpacker = Unpacker(frame_type, self.memory.open_block)
         while data := receive(1 << 16):
-            # Popped one by one, so that nothing here holds the block of a request that is done.
+            # Frames are popped so that nothing here holds the block of a finished request.
             frames = deque(unpacker.feed(data))
             while frames:
                 yield frames.popleft()

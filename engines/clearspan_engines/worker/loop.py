@@ -8,6 +8,8 @@ from .threads import start_own_thread
 
 
 class LoopThread:
+    """Runs the event loop on which an async `execute` and the other async hooks run."""
+
     def __init__(self, report_bug: Callable[[BaseException], None]) -> None:
         self._report_bug = report_bug
         self.running: asyncio.AbstractEventLoop | None = None
@@ -16,9 +18,10 @@ class LoopThread:
         self._starting = threading.Lock()
 
     def get(self) -> asyncio.AbstractEventLoop:
+        """Return the loop, starting it if this is its first use."""
         with self._starting:
             if self.running is None:
-                # Not the policy's loop, which a library may have swapped for one without our hooks.
+                # A library may have set a policy whose loop, such as uvloop's, lacks our hooks.
                 loop = self.running = asyncio.SelectorEventLoop()
                 thread = start_own_thread("loop", lambda: _run(loop), self._report_bug)
                 self.thread_id = thread.ident or 0
@@ -31,4 +34,4 @@ def _run(loop: asyncio.AbstractEventLoop) -> None:
         try:
             loop.run_forever()
         except (SystemExit, KeyboardInterrupt):
-            continue  # asyncio lets these out of a task; the ledger has the failure
+            continue  # asyncio lets these escape from a task. The ledger has the failure.

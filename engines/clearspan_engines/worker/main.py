@@ -1,4 +1,10 @@
-"""The worker's life: load the model, run batches, stop."""
+"""The worker's life: load the model, run batches, stop.
+
+The gateway sends Load, Initialize, any number of Execute frames, and Stop. The main thread handles
+them in that order, so the model is imported and run on the main thread, as in Triton. The `side`
+thread reads what cannot wait for `execute`, such as cancellations. The `watchdog` thread does the
+periodic work, and the `loop` thread starts only for async code.
+"""
 
 import atexit
 import faulthandler
@@ -26,6 +32,8 @@ from .watchdog import Watchdog
 
 
 class WorkerRuntime:
+    """Runs the threads of a worker, and hands each frame from the gateway to its part."""
+
     def __init__(self, link: Link, load: frames.Load, dump_fd: int) -> None:
         self._context = context = WorkerContext(link, load)
         self._link, self._state, self._reporter = link, context.state, context.reporter
@@ -36,6 +44,7 @@ class WorkerRuntime:
         self._engine: Engine | None = None
 
     def serve(self, work: Iterator[frames.WorkFrame]) -> None:
+        """Load the model, then run batches on this thread until the gateway says to stop."""
         install_hooks(self._context.ledger, self._context.failures, self._reporter)
         capture_output(self._reporter)
         capture_spans(self._reporter)
@@ -60,6 +69,7 @@ class WorkerRuntime:
             self._reporter.log("error", "worker", f"finalize raised {summarize(error)}")
 
     def _load(self, work: Iterator[frames.WorkFrame]) -> Engine | None:
+        """Import and initialize the model. Return None if it failed, or if the gateway gave up."""
         load = self._reporter.load
         stage = "while it was being imported"
         try:
@@ -67,7 +77,7 @@ class WorkerRuntime:
             stage = "while completing its config"
             config = engine.complete_config(load.config) if load.complete_config else None
             self._link.send(frames.Imported(config))
-            self._state.loading = False  # waiting for the gateway is no stall
+            self._state.loading = False  # Waiting for the gateway is not a stall.
             frame = next(work, None)
             if not isinstance(frame, frames.Initialize):
                 return None
@@ -110,7 +120,7 @@ class WorkerRuntime:
                 self._executor.pause(frame.call, frame.paused)
             case frames.Answer():
                 self._context.bls.answer(frame)
-            case frames.Ask():  # on a thread of its own, since `is_ready` is the model's code
+            case frames.Ask():  # `is_ready` is the model's code, and must not block this thread.
                 start_own_thread("answer", partial(self._answer, frame), self._reporter.report_bug)
 
     def _answer(self, ask: frames.Ask) -> None:
@@ -144,11 +154,11 @@ def _load_hint(error: BaseException) -> str:
 
 
 def _trace_exits(dump_fd: int) -> Callable[[int], NoReturn]:
-    """Have `os._exit` leave its line, as a crash does. Returns the plain function."""
+    """Make `os._exit` dump the stack, as a crash does, and return the original function."""
     pid, exit_now = os.getpid(), os._exit
 
     def dump_and_exit(status: int) -> NoReturn:
-        if os.getpid() == pid:  # a forked child ends this way as a rule
+        if os.getpid() == pid:  # Forked children normally end this way.
             with suppress(OSError):
                 os.write(dump_fd, b"Fatal Python error: os._exit was called\n\n")
                 faulthandler.dump_traceback(dump_fd)
@@ -159,6 +169,7 @@ def _trace_exits(dump_fd: int) -> Callable[[int], NoReturn]:
 
 
 def run(work_fd: int, side_fd: int, memory_fd: int, dump_fd: int) -> NoReturn:
+    """Serve on the descriptors that the gateway passed, then end the process."""
     faulthandler.enable(dump_fd)
     # With every core busy, a worker that wakes would push out the gateway, which all requests
     # wait for. Under this policy it has the same share of the cores, but waits its turn.
@@ -174,4 +185,4 @@ def run(work_fd: int, side_fd: int, memory_fd: int, dump_fd: int) -> NoReturn:
     for stream in (sys.stdout, sys.stderr):
         stream.flush()
     link.flush()
-    exit_now(0)  # a thread that the model left running must not keep the process alive
+    exit_now(0)  # A thread that the model left running must not keep the process alive.

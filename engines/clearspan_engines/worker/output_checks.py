@@ -199,7 +199,7 @@ class OutputChecker:
 
 
 def _as_declared(shape: Shape, declared: Shape, rows: int) -> Shape:
-    """Under `reshape`, Triton gives clients the declared shape whenever the bytes can fill it."""
+    """Return the declared shape if the bytes can fill it, as Triton does under `reshape`."""
     if rows:
         declared = (rows, *declared[1:])
     return declared if -1 not in declared and math.prod(declared) == math.prod(shape) else shape

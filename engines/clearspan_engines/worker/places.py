@@ -21,12 +21,15 @@ _MAX_TRACEBACK_CHARS = 16_000
 
 
 class Places:
+    """Finds lines in the files of one model, and shows them without the server's paths."""
+
     def __init__(self, directory: str, label: str) -> None:
         self._directory = directory
         self._label = label
         self._is_models = functools.cache(lambda file: is_models_file(file, directory))
 
     def show(self, place: Place | None) -> str:
+        """Return a place as `file:line`, or "" if there is none."""
         # A file's name need not be valid Unicode, and `clip` makes it fit for a frame.
         return clip(show_place(place, self._directory, self._label), 1000) if place else ""
 
@@ -52,11 +55,13 @@ class Places:
         return self.point(finding, self.raised_at(root) or self.raised_at(error))
 
     def raised_at(self, error: BaseException) -> Place | None:
+        """Return the model's innermost line in an exception's traceback."""
         if isinstance(error, SyntaxError) and self._is_models(error.filename or ""):
             return (error.filename or "", error.lineno or 1)
         return self._innermost(reversed(list(traceback.walk_tb(error.__traceback__))))
 
     def caller(self) -> Place | None:
+        """Return the model's innermost line on the calling thread's stack."""
         return self.in_stack(sys._getframe(1))
 
     def in_stack(self, frame: FrameType | None) -> Place | None:
@@ -77,8 +82,9 @@ class Places:
 
 
 def awaiting_frames(coroutine: Any) -> Iterator[tuple[FrameType, int]]:
+    """Yield the frame and line of a suspended coroutine, and of each one that it awaits."""
     while True:
-        if type(coroutine).__name__ == "async_generator_asend":  # which hides its generator
+        if type(coroutine).__name__ == "async_generator_asend":  # It does not expose its generator.
             coroutine = next(filter(inspect.isasyncgen, gc.get_referents(coroutine)), None)
         prefix = "ag" if inspect.isasyncgen(coroutine) else "cr"
         frame = getattr(coroutine, f"{prefix}_frame", None)
@@ -93,8 +99,8 @@ def is_our_own(frame: FrameType) -> bool:
 
 
 def root_cause(error: BaseException) -> BaseException:
-    """The start of a `raise ... from` chain, or the first member of an exception group."""
-    for _ in range(32):  # a chain can be a loop
+    """Return the start of a `raise ... from` chain, or the first member of an exception group."""
+    for _ in range(32):  # A chain of causes can be circular.
         members = getattr(error, "exceptions", None)
         cause = members[0] if isinstance(members, tuple) and members else _cause_of(error)
         if not isinstance(cause, BaseException):
@@ -104,20 +110,21 @@ def root_cause(error: BaseException) -> BaseException:
 
 
 def _cause_of(error: BaseException) -> BaseException | None:
-    """A `raise` in an `except` block wraps what was caught, even without `from`."""
+    """Return what an exception wraps. A `raise` in an `except` wraps even without `from`."""
     caught, last = error.__context__, error.__traceback__
     if error.__suppress_context__ or caught is None or caught.__traceback__ is None or last is None:
         return error.__cause__
     while last.tb_next:
         last = last.tb_next
-    if last.tb_frame is not caught.__traceback__.tb_frame:  # first: Cython's may have no bytecode
+    # This test comes first, because a frame from Cython may have no bytecode.
+    if last.tb_frame is not caught.__traceback__.tb_frame:
         return None
     is_raise = last.tb_frame.f_code.co_code[last.tb_lasti] == dis.opmap["RAISE_VARARGS"]
     return caught if is_raise else None
 
 
 def summarize(error: BaseException) -> str:
-    """`KeyError: 'formula'`, followed by the root cause if that is another exception."""
+    """Describe an exception as `KeyError: 'formula'`, followed by its root cause if it has one."""
     try:
         text = clip(str(error), 1500)
     except Exception:

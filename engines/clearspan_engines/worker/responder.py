@@ -76,7 +76,10 @@ class Responder:
         final: bool,
         place: Place | None,
     ) -> None:
-        """Send a response, the end, or both, from any thread. May wait, or raise SendRefused."""
+        """Send a response, the end, or both, from any thread. `place` is the line that sends.
+
+        This may wait for a slow reader. It raises SendRefused if the model must stop sending.
+        """
         decoupled = self._state.signature.decoupled
         if call.finalized:
             raise self._refuse_after_final(call, place)
@@ -86,7 +89,7 @@ class Responder:
         if call.stream_detectors is None and decoupled:
             call.stream_detectors = {}
         shared_thread = self._backpressure.note_sender(call)
-        # Read before the copy: a response that took shared memory must be sent, to free it.
+        # This is read before the copy, since a response that took shared memory must be sent.
         was_cancelled = call.cancelled
         response = None
         if outputs is not None or error is not None:
@@ -130,7 +133,7 @@ class Responder:
             self._end(call, Response(call.id, None), "cancelled")
             return
         response = call.held_response or Response(call.id, None, finding)
-        if call.held_response:  # the answer is whole, so the client may as well have it
+        if call.held_response:  # The answer is complete, so the client gets it.
             response.warnings = [*(response.warnings or ()), finding.with_severity("warning")]
         response.final, response.at_ns = True, monotonic_ns()
         self._end(call, response, "leaked")
@@ -143,6 +146,7 @@ class Responder:
         parameters: Parameters | None,
         final: bool,
     ) -> Response:
+        """Make a response from checked copies of the outputs. Raise Fault if it is refused."""
         if error is not None:
             # Models often catch every exception, so an error of their own may hide a CUDA fault.
             self._reporter.retire_if_cuda_is_lost(error, error.message)
@@ -152,7 +156,7 @@ class Responder:
         # Only a response that is sure to be sent may take a block of shared memory.
         leaves_now = not call.cancelled and (final or self._state.signature.decoupled)
         copy = self._link.copy_out if leaves_now else to_bytes
-        for tensor in tensors:  # now, because models reuse their output buffers
+        for tensor in tensors:
             if tensor.datatype != "BYTES":
                 tensor.data = copy(tensor.data, tensor.datatype)
         now_ns = monotonic_ns()
@@ -168,6 +172,7 @@ class Responder:
             self._emit(call, response)
 
     def _close(self, call: WorkerCall, outcome: FutureState) -> bool:
+        """Mark a call as ended, and return False if it had ended already."""
         # `pop` is atomic, so only one thread gets to end the call.
         if self._state.calls.pop(call.id, None) is None:
             return False

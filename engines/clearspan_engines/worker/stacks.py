@@ -37,6 +37,7 @@ class StackInspector:
         self._loop_ping_ns = 0  # It is nonzero while the event loop has a ping to answer.
 
     def ping_loop(self, now_ns: int) -> None:
+        """Give the event loop a callback. A loop that does not run it soon is blocked."""
         if (loop := self._loop.running) and not self._loop_ping_ns:
             self._loop_ping_ns = now_ns
             loop.call_soon_threadsafe(setattr, self, "_loop_ping_ns", 0)
@@ -45,7 +46,7 @@ class StackInspector:
         return self._places.show(self.locate_batch(batch)[0].place)
 
     def locate_batch(self, batch: WorkerBatch) -> list[WaitSite]:
-        """What may be holding a batch up, the likeliest first."""
+        """Return what may be holding a batch up, the likeliest first."""
         frames = sys._current_frames()
         if found := [site for site in self._candidates(batch, frames) if site.place]:
             return found
@@ -72,14 +73,14 @@ class StackInspector:
         yield from self._in_futures(own, frames)
         if batch.executing:
             yield self._on_main_thread("`execute` is stuck", frames)
-        # It may be waiting for another's work. Threads that have sent responses are tried first.
+        # It may be waiting for another batch's work. Threads that have sent responses come first.
         others = [future for future in live if future.batch is not batch]
         yield from self._in_futures(sorted(others, key=lambda future: bool(future.served)), frames)
 
     def _in_futures(
         self, futures: list[TrackedFuture], frames: dict[int, FrameType]
     ) -> Iterator[WaitSite]:
-        """The newest first: an older future is probably just waiting for it."""
+        """Yield where each future waits, newest first, since older ones often wait for newer."""
         for future in reversed(futures[-_MAX_SEARCHED_FUTURES:]):
             doing = f"{future.kind} `{future.name}` is waiting"
             coroutine = future.coroutine()

@@ -136,7 +136,7 @@ class WorkerCall(Struct, eq=False):
         self.requested_outputs, self.options = request.outputs, request.options
 
     def take_inputs(self, signature: Signature) -> dict[str, Array]:
-        """The inputs as private, writable arrays, in the shapes that the model expects."""
+        """Return the inputs as private, writable arrays, in the shapes that the model expects."""
         specs = signature.inputs
         arrays = {}
         for tensor in self.inputs:
@@ -150,7 +150,7 @@ class WorkerCall(Struct, eq=False):
                 buffer = bytearray(data) if type(data) is bytes else data
                 array = ndarray(shape, DTYPES[tensor.datatype], buffer)
             arrays[tensor.name] = array
-            tensor.data = None  # frees its block; the shape stays, for findings
+            tensor.data = None  # This frees its block. Findings still need the shape.
         return arrays
 
 

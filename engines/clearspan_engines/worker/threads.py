@@ -3,13 +3,16 @@
 import threading
 from collections.abc import Callable
 
-start_untracked = threading.Thread.start  # taken before the hooks replace it
+start_untracked = threading.Thread.start  # This is taken before the hooks replace it.
 
 
 def start_own_thread(
     name: str, target: Callable[[], object], report_bug: Callable[[BaseException], object]
 ) -> threading.Thread:
-    """An exception goes to `report_bug`, since a model may have replaced `threading.excepthook`."""
+    """Start a daemon thread that the ledger does not track.
+
+    An exception goes to `report_bug`, since a model may have replaced `threading.excepthook`.
+    """
 
     def run() -> None:
         try:

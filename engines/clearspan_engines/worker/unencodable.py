@@ -25,7 +25,10 @@ def substitutes(
     frame: frames.Frame,
     error: Exception,
 ) -> list[frames.Frame]:
-    """This runs under the link's lock, so whatever takes another lock is left to the watchdog."""
+    """Return the frames to send in place of one that failed to encode.
+
+    This runs under the link's lock, so whatever takes another lock is left to the watchdog.
+    """
     finding = explain_unencodable(frame, error, reporter.load)
     match frame:
         case frames.Executed() if frame.responses:

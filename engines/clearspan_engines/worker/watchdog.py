@@ -1,4 +1,8 @@
-"""The worker's housekeeping thread: leaks, stalls and memory growth."""
+"""The worker's housekeeping thread.
+
+Four times a second it reviews failed futures, looks for dropped senders, ticks the worker detectors
+and flushes the link. Between ticks it runs what was passed to `Reporter.soon`.
+"""
 
 import faulthandler
 import gc
@@ -18,6 +22,8 @@ _SECOND_NS = 10**9
 
 
 class Watchdog:
+    """Does the worker's periodic work, and owns its worker detectors."""
+
     def __init__(
         self,
         link: Link,
@@ -44,15 +50,16 @@ class Watchdog:
                 self._reporter.deferred.get(timeout=timeout_secs)()
             except queue.Empty:
                 pass
-            except Exception as error:  # without this thread, lost requests would wait for ever
+            except Exception as error:  # Without this thread, lost requests would wait for ever.
                 self._reporter.report_bug(error)
 
     def after_batch(self, request_count: int) -> None:
+        """Tell the detectors that a batch has run. The main thread calls this."""
         for detector in self._detectors:
             detector.after_batch(request_count)
 
     def _tick(self, now_ns: int) -> None:
-        # This thread is blind while the model holds the GIL. Then it cannot re-arm the timer
+        # This thread cannot run while the model holds the GIL. Then it cannot re-arm the timer
         # either, which fires and writes every thread's stack to the gateway.
         timeout_secs = self._reporter.limits.stall_secs + 2 * _TICK_SECS
         faulthandler.dump_traceback_later(timeout_secs, file=self._dump_fd)
@@ -67,10 +74,11 @@ class Watchdog:
             self._link.memory.trim()
 
     def _collect_cycles(self, batches: set[WorkerBatch], now_ns: int) -> None:
-        """A dropped sender in a reference cycle is found only by the collector."""
+        """Run the garbage collector for an idle batch, whose sender may be dropped in a cycle."""
         if now_ns >= self._next_collection_ns and any(
             batch.is_idle() and now_ns - batch.progress_ns > _SECOND_NS for batch in batches
         ):
             gc.collect()
-            took_ns = monotonic_ns() - now_ns  # long with a large heap: spend at most 1% on it
+            # A large heap is slow to collect, so spend at most 1% on it.
+            took_ns = monotonic_ns() - now_ns
             self._next_collection_ns = now_ns + max(_SECOND_NS, 100 * took_ns)

@@ -34,12 +34,12 @@ from .debugger import debug_execute
 from .resend import OutgoingCall, ReplayError, ReplaySender
 
 F = TypeVar("F", bound=frames.Frame)
-_NEVER_SECS = 10**7  # a pause in the debugger is no stall
+_NEVER_SECS = 10**7  # A pause in the debugger is not a stall.
 
 
 @dataclass
 class StepResult:
-    """What became of the replayed call, as against its batch mates."""
+    """The responses and findings of the replayed call. Those of its batch mates are dropped."""
 
     answers: Answers = field(default_factory=Answers)
     last_outputs: list[Tensor] = field(default_factory=list)
@@ -54,7 +54,10 @@ def run_step(
     *,
     pdb: bool,
 ) -> StepResult:
-    """`sender` serves its calls to other models. Raises Fault if the model does not load."""
+    """Run `own` in a batch with `mates`. Raise Fault if the model does not load.
+
+    The model's calls to other models go to a running server, through `sender`.
+    """
     source = read_model(directory, ReadOptions(gpus=find_gpus().visible))
     raise_first_error(source.findings)
     if source.engine != "python":
@@ -63,7 +66,7 @@ def run_step(
     (work, their_work), (side, their_side) = socket.socketpair(), socket.socketpair()
     memory_fd = shared_memory.create_file()
     link = Link(their_work.detach(), their_side.detach(), memory_fd)
-    gateway = _Gateway(work, side, memory_fd, sender)
+    gateway = _StandInGateway(work, side, memory_fd, sender)
     version = int(own.version) if int(own.version) in source.versions else source.versions[-1]
     limits = frames.Limits(stall_secs=_NEVER_SECS)
     load = load_frame(source, version, limits, next(placements(source.config)))
@@ -77,16 +80,17 @@ def run_step(
         work.sendall(pack([frames.Stop()]))
         gateway.drain()
 
-    def orders() -> Iterator[frames.WorkFrame]:
+    def work_frames() -> Iterator[frames.WorkFrame]:
         for frame in link.work_frames():
             if pdb and isinstance(frame, frames.Execute):
-                sys.stdout, sys.stderr = sys.__stdout__, sys.__stderr__  # for pdb's prompt
+                # pdb needs them for its prompt.
+                sys.stdout, sys.stderr = sys.__stdout__, sys.__stderr__
                 debug_execute(_model_class(source, version))
             yield frame
 
     threading.Thread(target=play_gateway, daemon=True).start()
     try:
-        WorkerRuntime(link, load, os.open(os.devnull, os.O_WRONLY)).serve(orders())
+        WorkerRuntime(link, load, os.open(os.devnull, os.O_WRONLY)).serve(work_frames())
     finally:
         sys.stdout, sys.stderr = sys.__stdout__, sys.__stderr__
     return outcome.result()
@@ -98,7 +102,9 @@ def _model_class(source: ModelSource, version: int) -> object:
     return next(modules).TritonPythonModel
 
 
-class _Gateway:
+class _StandInGateway:
+    """Plays the gateway's side of the protocol, for one load and one batch."""
+
     def __init__(
         self, work: socket.socket, side: socket.socket, memory: int, sender: ReplaySender
     ) -> None:
@@ -137,7 +143,7 @@ class _Gateway:
         return self._gather(next(id for id, call in enumerate(calls, 1) if call is own))
 
     def drain(self) -> None:
-        """The model may still print, and must not find its socket full."""
+        """Read until the worker exits, so that a model that still prints never blocks."""
         for _ in self._frames:
             pass
 
@@ -170,7 +176,7 @@ class _Gateway:
         return result
 
     def _read(self) -> Iterator[frames.WorkerFrame]:
-        """The worker's frames, but for those that are dealt with here."""
+        """Yield the worker's frames, except logs, BLS calls and queries, which are handled here."""
         unpacker = Unpacker(frames.WorkerFrame, self._memory.open_block)
         while data := self._side.recv(1 << 16):
             for frame in unpacker.feed(data):
@@ -215,7 +221,7 @@ class _Gateway:
                 answer.value = self._metrics.handle(self, ask.query)
             elif isinstance(ask.query, queries.LoadModel | queries.UnloadModel):
                 raise ValueError("a replayed step cannot load or unload models")
-            else:  # other models count as ready, and there is no trace context
+            else:  # Other models count as ready, and there is no trace context.
                 answer.value = isinstance(ask.query, queries.IsModelReady)
         except ValueError as error:
             answer.error = str(error)

@@ -13,7 +13,7 @@ _MAX_KEPT_BYTES = 16 << 20
 
 
 class _FailedResponse(InferenceResponse):
-    """Notices if it is dropped before the model has looked at its error."""
+    """A failed BLS response. It reports a model that drops it without checking its error."""
 
     __slots__ = ("_bls_call", "_cause", "_seen")
 
@@ -58,9 +58,10 @@ def to_response(bls_call: BlsCall, frame: Response) -> InferenceResponse:
 
 
 class ResponseIterator:
-    """As in Triton, a FINAL flag that came alone shows as a last response with no tensors.
+    """The responses of a streaming BLS call.
 
-    Also as there, it can be read again once it has ended, though only if the stream was short.
+    As in Triton, a FINAL flag that came alone shows as a last response with no tensors, and the
+    stream can be read again once it has ended. Here that works only if the stream was short.
     """
 
     def __init__(self, bls_call: BlsCall) -> None:

@@ -5,19 +5,20 @@ from typing import Any
 
 DLPACK_CPU = (1, 0)
 DLPACK_CUDA = 2
-UINT16, BF16 = b"\x01\x10", b"\x04\x10"  # a type's code, and its bits
+UINT16, BF16 = b"\x01\x10", b"\x04\x10"  # Each is DLPack's code for the type, then its bits.
 
-_TYPE_OFFSET = ctypes.sizeof(ctypes.c_void_p) + 12  # past DLTensor's data, device and ndim
+# In a DLTensor, the type follows the fields data, device and ndim.
+_TYPE_OFFSET = ctypes.sizeof(ctypes.c_void_p) + 12
 _get_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
 
 
 def relabel(capsule: Any, old: bytes, new: bytes) -> bool:
-    """Returns whether it had the old type."""
+    """Change a capsule's type from `old` to `new`, and return whether it had the old type."""
     try:
         address = _get_pointer(capsule, b"dltensor") + _TYPE_OFFSET
-    except ValueError:  # it is used up, versioned or no capsule, which numpy will judge
+    except ValueError:  # It is used up, versioned or not a capsule. numpy will judge that.
         return False
     if ctypes.string_at(address, len(old)) != old:
         return False
@@ -26,7 +27,7 @@ def relabel(capsule: Any, old: bytes, new: bytes) -> bool:
 
 
 class Capsule:
-    """Offers one through the protocol that numpy reads."""
+    """Wraps a bare capsule in the `__dlpack__` protocol, which is all that numpy reads."""
 
     def __init__(self, capsule: Any) -> None:
         self._capsule = capsule

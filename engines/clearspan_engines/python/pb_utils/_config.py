@@ -23,7 +23,7 @@ def _find(tensors: Any, name: str) -> Config | None:
 
 
 class ModelConfig:
-    """What config.pbtxt says may be added to, but not contradicted."""
+    """The config that `auto_complete_config` may add to, but may not contradict."""
 
     def __init__(self, model_config: str) -> None:
         self._model_config: Config = json.loads(model_config)

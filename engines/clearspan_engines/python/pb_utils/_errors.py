@@ -13,11 +13,15 @@ _MAX_VERBATIM_CHARS = 1 << 20
 
 
 class TritonModelException(Exception):
+    """Raised when a model misuses `pb_utils`. Models also raise it themselves."""
+
     def message(self) -> str:
         return str(self)
 
 
 class ErrorCode(IntEnum):
+    """Triton's error codes, which models reach as attributes of TritonError."""
+
     UNKNOWN = 0
     INTERNAL = 1
     NOT_FOUND = 2
@@ -29,6 +33,8 @@ class ErrorCode(IntEnum):
 
 
 class TritonError:
+    """The error of a response. It remembers the model's line that made it."""
+
     UNKNOWN = ErrorCode.UNKNOWN
     INTERNAL = ErrorCode.INTERNAL
     NOT_FOUND = ErrorCode.NOT_FOUND
@@ -55,7 +61,7 @@ class TritonError:
 
 
 def error_from_finding(finding: Finding) -> TritonError:
-    """A called model's error. If the caller passes it on, it still blames the called model."""
+    """Wrap a called model's error. If the caller passes it on, the callee keeps the blame."""
     code = ErrorCode.__members__.get(finding.status, ErrorCode.INTERNAL)
     is_plain = _state.worker.reporter.limits.error_text == "plain"
     error = TritonError((is_plain and finding.verbatim) or finding.message, code)
@@ -80,7 +86,7 @@ def finding_from_error(error: TritonError) -> Finding:
 
 
 def ask_gateway(query: QueryToGateway) -> Any:
-    """The gateway's answer, or its refusal as the exception that Triton raises."""
+    """Return the gateway's answer, or raise its refusal as the exception that Triton raises."""
     answer = _state.worker.bls.ask(query)
     if answer.error:
         raise TritonModelException(answer.error)

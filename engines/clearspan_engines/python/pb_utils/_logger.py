@@ -7,6 +7,8 @@ from . import _state
 
 
 class Level(IntEnum):
+    """Triton's log levels, which models reach as attributes of Logger."""
+
     INFO = 0
     WARNING = 1
     ERROR = 2
@@ -17,6 +19,8 @@ _NAMES: tuple[LogLevel, ...] = ("info", "warning", "error", "debug")
 
 
 class Logger:
+    """Writes to the server's log, and to the traces of the requests that are being served."""
+
     LogLevel = Level
     INFO = Level.INFO
     WARNING = Level.WARNING

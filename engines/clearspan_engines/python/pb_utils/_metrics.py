@@ -11,12 +11,16 @@ from ._text import as_text
 
 
 class MetricKind(IntEnum):
+    """Triton's kinds of metric, which models reach as attributes of MetricFamily."""
+
     COUNTER = 0
     GAUGE = 1
     HISTOGRAM = 2
 
 
 class Metric:
+    """One series of a custom metric."""
+
     def __init__(self, name: str, kind: MetricKind, series: int) -> None:
         self._name = name
         self._kind = kind
@@ -47,6 +51,8 @@ class Metric:
 
 
 class MetricFamily:
+    """A custom metric, which has one series for each set of labels."""
+
     COUNTER = MetricKind.COUNTER
     GAUGE = MetricKind.GAUGE
     HISTOGRAM = MetricKind.HISTOGRAM

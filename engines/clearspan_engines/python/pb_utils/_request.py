@@ -32,7 +32,7 @@ TRITONSERVER_MEMORY_CPU = 1
 
 
 class PreferredMemory:
-    """Accepted and not used: between processes, tensors are always in host memory."""
+    """Triton's choice of memory for BLS outputs. It is ignored, as ours are always on the host."""
 
     def __init__(self, preferred_memory_type: int, preferred_device_id: int = 0) -> None:
         self.preferred_memory_type = preferred_memory_type
@@ -40,7 +40,7 @@ class PreferredMemory:
 
 
 class InferenceTrace:
-    """Given to a BLS request, it says which member of a batch the call is for."""
+    """The trace context of a request. Given to a BLS request, it says whom the call is for."""
 
     def __init__(self, call: WorkerCall | None = None) -> None:
         self._call = call
@@ -53,6 +53,8 @@ class InferenceTrace:
 
 
 class InferenceRequest(CallHolder):
+    """A request that `execute` received, which has a sender, or one for a BLS call."""
+
     __slots__ = (
         "__dict__",
         "__weakref__",
@@ -185,6 +187,7 @@ class InferenceRequest(CallHolder):
 
 
 def received_request(call: WorkerCall, signature: Signature) -> InferenceRequest:
+    """Wrap a call for `execute`, without the checks that a model's own requests need."""
     request = InferenceRequest.__new__(InferenceRequest)
     request._inputs = inputs = []
     arrays = call.take_inputs(signature)

@@ -21,10 +21,12 @@ TRITONSERVER_RESPONSE_COMPLETE_FINAL = 1
 
 
 class SenderClosed(TritonModelException, SendRefused):
-    pass
+    """Raised by `send` when the request has failed, or has had its last response."""
 
 
 class InferenceResponse:
+    """Output tensors or an error, from this model or from one that it called."""
+
     __slots__ = ("_error", "_parameters", "_tensors")
 
     def __init__(self, output_tensors: Any = (), error: Any = None, parameters: Any = None) -> None:
@@ -52,6 +54,8 @@ class InferenceResponse:
 
 
 class InferenceResponseSender(CallHolder):
+    """Sends the responses of one request. If it is dropped before FINAL, the request fails."""
+
     __slots__ = ("__weakref__", "_call")
 
     def __init__(self, call: WorkerCall) -> None:
@@ -94,6 +98,7 @@ def get_output_tensor_by_name(inference_response: InferenceResponse, name: str) 
 
 
 def check_parameters(parameters: Any) -> Parameters:
+    """Return parameters, given as a dict or as JSON, once it is sure that a frame can hold them."""
     checked = dict(json.loads(parameters or "{}") if isinstance(parameters, str) else parameters)
     for key, value in checked.items():
         fits = not isinstance(value, int) or -(2**63) <= value < 2**63
@@ -101,5 +106,6 @@ def check_parameters(parameters: Any) -> Parameters:
             raise TritonModelException(
                 f"parameter {key!r} must have a str key, and a bool, int64, float or str value"
             )
-    json.dumps(checked, ensure_ascii=False).encode()  # raises on text that no frame could hold
+    # This raises if any text is not valid Unicode.
+    json.dumps(checked, ensure_ascii=False).encode()
     return checked

@@ -21,7 +21,7 @@ from ._capsules import BF16, DLPACK_CPU, DLPACK_CUDA, UINT16, Capsule, relabel
 from ._errors import TritonModelException
 from ._text import as_text
 
-# In the order of Triton's DataType enum, which starts at 1.
+# These are in the order of Triton's DataType enum, which starts at 1.
 _TYPE_NAMES = [
     "BOOL",
     *(f"{kind}{bits}" for kind in ("UINT", "INT") for bits in (8, 16, 32, 64)),
@@ -36,13 +36,15 @@ TRITON_STRING_TO_NUMPY: dict[str, Any] = {
 
 
 class Tensor(NamedArray):
+    """A named array. It remembers the model's line that made it, for findings to point at."""
+
     __slots__ = ()
 
     def __init__(self, name: str, numpy_array: Any) -> None:
         if type(name) is not str or not name:
             name = _as_name(name)
         array = numpy_array if type(numpy_array) is np.ndarray else _as_array(name, numpy_array)
-        # Triton takes these two kinds as they are now, so a model may go on to change them.
+        # Triton copies these two kinds of array, so a model may go on to change them.
         if not array.flags.c_contiguous or array.dtype.hasobject:
             array = array.copy()
         caller = sys._getframe(1)
@@ -89,7 +91,7 @@ class Tensor(NamedArray):
 
 
 class _Bf16(Tensor):
-    """`array` holds the bits, as uint16."""
+    """A BF16 tensor, whose `array` holds the bits as uint16."""
 
     __slots__ = ()
 
@@ -137,7 +139,7 @@ def _import(name: str, source: Any) -> Tensor:
     torch, is_bf16 = sys.modules.get("torch"), False
     if hasattr(source, "__dlpack__"):
         pass
-    elif torch:  # unlike numpy, it opens a capsule of any device
+    elif torch:  # Unlike numpy, it opens a capsule of any device.
         source = torch.from_dlpack(source)
     else:
         is_bf16, source = relabel(source, BF16, UINT16), Capsule(source)
@@ -148,7 +150,8 @@ def _import(name: str, source: Any) -> Tensor:
         is_bf16 = source.dtype == torch.bfloat16
         array = (source.view(torch.uint16) if is_bf16 else source).numpy(force=True)
     elif kind == DLPACK_CUDA:
-        array = np.from_dlpack(source, device="cpu")  # the producer copies; needs numpy 2.1
+        # The producer makes the copy, which needs numpy 2.1.
+        array = np.from_dlpack(source, device="cpu")
     else:
         array = np.from_dlpack(source)
     if kind != DLPACK_CUDA:
@@ -178,6 +181,7 @@ def writable(array: Array) -> Array:
 
 
 def received_tensor(name: str, datatype: str, array: Array) -> Tensor:
+    """Wrap an array that came from the gateway, without copying or checking it."""
     tensor = _blank(_Bf16 if datatype == "BF16" else Tensor)
     tensor.label, tensor.array, tensor.made_at = name, array, None
     return tensor

@@ -2,5 +2,5 @@
 
 
 def as_text(value: object) -> str:
-    """Raises UnicodeError for what no frame could hold."""
+    """Convert a value to text, or raise UnicodeError if no frame could hold it."""
     return value.decode() if isinstance(value, bytes) else str(value).encode().decode()

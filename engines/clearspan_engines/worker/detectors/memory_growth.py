@@ -1,4 +1,4 @@
-"""Tells a leak from memory that grows once."""
+"""Finds a memory leak in a worker, and tells it from memory that grows only once."""
 
 import mmap
 import os
@@ -15,13 +15,16 @@ from ..state import WorkerState
 from .base import WorkerDetector
 
 _WINDOWS = 8
-# By the requests in a window, the least growth over all windows. Longer ones catch slower leaks.
+# This maps a window's length in requests to the least growth, over all windows, that is a leak.
+# Longer windows catch slower leaks.
 _MIN_GROWTH_MIB = {8: 48, 24: 64, 64: 96, 512: 96, 4096: 96, 32768: 96}
 _SAMPLE_EVERY = min(_MIN_GROWTH_MIB)
 
 
 class MemorySample(Struct, frozen=True, gc=False):
-    requests: int  # served so far
+    """The worker's private memory in bytes, after it had served this many requests."""
+
+    requests: int
     size: int
 
 
@@ -49,7 +52,7 @@ class MemoryGrowthDetector(WorkerDetector):
             self.reporter.report(finding)
 
     def _private_bytes(self) -> int:
-        if len(self.state.calls) > self._most_open:  # more streams at once do need more memory
+        if len(self.state.calls) > self._most_open:  # More open streams do need more memory.
             self._most_open = len(self.state.calls)
             self._series.forget()
         _, resident, shared = map(int, os.pread(self._statm, 64, 0).split()[:3])
@@ -71,7 +74,7 @@ class MemorySeries:
         }
 
     def add(self, requests: int, measure: Callable[[], int]) -> list[MemorySample] | None:
-        """If it is a leak, the samples that show it."""
+        """Count these requests, and take a sample if one is due. Return the samples of a leak."""
         self._requests += requests
         if self._requests < self._due:
             return None

@@ -1,4 +1,8 @@
-"""Notices requests and loads that make no progress, and finds the line that they are on."""
+"""Notices requests and loads that make no progress, and reports the line that they are on.
+
+A batch makes progress when it sends a response, or gets one from another model. Waiting for a slow
+reader, or in a queue behind batches that do make progress, is not a stall.
+"""
 
 import linecache
 import re
@@ -25,6 +29,8 @@ _TAKES_A_LOCK = re.compile(r"\s*with [\w.]+:|.*\.acquire\(")
 
 
 class StallDetector(WorkerDetector):
+    """Warns once when a batch or a load has made no progress for --stall-secs."""
+
     def __init__(self, state: WorkerState, reporter: Reporter, stacks: StackInspector) -> None:
         super().__init__(state, reporter, stacks)
         self._stall_ns = int(reporter.limits.stall_secs * _SECOND_NS)
@@ -35,7 +41,8 @@ class StallDetector(WorkerDetector):
     def tick(self, now_ns: int) -> None:
         batches = self.state.open_batches()
         frames = sys._current_frames() if len(batches) > 1 else {}
-        ahead_ns = 0  # the latest progress of an older batch, also of one that has just ended
+        # This is the latest progress of an older batch, even of one that has just ended.
+        ahead_ns = 0
         for batch in sorted(batches | self._last_batches, key=attrgetter("id")):
             if batch in batches:
                 if ahead_ns > batch.progress_ns and _waits_its_turn(batch, frames):
@@ -48,12 +55,12 @@ class StallDetector(WorkerDetector):
 
     def _check_batch(self, batch: WorkerBatch, now_ns: int) -> None:
         calls = batch.calls.copy()
-        if batch.open_bls_calls:  # for another model, whose every answer is progress
+        if batch.open_bls_calls:  # The model that it waits for has its own stall detector.
             return
         if any(call.paused or call.rescheduled for call in calls):
             batch.progress_ns = now_ns
         since_ns = batch.progress_ns
-        if batch.is_idle():  # it waits its turn on a shared thread, which may be busy with others
+        if batch.is_idle():  # It may be queued for a shared thread that is busy with others.
             since_ns = max(since_ns, self.state.progress_ns)
             if self.state.gateway_waits or all(call.cancelled for call in calls):
                 return
@@ -64,7 +71,7 @@ class StallDetector(WorkerDetector):
 
     def _check_load(self, now_ns: int) -> None:
         main, others = self.stacks.locate_load()
-        if main.place not in self._lines_loaded:  # to reach a new line is progress
+        if main.place not in self._lines_loaded:  # Reaching a new line counts as progress.
             self._lines_loaded.add(main.place)
             self.state.progress_ns, self._load_stalled = now_ns, False
         silent_ns = now_ns - self.state.progress_ns
@@ -94,7 +101,7 @@ class StallDetector(WorkerDetector):
 
 
 def _waits_its_turn(batch: WorkerBatch, frames: dict[int, FrameType]) -> bool:
-    """Whether it has yet to answer, and waits for something that other requests may be using."""
+    """Return whether a batch has yet to answer, and waits for something that others may hold."""
     futures = list(batch.live.copy().values())
     if batch.executing or not futures or any(call.response_count for call in batch.calls.copy()):
         return False
@@ -102,7 +109,7 @@ def _waits_its_turn(batch: WorkerBatch, frames: dict[int, FrameType]) -> bool:
     if newest.state == "created":
         return True
     if awaiting := [frame.f_code for frame, _ in awaiting_frames(newest.coroutine())]:
-        # A timer or a socket is its own.
+        # No other request can be holding up a timer or a socket.
         return awaiting[-1].co_name not in ("sleep", "_wait_for_data")
     frame = frames.get(newest.thread_id)
     if frame is None:

@@ -28,7 +28,7 @@ from ..reporter import Reporter
 from ..responder import Responder, SendRefused
 from ..state import FutureFailure, TrackedFuture, WorkerCall, WorkerState
 
-# How long the model has to read an exception from a `concurrent.futures.Future`.
+# The model has this long to read an exception from a `concurrent.futures.Future`.
 _UNREAD_GRACE_NS = 1_000_000_000
 _MAX_SUSPECTS = 4096
 
@@ -39,10 +39,13 @@ class CallHolder:
     __slots__ = ()
 
     def held_call(self) -> WorkerCall | None:
+        """Return the call that whoever holds this object is expected to answer."""
         raise NotImplementedError
 
 
 class FailureTracker:
+    """Keeps the failures that are suspects, and ends their requests once that is certain."""
+
     def __init__(
         self, state: WorkerState, reporter: Reporter, ledger: Ledger, responder: Responder
     ) -> None:
@@ -59,7 +62,7 @@ class FailureTracker:
         task: Any = None,
         unhandled: bool = False,
     ) -> FutureFailure:
-        """Note that a future raised. WorkerCall this where it ran, while its frames are there."""
+        """Record that a future raised. Call this where it ran, while its frames still exist."""
         finding = self._reporter.explain(
             codes.FUTURE_FAILED,
             error,
@@ -80,11 +83,13 @@ class FailureTracker:
         return failure
 
     def confirm_unhandled(self, failure: FutureFailure) -> None:
+        """Record that nothing will handle this failure. A finalizer may call this."""
         failure.unhandled = True
-        self._suspects.append(failure)  # from a finalizer, so at any point of any thread
+        self._suspects.append(failure)
         self._reporter.soon(self.review)
 
     def review(self) -> None:
+        """Look at each suspect again. Only the watchdog's thread calls this."""
         for _ in range(len(self._suspects)):
             failure = self._suspects.popleft()
             if not self._resolve(failure):
@@ -115,7 +120,7 @@ class FailureTracker:
             self._responder.abandon(call, self._explain_dropped_sender(call))
 
     def _resolve(self, failure: FutureFailure) -> bool:
-        """Returns whether there is no more to do about it."""
+        """End the calls that a failure has stranded, and return whether it can be forgotten."""
         batch, age_ns = failure.future.batch, monotonic_ns() - failure.at_ns
         idle = batch is None or batch.is_idle()
         nothing_runs = not self._ledger.live and not self._state.executing
@@ -138,24 +143,26 @@ class FailureTracker:
             if failure.is_models() and not failure.reported:
                 failure.reported = True
                 self._reporter.report(failure.finding, failure.future.calls)
-        # Its batch may have more to do, and a promise may be about to take the exception.
+        # Its batch may have more to do, and a concurrent future may be about to take the exception.
         is_old = age_ns > 2 * _UNREAD_GRACE_NS
         return batch is None or not batch.calls or (idle and is_old)
 
     def _dead_consumer(self) -> FutureFailure | None:
-        """The thread or task that died, if it seems to have been the one to answer requests."""
+        """Return the last thread or task that died, if it seems to have answered the requests."""
         dead = self._last_dead
         return (
             dead if dead and (dead.served_many() or self._state.last_send_ns < dead.at_ns) else None
         )
 
     def _waits_for(self, dead: FutureFailure, call: WorkerCall) -> bool:
+        """Return whether a call seems to have been handed to the dead consumer."""
         if not call.batch.is_idle() or call.rescheduled:
             return False
         live = list(self._ledger.live.copy().values())
         if not live and dead.served_many():
             return True
-        # Less sure, so only in place of a stall. A dead task leaves its loop's thread running.
+        # This is less certain, so it only takes the place of a stall. A dead task leaves its loop's
+        # thread running.
         is_alone = all((f.kind, f.thread_id) == ("thread", dead.future.thread_id) for f in live)
         silent_ns = monotonic_ns() - call.batch.progress_ns
         return is_alone and silent_ns > self._reporter.limits.stall_secs * 1e9
@@ -186,8 +193,9 @@ class FailureTracker:
 
 
 def _held_calls(error: BaseException) -> Iterator[WorkerCall]:
+    """Find the calls whose requests or senders are in the frames of a traceback."""
     for frame, _ in traceback.walk_tb(error.__traceback__):
-        if not is_our_own(frame):  # which may hold a request that is only half made
+        if not is_our_own(frame):  # Our own frames may hold a request that is only half made.
             yield from _calls_among(list(frame.f_locals.values()), depth=3)
 
 
@@ -199,12 +207,12 @@ def _calls_among(values: Any, depth: int) -> Iterator[WorkerCall]:
                 yield call
         elif depth > 1 and kind in (list, tuple, dict):
             yield from _calls_among(list(value.values()) if kind is dict else value, depth - 1)
-        elif depth > 1 and kind.__name__ != "TritonPythonModel":  # which holds everyone's
+        elif depth > 1 and kind.__name__ != "TritonPythonModel":  # The model holds all senders.
             yield from _calls_among(_attributes(value), 1)
 
 
 def _attributes(value: object) -> list[object]:
-    """As of a work item, or a thread, that carries a sender. No `__getattr__` is run."""
+    """Return the attributes of, say, a work item that carries a sender, with no `__getattr__`."""
     try:
         return list(object.__getattribute__(value, "__dict__").values())
     except AttributeError:

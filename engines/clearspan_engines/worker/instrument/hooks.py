@@ -1,7 +1,9 @@
 """Enters the model's tasks, threads and pool jobs in the ledger, with no help from the model.
 
-The hooks are on the standard library's classes, so they also see the event loops and pools that
-a model makes for itself. They change only this worker process.
+The hooks are on the standard library's classes, so they also see the event loops and pools that a
+model makes for itself. They change only this worker process.
+
+Here `future` is always an entry of the ledger, and `promise` is a `concurrent.futures.Future`.
 """
 
 import asyncio
@@ -32,7 +34,7 @@ def install_hooks(ledger: Ledger, failures: FailureTracker, reporter: Reporter) 
 
 
 def _replace(owner: type, name: str, hook: Callable[..., Any]) -> None:
-    """A forked child gets the original back: it has no watchdog, and must keep off the socket."""
+    """Install a hook. A forked child gets the original back, as it must not use the socket."""
     os.register_at_fork(after_in_child=partial(setattr, owner, name, getattr(owner, name)))
     setattr(owner, name, hook)
 
@@ -45,12 +47,13 @@ def _name_of(code: Any) -> str:
 
 
 def _add_untracked(ledger: Ledger, failures: FailureTracker, error: BaseException) -> None:
+    """Record an exception from a callback, which has no entry in the ledger until now."""
     name = traceback.extract_tb(error.__traceback__)[-1].name
     failures.add(ledger.open("job", name, None), error, unhandled=True)
 
 
 def _is_from_our_code(error: BaseException) -> bool:
-    """Whether this came out of one of the worker's own tasks or callbacks."""
+    """Return whether an exception came out of one of the worker's own tasks or callbacks."""
     frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
     outermost = next((f for f in frames if "/asyncio/" not in f.f_code.co_filename), None)
     return outermost is not None and is_our_own(outermost)
@@ -73,7 +76,7 @@ def _hook_tasks(ledger: Ledger, failures: FailureTracker, reporter: Reporter) ->
     def create_tracked_task(loop: Any, coroutine: Any, **options: Any) -> Any:
         future = ledger.open("task", _name_of(coroutine), reporter.places.caller())
         try:
-            loop.call_soon(ledger.start, future)  # just before the task's first step
+            loop.call_soon(ledger.start, future)  # This runs just before the task's first step.
             task: Any = create_task(loop, coroutine, **options)
         except BaseException:
             ledger.close(future, "cancelled")
@@ -84,12 +87,12 @@ def _hook_tasks(ledger: Ledger, failures: FailureTracker, reporter: Reporter) ->
         return task
 
     def handle_exception(loop: Any, context: dict[str, Any]) -> None:
-        """asyncio comes here when it collects a task that failed unseen, or never finished."""
+        """asyncio calls this when it collects a task that failed unseen, or never finished."""
         task = context.get("future") or context.get("task")
         if failure := getattr(task, "_clearspan_failure", None):
             failures.confirm_unhandled(failure)
             if failure.is_models() and loop.get_exception_handler() is None:
-                return  # the finding says it better
+                return  # The finding replaces asyncio's log message.
         elif task is not None and hasattr(task, "_clearspan_future") and not task.done():
             ledger.close(task._clearspan_future, "leaked", "collected before it finished")
         elif (error := context.get("exception")) and reporter.places.raised_at(error):
@@ -109,13 +112,13 @@ def _hook_tasks(ledger: Ledger, failures: FailureTracker, reporter: Reporter) ->
 def _hook_threads(ledger: Ledger, failures: FailureTracker, reporter: Reporter) -> None:
     def start_tracked(thread: Any) -> None:
         if getattr(_local, "submitting", False):
-            return start_untracked(thread)  # a pool's thread: its jobs are tracked instead
+            return start_untracked(thread)  # A pool's jobs are tracked, and its threads are not.
         run = thread.run
         code = getattr(thread, "_target", None) or run
         future = ledger.open("thread", _name_of(code), reporter.places.caller())
 
         def run_tracked() -> None:
-            del thread.run  # or the cycle would keep the thread's senders from being collected
+            del thread.run  # The cycle would keep the thread's senders from being collected.
             current_batch.set(future.batch)
             ledger.start(future)
             try:
@@ -163,14 +166,15 @@ def _hook_pools(ledger: Ledger, failures: FailureTracker, reporter: Reporter) ->
             raise
         finally:
             _local.submitting = False
-        result.add_done_callback(lambda _: ledger.close(future, "cancelled"))  # if it never ran
+        # This has an effect only if the job never ran.
+        result.add_done_callback(lambda _: ledger.close(future, "cancelled"))
         return result
 
     _replace(ThreadPoolExecutor, "submit", submit_tracked)
 
 
 def _hook_concurrent_futures(ledger: Ledger, failures: FailureTracker, reporter: Reporter) -> None:
-    """Sees whether the model reads what a pool or `run_coroutine_threadsafe` caught for it."""
+    """See whether the model reads what a pool or `run_coroutine_threadsafe` caught for it."""
     set_exception = Future.set_exception
 
     def set_watched(promise: Any, error: BaseException | None) -> None:
@@ -197,12 +201,12 @@ def _hook_concurrent_futures(ledger: Ledger, failures: FailureTracker, reporter:
                     failure.unread = False
                     if failure.future.batch:
                         failure.future.batch.read_a_failure = True
-                del promise  # or the exception's traceback would lead back to it
+                del promise  # The exception's traceback would otherwise keep it alive.
 
         return read_and_note
 
     def callback_raised(record: logging.LogRecord) -> bool:
-        """A promise only logs what its callbacks raise."""
+        """Catch an exception from a promise's callback, which the promise would only log."""
         if (error := record.exc_info and record.exc_info[1]) and reporter.places.raised_at(error):
             _add_untracked(ledger, failures, error)
         return True

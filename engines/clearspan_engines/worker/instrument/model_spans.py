@@ -27,11 +27,12 @@ _MAX_TEXT_CHARS = 256
 
 
 def capture_spans(reporter: Reporter) -> None:
+    """Patch OpenTelemetry's modules now if they are loaded, and otherwise when they are."""
     patches: dict[str, Callable[[Any], None]] = {
         "opentelemetry.trace": _lend_provider,
         "opentelemetry.sdk.trace": functools.partial(_join_providers, _SpanCopier(reporter)),
     }
-    for name in patches.keys() & sys.modules.keys():  # as by auto-instrumentation
+    for name in patches.keys() & sys.modules.keys():  # Auto-instrumentation imports them early.
         patches.pop(name)(sys.modules[name])
     sys.meta_path.insert(0, _AfterImport(patches))
 
@@ -54,7 +55,7 @@ class _AfterImport:
 
             def run_and_patch(module: Any) -> None:
                 run(module)
-                if module.__name__ == name:  # a loader may serve others too
+                if module.__name__ == name:  # A loader may serve other modules too.
                     patch(module)
 
             loader.exec_module = run_and_patch
@@ -62,7 +63,7 @@ class _AfterImport:
 
 
 def _lend_provider(api: Any) -> None:
-    """A ProxyTracer is what `get_tracer` gives while no provider is set."""
+    """Have a ProxyTracer, which `get_tracer` gives while no provider is set, use ours."""
     find_tracer = getattr(getattr(api, "ProxyTracer", None), "_tracer", None)
     if isinstance(find_tracer, property):
 
@@ -93,7 +94,8 @@ def _our_tracer() -> Any:
 
 
 def _join_providers(processor: "_SpanCopier", sdk: Any) -> None:
-    joined: Any = sdk.SpanProcessor()  # which has an idle method for whatever else the SDK calls
+    """Add our span processor to every TracerProvider, present and future."""
+    joined: Any = sdk.SpanProcessor()  # The base class does nothing in the SDK's other calls.
     joined.on_start, joined.on_end = processor.on_start, processor.on_end
     joined.force_flush = lambda *_, **__: True
     initialize = sdk.TracerProvider.__init__
@@ -112,6 +114,8 @@ def _join_providers(processor: "_SpanCopier", sdk: Any) -> None:
 
 
 class _SpanCopier:
+    """A span processor that sends each finished span to the gateway as an event."""
+
     def __init__(self, reporter: Reporter) -> None:
         self._reporter = reporter
         # A span may end in any context, so its calls are remembered from its start.
@@ -119,7 +123,7 @@ class _SpanCopier:
 
     def on_start(self, span: Any, parent_context: Any = None) -> None:
         if batch := active_batch():
-            if len(self._calls) >= _MAX_OPEN_SPANS:  # the model does not end them
+            if len(self._calls) >= _MAX_OPEN_SPANS:  # The model is leaving spans open.
                 self._calls.popitem(last=False)
             self._calls[span.context.span_id] = batch.ids
 
@@ -147,7 +151,7 @@ def _error_type(span: Any) -> str:
 
 
 def _plain_time(at_ns: float) -> int:
-    """The model may give its own, and one that no frame holds would break the link."""
+    """Bound a time, since the model may give its own, and a frame holds only 64 bits."""
     return min(max(int(at_ns), 1), 2**62)
 
 
@@ -157,7 +161,7 @@ def _plain_attributes(attributes: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _plain(value: Any) -> Any:
-    """Of the exact types that a frame holds: numpy's float64 passes for a float with the SDK."""
+    """Convert to the exact types that a frame holds. The SDK lets numpy's float64 through."""
     if isinstance(value, bool) or value is None:
         return value
     if isinstance(value, float):

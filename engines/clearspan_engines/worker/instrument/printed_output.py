@@ -16,12 +16,12 @@ _MAX_PARTIAL_CHARS = 64 << 10
 
 
 class _LineCatcher:
-    """Stands in for a text stream. Whatever it does not define is the real stream's."""
+    """Stands in for a text stream, and emits whole lines. Other attributes are the stream's."""
 
     def __init__(self, stream: TextIO, emit: Callable[[str], None]) -> None:
         self._stream = stream
         self._emit = emit
-        self._partial = threading.local()  # print writes the text and the newline apart
+        self._partial = threading.local()  # `print` writes the text and the newline separately.
 
     def write(self, text: str) -> int:
         if not isinstance(text, str):
@@ -52,5 +52,6 @@ class _LineCatcher:
 
 
 def capture_output(reporter: Reporter) -> None:
+    """Replace `sys.stdout` and `sys.stderr` for the rest of this process's life."""
     for name in ("stdout", "stderr"):
         setattr(sys, name, _LineCatcher(getattr(sys, name), partial(reporter.log, "info", name)))
