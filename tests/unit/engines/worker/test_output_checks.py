@@ -3,9 +3,12 @@
 import numpy as np
 import pytest
 
+from clearspan_engines.findings.catalogue.tensors import NAN_OUTPUT
 from clearspan_engines.findings.finding import Fault
 from clearspan_engines.protocol.signature import Signature, TensorSpec
 from clearspan_engines.protocol.tensors import DTYPES, has_nan, narrow_to_bf16, widen_bf16
+from clearspan_engines.worker import output_checks
+from clearspan_engines.worker.detectors.base import OutputDetector
 from clearspan_engines.worker.output_checks import OutputChecker
 from clearspan_engines.worker.state import NamedArray
 from harness.fake_worker import FakeWorker
@@ -106,3 +109,23 @@ def test_an_extra_output_is_flagged_only_in_place_of_a_missing_one(sent, decoupl
     codes = warnings_for(arrays, "FP64", decoupled=decoupled, names=("boxes", "scores"))
 
     assert codes == ["output_undeclared"] * is_flagged
+
+
+def test_a_new_detector_needs_only_a_line_in_the_list(monkeypatch):
+    """The worker picks it by datatype, and adds the model, the tensor and the line."""
+
+    class ZeroDetector(OutputDetector):
+        datatypes = ("INT32",)
+
+        def inspect(self, output):
+            return None if output.array.any() else NAN_OUTPUT(f"{output.subject} is zero", "fix it")
+
+    monkeypatch.setattr(output_checks, "OUTPUT_DETECTORS", [ZeroDetector])
+    worker = FakeWorker()
+    output = NamedArray("OUT", np.int32([0]), ("/m/1/model.py", 9))
+
+    worker.responder.answer(*worker.execute(1), [output])
+
+    (warning,) = worker.responses()[0].warnings
+    assert warning.key == ("nan_output", "m", "1", "OUT", "m/1/model.py:9")
+    assert warnings_for(np.int64([0]), "INT64") == []
