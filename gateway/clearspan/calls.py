@@ -1,9 +1,24 @@
-"""The one request shape: a call gets zero or more responses, and then exactly one end."""
+"""A call: one request to one model, and the three interfaces around it.
+
+Every model, whether local, an ensemble or remote, takes a `Call` and gives it zero or more
+responses, the last of which is marked `final`. A client's request, an ensemble's step and a model's
+call to another model (BLS) are all calls, so they are batched, traced and cancelled alike.
+
+- The `Callee` is the model. It owns the call: only it starts and ends one.
+- The `Execution` is whatever works on the call at the moment, such as a queue or a worker.
+  Cancelling and pausing travel down through it.
+- The `Receiver` is the caller. Responses travel up through `respond`, at every hop. A call is a
+  receiver too: responding to it records the response, and passes it to the caller.
+
+A call writes what happens to it into its `Step`, for the trace. No decision is made from a step,
+because a step is a storage format whose fields cannot change.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Mapping
+from time import monotonic_ns
+from typing import Any, Protocol
 
 from msgspec import Struct
 
@@ -11,48 +26,119 @@ from clearspan_engines.findings.catalogue.requests import REQUEST_CANCELLED, UNA
 from clearspan_engines.findings.finding import Finding
 from clearspan_engines.protocol.events import Event
 from clearspan_engines.protocol.frames import Options, Response
+from clearspan_engines.protocol.signature import Signature
 from clearspan_engines.protocol.structs import plain_writes
 from clearspan_engines.protocol.tensors import Tensor
 
-from .batching.backpressure import Account, Resume
 from .tracing.folding import add_event
 from .tracing.ids import Parent, format_traceparent, inner_span_id
-from .tracing.records import Origin, Record, Step
+from .tracing.recorder import Recorder
+from .tracing.records import Origin, Record, Source, Step, TensorFact
 
-if TYPE_CHECKING:
-    from .models.model import Model
+Resume = Callable[[], None]
+_SET_BY_SUBMIT: Any = None
 
-OnResponse = Callable[["Call", Response], None]
-_NOT_YET: Any = None
+
+class Receiver(Protocol):
+    """Takes the responses of one call."""
+
+    def respond(self, response: Response) -> None:
+        """Take the next response. None follows one that is `final`."""
+
+
+class Execution(Protocol):
+    """The work on a running call."""
+
+    def cancel(self) -> None:
+        """Stop working on the call, and send it no further response."""
+
+    def pause(self, paused: bool) -> None:
+        """Hold a stream's responses back, or let them go on."""
+
+
+class Account(Protocol):
+    """The part of the server's byte budget that one client's request holds.
+
+    The steps of an ensemble share their request's account. A BLS call has none, because its caller
+    is running already and must be able to finish.
+    """
+
+    def must_wait(self, resume: Resume) -> bool:
+        """Say whether unread answers forbid starting more work. If so, call `resume` later."""
+
+    def begin_slot_wait(self) -> None:
+        """Count a call as waiting for a sequence slot. Raises Fault if too many wait already."""
+
+    def end_slot_wait(self) -> None:
+        """Note that such a call has got its slot, or has left the queue."""
+
+    def expect_answer(self, tensor_bytes: int) -> None:
+        """Count a large answer that the front end has yet to encode."""
+
+
+class Callee(Protocol):
+    """What a call needs of its model. `models.model.Model` implements and documents it."""
+
+    name: str
+    version: str
+    digest: str
+    directory: str
+    stream_source: str
+    signature: Signature
+    recorder: Recorder
+
+    def submit(self, call: Call) -> None: ...
+    def deliver(self, call: Call, response: Response) -> None: ...
+    def cancel(self, call: Call, reason: Finding) -> None: ...
+    def report(self, call: Call, finding: Finding) -> bool: ...
+    def producer_of(self, output: str) -> tuple[Callee, str]: ...
+    def sources_of(self, step: Origin) -> Mapping[str, Source]: ...
 
 
 @plain_writes
 class Call(Struct, eq=False, gc=False):
-    """One request to one model: from a client, an ensemble or another model."""
+    """One request to one model, from a client, an ensemble or another model."""
 
     record: Record
     inputs: list[Tensor]
-    outputs: tuple[str, ...]  # empty for all
+    # These are the names of the outputs that the caller wants. An empty tuple asks for all.
+    outputs: tuple[str, ...]
     options: Options
-    on_response: OnResponse
+    receiver: Receiver
     parent: Call | None = None
     origin: Origin | None = None
     lineage: tuple[int, ...] = ()
     account: Account | None = None
-    ended: bool = False
-    stream_error: Finding | None = None  # an error response that did not end the call
-    paused_since_ns: int = 0
-    cache_key: bytes | None = None
-    state: Any = None  # the model's own note of where the call is
-    context: Any = None  # likewise the caller's
-    # Set when it is submitted.
-    model: Model = _NOT_YET
-    step: Step = _NOT_YET
-    rows: int = 0
-    id: int = 0  # at the worker, once it has been sent
+    client_deadline_ns: int = 0
 
-    def __repr__(self) -> str:  # the default would show tensors' values
+    # The model sets these when the call is submitted.
+    model: Callee = _SET_BY_SUBMIT
+    step: Step = _SET_BY_SUBMIT
+    arrived_ns: int = 0
+    input_facts: tuple[TensorFact, ...] = ()
+    rows: int = 0
+
+    # This is None while the cache is consulted, and again once the call has ended.
+    execution: Execution | None = None
+    ended: bool = False
+    paused_since_ns: int = 0
+    response_count: int = 0
+    response_bytes: int = 0
+    # A stream may go on after an error, but it still counts as a failure.
+    stream_error: Finding | None = None
+    cache_key: bytes | None = None
+
+    def __repr__(self) -> str:
+        """Leave the tensors' values out, which the default would show."""
         return f"<call in {self.record.span_id}>"
+
+    def respond(self, response: Response) -> None:
+        """Record a response, and pass it to the caller. An ended call ignores it."""
+        self.model.deliver(self, response)
+
+    def fail(self, finding: Finding) -> None:
+        """End the call with an error, which the caller gets."""
+        self.model.deliver(self, Response(0, None, finding))
 
     def cancel(self, reason: Finding | None = None) -> None:
         """End the call and all below it. The caller gets no further response, not even the end."""
@@ -60,10 +146,16 @@ class Call(Struct, eq=False, gc=False):
 
     def pause(self, paused: bool) -> None:
         """Ask the producer to wait for the reader. What is on its way still arrives."""
-        self.model.pause(self, paused)
+        if not self.ended and paused != bool(self.paused_since_ns):
+            now_ns = monotonic_ns()
+            if not paused:
+                self.step.paused_ns += now_ns - self.paused_since_ns
+            self.paused_since_ns = now_ns if paused else 0
+            if self.execution is not None:
+                self.execution.pause(paused)
 
     def must_wait(self, resume: Resume) -> bool:
-        """Whether the call has to stay queued for now. If so, `resume` is called later."""
+        """Say whether backpressure keeps the call queued. If so, `resume` is called later."""
         return self.account is not None and self.account.must_wait(resume)
 
     def note(self, name: str, at_ns: int, **attributes: Any) -> None:
@@ -71,17 +163,47 @@ class Call(Struct, eq=False, gc=False):
         add_event(self.step, Event(at_ns, name, attributes))
 
     def traceparent(self) -> str:
-        """Makes what another process records a child of this call's `execute` span."""
+        """Make the header that puts another process's spans below this call's `execute` span."""
         record = self.record
         span_id = inner_span_id(record.span_id, self.step.number, "execute")
         sampled = self.model.recorder.is_sampled(record)
         return format_traceparent(Parent(record.trace_id, span_id, sampled))
 
     def path(self) -> list[str]:
+        """List the models from the client's down to this call's."""
         return [*(self.parent.path() if self.parent else ()), self.model.name]
+
+    def deadline_ns(self) -> int:
+        """Return the time at which the client will stop waiting, or 0 if it has not said."""
+        return self.parent.deadline_ns() if self.parent else self.client_deadline_ns
+
+
+class SingleResponse:
+    """Gives a unary caller the one response of a decoupled model, together with the end."""
+
+    def __init__(self, call: Call) -> None:
+        """Wrap the call's receiver. Assign the result to `call.receiver` before submitting."""
+        self._call = call
+        self._receiver = call.receiver
+        self._first: Response | None = None
+
+    def respond(self, response: Response) -> None:
+        error = response.error
+        if error is None and response.outputs:
+            if self._first is None:
+                self._first = response
+            else:
+                error = _too_many(self._call.model)
+        if error is not None:
+            self._call.cancel(error)
+            self._receiver.respond(Response(0, None, error))
+        elif response.final:
+            only = self._first or response
+            self._receiver.respond(Response(0, only.outputs, parameters=only.parameters))
 
 
 def cancellation(model: str, why: str = "its caller gave up") -> Finding:
+    """Make the finding for a call that was cancelled. `why` completes the message."""
     return REQUEST_CANCELLED(
         f"the request to model `{model}` was cancelled: {why}",
         "if a deadline passed, the trace shows where the time went",
@@ -89,32 +211,7 @@ def cancellation(model: str, why: str = "its caller gave up") -> Finding:
     )
 
 
-def one_response(model: Model, on_response: OnResponse) -> OnResponse:
-    """For a caller that takes a single response, which is also the end."""
-    return _Fold(on_response) if model.signature.decoupled else on_response
-
-
-class _Fold:
-    def __init__(self, on_response: OnResponse) -> None:
-        self._on_response = on_response
-        self._first: Response | None = None
-
-    def __call__(self, call: Call, response: Response) -> None:
-        error = response.error
-        if error is None and response.outputs:
-            if self._first is None:
-                self._first = response
-            else:
-                error = _too_many(call.model)
-        if error is not None:
-            call.cancel(error)
-            self._on_response(call, Response(0, None, error))
-        elif response.final:
-            only = self._first or response
-            self._on_response(call, Response(0, only.outputs, parameters=only.parameters))
-
-
-def _too_many(model: Model) -> Finding:
+def _too_many(model: Callee) -> Finding:
     source = model.stream_source
     cause = "it is decoupled" if source == model.name else f"its step `{source}` is decoupled"
     return UNARY_CALL_TO_STREAM(

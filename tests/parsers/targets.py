@@ -11,7 +11,7 @@ import msgspec
 from google.protobuf.message import DecodeError
 from tritonclient.grpc import service_pb2
 
-from clearspan.frontends.admission import Budget, Reservation
+from clearspan.frontends.admission import Budget, Reservation, UnreadAnswers
 from clearspan.frontends.errors import ErrorFormat
 from clearspan.frontends.inference import raw_tensor, read_options
 from clearspan.frontends.kserve_grpc import messages
@@ -19,9 +19,8 @@ from clearspan.frontends.kserve_http import infer_format
 from clearspan.frontends.kserve_http.content_coding import unpack
 from clearspan.frontends.shared_memory import Regions
 from clearspan.settings import Settings
-from clearspan.transport.http1.connection import Connection, Shared
-from clearspan.transport.http1.heads import KnownHeads
-from clearspan.transport.http1.write_batcher import Outbox
+from clearspan.transport.http1.connection import Http1Connection, SharedByConnections
+from clearspan.transport.http1.write_batcher import WriteBatcher
 from clearspan_engines.findings.finding import Fault
 from clearspan_engines.protocol import frames, shared_memory
 from clearspan_engines.protocol.packets import Unpacker, pack
@@ -139,8 +138,9 @@ class Socket:
         self.budget = Budget(SETTINGS, ())
         self.written, self.is_closed = b"", False
         self._soon = []
-        outbox = Outbox(self._soon.append)
-        self.connection = Connection(Shared(SETTINGS, self, self.handler, KnownHeads(), outbox))
+        writes, limits = WriteBatcher(self._soon.append), SETTINGS.connection_limits
+        shared = SharedByConnections(limits, self, self.handler, UnreadAnswers, writes)
+        self.connection = Http1Connection(shared)
         self.connection.connection_made(self)
 
     def send(self, data, piece_bytes):
@@ -152,10 +152,7 @@ class Socket:
         self.connection.connection_lost(None)
 
     def handler(self, connection, head):
-        head.reopen = lambda connection: _Echo(
-            connection, Reservation(self.budget, ""), head.headers
-        )
-        return head.reopen(connection), None
+        return _Echo(connection, Reservation(self.budget, ""), head.headers), None
 
     def write(self, data):
         self.written += data

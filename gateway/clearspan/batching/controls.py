@@ -29,7 +29,7 @@ def zeros(name: str, datatype: str, shape: Shape) -> Tensor:
 
 
 @dataclass(frozen=True)
-class _Control:
+class _ControlInput:
     name: str
     kind: str  # START, END, READY or CORRID
     datatype: str
@@ -86,12 +86,12 @@ class Controls:
         )
 
 
-def _read_control(name: str, control: Any) -> _Control:
+def _read_control(name: str, control: Any) -> _ControlInput:
     kind = type(control).Kind.Name(control.kind).removeprefix("CONTROL_SEQUENCE_")
     for field, datatype in _FLAG_VALUES.items():
         if values := getattr(control, field):
-            return _Control(name, kind, datatype, list(values))
-    return _Control(name, kind, datatype_in(control), ())
+            return _ControlInput(name, kind, datatype, list(values))
+    return _ControlInput(name, kind, datatype_in(control), ())
 
 
 def _initial(state: Any, batch: Shape, read: Callable[[str], bytes]) -> Tensor:

@@ -41,7 +41,7 @@ class QueuePolicy:
 
 
 @dataclass
-class _Level:
+class _PriorityLevel:
     policy: QueuePolicy
     on_time: OrderedDict[Call, Waiting] = field(default_factory=OrderedDict)
     late: OrderedDict[Call, Waiting] = field(default_factory=OrderedDict)  # under DELAY
@@ -66,7 +66,7 @@ class DynamicBatcher(Scheduler):
             for level, policy in settings.priority_queue_policy.items()
         }
         self.sends_ahead = not self._priority_levels and self._default == QueuePolicy()
-        self._levels: dict[int, _Level] = {}  # those in use, in order of priority
+        self._levels: dict[int, _PriorityLevel] = {}  # those in use, in order of priority
         self.size = 0
         self._timeouts: list[tuple[int, int, Call]] = []  # a heap; some are no longer waiting
         self._serials = itertools.count()
@@ -114,7 +114,7 @@ class DynamicBatcher(Scheduler):
             level.on_time.move_to_end(call, last=False)
             # The time-out is set again, because `_timeouts` drops the entries of calls that have
             # left the queue.
-            self._set_timeout(call, level.policy, call.step.start_ns)
+            self._set_timeout(call, level.policy, call.arrived_ns)
         return []
 
     def waiting(self) -> list[Call]:
@@ -143,10 +143,9 @@ class DynamicBatcher(Scheduler):
             deadlines.append(self._due_ns)
         return min(deadlines, default=None)
 
-    def _enter(self, level: _Level, call: Call) -> None:
-        step = call.step
-        layout = layout_of(step.inputs, self._ragged)
-        level.on_time[call] = Waiting(call, call.rows, step.start_ns, layout)
+    def _enter(self, level: _PriorityLevel, call: Call) -> None:
+        layout = layout_of(call.input_facts, self._ragged)
+        level.on_time[call] = Waiting(call, call.rows, call.arrived_ns, layout)
         self.size += 1
 
     def _set_timeout(self, call: Call, policy: QueuePolicy, since_ns: int) -> None:
@@ -161,10 +160,12 @@ class DynamicBatcher(Scheduler):
         priority = call.options.priority
         return priority if 0 < priority <= self._priority_levels else self._default_priority
 
-    def _level_of(self, call: Call) -> _Level:
+    def _level_of(self, call: Call) -> _PriorityLevel:
         priority = self._priority_of(call)
         if priority not in self._levels:
-            self._levels[priority] = _Level(self._queue_policies.get(priority, self._default))
+            self._levels[priority] = _PriorityLevel(
+                self._queue_policies.get(priority, self._default)
+            )
             self._levels = dict(sorted(self._levels.items()))
         return self._levels[priority]
 
@@ -194,7 +195,7 @@ class DynamicBatcher(Scheduler):
         is_own = limit_us != policy.timeout_us
         setting = "timeout" if is_own else f"{policy.name}.default_timeout_microseconds"
         return QUEUE_TIMEOUT(
-            f"the request waited {(now_ns - call.step.start_ns) / 1e6:.1f} ms for model `{model}`, "
+            f"the request waited {(now_ns - call.arrived_ns) / 1e6:.1f} ms for model `{model}`, "
             f"but {'its own ' if is_own else ''}{setting} is {limit_us} ({limit_us / 1000:g} ms)",
             "the setting counts microseconds; raise it, or add instances",
             model=model,

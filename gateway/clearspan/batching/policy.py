@@ -3,12 +3,25 @@
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
 from ..calls import Call
 from ..tracing.records import TensorFact
+
+# The reason goes on the batch's span, so these words are part of what traces promise.
+DispatchReason = Literal[
+    "unbatched",
+    "warmup",
+    "full",
+    "preferred_size",
+    "past_preferred_size",
+    "delay_elapsed",
+    "instance_free",
+    "next_has_other_shape",
+    "next_would_overflow",
+]
 
 
 @dataclass(frozen=True)
@@ -27,7 +40,7 @@ class Waiting(Struct, gc=False):
 
 class Take(NamedTuple):
     calls: list[Call]
-    reason: str
+    reason: DispatchReason
 
 
 class WaitUntil(NamedTuple):
@@ -40,7 +53,7 @@ def plan_batch(waiting: Iterable[Waiting], now_ns: int, policy: BatchPolicy) -> 
     rows = preferred_count = 0
     oldest_ns = now_ns
     layout = None
-    blocked = ""
+    blocked: DispatchReason | None = None
     # Skipping ahead to a request that fits would fill the batch, but could starve another.
     for request in waiting:
         if calls and request.layout != layout:
@@ -59,7 +72,7 @@ def plan_batch(waiting: Iterable[Waiting], now_ns: int, policy: BatchPolicy) -> 
         if rows in policy.preferred_rows:
             preferred_count = len(calls)
     if not calls:
-        return Take(calls, "")
+        return Take(calls, "instance_free")
     if rows == policy.max_rows and (rows in policy.preferred_rows or not preferred_count):
         return Take(calls, "full")
     due_ns = oldest_ns + policy.max_delay_ns

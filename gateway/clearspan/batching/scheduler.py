@@ -11,16 +11,16 @@ from msgspec import Struct
 from clearspan_engines.findings.finding import Finding
 from clearspan_engines.protocol.frames import Request, Response
 
-from ..calls import Call
-from .backpressure import Resume
+from ..calls import Call, Resume
+from .policy import DispatchReason
 
-UNBATCHED = "unbatched"
+UNBATCHED: DispatchReason = "unbatched"
 Refusals = list[tuple[Call, Finding]]
 
 
 class Dispatch(Struct, gc=False):
     calls: list[Call]
-    reason: str
+    reason: DispatchReason
     # What the engine gets, if that is not just the calls' own tensors. A request whose `call` is
     # negative only fills a gap in the batch; the others stand for the calls, in order.
     requests: list[Request] | None = None

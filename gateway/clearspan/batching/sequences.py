@@ -3,10 +3,10 @@
 import heapq
 import itertools
 from collections import OrderedDict, deque
-from collections.abc import Container
-from collections.abc import Sequence as Items
+from collections.abc import Container, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from enum import Enum
 from typing import Any
 
 from msgspec.structs import replace
@@ -23,8 +23,7 @@ from clearspan_engines.protocol.frames import (
 from clearspan_engines.protocol.signature import Signature
 from clearspan_engines.protocol.tensors import Tensor
 
-from ..calls import Call
-from .backpressure import Account
+from ..calls import Account, Call
 from .controls import Controls, zeros
 from .policy import BatchPolicy, Take, Waiting, layout_of, plan_batch
 from .scheduler import Dispatch, Refusals, Scheduler
@@ -33,11 +32,19 @@ _MAX_REMEMBERED_ENDS = 4096
 # State is copied so that it holds no block of shared memory, unless the copy would take too long.
 _MAX_COPIED_STATE_BYTES = 16 << 20
 _FIRST_GENERATED_ID = 1 << 62
-_CANCELLED = "one of its requests was cancelled"
+
+
+class _Dropped(Enum):
+    """Why a sequence was dropped. Each value completes the finding's message."""
+
+    CANCELLED = "one of its requests was cancelled"
+    IDLE = "it was idle for longer than max_sequence_idle_microseconds ({idle_us})"
+    NO_ROOM = "there was no room for one of its requests while it waited for a slot"
+    WORKER_LOST = "the worker that held its state was lost"
 
 
 @dataclass(eq=False)
-class _Sequence:
+class _SequenceState:
     id: int | str
     queue: deque[Call] = field(default_factory=deque)
     slot: tuple[int, int] | None = None  # its index in the batch, and its instance
@@ -80,12 +87,12 @@ class SequenceBatcher(Scheduler):
         # A heap, so low indices fill first: sequences spread over instances, and leave few gaps.
         self._free_slots = list(itertools.product(range(slots), range(instances)))
         self._avoided_slots: list[tuple[int, int]] = []
-        self._sequences: dict[int | str, _Sequence] = {}
-        self._of_call: dict[Call, _Sequence] = {}
-        self._backlog: OrderedDict[_Sequence, None] = OrderedDict()
-        self._runnable: list[dict[_Sequence, Waiting]] = [{} for _ in range(instances)]
-        self._idle_since_ns: OrderedDict[_Sequence, int] = OrderedDict()
-        self._dropped: OrderedDict[int | str, str] = OrderedDict()  # and why
+        self._sequences: dict[int | str, _SequenceState] = {}
+        self._of_call: dict[Call, _SequenceState] = {}
+        self._backlog: OrderedDict[_SequenceState, None] = OrderedDict()
+        self._runnable: list[dict[_SequenceState, Waiting]] = [{} for _ in range(instances)]
+        self._idle_since_ns: OrderedDict[_SequenceState, int] = OrderedDict()
+        self._dropped: OrderedDict[int | str, _Dropped] = OrderedDict()
         # These are the queued calls of sequences that were dropped. The next `expire` returns them.
         self._refusals: Refusals = []
         self._due_ns: dict[int, int] = {}
@@ -101,7 +108,7 @@ class SequenceBatcher(Scheduler):
         sequence = self._sequences.get(id)
         self._check(call, sequence)
         is_new = sequence is None
-        sequence = sequence or _Sequence(id)
+        sequence = sequence or _SequenceState(id)
         if sequence.slot is None and not self._free_slots:
             self._admit_to_backlog(sequence, call)
         if is_new:
@@ -121,7 +128,7 @@ class SequenceBatcher(Scheduler):
         sequence = self._of_call.get(call)
         if sequence is None or (call is sequence.running and not self._loses_state(sequence, call)):
             return []
-        refusals = self._drop(sequence, _CANCELLED)
+        refusals = self._drop(sequence, _Dropped.CANCELLED)
         return [refusal for refusal in refusals if refusal[0] is not call]
 
     def take(self, instance: int, now_ns: int, *, ahead: bool = False) -> Dispatch | None:
@@ -152,17 +159,17 @@ class SequenceBatcher(Scheduler):
             requests.append(self._request(sequence, call))
         return Dispatch(calls, plan.reason, requests, self._policy.max_delay_ns)
 
-    def put_back(self, calls: Items[Call]) -> Refusals:
+    def put_back(self, calls: Sequence[Call]) -> Refusals:
         refusals = []
         for call in calls:
             sequence = self._of_call.get(call)
             if sequence is None:  # it was dropped while this call was on its way to a worker
-                refusals.append((call, self._expired(call.options.sequence_id, _CANCELLED)))
+                refusals.append((call, self._expired(call.options.sequence_id, _Dropped.CANCELLED)))
                 continue
             sequence.running, sequence.awaits_state = None, False
             sequence.queue.appendleft(call)
             self.size += 1
-            self._update(sequence, call.step.start_ns)
+            self._update(sequence, call.arrived_ns)
         return refusals
 
     def waiting(self) -> list[Call]:
@@ -174,8 +181,7 @@ class SequenceBatcher(Scheduler):
             sequence, since_ns = next(iter(self._idle_since_ns.items()))
             if now_ns - since_ns < self._idle_us * 1000:
                 break
-            limit = f"max_sequence_idle_microseconds ({self._idle_us})"
-            self._drop(sequence, f"it was idle for longer than {limit}")
+            self._drop(sequence, _Dropped.IDLE)
         refusals, self._refusals = self._refusals, []
         return refusals
 
@@ -228,7 +234,7 @@ class SequenceBatcher(Scheduler):
             starts_afresh = sequence.queue and sequence.queue[0].options.flags & SEQUENCE_START
             on_it = sequence.slot is not None and sequence.slot[1] == instance
             if on_it and (sequence.running or not starts_afresh):
-                refusals += self._drop(sequence, "the worker that held its state was lost")
+                refusals += self._drop(sequence, _Dropped.WORKER_LOST)
         return refusals
 
     def avoid(self, instances: Container[int]) -> None:
@@ -247,12 +253,12 @@ class SequenceBatcher(Scheduler):
         self._free_slots = sorted(slot for slot in slots if slot[1] not in instances)
         self._fill_slots()
 
-    def _loses_state(self, sequence: _Sequence, running: Call) -> bool:
+    def _loses_state(self, sequence: _SequenceState, running: Call) -> bool:
         """The state comes with the answer, which a cancelled call never gets."""
         is_last = running.options.flags & SEQUENCE_END
         return bool(self._controls.state_inputs) and not (sequence.has_state or is_last)
 
-    def _check(self, call: Call, sequence: _Sequence | None) -> None:
+    def _check(self, call: Call, sequence: _SequenceState | None) -> None:
         model, options = self._signature.model, call.options
         id = options.sequence_id
         if not id:
@@ -269,7 +275,7 @@ class SequenceBatcher(Scheduler):
         message = f"sequence {id!r} of model `{model}` was never started, or has ended"
         raise Fault(self._finding(codes.SEQUENCE_NOT_STARTED, message))
 
-    def _admit_to_backlog(self, sequence: _Sequence, call: Call) -> None:
+    def _admit_to_backlog(self, sequence: _SequenceState, call: Call) -> None:
         """Raises Fault if the requests that wait for a slot have used up their budget."""
         try:
             self._begin_slot_wait(sequence, call)
@@ -277,26 +283,25 @@ class SequenceBatcher(Scheduler):
             # A sequence that misses a request would get wrong answers or never end, so it is
             # dropped.
             if sequence.is_open and not call.options.flags & SEQUENCE_START:
-                why = "there was no room for one of its requests while it waited for a slot"
-                self._refusals += self._drop(sequence, why)
+                self._refusals += self._drop(sequence, _Dropped.NO_ROOM)
             raise
 
-    def _begin_slot_wait(self, sequence: _Sequence, call: Call) -> None:
+    def _begin_slot_wait(self, sequence: _SequenceState, call: Call) -> None:
         # An iterative sequence gives up its slot by itself, so no request is needed to free one.
         if call.account is not None and not self._is_iterative:
             call.account.begin_slot_wait()
             sequence.slot_waits.append(call.account)
 
-    def _end_slot_waits(self, sequence: _Sequence) -> None:
+    def _end_slot_waits(self, sequence: _SequenceState) -> None:
         while sequence.slot_waits:
             sequence.slot_waits.pop().end_slot_wait()
 
-    def _release(self, sequence: _Sequence, call: Call, now_ns: int) -> None:
+    def _release(self, sequence: _SequenceState, call: Call, now_ns: int) -> None:
         sequence.running = None
         del self._of_call[call]
         self._update(sequence, now_ns)
 
-    def _update(self, sequence: _Sequence, now_ns: int) -> None:
+    def _update(self, sequence: _SequenceState, now_ns: int) -> None:
         """File a sequence under what it waits for: a slot, an instance, or its client."""
         self._idle_since_ns.pop(sequence, None)
         if sequence.slot is None:
@@ -305,8 +310,8 @@ class SequenceBatcher(Scheduler):
             pass
         elif sequence.queue:
             call = sequence.queue[0]
-            layout = layout_of(call.step.inputs, self._ragged)
-            waiting = Waiting(call, 1, call.step.start_ns, layout)
+            layout = layout_of(call.input_facts, self._ragged)
+            waiting = Waiting(call, 1, call.arrived_ns, layout)
             self._runnable[sequence.slot[1]][sequence] = waiting
         elif sequence.is_open:
             self._idle_since_ns[sequence] = now_ns
@@ -320,7 +325,7 @@ class SequenceBatcher(Scheduler):
             self._end_slot_waits(sequence)
             self._update(sequence, 0)
 
-    def _forget(self, sequence: _Sequence) -> None:
+    def _forget(self, sequence: _SequenceState) -> None:
         del self._sequences[sequence.id]
         self._end_slot_waits(sequence)
         self._backlog.pop(sequence, None)
@@ -330,7 +335,7 @@ class SequenceBatcher(Scheduler):
             heapq.heappush(self._free_slots, sequence.slot)
             self._fill_slots()
 
-    def _drop(self, sequence: _Sequence, why: str) -> Refusals:
+    def _drop(self, sequence: _SequenceState, why: _Dropped) -> Refusals:
         self._dropped[sequence.id] = why
         if len(self._dropped) > _MAX_REMEMBERED_ENDS:
             self._dropped.popitem(last=False)
@@ -341,7 +346,7 @@ class SequenceBatcher(Scheduler):
         self._forget(sequence)
         return [(call, self._expired(sequence.id, why)) for call in sequence.queue]
 
-    def _request(self, sequence: _Sequence, call: Call) -> Request:
+    def _request(self, sequence: _SequenceState, call: Call) -> Request:
         controls, options = self._controls, call.options
         if options.flags & SEQUENCE_START:
             sequence.state = controls.initial_state.copy()
@@ -355,12 +360,13 @@ class SequenceBatcher(Scheduler):
         inputs = [zeros(tensor.name, tensor.datatype, tensor.shape) for tensor in tensors]
         return Request(-1, inputs + self._controls.tensors(0, 0, ready=False), (), Options())
 
-    def _expired(self, id: int | str, why: str) -> Finding:
+    def _expired(self, id: int | str, why: _Dropped) -> Finding:
         return self._finding(
             codes.SEQUENCE_EXPIRED,
-            f"sequence {id!r} of model `{self._signature.model}` was dropped, because {why}",
+            f"sequence {id!r} of model `{self._signature.model}` was dropped, because "
+            + why.value.format(idle_us=self._idle_us),
             "start it again with sequence_start"
-            + (", and raise the limit if such pauses are normal" if "idle" in why else ""),
+            + (", and raise the limit if such pauses are normal" if why is _Dropped.IDLE else ""),
         )
 
     def _finding(

@@ -8,8 +8,8 @@ from rich.console import Console
 from rich.padding import Padding
 from rich.text import Text
 
-from ..frontends.gateway import Gateway
 from ..render.terminal.why import render_why
+from ..server.gateway import Gateway
 from ..server.lifecycle import Ports
 from ..text import printable
 from . import scenarios

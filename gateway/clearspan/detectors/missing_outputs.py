@@ -1,42 +1,30 @@
-"""Finds what no one worker can see: faults in a whole request, and who made a tensor."""
+"""Warns when a client's response lacks an output that it was promised."""
 
-from __future__ import annotations
+from collections.abc import Iterable, Iterator
 
-from collections import defaultdict
-from collections.abc import Iterator
-from typing import TYPE_CHECKING
-
-from clearspan_engines.checks.growth import SizeSeries
 from clearspan_engines.findings.catalogue import tensors as codes
 from clearspan_engines.findings.finding import Finding
+from clearspan_engines.protocol.signature import Signature
 
-from ..tracing.records import Source
-
-if TYPE_CHECKING:
-    from ..calls import Call
-
-
-def review(call: Call) -> Iterator[Finding]:
-    """For a client's call that ended well."""
-    known = {finding.code for finding in call.record.findings or ()}
-    if call.model.signature.decoupled:
-        if codes.RUNAWAY_GROWTH.name not in known:
-            yield from _growth_across_calls(call)
-    elif codes.OUTPUT_UNDECLARED.name not in known:
-        yield from _missing_outputs(call)
+from ..calls import Call
+from .base import CallDetector
 
 
-def first_sources(call: Call) -> dict[str, Source]:
-    """Who made each input of an ensemble's step, looking into the ensembles among its steps."""
-    if call.parent is None or call.origin is None or not call.origin.sources:
-        return {}
-    ensemble, sources = call.parent.model, {}
-    step = ensemble.config.ensemble_scheduling.step[call.origin.position]
-    for name, tensor in step.input_map.items():
-        producer, output = ensemble.producer_of(tensor)
-        if producer is not ensemble:
-            sources[name] = Source(producer.name, output)
-    return call.origin.sources | sources
+class MissingOutputs(CallDetector):
+    """Blames the model that should have made the output, which may be an ensemble's step."""
+
+    def applies_to(self, signature: Signature) -> bool:
+        # A stream's responses need not all have the same outputs.
+        return not signature.decoupled
+
+    def inspect(self, call: Call) -> Iterable[Finding]:
+        responses, wanted = call.step.responses, call.outputs or call.model.signature.outputs
+        if call.origin or (responses and len(responses[-1].outputs) >= len(wanted)):
+            return ()
+        # A misspelt output has been reported already, with better advice.
+        if any(found.code == codes.OUTPUT_UNDECLARED.name for found in call.record.findings or ()):
+            return ()
+        return _missing_outputs(call)
 
 
 def _missing_outputs(call: Call) -> Iterator[Finding]:
@@ -64,17 +52,4 @@ def _missing_outputs(call: Call) -> Iterator[Finding]:
                 tensor=tensor,
                 declared_at=spec.where,
             )
-            finding.severity = "warning"
-            yield finding
-
-
-def _growth_across_calls(call: Call) -> Iterator[Finding]:
-    """A step below a stream sees each response as a request of its own."""
-    series: dict[str, SizeSeries] = defaultdict(SizeSeries)
-    for index, response in enumerate(call.step.responses):
-        if response.index != index:  # from here on, some were folded away
-            return
-        for name, _, _, size in response.outputs:
-            if series[name].add(size):
-                producer, tensor = call.model.producer_of(name)
-                yield series[name].finding(producer.name, tensor, version=producer.version)
+            yield finding.with_severity("warning")

@@ -19,7 +19,7 @@ from clearspan_engines.findings.catalogue.requests import OVERLOADED
 from clearspan_engines.findings.finding import Fault
 from clearspan_engines.protocol.structs import plain_writes
 
-from ..batching.backpressure import Resume
+from ..calls import Resume
 from ..settings import Settings
 
 REQUEST_OVERHEAD_BYTES = 4 << 10  # its record and objects, which bounds the number of tiny ones
@@ -153,6 +153,10 @@ class Reservation(Struct, eq=False, gc=False):
             self.size = size
             budget.total += more
             budget.by_model[model] = budget.by_model.get(model, 0) + more
+
+    def hold(self, size: int) -> None:
+        """Hold at least `size` bytes for the model that the request is known to be for."""
+        self.grow(self.model, size)
 
     def keep(self, size: int) -> None:
         """Add bytes that exist already, and so cannot be refused."""

@@ -8,9 +8,9 @@ import numpy as np
 
 from clearspan_engines.findings.catalogue.tensors import OUTPUT_UNENCODABLE
 from clearspan_engines.findings.finding import Fault
+from clearspan_engines.protocol.signature import Signature
 from clearspan_engines.protocol.tensors import Tensor, pack_elements, to_array, widen_bf16
 
-from ..models.model import Model
 from .offload import compute
 
 # `compute` chooses where to run by a size in bytes. Formatting one `score:index` string costs about
@@ -19,24 +19,24 @@ _BYTES_PER_ENTRY = 16
 _PIECE_ENTRIES = 8192
 
 
-def classify(model: Model, tensor: Tensor, classes: int) -> Tensor:
+def classify(signature: Signature, tensor: Tensor, classes: int, labels: Sequence[str]) -> Tensor:
     """Raises Fault, or TooHeavyError on the event loop."""
     if tensor.datatype in ("BYTES", "BOOL"):
         raise Fault(
             OUTPUT_UNENCODABLE(
-                f"output `{tensor.name}` of model `{model.name}` is {tensor.datatype}, which "
+                f"output `{tensor.name}` of model `{signature.model}` is {tensor.datatype}, which "
                 "cannot be classified",
                 "leave out its `classification` parameter",
-                model=model.name,
+                model=signature.model,
                 tensor=tensor.name,
             )
         )
-    batch = tensor.shape[:1] if model.signature.max_batch_size else ()
+    batch = tensor.shape[:1] if signature.max_batch_size else ()
     rows, columns = math.prod(batch), math.prod(tensor.shape[len(batch) :])
     classes = min(classes, columns)
     table = Tensor(tensor.name, tensor.datatype, (rows, columns), tensor.data)
     size = len(tensor.data) + rows * classes * _BYTES_PER_ENTRY
-    data = compute(size, _top_entries, table, classes, model.labels_of(tensor.name))
+    data = compute(size, _top_entries, table, classes, labels)
     return Tensor(tensor.name, "BYTES", (*batch, classes), data)
 
 

@@ -105,3 +105,10 @@ def _shorten(text: str, limit: int) -> str:
         if size > limit:
             return text[:length] + "..."
     return text
+
+
+JSON = b"content-type: application/json\r\n"
+
+
+def error_headers(finding: Finding) -> bytes:
+    return JSON + (b"www-authenticate: Bearer\r\n" if finding.status == "UNAUTHENTICATED" else b"")

@@ -1,103 +1,199 @@
-"""One client's inference request, from its first byte to its end, whatever the protocol."""
+"""One client's inference request, from its first byte to its end, whatever the protocol.
+
+A front end subclasses `Exchange`. It decodes the request and calls `submit`. Each response then
+arrives at `respond`, which applies classification and shared memory, and hands the result to the
+subclass's `write_response` or `write_error`. The subclass calls `finish` after the last of them.
+
+Decoding and encoding are first tried on the event loop. If either turns out to be heavy, it is done
+again on a thread, through `read_later` or `write_later`. The `offload` package explains how.
+"""
+
+from __future__ import annotations
 
 import asyncio
 from collections import deque
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from functools import partial
 from typing import TypeVar
 
+from msgspec.structs import replace
+
 from clearspan_engines.findings.finding import Fault, Finding
 from clearspan_engines.protocol.frames import Options, Response
+from clearspan_engines.protocol.signature import Signature
 from clearspan_engines.protocol.tensors import Tensor
 
-from ..calls import Call, OnResponse, cancellation, one_response
-from ..models.model import Model
+from ..calls import cancellation
+from ..core import Core, Submit
+from ..settings import Settings
 from ..tracing.recorder import internal_error
 from ..tracing.records import Record
-from .admission import Reservation
+from .access import Access
+from .admission import Budget, Reservation
 from .classification import classify
-from .gateway import Gateway
+from .errors import ErrorFormat
 from .inference import RequestedOutput
-from .offload import INLINE_COPY_BYTES, TooHeavyError, leave_loop
+from .offload import INLINE_COPY_BYTES, Offloader, TooHeavyError, leave_loop
+from .server_state import ServerState
+from .shared_memory import Regions
 
 T = TypeVar("T")
 
 _MAX_RECORDED_NAME_CHARS = 256
 
 
-class Exchange:
-    """A subclass decodes the request, calls `submit`, and writes what it is given.
+@dataclass(frozen=True)
+class FrontendContext:
+    """What the front ends need to serve an inference request."""
 
-    It must call `finish` once it has written the last of it.
-    """
+    settings: Settings
+    core: Core
+    state: ServerState
+    access: Access
+    budget: Budget
+    errors: ErrorFormat
+    regions: Regions
+    offloader: Offloader
+    # A shutdown waits for these, and then ends those that are left.
+    exchanges: set[Exchange] = field(default_factory=set)
+
+
+class Exchange:
+    """A client's side of one inference request. It is the receiver of that request's call."""
 
     __slots__ = (
         "_backlog",
-        "call",
+        "_is_paused",
+        "_labels",
+        "context",
         "done",
-        "gateway",
-        "model",
+        "is_submitted",
         "record",
         "request_id",
         "requested",
         "reservation",
+        "signature",
     )
-    model: Model
+    # The subclass sets this while it decodes the request, once it knows which model is meant.
+    signature: Signature
 
-    def __init__(self, gateway: Gateway, record: Record) -> None:
-        self.gateway = gateway
+    def __init__(self, context: FrontendContext, record: Record) -> None:
+        self.context = context
         self.record = record
-        self.reservation = Reservation(gateway.budget, record.model)
-        self.call: Call | None = None
-        self.requested: dict[str, RequestedOutput] = {}  # empty if it wants every output, as it is
+        self.reservation = Reservation(context.budget, record.model)
+        # This stays empty if the client wants every output, as it is.
+        self.requested: dict[str, RequestedOutput] = {}
         self.request_id = ""
-        self.done = False
-        # The responses that wait while an earlier one is encoded off the loop, if one is.
+        self.is_submitted = self._is_paused = self.done = False
+        # Responses wait here while an earlier one is encoded off the loop.
         self._backlog: deque[Response] | None = None
-        gateway.exchanges.add(self)
+        context.exchanges.add(self)
 
     def write_response(self, outputs: list[Tensor] | None, response: Response) -> None:
-        """May raise Fault. `outputs` is None for a bare end."""
+        """Send a response to the client. `outputs` is None for a bare end. May raise Fault."""
         raise NotImplementedError
 
     def write_error(self, finding: Finding, *, final: bool) -> None:
+        """Send an error to the client. A stream may go on after one that is not `final`."""
         raise NotImplementedError
 
     def is_reader_behind(self) -> bool:
-        """Whether a stream's producer should stay paused until its client has read more."""
+        """Say whether a stream's producer should stay paused until its client has read more."""
         return False
 
     def identify(self, model: str, request_id: str) -> None:
+        """Put the names that the client gave in the trace, so that even a refusal is found."""
         self.request_id = request_id
         self.record.model = model[:_MAX_RECORDED_NAME_CHARS]
         self.record.request_id = request_id[:_MAX_RECORDED_NAME_CHARS]
 
-    def submit(self, inputs: list[Tensor], options: Options, *, streaming: bool) -> None:
-        """Raises Fault if there is no room for the request."""
-        model = self.model
-        on_response: OnResponse = self._on_response
-        size = 0  # compressed, JSON and shared-memory inputs may be larger than what was sent
+    def submit(
+        self, inputs: list[Tensor], options: Options, *, streaming: bool, deadline_ns: int = 0
+    ) -> None:
+        """Hand the request to the core. Raises Fault if the byte budget has no room for it."""
+        core, model, version = self.context.core, self.signature.model, self.signature.version
+        size = 0  # Compressed, JSON and shared-memory inputs may be larger than what was sent.
         for tensor in inputs:
             size += len(tensor.data)
-        self.reservation.grow(model.name, size)
-        if model.signature.decoupled and not streaming:
-            on_response = one_response(model, on_response)
-        self.call = call = Call(
-            self.record,
-            inputs,
-            tuple(self.requested),
-            options,
-            on_response,
-            account=self.reservation,
+        self.reservation.grow(model, size)
+        if outputs := tuple(self.requested):
+            # The labels are fetched now, because the model may be unloaded before it answers.
+            classified = (name for name in outputs if self.requested[name].classes)
+            self._labels = {name: core.labels(model, version, name) for name in classified}
+        self.is_submitted = True
+        request = Submit(
+            self.record, model, version, inputs, outputs, options, streaming, deadline_ns
         )
-        model.submit(call)
+        core.submit(request, self, self.reservation)
+
+    def respond(self, response: Response) -> None:
+        """Take a response from the core."""
+        if self.done:
+            return
+        if self._backlog is not None:
+            self._backlog.append(response)
+            self.pause_producer(True)
+            return
+        if response.error is not None:
+            self.write_error(response.error, final=response.final)
+            return
+        try:
+            outputs = response.outputs
+            if self.requested and outputs:
+                try:
+                    outputs = self._as_requested(outputs)
+                except TooHeavyError:
+                    write = partial(self.write_response, response=response)
+                    self.write_later(partial(self._as_requested, outputs), write)
+                    return
+            self.write_response(outputs, response)
+        except Exception as error:
+            self.fail(error)
+
+    def pause_producer(self, paused: bool) -> None:
+        """Apply backpressure to the model, or lift it."""
+        if paused != self._is_paused and self.is_submitted:
+            self._is_paused = paused
+            self.context.core.pause(self.record.span_id, paused)
+
+    def cancel(self, reason: Finding) -> None:
+        """Stop the model's work, if it has begun. This tells the client nothing."""
+        self.context.core.cancel(self.record.span_id, reason)
+
+    def fail(self, error: BaseException | Finding) -> None:
+        """End the request from the gateway's side, and tell the client."""
+        if self.done:
+            return
+        if not isinstance(error, Finding):
+            error = error.finding if isinstance(error, Fault) else internal_error(error)
+        self.cancel(error)
+        self.write_error(error, final=True)
+
+    def end_early(self, finding: Finding) -> None:
+        """End the request because the server is stopping."""
+        self.fail(finding)
+
+    def abandon(self, why: str, status: str) -> None:
+        """End the request because its client has gone."""
+        if not self.done:
+            reason = cancellation(self.record.model, why)
+            if not self.is_submitted:  # Nothing says yet that the name is a model's.
+                reason = replace(reason, context={})
+            self.cancel(reason)
+            self.finish(status, reason)
+
+    def finish(self, status: str, error: Finding | None = None) -> None:
+        """Free the request's part of the budget, and close its trace."""
+        self.done = True
+        self.reservation.release()
+        self.context.exchanges.discard(self)
+        self.context.core.end(self.record, status, error)
 
     def read_later(self, model: str, work: Callable[[], T], use: Callable[[T], None]) -> None:
         """Decode the request off the loop. `model` is the one that it seems to be for."""
-        # All unknown model names share one offload queue, or a client could start a thread for
-        # each.
-        known = model if model in self.gateway.repository.entries else ""
-        self._off_loop(("requests", known), work, use)
+        # All unknown names share one offload queue, or a client could start a thread for each.
+        self._off_loop(("requests", model if self.context.core.has_model(model) else ""), work, use)
 
     def write_later(self, work: Callable[[], T], use: Callable[[T], None]) -> None:
         """Encode a response off the loop. Those that follow it wait until `use` has written it."""
@@ -108,17 +204,15 @@ class Exchange:
             use(result)
             self._catch_up(backlog)
 
-        self._off_loop(("responses", self.model.name), work, write)
+        self._off_loop(("responses", self.signature.model), work, write)
 
     def _catch_up(self, backlog: deque[Response]) -> None:
-        call = self.call
-        assert call is not None
         while backlog and self._backlog is None:
-            self._on_response(call, backlog.popleft())
+            self.respond(backlog.popleft())
         if self._backlog is not None:  # Another response has gone off the loop.
             self._backlog = backlog
-        elif call.paused_since_ns and not self.is_reader_behind():
-            call.pause(False)
+        elif not self.is_reader_behind():
+            self.pause_producer(False)
 
     def _off_loop(
         self, lane: tuple[str, str], work: Callable[[], T], use: Callable[[T], None]
@@ -126,7 +220,7 @@ class Exchange:
         # What the job holds stays charged until it is done, even if the request ends sooner.
         held, self.reservation = (
             self.reservation,
-            Reservation(self.gateway.budget, self.reservation.model),
+            Reservation(self.context.budget, self.reservation.model),
         )
 
         def attempt() -> T | None:
@@ -146,70 +240,19 @@ class Exchange:
             except Exception as error:
                 self.fail(error)
 
-        self.gateway.offloader.submit(lane, attempt, held).add_done_callback(resume)
-
-    def fail(self, error: BaseException | Finding) -> None:
-        """End the request from the gateway's side, and tell the client."""
-        if self.done:
-            return
-        if not isinstance(error, Finding):
-            error = error.finding if isinstance(error, Fault) else internal_error(error)
-        if self.call is not None:
-            self.call.cancel(error)
-        self.write_error(error, final=True)
-
-    def end_early(self, finding: Finding) -> None:
-        self.fail(finding)
-
-    def abandon(self, why: str, status: str) -> None:
-        """The client is gone."""
-        if not self.done:
-            reason = cancellation(self.record.model, why)
-            if self.call is None:  # nothing says yet that the name is a model's
-                reason.context.pop("model", None)
-            else:
-                self.call.cancel(reason)
-            self.finish(status, reason)
-
-    def finish(self, status: str, error: Finding | None = None) -> None:
-        self.done = True
-        self.reservation.release()
-        self.gateway.exchanges.discard(self)
-        self.gateway.recorder.end(self.record, status, error)
-
-    def _on_response(self, call: Call, response: Response) -> None:
-        if self.done:
-            return
-        if self._backlog is not None:
-            self._backlog.append(response)
-            call.pause(True)
-            return
-        if response.error is not None:
-            self.write_error(response.error, final=response.final)
-            return
-        try:
-            outputs = response.outputs
-            if self.requested and outputs:
-                try:
-                    outputs = self._as_requested(outputs)
-                except TooHeavyError:
-                    write = partial(self.write_response, response=response)
-                    self.write_later(partial(self._as_requested, outputs), write)
-                    return
-            self.write_response(outputs, response)
-        except Exception as error:
-            self.fail(error)
+        self.context.offloader.submit(lane, attempt, held).add_done_callback(resume)
 
     def _as_requested(self, outputs: list[Tensor]) -> list[Tensor]:
-        """In the model's order, as in Triton, and not in the request's."""
-        wished, copied = [], 0
+        """Classify outputs or write them to shared memory. Like Triton, keep the model's order."""
+        results, copied_bytes = [], 0
         for tensor in outputs:
-            if (wanted := self.requested.get(tensor.name)) is not None:
-                if wanted.window is not None:
-                    if (copied := copied + len(tensor.data)) > INLINE_COPY_BYTES:
-                        leave_loop()
-                    wanted.window.write(tensor.data)
-                wished.append(
-                    classify(self.model, tensor, wanted.classes) if wanted.classes else tensor
-                )
-        return wished
+            if (wanted := self.requested.get(tensor.name)) is None:
+                continue
+            if wanted.window is not None:
+                if (copied_bytes := copied_bytes + len(tensor.data)) > INLINE_COPY_BYTES:
+                    leave_loop()
+                wanted.window.write(tensor.data)
+            if wanted.classes:
+                tensor = classify(self.signature, tensor, wanted.classes, self._labels[tensor.name])
+            results.append(tensor)
+        return results

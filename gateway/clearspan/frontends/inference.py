@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Iterable
+from functools import lru_cache
 from itertools import islice
 from typing import Any
 
@@ -28,8 +29,6 @@ MANY_TENSORS = 32
 MAX_VALUES = 100_000
 _FEW_ELEMENTS = 1024
 _PARAMETER_TYPES = (bool, int, float, str)
-_MAX_REMEMBERED_LAYOUTS = 4096
-_counts_of_layouts: dict[tuple[str, tuple[int, ...], int], int] = {}
 
 
 class RequestedOutput(Struct, frozen=True, gc=False):
@@ -146,31 +145,34 @@ def read_window(window: SharedMemorySlice, earlier: list[Tensor], settings: Sett
 
 
 def check_layout(name: str, datatype: str, shape: tuple[int, ...], max_elements: int) -> int:
-    """What must hold before a tensor's data can be read at all. Returns its count of elements."""
-    layout = (datatype, shape, max_elements)
-    if count := _counts_of_layouts.get(layout):
-        return count
+    """Check what must hold before a tensor's data is read. Returns its count of elements."""
+    # The name is cut short, because the cache would keep one of any length alive.
+    return _count_elements(name[:200], datatype, shape, max_elements)
+
+
+@lru_cache(maxsize=4096)
+def _count_elements(name: str, datatype: str, shape: tuple[int, ...], max_elements: int) -> int:
     if datatype not in DTYPES:
         meant = near_match(datatype.removeprefix("TYPE_").replace("STRING", "BYTES"), DTYPES)
         raise malformed(
-            f"input `{name[:200]}` has the unknown datatype `{datatype[:40]}`",
+            f"input `{name}` has the unknown datatype `{datatype[:40]}`",
             f"did you mean `{meant}`?" if meant else f"use one of {name_list(DTYPES, 20)}",
         )
     if len(shape) > MAX_RANK or (shape and not 0 <= min(shape) <= max(shape) < 2**63):
         raise malformed(
-            f"input `{name[:200]}` has the impossible shape {str(list(shape[:40]))[:200]}",
+            f"input `{name}` has the impossible shape {str(list(shape[:40]))[:200]}",
             f"give its real sizes, at most {MAX_RANK} of them; -1 belongs only in a config",
         )
     # A zero makes the tensor empty, but numpy still multiplies the other sizes.
     if (math.prod(shape) or math.prod(filter(None, shape))) > max_elements:
-        problem = f"the shape {list(shape)} of input `{name[:200]}` multiplies to more than {{}}"
-        fault = too_large(problem, "--max-tensor-elements", max_elements)
-        fault.finding.status = "INVALID_ARG"  # the shape is wrong, however few bytes came with it
-        raise fault
-    if len(_counts_of_layouts) >= _MAX_REMEMBERED_LAYOUTS:
-        _counts_of_layouts.clear()
-    count = _counts_of_layouts[layout] = math.prod(shape)
-    return count
+        problem = f"the shape {list(shape)} of input `{name}` multiplies to more than {{}}"
+        # The shape is wrong, however few bytes came with it.
+        raise Fault(
+            too_large(problem, "--max-tensor-elements", max_elements).finding.with_status(
+                "INVALID_ARG"
+            )
+        )
+    return math.prod(shape)
 
 
 def raw_tensor(name: str, datatype: str, shape: tuple[int, ...], data: Any) -> Tensor:

@@ -1,5 +1,6 @@
 """What the management endpoints answer, in the JSON form that both protocols are made from."""
 
+from dataclasses import dataclass
 from functools import partial
 from importlib.metadata import version as package_version
 
@@ -7,13 +8,19 @@ from clearspan_engines.findings.catalogue.requests import FEATURE_UNAVAILABLE, R
 from clearspan_engines.findings.finding import Fault
 from clearspan_engines.protocol.signature import TensorSpec
 
+from ..repository.manager import Repository
+from ..repository.registry import Registry
 from ..repository.uploads import FILE_PREFIX
+from ..settings import Settings
 from ..tracing.schema import Document
 from ..transport.refusals import malformed
-from .gateway import Gateway
+from .errors import ErrorFormat
 from .inference import check_value_count
 from .json_codec.structure import count_values
-from .offload import compute
+from .offload import Offloader, compute
+from .runtime_settings import LogSettings, TraceSettings
+from .server_state import ServerState
+from .shared_memory import Regions
 
 # The offloader's lane for large management requests, apart from those of every model.
 MANAGEMENT_LANE = "management"
@@ -35,56 +42,79 @@ _EXTENSIONS = [
 ]
 
 
-def server_metadata(gateway: Gateway) -> Document:
-    version = package_version("clearspan")
-    return {"name": gateway.settings.id, "version": version, "extensions": _EXTENSIONS}
+@dataclass(frozen=True)
+class Management:
+    """Everything in KServe's API and Triton's extensions that is not inference."""
 
+    settings: Settings
+    state: ServerState
+    repository: Repository
+    registry: Registry
+    regions: Regions
+    trace_settings: TraceSettings
+    log_settings: LogSettings
+    errors: ErrorFormat
+    offloader: Offloader
 
-def model_metadata(gateway: Gateway, name: str, version: str) -> Document:
-    model = gateway.repository.find(name, version)
-    shown = [model] if version else gateway.repository.entries[name].versions()
-    return {
-        "name": name,
-        "versions": [each.version for each in shown],
-        "platform": model.config.platform or model.config.backend,
-        "inputs": [_tensor_metadata(spec) for spec in model.signature.inputs.values()],
-        "outputs": [_tensor_metadata(spec) for spec in model.signature.outputs.values()],
-    }
+    def is_ready(self) -> bool:
+        if not self.state.has_started or self.state.is_draining:
+            return False
+        return not self.settings.strict_readiness or self.registry.all_are_up()
+
+    async def is_model_ready(self, name: str, version: str) -> bool:
+        return not self.state.is_starting() and await self.registry.is_model_ready(name, version)
+
+    def server_metadata(self) -> Document:
+        version = package_version("clearspan")
+        return {"name": self.settings.id, "version": version, "extensions": _EXTENSIONS}
+
+    def model_metadata(self, name: str, version: str) -> Document:
+        model = self.registry.find(name, version)
+        shown = [model] if version else self.registry.entries[name].versions()
+        return {
+            "name": name,
+            "versions": [each.version for each in shown],
+            "platform": model.config.platform or model.config.backend,
+            "inputs": [_tensor_metadata(spec) for spec in model.signature.inputs.values()],
+            "outputs": [_tensor_metadata(spec) for spec in model.signature.outputs.values()],
+        }
+
+    def model_statistics(self, name: str, version: str) -> Document:
+        """With no name, of all models; with no version, of all its versions."""
+        registry = self.registry
+        models = list(registry.models())
+        if name:
+            found = registry.find(name, version)
+            models = [found] if version else registry.entries[name].versions()
+        return {"model_stats": [m.statistics.document(m.name, m.version) for m in models]}
+
+    def repository_index(self, *, ready_only: bool) -> list[Document]:
+        # In the other modes, the models are those that the start or the last poll found.
+        if self.settings.model_control_mode == "explicit":
+            self.registry.rescan()
+        rows = self.registry.index(lambda failure: self.errors.visible(failure).message)
+        return [row for row in rows if not ready_only or row.get("state") == "READY"]
+
+    async def load_model(self, name: str, parameters: Document) -> None:
+        config = parameters.get("config", "")
+        files = {key: value for key, value in parameters.items() if key != "config"}
+        if not isinstance(config, str):
+            raise malformed("the `config` parameter is not a string", "give it JSON, as a string")
+        for key, value in files.items():
+            if not key.startswith(FILE_PREFIX) or not isinstance(value, bytes):
+                message = f"a load request has no parameter `{key[:200]}` of that type"
+                raise malformed(message, "it takes `config`, and `file:PATH` with a file's bytes")
+        await self.offloader.run(MANAGEMENT_LANE, partial(_check_config_size, config))
+        await self.repository.load(name, config, files)
+
+    def update_trace_settings(self, model: str, changes: Document) -> Document:
+        if model:
+            self.registry.find(model, "")
+        return self.trace_settings.update(model, changes)
 
 
 def _tensor_metadata(spec: TensorSpec) -> Document:
     return {"name": spec.name, "datatype": spec.datatype, "shape": list(spec.shape)}
-
-
-def model_statistics(gateway: Gateway, name: str, version: str) -> Document:
-    """With no name, of all models; with no version, of all its versions."""
-    repository = gateway.repository
-    models = list(repository.models())
-    if name:
-        found = repository.find(name, version)
-        models = [found] if version else repository.entries[name].versions()
-    return {"model_stats": [m.statistics.document(m.name, m.version) for m in models]}
-
-
-def repository_index(gateway: Gateway, *, ready_only: bool) -> list[Document]:
-    # In the other modes, the models are those that the start or the last poll found.
-    if gateway.settings.model_control_mode == "explicit":
-        gateway.repository.rescan()
-    rows = gateway.repository.index(lambda failure: gateway.errors.visible(failure).message)
-    return [row for row in rows if not ready_only or row.get("state") == "READY"]
-
-
-async def load_model(gateway: Gateway, name: str, parameters: Document) -> None:
-    config = parameters.get("config", "")
-    files = {key: value for key, value in parameters.items() if key != "config"}
-    if not isinstance(config, str):
-        raise malformed("the `config` parameter is not a string", "give it JSON, as a string")
-    for key, value in files.items():
-        if not key.startswith(FILE_PREFIX) or not isinstance(value, bytes):
-            message = f"a load request has no parameter `{key[:200]}` of that type"
-            raise malformed(message, "it takes `config`, and `file:PATH` with a file's bytes")
-    await gateway.offloader.run(MANAGEMENT_LANE, partial(_check_config_size, config))
-    await gateway.repository.load(name, config, files)
 
 
 def _check_config_size(config: str) -> None:
@@ -94,12 +124,6 @@ def _check_config_size(config: str) -> None:
         hint = "send bulk data as a `file:PATH` parameter"
         raise Fault(REQUEST_TOO_LARGE(message, hint, limit=_MAX_CONFIG_CHARS))
     check_value_count(compute(len(config), count_values, config.encode()))
-
-
-def trace_settings(gateway: Gateway, model: str, changes: Document) -> Document:
-    if model:
-        gateway.repository.find(model, "")
-    return gateway.trace_settings.update(model, changes)
 
 
 def no_cuda_shared_memory() -> Fault:

@@ -14,19 +14,22 @@ from prometheus_client.openmetrics import exposition as open_exposition
 
 from clearspan_engines.protocol import queries
 
+from ..metrics.custom import CustomMetrics
 from ..metrics.gpu import GpuMetrics
 from ..metrics.loop_lag import LoopLag
 from ..metrics.models import ModelState, Workers, state_families
 from ..metrics.requests import RequestMeter
 from ..metrics.text import TextFamily, render
-from ..metrics.triton import ModelReading, cpu_families, model_families
+from ..metrics.triton import MetricsConfig, ModelReading, cpu_families, model_families
 from ..models.ensemble.model import Ensemble
 from ..models.local import LocalModel
 from ..models.model import Model
 from ..models.remote.model import RemoteModel
-from ..repository.manager import Repository
+from ..repository.registry import Registry
+from ..settings import Settings
 from ..storage.trace_store import TraceStore
-from ..workers.instance import Instance
+from ..tracing.recorder import Recorder
+from ..workers.worker import Worker
 from .admission import Budget
 
 _TEXT = "text/plain; version=0.0.4; charset=utf-8"
@@ -37,38 +40,48 @@ _ASK_SECS = 0.25
 class Scraper:
     """Make it on the event loop, before the first request."""
 
-    def __init__(self, repository: Repository, archive: TraceStore, budget: Budget) -> None:
-        self._repository = repository
-        self._archive = archive
+    def __init__(
+        self,
+        settings: Settings,
+        config: MetricsConfig,
+        registry: Registry,
+        custom: CustomMetrics,
+        recorder: Recorder,
+        store: TraceStore,
+        budget: Budget,
+    ) -> None:
+        self._settings = settings
+        self._config = config
+        self._registry = registry
+        self._custom = custom
+        self._store = store
         self._budget = budget
-        self._recorder = recorder = repository.recorder
-        self._requests = recorder.meter = RequestMeter(lambda name: name in repository.entries)
+        self._recorder = recorder
+        self._requests = recorder.meter = RequestMeter(lambda name: name in registry.entries)
         for entry in recorder.finding_counts.newest_first():  # from while the parts were being made
             self._requests.found(entry.finding, None)
-        settings = repository.settings
         self._gpus = GpuMetrics() if settings.allow_metrics and settings.allow_gpu_metrics else None
         self._loop_lag = LoopLag()
         self._process = ProcessCollector(namespace="clearspan", registry=None)
         # A worker whose model holds the GIL cannot answer, so its last answer stands.
-        self._futures: WeakKeyDictionary[Instance, dict[str, int]] = WeakKeyDictionary()
+        self._futures: WeakKeyDictionary[Worker, dict[str, int]] = WeakKeyDictionary()
 
     async def page(self, accept: str) -> tuple[bytes, str]:
         """The body and its media type. Only OpenMetrics has room for exemplars."""
-        instances = [instance for model in self._repository.models() for instance in _live(model)]
-        await asyncio.gather(*map(self._ask_futures, instances))
-        models = list(self._repository.models())
-        page = _Page(list(self._exact(models)), list(self._own(models)))
+        workers = [worker for model in self._registry.models() for worker in _live(model)]
+        await asyncio.gather(*map(self._ask_futures, workers))
+        models = list(self._registry.models())
+        page = _MetricsPage(list(self._exact(models)), list(self._own(models)))
         # With many models, writing the lines takes long enough to delay requests.
         return await asyncio.to_thread(page.render, "application/openmetrics-text" in accept)
 
     def _exact(self, models: list[Model]) -> Iterator[TextFamily]:
-        repository = self._repository
-        yield from model_families([_reading(model) for model in models], repository.metrics_config)
-        if repository.settings.allow_cpu_metrics:
+        yield from model_families([_reading(model) for model in models], self._config)
+        if self._settings.allow_cpu_metrics:
             yield from cpu_families()
         if self._gpus is not None:
             yield from self._gpus.families
-        yield from repository.custom_metrics.families()
+        yield from self._custom.families()
 
     def _own(self, models: list[Model]) -> Iterator[Metric]:
         timings = {(model.name, model.version): model.statistics.timings for model in models}
@@ -89,7 +102,7 @@ class Scraper:
         family = CounterMetricFamily(
             "clearspan_traces_dropped", "Traces that were lost", labels=("sink", "reason")
         )
-        for reason, count in self._archive.dropped.items():
+        for reason, count in self._store.dropped.items():
             family.add_metric(("store", reason), count)
         if exporter := self._recorder.exporter:
             for reason, count in exporter.dropped.items():
@@ -114,23 +127,23 @@ class Scraper:
         live = _live(model)
         futures: Counter[str] = Counter()
         resident_bytes = 0
-        for instance in live:
-            futures.update(self._futures.get(instance, {}), call=len(instance.bls))
+        for worker in live:
+            futures.update(self._futures.get(worker, {}), call=len(worker.bls))
             with suppress(psutil.Error):
-                memory = psutil.Process(instance.process.pid).memory_info()
+                memory = psutil.Process(worker.process.pid).memory_info()
                 resident_bytes = max(resident_bytes, memory.rss)
         return Workers(
-            len(model.instances), len(live), model.pool.restarts, resident_bytes, futures
+            len(model.pool.workers), len(live), model.pool.restarts, resident_bytes, futures
         )
 
-    async def _ask_futures(self, instance: Instance) -> None:
-        answer = await instance.ask(queries.CountFutures(), _ASK_SECS)
+    async def _ask_futures(self, worker: Worker) -> None:
+        answer = await worker.ask(queries.CountFutures(), _ASK_SECS)
         if answer.value is not None:
-            self._futures[instance] = answer.value
+            self._futures[worker] = answer.value
 
 
 @dataclass
-class _Page:
+class _MetricsPage:
     exact: list[TextFamily]  # their names are Triton's, or a model's
     own: list[Metric]
 
@@ -143,7 +156,7 @@ class _Page:
         return body, _OPEN_METRICS if open_metrics else _TEXT
 
 
-def _live(model: Model) -> list[Instance]:
+def _live(model: Model) -> list[Worker]:
     return model.pool.live() if isinstance(model, LocalModel) else []
 
 

@@ -16,7 +16,7 @@ _MAX_REGIONS = 4096
 
 
 @dataclass
-class _Region:
+class _SharedMemoryRegion:
     name: str
     key: str
     offset: int
@@ -31,7 +31,7 @@ class _Region:
 class SharedMemorySlice(NamedTuple):
     """The part of a region that one tensor of a request names."""
 
-    region: _Region
+    region: _SharedMemoryRegion
     offset: int
     size: int
     tensor: str
@@ -63,7 +63,7 @@ class SharedMemorySlice(NamedTuple):
 class Regions:
     def __init__(self, *, is_allowed: bool) -> None:
         self._is_allowed = is_allowed
-        self._regions: dict[str, _Region] = {}
+        self._regions: dict[str, _SharedMemoryRegion] = {}
 
     def register(self, name: str, key: str, offset: int, byte_size: int) -> None:
         if not self._is_allowed:
@@ -88,7 +88,7 @@ class Regions:
             )
             hint = "create it first; in containers, client and server must share /dev/shm"
             raise _fault(message, hint) from None
-        region = _Region(name, key, offset, byte_size, descriptor)
+        region = _SharedMemoryRegion(name, key, offset, byte_size, descriptor)
         status = os.fstat(descriptor)
         size = status.st_size if stat.S_ISREG(status.st_mode) else -1
         if offset + byte_size > size:
@@ -125,7 +125,7 @@ class Regions:
             )
         return SharedMemorySlice(region, offset, size, tensor)
 
-    def _find(self, name: str) -> _Region:
+    def _find(self, name: str) -> _SharedMemoryRegion:
         if name not in self._regions:
             message = f"no shared-memory region is called `{name[:200]}`"
             raise _fault(message, f"those registered are {name_list(self._regions)}", "NOT_FOUND")
@@ -133,6 +133,4 @@ class Regions:
 
 
 def _fault(message: str, hint: str, status: Status = "INVALID_ARG", **context: Any) -> Fault:
-    finding = SHARED_MEMORY_INVALID(message, hint, **context)
-    finding.status = status
-    return Fault(finding)
+    return Fault(SHARED_MEMORY_INVALID(message, hint, **context).with_status(status))

@@ -14,6 +14,7 @@ from .quantiles import RecentQuantiles
 from .timings import Times, Timings
 
 STAGES = ("queue", "compute_input", "compute_infer", "compute_output")
+_FAILED = -1
 _CALL_FIELDS, _BATCH_FIELDS = 7, 5
 _pack_call = struct.Struct(f"{_CALL_FIELDS}l").pack
 _pack_batch = struct.Struct(f"{_BATCH_FIELDS}l").pack
@@ -48,8 +49,13 @@ class Statistics:
     _pending_calls: bytearray = field(default_factory=bytearray)
     _pending_batches: bytearray = field(default_factory=bytearray)
 
-    def add_call(self, step: Step, finished_ns: int, rows: int) -> None:
-        """One that has ended. A failure has -1 rows."""
+    def record_failure(self, step: Step, finished_ns: int, reason: str) -> None:
+        """Count a call that ended with an error. `reason` is Triton's label for it."""
+        self.failures[reason] += 1
+        self.record_success(step, finished_ns, _FAILED)
+
+    def record_success(self, step: Step, finished_ns: int, rows: int) -> None:
+        """Count a call whose model finished it at `finished_ns`, having computed so many rows."""
         self._pending_calls += _pack_call(
             step.start_ns,
             step.begun_ns,

@@ -6,16 +6,14 @@ import asyncio
 from collections import OrderedDict
 from collections.abc import Callable
 from hashlib import blake2b
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
 from msgspec import msgpack
 
 from clearspan_engines.protocol.frames import Response
 from clearspan_engines.protocol.tensors import Tensor, total_bytes
 
-if TYPE_CHECKING:
-    from ..calls import Call
-    from .model import Model
+from ..calls import Call
 
 # Storing a response copies it on the event loop, so a larger one is not cached.
 MAX_ENTRY_BYTES = 64 << 20
@@ -24,15 +22,13 @@ _ENTRY_OVERHEAD_BYTES = 512
 _OFF_LOOP_HASH_BYTES = 2 << 20
 
 
-def find_key(model: Model, call: Call, then: Callable[[bytes], None], *, shared: bool) -> None:
+def find_key(code: object, call: Call, then: Callable[[bytes], None]) -> None:
     """Pass the call's key to `then`: at once, or later if its inputs are large.
 
-    The key covers all that a model can see, but for the request's id.
+    The key covers all that a model can see, but for the request's id. `code` identifies the model.
     """
-    layout = sorted(call.step.inputs)
+    layout = sorted(call.input_facts)
     parameters = sorted((call.options.parameters or {}).items())
-    # In one server, any reload starts afresh. Between servers, only the files can be compared.
-    code = [(m.name, m.version, m.digest) if shared else m.serial for m in model.parts()]
     parts = [msgpack.encode((code, layout, sorted(call.outputs), parameters))]
     parts += [tensor.data for tensor in sorted(call.inputs, key=lambda tensor: tensor.name)]
     if sum(map(len, parts)) <= _OFF_LOOP_HASH_BYTES:

@@ -1,46 +1,38 @@
-"""Finds calls between models that wait for one another in a circle."""
-
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
+"""Finds calls between models (BLS) that wait for one another in a circle."""
 
 from clearspan_engines.findings.catalogue.lifecycles import BLS_DEADLOCK
 from clearspan_engines.findings.finding import Finding
 
 from ..calls import Call
-from ..workers.instance import Instance, Owner
-from .ensemble.model import Ensemble
-
-if TYPE_CHECKING:
-    from .local import LocalModel
+from ..workers.instance import Instance, SentCall
+from ..workers.pool import Pool, QueuedCall
+from .ensemble.run import EnsembleRun
 
 
-def is_deadlocked(model: LocalModel, suspects: frozenset[Instance] = frozenset()) -> bool:
-    """Whether every instance waits, through however many calls, for one of those that wait."""
-    return all(instance and _is_stuck(instance, suspects) for instance in model.instances)
+def is_deadlocked(pool: Pool, suspects: frozenset[Instance] = frozenset()) -> bool:
+    """Say whether every instance waits, through however many calls, for one of those that wait."""
+    return all(worker and _is_stuck(worker.instance, suspects) for worker in pool.workers)
 
 
 def _is_stuck(instance: Instance, suspects: frozenset[Instance]) -> bool:
-    if not instance.bls.holding:
-        return False
-    return instance in suspects or any(
-        _never_ends(call, suspects | {instance}) for call in instance.bls.holding
+    holding = instance.bls.holding
+    return bool(holding) and (
+        instance in suspects
+        or any(_never_ends(held.call, suspects | {instance}) for held in holding)
     )
 
 
 def _never_ends(call: Call, suspects: frozenset[Instance]) -> bool:
-    if call.ended or call.model is None:
-        return False
-    if isinstance(call.model, Ensemble):
-        return any(_never_ends(step, suspects) for step in call.model.running_steps(call))
-    if not isinstance(call.model, Owner):  # a remote model, whose instances cannot be seen
-        return False
-    if call.state is None:
-        return is_deadlocked(call.model, suspects)  # type: ignore[arg-type]
-    instance: Instance = call.state
-    is_executing_or_next = any(call in batch.calls for batch in instance.batches)
-    needs_instance = is_executing_or_next or instance.bls.is_held_for(call)
-    return needs_instance and _is_stuck(instance, suspects)
+    match None if call.ended else call.execution:
+        case EnsembleRun() as run:
+            return any(_never_ends(step, suspects) for step in run.step_calls.values())
+        case QueuedCall(pool):
+            return is_deadlocked(pool, suspects)
+        case SentCall(instance) as sent:
+            is_executing_or_next = any(sent in batch.members for batch in instance.batches)
+            needs_instance = is_executing_or_next or instance.bls.is_held_for(call)
+            return needs_instance and _is_stuck(instance, suspects)
+    return False  # The instances of a remote model cannot be seen.
 
 
 def explain_deadlock(call: Call) -> Finding:

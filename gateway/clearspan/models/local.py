@@ -1,8 +1,18 @@
-"""A model that runs in workers: it feeds its instances from a scheduler."""
+"""A model that runs in this server's workers.
+
+A new call waits in the model's scheduler (`batching/`). Whenever something changes, `_dispatch`
+asks the scheduler for a batch for each instance that has room, and sends it. The scheduler has no
+clock, so this class also keeps the timer for its delays and time-outs.
+
+Responses go from the instance straight to their call, unless the model has sequences or preserves
+ordering. Then they pass through `route_response` first.
+"""
 
 import asyncio
 from time import monotonic_ns
 from typing import Any
+
+from msgspec import Struct
 
 from clearspan_engines.findings.catalogue.requests import MODEL_UNAVAILABLE
 from clearspan_engines.findings.catalogue.workers import RESCHEDULE_REFUSED
@@ -12,58 +22,62 @@ from clearspan_engines.protocol.signature import Signature
 
 from ..batching.ordering import InOrder
 from ..batching.scheduler import Refusals, Scheduler
-from ..calls import Call
+from ..calls import Call, Receiver
 from ..tasks import reporting_exceptions
-from ..workers.instance import Batch, Instance, Owner
-from ..workers.pool import Pool, Respawn
-from ..workers.services import Host
+from ..tracing.recorder import Recorder
+from ..workers.instance import Instance, InstanceOwner, SentBatch
+from ..workers.pool import Pool, QueuedCall, Respawn
+from ..workers.worker import Worker
 from .deadlock import explain_deadlock, is_deadlocked
 from .model import Model
 
 
-class LocalModel(Model, Owner):
+class LocalModel(Model, InstanceOwner):
+    """Feeds a pool of workers from a scheduler."""
+
     def __init__(
         self,
         signature: Signature,
         config: Any,
         digest: str,
-        host: Host,
+        recorder: Recorder,
         scheduler: Scheduler,
         *,
         preserve_ordering: bool,
         abandon_secs: float,
     ) -> None:
-        super().__init__(signature, config, digest, host.recorder)
-        self.pool = Pool(self, host.recorder, abandon_secs, self._on_restart)
-        self.instances = self.pool.instances
+        super().__init__(signature, config, digest, recorder)
+        self.pool = Pool(self, recorder, abandon_secs, self._on_restart)
+        self._workers = self.pool.workers
         self._scheduler = scheduler
         scheduler.resume = self._wake
         self._in_order = InOrder() if preserve_ordering else None
         self._sends_ahead = self._needs_no_queue = False
         self._loop = asyncio.get_running_loop()
-        self._pump_due = False
+        self._is_dispatch_due = False
         self._timer: asyncio.TimerHandle | None = None
         self._timer_ns: int | None = None
         self._retried: set[Call] = set()
 
-    def adopt(self, instances: list[Instance], passive: list[Instance], respawn: Respawn) -> None:
-        self._sends_ahead = self._scheduler.sends_ahead and len(instances) == 1
+    def adopt(self, workers: list[Worker], passive: list[Worker], respawn: Respawn) -> None:
+        """Start serving on workers that have loaded. Passive ones get no requests."""
+        self._sends_ahead = self._scheduler.sends_ahead and len(workers) == 1
         self._needs_no_queue = self._sends_ahead and not self._scheduler.gathers
-        self.pool.adopt(instances, passive, respawn)
+        self.pool.adopt(workers, passive, respawn)
 
     def is_up(self) -> bool:
-        return any(self.instances)
+        return any(self._workers)
 
     async def is_ready(self) -> bool:
         return await self.pool.is_ready()
 
     def pending_count(self) -> int:
-        sent_ahead = sum(len(instance.unbegun()) for instance in self.pool.live())
+        sent_ahead = sum(len(worker.instance.unbegun()) for worker in self.pool.live())
         return self._scheduler.size + sent_ahead
 
     def refresh(self) -> None:
-        for instance in self.pool.live():
-            instance.note_begun()
+        for worker in self.pool.live():
+            worker.instance.note_begun()
 
     async def close(self) -> None:
         await self.pool.stop_replacing()
@@ -71,17 +85,27 @@ class LocalModel(Model, Owner):
             self._refuse_waiting(self._unavailable("it is being unloaded"))
         await self.pool.stop()
 
-    def responded(self, call: Call, response: Response) -> None:
+    def receiver_for(self, call: Call) -> Receiver:
+        is_direct = self._in_order is None and not self._scheduler.follows_calls
+        return call if is_direct else _RoutedReceiver(self, call)
+
+    def route_response(self, call: Call, response: Response) -> None:
+        """Show a response to the scheduler, and hold it back until its turn if order matters."""
         if self._scheduler.follows_calls:
             self._scheduler.answered(call, response)
-            self._wake()  # the end of a request may free its sequence
+            self._wake()  # The end of a request may free its sequence.
         if self._in_order is None:
-            self.deliver(call, response)
+            call.respond(response)
         else:
             self._in_order.add(call, response)
             self._release_in_order()
 
-    def executed(self, instance: Instance, batch: Batch, frame: Executed) -> None:
+    def cancelled(self, call: Call) -> None:
+        self._refuse(self._scheduler.remove(call))
+        self._scheduler.answered(call, Response(0, None, at_ns=monotonic_ns()))
+        self._wake()
+
+    def executed(self, batch: SentBatch, frame: Executed) -> None:
         self.statistics.add_batch(
             batch.fact.rows, frame.begun_ns, frame.called_ns, frame.returned_ns, frame.ended_ns
         )
@@ -90,18 +114,17 @@ class LocalModel(Model, Owner):
             self._wake()
         if not (scheduler.follows_calls or frame.rescheduled):
             return
-        for call in batch.calls:
-            again = call.id in frame.rescheduled
+        for sent in batch.members:
+            call, again = sent.call, sent.id in frame.rescheduled
             queued = scheduler.executed(call, frame.ended_ns, again=again)
             if again and not queued and not call.ended:
-                instance.cancel(call)
-                self.fail(call, self._not_iterative())
+                sent.instance.cancel(sent)
+                call.fail(self._not_iterative())
 
     def instance_lost(
         self, instance: Instance, cause: Finding | None, begun: list[Call], unbegun: list[Call]
     ) -> None:
-        index = self.instances.index(instance)
-        self.instances[index] = None
+        index, lost = self.pool.vacate(instance)
         cause = cause or self._unavailable("it is being unloaded")
         # A request that brought a second worker down before it began is not tried on a third.
         self._retried = {call for call in self._retried if not call.ended}
@@ -109,12 +132,12 @@ class LocalModel(Model, Owner):
         again = [call for call in unbegun if call not in self._retried and not is_closing]
         self._retried.update(again)
         for call in again:
-            call.state = call.step.batch = None
-        failed = [call for call in (*begun, *unbegun) if call.state is not None]
+            call.execution, call.step.batch = QueuedCall(self.pool, call), None
+        failed = [call for call in (*begun, *unbegun) if call not in again]
         # The restart comes first, and the answers come whatever the scheduler does, so that a bug
         # in the clean-up can neither keep the model down nor leave a client waiting.
         if not is_closing:
-            self.pool.replace(index, instance, len(failed))
+            self.pool.replace(index, lost, len(failed))
             self._wake()
         refusals = [(call, cause) for call in again]
         with reporting_exceptions():
@@ -127,52 +150,47 @@ class LocalModel(Model, Owner):
             self.recorder.report_alone(cause)
 
     def _start(self, call: Call, now_ns: int) -> None:
-        scheduler, first = self._scheduler, self.instances[0]
+        scheduler, first = self._scheduler, self._workers[0]
         if (
             self._needs_no_queue
             and first is not None
             and not (scheduler.size or first.bls.holding)
-            and first.has_room_ahead()
+            and first.instance.has_room_ahead()
             and not call.must_wait(scheduler.resume)
         ):
             call.step.queued = True
-            if first.run_alone(call) and not self._pump_due:
+            if first.instance.run_alone(call):
                 self._wake()
             return
         if self.pool.failure is not None and not self.is_up():
-            raise Fault(self._unavailable(self.pool.failure.message))
-        self._wake()  # even a refusal can change the queue, by dropping the call's sequence
-        scheduler.add(call, now_ns)
-        call.step.queued = True
-        if first is not None and first.bls.holding and is_deadlocked(self):
+            call.fail(self._unavailable(self.pool.failure.message))
+            return
+        self._wake()  # Even a refusal can change the queue, by dropping the call's sequence.
+        try:
+            scheduler.add(call, now_ns)
+        except Fault as fault:
+            call.fail(fault.finding)
+            return
+        call.execution, call.step.queued = QueuedCall(self.pool, call), True
+        if first is not None and first.bls.holding and is_deadlocked(self.pool):
             self._refuse(scheduler.remove(call))
-            raise Fault(explain_deadlock(call))
-
-    def _stop(self, call: Call) -> None:
-        self._refuse(self._scheduler.remove(call))
-        if call.state is not None:
-            call.state.cancel(call)
-            self._scheduler.answered(call, Response(0, None, at_ns=monotonic_ns()))
-        self._wake()
-
-    def _pause(self, call: Call, paused: bool) -> None:
-        if call.state is not None:
-            call.state.pause(call, paused)
+            call.fail(explain_deadlock(call))
 
     def _wake(self) -> None:
-        """Pump once this turn of the loop is over, so what arrives together leaves together."""
-        if not self._pump_due:
-            self._pump_due = True
-            self._loop.call_soon(self._pump)
+        """Dispatch after this turn of the loop, so that what arrives together leaves together."""
+        if not self._is_dispatch_due:
+            self._is_dispatch_due = True
+            self._loop.call_soon(self._dispatch)
 
-    def _pump(self) -> None:
-        self._pump_due = False
+    def _dispatch(self) -> None:
+        self._is_dispatch_due = False
         scheduler, in_order, now_ns = self._scheduler, self._in_order, monotonic_ns()
         if scheduler.has_deadlines:
             self._refuse(scheduler.expire(now_ns))
-        for index in (0,) if len(self.instances) == 1 else self.pool.by_idleness():
-            if (instance := self.instances[index]) is None:
+        for index in (0,) if len(self._workers) == 1 else self.pool.by_idleness():
+            if (worker := self._workers[index]) is None:
                 continue
+            instance = worker.instance
             batches = instance.batches
             while (not batches or (self._sends_ahead and instance.has_room_ahead())) and (
                 dispatch := scheduler.take(index, now_ns, ahead=bool(batches))
@@ -204,12 +222,12 @@ class LocalModel(Model, Owner):
 
     def _release_in_order(self) -> None:
         for call, response in self._in_order.release() if self._in_order else ():
-            self.deliver(call, response)
+            call.respond(response)
 
     def _refuse(self, refusals: Refusals) -> None:
         for call, finding in refusals:
             with reporting_exceptions():  # the other callers still need their answers
-                self.fail(call, finding)
+                call.fail(finding)
 
     def _refuse_waiting(self, finding: Finding) -> None:
         for call in self._scheduler.waiting():
@@ -237,3 +255,11 @@ class LocalModel(Model, Owner):
             model=self.name,
             version=self.version,
         )
+
+
+class _RoutedReceiver(Struct, gc=False):
+    model: LocalModel
+    call: Call
+
+    def respond(self, response: Response) -> None:
+        self.model.route_response(self.call, response)

@@ -1,8 +1,17 @@
-"""What every model does around its own work: check, record, count and cache each call."""
+"""What every kind of model does around its own work.
+
+`Model.submit` opens the call's step in the trace, validates its inputs, tries the response cache,
+and then calls the subclass's `_start`, which sets the work going and gives the call an `Execution`.
+
+Each response comes back through `Model.deliver`, which reports its findings, records it, and passes
+it to the call's receiver. The last one also runs the detectors, fills the cache, ends the call and
+counts it in the statistics. `Model.cancel` is the only other way in which a call ends.
+"""
 
 import asyncio
 import itertools
-from functools import partial
+from collections.abc import Mapping
+from functools import lru_cache, partial
 from time import monotonic_ns
 from typing import Any
 
@@ -15,26 +24,25 @@ from clearspan_engines.protocol.signature import Signature
 from clearspan_engines.protocol.tensors import holds_nan
 
 from ..calls import Call
-from ..detectors.missing_outputs import first_sources, review
+from ..detectors import CALL_DETECTORS
 from ..metrics.statistics import Statistics
 from ..storage.capture_recorder import CaptureRecorder
 from ..tracing import folding
 from ..tracing.recorder import Recorder
-from ..tracing.records import ResponseFact, Step
+from ..tracing.records import Origin, ResponseFact, Source, Step
 from .cache import MAX_ENTRY_BYTES, ResponseCache, find_key
 from .validate_inputs import validate_inputs
 
 _MAX_REMEMBERED_LAYOUTS = 1024
-_LOOKING_UP = "pending"
 # A larger answer waits to be encoded off the loop, so the budget must count it meanwhile.
 _LARGE_ANSWER_BYTES = 64 << 10
-# Not by record, because the step of a batch's call to another model is in several.
+# Steps are numbered across records, because a batch's BLS call appears in each member's record.
 _step_numbers = itertools.count(1)
 _serials = itertools.count(1)
 
 
 class Model:
-    """One loaded version. A subclass starts and stops calls, and hands responses to `deliver`.
+    """One loaded version of a model.
 
     Keep a subclass below 30 attributes in all: with more, CPython reads each of them slowly.
     """
@@ -45,72 +53,73 @@ class Model:
         self.version = signature.version
         self.config = config
         self.digest = digest
-        self.serial = next(_serials)  # a reload gives a new one, even with the same digest
+        self.serial = next(_serials)  # A reload gives a new serial, even with the same digest.
         self.recorder = recorder
         self.statistics = Statistics()
         self.cache: ResponseCache | None = None
         self.capture_recorder: CaptureRecorder | None = None
         self.directory = ""
-        self.labels: dict[str, list[str]] = {}  # for classification, by output
-        self.stream_source = self.name  # the model that makes this one decoupled, if it is
+        self.labels: dict[str, list[str]] = {}
+        # An ensemble is decoupled if one of its steps is, and this then names that step's model.
+        self.stream_source = self.name
         self.open_calls = 0
-        self.holders = 0  # retired ensembles whose open requests may yet call it
+        # This counts the retired ensembles whose open requests may yet call this model.
+        self.holders = 0
         self.is_closed = False
-        self._rows_of_layout: dict[Any, int] = {}
+        self._detectors = [each for each in CALL_DETECTORS if each.applies_to(signature)]
+        validate = partial(validate_inputs, signature, sources={})
+        self._count_rows = lru_cache(_MAX_REMEMBERED_LAYOUTS)(validate)
 
     def is_up(self) -> bool:
+        """Say whether anything could run a request now, without asking the model's own code."""
         return True
 
     async def is_ready(self) -> bool:
+        """Answer a readiness probe, which may run the model's `is_ready`."""
         return self.is_up()
 
     def parts(self) -> list["Model"]:
-        """The models whose code decides this one's answers. Raises Fault if one is not loaded."""
+        """List the models whose code decides the answers. Raises Fault if one is not loaded."""
         return [self]
 
     def labels_of(self, output: str) -> list[str]:
+        """Return the names of an output's classes, for the classification extension."""
         return self.labels.get(output, [])
 
     def producer_of(self, output: str) -> tuple["Model", str]:
-        """The model that makes an output, and its name there."""
+        """Return the model that makes an output, and the output's name there."""
         return self, output
 
+    def sources_of(self, step: Origin) -> Mapping[str, Source]:
+        """Say which model made each input of one of this model's steps, if it has steps."""
+        return {}
+
     def pending_count(self) -> int:
+        """Count the calls that have not begun to execute."""
         return 0
 
     def refresh(self) -> None:
         """Bring the steps of running calls up to date, for a reader of their traces."""
 
     def retire(self) -> None:
-        """It gets no more requests from clients, and will be closed once it is out of use."""
+        """Note that clients send no more requests. `close` follows when the last has ended."""
 
     async def close(self) -> None:
-        """Free what the model holds. It has no open calls by now."""
-
-    def _start(self, call: Call, now_ns: int) -> None:
-        """May raise Fault to refuse the call."""
-        raise NotImplementedError
-
-    def _stop(self, call: Call) -> None:
-        raise NotImplementedError
-
-    def _pause(self, call: Call, paused: bool) -> None:
-        raise NotImplementedError
+        """Free what the model holds."""
 
     def submit(self, call: Call) -> None:
-        """The call may get its end before this returns."""
-        now_ns = monotonic_ns()
-        listed = []  # a comprehension would cost a call
+        """Take a new call. It may get its last response before this returns."""
+        call.model, call.arrived_ns = self, monotonic_ns()
+        listed = []
         for tensor in call.inputs:
             listed.append((tensor.name, tensor.datatype, tensor.shape, len(tensor.data)))
-        facts = tuple(listed)
-        call.model = self
+        call.input_facts = facts = tuple(listed)
         call.step = step = Step(
             next(_step_numbers),
             self.name,
             self.version,
             self.digest,
-            now_ns,
+            call.arrived_ns,
             facts,
             [],
             call.origin,
@@ -125,17 +134,17 @@ class Model:
         if self.capture_recorder is not None:
             self.capture_recorder.submitted(call)
         try:
-            call.rows = self._rows_of_layout.get((facts, call.outputs)) or self._check(call)
-            if self.cache is None:
-                self._start(call, now_ns)
-            else:
-                step.cache = _LOOKING_UP
-                look_up = partial(self._look_up, self.cache, call)
-                find_key(self, call, look_up, shared=self.cache.is_shared)
+            call.rows = self._count_rows(facts, call.outputs)
         except Fault as fault:
-            self.fail(call, fault.finding)
+            call.fail(self._blame_producer(call, fault.finding))
+            return
+        if self.cache is None:
+            self._start(call, call.arrived_ns)
+        else:
+            self._try_cache(self.cache, call)
 
     def deliver(self, call: Call, response: Response) -> None:
+        """Record a response, and pass it to the call's receiver."""
         if call.ended:
             return
         step, outputs = call.step, response.outputs
@@ -144,111 +153,112 @@ class Model:
         if outputs is not None:
             facts = []
             for tensor in outputs:
-                step.response_bytes += (size := len(tensor.data))
+                call.response_bytes += (size := len(tensor.data))
                 facts.append((tensor.name, tensor.datatype, tensor.shape, size))
             if self.signature.decoupled:
                 self.statistics.timings.add_response(step, at_ns)
-            fact = ResponseFact(step.response_count, at_ns, tuple(facts), codes)
+            fact = ResponseFact(call.response_count, at_ns, tuple(facts), codes)
             folding.add_response(step, fact)
-            step.response_count += 1
+            step.response_count = call.response_count = call.response_count + 1
+            step.response_bytes = call.response_bytes
         elif codes:
-            folding.add_response(step, ResponseFact(step.response_count, at_ns, (), codes))
+            folding.add_response(step, ResponseFact(call.response_count, at_ns, (), codes))
         if self.capture_recorder is not None:
             self.capture_recorder.responded(call, response)
-        on_response = call.on_response
-        if response.final:
-            if not (call.origin or response.error) and (
-                not outputs
-                or len(outputs) < len(call.outputs or self.signature.outputs)
-                or step.response_count > 1
-            ):
-                for finding in review(call):
+        receiver = call.receiver
+        if not response.final:
+            receiver.respond(response)
+            return
+        if response.error is None:
+            for detector in self._detectors:
+                for finding in detector.inspect(call):
                     self.report(call, finding)
-            if (
-                call.cache_key
-                and self.cache
-                and not codes
-                and step.response_bytes <= MAX_ENTRY_BYTES
-            ):
-                self.cache.put(call.cache_key, response)
-            if step.response_bytes > _LARGE_ANSWER_BYTES and call.account and not call.parent:
-                # A stream's earlier responses have left, so only one of average size is counted.
-                call.account.expect_answer(step.response_bytes // step.response_count)
-            self._end(call, response.error)
-            on_response(call, response)  # first, so that its client does not wait for the counting
-            self._count(call, response.error or call.stream_error, at_ns)
-        else:
-            on_response(call, response)
-
-    def fail(self, call: Call, finding: Finding) -> None:
-        self.deliver(call, Response(0, None, finding))
+        if call.cache_key and self.cache and not codes and call.response_bytes <= MAX_ENTRY_BYTES:
+            self.cache.put(call.cache_key, response)
+        if call.response_bytes > _LARGE_ANSWER_BYTES and call.account and not call.parent:
+            # A stream's earlier responses have left, so only one of average size is counted.
+            call.account.expect_answer(call.response_bytes // call.response_count)
+        self._end(call, response.error)
+        receiver.respond(response)  # This comes first, so the client does not wait for the count.
+        self._count(call, response.error or call.stream_error, at_ns)
 
     def cancel(self, call: Call, reason: Finding) -> None:
+        """End a call without a word to its receiver."""
         if not call.ended:
             call.ended = True
-            if call.step.cache != _LOOKING_UP:
-                self._stop(call)
+            if call.execution is not None:
+                call.execution.cancel()
             self._end(call, reason)
             self._count(call, reason, call.step.end_ns)
 
-    def pause(self, call: Call, paused: bool) -> None:
-        if not call.ended and paused != bool(call.paused_since_ns):
-            now_ns = monotonic_ns()
-            if not paused:
-                call.step.paused_ns += now_ns - call.paused_since_ns
-            call.paused_since_ns = now_ns if paused else 0
-            if call.step.cache != _LOOKING_UP:
-                self._pause(call, paused)
-
     def report(self, call: Call, finding: Finding) -> bool:
-        """Returns False if the finding is not this call's fault after all."""
+        """Put a finding in the call's trace. Returns False if the call is not to blame for it."""
         if finding.code == NAN_OUTPUT.name and (call.ended or _was_given_nan(call)):
             return False
         self.recorder.report(_with_call_path(finding, call), call.record, call.step)
         return True
 
-    def _check(self, call: Call) -> int:
-        sources = first_sources(call)
+    def _start(self, call: Call, now_ns: int) -> None:
+        """Set `call.execution` and begin the work, or refuse the call with `call.fail`."""
+        raise NotImplementedError
+
+    def _blame_producer(self, call: Call, refusal: Finding) -> Finding:
+        """Point a refusal at the model and the line that made the bad tensor, or made the call."""
+        if call.parent is None or call.origin is None:
+            return refusal
         try:
-            rows = validate_inputs(self.signature, call.step.inputs, call.outputs, sources)
+            sources = call.parent.model.sources_of(call.origin)
+            validate_inputs(self.signature, call.input_facts, call.outputs, sources)
         except Fault as fault:
-            _point_at_producer(fault.finding, call)
-            raise
-        if len(self._rows_of_layout) >= _MAX_REMEMBERED_LAYOUTS:
-            self._rows_of_layout.clear()
-        self._rows_of_layout[call.step.inputs, call.outputs] = rows
-        return rows
+            refusal = fault.finding
+        subject = (refusal.context.get("model"), refusal.context.get("tensor"))
+        for warning in call.record.findings or ():
+            context = warning.context
+            if (context.get("model"), context.get("tensor")) == subject:
+                place = {key: context[key] for key in ("version", "where") if key in context}
+                return replace(refusal.with_context(**place), source=warning.source)
+        return refusal.with_context(where=call.origin.where) if call.origin.where else refusal
+
+    def _try_cache(self, cache: ResponseCache, call: Call) -> None:
+        call.step.cache = "pending"
+        try:
+            parts = self.parts()
+        except Fault as fault:
+            call.fail(fault.finding)
+            return
+        # In one server, any reload starts afresh. Between servers, only the files can be compared.
+        code = [(m.name, m.version, m.digest) if cache.is_shared else m.serial for m in parts]
+        find_key(code, call, partial(self._look_up, cache, call))
 
     def _look_up(self, cache: ResponseCache, call: Call, key: bytes) -> None:
         if not call.ended:
-            cache.look_up(key, partial(self._after_look_up, call, key))
+            cache.look_up(key, partial(self._after_look_up, cache, call, key))
 
-    def _look_up_later(self, call: Call, key: bytes) -> None:
-        """Look up again a hit that backpressure held back, since it may have been evicted."""
-        if self.cache is not None:
-            asyncio.get_running_loop().call_soon(self._look_up, self.cache, call, key)
-
-    def _after_look_up(self, call: Call, key: bytes, response: Response | None) -> None:
+    def _after_look_up(
+        self, cache: ResponseCache, call: Call, key: bytes, response: Response | None
+    ) -> None:
         if call.ended:
             return
         statistics, now_ns = self.statistics, monotonic_ns()
-        if response is not None:
-            if call.must_wait(partial(self._look_up_later, call, key)):
-                return
+        if response is None:
+            call.cache_key, call.step.cache = key, "miss"
+            statistics.cache_misses += 1
+            statistics.cache_miss_ns += now_ns - call.arrived_ns
+            self._start(call, now_ns)
+            return
+
+        def look_up_again() -> None:
+            asyncio.get_running_loop().call_soon(self._look_up, cache, call, key)
+
+        # A hit that backpressure holds back is looked up again, since it may have been evicted.
+        if not call.must_wait(look_up_again):
             call.step.cache = "hit"
             statistics.cache_hits += 1
-            statistics.cache_hit_ns += now_ns - call.step.start_ns
-            self.deliver(call, response)
-            return
-        call.cache_key, call.step.cache = key, "miss"
-        statistics.cache_misses += 1
-        statistics.cache_miss_ns += now_ns - call.step.start_ns
-        try:
-            self._start(call, now_ns)
-        except Fault as fault:
-            self.fail(call, fault.finding)
+            statistics.cache_hit_ns += now_ns - call.arrived_ns
+            call.respond(response)
 
     def _report_all(self, call: Call, response: Response) -> tuple[str, ...]:
+        """Report a response's warnings and error, and return the codes of those that count."""
         if response.error is not None:
             call.stream_error = response.error = _with_call_path(response.error, call)
         findings = filter(None, [*(response.warnings or ()), response.error])
@@ -256,30 +266,35 @@ class Model:
 
     def _end(self, call: Call, error: Finding | None) -> None:
         step = call.step
-        step.end_ns = monotonic_ns()
+        step.end_ns = end_ns = monotonic_ns()
         if error is not None:
             step.error = error.code
         if call.paused_since_ns:
-            step.paused_ns += step.end_ns - call.paused_since_ns
+            step.paused_ns += end_ns - call.paused_since_ns
         if step.fold_at:
             folding.fold_children(step)
         call.ended = True
-        # Calls are hidden from the collector, so these cycles must be broken here.
-        call.inputs, call.on_response, call.state = [], _ignore, None
+        # The garbage collector does not track calls, so their reference cycles are broken here.
+        call.inputs, call.receiver, call.execution = [], _NOBODY, None
         self.open_calls -= 1
 
     def _count(self, call: Call, error: Finding | None, finished_ns: int) -> None:
         step, statistics = call.step, self.statistics
         statistics.last_inference_wall_ns = call.record.wall_ns
         if error is None:
-            statistics.add_call(step, finished_ns, 0 if step.cache == "hit" else call.rows)
+            statistics.record_success(step, finished_ns, 0 if step.cache == "hit" else call.rows)
         else:
-            statistics.failures[_failure_reason(error, step)] += 1
-            statistics.add_call(step, finished_ns, -1)
+            statistics.record_failure(step, finished_ns, _failure_reason(error, step))
 
 
-def _ignore(_call: Call, _response: Response) -> None:
-    pass
+class _Nobody:
+    """The receiver of a call that has ended."""
+
+    def respond(self, response: Response) -> None:
+        pass
+
+
+_NOBODY = _Nobody()
 
 
 def _with_call_path(finding: Finding, call: Call) -> Finding:
@@ -292,10 +307,11 @@ def _with_call_path(finding: Finding, call: Call) -> Finding:
         path += known[known.index(path[-1]) + 1 :]
     elif call.parent is None:
         return finding
-    return replace(finding, context=finding.context | {"call_path": path})
+    return finding.with_context(call_path=path)
 
 
 def _failure_reason(error: Finding, step: Step) -> str:
+    """Return the `reason` label that Triton gives to such a failure."""
     if error.status == "CANCELLED":
         return "CANCELED"
     if step.begun_ns:
@@ -310,16 +326,3 @@ def _was_given_nan(call: Call) -> bool:
     if any(step.model in blamed for child in call.step.children or () for step in child.walk()):
         return True
     return any(map(holds_nan, call.inputs))
-
-
-def _point_at_producer(finding: Finding, call: Call) -> None:
-    """Give a refusal the line that made the tensor, or the line that made the call."""
-    context = finding.context
-    subject = (context.get("model"), context.get("tensor"))
-    for warning in call.record.findings or ():
-        if (warning.context.get("model"), warning.context.get("tensor")) == subject:
-            context |= {k: warning.context[k] for k in ("version", "where") if k in warning.context}
-            finding.source = warning.source
-            return
-    if call.origin is not None and call.origin.where:
-        context["where"] = call.origin.where

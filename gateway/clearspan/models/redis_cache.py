@@ -37,7 +37,7 @@ _REST_SECS = 1.0
 _MAX_UNSENT_BYTES = 64 << 20
 
 
-class _Entry(Struct, array_like=True):
+class _CachedResponse(Struct, array_like=True):
     outputs: list[tuple[str, str, Shape, bytes]]
     parameters: Parameters | None
 
@@ -89,7 +89,7 @@ class RedisCache:
         if monotonic() < self._resting_until or self._unsent_bytes > _MAX_UNSENT_BYTES:
             return
         outputs = [(t.name, t.datatype, t.shape, t.data) for t in response.outputs or ()]
-        data = msgpack.encode(_Entry(outputs, response.parameters))
+        data = msgpack.encode(_CachedResponse(outputs, response.parameters))
         self._unsent_bytes += len(data)
 
         async def store() -> None:
@@ -120,7 +120,7 @@ class RedisCache:
 
 def _decode(data: bytes | None) -> Response | None:
     try:
-        entry = msgpack.decode(data or b"", type=_Entry)
+        entry = msgpack.decode(data or b"", type=_CachedResponse)
     except msgspec.DecodeError:
         return None
     return Response(0, [Tensor(*output) for output in entry.outputs], parameters=entry.parameters)

@@ -158,5 +158,4 @@ class _Check:
         finding = code(
             message, hint, model=source.model, tensor=source.tensor, consumer=self._model, **context
         )
-        finding.status = "INTERNAL"  # the client did nothing wrong
-        return Fault(finding)
+        return Fault(finding.with_status("INTERNAL"))  # The client did nothing wrong.

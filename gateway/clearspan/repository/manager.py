@@ -16,17 +16,20 @@ from ..settings import Settings
 from ..storage.capture_recorder import CaptureRecorder
 from ..tasks import Tasks
 from ..tracing.recorder import Recorder, internal_error
+from ..workers.services import WorkerServices
 from .fingerprint import stamp
 from .loading.ensembles import assemble, find_steps, refuse_cycle
 from .loading.versions import VersionLoader
 from .model_source import ModelSource, ReadOptions, raise_first_error
 from .publisher import Publisher
 from .reader import duplicate_model, read_model
-from .registry import Entry, Registry
+from .registry import ModelEntry, Registry
 from .uploads import Uploads
 
 
-class Repository(Registry):
+class Repository:
+    """Loads and unloads models, and keeps the `registry` in which requests find them."""
+
     def __init__(
         self,
         settings: Settings,
@@ -36,40 +39,42 @@ class Repository(Registry):
         cache: ResponseCache | None,
         capture_recorder: CaptureRecorder,
     ) -> None:
-        super().__init__(settings.model_repository)
-        self.settings = settings
-        self.recorder = recorder
-        self.metrics_config = metrics_config
+        self.registry = Registry(settings.model_repository)
+        self._entries = self.registry.entries
+        self._control_mode = settings.model_control_mode
+        self._recorder = recorder
         self.custom_metrics = CustomMetrics()
-        self.capture_recorder = capture_recorder
+        self._capture_recorder = capture_recorder
         self._options = options
         self._cache = cache
         self._is_explicit = settings.model_control_mode == "explicit"
         self._uploads = Uploads()
-        self._versions = VersionLoader(self)
+        self._versions = VersionLoader(
+            WorkerServices(settings, recorder, self.custom_metrics, self.registry.find, self.answer)
+        )
         self._publisher = Publisher(
-            self, recorder, metrics_config, cache, capture_recorder, self._uploads
+            self.registry, recorder, metrics_config, cache, capture_recorder, self._uploads
         )
         self._loads = Tasks()
 
     async def load_all(self, names: list[str]) -> list[Fault]:
         for name in names:
-            if entry := self.entries.get(name):
+            if entry := self._entries.get(name):
                 entry.asked_for = True
         results = await asyncio.gather(*map(self._load, names), return_exceptions=True)
         return [result for result in results if isinstance(result, Fault)]
 
     async def poll(self) -> None:
         """Follow the folders: load what is new or changed, and unload what is gone."""
-        self.scan()
+        self.registry.scan()
         changed = []
-        for entry in list(self.entries.values()):
+        for entry in list(self._entries.values()):
             if not entry.directories:
                 await self._unload(entry)
             elif entry.stamps.get(None) != await asyncio.to_thread(stamp, entry.directories[0]):
                 changed.append(entry.name)
         # An ensemble's new config may have failed only because its step was still to be changed.
-        ensembles = [entry for entry in self.entries.values() if entry.is_ensemble()]
+        ensembles = [entry for entry in self._entries.values() if entry.is_ensemble()]
         failed = [entry.name for entry in ensembles if entry.failure and not entry.waits_for_step()]
         await self.load_all(changed)
         if changed:
@@ -82,22 +87,22 @@ class Repository(Registry):
         Raises Fault.
         """
         self._require_explicit_mode("loaded")
-        self.rescan()
+        self.registry.rescan()
         upload = None
         if files:
             if not config:
                 message = f"the load request for model `{name[:200]}` has files but no config"
                 raise Fault(MALFORMED_REQUEST(message, "add the `config` parameter"))
             upload = await asyncio.to_thread(self._uploads.write, name, files)
-            self.entries.setdefault(name, Entry(name))
-        if entry := self.entries.get(name):
+            self._entries.setdefault(name, ModelEntry(name))
+        if entry := self._entries.get(name):
             entry.asked_for = True
         await self._load(name, config or None, upload, restart=True)
 
     async def unload(self, name: str, dependents: bool = False) -> None:
         """Returns when it takes no more requests. Those that it has run to their end."""
         self._require_explicit_mode("unloaded")
-        if entry := self.entries.get(name):
+        if entry := self._entries.get(name):
             await self._unload(entry, dependents)
 
     async def answer(self, query: queries.RepositoryQuery) -> bool | None:
@@ -108,7 +113,7 @@ class Repository(Registry):
             case queries.UnloadModel():
                 await self.unload(query.model, query.dependents)
             case queries.IsModelReady():
-                return await self.is_model_ready(query.model, query.version)
+                return await self.registry.is_model_ready(query.model, query.version)
         return None
 
     async def close(self) -> None:
@@ -116,7 +121,7 @@ class Repository(Registry):
         await self._publisher.close()
         self._versions.close()
         self._uploads.close()
-        await self.capture_recorder.close()
+        await self._capture_recorder.close()
         if self._cache is not None:
             await self._cache.close()
 
@@ -129,9 +134,9 @@ class Repository(Registry):
         restart: bool = False,
     ) -> None:
         """Unless `restart` is set, the versions whose files are unchanged go on running."""
-        entry = self.entries.get(name)
+        entry = self._entries.get(name)
         if entry is None or not (upload or entry.directories):
-            raise Fault(self.not_in_repository(name))
+            raise Fault(self.registry.not_in_repository(name))
         entry.wanted = True
         # Before anything is awaited, or another request's scan would drop an upload's entry.
         entry.loading += 1
@@ -140,7 +145,7 @@ class Repository(Registry):
         await asyncio.shield(self._loads.spawn(work))
 
     async def _load_in_turn(
-        self, entry: Entry, directory: Path, config: str | None, restart: bool
+        self, entry: ModelEntry, directory: Path, config: str | None, restart: bool
     ) -> None:
         try:
             async with entry.lock:
@@ -155,9 +160,9 @@ class Repository(Registry):
         self._publisher.refresh_ensembles(entry.name)
 
     async def _attempt(
-        self, entry: Entry, directory: Path, config: str | None, restart: bool
+        self, entry: ModelEntry, directory: Path, config: str | None, restart: bool
     ) -> None:
-        record = self.recorder.begin("load", f"load {entry.name}", entry.name)
+        record = self._recorder.begin("load", f"load {entry.name}", entry.name)
         try:
             source = await asyncio.to_thread(read_model, directory, self._options, config)
             if len(entry.directories) > 1:
@@ -165,17 +170,19 @@ class Repository(Registry):
             if not entry.models:
                 entry.source = source
             for finding in source.findings:
-                self.recorder.report(finding, record)
+                self._recorder.report(finding, record)
             raise_first_error(source.findings)
             if source.engine == "ensemble":
                 await self._load_steps(source, restart)
-                models = assemble(source, find_steps(source, self), self, self.recorder, record)
+                models = assemble(
+                    source, find_steps(source, self.registry), self.registry, self._recorder, record
+                )
             else:
                 models = await self._versions.load(entry, source, record, may_keep=not restart)
             self._publisher.publish(entry, source, models, record)
         except Exception as error:
             entry.failure = error.finding if isinstance(error, Fault) else internal_error(error)
-            self.recorder.end(record, "", entry.failure)
+            self._recorder.end(record, "", entry.failure)
             if self._is_explicit:
                 entry.stamps.pop(None, None)  # the same request is worth another try
             self._uploads.discard(directory)
@@ -184,12 +191,12 @@ class Repository(Registry):
         entry.uploaded = self._uploads.holds(directory)
 
     async def _load_steps(self, source: ModelSource, restart: bool) -> None:
-        await asyncio.to_thread(refuse_cycle, source, self)
-        steps = filter(None, map(self.entries.get, source.step_names))
+        await asyncio.to_thread(refuse_cycle, source, self.registry)
+        steps = filter(None, map(self._entries.get, source.step_names))
         loads = [self._load_step(step, restart) for step in steps]
         await asyncio.gather(*loads, return_exceptions=True)
 
-    async def _load_step(self, entry: Entry, restart: bool) -> None:
+    async def _load_step(self, entry: ModelEntry, restart: bool) -> None:
         # In explicit mode a failed step is tried again. Otherwise its own load has just failed.
         if not entry.loading and not entry.overridden and (self._is_explicit or not entry.wanted):
             await self._load(entry.name, restart=restart)
@@ -198,7 +205,7 @@ class Repository(Registry):
             async with entry.lock:  # waits for any load that is under way
                 pass
 
-    async def _unload(self, entry: Entry, dependents: bool = False) -> None:
+    async def _unload(self, entry: ModelEntry, dependents: bool = False) -> None:
         async with entry.lock:
             entry.wanted = entry.asked_for = entry.overridden = False
             entry.failure = None
@@ -206,15 +213,14 @@ class Repository(Registry):
             self._publisher.withdraw(entry)
         self._publisher.refresh_ensembles(entry.name)
         for name in entry.source.step_names if dependents and entry.source else ():
-            step = self.entries.get(name)
-            if step and not step.asked_for and not self.ensembles_over(name):
+            step = self._entries.get(name)
+            if step and not step.asked_for and not self.registry.ensembles_over(name):
                 await self._unload(step, dependents=True)
 
     def _require_explicit_mode(self, verb: str) -> None:
-        if (mode := self.settings.model_control_mode) != "explicit":
+        if (mode := self._control_mode) != "explicit":
             finding = FEATURE_UNAVAILABLE(
                 f"models cannot be {verb} on request, because --model-control-mode is {mode}",
                 "start the server with --model-control-mode explicit",
             )
-            finding.status = "UNAVAILABLE"  # as in Triton
-            raise Fault(finding)
+            raise Fault(finding.with_status("UNAVAILABLE"))  # Triton gives this status too.

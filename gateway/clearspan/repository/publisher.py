@@ -18,7 +18,7 @@ from ..tracing.records import Record
 from .labels import read_labels
 from .loading.ensembles import assemble, find_steps
 from .model_source import ModelSource
-from .registry import Entry, Registry
+from .registry import ModelEntry, Registry
 from .uploads import Uploads
 
 _DRAIN_POLL_SECS = 0.02
@@ -36,7 +36,7 @@ class Publisher:
     _closing: bool = field(default=False, init=False)
 
     def publish(
-        self, entry: Entry, source: ModelSource, models: list[Model], record: Record
+        self, entry: ModelEntry, source: ModelSource, models: list[Model], record: Record
     ) -> None:
         """Ends the load's record. Raises Fault, and then the old versions go on serving."""
         old = entry.versions()
@@ -56,7 +56,7 @@ class Publisher:
         versions = [model.version for model in models]
         self.recorder.log.write("info", "model_ready", model=entry.name, versions=versions)
 
-    def withdraw(self, entry: Entry) -> None:
+    def withdraw(self, entry: ModelEntry) -> None:
         """It takes no more requests. Those that it has run to their end."""
         self._retire(entry, entry.versions(), None)
         entry.serve([])
@@ -106,7 +106,9 @@ class Publisher:
                 finding = source.finding(SETTING_IGNORED, ("response_cache",), message, hint)
                 self.recorder.report(finding, record)
 
-    def _retire(self, entry: Entry, models: list[Model], successor: ModelSource | None) -> None:
+    def _retire(
+        self, entry: ModelEntry, models: list[Model], successor: ModelSource | None
+    ) -> None:
         old = entry.source
 
         async def drain() -> None:

@@ -17,7 +17,7 @@ from .model_source import ModelSource
 
 
 @dataclass
-class Entry:
+class ModelEntry:
     name: str
     directories: list[Path] = field(default_factory=list)  # several only by mistake
     models: dict[str, Model] = field(default_factory=dict)  # by version; "" is the latest
@@ -55,13 +55,13 @@ class Entry:
 class Registry:
     def __init__(self, repositories: Sequence[Path]) -> None:
         self._repositories = repositories
-        self.entries: dict[str, Entry] = {}
+        self.entries: dict[str, ModelEntry] = {}
 
     def scan(self) -> None:
         """Learn which model folders there are. Raises OSError."""
         found = models_by_name(self._repositories)
         for name in found:
-            self.entries.setdefault(name, Entry(name))
+            self.entries.setdefault(name, ModelEntry(name))
         for name, entry in list(self.entries.items()):
             entry.directories = found.get(name, [])
             is_in_use = entry.models or entry.loading or entry.draining
@@ -109,7 +109,7 @@ class Registry:
             for entry in wanted
         )
 
-    def ensembles_over(self, name: str) -> list[Entry]:
+    def ensembles_over(self, name: str) -> list[ModelEntry]:
         """Those that should be serving, and have this model as a step."""
         return [
             entry
@@ -172,8 +172,7 @@ class Registry:
                 where=cause.context.get("where"),
                 cause=cause.code,
             )
-            finding.source, finding.traceback = cause.source, cause.traceback
-            return finding
+            return finding.with_origin_of(cause)
         hint = f"load it with POST /v2/repository/models/{name}/load, or with --load-model"
         return UNKNOWN_MODEL(f"model `{name}` is not loaded", hint, model=name)
 

@@ -9,8 +9,17 @@ from functools import partial
 from clearspan_engines.findings.catalogue.workers import STORE_DEGRADED
 from clearspan_engines.findings.finding import Fault, Finding
 
-from ..frontends.gateway import Gateway
+from ..core import Core
+from ..frontends.access import Access
+from ..frontends.admission import Budget
+from ..frontends.errors import ErrorFormat
+from ..frontends.exchange import FrontendContext
+from ..frontends.management import Management
+from ..frontends.offload import Offloader
 from ..frontends.runtime_settings import LogSettings, TraceSettings
+from ..frontends.scrape import Scraper
+from ..frontends.server_state import ServerState
+from ..frontends.shared_memory import Regions
 from ..metrics.triton import MetricsConfig
 from ..models.cache import LocalCache, ResponseCache
 from ..otlp.config import ExportConfig, read_config
@@ -26,6 +35,7 @@ from ..storage.trace_store import open_trace_store
 from ..tracing.log import Log
 from ..tracing.recorder import Recorder
 from ..tracing.records import Record
+from .gateway import Gateway
 
 
 class StartError(Exception):
@@ -43,7 +53,7 @@ def assemble(settings: Settings) -> Gateway:
     metrics_config = _metrics_config(settings)
     cache = _cache(settings, lambda finding: recorder.report_alone(finding))
 
-    archive = open_trace_store(settings, lambda finding: recorder.report_alone(finding))
+    trace_store = open_trace_store(settings, lambda finding: recorder.report_alone(finding))
     capture_recorder = CaptureRecorder(
         settings.capture,
         CaptureStore(settings.state_dir, settings.max_capture_bytes),
@@ -52,9 +62,9 @@ def assemble(settings: Settings) -> Gateway:
 
     def capture_and_keep(record: Record) -> None:
         capture_recorder.ended(record)
-        archive.keep(record)
+        trace_store.keep(record)
 
-    keep = capture_and_keep if capture_recorder.is_on else archive.keep
+    keep = capture_and_keep if capture_recorder.is_on else trace_store.keep
     recorder: Recorder = Recorder(log, keep, redact=settings.redact)
     if settings.redact and capture_recorder.is_on:
         hint = "--capture stores inputs for replay, and --redact does not mask them"
@@ -75,7 +85,35 @@ def assemble(settings: Settings) -> Gateway:
     )
     repository = Repository(settings, recorder, options, metrics_config, cache, capture_recorder)
     token = settings.debug_token or _users_token(log)
-    gateway = Gateway(settings, recorder, archive, repository, trace_settings, log_settings, token)
+    registry, state, offloader = repository.registry, ServerState(), Offloader()
+    budget = Budget(settings, registry.entries)
+    errors = ErrorFormat(is_plain=settings.error_text == "plain")
+    regions = Regions(is_allowed=settings.allow_client_shm)
+    core, custom_metrics = Core(registry, recorder), repository.custom_metrics
+    gateway = Gateway(
+        settings,
+        state,
+        recorder,
+        trace_store,
+        capture_recorder,
+        repository,
+        FrontendContext(
+            settings, core, state, Access(settings), budget, errors, regions, offloader
+        ),
+        Management(
+            settings,
+            state,
+            repository,
+            registry,
+            regions,
+            trace_settings,
+            log_settings,
+            errors,
+            offloader,
+        ),
+        Scraper(settings, metrics_config, registry, custom_metrics, recorder, trace_store, budget),
+        token,
+    )
     log.capture_stderr()  # This comes last, so that a failure to start is printed as plain text.
     return gateway
 

@@ -8,18 +8,15 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from time import monotonic
-from typing import TYPE_CHECKING
 
 from clearspan_engines.protocol.frames import Response
 from clearspan_engines.protocol.tensors import total_bytes
 
+from ..calls import Call
 from ..tracing.records import Record, Step
 from ..tracing.spans import batch_mates
 from .blocks import StoreError
 from .captures import Answers, Capture, CapturedCall, CaptureStore
-
-if TYPE_CHECKING:
-    from ..calls import Call
 
 _FLUSH_SECS = 0.25
 # A healthy request is held a little longer: a batch mate may yet fail, or a finding come late.

@@ -1,7 +1,9 @@
 """Serves one worker's calls to other models (BLS), as calls like any other."""
 
+from __future__ import annotations
+
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
@@ -12,89 +14,114 @@ from clearspan_engines.protocol.frames import Invoke, Load, Response
 from clearspan_engines.protocol.packets import ENCODING_ERRORS, explain_unencodable
 from clearspan_engines.protocol.tensors import Tensor
 
-from ..calls import Call, cancellation, one_response
-from ..models.model import Model
+from ..calls import Call, Callee, SingleResponse, cancellation
 from ..privacy.plain_errors import plain_finding
 from ..tasks import reporting_exceptions
 from ..tracing import folding
 from ..tracing.records import Origin, Record
 from .process import WorkerProcess
-from .services import Host
+from .services import WorkerServices
 
 
-@dataclass(slots=True)
-class _Outcall:
+@dataclass(eq=False, slots=True)
+class DispatchedCall:
+    """A BLS call on the gateway's side. It is that call's receiver."""
+
+    dispatcher: BlsDispatcher
     id: int
-    callers: list[Call]  # the batch that made it; none if it came from outside any request
+    # These are the calls of the batch that made it. Code outside any request has none.
+    callers: list[Call]
     blocks_loop: bool
+    call: Call = field(init=False)
+
+    def respond(self, response: Response) -> None:
+        self.dispatcher.forward(self, response)
 
 
 class BlsDispatcher:
-    def __init__(self, host: Host, process: WorkerProcess, load: Load) -> None:
-        self._host = host
+    """Submits the calls that one worker makes, and sends their responses back to it."""
+
+    def __init__(self, services: WorkerServices, process: WorkerProcess, load: Load) -> None:
+        self._services = services
+        self._recorder = services.recorder
         self._process = process
         self._load = load
         self._caller = load.model
-        self._open: dict[int, Call] = {}
-        self._open_by_request: Counter[str] = Counter()  # "" is for calls outside any request
-        # Those that the instance waits for before it takes other work.
-        self.holding: set[Call] = set()
+        self._open: dict[int, DispatchedCall] = {}
+        self._open_by_request: Counter[str] = Counter()
+        # The instance waits for these calls before it takes other work.
+        self.holding: set[DispatchedCall] = set()
 
     def __len__(self) -> int:
         return len(self._open)
 
     def invoke(self, frame: Invoke, callers: list[Call]) -> None:
-        recorder, request = self._host.recorder, frame.request
+        """Submit the call that a frame asks for. It shows in the trace of each of `callers`."""
+        request = frame.request
         parent = next((call for call in callers if not call.ended), callers[0] if callers else None)
         route = f"call from {self._caller}"
-        record = parent.record if parent else recorder.begin("internal", route, frame.model)
+        record = parent.record if parent else self._recorder.begin("internal", route, frame.model)
         try:
             model = self._find(frame, parent)
         except Fault as fault:
             self._refuse(frame, fault.finding, parent, record)
             return
         _restore_bf16(request.inputs, model)
-        call = Call(
-            record,
-            request.inputs,
-            request.outputs,
-            request.options,
-            self._forward if frame.streaming else one_response(model, self._forward),
-            parent,
-            Origin("call", where=frame.where, shared=len(callers) > 1),
+        dispatched = DispatchedCall(self, request.call, callers, frame.blocks_loop)
+        origin = Origin("call", where=frame.where, shared=len(callers) > 1)
+        call = dispatched.call = Call(
+            record, request.inputs, request.outputs, request.options, dispatched, parent, origin
         )
-        call.context = _Outcall(request.call, callers, frame.blocks_loop)
-        self._open[request.call] = call
+        if model.signature.decoupled and not frame.streaming:
+            call.receiver = SingleResponse(call)
+        self._open[request.call] = dispatched
         self._open_by_request[_request_of(parent)] += 1
         if frame.holds_instance:
-            self.holding.add(call)
+            self.holding.add(dispatched)
         model.submit(call)
         for caller in callers:
             if caller is not parent:
                 folding.add_child(caller.step, call.step)
                 caller.record.step_count += 1
 
+    def forward(self, dispatched: DispatchedCall, response: Response) -> None:
+        """Send a response to the worker."""
+        id, call = dispatched.id, dispatched.call
+        outputs = response.outputs and self._process.sender.outbound(response.outputs)
+        self._send(Response(id, outputs, response.error, response.final, 0, response.parameters))
+        self.holding.discard(dispatched)
+        if response.final:
+            del self._open[id]
+            request = _request_of(call.parent)
+            if left := self._open_by_request.pop(request) - 1:
+                self._open_by_request[request] = left
+            if not dispatched.callers:
+                self._recorder.end(call.record, "", response.error)
+            for caller in dispatched.callers:
+                self._recorder.amend(caller.record)
+
     def batch_executed(self) -> None:
-        """The instance is free again, unless the loop that runs its `execute` is blocked."""
-        self.holding = {call for call in self.holding if call.context.blocks_loop}
+        """Note that the instance is free again, unless the loop that runs `execute` is blocked."""
+        self.holding = {dispatched for dispatched in self.holding if dispatched.blocks_loop}
 
     def is_held_for(self, caller: Call) -> bool:
-        return any(caller in call.context.callers for call in self.holding)
+        """Say whether the instance waits for a call that it made on behalf of `caller`."""
+        return any(caller in dispatched.callers for dispatched in self.holding)
 
     def cancel(self, id: int, why: str = "the model that made it gave up") -> None:
-        if call := self._open.get(id):
-            reason = cancellation(call.model.name, why)
-            call.cancel(reason)
-            self._forward(call, Response(0, None, reason))
+        if dispatched := self._open.get(id):
+            reason = cancellation(dispatched.call.model.name, why)
+            dispatched.call.cancel(reason)
+            self.forward(dispatched, Response(0, None, reason))
 
     def pause(self, id: int, paused: bool) -> None:
-        if call := self._open.get(id):
-            call.pause(paused)
+        if dispatched := self._open.get(id):
+            dispatched.call.pause(paused)
 
     def caller_cancelled(self, caller: Call) -> None:
-        for id, call in list(self._open.items()):
-            callers = call.context.callers
-            if caller in callers and all(other.ended for other in callers):
+        """Cancel the calls that none of their callers waits for any more."""
+        for id, dispatched in list(self._open.items()):
+            if caller in dispatched.callers and all(other.ended for other in dispatched.callers):
                 self.cancel(id, "the request that it served was cancelled")
 
     def cancel_all(self) -> None:
@@ -102,8 +129,8 @@ class BlsDispatcher:
             with reporting_exceptions():
                 self.cancel(id, "the worker that made it is gone")
 
-    def _find(self, frame: Invoke, parent: Call | None) -> Model:
-        limit = self._host.settings.max_call_depth
+    def _find(self, frame: Invoke, parent: Call | None) -> Callee:
+        limit = self._services.settings.max_call_depth
         if parent is not None and len(path := parent.path()) >= limit:
             raise Fault(
                 BLS_TOO_DEEP(
@@ -115,7 +142,7 @@ class BlsDispatcher:
                     limit=limit,
                 )
             )
-        limit = self._host.settings.max_call_fanout
+        limit = self._services.settings.max_call_fanout
         if self._open_by_request[_request_of(parent)] >= limit:
             raise Fault(
                 CALL_FANOUT(
@@ -127,14 +154,14 @@ class BlsDispatcher:
                     limit=limit,
                 )
             )
-        return self._host.find(frame.model, frame.version)
+        return self._services.find_model(frame.model, frame.version)
 
     def _refuse(self, frame: Invoke, finding: Finding, parent: Call | None, record: Record) -> None:
-        finding.context["caller"] = self._caller
-        if frame.where:
-            finding.context.setdefault("where", frame.where)
+        finding = finding.with_context(caller=self._caller)
+        if frame.where and "where" not in finding.context:
+            finding = finding.with_context(where=frame.where)
         if parent is None:
-            self._host.recorder.end(record, "", finding)
+            self._recorder.end(record, "", finding)
         else:
             parent.model.report(parent, finding)
         self._send(Response(frame.request.call, None, finding))
@@ -150,26 +177,8 @@ class BlsDispatcher:
             finding = explain_unencodable(response, error, self._load)
             self._process.send_aside(Response(response.call, None, finding, response.final))
 
-    def _forward(self, call: Call, response: Response) -> None:
-        outcall: _Outcall = call.context
-        outputs = response.outputs and self._process.sender.outbound(response.outputs)
-        self._send(
-            Response(outcall.id, outputs, response.error, response.final, 0, response.parameters)
-        )
-        self.holding.discard(call)
-        if response.final:
-            del self._open[outcall.id]
-            request = _request_of(call.parent)
-            if left := self._open_by_request.pop(request) - 1:
-                self._open_by_request[request] = left
-            recorder = self._host.recorder
-            if not outcall.callers:
-                recorder.end(call.record, "", response.error)
-            for caller in outcall.callers:
-                recorder.amend(caller.record)
 
-
-def _restore_bf16(inputs: list[Tensor], callee: Model) -> None:
+def _restore_bf16(inputs: list[Tensor], callee: Callee) -> None:
     """A model holds BF16 as uint16, so only the callee's config tells the two apart."""
     for tensor in inputs:
         spec = callee.signature.inputs.get(tensor.name)

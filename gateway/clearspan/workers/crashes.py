@@ -4,6 +4,8 @@ import linecache
 import re
 import signal
 
+from msgspec.structs import replace
+
 from clearspan_engines.findings.catalogue.workers import STALL, WORKER_CRASHED
 from clearspan_engines.findings.finding import Finding, clip
 from clearspan_engines.findings.places import Place, is_models_file, show_place
@@ -36,7 +38,7 @@ def explain_crash(load: Load, status: int, dump: str, output: str, *, loading: b
         signal=name,
         exit_status=None if name else status,
     )
-    finding.traceback = clip(f"{output[-2000:]}\n{dump[:14000]}".strip(), 16_000)
+    finding = replace(finding, traceback=clip(f"{output[-2000:]}\n{dump[:14000]}".strip(), 16_000))
     current_first = sorted(_THREAD.split(dump), key=lambda text: not text.startswith("Current"))
     return _point(finding, load, current_first)
 
@@ -51,7 +53,7 @@ def explain_freeze(load: Load, dump: str) -> Finding:
         version=load.version,
         instance=load.instance,
     )
-    finding.traceback = clip(dump, 16_000)
+    finding = replace(finding, traceback=clip(dump, 16_000))
     # A thread whose innermost frame is in the standard library's waits cannot be the one. Of the
     # rest, the main thread, which is dumped last, is the likeliest.
     threads = reversed(_THREAD.split(dump))
@@ -69,10 +71,10 @@ def _point(finding: Finding, load: Load, threads: list[str]) -> Finding:
         for file, line in _FRAME.findall(thread):
             place: Place = (_ESCAPE.sub(lambda m: chr(int(m[0][2:], 16)), file), int(line))
             if is_models_file(place[0], load.directory):
-                finding.context["where"] = show_place(place, load.directory, load.label)
+                where = show_place(place, load.directory, load.label)
                 linecache.checkcache(place[0])
-                finding.source = clip(linecache.getline(*place).strip(), 300)
-                return finding
+                source = clip(linecache.getline(*place).strip(), 300)
+                return replace(finding.with_context(where=where), source=source)
     return finding
 
 

@@ -1,119 +1,162 @@
-"""One instance of a model: the batches that its worker has been sent, and their calls."""
+"""One instance of a model, as a queue of batches that have been sent to its worker.
+
+The instance's owner, which is its model, gives it batches with `run`. Each call gets an id, by
+which the worker's frames name it. The worker may answer a call before or long after its batch's
+`execute` has returned, so batches and calls are tracked apart.
+
+A quick model is sent several batches ahead, so that it never waits for the gateway. The worker
+marks in shared memory which batch it has begun. Until then a call counts as queued, and if the
+worker dies it can run again elsewhere.
+"""
+
+from __future__ import annotations
 
 import asyncio
 import itertools
 from collections import OrderedDict, deque
-from collections.abc import Callable
 from time import monotonic_ns
 
 from msgspec import Struct
 
+from clearspan_engines.findings.catalogue.lifecycles import MODEL_ERROR
 from clearspan_engines.findings.finding import Finding
 from clearspan_engines.protocol import frames
 from clearspan_engines.protocol.frames import Execute, Executed, Options, Request, Response
 from clearspan_engines.protocol.packets import ENCODING_ERRORS, explain_unencodable, pack
 
 from ..batching.scheduler import UNBATCHED, Dispatch
-from ..calls import Call
+from ..calls import Call, Receiver
 from ..tasks import reporting_exceptions
+from ..tracing.recorder import Recorder
 from ..tracing.records import BatchFact
-from .services import Host
-from .worker import Worker
+from .bls import BlsDispatcher
+from .process import WorkerProcess
 
+MAX_BATCHES_AHEAD = 64
+# The batches that are sent ahead add up to about this much work.
+_AHEAD_NS = 5_000_000
 # A future or a finding can come after its request has ended, and still belongs in the trace.
 _REMEMBERED_CALLS = 512
 _MAX_LINKED_MEMBERS = 128
-# A quick model is sent batches ahead, so that it never waits for the gateway: this much work.
-_AHEAD_NS = 5_000_000
-_UNKNOWN_NS = 2 * _AHEAD_NS
-MAX_AHEAD = 64
 _BATCHES_PER_WRITE = 8
 _batch_ids = itertools.count(1)
 
 
-class Owner:
-    """Hears what becomes of an instance's work. One that is loading, or passive, has none."""
+class InstanceOwner:
+    """Hears what becomes of an instance's work. This base serves one that is loading or passive."""
 
-    def responded(self, call: Call, response: Response) -> None:
-        pass
+    def receiver_for(self, call: Call) -> Receiver:
+        """Choose where the worker's responses to a call go."""
+        return call
 
-    def executed(self, instance: "Instance", batch: "Batch", frame: Executed) -> None:
-        pass
+    def cancelled(self, call: Call) -> None:
+        """Note that a call which was queued or sent has been cancelled."""
+
+    def executed(self, batch: SentBatch, frame: Executed) -> None:
+        """Note that `execute` has returned, so the instance can take another batch."""
 
     def instance_lost(
-        self, instance: "Instance", cause: Finding | None, begun: list[Call], unbegun: list[Call]
+        self, instance: Instance, cause: Finding | None, begun: list[Call], unbegun: list[Call]
     ) -> None:
-        pass
+        """Answer or requeue the open calls of a dead worker. One that was stopped has no cause."""
 
 
-class Batch(Struct, gc=False):
+class SentCall(Struct, eq=False, gc=False):
+    """The execution of a call that has been sent to a worker."""
+
+    instance: Instance
+    id: int
+    call: Call
+    receiver: Receiver
+    is_rescheduled: bool = False
+
+    def cancel(self) -> None:
+        self.instance.cancel(self)
+        self.instance.owner.cancelled(self.call)
+
+    def pause(self, paused: bool) -> None:
+        self.instance.process.send_aside(frames.Pause(self.id, paused))
+
+
+class SentBatch(Struct, gc=False):
+    """The calls of one `execute`."""
+
     fact: BatchFact
-    calls: list[Call]
+    members: list[SentCall]
+    has_begun: bool = False
 
 
-class Instance(Worker):
-    """A call's `state` is its instance, from when it is sent."""
+class Instance:
+    """Sends batches to one worker, and passes its responses to their calls."""
 
-    def __init__(self, host: Host, load: frames.Load) -> None:
-        super().__init__(host, load)
-        self.owner = Owner()
-        # This is called last when the worker is gone, with the number of requests it had begun.
-        self.after_loss: Callable[[int], None] = lambda _: None
-        self.batches: deque[Batch] = deque()  # sent and not yet executed, in order
-        self.free_since_ns = self.progress_ns = monotonic_ns()
-        self._usual_batch_ns = 0  # until one has run
-        self._unanswered: dict[int, Call] = {}  # the worker has yet to end these
-        self._answered: OrderedDict[int, Call] = OrderedDict()
-        self.calls_sent = 0  # which is also the last one's id
-        self._filler_ids = itertools.count(-1, -1)  # nobody waits for their answers
+    def __init__(
+        self, process: WorkerProcess, load: frames.Load, bls: BlsDispatcher, recorder: Recorder
+    ) -> None:
+        self.process = process
+        self.bls = bls
+        self.owner = InstanceOwner()
+        self.batches: deque[SentBatch] = deque()
+        self.free_since_ns = self._progress_ns = monotonic_ns()
+        self.calls_sent = 0
+        self.is_stalled = False
+        self._load = load
+        self._recorder = recorder
+        self._usual_batch_ns = 0
+        self._unanswered: dict[int, SentCall] = {}
+        self._answered: OrderedDict[int, SentCall] = OrderedDict()
+        # A filler only holds a place in a batch, and nobody waits for its answer.
+        self._filler_ids = itertools.count(-1, -1)
         self._outbox: list[Execute] = []
-        self._handlers |= {
-            frames.Begun: self._on_begun,
-            Response: self._on_response,
-            Executed: self._on_executed,
-        }
 
     def has_room_ahead(self) -> bool:
-        """For another batch, if nothing that comes later could change that batch."""
+        """Say whether another batch may be sent now. None may until the first has been timed."""
         count = len(self.batches)
-        return count < MAX_AHEAD and count * (self._usual_batch_ns or _UNKNOWN_NS) <= _AHEAD_NS
+        return not count or (
+            count < MAX_BATCHES_AHEAD and 0 < count * self._usual_batch_ns <= _AHEAD_NS
+        )
 
     def run(self, dispatch: Dispatch, now_ns: int) -> None:
-        """The batch leaves at the next `flush`."""
+        """Add a batch, which leaves at the next `flush`."""
         calls = dispatch.calls
         fact = BatchFact(next(_batch_ids), len(calls), 0, dispatch.reason)
         if len(calls) > 1:
             fact.members = "".join([call.record.span_id for call in calls[:_MAX_LINKED_MEMBERS]])
         was_free = not self.batches and dispatch.reason != UNBATCHED
+        members = []
         for call in calls:
             fact.rows += call.rows
-            if call.state is None:  # and not back for another iteration
-                self._take(call, fact)
+            if isinstance(sent := call.execution, SentCall):
+                sent.is_rescheduled = True
+            else:
+                sent = self._take(call, fact)
                 if was_free:
-                    waited_ns = now_ns - max(call.step.start_ns, self.free_since_ns)
+                    waited_ns = now_ns - max(call.arrived_ns, self.free_since_ns)
                     call.step.batching_ns = min(waited_ns, dispatch.max_batching_ns)
+            members.append(sent)
         requests, outbound = dispatch.requests, self.process.sender.outbound
         if requests is None:
-            requests = [Request(c.id, outbound(c.inputs), c.outputs, c.options) for c in calls]
+            requests = [
+                Request(sent.id, outbound(call.inputs), call.outputs, call.options)
+                for sent, call in zip(members, calls, strict=True)
+            ]
         else:
-            members = iter(calls)
+            ids = (sent.id for sent in members)
             for request in requests:
-                request.call = next(self._filler_ids) if request.call < 0 else next(members).id
+                request.call = next(self._filler_ids if request.call < 0 else ids)
                 request.inputs = outbound(request.inputs)
-        self.batches.append(Batch(fact, calls))
+        self.batches.append(SentBatch(fact, members))
         self._outbox.append(Execute(fact.id, requests))
 
     def run_alone(self, call: Call) -> bool:
-        """For a new call that needs no scheduler. Returns whether it waits for a `flush`."""
+        """Add a batch of one call that needs no scheduler. Returns whether it awaits a `flush`."""
         fact = BatchFact(next(_batch_ids), 1, call.rows, UNBATCHED)
-        self._take(call, fact)
-        request = Request(
-            call.id, self.process.sender.outbound(call.inputs), call.outputs, call.options
-        )
+        sent = self._take(call, fact)
+        inputs = self.process.sender.outbound(call.inputs)
+        request = Request(sent.id, inputs, call.outputs, call.options)
         self._outbox.append(Execute(fact.id, [request]))
         # A worker that is idle, or soon will be, need not wait for a long turn of the loop.
         may_wait = bool(self.batches) and len(self._outbox) < _BATCHES_PER_WRITE
-        self.batches.append(Batch(fact, [call]))
+        self.batches.append(SentBatch(fact, [sent]))
         if not may_wait:
             self.flush()
         return may_wait
@@ -127,60 +170,59 @@ class Instance(Worker):
                 for frame in outbox:
                     self._send_encodable_part(frame)
 
-    def cancel(self, call: Call) -> None:
+    def cancel(self, sent: SentCall) -> None:
+        """Tell the worker that a call is cancelled, and cancel the BLS calls made for it."""
         self.note_begun()
-        self.process.send_aside(frames.Cancel(call.id))
-        self.bls.caller_cancelled(call)
+        self.process.send_aside(frames.Cancel(sent.id))
+        self.bls.caller_cancelled(sent.call)
 
-    def pause(self, call: Call, paused: bool) -> None:
-        self.process.send_aside(frames.Pause(call.id, paused))
+    def on_begun(self, frame: frames.Begun) -> None:
+        if self.batches and self.batches[0].fact.id == frame.batch:
+            _stamp(self.batches[0], frame.begun_ns, frame.called_ns)
 
-    def note_begun(self) -> None:
-        """Learn from shared memory what the worker has begun and not yet spoken of."""
-        begun_id, begun_ns = self.process.memory.begun
-        for batch in self.batches:
-            if batch.fact.id == begun_id:
-                self.progress_ns = max(self.progress_ns, begun_ns)
-                if not batch.calls[0].step.begun_ns:
-                    self._stamp(batch, begun_ns, begun_ns)
+    def on_response(self, response: Response, may_say_more: bool = True) -> None:
+        """Pass a response on. With `may_say_more`, later frames may still name its call."""
+        sent = self._unanswered.get(response.call)
+        if sent is None:
+            return
+        self._progress_ns = response.at_ns or self._progress_ns
+        self.is_stalled = False
+        if response.final:
+            del self._unanswered[sent.id]
+            if may_say_more:
+                self._answered[sent.id] = sent
+                if len(self._answered) > _REMEMBERED_CALLS:
+                    self._answered.popitem(last=False)
+        call = sent.call
+        if not call.ended:
+            try:
+                sent.receiver.respond(response)
+            except Exception as error:  # The other responses of its batch must still be delivered.
+                _fail(call, self._recorder.report_bug(error))
+        elif response.error is not None and response.error.code != MODEL_ERROR.name:
+            # Its caller has left, but a fault in the model is still worth knowing.
+            call.model.report(call, response.error)
 
-    def unbegun(self) -> list[Call]:
-        begun_id = self.process.memory.begun[0]
-        batches = (batch for batch in self.batches if batch.fact.id > begun_id)
-        return [call for batch in batches for call in batch.calls if not call.ended]
+    def on_executed(self, frame: Executed) -> None:
+        batch = self.batches.popleft()
+        _stamp(batch, frame.begun_ns, frame.called_ns, frame.returned_ns, frame.ended_ns)
+        self.free_since_ns = frame.ended_ns
+        if self.bls.holding:
+            self.bls.batch_executed()
+        try:
+            for response in frame.responses:
+                self.on_response(response, frame.has_futures)
+        finally:
+            took_ns = frame.ended_ns - frame.begun_ns
+            self._usual_batch_ns = (7 * (self._usual_batch_ns or took_ns) + took_ns) // 8
+            self.owner.executed(batch, frame)
 
-    def is_abandoned(self) -> bool:
-        """Whether it is stuck on work that nobody is waiting for."""
-        unbegun = set(self.unbegun())
-        running = [call for call in self._unanswered.values() if call not in unbegun]
-        is_stuck = bool(self.batches) or (self.stalled and bool(running))
-        return is_stuck and not self.bls and all(call.ended for call in running)
-
-    def silent_since_ns(self) -> int:
-        """When it last showed progress. The time in which it had nothing to do is left out."""
-        if not self.batches:
-            return self.progress_ns
-        return max(self.progress_ns, self.free_since_ns, self.batches[0].calls[0].step.start_ns)
-
-    def is_next_batch_wanted(self) -> bool:
-        """Whether a client still waits for the oldest batch that it has not finished."""
-        return bool(self.batches) and not all(call.ended for call in self.batches[0].calls)
-
-    def has_served(self) -> bool:
-        return self.calls_sent > len(self._unanswered)
-
-    def calls_for(self, ids: tuple[int, ...]) -> list[Call]:
-        return [call for id in ids if (call := self._unanswered.get(id) or self._answered.get(id))]
-
-    def running_ids(self) -> tuple[int, ...]:
-        unbegun = set(self.unbegun())
-        return tuple(id for id, call in self._unanswered.items() if call not in unbegun)
-
-    def lost(self, cause: Finding | None) -> None:
+    def on_lost(self, cause: Finding | None) -> int:
+        """Hand the dead worker's open calls to the owner. Returns how many of them it had begun."""
         with reporting_exceptions():
             self.note_begun()
-        unbegun = [call for call in self.unbegun() if not call.step.begun_ns]
-        open_calls = [call for call in self._unanswered.values() if not call.ended]
+        unbegun = [sent.call for sent in self.unbegun() if not sent.is_rescheduled]
+        open_calls = [sent.call for sent in self._unanswered.values() if not sent.call.ended]
         begun = [call for call in open_calls if call not in unbegun]
         self.batches.clear()
         self._unanswered.clear()
@@ -188,11 +230,65 @@ class Instance(Worker):
         try:
             self.owner.instance_lost(self, cause, begun, unbegun)
         except Exception as error:  # Nothing else would ever answer these calls.
-            bug = self.host.recorder.report_bug(error)
+            bug = self._recorder.report_bug(error)
             for call in open_calls:
                 _fail(call, cause or bug)
-        finally:
-            self.after_loss(len(begun))
+        return len(begun)
+
+    def note_begun(self) -> None:
+        """Learn from shared memory what the worker has begun and not yet spoken of."""
+        begun_id, begun_ns = self.process.memory.begun
+        for batch in self.batches:
+            if batch.fact.id == begun_id:
+                self._progress_ns = max(self._progress_ns, begun_ns)
+                if not batch.has_begun:
+                    _stamp(batch, begun_ns, begun_ns)
+
+    def unbegun(self) -> list[SentCall]:
+        """List the open calls whose batches the worker has yet to begin."""
+        begun_id = self.process.memory.begun[0]
+        batches = (batch for batch in self.batches if batch.fact.id > begun_id)
+        return [sent for batch in batches for sent in batch.members if not sent.call.ended]
+
+    def running(self) -> list[SentCall]:
+        """List the calls that the worker has yet to end, apart from the unbegun ones."""
+        unbegun = set(self.unbegun())
+        return [sent for sent in self._unanswered.values() if sent not in unbegun]
+
+    def calls_for(self, ids: tuple[int, ...]) -> list[Call]:
+        """Find the calls that a frame names, as far as they are still remembered."""
+        found = (self._unanswered.get(id) or self._answered.get(id) for id in ids)
+        return [sent.call for sent in found if sent]
+
+    def is_abandoned(self) -> bool:
+        """Say whether the worker is stuck on work that nobody is waiting for."""
+        running = self.running()
+        is_stuck = bool(self.batches) or (self.is_stalled and bool(running))
+        return is_stuck and not self.bls and all(sent.call.ended for sent in running)
+
+    def silent_since_ns(self) -> int:
+        """Return when the worker last showed progress, or was given work after having none."""
+        if not self.batches:
+            return self._progress_ns
+        given_ns = self.batches[0].members[0].call.arrived_ns
+        return max(self._progress_ns, self.free_since_ns, given_ns)
+
+    def is_next_batch_wanted(self) -> bool:
+        """Say whether a client still waits for the oldest batch that is not finished."""
+        return bool(self.batches) and not all(sent.call.ended for sent in self.batches[0].members)
+
+    def has_served(self) -> bool:
+        """Say whether the worker has ever ended a call."""
+        return self.calls_sent > len(self._unanswered)
+
+    def _take(self, call: Call, fact: BatchFact) -> SentCall:
+        id = self.calls_sent = self.calls_sent + 1
+        sent = SentCall(self, id, call, self.owner.receiver_for(call))
+        call.execution = self._unanswered[id] = sent
+        call.step.instance, call.step.batch = self._load.instance, fact
+        if call.paused_since_ns:
+            sent.pause(True)
+        return sent
 
     def _send_encodable_part(self, frame: Execute) -> None:
         """Send a batch without its requests that cannot be encoded, and fail those."""
@@ -201,7 +297,7 @@ class Instance(Worker):
             try:
                 pack([Execute(frame.batch, [request])])
             except ENCODING_ERRORS as error:
-                self._refuse(request, explain_unencodable(frame, error, self.load))
+                self._refuse(request, explain_unencodable(frame, error, self._load))
                 if request.options.sequence_id:
                     # A stateful model may know a sequence by its position in the batch.
                     options = Options(flags=request.options.flags)
@@ -214,80 +310,34 @@ class Instance(Worker):
             self.process.send([Execute(frame.batch, kept)])
         except ENCODING_ERRORS as error:  # Together they are too large for one packet.
             for request in kept:
-                self._refuse(request, explain_unencodable(frame, error, self.load))
+                self._refuse(request, explain_unencodable(frame, error, self._load))
                 self.process.sender.take_back(request.inputs)
             self.process.send([Execute(frame.batch, [])])
 
     def _refuse(self, request: Request, finding: Finding) -> None:
         """Answer for the worker, on a later turn, since the scheduler is still dispatching."""
-        finding.status = "INVALID_ARG"
-        response = Response(request.call, None, finding, at_ns=monotonic_ns())
-        asyncio.get_running_loop().call_soon(self._on_response, response)
+        error = finding.with_status("INVALID_ARG")
+        response = Response(request.call, None, error, at_ns=monotonic_ns())
+        asyncio.get_running_loop().call_soon(self.on_response, response)
 
-    def _take(self, call: Call, fact: BatchFact) -> None:
-        call.state = self
-        call.id = id = self.calls_sent = self.calls_sent + 1
-        self._unanswered[id] = call
-        step = call.step
-        step.instance = self.load.instance
-        step.batch = fact
-        if call.paused_since_ns:
-            self.pause(call, True)
 
-    def _stamp(
-        self, batch: Batch, begun_ns: int, called_ns: int, returned_ns: int = 0, ended_ns: int = 0
-    ) -> None:
-        for call in batch.calls:
-            step = call.step
-            if call.ended and step.end_ns < begun_ns:  # it was cancelled while it waited
-                continue
-            if step.batch is batch.fact:
-                step.begun_ns = begun_ns
-                step.called_ns = called_ns
-            step.returned_ns = returned_ns
-            step.output_ns = ended_ns - returned_ns
-
-    def _on_begun(self, frame: frames.Begun) -> None:
-        if self.batches and self.batches[0].fact.id == frame.batch:
-            self._stamp(self.batches[0], frame.begun_ns, frame.called_ns)
-
-    def _on_response(self, response: Response, may_say_more: bool = True) -> None:
-        call = self._unanswered.get(response.call)
-        if call is None:
-            return
-        self.progress_ns = response.at_ns or self.progress_ns
-        self.stalled = False
-        if response.final:
-            del self._unanswered[call.id]
-            if may_say_more:
-                self._answered[call.id] = call
-                if len(self._answered) > _REMEMBERED_CALLS:
-                    self._answered.popitem(last=False)
-        if not call.ended:
-            try:
-                self.owner.responded(call, response)
-            except Exception as error:  # The other responses of its batch must still be delivered.
-                _fail(call, self.host.recorder.report_bug(error))
-        elif response.error is not None and response.error.code != "model_error":
-            # Its caller has left, but a fault in the model is still worth knowing.
-            call.model.report(call, response.error)
-
-    def _on_executed(self, frame: Executed) -> None:
-        batch = self.batches.popleft()
-        self._stamp(batch, frame.begun_ns, frame.called_ns, frame.returned_ns, frame.ended_ns)
-        self.free_since_ns = frame.ended_ns
-        if self.bls.holding:
-            self.bls.batch_executed()
-        try:
-            for response in frame.responses:
-                self._on_response(response, frame.has_futures)
-        finally:
-            took_ns = frame.ended_ns - frame.begun_ns
-            self._usual_batch_ns = (7 * (self._usual_batch_ns or took_ns) + took_ns) // 8
-            self.owner.executed(self, batch, frame)
+def _stamp(
+    batch: SentBatch, begun_ns: int, called_ns: int, returned_ns: int = 0, ended_ns: int = 0
+) -> None:
+    """Write the worker's times into the steps of a batch's calls."""
+    batch.has_begun = True
+    for sent in batch.members:
+        step = sent.call.step
+        if 0 < step.end_ns < begun_ns:  # The call was cancelled while it waited.
+            continue
+        if step.batch is batch.fact:  # A rescheduled call keeps the start of its first batch.
+            step.begun_ns = begun_ns
+            step.called_ns = called_ns
+        step.returned_ns = returned_ns
+        step.output_ns = ended_ns - returned_ns
 
 
 def _fail(call: Call, finding: Finding) -> None:
     """End a call after a bug, without letting a second bug keep the next call from its answer."""
     with reporting_exceptions():
-        call.model.fail(call, finding)
+        call.fail(finding)

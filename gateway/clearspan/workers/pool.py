@@ -5,70 +5,86 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from time import monotonic_ns
 
+from msgspec import Struct
+
 from clearspan_engines.findings.finding import Fault, Finding
 from clearspan_engines.protocol import queries
 
+from ..calls import Call
 from ..tasks import Tasks, reporting_exceptions, start_task
 from ..tracing.recorder import Recorder
 from .hang_watch import HangWatch
-from .instance import MAX_AHEAD, Instance, Owner
+from .instance import MAX_BATCHES_AHEAD, Instance, InstanceOwner
+from .worker import Worker
 
-# Gives a loaded replacement for the instance at an index, or raises Fault.
-Respawn = Callable[[int], Awaitable[Instance]]
+# Gives a loaded replacement for the worker at an index, or raises Fault.
+Respawn = Callable[[int], Awaitable[Worker]]
 
 _TICK_SECS = 1.0
 _FIRST_BACK_OFF_SECS = 0.25
 _MAX_BACK_OFF_SECS = 10.0
 # A worker that lived this long, or took this many requests, was not in a crash loop.
 _STABLE_NS = 30 * 10**9
-_STABLE_CALLS = 2 * MAX_AHEAD
+_STABLE_CALLS = 2 * MAX_BATCHES_AHEAD
 _READY_TIMEOUT_SECS = 5  # Triton's
 
 
 class Pool:
     def __init__(
-        self, owner: Owner, recorder: Recorder, abandon_secs: float, restarted: Callable[[], None]
+        self,
+        owner: InstanceOwner,
+        recorder: Recorder,
+        abandon_secs: float,
+        restarted: Callable[[], None],
     ) -> None:
         """`restarted` is called after each try, whether or not it worked."""
-        self.instances: list[Instance | None] = []  # None while it is being replaced
+        self.workers: list[Worker | None] = []  # None while it is being replaced
         self.restarts = 0
         self.failure: Finding | None = None  # of the last try
         self.is_closing = False
-        self._owner = owner
+        self.owner = owner
         self._recorder = recorder
         self._hangs = HangWatch(abandon_secs)
         self._restarted = restarted
-        self._passive: list[Instance] = []
+        self._passive: list[Worker] = []
         self._tasks = Tasks()
-        self._back_off: dict[int, tuple[float, int]] = {}  # by instance: seconds, and since when
+        self._back_off: dict[int, tuple[float, int]] = {}  # by worker: seconds, and since when
         self._restarting: set[int] = set()
         self._readiness: asyncio.Task[bool] | None = None
 
-    def adopt(self, instances: list[Instance], passive: list[Instance], respawn: Respawn) -> None:
-        self.instances[:], self._passive, self._respawn = instances, passive, respawn
-        for index, instance in enumerate(instances):
-            self._take_on(index, instance)
+    def adopt(self, workers: list[Worker], passive: list[Worker], respawn: Respawn) -> None:
+        self.workers[:], self._passive, self._respawn = workers, passive, respawn
+        for index, worker in enumerate(workers):
+            self._take_on(index, worker)
         self._tasks.spawn(self._watch())
 
-    def live(self) -> list[Instance]:
-        return list(filter(None, self.instances))
+    def live(self) -> list[Worker]:
+        return list(filter(None, self.workers))
+
+    def vacate(self, instance: Instance) -> tuple[int, Worker]:
+        """Take the worker of a lost instance out. Returns its index and the worker."""
+        index, lost = next(
+            (i, w) for i, w in enumerate(self.workers) if w and w.instance is instance
+        )
+        self.workers[index] = None
+        return index, lost
 
     def vacancies(self) -> list[int]:
-        return [index for index, instance in enumerate(self.instances) if instance is None]
+        return [index for index, worker in enumerate(self.workers) if worker is None]
 
     def by_idleness(self) -> list[int]:
-        """The longest idle first, which spreads streams over a decoupled model's instances."""
-        live = [(i.free_since_ns, index) for index, i in enumerate(self.instances) if i]
+        """The longest idle first, which spreads streams over a decoupled model's workers."""
+        live = [(i.instance.free_since_ns, index) for index, i in enumerate(self.workers) if i]
         return [index for _, index in sorted(live)]
 
-    def replace(self, index: int, lost: Instance, failed_requests: int) -> None:
+    def replace(self, index: int, lost: Worker, failed_requests: int) -> None:
         """Start a new worker in place of one that is gone. A repeated call does nothing."""
-        if self.instances[index] is lost:
-            self.instances[index] = None
-        if self.is_closing or self.instances[index] is not None or index in self._restarting:
+        if self.workers[index] is lost:
+            self.workers[index] = None
+        if self.is_closing or self.workers[index] is not None or index in self._restarting:
             return
         wait_secs, started_ns = self._back_off.get(index, (0, 0))
-        if lost.calls_sent > _STABLE_CALLS or monotonic_ns() - started_ns > _STABLE_NS:
+        if lost.instance.calls_sent > _STABLE_CALLS or monotonic_ns() - started_ns > _STABLE_NS:
             wait_secs = 0
         self._restarting.add(index)
         self._tasks.spawn(self._restart(index, wait_secs))
@@ -82,8 +98,8 @@ class Pool:
         )
 
     async def is_ready(self) -> bool:
-        if not any(instance.has_readiness_check for instance in self.live()):
-            return any(self.instances)
+        if not any(worker.has_readiness_check for worker in self.live()):
+            return any(self.workers)
         if self._readiness is None or self._readiness.done():  # those who ask together share one
             self._readiness = start_task(self._ask_readiness())
         return await asyncio.shield(self._readiness)
@@ -95,22 +111,22 @@ class Pool:
     async def stop(self) -> None:
         await asyncio.gather(*map(_stop, [*self.live(), *self._passive]))
 
-    def _take_on(self, index: int, instance: Instance) -> None:
-        instance.owner, instance.load_record = self._owner, None
+    def _take_on(self, index: int, worker: Worker) -> None:
+        worker.instance.owner, worker.load_record = self.owner, None
         # The owner may fail while it cleans up, and the restart must not depend on it.
-        instance.after_loss = partial(self.replace, index, instance)
-        instance.free_since_ns = monotonic_ns()
-        self.instances[index] = instance
-        if instance.process.exited.is_set():  # it died while the others were loading
-            asyncio.get_running_loop().call_soon(instance.lost, instance.verdict)
+        worker.after_loss = partial(self.replace, index, worker)
+        worker.instance.free_since_ns = monotonic_ns()
+        self.workers[index] = worker
+        if worker.process.exited.is_set():  # it died while the others were loading
+            asyncio.get_running_loop().call_soon(worker.announce_loss)
 
     async def _restart(self, index: int, wait_secs: float) -> None:
-        while self.instances[index] is None:
+        while self.workers[index] is None:
             await asyncio.sleep(wait_secs)
             wait_secs = min(_MAX_BACK_OFF_SECS, max(_FIRST_BACK_OFF_SECS, 2 * wait_secs))
             self.restarts += 1
             try:
-                instance = await self._respawn(index)
+                worker = await self._respawn(index)
             except Fault as fault:
                 self.failure = fault.finding
             except Exception as error:  # whatever it was, the next try may work
@@ -119,39 +135,52 @@ class Pool:
             else:
                 self._back_off[index], self.failure = (wait_secs, monotonic_ns()), None
                 self._restarting.remove(index)
-                self._take_on(index, instance)
+                self._take_on(index, worker)
             with reporting_exceptions():
                 self._restarted()
 
     async def _watch(self) -> None:
         while True:
             await asyncio.sleep(_TICK_SECS)
-            for index, instance in enumerate(self.instances):
-                if instance is not None:
+            for index, worker in enumerate(self.workers):
+                if worker is not None:
                     with reporting_exceptions():
-                        instance.note_begun()
-                        await self._hangs.check(index, instance)
+                        worker.instance.note_begun()
+                        await self._hangs.check(index, worker)
                     with reporting_exceptions():
-                        instance.process.memory.trim()
+                        worker.process.memory.trim()
 
     async def _ask_readiness(self) -> bool:
-        instances = self.live()
+        workers = self.live()
         answers = await asyncio.gather(
-            *(i.ask(queries.CheckReadiness(), _READY_TIMEOUT_SECS) for i in instances)
+            *(i.ask(queries.CheckReadiness(), _READY_TIMEOUT_SECS) for i in workers)
         )
-        for instance, answer in zip(instances, answers, strict=True):
+        for worker, answer in zip(workers, answers, strict=True):
             if answer.error:
-                model = instance.load.model
+                model = worker.load.model
                 self._recorder.log.write(
                     "warning", "is_ready_failed", model=model, why=answer.error
                 )
         return bool(answers) and all(answer.value for answer in answers)
 
 
-async def _stop(instance: Instance) -> None:
+async def _stop(worker: Worker) -> None:
     """One that is still executing would never get to `finalize`, so it is not waited for long."""
     for _ in range(100):
-        if not instance.batches:
+        if not worker.instance.batches:
             break
         await asyncio.sleep(0.02)
-    await instance.stop(gently=not instance.batches)
+    await worker.stop(gently=not worker.instance.batches)
+
+
+class QueuedCall(Struct, gc=False):
+    """The execution of a call that waits in a scheduler for one of a pool's instances."""
+
+    pool: Pool
+    call: Call
+
+    def cancel(self) -> None:
+        self.pool.owner.cancelled(self.call)
+
+    def pause(self, paused: bool) -> None:
+        """Do nothing, since the instance that takes the call will see that it is paused."""

@@ -30,7 +30,7 @@ _MAX_LINE_BYTES = 64 << 10
 _DYING_SECS = 30.0
 
 
-class Listener(Protocol):
+class ProcessObserver(Protocol):
     def on_frames(self, frames: list[WorkerFrame]) -> None: ...
     def on_output(self, text: str) -> None:
         """Lines that native code wrote to stdout or stderr."""
@@ -46,8 +46,8 @@ class Listener(Protocol):
 
 
 class WorkerProcess(asyncio.Protocol):
-    def __init__(self, listener: Listener) -> None:
-        self._listener = listener
+    def __init__(self, observer: ProcessObserver) -> None:
+        self._observer = observer
         self._loop = asyncio.get_running_loop()
         self._transports: list[asyncio.Transport] = []
         self._pipes: dict[int, Callable[[bytes], None]] = {}
@@ -133,9 +133,9 @@ class WorkerProcess(asyncio.Protocol):
             frames = self._unpacker.feed(data)
         except msgspec.MsgspecError as error:
             self._transports[1].abort()
-            self._listener.on_garbled(str(error))
+            self._observer.on_garbled(str(error))
         else:
-            self._listener.on_frames(frames)
+            self._observer.on_frames(frames)
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._socket_closed.set()
@@ -146,7 +146,7 @@ class WorkerProcess(asyncio.Protocol):
             self.sender.send(self._transports[index], frames)
 
     async def _connect_and_reap(self, work: socket.socket, side: socket.socket) -> None:
-        """Whichever step fails, the worker is ended and the listener hears of that."""
+        """Whichever step fails, the worker is ended and the observer hears of that."""
         try:
             for sock, protocol in ((work, asyncio.Protocol()), (side, self)):
                 factory = cast(Any, lambda protocol=protocol: protocol)
@@ -167,7 +167,7 @@ class WorkerProcess(asyncio.Protocol):
         with reporting_exceptions():
             self._close()
         self.exited.set()
-        self._listener.on_exit(-signal.SIGKILL if status is None else status)
+        self._observer.on_exit(-signal.SIGKILL if status is None else status)
 
     async def _wait_for_death(self) -> None:
         """It is not reaped here, so that its id stays ours until its group has been killed."""
@@ -224,7 +224,7 @@ class WorkerProcess(asyncio.Protocol):
         if len(self._partial_line) > _MAX_LINE_BYTES:
             lines, self._partial_line = lines + self._partial_line, b""
         if lines.strip():
-            self._listener.on_output(lines.decode(errors="replace"))
+            self._observer.on_output(lines.decode(errors="replace"))
 
     def _on_dump(self, data: bytes) -> None:
-        self._listener.on_dump(data.decode(errors="replace"))
+        self._observer.on_dump(data.decode(errors="replace"))

@@ -1,20 +1,22 @@
 """What a worker's requests need from the rest of the gateway."""
 
-from typing import Any, Protocol
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
 
+from clearspan_engines.protocol.queries import RepositoryQuery
+
+from ..calls import Callee
 from ..metrics.custom import CustomMetrics
-from ..models.model import Model
 from ..settings import Settings
 from ..tracing.recorder import Recorder
 
 
-class Host(Protocol):
+@dataclass(frozen=True)
+class WorkerServices:
+    """The parts that all workers share. The functions raise Fault."""
+
     settings: Settings
     recorder: Recorder
     custom_metrics: CustomMetrics
-
-    def find(self, name: str, version: str) -> Model:
-        """Raises Fault."""
-
-    async def answer(self, query: Any) -> Any:
-        """A model's question about the repository, or its order to it. Raises Fault."""
+    find_model: Callable[[str, str], Callee]
+    ask_repository: Callable[[RepositoryQuery], Awaitable[bool | None]]

@@ -1,4 +1,9 @@
-"""A worker's life as the gateway sees it, apart from its batches: loading, talk, and the end."""
+"""A worker as the gateway sees it: it is loaded, talks, and in the end exits.
+
+The `WorkerProcess` below it moves frames and reports the exit. This class routes each frame: those
+about batches go to its `Instance`, calls to other models go to its `BlsDispatcher`, and logs,
+events, findings and queries are handled here.
+"""
 
 import asyncio
 import itertools
@@ -6,22 +11,22 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from clearspan_engines.findings.catalogue.workers import LOAD_FAILED, WORKER_CRASHED
+from clearspan_engines.findings.catalogue.workers import LOAD_FAILED, STALL, WORKER_CRASHED
 from clearspan_engines.findings.finding import Fault, Finding, clip
 from clearspan_engines.protocol import frames, queries
 from clearspan_engines.protocol.events import Event, LogLevel
 from clearspan_engines.protocol.packets import ENCODING_ERRORS, explain_unencodable
 from clearspan_engines.protocol.signature import Signature
 
-from ..calls import Call
 from ..tasks import Tasks, reporting_exceptions
 from ..tracing.folding import add_event
 from ..tracing.records import Record
 from .bls import BlsDispatcher
 from .crashes import explain_crash, explain_freeze
 from .environment import Interpreter
-from .process import WorkerProcess
-from .services import Host
+from .instance import Instance
+from .process import ProcessObserver, WorkerProcess
+from .services import WorkerServices
 
 _MAX_TRACED_LOG_CHARS = 500
 _MAX_DUMP_CHARS = 256 << 10
@@ -30,17 +35,25 @@ _FATAL = "Fatal Python error"
 
 
 class Worker:
-    """A subclass adds what runs on the worker, and says which calls a frame is about."""
+    """The process that runs one instance of one model."""
 
-    def __init__(self, host: Host, load: frames.Load) -> None:
-        self.host = host
+    def __init__(
+        self,
+        services: WorkerServices,
+        load: frames.Load,
+        new_process: Callable[[ProcessObserver], WorkerProcess] = WorkerProcess,
+    ) -> None:
+        self._services = services
+        self._recorder = services.recorder
         self.load = load
-        self.process = WorkerProcess(self)
-        self.bls = BlsDispatcher(host, self.process, load)
+        self.process = new_process(self)
+        self.bls = BlsDispatcher(services, self.process, load)
+        self.instance = Instance(self.process, load, self.bls, services.recorder)
+        # This is called last when the worker is gone, with the number of requests it had begun.
+        self.after_loss: Callable[[int], None] = lambda _: None
         self.has_readiness_check = False
         # While it loads, what belongs to no request goes into this record.
         self.load_record: Record | None = None
-        self.stalled = False
         self._stopping = False
         self.verdict: Finding | None = None  # why it died, or is being killed
         self._load_reply: asyncio.Future[Any] | None = None
@@ -49,6 +62,9 @@ class Worker:
         self._tasks = Tasks()
         self._dump = self._last_output = ""
         self._handlers: dict[type, Callable[[Any], None]] = {
+            frames.Executed: self.instance.on_executed,
+            frames.Response: self.instance.on_response,
+            frames.Begun: self.instance.on_begun,
             frames.Imported: self._on_load_reply,
             frames.Ready: self._on_load_reply,
             frames.LoadFailed: self._on_load_reply,
@@ -62,16 +78,6 @@ class Worker:
             frames.Ask: self._on_ask,
             frames.Answer: self._on_answer,
         }
-
-    def calls_for(self, ids: tuple[int, ...]) -> list[Call]:
-        raise NotImplementedError
-
-    def running_ids(self) -> tuple[int, ...]:
-        raise NotImplementedError
-
-    def lost(self, cause: Finding | None) -> None:
-        """The process is gone. There is no cause if it was told to stop."""
-        raise NotImplementedError
 
     async def import_model(self, interpreter: Interpreter, record: Record) -> dict[str, Any] | None:
         """Start the process. Returns the config if the model completed it. Raises Fault."""
@@ -124,7 +130,7 @@ class Worker:
             try:
                 handlers[type(frame)](frame)
             except Exception as error:  # the frames behind it are other requests'
-                self.host.recorder.report_bug(error)
+                self._recorder.report_bug(error)
 
     def on_output(self, text: str) -> None:
         self._last_output = f"{self._last_output}\n{text}"[-4000:]
@@ -148,7 +154,7 @@ class Worker:
 
     def on_exit(self, status: int) -> None:
         with reporting_exceptions():
-            self.host.custom_metrics.release(self)
+            self._services.custom_metrics.release(self)
         self.bls.cancel_all()
         cause = self.verdict
         if cause is None and not self._stopping:
@@ -156,7 +162,15 @@ class Worker:
         self.verdict, self._dump = cause, ""
         if cause is not None:
             self._on_load_reply(frames.LoadFailed(cause))
-        self.lost(cause)
+        self.announce_loss()
+
+    def announce_loss(self) -> None:
+        """Tell the instance's owner, and then the pool, that the process is gone."""
+        begun_count = 0
+        try:
+            begun_count = self.instance.on_lost(self.verdict)
+        finally:
+            self.after_loss(begun_count)
 
     def _explain_exit(self, status: int) -> Finding:
         dump = self._dump[self._dump.find(_FATAL) :] if _FATAL in self._dump else ""
@@ -164,7 +178,7 @@ class Worker:
         try:
             return explain_crash(self.load, status, dump, self._last_output, loading=loading)
         except Exception as error:  # The worker's requests need an answer all the same.
-            return self.host.recorder.report_bug(error)
+            return self._recorder.report_bug(error)
 
     async def _exchange(self, frame: frames.Frame) -> Any:
         if self.process.exited.is_set() and self.verdict is not None:
@@ -185,19 +199,20 @@ class Worker:
 
     def _read_dump(self) -> None:
         if self._dump and _FATAL not in self._dump:
-            self._report(self.running_ids(), explain_freeze(self.load, self._dump))
+            running = tuple(sent.id for sent in self.instance.running())
+            self._report(running, explain_freeze(self.load, self._dump))
             self._dump = ""
 
     def _note(self, ids: tuple[int, ...], event: Event) -> None:
-        event = self.host.recorder.redacted(event)
-        for call in self.calls_for(ids):
+        event = self._recorder.redacted(event)
+        for call in self.instance.calls_for(ids):
             add_event(call.step, event)
-            self.host.recorder.amend(call.record)
+            self._recorder.amend(call.record)
         if not ids and self.load_record is not None:
             add_event(self.load_record, event)
 
     def _on_logged(self, frame: frames.Logged) -> None:
-        calls = self.calls_for(frame.calls[:1])
+        calls = self.instance.calls_for(frame.calls[:1])
         self._log(frame.level, frame.source, frame.text, calls[0].record if calls else None)
         text = clip(frame.text, _MAX_TRACED_LOG_CHARS)
         attributes = {"level": frame.level, "source": frame.source, "text": text}
@@ -205,23 +220,23 @@ class Worker:
 
     def _log(self, level: LogLevel, source: str, text: str, record: Record | None = None) -> None:
         fields = {"trace_id": record.trace_id, "span_id": record.span_id} if record else {}
-        log = self.host.recorder.log
+        log = self._recorder.log
         log.write(level, "model_output", model=self.load.model, source=source, text=text, **fields)
 
     def _report(self, ids: tuple[int, ...], finding: Finding) -> None:
-        self.stalled |= finding.code == "stall"
-        calls = self.calls_for(ids)
+        self.instance.is_stalled |= finding.code == STALL.name
+        calls = self.instance.calls_for(ids)
         for call in calls:
             call.model.report(call, finding)
         if calls:
             return
         if self.load_record is not None:
-            self.host.recorder.report(finding, self.load_record)
+            self._recorder.report(finding, self.load_record)
         else:
-            self.host.recorder.report_alone(finding)
+            self._recorder.report_alone(finding)
 
     def _on_invoke(self, frame: frames.Invoke) -> None:
-        self.bls.invoke(frame, self.calls_for(frame.calls))
+        self.bls.invoke(frame, self.instance.calls_for(frame.calls))
 
     def _on_answer(self, answer: frames.Answer) -> None:
         if (question := self._questions.get(answer.id)) and not question.done():
@@ -231,27 +246,27 @@ class Worker:
         if isinstance(ask.query, queries.MetricQuery):
             answer = frames.Answer(ask.id)
             try:
-                answer.value = self.host.custom_metrics.handle(self, ask.query)
+                answer.value = self._services.custom_metrics.handle(self, ask.query)
             except ValueError as error:
                 answer.error = str(error)
             except Exception as error:
-                answer.error = self.host.recorder.report_bug(error).message
+                answer.error = self._recorder.report_bug(error).message
             if ask.id:
                 self._send_answer(answer)
         elif isinstance(ask.query, queries.GetTraceparent):
-            calls = self.calls_for((ask.query.call,))
+            calls = self.instance.calls_for((ask.query.call,))
             self.process.send_aside(frames.Answer(ask.id, calls[0].traceparent() if calls else ""))
-        else:
-            self._tasks.spawn(self._answer(ask))
+        elif isinstance(ask.query, queries.RepositoryQuery):
+            self._tasks.spawn(self._ask_repository(ask.id, ask.query))
 
-    async def _answer(self, ask: frames.Ask) -> None:
-        answer = frames.Answer(ask.id)
+    async def _ask_repository(self, id: int, query: queries.RepositoryQuery) -> None:
+        answer = frames.Answer(id)
         try:
-            answer.value = await self.host.answer(ask.query)
+            answer.value = await self._services.ask_repository(query)
         except Fault as fault:
             answer.error = fault.finding.message
         except Exception as error:
-            answer.error = self.host.recorder.report_bug(error).message
+            answer.error = self._recorder.report_bug(error).message
         self._send_answer(answer)
 
     def _send_answer(self, answer: frames.Answer) -> None:

@@ -20,7 +20,10 @@ def test_totals_do_not_depend_on_when_they_are_read(calls):
         if ran:
             step.begun_ns, step.called_ns, step.output_ns = begun, called, outputs
             statistics.add_batch(rows, begun, called, finished, finished + outputs)
-        statistics.add_call(step, finished, rows)
+        if rows < 0:
+            statistics.record_failure(step, finished, "OTHER")
+        else:
+            statistics.record_success(step, finished, rows)
         if is_read:
             statistics.settled()
 

@@ -1,17 +1,18 @@
 """An HTTP/1.1 connection in memory: what it serves, what it refuses, and when it closes."""
 
 import re
+from unittest.mock import patch
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from clearspan.frontends.admission import Budget, Reservation
+from clearspan.frontends.admission import Budget, Reservation, UnreadAnswers
 from clearspan.frontends.errors import http_status
 from clearspan.settings import Settings
-from clearspan.transport.http1.connection import Connection, Shared
-from clearspan.transport.http1.heads import KnownHeads
-from clearspan.transport.http1.write_batcher import Outbox
+from clearspan.transport.http1.connection import Http1Connection, SharedByConnections
+from clearspan.transport.http1.head_cache import cached_head
+from clearspan.transport.http1.write_batcher import WriteBatcher
 
 SETTINGS = Settings(model_repository=(), max_request_bytes=1000, max_header_bytes=1000)
 HOST, CHUNKED, EXPECT = "Host: h", "Transfer-Encoding: chunked", "Expect: 100-continue"
@@ -25,7 +26,7 @@ def request(*lines, start="POST /x HTTP/1.1", body=b""):
 GOOD = request(HOST, "Content-Length: 2", body=b"hi")
 
 
-class Handler:
+class RequestHandler:
     """Answers at once, and notes how its request ended."""
 
     def __init__(self, peer, connection, head):
@@ -48,13 +49,15 @@ class Handler:
 class Peer:
     """Stands in for a connection's transport and its tracker."""
 
-    def __init__(self, known_heads=None):
+    def __init__(self):
         self.budget = Budget(SETTINGS, ())
         self.written, self.state, self.served, self.refused = b"", "open", [], []
         self._soon = []
-        known_heads = KnownHeads() if known_heads is None else known_heads
-        shared = Shared(SETTINGS, self, self._handler, known_heads, Outbox(self._soon.append))
-        self.connection = Connection(shared)
+        writes = WriteBatcher(self._soon.append)
+        shared = SharedByConnections(
+            SETTINGS.connection_limits, self, self._handler, UnreadAnswers, writes
+        )
+        self.connection = Http1Connection(shared)
         self.connection.connection_made(self)
 
     def send(self, *pieces):
@@ -67,8 +70,7 @@ class Peer:
         return [int(status) for status in re.findall(rb"HTTP/1\.1 (\d+)", self.written)]
 
     def _handler(self, connection, head):
-        head.reopen = lambda connection: Handler(connection._transport, connection, head)
-        return head.reopen(connection), None
+        return RequestHandler(self, connection, head), None
 
     def write(self, data):
         assert self.state == "open"
@@ -235,11 +237,6 @@ def test_lingering_is_bounded_in_time_and_in_bytes():
     assert trickling.state == flooding.state == "closed"
 
 
-class NoMemory(KnownHeads):
-    def remember(self, text, head):
-        pass
-
-
 LINES = [
     HOST,
     CHUNKED,
@@ -251,6 +248,8 @@ LINES = [
     "traceparent: 00-TRACE-1111111111111111-01",
     "Traceparent: 00-TRACE-1111111111111111-01 ",
     "Name: value ",
+    "TRACEPARENT: 00-TRACE-1111111111111111-01",
+    "Name: bare\n\nPOST /y HTTP/1.1",
 ]
 HEADS = st.tuples(
     st.sampled_from(["POST /x HTTP/1.1", "POST http://u/x HTTP/1.1", "\r\nPOST /x HTTP/1.0"]),
@@ -261,12 +260,26 @@ HEADS = st.tuples(
 
 @given(st.lists(HEADS, min_size=1, max_size=3))
 def test_remembered_heads_are_served_exactly_as_the_parser_would(heads):
-    def outcomes(known_heads):
+    def outcomes():
         for trace in "abc":
-            peer = Peer(known_heads)
+            peer = Peer()
             for start, lines, body in heads:
                 data = request(HOST, "Content-Length: 2", *lines, start=start, body=body)
                 peer.send(data.replace(b"TRACE", trace.encode() * 32))
             yield peer.written, peer.served, peer.refused, peer.state
 
-    assert list(outcomes(KnownHeads())) == list(outcomes(NoMemory()))
+    with patch("clearspan.transport.http1.connection.cached_head", return_value=None):
+        parsed = list(outcomes())
+    assert list(outcomes()) == parsed
+
+
+def test_a_head_is_parsed_once_however_its_traceparent_changes():
+    def head(trace):
+        text = request(HOST, "Content-Length: 2", f"traceparent: 00-{trace * 32}-{'1' * 16}-01")
+        return cached_head(text, 1000)
+
+    first, second = head("a"), head("b")
+
+    assert first.target is second.target
+    assert b"a" * 32 in first.headers[b"traceparent"]
+    assert b"b" * 32 in second.headers[b"traceparent"]

@@ -1,6 +1,7 @@
 """Who may read the debug API, and who may also see its logs, tracebacks and tensors."""
 
 import secrets
+from dataclasses import dataclass
 from urllib.parse import urlsplit
 
 from fastapi import APIRouter, Depends, Request
@@ -9,7 +10,6 @@ from clearspan_engines.findings.catalogue.requests import TOKEN_REQUIRED
 from clearspan_engines.findings.finding import Fault
 
 from ..access import is_loopback
-from ..gateway import Gateway
 
 _FORWARDING_HEADERS = (
     "forwarded",
@@ -21,15 +21,23 @@ _FORWARDING_HEADERS = (
 )
 
 
-def guarded_router(gateway: Gateway) -> APIRouter:
+@dataclass(frozen=True)
+class DebugAccess:
+    """What the debug API's routes need to know to let a caller in."""
+
+    token: str
+    server_has_keys: bool
+
+
+def guarded_router(access: DebugAccess) -> APIRouter:
     """Its routes need the debug token. A server with no API key also trusts local callers."""
 
     async def admit(request: Request) -> None:
-        if has_token(gateway, request):
+        if has_token(access, request):
             return
         # A stock nginx on this machine looks exactly like a local caller, so a server that has a
         # key cannot trust one.
-        if not gateway.access.has_keys and _is_direct_and_local(request):
+        if not access.server_has_keys and _is_direct_and_local(request):
             return
         _, token = _authorization(request)
         raise Fault(
@@ -43,9 +51,9 @@ def guarded_router(gateway: Gateway) -> APIRouter:
     return APIRouter(prefix="/debug", dependencies=[Depends(admit)])
 
 
-def has_token(gateway: Gateway, request: Request) -> bool:
+def has_token(access: DebugAccess, request: Request) -> bool:
     scheme, token = _authorization(request)
-    return scheme == "bearer" and secrets.compare_digest(token, gateway.debug_token.encode())
+    return scheme == "bearer" and secrets.compare_digest(token, access.token.encode())
 
 
 def _authorization(request: Request) -> tuple[str, bytes]:

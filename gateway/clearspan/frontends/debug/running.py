@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from time import monotonic_ns
 from typing import NamedTuple
 
+from clearspan_engines.findings.catalogue.workers import STALL
 from clearspan_engines.protocol import queries
 
 from ...analysis.documents import summary_document
@@ -12,7 +13,7 @@ from ...models.local import LocalModel
 from ...models.model import Model
 from ...tracing.records import Record, Step
 from ...tracing.schema import SCHEMA, Document
-from ...workers.instance import Instance
+from ...workers.worker import Worker
 
 # A model that holds the GIL keeps its worker from answering.
 _ANSWER_SECS = 0.5
@@ -28,9 +29,9 @@ async def running_document(
     models: Sequence[Model], running: Callable[[], Sequence[Record]], limit: int
 ) -> Document:
     """`running` gives the oldest first, and those are the ones that are listed."""
-    instances = [i for m in models if isinstance(m, LocalModel) for i in m.instances if i]
+    workers = [w for model in models if isinstance(model, LocalModel) for w in model.pool.live()]
     sightings: dict[int, _Sighting] = {}
-    for found in await asyncio.gather(*map(_look_at, instances)):
+    for found in await asyncio.gather(*map(_look_at, workers)):
         sightings |= found
     records = running()  # only now, since the workers took time to answer
     now_ns = monotonic_ns()
@@ -43,17 +44,15 @@ async def running_document(
     }
 
 
-async def _look_at(instance: Instance) -> dict[int, _Sighting]:
-    """By step number."""
-    ids = instance.running_ids()
-    if not ids:
+async def _look_at(worker: Worker) -> dict[int, _Sighting]:
+    """Ask a worker what its calls are doing. The result is keyed by the number of each step."""
+    running = worker.instance.running()
+    if not running:
         return {}
-    answer = await instance.ask(queries.LocateCalls(), _ANSWER_SECS)
-    lines = answer.value or {}
+    lines = (await worker.ask(queries.LocateCalls(), _ANSWER_SECS)).value or {}
     return {
-        call.step.number: _Sighting(lines.get(id, ""), bool(call.paused_since_ns))
-        for id in ids
-        for call in instance.calls_for((id,))
+        sent.call.step.number: _Sighting(lines.get(sent.id, ""), bool(sent.call.paused_since_ns))
+        for sent in running
     }
 
 
@@ -65,7 +64,7 @@ def _request(record: Record, sightings: dict[int, _Sighting], now_ns: int) -> Do
     stalls = {
         finding.context.get("model"): finding.context.get("where", "")
         for finding in record.findings or ()
-        if finding.code == "stall"
+        if finding.code == STALL.name
     }
     unseen = _Sighting("", False)
     return summary_document(record, now_ns) | {

@@ -1,51 +1,55 @@
 """The FastAPI applications: all of the HTTP port but inference, and the metrics port."""
 
+from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
-from fastapi import FastAPI, Request, Response
+from fastapi import APIRouter, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
 from clearspan_engines.findings.catalogue.requests import MALFORMED_REQUEST, UNKNOWN_ROUTE
 from clearspan_engines.findings.finding import Fault, Finding
 
-from ..debug.captures import capture_routes
-from ..debug.routes import debug_routes
 from ..errors import HTTP_STATUS, ErrorFormat
-from ..gateway import Gateway
+from ..exchange import FrontendContext
 from ..kserve_http.routes import json_response, management_routes, restrictions
+from ..management import Management
 from ..openai.errors import error_at
 from ..openai.models import model_routes
+from ..scrape import Scraper
 
 
-def main_application(gateway: Gateway) -> FastAPI:
-    application = _application(gateway)
-    application.include_router(management_routes(gateway))
+def main_application(
+    context: FrontendContext, api: Management, debug_routers: Iterable[APIRouter]
+) -> FastAPI:
+    """Make the application for all routes of the HTTP port but those of inference."""
+    application = _application(context.errors)
+    application.include_router(management_routes(context, api))
     application.include_router(
-        model_routes(gateway), dependencies=restrictions(gateway, "metadata")
+        model_routes(api.registry), dependencies=restrictions(context, "metadata")
     )
-    application.include_router(debug_routes(gateway))
-    application.include_router(capture_routes(gateway))
+    for router in debug_routers:
+        application.include_router(router)
     return application
 
 
-def metrics_application(gateway: Gateway) -> FastAPI:
-    application = _application(gateway)
+def metrics_application(scraper: Scraper, errors: ErrorFormat) -> FastAPI:
+    application = _application(errors)
 
     @application.get("/metrics")
     @application.get("/metrics/")
     async def metrics(request: Request) -> Response:
-        body, media_type = await gateway.scraper.page(request.headers.get("accept", ""))
+        body, media_type = await scraper.page(request.headers.get("accept", ""))
         return Response(body, media_type=media_type)
 
     return application
 
 
-def _application(gateway: Gateway) -> FastAPI:
+def _application(errors: ErrorFormat) -> FastAPI:
     application = FastAPI(openapi_url=None, redirect_slashes=False)
     for kind in (Fault, HTTPException, RequestValidationError):
-        application.add_exception_handler(kind, partial(_error_response, gateway.errors))
+        application.add_exception_handler(kind, partial(_error_response, errors))
     return application
 
 

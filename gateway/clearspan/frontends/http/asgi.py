@@ -10,29 +10,35 @@ import msgspec
 from clearspan_engines.findings.finding import Fault, Finding
 
 from ...tasks import Tasks
-from ...transport.http1.connection import Connection, error_headers
-from ...transport.http1.heads import Head
+from ...tracing.recorder import internal_error
+from ...transport.http1.body import Chunks
+from ...transport.http1.connection import Http1Connection
+from ...transport.http1.heads import RequestHead
 from ..admission import Reservation
-from ..errors import http_status
-from ..gateway import Gateway
-from ..kserve_http.content_coding import Chunks, unpack
+from ..errors import error_headers, http_status
+from ..exchange import FrontendContext
+from ..kserve_http.content_coding import unpack
 from ..management import MANAGEMENT_LANE
 from ..openai.errors import error_at
 
-Message = Any
+AsgiMessage = Any
 Application = Callable[[Any, Any, Any], Awaitable[None]]
 _tasks = Tasks()
 
 
 class AsgiHandler:
     def __init__(
-        self, gateway: Gateway, application: Application, connection: Connection, head: Head
+        self,
+        context: FrontendContext,
+        application: Application,
+        connection: Http1Connection,
+        head: RequestHead,
     ) -> None:
-        self._gateway = gateway
+        self._context = context
         self._application = application
-        self._connection: Connection | None = connection
+        self._connection: Http1Connection | None = connection
         self._headers = head.headers
-        self.reservation = Reservation(gateway.budget, "")
+        self.reservation = Reservation(context.budget, "")
         self._is_running = False
         path, _, query = head.target.partition(b"?")
         self._path = unquote(path.decode(errors="replace"))
@@ -54,7 +60,7 @@ class AsgiHandler:
         _tasks.spawn(self._run(chunks))
 
     def refuse(self, fault: Fault) -> None:
-        self._gateway.recorder.report_alone(fault.finding)
+        self._context.core.report(fault.finding)
         self._respond_error(fault.finding)
 
     def pause(self, paused: bool) -> None:
@@ -66,24 +72,25 @@ class AsgiHandler:
             self.reservation.release()
 
     async def _run(self, chunks: Chunks) -> None:
-        messages: list[Message] = []
+        messages: list[AsgiMessage] = []
 
-        async def receive() -> Message:
+        async def receive() -> AsgiMessage:
             return {"type": "http.request", "body": body}
 
-        async def send(message: Message) -> None:
+        async def send(message: AsgiMessage) -> None:
             messages.append(message)
 
         try:
-            body, gateway = b"", self._gateway
+            body, context = b"", self._context
             if chunks:
-                work = partial(unpack, chunks, self._headers, gateway.settings)
-                body = await gateway.offloader.run(MANAGEMENT_LANE, work, self.reservation)
+                work = partial(unpack, chunks, self._headers, context.settings)
+                body = await context.offloader.run(MANAGEMENT_LANE, work, self.reservation)
             await self._application(self._scope, receive, send)
         except Fault as fault:
             self._respond_error(fault.finding)
         except Exception as error:
-            self._respond_error(self._gateway.recorder.report_bug(error))
+            self._context.core.report(bug := internal_error(error))
+            self._respond_error(bug)
         else:
             start, *parts = messages
             kept = [header for header in start["headers"] if header[0] != b"content-length"]
@@ -91,7 +98,7 @@ class AsgiHandler:
             self._respond(start["status"], lines, [part.get("body", b"") for part in parts])
 
     def _respond_error(self, finding: Finding) -> None:
-        body = msgspec.json.encode(error_at(self._path, finding, self._gateway.errors))
+        body = msgspec.json.encode(error_at(self._path, finding, self._context.errors))
         self._respond(http_status(finding), error_headers(finding), [body])
 
     def _respond(self, status: int, headers: bytes, body: list[bytes]) -> None:

@@ -3,17 +3,25 @@
 import asyncio
 import re
 import ssl
-from functools import lru_cache, partial
+from functools import lru_cache
 from urllib.parse import unquote
 
 from clearspan_engines.findings.finding import Fault
 
-from ...transport.http1.connection import Connection, Handler, Shared
-from ...transport.http1.heads import Head, KnownHeads
-from ...transport.http1.write_batcher import Outbox
+from ...transport.http1.connection import Http1Connection, RequestHandler, SharedByConnections
+from ...transport.http1.heads import RequestHead
+from ...transport.http1.write_batcher import WriteBatcher
 from ...transport.listener import Listener
-from ..gateway import Gateway
-from ..kserve_http.exchanges import Generate, GenerateStream, Infer, Route, read_headers
+from ..admission import UnreadAnswers
+from ..exchange import FrontendContext
+from ..kserve_http.exchanges import (
+    Generate,
+    GenerateStream,
+    HttpRoute,
+    Infer,
+    RequestHeaders,
+    read_headers,
+)
 from ..openai.exchanges import ROUTES as OPENAI_ROUTES
 from .asgi import Application, AsgiHandler
 
@@ -25,56 +33,72 @@ _MAX_CACHED_TARGET_BYTES = 512
 _PROBES = (b"/v2/health/live", b"/v2/health/ready")
 
 
-def _route(target: bytes) -> Route | None:
+def _route(target: bytes) -> HttpRoute | None:
     match = _INFERENCE.fullmatch(target)
     if match is None:
         return OPENAI_ROUTES.get(target.partition(b"?")[0].removesuffix(b"/"))
     model, version, action = match.groups(b"")
     template = f"/v2/models/{{model}}{'/versions/{version}' if version else ''}/{action.decode()}"
     model_name, version_name = (unquote(part.decode(errors="replace")) for part in (model, version))
-    return Route(_EXCHANGES[action], template, model_name[:256], version_name)
+    return HttpRoute(_EXCHANGES[action], template, model_name[:256], version_name)
+
+
+def _read_head(head: RequestHead) -> RequestHeaders | None:
+    """Read what the head of a POST says about inference. Other routes give None."""
+    route = (_cached_route if len(head.target) < _MAX_CACHED_TARGET_BYTES else _route)(head.target)
+    return read_headers(route, head.headers) if route else None
 
 
 _cached_route = lru_cache(maxsize=4096)(_route)
+_read_shared_head = lru_cache(maxsize=2048)(_read_head)
 
 
-class HttpServer(Listener):
+class HttpListener(Listener):
     def __init__(
         self,
-        gateway: Gateway,
+        context: FrontendContext,
         application: Application,
         *,
         inference: bool,
         tls: ssl.SSLContext | None = None,
     ) -> None:
         """Without `inference`, as for metrics, it asks for no key."""
-        super().__init__(gateway.settings.connection_limits, tls)
-        self._gateway = gateway
+        super().__init__(context.settings.connection_limits, tls)
+        self._context = context
         self._application = application
         self._serves_inference = inference
-        self._is_guarded = inference and gateway.access.is_guarded
-        outbox = Outbox(asyncio.get_running_loop().call_soon)
-        self._shared = Shared(gateway.settings, self.tracker, self._handler, KnownHeads(), outbox)
+        self._is_guarded = inference and context.access.is_guarded
+        self._shared = SharedByConnections(
+            context.settings.connection_limits,
+            self.tracker,
+            self._handler,
+            UnreadAnswers,
+            WriteBatcher(asyncio.get_running_loop().call_soon),
+        )
 
     def _connect(self) -> asyncio.Protocol:
-        return Connection(self._shared)
+        return Http1Connection(self._shared)
 
-    def _handler(self, connection: Connection, head: Head) -> tuple[Handler, Fault | None]:
-        gateway, target, route = self._gateway, head.target, None
+    def _handler(
+        self, connection: Http1Connection, head: RequestHead
+    ) -> tuple[RequestHandler, Fault | None]:
+        headers = None
         if head.method == b"POST" and self._serves_inference:
-            route = (_cached_route if len(target) < _MAX_CACHED_TARGET_BYTES else _route)(target)
-        refusal = self._refusal(connection, head, is_inference=route is not None)
-        if route is None:
-            return AsgiHandler(gateway, self._application, connection, head), refusal
-        reopen = partial(route.exchange, gateway, read_headers(route, head.headers))
-        head.reopen = None if refusal else reopen
-        return reopen(connection), refusal
+            headers = (_read_shared_head if head.is_shared else _read_head)(head)
+        refusal = None
+        if self._is_guarded or self.tracker.turned_away:
+            refusal = self._refusal(connection, head, is_inference=headers is not None)
+        if headers is None:
+            return AsgiHandler(self._context, self._application, connection, head), refusal
+        return headers.route.exchange(self._context, headers, connection), refusal
 
-    def _refusal(self, connection: Connection, head: Head, *, is_inference: bool) -> Fault | None:
+    def _refusal(
+        self, connection: Http1Connection, head: RequestHead, *, is_inference: bool
+    ) -> Fault | None:
         # A crowded server is alive, and an operator must be able to look at it.
         if head.method in (b"GET", b"HEAD") and _needs_no_key(head.target):
             return None
-        refusal, access = self.tracker.turned_away.get(connection), self._gateway.access
+        refusal, access = self.tracker.turned_away.get(connection), self._context.access
         if refusal is None and self._is_guarded:
             refusal = access.check_key(head.headers.get(b"authorization", b""))
             if refusal is None and is_inference:

@@ -2,6 +2,8 @@
 
 import numpy as np
 
+from clearspan_engines.findings.finding import Fault
+
 from ...transport.refusals import too_large
 
 _PIECE_BYTES = 128 << 10
@@ -28,6 +30,5 @@ def check_depth(text: bytes, limit: int) -> None:
             fault = too_large(
                 "the JSON body nests deeper than {} levels", "--max-json-depth", limit
             )
-            fault.finding.status = "INVALID_ARG"
-            raise fault
+            raise Fault(fault.finding.with_status("INVALID_ARG"))
         depth, quotes = int(depths[-1]), int(quotes_so_far[-1])

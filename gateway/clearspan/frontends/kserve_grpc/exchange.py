@@ -42,28 +42,28 @@ class GrpcExchange(Exchange):
         raise NotImplementedError
 
     def _decode(self, message: Message, metadata: Metadata) -> Decoded:
-        gateway, settings = self.gateway, self.gateway.settings
+        context, settings = self.context, self.context.settings
         data = messages.unpacked(message, settings)
         request, contents = messages.parse_request(data, settings)
         name, self._version = request.model_name, request.model_version
         self.identify(name, request.id)
-        self.model = gateway.repository.find(name, self._version)
-        inputs = messages.read_inputs(request, contents, gateway.regions, settings)
+        self.signature = context.core.describe(name, self._version)
+        inputs = messages.read_inputs(request, contents, context.regions, settings)
         parameters = read_parameters(request.parameters)
         if pattern := settings.grpc_header_forward_pattern:
-            parameters |= forwarded(_own(metadata), pattern, gateway.access.secret_headers)
+            parameters |= forwarded(_own(metadata), pattern, context.access.secret_headers)
         if request.outputs:
-            self.requested = messages.read_requested_outputs(request, gateway.regions)
+            self.requested = messages.read_requested_outputs(request, context.regions)
         return inputs, parameters, len(data)
 
     def _admit(self, decoded: Decoded) -> None:
         inputs, parameters, size = decoded
-        self.reservation.grow(self.model.name, size)
+        self.reservation.grow(self.signature.model, size)
         self._submit(inputs, parameters)
 
     def _admit_later(self, decoded: Decoded) -> None:
         # A reload may have retired it while the message was read.
-        self.model = self.gateway.repository.find(self.model.name, self._version)
+        self.signature = self.context.core.describe(self.signature.model, self._version)
         self._admit(decoded)
 
 

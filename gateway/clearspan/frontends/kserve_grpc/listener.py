@@ -16,9 +16,10 @@ from ...transport.http2.keepalive import KeepalivePolicy
 from ...transport.http2.streams import Http2Stream
 from ...transport.listener import Listener
 from ...transport.refusals import malformed, too_large
-from ..gateway import Gateway
+from ..exchange import FrontendContext
+from ..management import Management
 from . import stream, unary
-from .management import APIS, PROBES
+from .management import APIS, PROBES, ManagementMethods
 from .methods import METHODS, MethodCall
 from .rpc import Metadata, Rpc
 
@@ -27,7 +28,7 @@ _DEFAULT_PING_STRIKES = 2
 
 
 class _Route(NamedTuple):
-    rpc: Callable[[Gateway, Http2Stream, Metadata], Rpc]
+    rpc: Callable[[FrontendContext, Http2Stream, Metadata], Rpc]
     api: str
     is_probe: bool = False
 
@@ -35,10 +36,10 @@ class _Route(NamedTuple):
 class GrpcServer(Listener):
     takes_both_families = True  # as gRPC's own servers do
 
-    def __init__(self, gateway: Gateway) -> None:
-        super().__init__(gateway.settings.connection_limits, gateway.access.grpc_tls)
-        self._gateway = gateway
-        self._keepalive = keepalive_policy(gateway.settings)
+    def __init__(self, context: FrontendContext, api: Management) -> None:
+        super().__init__(context.settings.connection_limits, context.access.grpc_tls)
+        self._context = context
+        self._keepalive = keepalive_policy(context.settings)
         self._streams: set[stream.ModelStreamInfer] = set()
         routes = {
             unary.ROUTE: _Route(unary.ModelInfer, "inference"),
@@ -46,7 +47,9 @@ class GrpcServer(Listener):
         }
         for path, method in METHODS.items():
             is_probe = method.name in PROBES
-            routes[path] = _Route(partial(MethodCall, method), APIS[method.name], is_probe)
+            routes[path] = _Route(
+                partial(MethodCall, method, ManagementMethods(api)), APIS[method.name], is_probe
+            )
         self._routes = {f"/{path}".encode(): route for path, route in routes.items()}
 
     def drain(self) -> None:
@@ -55,7 +58,7 @@ class GrpcServer(Listener):
             open_stream.end_if_idle()
 
     def _connect(self) -> asyncio.Protocol:
-        limits = self._gateway.settings.connection_limits
+        limits = self._context.settings.connection_limits
         return Http2Connection(self.tracker, limits, self._keepalive, self._serve)
 
     def _serve(
@@ -63,7 +66,7 @@ class GrpcServer(Listener):
     ) -> Rpc:
         route = self._routes.get(metadata.get(b":path", b""))
         make = route.rpc if route else Rpc
-        rpc = make(self._gateway, http_stream, metadata)
+        rpc = make(self._context, http_stream, metadata)
         if not _GRPC_TYPE.match(metadata.get(b"content-type", b"")):
             rpc.outbox.headers = NOT_GRPC_HEADERS
             rpc.refuse(malformed("this port speaks gRPC", "HTTP has a port of its own").finding)
@@ -83,7 +86,7 @@ class GrpcServer(Listener):
         header_bytes: int,
         route: _Route | None,
     ) -> Fault | None:
-        limit = self._gateway.settings.max_header_bytes
+        limit = self._context.settings.max_header_bytes
         if header_bytes > limit:
             problem = "the call's metadata is larger than {} bytes"
             return too_large(problem, "--max-header-bytes", limit)
@@ -94,7 +97,7 @@ class GrpcServer(Listener):
             return Fault(finding)
         if not route.is_probe and (crowded := self.tracker.turned_away.get(connection)):
             return crowded
-        return self._gateway.access.check_grpc(route.api, metadata, needs_key=not route.is_probe)
+        return self._context.access.check_grpc(route.api, metadata, needs_key=not route.is_probe)
 
 
 def keepalive_policy(settings: Settings) -> KeepalivePolicy:

@@ -2,8 +2,7 @@
 
 from typing import Any
 
-from .. import management as control
-from ..gateway import Gateway
+from ..management import Management, no_cuda_shared_memory
 
 Fields = dict[str, Any]  # of the response message
 _LOG_FIELDS = {bool: "bool_param", int: "uint32_param", str: "string_param"}
@@ -26,70 +25,68 @@ APIS = {
 PROBES = ("ServerLive", "ServerReady", "Check")  # these need no API key
 
 
-class Management:
+class ManagementMethods:
     """Each method takes its request as `read_fields` gives it."""
 
-    def __init__(self, gateway: Gateway) -> None:
-        self._gateway = gateway
+    def __init__(self, api: Management) -> None:
+        self._api = api
 
     async def ServerLive(self, request: Any) -> Fields:
         return {"live": True}
 
     async def ServerReady(self, request: Any) -> Fields:
-        return {"ready": self._gateway.is_ready()}
+        return {"ready": self._api.is_ready()}
 
     async def Check(self, request: Any) -> Fields:
         """Of gRPC's own health service."""
-        return {"status": "SERVING" if self._gateway.is_ready() else "NOT_SERVING"}
+        return {"status": "SERVING" if self._api.is_ready() else "NOT_SERVING"}
 
     async def ModelReady(self, request: Any) -> Fields:
-        gateway = self._gateway
-        is_ready = await gateway.repository.is_model_ready(request.name, request.version)
-        return {"ready": is_ready and not gateway.is_starting()}
+        return {"ready": await self._api.is_model_ready(request.name, request.version)}
 
     async def ServerMetadata(self, request: Any) -> Fields:
-        return control.server_metadata(self._gateway)
+        return self._api.server_metadata()
 
     async def ModelMetadata(self, request: Any) -> Fields:
-        return control.model_metadata(self._gateway, request.name, request.version)
+        return self._api.model_metadata(request.name, request.version)
 
     async def ModelConfig(self, request: Any) -> Fields:
-        return {"config": self._gateway.repository.find(request.name, request.version).config}
+        return {"config": self._api.registry.find(request.name, request.version).config}
 
     async def ModelStatistics(self, request: Any) -> Fields:
-        return control.model_statistics(self._gateway, request.name, request.version)
+        return self._api.model_statistics(request.name, request.version)
 
     async def RepositoryIndex(self, request: Any) -> Fields:
-        return {"models": control.repository_index(self._gateway, ready_only=request.ready)}
+        return {"models": self._api.repository_index(ready_only=request.ready)}
 
     async def RepositoryModelLoad(self, request: Any) -> Fields:
-        await control.load_model(self._gateway, request.model_name, request.parameters)
+        await self._api.load_model(request.model_name, request.parameters)
         return {}
 
     async def RepositoryModelUnload(self, request: Any) -> Fields:
         dependents = request.parameters.get("unload_dependents") is True
-        await self._gateway.repository.unload(request.model_name, dependents)
+        await self._api.repository.unload(request.model_name, dependents)
         return {}
 
     async def SystemSharedMemoryStatus(self, request: Any) -> Fields:
-        regions = self._gateway.regions.status(request.name)
+        regions = self._api.regions.status(request.name)
         return {"regions": {region["name"]: region for region in regions}}
 
     async def SystemSharedMemoryRegister(self, request: Any) -> Fields:
-        self._gateway.regions.register(request.name, request.key, request.offset, request.byte_size)
+        self._api.regions.register(request.name, request.key, request.offset, request.byte_size)
         return {}
 
     async def SystemSharedMemoryUnregister(self, request: Any) -> Fields:
-        self._gateway.regions.unregister(request.name)
+        self._api.regions.unregister(request.name)
         return {}
 
     async def CudaSharedMemoryStatus(self, request: Any) -> Fields:
         if request.name:
-            raise control.no_cuda_shared_memory()
+            raise no_cuda_shared_memory()
         return {}
 
     async def CudaSharedMemoryRegister(self, request: Any) -> Fields:
-        raise control.no_cuda_shared_memory()
+        raise no_cuda_shared_memory()
 
     async def CudaSharedMemoryUnregister(self, request: Any) -> Fields:
         return {}
@@ -98,7 +95,7 @@ class Management:
         changes: Fields = {}
         for key, values in request.settings.items():
             changes[key] = (values if key == "trace_level" else values[0]) if values else None
-        settings = control.trace_settings(self._gateway, request.model_name, changes)
+        settings = self._api.update_trace_settings(request.model_name, changes)
         return {
             "settings": {
                 key: {"value": value if isinstance(value, list) else [value]}
@@ -107,5 +104,5 @@ class Management:
         }
 
     async def LogSettings(self, request: Any) -> Fields:
-        settings = self._gateway.log_settings.update(request.settings)
+        settings = self._api.log_settings.update(request.settings)
         return {"settings": {key: {_LOG_FIELDS[type(v)]: v} for key, v in settings.items()}}

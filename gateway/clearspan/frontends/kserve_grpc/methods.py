@@ -10,15 +10,16 @@ from tritonclient.grpc import service_pb2
 from clearspan_engines.findings.finding import Fault, Finding
 
 from ...tasks import start_task
+from ...tracing.recorder import internal_error
 from ...transport.grpc.reader import Message
 from ...transport.http2.streams import Http2Stream
 from ..admission import REQUEST_OVERHEAD_BYTES, Reservation
-from ..gateway import Gateway
+from ..exchange import FrontendContext
 from ..management import MANAGEMENT_LANE
 from ..offload import compute
 from . import messages, status
 from .fields import read_fields
-from .management import APIS, PROBES, Management
+from .management import APIS, PROBES, ManagementMethods
 from .rpc import Metadata, Rpc
 
 
@@ -45,23 +46,25 @@ class MethodCall(Rpc):
     def __init__(
         self,
         method: Method,
-        gateway: Gateway,
+        methods: ManagementMethods,
+        context: FrontendContext,
         stream: Http2Stream,
         metadata: Metadata,
     ) -> None:
-        super().__init__(gateway, stream, metadata)
+        super().__init__(context, stream, metadata)
         self._method = method
+        self._methods = methods
         self._task: asyncio.Task[None] | None = None
 
     def begin(self) -> None:
         self._inbox.is_for_probe = self._method.name in PROBES
 
     def refuse(self, finding: Finding) -> None:
-        self.gateway.recorder.report_alone(finding)
+        self.context.core.report(finding)
         self.fail(finding, None)
 
     def _accept(self, message: Message, reservation: Reservation | None) -> None:
-        held = reservation or Reservation(self.gateway.budget, "")
+        held = reservation or Reservation(self.context.budget, "")
         held.keep(max(0, REQUEST_OVERHEAD_BYTES + len(message.data) - held.size))
         self._task = start_task(self._answer(message, held))
         self._task.add_done_callback(lambda _: held.release())
@@ -72,18 +75,18 @@ class MethodCall(Rpc):
 
     def _read_request(self, message: Message) -> Any:
         is_ignored = self._method.name in PROBES or not message.data
-        data = b"" if is_ignored else messages.unpacked(message, self.gateway.settings)
+        data = b"" if is_ignored else messages.unpacked(message, self.context.settings)
         return compute(len(data), read_fields, self._method.request_type.DESCRIPTOR.full_name, data)
 
     async def _answer(self, message: Message, reservation: Reservation) -> None:
-        gateway, (name, _, response_type) = self.gateway, self._method
+        context, (name, _, response_type) = self.context, self._method
         try:
             read = partial(self._read_request, message)
-            request = await gateway.offloader.run(MANAGEMENT_LANE, read, reservation)
-            fields = await getattr(Management(gateway), name)(request)
+            request = await context.offloader.run(MANAGEMENT_LANE, read, reservation)
+            fields = await getattr(self._methods, name)(request)
             self.outbox.put([response_type(**fields).SerializeToString()])
             self.end(status.OK)
         except Fault as fault:
             self.fail(fault.finding, None)
         except Exception as error:
-            self.fail(gateway.recorder.report_bug(error), None)
+            self.refuse(internal_error(error))

@@ -4,18 +4,20 @@ import asyncio
 import re
 from time import monotonic_ns
 
+from ngh2 import ErrorCode
+
 from clearspan_engines.findings.finding import Fault, Finding
 
 from ...tracing.recorder import internal_error
 from ...tracing.records import Record
 from ...transport.grpc.reader import Inbox, Message
 from ...transport.grpc.writer import GzipOutbox, Outbox
-from ...transport.http2.session import ErrorCode, HeaderFields
+from ...transport.http2.session import HeaderFields
 from ...transport.http2.streams import Http2Stream
 from ...transport.refusals import half_sent, malformed
 from ..admission import Reservation
 from ..compression import CODINGS
-from ..gateway import Gateway
+from ..exchange import FrontendContext
 from . import messages, status
 
 Metadata = dict[bytes, bytes]
@@ -34,19 +36,19 @@ class Rpc:
 
     is_unary = True
 
-    def __init__(self, gateway: Gateway, stream: Http2Stream, metadata: Metadata) -> None:
-        self.gateway = gateway
+    def __init__(self, context: FrontendContext, stream: Http2Stream, metadata: Metadata) -> None:
+        self.context = context
         self.metadata = metadata
         self.is_over = False  # it has its status
         self.deadline_ns = 0
         self._stream = stream
-        self._inbox = Inbox(gateway.settings.max_request_bytes)
+        self._inbox = Inbox(context.settings.max_request_bytes)
         self._arriving: Reservation | None = None
         self._is_reading = True
         self._is_in_read = self._has_input_ended = False
         self._progress = 0  # counts what arrives and what leaves
         self._quiet_since: tuple[int, float] | None = None
-        level = _GZIP_LEVELS[gateway.settings.grpc_infer_response_compression_level]
+        level = _GZIP_LEVELS[context.settings.grpc_infer_response_compression_level]
         if level and b"gzip" in metadata.get(b"grpc-accept-encoding", b""):
             self.outbox: Outbox = GzipOutbox(stream, level)
         else:
@@ -90,7 +92,7 @@ class Rpc:
             self.outbox.end(trailers)
 
     def fail(self, finding: Finding, record: Record | None) -> None:
-        self.end(status.failure(finding, record, self.gateway.errors))
+        self.end(status.failure(finding, record, self.context.errors))
 
     def set_reading(self, is_reading: bool) -> None:
         """While it is not reading, flow control holds the client back.
@@ -191,7 +193,7 @@ class Rpc:
         if inbox.held_bytes > messages.NAMES_BYTES:
             if self._arriving is None:
                 model, _ = messages.leading_names(inbox.beginning(messages.NAMES_BYTES))
-                self._arriving = Reservation(self.gateway.budget, model)
+                self._arriving = Reservation(self.context.budget, model)
             try:
                 self._arriving.grow(self._arriving.model, inbox.held_bytes)
             except Fault as fault:

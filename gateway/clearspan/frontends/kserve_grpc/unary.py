@@ -9,7 +9,7 @@ from clearspan_engines.protocol.tensors import Tensor
 from ...transport.grpc.reader import Message
 from ...transport.http2.streams import Http2Stream, Piece
 from ..admission import REQUEST_OVERHEAD_BYTES, Reservation, UnreadAnswers
-from ..gateway import Gateway
+from ..exchange import FrontendContext
 from ..inference import read_options, read_parent
 from . import messages, status
 from .exchange import SERVICE, GrpcExchange
@@ -18,19 +18,19 @@ from .rpc import Metadata, Rpc
 ROUTE = f"{SERVICE}/ModelInfer"
 
 
-class _Request(GrpcExchange):
+class _UnaryExchange(GrpcExchange):
     __slots__ = ("_rpc",)
 
     def __init__(self, rpc: "ModelInfer") -> None:
         parent = read_parent(rpc.metadata)
-        super().__init__(rpc.gateway, rpc.gateway.recorder.begin("grpc", ROUTE, "", parent))
+        super().__init__(rpc.context, rpc.context.core.begin("grpc", ROUTE, "", parent))
         self.record.deadline_ns = rpc.deadline_ns
         self._rpc = rpc
 
     def write_response(self, outputs: list[Tensor] | None, response: Response) -> None:
-        outputs, model = outputs or [], self.model
+        outputs, signature = outputs or [], self.signature
         parts: list[Piece] = [
-            messages.describe_outputs(model.name, model.version, outputs, self.requested)
+            messages.describe_outputs(signature.model, signature.version, outputs, self.requested)
         ]
         if self.request_id or response.parameters:
             parts.append(messages.describe_request(self.request_id, response.parameters))
@@ -47,15 +47,16 @@ class _Request(GrpcExchange):
         self.finish(status.GRPC_STATUS[finding.status].name, finding)
 
     def _submit(self, inputs: list[Tensor], parameters: dict[str, Any]) -> None:
-        self.submit(inputs, read_options(self.request_id, parameters), streaming=False)
+        options = read_options(self.request_id, parameters)
+        self.submit(inputs, options, streaming=False, deadline_ns=self._rpc.deadline_ns)
 
 
 class ModelInfer(Rpc):
     unread: UnreadAnswers | None = None  # the answer stays in memory until the client has read it
 
-    def __init__(self, gateway: Gateway, stream: Http2Stream, metadata: Metadata) -> None:
-        super().__init__(gateway, stream, metadata)
-        self._request = _Request(self)
+    def __init__(self, context: FrontendContext, stream: Http2Stream, metadata: Metadata) -> None:
+        super().__init__(context, stream, metadata)
+        self._request = _UnaryExchange(self)
 
     def refuse(self, finding: Finding) -> None:
         self._request.fail(finding)

@@ -1,69 +1,14 @@
-"""Request and response bodies: size limits and compression."""
+"""Unpacks the bodies of requests, and compresses those of responses."""
 
 import gzip
 import zlib
-from collections.abc import Sequence
-
-from clearspan_engines.findings.finding import Fault
 
 from ...settings import Settings
+from ...transport.http1.body import Body, Chunks
 from ...transport.http1.heads import Headers
-from ...transport.refusals import malformed, too_large
-from ..admission import Reservation
+from ...transport.refusals import malformed
 from ..compression import CODINGS, decompress
 from ..offload import INLINE_COPY_BYTES, leave_loop
-
-Body = Sequence[bytes | memoryview]  # of a response
-Chunks = list[bytes | bytearray]  # of a request's body
-
-_SMALL_CHUNK_BYTES = 1024  # kept apart, each would cost far more than it is charged
-
-
-class BodyBuffer:
-    """Counts and charges bytes as they arrive. A declared length can only bring a refusal."""
-
-    __slots__ = ("_max_bytes", "_reservation", "chunks", "refusal", "size")
-
-    def __init__(
-        self, settings: Settings, reservation: Reservation, headers: Headers, refusal: Fault | None
-    ) -> None:
-        self._max_bytes = settings.max_request_bytes
-        self._reservation = reservation
-        self.chunks: Chunks = []
-        self.size = 0
-        self.refusal = refusal
-        # The parser has checked that it is a 64-bit number, but allows leading zeros.
-        declared = int(headers.get(b"content-length", b"0").strip()[-20:])
-        if refusal is None and declared > self._max_bytes:
-            self.refuse(self._too_large())
-
-    def feed(self, chunk: bytes) -> None:
-        if self.refusal is not None:
-            return
-        self.size += len(chunk)
-        try:
-            if self.size > self._max_bytes:
-                raise self._too_large()
-            self._reservation.grow(self._reservation.model, self.size)
-        except Fault as fault:
-            self.refuse(fault)
-            return
-        chunks = self.chunks
-        if not chunks or len(chunk) >= _SMALL_CHUNK_BYTES:
-            chunks.append(chunk)
-        elif isinstance(chunks[-1], bytearray):
-            chunks[-1] += chunk
-        else:
-            chunks.append(bytearray(chunk))
-
-    def refuse(self, fault: Fault) -> None:
-        self.refusal = fault.with_traceback(None)
-        self.chunks.clear()
-        self._reservation.release()
-
-    def _too_large(self) -> Fault:
-        problem = "the request's body is larger than {} bytes"
-        return too_large(problem, "--max-request-bytes", self._max_bytes)
 
 
 def unpack(chunks: Chunks, headers: Headers, settings: Settings) -> bytes:

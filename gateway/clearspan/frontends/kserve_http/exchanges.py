@@ -11,11 +11,11 @@ from clearspan_engines.protocol.frames import Options, Response
 from clearspan_engines.protocol.tensors import Tensor, total_bytes
 
 from ...tracing.ids import Parent
-from ...transport.http1.connection import JSON, Connection, error_headers
+from ...transport.http1.body import Body, Chunks
+from ...transport.http1.connection import Http1Connection
 from ...transport.http1.heads import Headers
-from ..errors import http_status
-from ..exchange import Exchange
-from ..gateway import Gateway
+from ..errors import JSON, error_headers, http_status
+from ..exchange import Exchange, FrontendContext
 from ..inference import forwarded, read_options, read_parent
 from ..offload import (
     INLINE_BYTES,
@@ -27,8 +27,8 @@ from ..offload import (
     unwrap,
 )
 from . import generate_format, infer_format
-from .content_coding import Body, Chunks, choose_coding, compress, unpack
-from .infer_format import HEADER_LENGTH, Decoded, Reply
+from .content_coding import choose_coding, compress, unpack
+from .infer_format import HEADER_LENGTH, Decoded, InferReply
 
 _BINARY = b"content-type: application/octet-stream\r\n" + HEADER_LENGTH + b": %d\r\n"
 # Without the last header, nginx would hold events back until its buffer is full.
@@ -39,7 +39,7 @@ _EVENTS = (
 )
 
 
-class Route(msgspec.Struct, frozen=True, gc=False):
+class HttpRoute(msgspec.Struct, frozen=True, gc=False):
     exchange: type["HttpExchange"]
     template: str
     model: str
@@ -49,7 +49,7 @@ class Route(msgspec.Struct, frozen=True, gc=False):
 class RequestHeaders(msgspec.Struct, frozen=True, gc=False):
     """What a request's head says. Requests with equal heads share one."""
 
-    route: Route
+    route: HttpRoute
     headers: Headers
     parent: Parent | None
     json_length: bytes | None  # as the client wrote it
@@ -57,7 +57,7 @@ class RequestHeaders(msgspec.Struct, frozen=True, gc=False):
     coding: bytes | None  # for the answer
 
 
-def read_headers(route: Route, headers: Headers) -> RequestHeaders:
+def read_headers(route: HttpRoute, headers: Headers) -> RequestHeaders:
     accepted = headers.get(b"accept-encoding")
     return RequestHeaders(
         route,
@@ -74,10 +74,12 @@ class HttpExchange(Exchange):
     streaming = False
     _read_options = staticmethod(read_options)
 
-    def __init__(self, gateway: Gateway, terms: RequestHeaders, connection: Connection) -> None:
+    def __init__(
+        self, context: FrontendContext, terms: RequestHeaders, connection: Http1Connection
+    ) -> None:
         route = terms.route
-        record = gateway.recorder.begin("http", route.template, route.model, terms.parent)
-        Exchange.__init__(self, gateway, record)
+        record = context.core.begin("http", route.template, route.model, terms.parent)
+        Exchange.__init__(self, context, record)
         self._connection = connection
         self._headers = terms
 
@@ -110,7 +112,7 @@ class HttpExchange(Exchange):
         self.abandon("the client closed its connection", "499")
 
     def end_early(self, finding: Finding) -> None:
-        if self.call is None:  # it is still arriving, so it may not be this request's turn
+        if not self.is_submitted:  # It is still arriving, so it may not be this request's turn.
             self._connection.abort()
         else:
             self.fail(finding)
@@ -125,8 +127,7 @@ class HttpExchange(Exchange):
 
     def write_error(self, finding: Finding, *, final: bool) -> None:
         status = http_status(finding)
-        if self.call is not None:
-            self.call.cancel(finding)
+        self.cancel(finding)
         self.finish(str(status), finding)
         headers, body = self._error_reply(finding)
         self._connection.respond(status, headers + self._id_headers(), [body])
@@ -135,7 +136,7 @@ class HttpExchange(Exchange):
         return error_headers(finding), msgspec.json.encode(self._error_document(finding))
 
     def _error_document(self, finding: Finding) -> dict[str, Any]:
-        return self.gateway.errors.document(finding, self.record)
+        return self.context.errors.document(finding, self.record)
 
     def _likely_model(self, chunks: Chunks) -> str:
         """The model in whose offload queue a large request waits to be decoded."""
@@ -149,18 +150,18 @@ class HttpExchange(Exchange):
         raise NotImplementedError
 
     def _unpack(self, chunks: Chunks) -> Decoded:
-        return self._read(unpack(chunks, self._headers.headers, self.gateway.settings))
+        return self._read(unpack(chunks, self._headers.headers, self.context.settings))
 
     def _find_model(self, name: str, request_id: str) -> None:
         self.identify(name, request_id)
-        self.model = self.gateway.repository.find(name, self._headers.route.version)
+        self.signature = self.context.core.describe(name, self._headers.route.version)
 
     def _submit(self, decoded: Decoded) -> None:
         parameters = decoded.parameters
         self.requested = decoded.requested
         self._binary_outputs = decoded.binary_outputs
-        if pattern := self.gateway.settings.http_header_forward_pattern:
-            secret = self.gateway.access.secret_headers
+        if pattern := self.context.settings.http_header_forward_pattern:
+            secret = self.context.access.secret_headers
             parameters |= forwarded(self._headers.headers, pattern, secret)
         id = self.request_id
         options = self._read_options(id, parameters) if parameters else Options(id)
@@ -168,7 +169,7 @@ class HttpExchange(Exchange):
 
     def _submit_later(self, decoded: Decoded) -> None:
         # A reload may have retired it while the body was read.
-        self._find_model(self.model.name, self.request_id)
+        self._find_model(self.signature.model, self.request_id)
         self._submit(decoded)
 
     def _package(self, outputs: list[Tensor], response: Response) -> tuple[bytes, Body]:
@@ -195,19 +196,23 @@ class Infer(HttpExchange):
     __slots__ = ()
 
     def _read(self, body: bytes) -> Decoded:
-        gateway, route = self.gateway, self._headers.route
-        settings = gateway.settings
+        context, route = self.context, self._headers.route
+        settings = context.settings
         head, tail = infer_format.split_body(body, self._headers.json_length, settings)
         if head and head.id:
             self.identify(route.model, head.id)
-        self.model = gateway.repository.find(route.model, route.version)
+        self.signature = context.core.describe(route.model, route.version)
         if head is None:
-            return infer_format.read_raw_request(self.model.signature, tail)
-        return infer_format.read_request(head, tail, gateway.regions, settings)
+            return infer_format.read_raw_request(self.signature, tail)
+        return infer_format.read_request(head, tail, context.regions, settings)
 
     def _encode(self, outputs: list[Tensor], response: Response) -> Body:
-        model = self.model
-        reply = Reply(model.name, model.version, self.request_id, response.parameters or None)
+        reply = InferReply(
+            self.signature.model,
+            self.signature.version,
+            self.request_id,
+            response.parameters or None,
+        )
         return infer_format.write_response(reply, outputs, self.requested, self._binary_outputs)
 
 
@@ -216,14 +221,13 @@ class Generate(HttpExchange):
     _read_options = staticmethod(generate_format.read_generate_options)
 
     def _read(self, body: bytes) -> Decoded:
-        gateway, route = self.gateway, self._headers.route
-        model = outcome(gateway.repository.find, route.model, route.version)
-        signature = model if isinstance(model, Finding) else model.signature
+        context, route = self.context, self._headers.route
+        signature = outcome(context.core.describe, route.model, route.version)
         request_id, decoded = compute(
-            len(body), generate_format.read_body, body, signature, gateway.settings.max_json_depth
+            len(body), generate_format.read_body, body, signature, context.settings.max_json_depth
         )
         self.identify(route.model, request_id)
-        self.model = unwrap(model)
+        self.signature = unwrap(signature)
         return unwrap(decoded)
 
     def _encode(self, outputs: list[Tensor], response: Response) -> Body:
@@ -235,7 +239,7 @@ class Generate(HttpExchange):
         outputs: list[Tensor],
         response: Response,
     ) -> bytes:
-        envelope = {"model_name": self.model.name, "model_version": self.model.version}
+        envelope = {"model_name": self.signature.model, "model_version": self.signature.version}
         if self.request_id:
             envelope["id"] = self.request_id
         size = total_bytes(outputs)
@@ -248,8 +252,10 @@ class GenerateStream(Generate):
     __slots__ = ("_begun", "_is_reader_behind", "_is_submitting")
     streaming = True
 
-    def __init__(self, gateway: Gateway, terms: RequestHeaders, connection: Connection) -> None:
-        super().__init__(gateway, terms, connection)
+    def __init__(
+        self, context: FrontendContext, terms: RequestHeaders, connection: Http1Connection
+    ) -> None:
+        super().__init__(context, terms, connection)
         self._begun = self._is_reader_behind = self._is_submitting = False
 
     def is_reader_behind(self) -> bool:
@@ -257,8 +263,7 @@ class GenerateStream(Generate):
 
     def pause(self, paused: bool) -> None:
         self._is_reader_behind = paused
-        if self.call is not None:
-            self.call.pause(paused)
+        self.pause_producer(paused)
 
     def write_response(self, outputs: list[Tensor] | None, response: Response) -> None:
         try:
@@ -289,7 +294,7 @@ class GenerateStream(Generate):
 
     def _has_reached_model(self) -> bool:
         """A request that does not fit the model, or its queue, fails while it is submitted."""
-        return self.call is not None and not self._is_submitting
+        return self.is_submitted and not self._is_submitting
 
     def _error_event(self, finding: Finding) -> bytes:
         return generate_format.event(msgspec.json.encode(self._error_document(finding)))

@@ -40,7 +40,7 @@ _NO_TAIL = memoryview(b"")
 _AS_IS = RequestedOutput()
 
 
-class _Input(Struct, gc=False):
+class _InputEntry(Struct, gc=False):
     name: str
     datatype: str
     shape: tuple[int, ...]
@@ -48,19 +48,19 @@ class _Input(Struct, gc=False):
     parameters: dict[str, Any] | None = None
 
 
-class _Output(Struct, gc=False):
+class _RequestedEntry(Struct, gc=False):
     name: str
     parameters: dict[str, Any] | None = None
 
 
-class Head(Struct, gc=False):
-    inputs: list[_Input]
+class InferHead(Struct, gc=False):
+    inputs: list[_InputEntry]
     id: str | None = None
-    outputs: list[_Output] | None = None
+    outputs: list[_RequestedEntry] | None = None
     parameters: dict[str, Any] | None = None
 
 
-class _PackedHead(Head, gc=False):
+class _PackedHead(InferHead, gc=False):
     """A large head, in which the JSON data of each input has been packed already."""
 
     # An input that could not be packed has its finding here. `read_request` raises it on reaching
@@ -91,7 +91,7 @@ class Decoded(Struct, gc=False):
 
 
 @plain_writes
-class _Entry(Struct, gc=False, omit_defaults=True):
+class _OutputEntry(Struct, gc=False, omit_defaults=True):
     name: str
     datatype: str
     shape: tuple[int, ...]
@@ -100,23 +100,23 @@ class _Entry(Struct, gc=False, omit_defaults=True):
 
 
 @plain_writes
-class Reply(Struct, gc=False, omit_defaults=True):
+class InferReply(Struct, gc=False, omit_defaults=True):
     model_name: str
     model_version: str
     id: str = ""
     parameters: Parameters | None = None
-    outputs: list[_Entry] | None = None
+    outputs: list[_OutputEntry] | None = None
 
 
 # Not strict, so that `1.0` is a size.
-_decode_head = msgspec.json.Decoder(Head, strict=False).decode
+_decode_head = msgspec.json.Decoder(InferHead, strict=False).decode
 _decode_outline = msgspec.json.Decoder(_Outline).decode
 _encode = msgspec.json.Encoder().encode
 
 
 def split_body(
     body: bytes, header_length: bytes | None, settings: Settings
-) -> tuple[Head | None, memoryview]:
+) -> tuple[InferHead | None, memoryview]:
     """The JSON head and the binary tail. A raw binary request has no head."""
     if header_length is None:
         if len(body) > INLINE_BYTES:
@@ -136,7 +136,7 @@ def split_body(
     return head, view[length:]
 
 
-def _read_large_head(text: bytes | memoryview, settings: Settings) -> Head:
+def _read_large_head(text: bytes | memoryview, settings: Settings) -> InferHead:
     limits = settings.max_json_depth, settings.max_request_tensors, settings.max_tensor_elements
     return compute(len(text), _pack_head, text, *limits)
 
@@ -144,11 +144,11 @@ def _read_large_head(text: bytes | memoryview, settings: Settings) -> Head:
 def _pack_head(
     text: bytes | memoryview, max_depth: int, max_tensors: int, max_elements: int
 ) -> _PackedHead:
-    def decode(document: bytes) -> Head:
+    def decode(document: bytes) -> InferHead:
         _check_outline(_decode_outline(document), max_tensors)
         return _decode_head(document)
 
-    def pack(entry: _Input) -> bytes:
+    def pack(entry: _InputEntry) -> bytes:
         count = check_layout(entry.name, entry.datatype, entry.shape, max_elements)
         return decode_data(entry.name, entry.datatype, entry.data, entry.shape, count)
 
@@ -166,7 +166,9 @@ def _check_outline(outline: _Outline, max_tensors: int) -> None:
     check_value_count(count_values(b" ".join([*parts, outline.outputs, outline.parameters])))
 
 
-def read_request(head: Head, tail: memoryview, regions: Regions, settings: Settings) -> Decoded:
+def read_request(
+    head: InferHead, tail: memoryview, regions: Regions, settings: Settings
+) -> Decoded:
     most = settings.max_request_tensors
     if len(head.inputs) > most or (head.outputs and len(head.outputs) > most):
         raise too_many_tensors(most)
@@ -244,14 +246,17 @@ def read_raw_request(signature: Signature, body: memoryview) -> Decoded:
 
 
 def write_response(
-    reply: Reply, outputs: list[Tensor], requested: dict[str, RequestedOutput], binary_outputs: bool
+    reply: InferReply,
+    outputs: list[Tensor],
+    requested: dict[str, RequestedOutput],
+    binary_outputs: bool,
 ) -> list[bytes | memoryview]:
     """The JSON, followed by the binary tensors if there are any."""
     entries = reply.outputs = []
     parts: list[bytes | memoryview] = [b""]
     as_json, json_size = [], 0
     for tensor in outputs:
-        entry = _Entry(tensor.name, tensor.datatype, tensor.shape)
+        entry = _OutputEntry(tensor.name, tensor.datatype, tensor.shape)
         wanted = requested.get(tensor.name, _AS_IS)
         if wanted.window is not None:
             pass  # Triton's C++ client takes any `parameters` to mean that binary data follows
@@ -269,7 +274,7 @@ def write_response(
     return parts
 
 
-def _encode_reply(reply: Reply, as_json: list[tuple[_Entry, Tensor]]) -> bytes:
+def _encode_reply(reply: InferReply, as_json: list[tuple[_OutputEntry, Tensor]]) -> bytes:
     for entry, tensor in as_json:
         entry.data = Raw(encode_data(tensor, reply.model_name))
     return _encode(reply)

@@ -14,15 +14,15 @@ T = TypeVar("T")
 _WHITESPACE = b" \t\n\r\v\f"
 
 
-class Index(Struct):
+class IndexRequest(Struct):
     ready: bool = False
 
 
-class Control(Struct):
+class ControlRequest(Struct):
     parameters: dict[str, Any] = {}
 
 
-class Region(Struct):
+class RegionRequest(Struct):
     key: str
     byte_size: int
     offset: int = 0
@@ -35,7 +35,7 @@ def read_body(kind: type[T], body: bytes, max_depth: int) -> T:
 
 def read_load_parameters(body: bytes, max_depth: int) -> dict[str, Any]:
     """The parameters of a load request, with each file decoded to bytes."""
-    parameters = read_body(Control, body, max_depth).parameters
+    parameters = read_body(ControlRequest, body, max_depth).parameters
     for key, value in parameters.items():
         if key.startswith(FILE_PREFIX):
             try:

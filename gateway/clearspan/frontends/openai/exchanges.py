@@ -8,8 +8,8 @@ from clearspan_engines.findings.finding import Finding
 from clearspan_engines.protocol.frames import Response
 from clearspan_engines.protocol.tensors import Tensor, total_bytes
 
-from ..kserve_http.content_coding import Body, Chunks
-from ..kserve_http.exchanges import GenerateStream, HttpExchange, Route
+from ...transport.http1.body import Body, Chunks
+from ..kserve_http.exchanges import GenerateStream, HttpExchange, HttpRoute
 from ..kserve_http.infer_format import Decoded
 from ..offload import compute, unwrap
 from . import replies, requests
@@ -24,7 +24,7 @@ class _OpenAiExchange(GenerateStream):
     """Only the body says which model is meant, and whether the reply is a stream."""
 
     read_request: Callable[[dict[str, Any]], requests.CompletionRequest]
-    reply_type: type[replies.Reply]
+    reply_type: type[replies.OpenAiReply]
 
     def write_response(self, outputs: list[Tensor] | None, response: Response) -> None:
         writer = GenerateStream if self.streaming else HttpExchange
@@ -38,21 +38,21 @@ class _OpenAiExchange(GenerateStream):
         return match[1].decode(errors="replace") if match else ""
 
     def _read(self, body: bytes) -> Decoded:
-        max_depth = self.gateway.settings.max_json_depth
+        max_depth = self.context.settings.max_json_depth
         name, read = compute(len(body), requests.read_body, body, self.read_request, max_depth)
         # The reply's id is also the request's, so `clearspan why` takes it.
         self._find_model(name, f"{self.reply_type.id_prefix}-{self.record.span_id}")
         order = unwrap(read)
         self.streaming = order.streams
         created = self.record.wall_ns // 10**9
-        self._reply = self.reply_type(order, self.model.name, self.request_id, created)
-        return Decoded(input_tensors(self.model.signature, order.inputs), {}, {}, False)
+        self._reply = self.reply_type(order, self.signature.model, self.request_id, created)
+        return Decoded(input_tensors(self.signature, order.inputs), {}, {}, False)
 
     def _encode(self, outputs: list[Tensor], response: Response) -> Body:
         return [compute(total_bytes(outputs), replies.write_whole, self._reply, outputs)]
 
     def _events(self, outputs: list[Tensor] | None, response: Response) -> bytes:
-        reply, outputs = cast(replies.Completion, self._reply), outputs or []
+        reply, outputs = cast(replies.CompletionReply, self._reply), outputs or []
         events, self._reply = compute(
             total_bytes(outputs), replies.write_events, reply, outputs, response.final
         )
@@ -63,32 +63,32 @@ class _OpenAiExchange(GenerateStream):
         return HttpExchange._error_reply(self, finding)
 
     def _error_document(self, finding: Finding) -> dict[str, Any]:
-        return openai_error(finding, self.record, self.gateway.errors)
+        return openai_error(finding, self.record, self.context.errors)
 
     def _id_headers(self) -> bytes:
         return super()._id_headers() + b"x-request-id: %b\r\n" % self.record.span_id.encode()
 
 
-class _Completions(_OpenAiExchange):
+class _CompletionExchange(_OpenAiExchange):
     read_request = staticmethod(requests.read_completion)
-    reply_type = replies.Completion
+    reply_type = replies.CompletionReply
 
 
-class _Chat(_OpenAiExchange):
+class _ChatExchange(_OpenAiExchange):
     read_request = staticmethod(requests.read_chat)
-    reply_type = replies.Chat
+    reply_type = replies.ChatReply
 
 
-class _Embeddings(_OpenAiExchange):
+class _EmbeddingExchange(_OpenAiExchange):
     read_request = staticmethod(requests.read_embedding)
-    reply_type = replies.Embeddings
+    reply_type = replies.EmbeddingReply
 
 
 ROUTES = {
-    path.encode(): Route(exchange, path, "", "")
+    path.encode(): HttpRoute(exchange, path, "", "")
     for path, exchange in (
-        ("/v1/completions", _Completions),
-        ("/v1/chat/completions", _Chat),
-        ("/v1/embeddings", _Embeddings),
+        ("/v1/completions", _CompletionExchange),
+        ("/v1/chat/completions", _ChatExchange),
+        ("/v1/embeddings", _EmbeddingExchange),
     )
 }

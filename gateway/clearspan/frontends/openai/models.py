@@ -6,12 +6,12 @@ from typing import Any
 from fastapi import APIRouter, Response
 
 from ...models.model import Model
-from ..gateway import Gateway
+from ...repository.registry import Registry
 from ..kserve_http.routes import json_response
 from .tensors import check_served, is_served
 
 
-def model_routes(gateway: Gateway) -> APIRouter:
+def model_routes(registry: Registry) -> APIRouter:
     router = APIRouter()
     started = int(time.time())
 
@@ -20,13 +20,13 @@ def model_routes(gateway: Gateway) -> APIRouter:
 
     @router.get("/v1/models")
     async def list_models() -> Response:
-        latest = {model.name: model for model in gateway.repository.models()}
+        latest = {model.name: model for model in registry.models()}
         served = [model for _, model in sorted(latest.items()) if is_served(model.signature)]
         return json_response({"object": "list", "data": list(map(describe, served))})
 
     @router.get("/v1/models/{name:path}")
     async def get_model(name: str) -> Response:
-        model = gateway.repository.find(name, "")
+        model = registry.find(name, "")
         check_served(model.signature)
         return json_response(describe(model))
 

@@ -26,7 +26,7 @@ class _Logprob(msgspec.Struct):
 _read_logprobs = msgspec.json.Decoder(list[dict[int, _Logprob]] | None).decode
 
 
-class Reply:
+class OpenAiReply:
     """One request's reply, made a response at a time. It keeps the counts between them."""
 
     id_prefix = "embd"
@@ -53,7 +53,7 @@ class Reply:
         return values
 
 
-class Embeddings(Reply):
+class EmbeddingReply(OpenAiReply):
     def whole(self, outputs: list[Tensor]) -> Document:
         vectors = self._read(outputs).get("text_output", ())
         return {
@@ -73,7 +73,7 @@ class Embeddings(Reply):
         return numbers
 
 
-class Completion(Reply):
+class CompletionReply(OpenAiReply):
     id_prefix = "cmpl"
     _whole_object = _chunk_object = "text_completion"
 
@@ -151,7 +151,7 @@ class Completion(Reply):
         }
 
 
-class Chat(Completion):
+class ChatReply(CompletionReply):
     id_prefix = "chatcmpl"
     _whole_object, _chunk_object = "chat.completion", "chat.completion.chunk"
 
@@ -168,11 +168,13 @@ class Chat(Completion):
         return {"content": content}
 
 
-def write_whole(reply: Reply, outputs: list[Tensor]) -> bytes:
+def write_whole(reply: OpenAiReply, outputs: list[Tensor]) -> bytes:
     return msgspec.json.encode(reply.whole(outputs))
 
 
-def write_events(reply: Completion, outputs: list[Tensor], final: bool) -> tuple[bytes, Completion]:
+def write_events(
+    reply: CompletionReply, outputs: list[Tensor], final: bool
+) -> tuple[bytes, CompletionReply]:
     """One response's events, and the reply's new state, which is a copy in a helper process."""
     documents = list(reply.chunks(outputs))
     if final and reply.streams_usage:

@@ -54,7 +54,7 @@ class _ResponseFormat(Struct, forbid_unknown_fields=True):
     json_schema: _JsonSchema | None = None
 
 
-class _Sampling(Struct, kw_only=True):
+class _SamplingOptions(Struct, kw_only=True):
     """The options that vLLM takes as they are. It checks their ranges."""
 
     n: _Choices = 1
@@ -79,7 +79,7 @@ class _Sampling(Struct, kw_only=True):
     lora_name: str | None = None
 
 
-class _Generation(_Sampling, kw_only=True):
+class _GenerationBody(_SamplingOptions, kw_only=True):
     model: str
     stream: bool = False
     stream_options: _StreamOptions | None = None
@@ -87,19 +87,19 @@ class _Generation(_Sampling, kw_only=True):
     user: str = ""  # names the caller, and asks for nothing
 
 
-class _Completion(_Generation, kw_only=True):
+class _CompletionBody(_GenerationBody, kw_only=True):
     prompt: Any
     logprobs: _TopLogprobs | None = None
 
 
-class _Chat(_Generation, kw_only=True):
+class _ChatBody(_GenerationBody, kw_only=True):
     messages: list[Any]  # the engine checks each one
     max_completion_tokens: int | None = None
     logprobs: bool = False
     top_logprobs: _TopLogprobs | None = None
 
 
-class _Embedding(Struct, kw_only=True):
+class _EmbeddingBody(Struct, kw_only=True):
     model: str
     input: str | list[Any]
     dimensions: int | None = None
@@ -139,7 +139,7 @@ def _model_name(fields: dict[str, Any]) -> str:
 
 
 def read_completion(fields: dict[str, Any]) -> CompletionRequest:
-    request = _convert(fields, _Completion)
+    request = _convert(fields, _CompletionBody)
     prompt = request.prompt
     if isinstance(prompt, list) and len(prompt) == 1:
         (prompt,) = prompt
@@ -150,7 +150,7 @@ def read_completion(fields: dict[str, Any]) -> CompletionRequest:
 
 
 def read_chat(fields: dict[str, Any]) -> CompletionRequest:
-    request = _convert(fields, _Chat)
+    request = _convert(fields, _ChatBody)
     if request.top_logprobs and not request.logprobs:
         hint = 'add `"logprobs": true`'
         raise malformed("`top_logprobs` needs `logprobs`", hint, parameter="top_logprobs")
@@ -167,7 +167,7 @@ def read_chat(fields: dict[str, Any]) -> CompletionRequest:
 
 
 def read_embedding(fields: dict[str, Any]) -> CompletionRequest:
-    request = _convert(fields, _Embedding)
+    request = _convert(fields, _EmbeddingBody)
     pooling = {} if request.dimensions is None else {"dimensions": [request.dimensions]}
     document = msgspec.json.encode({"input": request.input, "pooling_params": pooling})
     return CompletionRequest(
@@ -199,7 +199,7 @@ def _convert(fields: dict[str, Any], form: type[T]) -> T:
 
 
 def _generation(
-    request: _Generation,
+    request: _GenerationBody,
     prompt: dict[str, bool | bytes],
     max_tokens: int | None,
     top_logprobs: int | None,
@@ -207,7 +207,7 @@ def _generation(
     if request.stream_options and not request.stream:
         hint = 'add `"stream": true`'
         raise malformed("`stream_options` needs `stream`", hint, parameter="stream_options")
-    given = {key: getattr(request, key) for key in _Sampling.__struct_fields__}
+    given = {key: getattr(request, key) for key in _SamplingOptions.__struct_fields__}
     given |= {"logprobs": top_logprobs, "structured_outputs": _structure(request)}
     sampling = {key: value for key, value in given.items() if value is not None}
     inputs: dict[str, bool | bytes] = {
@@ -225,7 +225,7 @@ def _generation(
     return CompletionRequest(inputs, request.stream, streams_usage, top_logprobs)
 
 
-def _structure(request: _Generation) -> str | None:
+def _structure(request: _GenerationBody) -> str | None:
     """As JSON inside the JSON, which is how Triton's vLLM backend takes it."""
     structure, form = request.structured_outputs, request.response_format
     if form is not None and form.type != "text":

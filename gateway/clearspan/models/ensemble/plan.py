@@ -10,6 +10,9 @@ from clearspan_engines.protocol.signature import Signature
 from ...tracing.records import Origin, Source
 from .graph import Node, Streams, needed_for, producers, trace_streams
 
+# This many responses of one stream may be in later steps at once, unless the config says otherwise.
+_DEFAULT_MAX_INFLIGHT = 128
+
 
 @dataclass(eq=False)
 class PlannedStep:
@@ -25,7 +28,13 @@ class PlannedStep:
 
 
 class Plan:
-    def __init__(self, signature: Signature, nodes: Sequence[Node], outputs: Sequence[str]) -> None:
+    def __init__(
+        self, signature: Signature, nodes: Sequence[Node], max_inflight: int, outputs: Sequence[str]
+    ) -> None:
+        """With no `outputs`, the plan makes all of the ensemble's."""
+        self.signature = signature
+        self.max_open_scopes = max_inflight or _DEFAULT_MAX_INFLIGHT
+        outputs = outputs or tuple(signature.outputs)
         nodes = needed_for(outputs, nodes)
         made_by = producers(nodes)
         streams_of_node, streams_of_tensor = trace_streams(nodes)

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import grpc
 from google.protobuf.message import DecodeError
 from google.rpc import error_details_pb2, status_pb2
+from msgspec.structs import replace
 
 from clearspan_engines.findings.catalogue import CATALOGUE
 from clearspan_engines.findings.catalogue.lifecycles import MODEL_ERROR
@@ -30,7 +31,7 @@ _NO_CONNECTION = "failed to connect to all addresses"
 _BROKEN_CONNECTION = ("socket", "connection", "stream removed", "goaway", "recvmsg", "sendmsg")
 
 
-class Failure(NamedTuple):
+class RemoteFailure(NamedTuple):
     finding: Finding
     never_started: bool = False
     unreachable: str = ""  # why the endpoint seems to be down, if it does
@@ -38,7 +39,7 @@ class Failure(NamedTuple):
 
 def read_failure(
     error: grpc.aio.AioRpcError, model: str, remote_model: str, **context: Any
-) -> Failure:
+) -> RemoteFailure:
     """`context` names the endpoint."""
     details, at = error.details() or "", context["endpoint"]
     context |= {"model": model, "remote_model": remote_model}
@@ -46,24 +47,24 @@ def read_failure(
         theirs = dict(info.metadata)
         is_about_it = theirs.get("model", remote_model) == remote_model
         refused = info.reason in _REFUSALS and is_about_it and "call_path" not in theirs
-        return Failure(_their_finding(error, info.reason, theirs, context), refused)
+        return RemoteFailure(_their_finding(error, info.reason, theirs, context), refused)
     is_broken = any(word in details.lower() for word in (_NO_CONNECTION, *_BROKEN_CONNECTION))
     if is_broken and error.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.UNKNOWN):
         why = describe_failure(error)
         message = f"model `{model}` lost its connection to {at} during the request: {why}"
         hint = "look at that server's log; send the request again if it is safe to run twice"
         # gRPC gives this text only for a call that no connection ever carried.
-        return Failure(REMOTE_LOST(message, hint, **context), _NO_CONNECTION in details, why)
+        return RemoteFailure(REMOTE_LOST(message, hint, **context), _NO_CONNECTION in details, why)
     finding = REMOTE_ERROR(
         f"model `{model}` failed at {at}: {details or error.code().name}",
         "look at that server's log",
         remote_status=error.code().name,
         **context,
     )
-    finding.status = _STATUS.get(error.code(), "INTERNAL")
     # Triton appends a traceback, which has that server's paths, to the text of an exception.
-    finding.verbatim = details.partition("\n\nAt:\n")[0]
-    return Failure(finding)
+    verbatim = details.partition("\n\nAt:\n")[0]
+    status = _STATUS.get(error.code(), "INTERNAL")
+    return RemoteFailure(replace(finding, status=status, verbatim=verbatim))
 
 
 def _error_info(error: grpc.aio.AioRpcError) -> Any:
@@ -94,10 +95,10 @@ def _their_finding(
         remote_span_id=theirs.get("span_id"),
         **context,
     )
-    finding.severity, finding.status = "error", _STATUS.get(error.code(), "INTERNAL")
+    finding = replace(finding, severity="error", status=_STATUS.get(error.code(), "INTERNAL"))
     if code == MODEL_ERROR.name:
         # A remote server that runs with --error-text=plain has added nothing to the model's text.
         is_plain = cause == details
         unwrapped = cause.removesuffix(f" [{where}]").split(" answered with an error: ", 1)[-1]
-        finding.verbatim = details if is_plain else unwrapped
+        return replace(finding, verbatim=details if is_plain else unwrapped)
     return finding

@@ -32,13 +32,19 @@ _DEADLINE_MARGIN_SECS = 0.05
 
 
 @dataclass(slots=True)
-class _CallState:
+class _RemoteExecution:
     task: "asyncio.Task[None]"
     may_read: asyncio.Event
 
+    def cancel(self) -> None:
+        self.task.cancel()
+
+    def pause(self, paused: bool) -> None:
+        (self.may_read.clear if paused else self.may_read.set)()
+
 
 @dataclass(slots=True)
-class _Sequence:
+class _PinnedSequence:
     endpoint: Endpoint | None = None
     latest: "asyncio.Task[None] | None" = None
     over: "asyncio.Task[None] | None" = None  # when all its calls so far have ended
@@ -57,7 +63,7 @@ class RemoteModel(Model):
         super().__init__(signature, config, digest, recorder)
         self._target = target
         self._endpoints = endpoints
-        self._sequences: OrderedDict[int | str, _Sequence] = OrderedDict()
+        self._sequences: OrderedDict[int | str, _PinnedSequence] = OrderedDict()
         self._open: set[Call] = set()
 
     def is_up(self) -> bool:
@@ -69,23 +75,24 @@ class RemoteModel(Model):
 
     async def close(self) -> None:
         for call in list(self._open):
-            if not call.ended:
-                self._stop(call)
-                self.fail(call, self._finding(SERVER_STOPPING, "was unloaded", "send it again"))
+            if call.execution is not None:
+                call.execution.cancel()
+                call.fail(self._finding(SERVER_STOPPING, "was unloaded", "send it again"))
         await self._endpoints.close()
 
     def _start(self, call: Call, now_ns: int) -> None:
         sequence = earlier = None
         if id := call.options.sequence_id:
-            sequence = self._sequences.setdefault(id, _Sequence())
+            sequence = self._sequences.setdefault(id, _PinnedSequence())
             self._sequences.move_to_end(id)
             earlier = sequence.over
             if len(self._sequences) > _MAX_SEQUENCES:
                 self._sequences.popitem(last=False)
         call.step.queued = True
-        task = start_task(self._run(call, sequence, earlier))
-        call.state = _CallState(task, asyncio.Event())
-        self._pause(call, bool(call.paused_since_ns))
+        may_read = asyncio.Event()
+        task = start_task(self._run(call, sequence, earlier, may_read))
+        call.execution = _RemoteExecution(task, may_read)
+        call.execution.pause(bool(call.paused_since_ns))
         self._open.add(call)
         task.add_done_callback(lambda _: self._open.discard(call))
         if sequence is not None:
@@ -93,29 +100,29 @@ class RemoteModel(Model):
             # One that is cancelled while it waits must not let the next overtake those before it.
             sequence.over = start_task(_all_over([earlier, task] if earlier else [task]))
 
-    def _stop(self, call: Call) -> None:
-        call.state.task.cancel()
-
-    def _pause(self, call: Call, paused: bool) -> None:
-        (call.state.may_read.clear if paused else call.state.may_read.set)()
-
     async def _run(
-        self, call: Call, sequence: _Sequence | None, earlier: "asyncio.Task[None] | None"
+        self,
+        call: Call,
+        sequence: _PinnedSequence | None,
+        earlier: "asyncio.Task[None] | None",
+        may_read: asyncio.Event,
     ) -> None:
         options = call.options
         try:
             if earlier is not None:  # separate gRPC calls could overtake one another
                 await asyncio.wait([earlier])
             await _wait_for_readers(call)
-            await self._try_endpoints(call, sequence)
+            await self._try_endpoints(call, sequence, may_read)
         except Exception as error:
-            self.fail(call, error.finding if isinstance(error, Fault) else internal_error(error))
+            call.fail(error.finding if isinstance(error, Fault) else internal_error(error))
         finally:
             is_last = sequence is not None and sequence.latest is asyncio.current_task()
             if is_last and options.flags & SEQUENCE_END:
                 self._sequences.pop(options.sequence_id, None)
 
-    async def _try_endpoints(self, call: Call, sequence: _Sequence | None) -> None:
+    async def _try_endpoints(
+        self, call: Call, sequence: _PinnedSequence | None, may_read: asyncio.Event
+    ) -> None:
         pinned = sequence.endpoint if sequence and not call.options.flags & SEQUENCE_START else None
         if pinned is not None and pinned.problem:
             why = f"lost {pinned.address}, and with it sequence {call.options.sequence_id!r}"
@@ -127,21 +134,21 @@ class RemoteModel(Model):
             if sequence is not None:
                 sequence.endpoint = endpoint
             try:
-                return await self._call(call, endpoint)
+                return await self._call(call, endpoint, may_read)
             except grpc.aio.AioRpcError as error:
                 self._note_their_trace(call, endpoint, error.trailing_metadata())
                 context = {"version": self.version, "endpoint": endpoint.address}
                 failure = read_failure(error, self.name, self._target.model, **context)
             if failure.unreachable:
                 self._endpoints.mark(endpoint, failure.unreachable)
-            if pinned or not failure.never_started or call.step.responses:
+            if pinned or not failure.never_started or call.response_count:
                 raise Fault(failure.finding)
             call.note("retry", monotonic_ns(), endpoint=endpoint.address, code=failure.finding.code)
             refusal = refusal if failure.unreachable else failure.finding
         raise Fault(refusal or no_endpoint(self.name, self._endpoints))
 
-    async def _call(self, call: Call, endpoint: Endpoint) -> None:
-        target, step, record = self._target, call.step, call.record
+    async def _call(self, call: Call, endpoint: Endpoint, may_read: asyncio.Event) -> None:
+        target, step = self._target, call.step
         step.instance, step.batch = endpoint.address, BatchFact(0, 1, call.rows, "remote")
         step.begun_ns = monotonic_ns()
         request = kserve.infer_request(
@@ -150,8 +157,8 @@ class RemoteModel(Model):
         step.called_ns = monotonic_ns()
         metadata = (*target.metadata, ("traceparent", call.traceparent()))
         timeout = None
-        if record.deadline_ns:
-            timeout = max(0, record.deadline_ns - step.called_ns) / 1e9 + _DEADLINE_MARGIN_SECS
+        if deadline_ns := call.deadline_ns():
+            timeout = max(0, deadline_ns - monotonic_ns()) / 1e9 + _DEADLINE_MARGIN_SECS
         if self.signature.decoupled:
             rpc = endpoint.stub.ModelStreamInfer(
                 iter([request]), metadata=metadata + _STREAM_METADATA, timeout=timeout
@@ -160,9 +167,10 @@ class RemoteModel(Model):
             rpc = endpoint.stub.ModelInfer(request, metadata=metadata, timeout=timeout)
         endpoint.outstanding += 1
         try:
-            await (self._read_stream if self.signature.decoupled else self._read_one)(
-                call, endpoint, rpc
-            )
+            if self.signature.decoupled:
+                await self._read_stream(call, endpoint, rpc, may_read)
+            else:
+                await self._read_one(call, endpoint, rpc)
             now_ns = monotonic_ns()
             self.statistics.add_batch(call.rows, step.called_ns, step.called_ns, now_ns, now_ns)
         finally:
@@ -173,18 +181,19 @@ class RemoteModel(Model):
         message = await rpc
         self._note_their_trace(call, endpoint, await rpc.trailing_metadata())
         call.step.returned_ns = monotonic_ns()
-        self.deliver(call, self._response(call, endpoint, message, final=True))
+        call.respond(self._response(call, endpoint, message, final=True))
 
-    async def _read_stream(self, call: Call, endpoint: Endpoint, rpc: Any) -> None:
+    async def _read_stream(
+        self, call: Call, endpoint: Endpoint, rpc: Any, may_read: asyncio.Event
+    ) -> None:
         """Having sent its one request, the call is over when that is."""
-        may_read = call.state.may_read
         async for message in rpc:
             if message.error_message:
                 problem = f"failed at {endpoint.address}: {message.error_message}"
                 raise Fault(self._finding(REMOTE_ERROR, problem, "look at that server's log"))
-            self.deliver(call, self._response(call, endpoint, message.infer_response, final=False))
+            call.respond(self._response(call, endpoint, message.infer_response, final=False))
             await may_read.wait()  # gRPC's flow control then holds the remote back
-        self.deliver(call, Response(0, None))
+        call.respond(Response(0, None))
 
     def _response(self, call: Call, endpoint: Endpoint, message: Any, *, final: bool) -> Response:
         try:

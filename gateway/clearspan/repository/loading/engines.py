@@ -22,8 +22,8 @@ from ...settings import seconds
 from ...tasks import reporting_exceptions
 from ...tracing.records import Record
 from ...workers.environment import Environments, Interpreter
-from ...workers.instance import Instance
-from ...workers.services import Host
+from ...workers.services import WorkerServices
+from ...workers.worker import Worker
 from .. import fingerprint
 from ..config.json_form import config_to_json
 from ..model_source import ModelSource, raise_first_error, signature_of
@@ -44,8 +44,8 @@ class Placement:
 class EngineLoader:
     """It stays with the model, to start replacements for workers that die."""
 
-    def __init__(self, host: Host, source: ModelSource, version: int) -> None:
-        self._host = host
+    def __init__(self, services: WorkerServices, source: ModelSource, version: int) -> None:
+        self._services = services
         self._source = source
         self._version = version
         self._placements = sorted(placements(source.config), key=lambda place: place.passive)
@@ -55,50 +55,50 @@ class EngineLoader:
         """Raises Fault, and leaves no process behind."""
         self._interpreter = await self._find_interpreter(environments)
         may_complete = self._source.options.auto_complete
-        instances = [
-            self._new_instance(index, completes=may_complete and index == 0)
+        workers = [
+            self._new_worker(index, completes=may_complete and index == 0)
             for index in range(len(self._placements))
         ]
         try:
-            configs = await _all_or_none(
-                i.import_model(self._interpreter, record) for i in instances
-            )
+            configs = await _all_or_none(i.import_model(self._interpreter, record) for i in workers)
             if configs[0] is not None:
                 self._source = complete(self._source, configs[0])
                 raise_first_error(self._source.findings)
             model = self._new_model(await asyncio.to_thread(self._digest))
-            await _all_or_none(self._initialize(instance, record) for instance in instances)
+            await _all_or_none(self._initialize(worker, record) for worker in workers)
         except BaseException:
-            await asyncio.gather(*(instance.stop(gently=False) for instance in instances))
+            await asyncio.gather(*(worker.stop(gently=False) for worker in workers))
             raise
         active = sum(not placement.passive for placement in self._placements)
-        model.adopt(instances[:active], instances[active:], self._respawn)
+        model.adopt(workers[:active], workers[active:], self._respawn)
         return model
 
-    async def _respawn(self, index: int) -> Instance:
-        recorder, name = self._host.recorder, self._source.name
+    async def _respawn(self, index: int) -> Worker:
+        recorder, name = self._services.recorder, self._source.name
         record = recorder.begin("load", f"restart {name}", name)
-        instance = self._new_instance(index, completes=False)
+        worker = self._new_worker(index, completes=False)
         try:
-            await instance.import_model(self._interpreter, record)
-            await self._initialize(instance, record)
+            await worker.import_model(self._interpreter, record)
+            await self._initialize(worker, record)
         except BaseException as error:
             with reporting_exceptions():
                 recorder.end(record, "", error.finding if isinstance(error, Fault) else None)
-            await instance.stop(gently=False)
+            await worker.stop(gently=False)
             raise
         with reporting_exceptions():
             recorder.end(record, "")
-        return instance
+        return worker
 
-    def _new_instance(self, index: int, *, completes: bool) -> Instance:
-        limits = self._host.settings.worker_limits
+    def _new_worker(self, index: int, *, completes: bool) -> Worker:
+        limits = self._services.settings.worker_limits
         load = load_frame(self._source, self._version, limits, self._placements[index])
-        return Instance(self._host, replace(load, complete_config=completes))
+        return Worker(self._services, replace(load, complete_config=completes))
 
-    async def _initialize(self, instance: Instance, record: Record) -> None:
-        await instance.initialize(config_to_json(self._source.config), self._worker_signature)
-        await warm_up(instance, self._source, self._worker_signature, record)
+    async def _initialize(self, worker: Worker, record: Record) -> None:
+        await worker.initialize(config_to_json(self._source.config), self._worker_signature)
+        await warm_up(
+            worker.instance, self._services.recorder, self._source, self._worker_signature, record
+        )
 
     def _digest(self) -> str:
         return fingerprint.digest(self._source, self._version)
@@ -111,7 +111,7 @@ class EngineLoader:
             signature,
             config,
             digest,
-            self._host,
+            self._services.recorder,
             self._new_scheduler(signature),
             preserve_ordering=in_order or config.sequence_batching.oldest.preserve_ordering,
             abandon_secs=self._abandon_secs(),
@@ -133,7 +133,7 @@ class EngineLoader:
     def _abandon_secs(self) -> float:
         key = "CLEARSPAN_ABANDON_SECS"
         try:
-            return seconds(self._parameter(key) or str(self._host.settings.abandon_secs))
+            return seconds(self._parameter(key) or str(self._services.settings.abandon_secs))
         except ValueError as error:
             raise self._bad_parameter(key, error, "give it a number of seconds") from error
 

@@ -103,5 +103,4 @@ def _step_unavailable(source: ModelSource, position: int, cause: Finding | None)
         root_message=cause.context.get("root_message", cause.message),
         declared_at=source.where(*path),
     )
-    finding.source, finding.traceback = cause.source, cause.traceback
-    return finding
+    return finding.with_origin_of(cause)

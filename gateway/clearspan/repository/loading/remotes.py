@@ -40,17 +40,14 @@ async def load_remote(
             model=source.name,
             where=endpoint.name,
         )
-        finding.severity = "warning"
-        recorder.report_alone(finding)
+        recorder.report_alone(finding.with_severity("warning"))
 
     endpoints = Endpoints(target, on_down)
     try:
         has_tensors = source.config.input or source.config.output
         first = await endpoints.wait_ready(_FIRST_CHECK_SECS)
         if first is None:
-            waiting = no_endpoint(source.name, endpoints)
-            waiting.severity = "warning"
-            recorder.report(waiting, record)
+            recorder.report(no_endpoint(source.name, endpoints).with_severity("warning"), record)
         if not has_tensors:
             first = first or await endpoints.wait_ready(target.connect_secs)
             if first is None:

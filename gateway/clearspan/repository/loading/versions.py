@@ -7,22 +7,22 @@ from clearspan_engines.findings.finding import Fault
 from ...models.model import Model
 from ...tracing.records import Record
 from ...workers.environment import Environments
-from ...workers.services import Host
+from ...workers.services import WorkerServices
 from ..fingerprint import Stamp, stamp
 from ..model_source import ModelSource
-from ..registry import Entry
+from ..registry import ModelEntry
 from .engines import EngineLoader
 from .remotes import load_remote
 
 
 class VersionLoader:
-    def __init__(self, host: Host) -> None:
-        self._host = host
+    def __init__(self, services: WorkerServices) -> None:
+        self._services = services
         self._environments = Environments()
-        self._slots = asyncio.Semaphore(host.settings.model_load_thread_count)
+        self._slots = asyncio.Semaphore(services.settings.model_load_thread_count)
 
     async def load(
-        self, entry: Entry, source: ModelSource, record: Record, *, may_keep: bool
+        self, entry: ModelEntry, source: ModelSource, record: Record, *, may_keep: bool
     ) -> list[Model]:
         """All that `source` serves. Raises Fault, and then leaves no new version running."""
         models: list[Model] = []
@@ -45,14 +45,14 @@ class VersionLoader:
         self._environments.close()
 
     async def _load_version(self, source: ModelSource, version: int, record: Record) -> Model:
-        host = self._host
+        services = self._services
         if source.engine == "remote":
-            return await load_remote(source, version, host.recorder, record)
-        retries = host.settings.model_load_retry_count
+            return await load_remote(source, version, services.recorder, record)
+        retries = services.settings.model_load_retry_count
         while True:
             try:
                 async with self._slots:
-                    loader = EngineLoader(host, source, version)
+                    loader = EngineLoader(services, source, version)
                     return await loader.load(self._environments, record)
             except Fault:
                 retries -= 1

@@ -27,12 +27,16 @@ from ...calls import Call
 from ...models.model import Model
 from ...tracing.recorder import Recorder
 from ...tracing.records import Origin, Record
-from ...workers.instance import Batch, Instance, Owner
+from ...workers.instance import Instance, InstanceOwner, SentBatch
 from ..model_source import ModelSource
 
 
 async def warm_up(
-    instance: Instance, source: ModelSource, signature: Signature, record: Record
+    instance: Instance,
+    recorder: Recorder,
+    source: ModelSource,
+    signature: Signature,
+    record: Record,
 ) -> None:
     """Raises Fault if a sample fails. The calls show in the load's trace, and in no statistic."""
     for position, sample in enumerate(source.config.model_warmup):
@@ -41,7 +45,7 @@ async def warm_up(
         where = source.where("model_warmup", position)
         try:
             inputs = [_tensor(source, signature, *item) for item in sample.inputs.items()]
-            runner = _Runner(_with_controls(signature, source, inputs), instance.host.recorder)
+            runner = _WarmupModel(_with_controls(signature, source, inputs), recorder)
             rows = sample.batch_size if signature.max_batch_size else 1
             for _ in range(max(1, sample.count)):
                 await runner.run(instance, record, inputs, rows, Origin("warmup", where=where))
@@ -54,13 +58,11 @@ async def warm_up(
                 version=signature.version,
                 where=cause.context.get("where", where) if cause else where,
             )
-            if cause:
-                finding.source, finding.traceback = cause.source, cause.traceback
-            raise Fault(finding) from error
+            raise Fault(finding.with_origin_of(cause) if cause else finding) from error
 
 
-class _Runner(Model, Owner):
-    """Stands in for the model as the instance's owner."""
+class _WarmupModel(Model, InstanceOwner):
+    """Stands in for the model as the instance's owner, and is its own calls' receiver."""
 
     def __init__(self, signature: Signature, recorder: Recorder) -> None:
         super().__init__(signature, None, "", recorder)
@@ -71,10 +73,7 @@ class _Runner(Model, Owner):
         self, instance: Instance, record: Record, inputs: list[Tensor], rows: int, origin: Origin
     ) -> None:
         instance.owner = self
-        calls = [
-            Call(record, inputs, (), Options(), self._on_response, origin=origin)
-            for _ in range(rows)
-        ]
+        calls = [Call(record, inputs, (), Options(), self, origin=origin) for _ in range(rows)]
         for call in calls:
             self.submit(call)
         if self._error is None:
@@ -86,14 +85,11 @@ class _Runner(Model, Owner):
         if self._error is not None:
             raise Fault(self._error)
 
-    def responded(self, call: Call, response: Response) -> None:
-        self.deliver(call, response)
-
-    def executed(self, instance: Instance, batch: Batch, frame: Executed) -> None:
+    def executed(self, batch: SentBatch, frame: Executed) -> None:
         # One iteration is enough to warm a model that reschedules its requests.
-        for call in batch.calls:
-            if call.id in frame.rescheduled:
-                instance.cancel(call)
+        for sent in batch.members:
+            if sent.id in frame.rescheduled:
+                sent.instance.cancel(sent)
         self._changed.set()
 
     def instance_lost(
@@ -109,7 +105,7 @@ class _Runner(Model, Owner):
     def _start(self, call: Call, now_ns: int) -> None:
         call.step.queued = True
 
-    def _on_response(self, call: Call, response: Response) -> None:
+    def respond(self, response: Response) -> None:
         self._error = self._error or response.error
         self._changed.set()
 

@@ -13,25 +13,24 @@ from collections import deque
 from collections.abc import Callable
 from http import HTTPStatus
 from time import monotonic
-from typing import NamedTuple, Protocol, cast
+from typing import Any, NamedTuple, Protocol, cast
 
 import msgspec
 from msgspec.structs import replace
 
-from clearspan_engines.findings.finding import Fault, Finding
+from clearspan_engines.findings.finding import Fault
 from clearspan_engines.protocol.structs import plain_writes
 
-from ...frontends.admission import Reservation, UnreadAnswers
-from ...frontends.kserve_http.content_coding import Body, BodyBuffer, Chunks
-from ...settings import Settings
 from ..connections import ConnectionTracker
+from ..limits import ConnectionLimits
 from ..refusals import half_sent
 from ..send_queue import undelivered_bytes
-from .heads import END_OF_HEAD, MAX_REMEMBERED_BYTES, Head, KnownHeads
+from .body import Body, BodyAccount, BodyBuffer, Chunks
+from .head_cache import END_OF_HEAD, MAX_CACHED_BYTES, cached_head
+from .heads import RequestHead
 from .parser import RequestParser
-from .write_batcher import Outbox
+from .write_batcher import WriteBatcher
 
-JSON = b"content-type: application/json\r\n"
 _STATUS_LINES = {s.value: f"HTTP/1.1 {s.value} {s.phrase}\r\n".encode() for s in HTTPStatus}
 _STATUS_LINES[499] = b"HTTP/1.1 499 Client Closed Request\r\n"
 _JOIN_BELOW_BYTES = 32 << 10
@@ -41,14 +40,11 @@ _MIN_LINGER_BYTES = 16 << 20
 _BODILESS = (b"GET", b"HEAD")  # some need no key, and none reads a body
 
 
-def error_headers(finding: Finding) -> bytes:
-    return JSON + (b"www-authenticate: Bearer\r\n" if finding.status == "UNAUTHENTICATED" else b"")
-
-
-class Handler(Protocol):
+class RequestHandler(Protocol):
     """Serves one request: it ends with the connection's `respond`, or its `end_stream`."""
 
-    reservation: Reservation
+    @property
+    def reservation(self) -> BodyAccount: ...
 
     def start(self, chunks: Chunks, size: int) -> None:
         """The body has come, and it is this request's turn."""
@@ -60,14 +56,25 @@ class Handler(Protocol):
     def disconnected(self) -> None: ...
 
 
+class UnreadAccount(Protocol):
+    """Where the application counts what a connection has written, and its client has not read."""
+
+    @property
+    def is_blocking_others(self) -> bool: ...
+    def add(self, request: Any, size: int) -> None:
+        """Count part of an answer. `request` is its handler's `reservation`."""
+
+    def release(self) -> None: ...
+
+
 # Also gives the request's refusal, if it is not let in.
-FindHandler = Callable[["Connection", Head], tuple[Handler, Fault | None]]
+FindHandler = Callable[["Http1Connection", RequestHead], tuple[RequestHandler, Fault | None]]
 
 
 @plain_writes
 class _Turn(msgspec.Struct, eq=False, gc=False):
-    handler: Handler
-    head: Head
+    handler: RequestHandler
+    head: RequestHead
     body: BodyBuffer | None  # until it is started
     ready: bool = False
     received: bool = False
@@ -75,28 +82,27 @@ class _Turn(msgspec.Struct, eq=False, gc=False):
     awaits_continue: bool = False  # The client sends its body only after `100 Continue`.
 
 
-class Shared(NamedTuple):
+class SharedByConnections(NamedTuple):
     """What the connections of a port have in common."""
 
-    settings: Settings
+    limits: ConnectionLimits
     tracker: ConnectionTracker
     find_handler: FindHandler
-    known_heads: KnownHeads
-    outbox: Outbox
+    new_unread_account: Callable[[], UnreadAccount]
+    writes: WriteBatcher
 
 
-class Connection(asyncio.Protocol):
-    def __init__(self, shared: Shared) -> None:
-        self._settings, self._tracker, self._find_handler, self._known, self._outbox = shared
-        self._parser = RequestParser(self, shared.settings.max_header_bytes)
-        self._head_text = b""  # what may be the head that is being parsed
+class Http1Connection(asyncio.Protocol):
+    def __init__(self, shared: SharedByConnections) -> None:
+        self._limits, self._tracker, self._find_handler, new_unread_account, self._writes = shared
+        self._parser = RequestParser(self, shared.limits.max_header_bytes)
         self._incoming: _Turn | None = None  # the request whose body is arriving
         self._turns: deque[_Turn] = deque()  # answered in order
         self._writing_paused = self._reading_paused = False
         self._closing = False
         # This is None until parsing stops. From then on, it counts the input that is discarded.
         self._dropped_bytes: int | None = None
-        self._unread = UnreadAnswers()
+        self._unread = new_unread_account()
         self._unread_bytes = 0
         self.peer = ""
         self.active_at = monotonic()
@@ -135,7 +141,7 @@ class Connection(asyncio.Protocol):
         """`headers` are whole lines."""
         turn = self._turns[0]
         head = turn.head
-        if self._closing or head.is_old or not head.keeps_alive:
+        if self._closing or head.is_http_1_0 or not head.keeps_alive:
             headers += self._connection_header(head)
         size = len(body[0]) if len(body) == 1 else sum(map(len, body))
         start = b"%b%bcontent-length: %d\r\n\r\n" % (_STATUS_LINES[status], headers, size)
@@ -143,25 +149,25 @@ class Connection(asyncio.Protocol):
             self._transport.write(start)
         elif size >= _JOIN_BELOW_BYTES:
             self._transport.writelines([start, *body])
-        elif self._outbox.is_busy and turn.received:
+        elif self._writes.is_busy and turn.received:
             turn.answer = start + b"".join(body)
         else:
             self._transport.write(start + b"".join(body))
         if self._writing_paused and not turn.answer:
             self._unread.add(turn.handler.reservation, size)
-        self._outbox.add(self._end_turn)
+        self._writes.add(self._end_turn)
 
     def begin_stream(self, headers: bytes) -> None:
         head = self._turns[0].head
-        self._closing |= head.is_old  # it has no chunks, so only closing can end the stream
-        framing = b"" if head.is_old else b"transfer-encoding: chunked\r\n"
+        self._closing |= head.is_http_1_0  # it has no chunks, so only closing can end the stream
+        framing = b"" if head.is_http_1_0 else b"transfer-encoding: chunked\r\n"
         ending = self._connection_header(head)
         self._transport.write(b"%b%b%b%b\r\n" % (_STATUS_LINES[200], headers, framing, ending))
 
     def write_chunk(self, data: bytes) -> None:
         if self._transport.is_closing():
             return
-        if self._turns[0].head.is_old:
+        if self._turns[0].head.is_http_1_0:
             self._transport.write(data)
         elif len(data) >= _JOIN_BELOW_BYTES:
             self._transport.writelines([b"%x\r\n" % len(data), data, b"\r\n"])
@@ -172,7 +178,7 @@ class Connection(asyncio.Protocol):
 
     def end_stream(self) -> None:
         self.write_chunk(b"")
-        self._outbox.add(self._end_turn)
+        self._writes.add(self._end_turn)
 
     def close_when_idle(self) -> None:
         self._closing = True
@@ -203,18 +209,14 @@ class Connection(asyncio.Protocol):
         if is_busy or self._parser.is_in_head:
             self._parse(data)
             return
-        end = data.find(END_OF_HEAD, 0, MAX_REMEMBERED_BYTES) + len(END_OF_HEAD)
-        text = data[:end]
-        head = self._known.get(text) or self._known.with_new_traceparent(text)
-        if head is None or head.body_bytes != len(data) - end:
-            self._head_text = text
+        # Most requests arrive whole, with a head that has been seen before.
+        end = data.find(END_OF_HEAD, 0, MAX_CACHED_BYTES) + len(END_OF_HEAD)
+        head = cached_head(data[:end], self._limits.max_header_bytes)
+        if head is None or not head.body_bytes == len(data) - end <= self._limits.max_request_bytes:
             self._parse(data)
-            self._head_text = b""
             return
         self.active_at = monotonic()
-        handler, refusal = (
-            (head.reopen(self), None) if head.reopen else self._find_handler(self, head)
-        )
+        handler, refusal = self._find_handler(self, head)
         self._turns.append(_Turn(handler, head, None, True, True))
         if refusal is None:
             handler.start([data[end:]], head.body_bytes)
@@ -224,7 +226,7 @@ class Connection(asyncio.Protocol):
     def _parse(self, data: bytes) -> None:
         if self._dropped_bytes is not None:
             self._dropped_bytes += len(data)
-            if self._dropped_bytes > max(self._settings.max_request_bytes, _MIN_LINGER_BYTES):
+            if self._dropped_bytes > max(self._limits.max_request_bytes, _MIN_LINGER_BYTES):
                 self._close_if_answered()
             return
         try:
@@ -245,18 +247,17 @@ class Connection(asyncio.Protocol):
             self._turns[0].handler.pause(False)
         self._advance()
 
-    def on_head(self, head: Head) -> None:
+    def on_head(self, head: RequestHead) -> None:
         # This request arrived in the same read as the one that closed the connection.
         if self._transport.is_closing():
             return
-        text, self._head_text = self._head_text, b""
         handler, refusal = self._find_handler(self, head)
-        body = BodyBuffer(self._settings, handler.reservation, head.headers, refusal)
-        if text and body.refusal is None:
-            self._known.remember(text, head)
+        body = BodyBuffer(
+            self._limits.max_request_bytes, handler.reservation, head.headers, refusal
+        )
         turn = self._incoming = _Turn(handler, head, body, ready=body.refusal is not None)
         self._turns.append(turn)
-        if not head.is_old and b"100-continue" in head.headers.get(b"expect", b"").lower():
+        if not head.is_http_1_0 and b"100-continue" in head.headers.get(b"expect", b"").lower():
             if turn.ready:
                 # A refused client may or may not send its body, so the start of its next request is
                 # unknown.
@@ -329,10 +330,10 @@ class Connection(asyncio.Protocol):
         if not self._turns:
             self._transport.close()
 
-    def _connection_header(self, head: Head) -> bytes:
+    def _connection_header(self, head: RequestHead) -> bytes:
         if self._closing or not head.keeps_alive:
             return b"connection: close\r\n"
-        return b"connection: keep-alive\r\n" if head.is_old else b""
+        return b"connection: keep-alive\r\n" if head.is_http_1_0 else b""
 
     def _refuse(self, fault: Fault) -> None:
         """Stop parsing, and refuse the request that is arriving once its turn comes."""
@@ -345,12 +346,13 @@ class Connection(asyncio.Protocol):
                 return
             head = self._parser.partial_head()
             handler, _ = self._find_handler(self, head)
-            body = BodyBuffer(self._settings, handler.reservation, {}, fault.with_traceback(None))
+            body = BodyBuffer(
+                self._limits.max_request_bytes, handler.reservation, {}, fault.with_traceback(None)
+            )
             turns.append(turn := _Turn(handler, head, body))
         elif turn.body is not None and turn.body.refusal is None:
             turn.body.refuse(fault)
         turn.ready = True
-        # The head is copied, because other connections may share it through KnownHeads.
         turn.head = replace(turn.head, keeps_alive=False)
         if turns:
             self._advance()

@@ -9,14 +9,14 @@ from clearspan_engines.findings.catalogue.requests import REQUEST_TOO_LARGE
 from clearspan_engines.findings.finding import Fault
 
 from ..refusals import malformed
-from .heads import Head, Headers
+from .heads import Headers, RequestHead
 from .validation import not_http, split_target, validate_head
 
 _HEADER_OVERHEAD_BYTES = 32  # as HTTP/2 counts them, which bounds their number too
 
 
-class Listener(Protocol):
-    def on_head(self, head: Head) -> None: ...
+class ParserEvents(Protocol):
+    def on_head(self, head: RequestHead) -> None: ...
     def on_body(self, chunk: bytes) -> None: ...
     def on_end(self) -> None: ...
 
@@ -24,8 +24,8 @@ class Listener(Protocol):
 class RequestParser:
     """The `on_` methods are httptools' callbacks."""
 
-    def __init__(self, listener: Listener, max_head_bytes: int) -> None:
-        self._listener = listener
+    def __init__(self, events: ParserEvents, max_head_bytes: int) -> None:
+        self._events = events
         self._max_head_bytes = max_head_bytes
         self._parser: Any = httptools.HttpRequestParser(self)
         self._target = b""
@@ -57,7 +57,7 @@ class RequestParser:
             raise self._too_large()
         return self._has_moved_on
 
-    def partial_head(self) -> Head:
+    def partial_head(self) -> RequestHead:
         """What is known of a head that cannot be read, so that its refusal can be traced."""
         method = path = b""
         if self.is_in_head and self._target:
@@ -65,10 +65,10 @@ class RequestParser:
             with suppress(Fault):
                 _, path = split_target(method, self._target)
         headers = self._headers if self.is_in_head else {}
-        return Head(method, path, headers, keeps_alive=False, is_old=False)
+        return RequestHead(method, path, headers, keeps_alive=False, is_http_1_0=False)
 
     def close(self) -> None:
-        del self._parser, self._listener  # each refers to this
+        del self._parser, self._events  # each refers to this
 
     def on_message_begin(self) -> None:
         self._target, self._headers, self._head_bytes = b"", {}, 0
@@ -100,16 +100,16 @@ class RequestParser:
             headers[b"host"] = authority
         self.is_in_head, self._is_in_body, self._has_moved_on = False, True, True
         if not parser.should_upgrade():
-            head = Head(method, path, headers, parser.should_keep_alive(), version == "1.0")
-            self._listener.on_head(head)
+            head = RequestHead(method, path, headers, parser.should_keep_alive(), version == "1.0")
+            self._events.on_head(head)
 
     def on_body(self, chunk: bytes) -> None:
         self._has_moved_on = True
-        self._listener.on_body(chunk)
+        self._events.on_body(chunk)
 
     def on_message_complete(self) -> None:
         self._is_in_body = False
-        self._listener.on_end()
+        self._events.on_end()
 
     def _feed_past_upgrades(self, data: bytes | memoryview) -> None:
         while True:

@@ -10,7 +10,7 @@ from typing import Any
 Release = Callable[[], None]
 
 
-class Outbox:
+class WriteBatcher:
     def __init__(self, call_soon: Callable[[Callable[[], None]], Any]) -> None:
         self._call_soon = call_soon
         self._due: list[Release] = []

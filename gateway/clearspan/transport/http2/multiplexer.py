@@ -3,7 +3,9 @@
 from collections.abc import Callable
 from time import monotonic
 
-from .session import ErrorCode, Http2Session
+from ngh2 import ErrorCode
+
+from .session import Http2Session
 from .streams import Http2Stream, StreamReceiver
 from .writer import FrameWriter
 
