@@ -77,6 +77,6 @@ def pytest_runtest_makereport(item):
     """Show the end of the server's log under each failure."""
     report = yield
     server = getattr(item, "funcargs", {}).get("server")
-    if report.failed and server:
+    if report.failed and hasattr(server, "log"):
         report.sections.append(("server log", server.log()[-3000:]))
     return report

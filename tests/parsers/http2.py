@@ -104,28 +104,28 @@ class Echo(Rpc):
     is_unary = False
 
     def refuse(self, finding):
-        self.gateway.refusals.append(finding)
+        self.context.refusals.append(finding)
         super().refuse(finding)
 
     def closed(self, why):
-        self.gateway.open_calls.remove(self)
+        self.context.open_calls.remove(self)
         super().closed(why)
 
     def _accept(self, message, reservation):
         if reservation is not None:
             reservation.release()
-        self.outbox.put([messages.unpacked(message, self.gateway.settings)])
+        self.outbox.put([messages.unpacked(message, self.context.settings)])
 
     def _input_ended(self):
         self.end(status.OK)
 
     def _abandon(self, why, code):
-        self.gateway.abandoned.append(why)
+        self.context.abandoned.append(why)
 
 
 def connect(socket, settings=SETTINGS, keepalive=None):
     """Returns the connection, and what its calls share."""
-    gateway = SimpleNamespace(
+    context = SimpleNamespace(
         settings=settings,
         budget=Budget(settings, ()),
         errors=ErrorFormat(),
@@ -135,13 +135,13 @@ def connect(socket, settings=SETTINGS, keepalive=None):
     )
 
     def serve(_connection, stream, metadata):
-        gateway.open_calls.add(call := Echo(gateway, stream, metadata))
+        context.open_calls.add(call := Echo(context, stream, metadata))
         return call
 
     limits = settings.connection_limits
     connection = Http2Connection(socket, limits, keepalive or KeepalivePolicy(), serve)
     connection.connection_made(socket)
-    return connection, gateway
+    return connection, context
 
 
 async def feed(socket, connection, data, piece_bytes):
@@ -158,7 +158,7 @@ def http2_framing(data):
     """The first byte gives the size of the pieces. The rest follows a client's preface."""
 
     async def converse():
-        connection, gateway = connect(socket)
+        connection, context = connect(socket)
         await feed(socket, connection, PREFACE + data[1:], 1 + sum(data[:1]) ** 2)
         if len(data) % 2:
             connection.close_when_idle()
@@ -167,12 +167,12 @@ def http2_framing(data):
             await settle()
         connection.connection_lost(None)
         await settle()
-        return gateway
+        return context
 
     socket = Socket()
-    gateway = run(converse())
-    assert (gateway.budget.total, gateway.open_calls) == (0, set())
-    assert "internal_error" not in [finding.code for finding in gateway.refusals]
+    context = run(converse())
+    assert (context.budget.total, context.open_calls) == (0, set())
+    assert "internal_error" not in [finding.code for finding in context.refusals]
     frames, rest = cut_frames(bytes(socket.written))
     assert isinstance(frames[0], wire.SettingsFrame) and not rest
     decoder, begun, ended = hpack.Decoder(), set(), set()

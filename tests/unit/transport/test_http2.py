@@ -311,7 +311,7 @@ def test_a_large_message_is_compressed_off_the_loop(server, peer):
 @pytest.mark.parametrize("is_shut_down", [False, True])
 def test_a_closed_connection_and_its_calls_are_freed_without_the_collector(is_shut_down):
     async def converse():
-        connection, gateway = connect(socket := Socket())
+        connection, context = connect(socket := Socket())
         block = hpack.Encoder().encode([*REQUEST_FIELDS, ("grpc-timeout", "9H")])
         frames = [
             wire.SettingsFrame(settings={WINDOW: 3}),
@@ -321,7 +321,7 @@ def test_a_closed_connection_and_its_calls_are_freed_without_the_collector(is_sh
         await feed(socket, connection, PREFACE + b"".join(f.serialize() for f in frames), 999)
         if is_shut_down:
             connection.close_when_idle()
-        parts = (connection, connection._streams, connection._session, *gateway.open_calls)
+        parts = (connection, connection._streams, connection._session, *context.open_calls)
         watched = [weakref.ref(part) for part in parts]
         socket.close()
         connection.connection_lost(None)
