@@ -19,6 +19,7 @@ from pathlib import Path
 
 import numpy as np
 import psutil
+from traced_grpc import call_for
 
 HERE = Path(__file__).resolve().parent
 sys.path.insert(0, str(HERE.parent / "tests"))
@@ -40,6 +41,7 @@ class Workload:
     added: int = 1  # every output element is the input plus this
     responses: int = 1  # to each request
     headers: tuple = ()  # pairs, for JSON
+    is_traced: bool = False  # each gRPC call has a new traceparent
 
     def sample(self):
         return np.arange(np.prod(self.shape), dtype=np.float32).reshape(self.shape) % 251
@@ -130,12 +132,16 @@ def _load_grpc(work, server, seconds):
     file = server.directory / "body"
     file.write_bytes(struct.pack(">BI", 0, len(message)) + message)
     method = "ModelInfer" if work.protocol == "grpc" else "ModelStreamInfer"
-    url = f"http://{server.address['grpc']}/inference.GRPCInferenceService/{method}"
+    path = f"/inference.GRPCInferenceService/{method}"
     options = ["-c4", f"-m{work.clients // 4}", f"-D{seconds}", "-d", str(file)]
     options += ["-H", "content-type: application/grpc", "-H", "te: trailers"]
     before = successes()
-    done = int(re.findall(r"(\d+) done", run("h2load", *options, url))[0])
-    # h2load does not read grpc-status, so the server's own count must bear it out.
+    if work.is_traced:
+        done = call_for(seconds, server.ports["grpc"], path, file.read_bytes(), work.clients)
+    else:
+        report = run("h2load", *options, f"http://{server.address['grpc']}{path}")
+        done = int(re.findall(r"(\d+) done", report)[0])
+    # Neither generator reads grpc-status, so the server's own count must bear it out.
     if successes() - before < done - work.clients:
         sys.exit(f"{work.name}: requests failed under load")
     return done * work.responses

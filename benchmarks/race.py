@@ -17,6 +17,7 @@ TARGETS = {  # our rate over Triton's
     Workload("http-ensemble", "json", "chain", added=3): 2.0,
     Workload("http-3MiB", "binary", "image", (3, 512, 512), clients=4): 1.2,
     Workload("grpc-small", "grpc", "echo"): 0.8,
+    Workload("grpc-small-traced", "grpc", "echo", is_traced=True): 0.8,
     Workload("grpc-stream", "stream", "tokens", clients=8, responses=64): 1.5,
     Workload("grpc-stream-ensemble", "stream", "chat", clients=8, added=3, responses=64): 1.5,
 }
