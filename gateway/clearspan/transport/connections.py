@@ -14,39 +14,53 @@ from .limits import ConnectionLimits
 # A connection past the limit stays just long enough to be told so, or to have a probe answered.
 _MAX_TURNED_AWAY = 16
 _TURNED_AWAY_SECS = 2.0
-# Left for those, for restarting workers, and for the trace store.
+# These descriptors are kept for such connections, for restarting workers and for the trace store.
 _SPARE_DESCRIPTORS = 64
 
 
-class Connection(Protocol):
+class TrackedConnection(Protocol):
+    """What the tracker needs from a connection, whatever its protocol."""
+
     active_at: float
 
     @property
     def is_idle(self) -> bool: ...
-    def drop_if_stuck(self, now: float, limit_secs: float) -> None: ...
-    def close_when_idle(self) -> None: ...
-    def close_after_answer(self) -> None: ...
+
+    def drop_if_stuck(self, now: float, limit_secs: float) -> None:
+        """Give up on whatever the client has left half sent, or unread, for `limit_secs`."""
+
+    def close_when_idle(self) -> None:
+        """Close once the open requests have been answered."""
+
+    def close_after_answer(self) -> None:
+        """Serve one request, and then close."""
+
     def abort(self) -> None: ...
 
 
 class ConnectionTracker:
+    """Admits a port's connections up to its limit, and applies the time limits to them.
+
+    `turned_away` holds the connections past the limit, each with the error for its request.
+    """
+
     def __init__(self, limits: ConnectionLimits) -> None:
         self._limits = limits
-        self._admitted: set[Connection] = set()
-        self.turned_away: dict[Connection, Fault] = {}
+        self._admitted: set[TrackedConnection] = set()
+        self.turned_away: dict[TrackedConnection, Fault] = {}
         self.is_draining = self._was_full = False
 
-    def everyone(self) -> list[Connection]:
+    def everyone(self) -> list[TrackedConnection]:
         return [*self._admitted, *self.turned_away]
 
-    def add(self, connection: Connection, descriptor: int) -> None:
-        limit, descriptors = (
-            self._limits.max_connections,
-            resource.getrlimit(resource.RLIMIT_NOFILE)[0],
-        )
+    def add(self, connection: TrackedConnection, descriptor: int) -> None:
+        """Admit a new connection, or turn it away if the port or the process is full."""
+        limit = self._limits.max_connections
+        descriptors, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
         if len(self._admitted) >= limit:
             refusal = _refusal(f"this port has {limit} connections", "--max-connections", limit)
-        elif descriptor >= descriptors - _SPARE_DESCRIPTORS:  # the system gives the lowest free one
+        # The system hands out the lowest free descriptor, so its number says how many are in use.
+        elif descriptor >= descriptors - _SPARE_DESCRIPTORS:
             problem = f"the server has used nearly all its {descriptors} file descriptors"
             refusal = _refusal(problem, "ulimit -n", descriptors)
         else:
@@ -60,30 +74,31 @@ class ConnectionTracker:
         self.turned_away[connection] = refusal
         connection.close_after_answer()
 
-    def remove(self, connection: Connection) -> None:
+    def remove(self, connection: TrackedConnection) -> None:
         self._admitted.discard(connection)
         self.turned_away.pop(connection, None)
 
     async def sweep(self) -> None:
+        """Check every connection's time limits, about once a second, until cancelled."""
         while True:
             await asyncio.sleep(min(1, self._limits.half_sent_secs))
             now, was_full, self._was_full = monotonic(), self._was_full, False
             for connection in self.everyone():
                 try:
                     self._check(connection, now, was_full)
-                except Exception as error:  # a bug, which must not end the limits of the others
+                except Exception as error:  # A bug here must not end the checks of the others.
                     connection.abort()
                     report_exception(error)
 
-    def _check(self, connection: Connection, now: float, was_full: bool) -> None:
+    def _check(self, connection: TrackedConnection, now: float, was_full: bool) -> None:
         limit_secs = self._limits.half_sent_secs
         connection.drop_if_stuck(now, limit_secs)
         silent_secs = now - connection.active_at
         if connection in self.turned_away:
             if silent_secs > _TURNED_AWAY_SECS:
                 connection.abort()
-        # Closing an idle connection races with its next request, so it needs a reason. One that
-        # was accepted just as the port closed has not been told yet.
+        # Closing an idle connection races with its next request, so it is done only to make room.
+        # The drain is repeated here for a connection that was accepted just as the port closed.
         elif self.is_draining or (was_full and connection.is_idle and silent_secs > limit_secs):
             connection.close_when_idle()
 

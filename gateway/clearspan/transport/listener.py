@@ -14,9 +14,13 @@ _BACKLOG = 4096
 
 
 class Listener:
-    """A subclass makes the connections, which enter themselves in the tracker."""
+    """Accepts connections on one port, with or without TLS.
 
-    takes_both_families = False  # whether 0.0.0.0 and :: each stand for the other too
+    A subclass creates each connection in `_connect`, and the connection adds itself to `tracker`.
+    """
+
+    # If this is set, 0.0.0.0 and :: each mean every IPv4 and IPv6 address.
+    takes_both_families = False
 
     def __init__(self, limits: ConnectionLimits, tls: ssl.SSLContext | None) -> None:
         self.tracker = ConnectionTracker(limits)
@@ -26,7 +30,10 @@ class Listener:
         raise NotImplementedError
 
     async def listen(self, address: str, port: int, *, reuse_port: bool = False) -> int:
-        """Returns the port, which the system chooses if it is 0. Raises OSError."""
+        """Start accepting, and return the port, which the system chooses if it is 0.
+
+        Raises OSError if the address cannot be bound.
+        """
         loop, host = asyncio.get_running_loop(), address.strip("[]")
         if self.takes_both_families and host in ("0.0.0.0", "::") and socket.has_dualstack_ipv6():
             both = socket.create_server(
@@ -48,7 +55,7 @@ class Listener:
             connection.close_when_idle()
 
     async def close(self, grace_secs: float) -> None:
-        """The last answers get this long to leave."""
+        """Wait up to `grace_secs` for the last answers to leave, then abort what is left."""
         deadline = monotonic() + grace_secs
         while self.tracker.everyone() and monotonic() < deadline:
             await asyncio.sleep(0.02)

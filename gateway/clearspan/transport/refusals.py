@@ -15,7 +15,7 @@ def malformed(message: str, hint: str, **context: Any) -> Fault:
 
 
 def too_large(problem: str, flag: str, limit: int) -> Fault:
-    """`problem` has `{}` where the limit goes."""
+    """Refuse what is larger than a flag allows. `problem` has `{}` where the limit goes."""
     before, _, after = problem.rpartition("{}")
     message = f"{before}{limit}{after}, the value of {flag}"
     return Fault(

@@ -15,7 +15,7 @@ _PIECE_BYTES = 256 << 10
 
 
 class TlsLayer(asyncio.Protocol):
-    """The socket's protocol, and the transport of the protocol inside."""
+    """Acts as the protocol of a socket, and as the transport of the connection inside."""
 
     def __init__(self, context: ssl.SSLContext, inner: asyncio.Protocol) -> None:
         self._inner = inner
@@ -33,7 +33,7 @@ class TlsLayer(asyncio.Protocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._inner.connection_lost(exc)
-        self._inner = asyncio.Protocol()  # the two refer to each other
+        self._inner = asyncio.Protocol()  # This breaks the reference cycle between the two.
 
     def pause_writing(self) -> None:
         self._inner.pause_writing()
@@ -45,13 +45,13 @@ class TlsLayer(asyncio.Protocol):
         self._incoming.write(data)
         pieces, is_over = [], True
         try:
-            while piece := self._session.read(16 << 10):  # which also shakes hands
+            while piece := self._session.read(16 << 10):  # Reading also drives the handshake.
                 pieces.append(piece)
         except ssl.SSLWantReadError:
             is_over = False
         except ssl.SSLError:
             pieces.clear()
-        self._flush()  # perhaps the alert that tells the client why
+        self._flush()  # After an error, this sends the alert that tells the client why.
         if pieces:
             self._inner.data_received(b"".join(pieces))
         if is_over:

@@ -27,14 +27,18 @@ _GRPC_TYPE = re.compile(rb"application/grpc($|[+;])")
 _DEFAULT_PING_STRIKES = 2
 
 
-class _Route(NamedTuple):
+class _GrpcRoute(NamedTuple):
+    """The class that serves a method, and the method's group for --grpc-restricted-protocol."""
+
     rpc: Callable[[FrontendContext, Http2Stream, Metadata], Rpc]
     api: str
     is_probe: bool = False
 
 
 class GrpcServer(Listener):
-    takes_both_families = True  # as gRPC's own servers do
+    """Listens on the gRPC port, and creates the `Rpc` for each new stream."""
+
+    takes_both_families = True  # gRPC's own servers do the same.
 
     def __init__(self, context: FrontendContext, api: Management) -> None:
         super().__init__(context.settings.connection_limits, context.access.grpc_tls)
@@ -42,12 +46,12 @@ class GrpcServer(Listener):
         self._keepalive = keepalive_policy(context.settings)
         self._streams: set[stream.ModelStreamInfer] = set()
         routes = {
-            unary.ROUTE: _Route(unary.ModelInfer, "inference"),
-            stream.ROUTE: _Route(partial(stream.ModelStreamInfer, self._streams), "inference"),
+            unary.ROUTE: _GrpcRoute(unary.ModelInfer, "inference"),
+            stream.ROUTE: _GrpcRoute(partial(stream.ModelStreamInfer, self._streams), "inference"),
         }
         for path, method in METHODS.items():
             is_probe = method.name in PROBES
-            routes[path] = _Route(
+            routes[path] = _GrpcRoute(
                 partial(MethodCall, method, ManagementMethods(api)), APIS[method.name], is_probe
             )
         self._routes = {f"/{path}".encode(): route for path, route in routes.items()}
@@ -84,8 +88,9 @@ class GrpcServer(Listener):
         connection: Http2Connection,
         metadata: Metadata,
         header_bytes: int,
-        route: _Route | None,
+        route: _GrpcRoute | None,
     ) -> Fault | None:
+        """Return the reason why a call may not begin, if there is one."""
         limit = self._context.settings.max_header_bytes
         if header_bytes > limit:
             problem = "the call's metadata is larger than {} bytes"
@@ -93,8 +98,7 @@ class GrpcServer(Listener):
         if route is None:
             path = metadata.get(b":path", b"")[:200].decode(errors="replace")
             finding = UNKNOWN_ROUTE(f"there is no method `{path}`", "see Triton's .proto")
-            finding.status = "UNSUPPORTED"
-            return Fault(finding)
+            return Fault(finding.with_status("UNSUPPORTED"))
         if not route.is_probe and (crowded := self.tracker.turned_away.get(connection)):
             return crowded
         return self._context.access.check_grpc(route.api, metadata, needs_key=not route.is_probe)

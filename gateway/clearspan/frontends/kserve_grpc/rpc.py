@@ -1,4 +1,10 @@
-"""One gRPC call on an HTTP/2 stream: its messages, its deadline and its status."""
+"""One gRPC call on an HTTP/2 stream: its messages, its deadline and its status.
+
+The stream calls `received`, `sent`, `closed` and `check`. `Rpc` cuts the request into messages,
+charges one that is still arriving to its model's budget, and passes each whole one to the
+subclass's `_accept`. The subclass answers through `outbox`, and finishes with `end` or `fail`. If
+the client goes away first, or its deadline passes, the subclass is told through `_abandon`.
+"""
 
 import asyncio
 import re
@@ -25,28 +31,29 @@ Metadata = dict[bytes, bytes]
 _GZIP_LEVELS = {"none": 0, "low": 1, "medium": 6, "high": 9}
 _TIMEOUT = re.compile(rb"(\d{1,18})([HMSmun])")
 _UNIT_NS = {b"H": 3600 * 10**9, b"M": 60 * 10**9, b"S": 10**9, b"m": 10**6, b"u": 1000, b"n": 1}
-_MAX_TIMEOUT_NS = 10**17  # three years
+_MAX_TIMEOUT_NS = 10**17  # This is three years.
 # The client's clock runs out first, and its cancellation may beat the server's timer.
 _DEADLINE_SLACK_NS = 50_000_000
-_MESSAGES_PER_TURN = 100  # of the loop: one window can hold 200,000
+# One window can hold 200,000 empty messages, so the event loop gets a turn after this many.
+_MESSAGES_PER_TURN = 100
 
 
 class Rpc:
-    """A subclass is given each message, and ends the call with `end` or `fail`."""
+    """The base of every gRPC method. A subclass is given each message, and ends the call."""
 
     is_unary = True
 
     def __init__(self, context: FrontendContext, stream: Http2Stream, metadata: Metadata) -> None:
         self.context = context
         self.metadata = metadata
-        self.is_over = False  # it has its status
+        self.is_over = False  # The call has been given its status, or its stream has closed.
         self.deadline_ns = 0
         self._stream = stream
         self._inbox = Inbox(context.settings.max_request_bytes)
         self._arriving: Reservation | None = None
         self._is_reading = True
         self._is_in_read = self._has_input_ended = False
-        self._progress = 0  # counts what arrives and what leaves
+        self._progress = 0  # This grows whenever anything arrives or leaves.
         self._quiet_since: tuple[int, float] | None = None
         level = _GZIP_LEVELS[context.settings.grpc_infer_response_compression_level]
         if level and b"gzip" in metadata.get(b"grpc-accept-encoding", b""):
@@ -61,25 +68,26 @@ class Rpc:
             self._timer = asyncio.get_running_loop().call_later(left_ns / 1e9 + 1e-3, self._expire)
 
     def begin(self) -> None:
-        """The call has been let in."""
+        """Start the call, once the listener has checked its metadata and let it in."""
 
     def refuse(self, finding: Finding) -> None:
         """End the call for a fault in what the client sent, or did not send."""
         self.fail(finding, None)
 
     def _accept(self, message: Message, reservation: Reservation | None) -> None:
-        """With the reservation that it was charged to, if it came in parts."""
+        """Handle a whole message. If it came in parts, `reservation` already counts its bytes."""
         raise NotImplementedError
 
     def _refuse_message(self, finding: Finding, model: str, request_id: str) -> None:
-        """There is no room for the message that is arriving, so it is being dropped."""
+        """Report a message that is dropped while it arrives, because the budget has no room."""
         self.refuse(finding)
 
     def _input_ended(self) -> None:
+        """Handle the end of the client's messages. A unary call hears this only if it had none."""
         self.refuse(malformed("the call ended without a message", "send one").finding)
 
     def _abandon(self, why: str, code: str) -> None:
-        """Nobody is waiting for the answer any more."""
+        """Cancel the call's work, because nobody is waiting for the answer any more."""
         raise NotImplementedError
 
     def _must_be_read(self) -> bool:
@@ -87,6 +95,7 @@ class Rpc:
         return bool(self._stream.trailers)
 
     def end(self, trailers: HeaderFields) -> None:
+        """Send the status after any queued messages. Only the first status counts."""
         if not self.is_over:
             self._stop()
             self.outbox.end(trailers)
@@ -95,7 +104,7 @@ class Rpc:
         self.end(status.failure(finding, record, self.context.errors))
 
     def set_reading(self, is_reading: bool) -> None:
-        """While it is not reading, flow control holds the client back.
+        """Pause or resume the delivery of messages. While paused, the client is held back.
 
         The window is open for all of a message that has begun, so that one is still read.
         """
@@ -117,27 +126,28 @@ class Rpc:
         self._progress += 1
 
     def closed(self, why: str) -> None:
-        was_over = self.is_over
-        self._stop()
         self.outbox.discard()
         if self._timer is not None:
             self._timer.cancel()
             self._timer = None
-        if was_over:
+        if self.is_over:
             return
+        self._stop()
         if self.deadline_ns and self.deadline_ns - monotonic_ns() < _DEADLINE_SLACK_NS:
             self._abandon("its deadline passed", "DEADLINE_EXCEEDED")
         else:
             self._abandon(why, "CANCELLED")
 
     def check(self, now: float, limit_secs: float) -> None:
+        """End the call if it has been half sent, or unread, without progress for `limit_secs`."""
         stream = self._stream
         # Trailers with nothing ahead of them wait only if the client keeps its window shut.
         is_unread = self._must_be_read() or bool(stream.trailers and not stream.unsent_bytes)
         is_half_sent = self._wants_data() and (self.is_unary or not self._inbox.is_between_messages)
         progress = self._progress
-        if self._stream.is_queued:  # it waits its turn, so it is read as long as its connection is
-            progress += self._stream.owner.sent_bytes
+        # A stream that waits for its turn counts as being read for as long as its connection is.
+        if stream.is_queued:
+            progress += stream.owner.sent_bytes
         if not (is_unread or is_half_sent):
             self._quiet_since = None
         elif self._quiet_since is None or self._quiet_since[0] != progress:
@@ -145,7 +155,7 @@ class Rpc:
         elif now - self._quiet_since[1] < limit_secs:
             pass
         elif is_unread:
-            self._stream.reset(ErrorCode.CANCEL, "its answer was not read")
+            stream.reset(ErrorCode.CANCEL, "its answer was not read")
         else:
             self._quiet_since = None
             self.refuse(half_sent("the call's message stopped arriving", limit_secs))
@@ -154,7 +164,7 @@ class Rpc:
         return (self._is_reading or self._inbox.missing_bytes > 0) and not self.is_over
 
     def _read(self) -> None:
-        if not self._is_in_read:  # a subclass may resume it from within `_accept`
+        if not self._is_in_read:  # A subclass may resume reading from within `_accept`.
             self._read_some()
 
     def _read_some(self) -> None:
@@ -183,6 +193,7 @@ class Rpc:
         self._is_in_read = False
 
     def _await_more(self) -> None:
+        """Charge the unfinished message to the budget, and ask the client for the rest."""
         inbox = self._inbox
         if self._has_input_ended:
             if not inbox.is_between_messages:
@@ -210,7 +221,8 @@ class Rpc:
             self._arriving = None
 
     def _expire(self) -> None:
-        if self.is_over or self._stream.unsent_bytes:  # trailers would wait behind what is unread
+        # Trailers would wait behind whatever the client has not read, so that takes a reset.
+        if self.is_over or self._stream.unsent_bytes:
             self._stream.reset(ErrorCode.CANCEL, "its deadline passed")
         else:
             self.end(status.DEADLINE_EXCEEDED)
@@ -222,9 +234,8 @@ class Rpc:
 
 
 def _check_coding(coding: bytes) -> None:
+    """Raise Fault unless a compressed message's grpc-encoding is one that we can read."""
     if coding not in CODINGS:
         problem = "the message is compressed, but grpc-encoding is not gzip or deflate"
         fault = malformed(problem, "use one of those")
-        if coding != b"identity":
-            fault.finding.status = "UNSUPPORTED"
-        raise fault
+        raise fault if coding == b"identity" else Fault(fault.finding.with_status("UNSUPPORTED"))

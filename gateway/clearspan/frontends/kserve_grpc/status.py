@@ -37,10 +37,12 @@ DEADLINE_EXCEEDED: HeaderFields = ((b"grpc-status", b"4"), (b"grpc-message", b"D
 
 
 def success(record: Record) -> HeaderFields:
+    """Return the trailers of a call that succeeded, with the ids of its trace."""
     return OK + _ids(record)
 
 
 def failure(finding: Finding, record: Record | None, errors: ErrorFormat) -> HeaderFields:
+    """Return the trailers for a finding: its code, its text and a google.rpc.ErrorInfo."""
     code = GRPC_STATUS[finding.status].value[0]
     text = errors.text(finding, record, for_trailer=True)
     message = grpc_text(text).encode()

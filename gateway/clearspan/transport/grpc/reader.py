@@ -6,16 +6,22 @@ from msgspec import Struct
 
 from ..refusals import malformed, too_large
 
-PREFIX = struct.Struct(">BI")  # whether it is compressed, and its length
-_MAX_PROBE_BYTES = 4 << 10  # anyone may call one, so its message is charged to no budget
+# Each message begins with a flag that says whether it is compressed, and with its length.
+PREFIX = struct.Struct(">BI")
+# A health check needs no key, so its message must be too small to count against any budget.
+_MAX_PROBE_BYTES = 4 << 10
 
 
 class Message(Struct, gc=False):
+    """One whole gRPC message, without its prefix."""
+
     data: bytes | memoryview
     is_compressed: bool
 
 
 class Inbox:
+    """Buffers the bytes of a call's request until they make up a message."""
+
     __slots__ = ("_buffer", "_max_bytes", "_to_skip", "is_for_probe", "missing_bytes")
 
     def __init__(self, max_bytes: int) -> None:
@@ -23,7 +29,7 @@ class Inbox:
         self.is_for_probe = False
         self._buffer: bytes | bytearray = b""
         self._to_skip = 0
-        self.missing_bytes = 0  # of the message that `take` found unfinished
+        self.missing_bytes = 0  # The message that `take` found unfinished needs this many more.
 
     @property
     def held_bytes(self) -> int:
@@ -44,7 +50,10 @@ class Inbox:
         self._buffer += data
 
     def take(self) -> Message | None:
-        """Raises Fault."""
+        """Remove and return the next message, or None if it has not all arrived.
+
+        Raises Fault if its prefix is invalid or declares too many bytes.
+        """
         buffer, self.missing_bytes = self._buffer, 0
         if len(buffer) < PREFIX.size:
             return None
@@ -71,9 +80,9 @@ class Inbox:
         return Message(data, bool(flag))
 
     def beginning(self, size: int) -> Message:
-        """Of the unfinished message."""
+        """Return the first `size` bytes of the unfinished message."""
         return Message(bytes(self._buffer[PREFIX.size : PREFIX.size + size]), bool(self._buffer[0]))
 
     def drop(self) -> None:
-        """The unfinished message, with what is still to come of it."""
+        """Discard the unfinished message, and the rest of it as it arrives."""
         self._buffer, self._to_skip, self.missing_bytes = b"", self.missing_bytes, 0

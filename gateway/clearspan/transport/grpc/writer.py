@@ -37,6 +37,7 @@ class Outbox:
     def open(self) -> None:
         """Send the headers now. Otherwise they go with the first message, or with the trailers."""
         self._stream.begin_response(self.headers)
+        self._stream.send(())
 
     def put(self, parts: list[Piece]) -> None:
         """Send the message that the parts make up."""

@@ -106,7 +106,7 @@ class Http2Connection(asyncio.Protocol):
         if self._preface_due and not self._closing:
             data = self._read_preface(data)
         if data:
-            self._read(memoryview(data))
+            self._read(data if len(data) <= _SLICE_BYTES else memoryview(data))
 
     def on_ping(self) -> None:
         if not self._keepalive.allows_ping(
@@ -133,7 +133,8 @@ class Http2Connection(asyncio.Protocol):
             self._writer.flush()
         return data[len(due) :]
 
-    def _read(self, data: memoryview) -> None:
+    def _read(self, data: bytes | memoryview) -> None:
+        """Feed bytes to the session and act on its events, one slice at a time."""
         now = self._heard_at = monotonic()
         try:
             while data and not self._closing:
@@ -159,7 +160,7 @@ class Http2Connection(asyncio.Protocol):
             self.abort()
             raise
 
-    def _resume_read(self, data: memoryview) -> None:
+    def _resume_read(self, data: bytes | memoryview) -> None:
         if not self._transport.is_closing():
             self._transport.resume_reading()
             self._read(data)

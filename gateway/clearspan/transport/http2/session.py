@@ -118,6 +118,7 @@ class Http2Session:
             elif type(event) is ngh2.PingAcknowledged:
                 connection.on_ping_ack(event.opaque_data)
             elif type(event) is ngh2.ConnectionClosed:
+                # After an orderly GOAWAY, the library ends a session only if no stream is open.
                 connection.on_session_ended("the client broke a rule of HTTP/2")
         return bool(events)
 

@@ -57,11 +57,11 @@ class Http2Stream(Struct, eq=False):
     is_answered: bool = False  # The trailers have been written.
 
     def begin_response(self, headers: HeaderFields) -> None:
+        """Set the headers of a response that has a body. They leave with the next `send`."""
         self.headers, self.has_body = headers, True
-        self.owner.wake(self)
 
     def send(self, pieces: Iterable[Piece]) -> None:
-        """Queue more of the response's body, without copying it."""
+        """Queue more of the response's body, if any, without copying it."""
         for piece in pieces:
             if piece:
                 self.pieces.append(piece)
@@ -71,7 +71,8 @@ class Http2Stream(Struct, eq=False):
     def end(self, trailers: HeaderFields) -> None:
         """End the response. If it has not begun, these fields are all of it, status included."""
         self.trailers = trailers
-        self.owner.wake(self)
+        if not self.is_queued:
+            self.owner.wake(self)
 
     def reset(self, code: ErrorCode, why: str) -> None:
         """Close the stream at once, and drop what it has not sent."""
@@ -79,10 +80,9 @@ class Http2Stream(Struct, eq=False):
 
     def expect(self, size: int) -> None:
         """Let the client send, with a window wide enough for `size` bytes that are awaited."""
-        window = size + STREAM_WINDOW_BYTES // 2
-        window = (
-            min(window, MAX_WINDOW_BYTES) if window > STREAM_WINDOW_BYTES else STREAM_WINDOW_BYTES
-        )
+        window = STREAM_WINDOW_BYTES
+        if size > window // 2:
+            window = min(size + window // 2, MAX_WINDOW_BYTES)
         if window != self.receive_window:
             self.owner.set_receive_window(self, window)
 

@@ -88,6 +88,7 @@ class FrameWriter:
             if self._is_paused:
                 self._bytes_since_pause += len(output)
             self._transport.write(output)
+        # A byte that was kept for trailers is free again.
         if self._starved and not self._is_paused and self._session.send_window(0) > 0:
             self.flush_soon()
         self.stream_writes += len(served)
@@ -115,21 +116,22 @@ class FrameWriter:
             stream.is_answered = True
             return True
         stream_window = session.send_window(stream.id)
-        room = max(0, min(stream_window, self._window, _TURN_BYTES))
-        if stream.unsent_bytes <= room:
+        room = stream_window if stream_window < self._window else self._window
+        if stream.unsent_bytes <= room and stream.unsent_bytes <= _TURN_BYTES:
             data = b"".join(stream.pieces)
             stream.pieces.clear()
-        else:
-            data = _take_bytes(stream.pieces, room)
+        else:  # A stream's window is negative if the client's settings have shrunk it.
+            data = _take_bytes(stream.pieces, max(0, min(room, _TURN_BYTES)))
         size = len(data)
         stream.unsent_bytes -= size
         self.data_bytes += size
         self._window -= size
-        if stream.trailers and room and not stream.unsent_bytes:
+        if stream.trailers and room > 0 and not stream.unsent_bytes:
             stream.is_answered = True
             # The library sends trailers only while both windows are open, so one byte is kept
             # from the streams that come later in this write.
-            self._window -= not size
+            if not size:
+                self._window -= 1
         elif (stream.unsent_bytes or stream.trailers) and stream_window > size:
             stream.is_queued = True
             (self._ready if self._window else self._starved).append(stream)
