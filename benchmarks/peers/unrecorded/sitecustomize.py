@@ -21,7 +21,8 @@ if "worker/launch.py" in sys.orig_argv[1]:
     from clearspan_engines.worker import detectors, watchdog
 
     detectors.OUTPUT_DETECTORS.clear()
-    blank(watchdog.Watchdog, "after_batch", "_tick")
+    detectors.WORKER_DETECTORS.clear()
+    blank(watchdog.Watchdog, "_tick")
 else:
     from clearspan.metrics import requests, timings
     from clearspan.storage import trace_store as archive

@@ -37,7 +37,7 @@ class Backpressure:
 
     def note_sender(self, call: WorkerCall) -> bool:
         """Remember that this thread sends for `call`, and return whether it is shared."""
-        future = self._ledger.of_this_thread()
+        future = self._ledger.this_thread.future
         if future is None:
             return False
         if len(future.served) < 2 and call.id not in future.served:
@@ -55,7 +55,7 @@ class Backpressure:
         Return the finding with which the call must fail, if it has now buffered too much.
         """
         if asyncio._get_running_loop() is None and not self.note_sender(call):
-            future = self._ledger.of_this_thread()
+            future = self._ledger.this_thread.future
             own_thread = future is not None and future.kind == "thread"
             if own_thread:
                 # The first request may have started a thread that is meant to serve all requests.

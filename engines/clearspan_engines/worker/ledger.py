@@ -23,6 +23,12 @@ _MAX_SHOWN_FUTURES = 64
 _RUNS_CODE = ("execute", "task", "thread", "job")
 
 
+class _ThreadEntry(threading.local):
+    """The tracked thread or pool job that the current thread last started to run."""
+
+    future: TrackedFuture | None = None
+
+
 class Ledger:
     """Tracks each future through `open`, `start` and `close`. Any thread may use it."""
 
@@ -32,7 +38,7 @@ class Ledger:
         self._ids = itertools.count(1)
         # These are the unfinished futures that run code, and so may yet answer a request.
         self.live: dict[int, TrackedFuture] = {}
-        self._of_thread = threading.local()
+        self.this_thread = _ThreadEntry()
 
     def open(
         self, kind: FutureKind, name: str, place: Place | None, call: WorkerCall | None = None
@@ -59,7 +65,7 @@ class Ledger:
             future.state = "running"
             future.thread_id = threading.get_ident()
             if future.kind in ("thread", "job"):
-                self._of_thread.future = future
+                self.this_thread.future = future
             self._note(future)
 
     def close(self, future: TrackedFuture, state: FutureState, detail: str = "") -> None:
@@ -75,11 +81,6 @@ class Ledger:
         # Nothing else may follow for a while, and the request's record is about to be stored.
         if future.batch and not future.batch.live and future.kind in _RUNS_CODE:
             self._link.flush()
-
-    def of_this_thread(self) -> TrackedFuture | None:
-        """Return the tracked thread or pool job that the calling thread last started to run."""
-        future: TrackedFuture | None = getattr(self._of_thread, "future", None)
-        return future
 
     def _note(self, future: TrackedFuture, detail: str = "") -> None:
         if not future.shown:

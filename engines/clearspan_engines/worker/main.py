@@ -21,6 +21,7 @@ from ..findings.catalogue.workers import LOAD_FAILED
 from ..findings.finding import Fault
 from ..protocol import frames, queries
 from .context import WorkerContext
+from .detectors import WORKER_DETECTORS
 from .engine import Engine, open_engine
 from .instrument.hooks import install_hooks
 from .instrument.model_spans import capture_spans
@@ -38,9 +39,9 @@ class WorkerRuntime:
         self._context = context = WorkerContext(link, load)
         self._link, self._state, self._reporter = link, context.state, context.reporter
         self._executor = context.executor
-        self._watchdog = Watchdog(
-            link, context.state, context.reporter, context.failures, context.stacks, dump_fd
-        )
+        parts = context.state, context.reporter, context.stacks
+        self._detectors = [kind(*parts) for kind in WORKER_DETECTORS]
+        self._watchdog = Watchdog(link, *parts, context.failures, self._detectors, dump_fd)
         self._engine: Engine | None = None
 
     def serve(self, work: Iterator[frames.WorkFrame]) -> None:
@@ -59,7 +60,8 @@ class WorkerRuntime:
                     break
                 count = len(frame.requests)
                 self._executor.run(engine.execute, frame)
-                self._watchdog.after_batch(count)
+                for detector in self._detectors:
+                    detector.after_batch(count)
         except Exception as error:
             self._ask_for_replacement(error)
             raise

@@ -6,9 +6,9 @@ choice of detectors, depend only on an output's name, type and shape, so both ar
 """
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from functools import cache, lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -25,13 +25,8 @@ from .state import NamedArray, WorkerCall, WorkerState
 
 _MAX_CACHED_VERDICTS = 1024
 _Detectors = tuple[OutputDetector, ...]
-
-
-class _Verdict(NamedTuple):
-    datatype: str
-    client_shape: Shape
-    detectors: _Detectors
-    mismatch: Finding | None
+# A verdict is an output's datatype, its shape as clients see it, its detectors and any mismatch.
+_Verdict = tuple[str, Shape, _Detectors, Finding | None]
 
 
 class OutputChecker:
@@ -75,28 +70,33 @@ class OutputChecker:
             total_bytes += size
             if total_bytes > self._max_bytes:
                 raise Fault(self._attribute(self._too_large(output, total_bytes), output))
-            if (of_stream := call.stream_detectors) is not None:
-                if (key := (name, datatype)) not in of_stream:
-                    of_stream[key] = self._make_detectors(datatype, streams_only=True)
-                detectors += of_stream[key]
-            if detectors:
-                produced = ProducedTensor(name, datatype, array, size, self._model)
-                self._inspect(detectors, produced, output, warnings)
             tensors.append(Tensor(name, datatype, shape, data))
+            if (of_stream := call.stream_detectors) is not None:
+                detectors = of_stream.get((name, datatype)) or of_stream.setdefault(
+                    (name, datatype), detectors + self._make_detectors(datatype, streams_only=True)
+                )
+            if not detectors:
+                continue
+            produced = ProducedTensor(name, datatype, array, size, self._model)
+            try:
+                for detector in detectors:
+                    if finding := detector.inspect(produced):
+                        warnings.append(self._attribute(finding, output))
+            except Fault as fault:
+                raise Fault(self._attribute(fault.finding, output)) from None
         return tensors
 
-    def check_bls_input(self, given: NamedArray, tensor: Tensor, callee: str) -> list[Finding]:
+    def check_bls_input(self, given: NamedArray, tensor: Tensor, callee: str) -> Iterator[Finding]:
         """Run the detectors on a tensor that the model made for another. None can refuse it."""
-        findings: list[Finding] = []
-        size = data_size(tensor.data)
-        produced = ProducedTensor(
-            tensor.name, tensor.datatype, given.array, size, self._model, callee
-        )
-        try:
-            self._inspect(self._shared_detectors(tensor.datatype), produced, given, findings)
-        except Fault as fault:
-            findings.append(fault.finding)
-        return findings
+        name, datatype, size = tensor.name, tensor.datatype, data_size(tensor.data)
+        produced = ProducedTensor(name, datatype, given.array, size, self._model, callee)
+        for detector in self._shared_detectors(datatype):
+            try:
+                finding = detector.inspect(produced)
+            except Fault as fault:
+                finding = fault.finding
+            if finding:
+                yield self._attribute(finding, given)
 
     def _make_detectors(self, datatype: str, streams_only: bool = False) -> _Detectors:
         return tuple(
@@ -105,23 +105,13 @@ class OutputChecker:
             if datatype in kind.datatypes and kind.streams_only == streams_only
         )
 
-    def _inspect(
-        self, detectors: _Detectors, tensor: ProducedTensor, given: NamedArray, found: list[Finding]
-    ) -> None:
-        try:
-            for detector in detectors:
-                if finding := detector.inspect(tensor):
-                    found.append(self._attribute(finding, given))
-        except Fault as fault:
-            raise Fault(self._attribute(fault.finding, given)) from None
-
     def _validate(self, name: str, dtype: Any, shape: Shape, rows: int) -> _Verdict:
         spec = self._state.signature.outputs[name]
         datatype = datatype_of(dtype)
         if datatype is None:
             problem = f"has the numpy type {dtype}, which the protocol cannot carry"
             hint = f"convert it to {spec.datatype}"
-            return _Verdict("", shape, (), codes.DTYPE_MISMATCH(self._about(name, problem), hint))
+            return "", shape, (), codes.DTYPE_MISMATCH(self._about(name, problem), hint)
         if datatype == "UINT16" and spec.datatype == "BF16":
             datatype = "BF16"
 
@@ -133,7 +123,7 @@ class OutputChecker:
             shape = recast(shape, pattern, spec.shape)
         elif spec.reshape is not None:
             shape = _as_declared(shape, spec.shape, rows)
-        return _Verdict(datatype, shape, self._shared_detectors(datatype), mismatch)
+        return datatype, shape, self._shared_detectors(datatype), mismatch
 
     def _compare(
         self, spec: TensorSpec, pattern: Shape, datatype: str, shape: Shape, rows: int

@@ -7,9 +7,10 @@ and flushes the link. Between ticks it runs what was passed to `Reporter.soon`.
 import faulthandler
 import gc
 import queue
+from collections.abc import Sequence
 from time import monotonic_ns
 
-from .detectors import WORKER_DETECTORS
+from .detectors.base import WorkerDetector
 from .instrument.failures import FailureTracker
 from .link import Link
 from .reporter import Reporter
@@ -22,20 +23,21 @@ _SECOND_NS = 10**9
 
 
 class Watchdog:
-    """Does the worker's periodic work, and owns its worker detectors."""
+    """Does the worker's periodic work."""
 
     def __init__(
         self,
         link: Link,
         state: WorkerState,
         reporter: Reporter,
-        failures: FailureTracker,
         stacks: StackInspector,
+        failures: FailureTracker,
+        detectors: Sequence[WorkerDetector],
         dump_fd: int,
     ) -> None:
         self._link, self._state, self._reporter = link, state, reporter
         self._failures, self._stacks, self._dump_fd = failures, stacks, dump_fd
-        self._detectors = [kind(state, reporter, stacks) for kind in WORKER_DETECTORS]
+        self._detectors = detectors
         self._ticks = 0
         self._next_collection_ns = 0
 
@@ -52,11 +54,6 @@ class Watchdog:
                 pass
             except Exception as error:  # Without this thread, lost requests would wait for ever.
                 self._reporter.report_bug(error)
-
-    def after_batch(self, request_count: int) -> None:
-        """Tell the detectors that a batch has run. The main thread calls this."""
-        for detector in self._detectors:
-            detector.after_batch(request_count)
 
     def _tick(self, now_ns: int) -> None:
         # This thread cannot run while the model holds the GIL. Then it cannot re-arm the timer

@@ -17,9 +17,9 @@ class RunawayGrowthDetector(OutputDetector):
         self._series = SizeSeries()
 
     def inspect(self, output: ProducedTensor) -> Finding | None:
-        series, size, limit = self._series, output.size_bytes, self.limits.max_runaway_bytes
+        series, size = self._series, output.size_bytes
         is_new_runaway = series.add(size)
-        if size > limit and series.still_growing:
+        if size > (limit := self.limits.max_runaway_bytes) and series.still_growing:
             finding = RESPONSE_TOO_LARGE(
                 f"{output.subject} kept growing, to {size} bytes, past the limit of {limit}",
                 "stop the growth in the model or, if the size is meant, raise --max-runaway-bytes",
