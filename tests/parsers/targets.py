@@ -230,7 +230,7 @@ def _seeds():
     said = [
         frames.Executed(1, 2, 3, 4, 5, [frames.Response(1, outputs)], [], False),
         frames.Logged((1,), 2, "info", "stdout", "text"),
-        frames.Ask(1, "topic", {"a": [1, None]}),
+        frames.Ask(1, queries.IsModelReady("m", "1")),
     ]
     post = b"\x10POST /x HTTP/1.1\r\nHost: h\r\n"
     return {
