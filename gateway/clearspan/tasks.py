@@ -16,7 +16,7 @@ from clearspan_engines.findings.finding import Fault
 
 T = TypeVar("T")
 
-# The pause before a failed loop starts again, so that a lasting failure does not spin.
+# A failed loop starts again after this pause, so that a lasting failure does not spin.
 _RERUN_SECS = 1.0
 
 
@@ -37,7 +37,7 @@ def reporting_exceptions() -> Iterator[None]:
 
 @contextmanager
 def reporting_thread_exceptions() -> Iterator[None]:
-    """The same as `reporting_exceptions`, for code that runs off the event loop."""
+    """Do the same as `reporting_exceptions`, in code that runs off the event loop."""
     try:
         yield
     except Exception:
@@ -70,21 +70,24 @@ def _report_failure(task: asyncio.Task[Any]) -> None:
 
 
 class Tasks:
-    """Holds each task while it runs, which the event loop does not."""
+    """A set of background tasks. It holds each while it runs, which the event loop does not."""
 
     def __init__(self) -> None:
         self._running: set[asyncio.Task[Any]] = set()
 
     def spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        """Start a task with `start_task`, and keep it until it ends."""
         task = start_task(work)
         self._running.add(task)
         task.add_done_callback(self._running.discard)
         return task
 
     async def wait(self) -> None:
+        """Wait for the tasks that are running now, however they end."""
         await asyncio.gather(*self._running, return_exceptions=True)
 
     async def cancel(self) -> None:
+        """Cancel the tasks, and wait until they have ended."""
         for task in self._running:
             task.cancel()
         await self.wait()

@@ -17,13 +17,14 @@ _FLAG_VALUES = {"int32_false_true": "INT32", "fp32_false_true": "FP32", "bool_fa
 
 
 def datatype_in(message: Any) -> str:
-    """The protocol's name for a config message's `data_type`."""
+    """Return the KServe name of a config message's `data_type`, such as "FP32"."""
     enum = message.DESCRIPTOR.fields_by_name["data_type"].enum_type
     name: str = enum.values_by_number[message.data_type].name
     return name.removeprefix("TYPE_").replace("STRING", "BYTES")
 
 
 def zeros(name: str, datatype: str, shape: Shape) -> Tensor:
+    """Make a tensor of zeros, or of empty strings."""
     # Four zero bytes are also an empty BYTES element.
     return Tensor(name, datatype, shape, bytes(byte_size(datatype, shape) or 4 * math.prod(shape)))
 
@@ -31,14 +32,20 @@ def zeros(name: str, datatype: str, shape: Shape) -> Tensor:
 @dataclass(frozen=True)
 class _ControlInput:
     name: str
-    kind: str  # START, END, READY or CORRID
+    kind: str  # This is START, END, READY or CORRID.
     datatype: str
     false_true: Sequence[Any]
 
 
 class Controls:
+    """The `control_input` and `state` of a model's `sequence_batching`, as tensors.
+
+    `initial_state` has the state inputs of a sequence's first request. `state_inputs` maps each
+    state output to the input that it becomes, and `state_outputs` has the specs of those outputs.
+    """
+
     def __init__(self, signature: Signature, settings: Any, read: Callable[[str], bytes]) -> None:
-        """`read` gives the contents of a file in the model's `initial_state` folder."""
+        """`read` returns the contents of a file in the model's `initial_state` folder."""
         self._model = signature.model
         batch: Shape = (1,) if signature.max_batch_size else ()
         self._shape = (*batch, 1)
@@ -48,7 +55,7 @@ class Controls:
             for control in entry.control
         ]
         self.initial_state = {
-            state.input_name: _initial(state, batch, read) for state in settings.state
+            state.input_name: _initial_state(state, batch, read) for state in settings.state
         }
         self.state_inputs = {state.output_name: state.input_name for state in settings.state}
         self.state_outputs = {
@@ -59,7 +66,7 @@ class Controls:
         }
 
     def tensors(self, sequence_id: int | str, flags: int, *, ready: bool) -> list[Tensor]:
-        """Raises Fault if the CORRID control cannot hold the id."""
+        """Make one request's control inputs. Raises Fault if CORRID cannot hold the id."""
         truth = {"START": flags & SEQUENCE_START, "END": flags & SEQUENCE_END, "READY": ready}
         tensors = []
         for control in self._controls:
@@ -94,7 +101,7 @@ def _read_control(name: str, control: Any) -> _ControlInput:
     return _ControlInput(name, kind, datatype_in(control), ())
 
 
-def _initial(state: Any, batch: Shape, read: Callable[[str], bytes]) -> Tensor:
+def _initial_state(state: Any, batch: Shape, read: Callable[[str], bytes]) -> Tensor:
     name, datatype = state.input_name, datatype_in(state)
     if not state.initial_state:
         return zeros(name, datatype, (*batch, *(abs(size) for size in state.dims)))

@@ -1,4 +1,15 @@
-"""The dynamic batcher: priorities, queue policies and time-outs in front of `plan_batch`."""
+"""Triton's dynamic batcher: priorities, queue policies and time-outs in front of `plan_batch`.
+
+Each priority level has a queue and a `QueuePolicy`, which may limit the queue's size and how long a
+call waits. A call that times out is refused or, under `timeout_action: DELAY`, moved behind the
+other calls of its level.
+
+`take` shows the queues to `plan_batch` as one line, the most urgent level first. If the answer is
+to wait for more requests, the end of that wait becomes the next deadline.
+
+Time-outs are kept in a heap. A call that leaves the queue is not searched for there: its entry is
+skipped when it comes due, and the heap is rebuilt when most of its entries are stale.
+"""
 
 import heapq
 import itertools
@@ -18,6 +29,8 @@ from .scheduler import Dispatch, Refusals, Scheduler
 
 @dataclass(frozen=True)
 class QueuePolicy:
+    """The limits of one priority level. Zero means no limit, and `name` is the config's field."""
+
     name: str = "default_queue_policy"
     max_size: int = 0
     timeout_us: int = 0
@@ -35,19 +48,23 @@ class QueuePolicy:
         )
 
     def timeout_for(self, call: Call) -> int:
-        """A request may shorten the default, or set a time-out where there is none."""
+        """Return a call's time-out in microseconds. A request cannot lengthen the default."""
         own_us = call.options.timeout_us if self.allows_override else 0
         return min(filter(None, (own_us, self.timeout_us)), default=0)
 
 
 @dataclass
 class _PriorityLevel:
+    """The queues of one priority. `late` has the calls that timed out under the DELAY action."""
+
     policy: QueuePolicy
     on_time: OrderedDict[Call, Waiting] = field(default_factory=OrderedDict)
-    late: OrderedDict[Call, Waiting] = field(default_factory=OrderedDict)  # under DELAY
+    late: OrderedDict[Call, Waiting] = field(default_factory=OrderedDict)
 
 
 class DynamicBatcher(Scheduler):
+    """Gathers independent requests into batches. `settings` is the config's `dynamic_batching`."""
+
     gathers = has_deadlines = True
 
     def __init__(self, signature: Signature, settings: Any) -> None:
@@ -60,24 +77,24 @@ class DynamicBatcher(Scheduler):
         )
         self._priority_levels: int = settings.priority_levels
         self._default_priority: int = settings.default_priority_level
-        self._default = QueuePolicy.from_config(QueuePolicy.name, settings.default_queue_policy)
+        self._fallback = QueuePolicy.from_config(QueuePolicy.name, settings.default_queue_policy)
         self._queue_policies = {
             level: QueuePolicy.from_config(f"priority_queue_policy {level}", policy)
             for level, policy in settings.priority_queue_policy.items()
         }
-        self.sends_ahead = not self._priority_levels and self._default == QueuePolicy()
-        self._levels: dict[int, _PriorityLevel] = {}  # those in use, in order of priority
+        self.sends_ahead = not self._priority_levels and self._fallback == QueuePolicy()
+        self._levels: dict[int, _PriorityLevel] = {}  # The most urgent level comes first.
         self.size = 0
-        self._timeouts: list[tuple[int, int, Call]] = []  # a heap; some are no longer waiting
-        self._serials = itertools.count()
+        self._timeouts: list[tuple[int, int, Call]] = []
+        self._tie_breakers = itertools.count()
         self._due_ns: int | None = None
 
     def add(self, call: Call, now_ns: int) -> None:
         level = self._levels.get(self._priority_of(call)) or self._level_of(call)
         policy = level.policy
         if policy.max_size and len(level.on_time) + len(level.late) >= policy.max_size:
-            raise Fault(self._full(policy))
-        self._enter(level, call)
+            raise Fault(self._queue_full(policy))
+        self._enqueue(level, call)
         if self._priority_levels:
             call.note("priority", now_ns, level=self._priority_of(call))
         if policy.timeout_us or policy.allows_override:
@@ -110,10 +127,9 @@ class DynamicBatcher(Scheduler):
     def put_back(self, calls: Sequence[Call]) -> Refusals:
         for call in reversed(calls):
             level = self._level_of(call)
-            self._enter(level, call)
+            self._enqueue(level, call)
             level.on_time.move_to_end(call, last=False)
-            # The time-out is set again, because `_timeouts` drops the entries of calls that have
-            # left the queue.
+            # The call's entry in `_timeouts` may have been dropped while it was away.
             self._set_timeout(call, level.policy, call.arrived_ns)
         return []
 
@@ -143,7 +159,7 @@ class DynamicBatcher(Scheduler):
             deadlines.append(self._due_ns)
         return min(deadlines, default=None)
 
-    def _enter(self, level: _PriorityLevel, call: Call) -> None:
+    def _enqueue(self, level: _PriorityLevel, call: Call) -> None:
         layout = layout_of(call.input_facts, self._ragged)
         level.on_time[call] = Waiting(call, call.rows, call.arrived_ns, layout)
         self.size += 1
@@ -154,18 +170,18 @@ class DynamicBatcher(Scheduler):
                 self._timeouts = [entry for entry in self._timeouts if self._is_on_time(entry[2])]
                 heapq.heapify(self._timeouts)
             due_ns = since_ns + timeout_us * 1000
-            heapq.heappush(self._timeouts, (due_ns, next(self._serials), call))
+            heapq.heappush(self._timeouts, (due_ns, next(self._tie_breakers), call))
 
     def _priority_of(self, call: Call) -> int:
         priority = call.options.priority
         return priority if 0 < priority <= self._priority_levels else self._default_priority
 
     def _level_of(self, call: Call) -> _PriorityLevel:
+        """Find the level of a call's priority, and make it if it is not in use."""
         priority = self._priority_of(call)
         if priority not in self._levels:
-            self._levels[priority] = _PriorityLevel(
-                self._queue_policies.get(priority, self._default)
-            )
+            policy = self._queue_policies.get(priority, self._fallback)
+            self._levels[priority] = _PriorityLevel(policy)
             self._levels = dict(sorted(self._levels.items()))
         return self._levels[priority]
 
@@ -178,7 +194,7 @@ class DynamicBatcher(Scheduler):
         queues = (queue.values() for level in levels for queue in (level.on_time, level.late))
         return itertools.chain.from_iterable(queues)
 
-    def _full(self, policy: QueuePolicy) -> Finding:
+    def _queue_full(self, policy: QueuePolicy) -> Finding:
         model = self._signature.model
         return QUEUE_FULL(
             f"the queue of model `{model}` is full: {policy.name} has max_queue_size "

@@ -1,4 +1,4 @@
-"""`preserve_ordering`: responses leave in the order of their requests, whoever finishes first."""
+"""`preserve_ordering`: responses leave in the order of their requests, whichever ends first."""
 
 from collections import OrderedDict
 from collections.abc import Iterator
@@ -9,10 +9,13 @@ from ..calls import Call
 
 
 class InOrder:
+    """Holds each call's responses until all the calls that were dispatched before it have ended."""
+
     def __init__(self) -> None:
         self._held: OrderedDict[Call, list[Response]] = OrderedDict()
 
     def expect(self, call: Call) -> None:
+        """Give a call the next place in the order. A rescheduled call keeps its place."""
         self._held.setdefault(call, [])
 
     def add(self, call: Call, response: Response) -> None:
@@ -20,7 +23,7 @@ class InOrder:
             self._held[call].append(response)
 
     def release(self) -> Iterator[tuple[Call, Response]]:
-        """The responses whose turn has come. Deliver each before asking for the next."""
+        """Yield the responses whose turn has come. Deliver each before asking for the next."""
         while self._held:
             call, responses = next(iter(self._held.items()))
             if call.ended:

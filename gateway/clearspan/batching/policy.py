@@ -1,4 +1,4 @@
-"""How many of the waiting requests make the next batch."""
+"""Decides whether a batch leaves now, and how many of the waiting requests are in it."""
 
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
@@ -26,29 +26,37 @@ DispatchReason = Literal[
 
 @dataclass(frozen=True)
 class BatchPolicy:
+    """A model's `max_batch_size`, `preferred_batch_size` and maximum queue delay."""
+
     max_rows: int
     preferred_rows: frozenset[int] = frozenset()
     max_delay_ns: int = 0
 
 
 class Waiting(Struct, gc=False):
+    """A queued call, with what `plan_batch` needs to know about it."""
+
     call: Call
     rows: int
     arrived_ns: int
-    layout: Hashable  # requests share a batch only if theirs are equal
+    layout: Hashable  # Requests share a batch only if their layouts are equal.
 
 
 class Take(NamedTuple):
+    """The decision to send these calls now, as one batch."""
+
     calls: list[Call]
     reason: DispatchReason
 
 
 class WaitUntil(NamedTuple):
+    """The decision to wait for more requests, until `due_ns` at the latest."""
+
     due_ns: int
 
 
 def plan_batch(waiting: Iterable[Waiting], now_ns: int, policy: BatchPolicy) -> Take | WaitUntil:
-    """Choose from the front of a queue. An empty queue gives a batch of no calls."""
+    """Choose the next batch from the front of a queue. An empty queue gives one of no calls."""
     calls: list[Call] = []
     rows = preferred_count = 0
     oldest_ns = now_ns
@@ -89,4 +97,5 @@ def plan_batch(waiting: Iterable[Waiting], now_ns: int, policy: BatchPolicy) -> 
 
 @lru_cache(maxsize=4096)
 def layout_of(inputs: tuple[TensorFact, ...], ragged: frozenset[str]) -> Hashable:
+    """Return what must be equal within a batch: input names, and shapes that are not ragged."""
     return frozenset((name, None if name in ragged else shape[1:]) for name, _, shape, _ in inputs)

@@ -1,6 +1,20 @@
-"""The interface of a model's queue, and the plain one. The time is always passed in.
+"""The interface of a model's queue, which is also the plain FIFO queue.
 
-Every scheduler passes over the calls that backpressure holds, and keeps their places.
+`Scheduler` plays two parts. Used as it is, it serves a model that has no batching in its config.
+`DynamicBatcher` and `SequenceBatcher` subclass it only for the interface: they keep queues of their
+own, and so replace its `__init__` and every method that touches the queue.
+
+A scheduler never acts by itself. Its model (`models/local.py`) passes in events and the time, and
+carries out what is returned:
+
+- `add` and `remove` say that a call has arrived, or was cancelled.
+- `take` asks for a batch for an instance that has room.
+- `next_deadline_ns` says when to ask again, and `expire` returns the calls that have timed out.
+- `answered` and `executed` say how a call that was taken is getting on.
+- `put_back`, `instance_lost` and `avoid` follow the death of a worker.
+
+Several methods return `Refusals`: calls that have left the queue, which the model must fail with
+the findings given. Every scheduler skips the calls that backpressure holds, and keeps their places.
 """
 
 from collections import OrderedDict
@@ -19,43 +33,55 @@ Refusals = list[tuple[Call, Finding]]
 
 
 class Dispatch(Struct, gc=False):
+    """A batch that is to be sent to an instance."""
+
     calls: list[Call]
     reason: DispatchReason
-    # What the engine gets, if that is not just the calls' own tensors. A request whose `call` is
-    # negative only fills a gap in the batch; the others stand for the calls, in order.
+    # These replace the calls' own tensors if the scheduler has added to them. A request whose
+    # `call` is negative only fills a gap in the batch. The others match `calls`, in order.
     requests: list[Request] | None = None
-    # How long a call can have waited for this batch to fill, if it may have waited for a slot too.
+    # Any wait beyond this was for a sequence slot, and not for the batch to fill.
     max_batching_ns: int = 2**63
 
 
 class Scheduler:
-    """First come, first served, one at a time."""
+    """The base class of all schedulers, and itself the FIFO: it gives out one call at a time.
 
-    # Whether the next batch may go to a busy instance: true only if nothing that arrives later
-    # could change that batch.
+    Its class attributes let the model skip work that a scheduler does not need:
+
+    - `sends_ahead`: a batch may go to a busy instance, because no later arrival could change it.
+    - `gathers`: requests that arrive together may share a batch.
+    - `has_deadlines`: the model must call `expire` and `next_deadline_ns`.
+    - `follows_calls`: the model must call `answered` and `executed`.
+    """
+
     sends_ahead = True
-    gathers = False  # whether requests that arrive together may share a batch
-    has_deadlines = False  # whether it needs `expire` and `next_deadline_ns`
-    follows_calls = False  # whether it needs `answered` and `executed`
+    gathers = False
+    has_deadlines = False
+    follows_calls = False
     # The model sets this callback, which is called when backpressure lets held calls start.
     resume: Resume = staticmethod(lambda: None)
 
     def __init__(self) -> None:
         self._queue: OrderedDict[Call, None] = OrderedDict()
-        self.size = 0  # how many calls wait
+        self.size = 0  # This counts the calls that wait.
 
     def add(self, call: Call, now_ns: int) -> None:
-        """Raises Fault to refuse the call."""
+        """Queue a new call, or raise Fault to refuse it."""
         self._queue[call] = None
         self.size = len(self._queue)
 
     def remove(self, call: Call) -> Refusals:
-        """Take out a waiting call. Returns the others that cannot run without it."""
+        """Forget a cancelled call, and return the other calls that cannot run without it."""
         self._queue.pop(call, None)
         self.size = len(self._queue)
         return []
 
     def take(self, instance: int, now_ns: int, *, ahead: bool = False) -> Dispatch | None:
+        """Remove and return the next batch for the instance at an index, if one is ready.
+
+        With `ahead`, that instance is still busy, so a batch that could yet grow stays queued.
+        """
         if not self.size:
             return None
         for call in self._queue:
@@ -77,24 +103,30 @@ class Scheduler:
         return []
 
     def waiting(self) -> list[Call]:
+        """List the queued calls."""
         return list(self._queue)
 
     def expire(self, now_ns: int) -> Refusals:
+        """Remove and return the calls that have timed out."""
         return []
 
     def next_deadline_ns(self, now_ns: int) -> int | None:
-        """When `take` or `expire` may answer differently with no other event."""
+        """Return the time at which `take` or `expire` must be called, even if nothing happens."""
         return None
 
     def answered(self, call: Call, response: Response) -> None:
-        """Sees each response first, and may take from it what is not for the client."""
+        """See a response before the caller does, and remove the outputs that are not for it."""
 
     def executed(self, call: Call, now_ns: int, *, again: bool) -> bool:
-        """`execute` is through with the call. Returns whether it was queued `again`."""
+        """Note that `execute` has returned for a call, and say whether it has been queued again.
+
+        `again` means that the model has asked for the request to be rescheduled.
+        """
         return False
 
     def instance_lost(self, instance: int) -> Refusals:
+        """Give up what depended on a dead worker's state, and return the calls that this fails."""
         return []
 
     def avoid(self, instances: Container[int]) -> None:
-        """These, and no others, have no worker now. Each has been through `instance_lost`."""
+        """Note which instances have no worker now. `instance_lost` has been called for each."""

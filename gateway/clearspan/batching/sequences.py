@@ -1,4 +1,21 @@
-"""The sequence batcher: a sequence keeps a slot on one instance, and runs a request at a time."""
+"""Triton's sequence batcher: a sequence keeps a slot on one instance, and runs a request at a time.
+
+A slot is an index on an instance. Under the Direct strategy that index is also the sequence's row
+in every batch, so empty rows before it are padded with fillers. Under Oldest, slots only limit how
+many sequences an instance has at once.
+
+A sequence is always in one of four states, and `_advance` moves it between them:
+
+- In `_backlog`, it waits for a slot. Its requests count against the server's byte budget.
+- In `_runnable`, it has a slot and a queued request, and waits for `take`.
+- While it has a `running` call, it waits for `executed`. With implicit state it also waits for
+  `answered`, because the response carries the next request's state.
+- In `_idle_since_ns`, it waits for its client, and is dropped if that takes too long.
+
+The slot is freed when the END request has run. A sequence that loses a request or its worker would
+give wrong answers from then on, so it is dropped whole. The reason is remembered, to explain the
+refusal of its later requests.
+"""
 
 import heapq
 import itertools
@@ -28,13 +45,13 @@ from .controls import Controls, zeros
 from .policy import BatchPolicy, Take, Waiting, layout_of, plan_batch
 from .scheduler import Dispatch, Refusals, Scheduler
 
-_MAX_REMEMBERED_ENDS = 4096
+_MAX_REMEMBERED_DROPS = 4096
 # State is copied so that it holds no block of shared memory, unless the copy would take too long.
 _MAX_COPIED_STATE_BYTES = 16 << 20
 _FIRST_GENERATED_ID = 1 << 62
 
 
-class _Dropped(Enum):
+class _DropReason(Enum):
     """Why a sequence was dropped. Each value completes the finding's message."""
 
     CANCELLED = "one of its requests was cancelled"
@@ -45,19 +62,30 @@ class _Dropped(Enum):
 
 @dataclass(eq=False)
 class _SequenceState:
+    """One sequence that has started and is not over.
+
+    - `slot` is its index and its instance's, or None while it is in the backlog.
+    - `is_open` is true until its END request has been accepted.
+    - `awaits_state` means that `execute` has returned, but the running call has not answered.
+    - `has_state` means that the call has answered, though `preserve_ordering` may hold the
+      response.
+    - `slot_waits` has the account of each request that is counted as waiting for a slot.
+    """
+
     id: int | str
     queue: deque[Call] = field(default_factory=deque)
-    slot: tuple[int, int] | None = None  # its index in the batch, and its instance
-    is_open: bool = True  # its END has not been accepted
+    slot: tuple[int, int] | None = None
+    is_open: bool = True
     running: Call | None = None
-    awaits_state: bool = False  # `execute` is through with the running call, which has not answered
-    has_state: bool = False  # it has answered, though its response may be held for order's sake
+    awaits_state: bool = False
+    has_state: bool = False
     state: dict[str, Tensor] = field(default_factory=dict)
-    # These are the accounts of its requests whose bytes are counted as waiting for a slot.
     slot_waits: list[Account] = field(default_factory=list)
 
 
 class SequenceBatcher(Scheduler):
+    """Batches the requests of sequences. `settings` is the config's `sequence_batching`."""
+
     sends_ahead = False
     gathers = has_deadlines = follows_calls = True
 
@@ -76,23 +104,23 @@ class SequenceBatcher(Scheduler):
         if self._is_direct:
             slots, direct = rows, settings.direct
             # Any batch that is full enough is a preferred one.
-            least = max(1, round(direct.minimum_slot_utilization * rows))
+            min_rows = max(1, round(direct.minimum_slot_utilization * rows))
             delay_ns = direct.max_queue_delay_microseconds * 1000
-            self._policy = BatchPolicy(rows, frozenset(range(least, rows + 1)), delay_ns)
+            self._policy = BatchPolicy(rows, frozenset(range(min_rows, rows + 1)), delay_ns)
         else:
             oldest = settings.oldest
             slots = oldest.max_candidate_sequences or rows
             delay_ns = oldest.max_queue_delay_microseconds * 1000
             self._policy = BatchPolicy(rows, frozenset(oldest.preferred_batch_size), delay_ns)
-        # A heap, so low indices fill first: sequences spread over instances, and leave few gaps.
+        # In this heap low indices come first, so sequences spread over instances with few gaps.
         self._free_slots = list(itertools.product(range(slots), range(instances)))
         self._avoided_slots: list[tuple[int, int]] = []
         self._sequences: dict[int | str, _SequenceState] = {}
-        self._of_call: dict[Call, _SequenceState] = {}
+        self._sequence_of: dict[Call, _SequenceState] = {}
         self._backlog: OrderedDict[_SequenceState, None] = OrderedDict()
         self._runnable: list[dict[_SequenceState, Waiting]] = [{} for _ in range(instances)]
         self._idle_since_ns: OrderedDict[_SequenceState, int] = OrderedDict()
-        self._dropped: OrderedDict[int | str, _Dropped] = OrderedDict()
+        self._dropped: OrderedDict[int | str, _DropReason] = OrderedDict()
         # These are the queued calls of sequences that were dropped. The next `expire` returns them.
         self._refusals: Refusals = []
         self._due_ns: dict[int, int] = {}
@@ -106,7 +134,7 @@ class SequenceBatcher(Scheduler):
             )
         id, flags = call.options.sequence_id, call.options.flags
         sequence = self._sequences.get(id)
-        self._check(call, sequence)
+        self._validate(call, sequence)
         is_new = sequence is None
         sequence = sequence or _SequenceState(id)
         if sequence.slot is None and not self._free_slots:
@@ -119,16 +147,16 @@ class SequenceBatcher(Scheduler):
         call.note("sequence", now_ns, id=clip(str(id), 128), start=starts, end=ends)
         sequence.is_open = not ends
         sequence.queue.append(call)
-        self._of_call[call] = sequence
+        self._sequence_of[call] = sequence
         self.size += 1
-        self._update(sequence, now_ns)
+        self._advance(sequence, now_ns)
 
     def remove(self, call: Call) -> Refusals:
-        """With a request missing, the rest of its sequence would get wrong answers."""
-        sequence = self._of_call.get(call)
+        """Drop the call's whole sequence, unless the call runs and its answer is not needed."""
+        sequence = self._sequence_of.get(call)
         if sequence is None or (call is sequence.running and not self._loses_state(sequence, call)):
             return []
-        refusals = self._drop(sequence, _Dropped.CANCELLED)
+        refusals = self._drop(sequence, _DropReason.CANCELLED)
         return [refusal for refusal in refusals if refusal[0] is not call]
 
     def take(self, instance: int, now_ns: int, *, ahead: bool = False) -> Dispatch | None:
@@ -137,13 +165,13 @@ class SequenceBatcher(Scheduler):
         if not oldest_first:
             return None
         oldest_first.sort(key=lambda waiting: waiting.arrived_ns)
-        if self._is_direct:  # those of another shape wait, and do not hold up the rest
+        if self._is_direct:  # Requests of another shape wait, and do not hold up the rest.
             oldest_first = [w for w in oldest_first if w.layout == oldest_first[0].layout]
         plan = plan_batch(oldest_first, now_ns, self._policy)
         if not isinstance(plan, Take):
             self._due_ns[instance] = plan.due_ns
             return None
-        sequences = [self._of_call[call] for call in plan.calls]
+        sequences = [self._sequence_of[call] for call in plan.calls]
         if self._is_direct:
             sequences.sort(key=lambda sequence: sequence.slot or (0, 0))
         calls: list[Call] = []
@@ -162,14 +190,15 @@ class SequenceBatcher(Scheduler):
     def put_back(self, calls: Sequence[Call]) -> Refusals:
         refusals = []
         for call in calls:
-            sequence = self._of_call.get(call)
-            if sequence is None:  # it was dropped while this call was on its way to a worker
-                refusals.append((call, self._expired(call.options.sequence_id, _Dropped.CANCELLED)))
+            sequence = self._sequence_of.get(call)
+            if sequence is None:  # It was dropped while this call was on its way to a worker.
+                id = call.options.sequence_id
+                refusals.append((call, self._expired(id, _DropReason.CANCELLED)))
                 continue
             sequence.running, sequence.awaits_state = None, False
             sequence.queue.appendleft(call)
             self.size += 1
-            self._update(sequence, call.arrived_ns)
+            self._advance(sequence, call.arrived_ns)
         return refusals
 
     def waiting(self) -> list[Call]:
@@ -181,7 +210,7 @@ class SequenceBatcher(Scheduler):
             sequence, since_ns = next(iter(self._idle_since_ns.items()))
             if now_ns - since_ns < self._idle_us * 1000:
                 break
-            self._drop(sequence, _Dropped.IDLE)
+            self._drop(sequence, _DropReason.IDLE)
         refusals, self._refusals = self._refusals, []
         return refusals
 
@@ -192,10 +221,11 @@ class SequenceBatcher(Scheduler):
         return min(deadlines, default=None)
 
     def answered(self, call: Call, response: Response) -> None:
+        """Keep a response's state outputs for the next request, and hide the undeclared ones."""
         inputs = self._controls.state_inputs
         if not inputs:
             return
-        sequence = self._of_call.get(call)
+        sequence = self._sequence_of.get(call)
         if response.outputs:
             for tensor in response.outputs:
                 if sequence and (name := inputs.get(tensor.name)):
@@ -208,10 +238,10 @@ class SequenceBatcher(Scheduler):
             sequence.has_state = True
             was_executed, sequence.awaits_state = sequence.awaits_state, False
             if was_executed:
-                self._release(sequence, call, response.at_ns)
+                self._finish_call(sequence, call, response.at_ns)
 
     def executed(self, call: Call, now_ns: int, *, again: bool) -> bool:
-        sequence = self._of_call.get(call)
+        sequence = self._sequence_of.get(call)
         again = again and self._is_iterative and not call.ended
         if again:
             call.options = replace(call.options, flags=call.options.flags & ~SEQUENCE_START)
@@ -225,28 +255,30 @@ class SequenceBatcher(Scheduler):
         if self._controls.state_inputs and not (call.ended or sequence.has_state):
             sequence.awaits_state = True
         else:
-            self._release(sequence, call, now_ns)
+            self._finish_call(sequence, call, now_ns)
         return False
 
     def instance_lost(self, instance: int) -> Refusals:
+        """Drop the sequences on an instance, except those that are about to start afresh."""
         refusals = []
         for sequence in list(self._sequences.values()):
             starts_afresh = sequence.queue and sequence.queue[0].options.flags & SEQUENCE_START
             on_it = sequence.slot is not None and sequence.slot[1] == instance
             if on_it and (sequence.running or not starts_afresh):
-                refusals += self._drop(sequence, _Dropped.WORKER_LOST)
+                refusals += self._drop(sequence, _DropReason.WORKER_LOST)
         return refusals
 
     def avoid(self, instances: Container[int]) -> None:
+        """Set these instances' slots aside, and move their unstarted sequences to the backlog."""
         slots = [*self._free_slots, *self._avoided_slots]
         for sequence in reversed(self._sequences.values()):
-            if sequence.slot is not None and sequence.slot[1] in instances:  # it has yet to start
+            if sequence.slot is not None and sequence.slot[1] in instances:
                 self._runnable[sequence.slot[1]].pop(sequence, None)
                 slots.append(sequence.slot)
                 sequence.slot = None
                 self._backlog[sequence] = None
                 self._backlog.move_to_end(sequence, last=False)
-                with suppress(Fault):  # these were admitted, so they stay even if there is no room
+                with suppress(Fault):  # These were admitted, so they stay even if there is no room.
                     for call in sequence.queue:
                         self._begin_slot_wait(sequence, call)
         self._avoided_slots = [slot for slot in slots if slot[1] in instances]
@@ -254,11 +286,12 @@ class SequenceBatcher(Scheduler):
         self._fill_slots()
 
     def _loses_state(self, sequence: _SequenceState, running: Call) -> bool:
-        """The state comes with the answer, which a cancelled call never gets."""
+        """Say whether a later request needs the state that a cancelled call would have returned."""
         is_last = running.options.flags & SEQUENCE_END
         return bool(self._controls.state_inputs) and not (sequence.has_state or is_last)
 
-    def _check(self, call: Call, sequence: _SequenceState | None) -> None:
+    def _validate(self, call: Call, sequence: _SequenceState | None) -> None:
+        """Raise Fault unless the call starts a sequence, or continues one that is open."""
         model, options = self._signature.model, call.options
         id = options.sequence_id
         if not id:
@@ -267,7 +300,7 @@ class SequenceBatcher(Scheduler):
         if call.rows != 1:
             message = f"a request of a sequence has one row, but model `{model}` got {call.rows}"
             raise Fault(self._finding(codes.INPUT_MISMATCH, message, "send one row at a time"))
-        self._controls.tensors(id, options.flags, ready=True)
+        self._controls.tensors(id, options.flags, ready=True)  # This refuses an id of a wrong type.
         if options.flags & SEQUENCE_START or (sequence and sequence.is_open):
             return
         if why := self._dropped.get(id):
@@ -276,14 +309,13 @@ class SequenceBatcher(Scheduler):
         raise Fault(self._finding(codes.SEQUENCE_NOT_STARTED, message))
 
     def _admit_to_backlog(self, sequence: _SequenceState, call: Call) -> None:
-        """Raises Fault if the requests that wait for a slot have used up their budget."""
+        """Count a call as waiting for a slot, or raise Fault if the budget for that is spent."""
         try:
             self._begin_slot_wait(sequence, call)
         except Fault:
-            # A sequence that misses a request would get wrong answers or never end, so it is
-            # dropped.
+            # Without this request, the sequence would give wrong answers or never end.
             if sequence.is_open and not call.options.flags & SEQUENCE_START:
-                self._refusals += self._drop(sequence, _Dropped.NO_ROOM)
+                self._refusals += self._drop(sequence, _DropReason.NO_ROOM)
             raise
 
     def _begin_slot_wait(self, sequence: _SequenceState, call: Call) -> None:
@@ -296,12 +328,12 @@ class SequenceBatcher(Scheduler):
         while sequence.slot_waits:
             sequence.slot_waits.pop().end_slot_wait()
 
-    def _release(self, sequence: _SequenceState, call: Call, now_ns: int) -> None:
+    def _finish_call(self, sequence: _SequenceState, call: Call, now_ns: int) -> None:
         sequence.running = None
-        del self._of_call[call]
-        self._update(sequence, now_ns)
+        del self._sequence_of[call]
+        self._advance(sequence, now_ns)
 
-    def _update(self, sequence: _SequenceState, now_ns: int) -> None:
+    def _advance(self, sequence: _SequenceState, now_ns: int) -> None:
         """File a sequence under what it waits for: a slot, an instance, or its client."""
         self._idle_since_ns.pop(sequence, None)
         if sequence.slot is None:
@@ -323,7 +355,7 @@ class SequenceBatcher(Scheduler):
             sequence, _ = self._backlog.popitem(last=False)
             sequence.slot = heapq.heappop(self._free_slots)
             self._end_slot_waits(sequence)
-            self._update(sequence, 0)
+            self._advance(sequence, 0)
 
     def _forget(self, sequence: _SequenceState) -> None:
         del self._sequences[sequence.id]
@@ -335,18 +367,20 @@ class SequenceBatcher(Scheduler):
             heapq.heappush(self._free_slots, sequence.slot)
             self._fill_slots()
 
-    def _drop(self, sequence: _SequenceState, why: _Dropped) -> Refusals:
+    def _drop(self, sequence: _SequenceState, why: _DropReason) -> Refusals:
+        """End a sequence early, and return the refusals of its queued calls."""
         self._dropped[sequence.id] = why
-        if len(self._dropped) > _MAX_REMEMBERED_ENDS:
+        if len(self._dropped) > _MAX_REMEMBERED_DROPS:
             self._dropped.popitem(last=False)
         self.size -= len(sequence.queue)
         for call in (*sequence.queue, sequence.running):
             if call is not None:
-                del self._of_call[call]
+                del self._sequence_of[call]
         self._forget(sequence)
         return [(call, self._expired(sequence.id, why)) for call in sequence.queue]
 
     def _request(self, sequence: _SequenceState, call: Call) -> Request:
+        """Make what the engine gets for a call: its inputs, the controls and the state."""
         controls, options = self._controls, call.options
         if options.flags & SEQUENCE_START:
             sequence.state = controls.initial_state.copy()
@@ -355,18 +389,18 @@ class SequenceBatcher(Scheduler):
         return Request(0, [*call.inputs, *added, *sequence.state.values()], outputs, options)
 
     def _filler(self, like: Call) -> Request:
-        """Keeps each later sequence at its slot's index, where a model may hold its state."""
+        """Make a request of zeros for an empty slot, so that later sequences keep their rows."""
         tensors = [*like.inputs, *self._controls.initial_state.values()]
         inputs = [zeros(tensor.name, tensor.datatype, tensor.shape) for tensor in tensors]
         return Request(-1, inputs + self._controls.tensors(0, 0, ready=False), (), Options())
 
-    def _expired(self, id: int | str, why: _Dropped) -> Finding:
+    def _expired(self, id: int | str, why: _DropReason) -> Finding:
+        if_idle = ", and raise the limit if such pauses are normal"
         return self._finding(
             codes.SEQUENCE_EXPIRED,
             f"sequence {id!r} of model `{self._signature.model}` was dropped, because "
             + why.value.format(idle_us=self._idle_us),
-            "start it again with sequence_start"
-            + (", and raise the limit if such pauses are normal" if why is _Dropped.IDLE else ""),
+            "start it again with sequence_start" + (if_idle if why is _DropReason.IDLE else ""),
         )
 
     def _finding(

@@ -1,1 +1,9 @@
-"""The three kinds of model (local, ensemble and remote), and the response cache."""
+"""Loaded models, which take calls and give responses.
+
+- `model.py` has the base class, through which every call starts and ends. Read it first.
+- `local.py` runs calls in this server's workers, `ensemble/` runs them as a graph of other models,
+  and `remote/` sends them to other servers.
+- `validate_inputs.py` checks a request against the model's signature.
+- `cache.py` and `redis_cache.py` are the response caches.
+- `deadlock.py` finds calls between models that wait for one another.
+"""

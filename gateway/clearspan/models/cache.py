@@ -47,10 +47,12 @@ def _digest(parts: list[bytes]) -> bytes:
 
 
 class ResponseCache(Protocol):
+    """Where responses are kept. It `is_shared` if other servers use the same entries."""
+
     is_shared: bool
 
     def look_up(self, key: bytes, then: Callable[[Response | None], None]) -> None:
-        """Calls `then` exactly once, now or later."""
+        """Call `then` exactly once, now or later, with the response or with None for a miss."""
 
     def put(self, key: bytes, response: Response) -> None: ...
 
@@ -58,7 +60,7 @@ class ResponseCache(Protocol):
 
 
 class LocalCache:
-    """The least recently used entry goes first."""
+    """The cache in this process's memory. It evicts the least recently used entry first."""
 
     is_shared = False
 
@@ -77,7 +79,7 @@ class LocalCache:
             return
         while size > self._free_bytes:
             self._free_bytes += _size(self._entries.popitem(last=False)[1])
-        # Copied, since a view would hold a block of a worker's shared memory.
+        # The data is copied, since a view would hold a block of a worker's shared memory.
         outputs = [
             Tensor(t.name, t.datatype, t.shape, bytes(t.data)) for t in response.outputs or ()
         ]

@@ -10,7 +10,11 @@ from .ensemble.run import EnsembleRun
 
 
 def is_deadlocked(pool: Pool, suspects: frozenset[Instance] = frozenset()) -> bool:
-    """Say whether every instance waits, through however many calls, for one of those that wait."""
+    """Say whether every instance of a pool is stuck in a cycle of calls.
+
+    This is a depth-first search of who waits for whom. `suspects` are the instances on the path so
+    far, so meeting one of them again closes a cycle.
+    """
     return all(worker and _is_stuck(worker.instance, suspects) for worker in pool.workers)
 
 
@@ -36,6 +40,7 @@ def _never_ends(call: Call, suspects: frozenset[Instance]) -> bool:
 
 
 def explain_deadlock(call: Call) -> Finding:
+    """Make the finding for a call that would close a cycle. It points at the nearest BLS call."""
     caller = call
     while caller.parent is not None and (caller.origin is None or caller.origin.kind != "call"):
         caller = caller.parent

@@ -195,8 +195,7 @@ class LocalModel(Model, InstanceOwner):
             while (not batches or (self._sends_ahead and instance.has_room_ahead())) and (
                 dispatch := scheduler.take(index, now_ns, ahead=bool(batches))
             ):
-                # Responses are ordered by dispatch and not by arrival, since a queued call can be
-                # overtaken.
+                # The order is that of dispatch, because a queued call can be overtaken.
                 if in_order is not None:
                     for call in dispatch.calls:
                         in_order.expect(call)
@@ -226,7 +225,7 @@ class LocalModel(Model, InstanceOwner):
 
     def _refuse(self, refusals: Refusals) -> None:
         for call, finding in refusals:
-            with reporting_exceptions():  # the other callers still need their answers
+            with reporting_exceptions():  # The other callers still need their answers.
                 call.fail(finding)
 
     def _refuse_waiting(self, finding: Finding) -> None:
@@ -235,6 +234,7 @@ class LocalModel(Model, InstanceOwner):
             self._refuse([(refused, finding) for refused in (call, *others)])
 
     def _on_restart(self) -> None:
+        """React to an attempt to restart a worker, whether it worked or not."""
         self._scheduler.avoid(self.pool.vacancies())
         if self.pool.failure is not None and not self.is_up():
             self._refuse_waiting(self._unavailable(self.pool.failure.message))
@@ -258,6 +258,8 @@ class LocalModel(Model, InstanceOwner):
 
 
 class _RoutedReceiver(Struct, gc=False):
+    """Sends a call's responses through `LocalModel.route_response`."""
+
     model: LocalModel
     call: Call
 

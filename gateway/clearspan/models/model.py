@@ -183,7 +183,7 @@ class Model:
         self._count(call, response.error or call.stream_error, at_ns)
 
     def cancel(self, call: Call, reason: Finding) -> None:
-        """End a call without a word to its receiver."""
+        """End a call without sending its receiver any further response."""
         if not call.ended:
             call.ended = True
             if call.execution is not None:
@@ -298,7 +298,7 @@ _NOBODY = _Nobody()
 
 
 def _with_call_path(finding: Finding, call: Call) -> Finding:
-    """The finding as this call's request sees it. Several requests may share the original."""
+    """Copy a finding, which several requests may share, and add this call's path to it."""
     path = call.path()
     if known := finding.context.get("call_path"):
         if known[: len(path)] == path or path[-1] not in known:
@@ -320,7 +320,7 @@ def _failure_reason(error: Finding, step: Step) -> str:
 
 
 def _was_given_nan(call: Call) -> bool:
-    """Only the first step at which NaN appears is to blame. It may be one that this call made."""
+    """Say whether the NaN came from elsewhere: from an input, or from a call that this one made."""
     findings = call.record.findings or ()
     blamed = {finding.context["model"] for finding in findings if finding.code == NAN_OUTPUT.name}
     if any(step.model in blamed for child in call.step.children or () for step in child.walk()):

@@ -33,7 +33,7 @@ _SETTINGS = (
 )
 _KEY_PREFIX = b"clearspan:cache:1:"
 _EXPIRY_SECS = 24 * 3600
-_REST_SECS = 1.0
+_BACK_OFF_SECS = 1.0
 _MAX_UNSENT_BYTES = 64 << 20
 
 
@@ -43,11 +43,13 @@ class _CachedResponse(Struct, array_like=True):
 
 
 class RedisCache:
+    """A `ResponseCache` in Redis. After a failure it leaves Redis alone for a second."""
+
     is_shared = True
 
     def __init__(self, given: dict[str, str], report: Callable[[Finding], None]) -> None:
-        """Takes the settings of Triton's Redis cache. Raises ValueError."""
-        if unknown := given.keys() - set(_SETTINGS):  # ignoring `tls_enabled` would be unsafe
+        """Take the settings of Triton's Redis cache. Raises ValueError if one is wrong."""
+        if unknown := given.keys() - set(_SETTINGS):  # Ignoring `tls_enabled` would be unsafe.
             raise ValueError(f"it takes {name_list(_SETTINGS)}, but not {name_list(unknown)}")
         if not given.get("host"):
             raise ValueError("add --cache-config redis,host=HOST")
@@ -58,35 +60,36 @@ class RedisCache:
             except ValueError as error:
                 raise ValueError(f"{key}: {error}") from None
 
-        self._address = f"{given['host']}:{read('port', port, 6379)}"
+        port_number = read("port", port, 6379)
+        self._address = f"{given['host']}:{port_number}"
         self._timeout_secs = read("wait_timeout", positive, 1000) / 1000
         self._pool = BlockingConnectionPool(
             max_connections=read("pool_size", positive, 16),
             host=given["host"],
-            port=read("port", port, 6379),
+            port=port_number,
             db=read("db", count, 0),
             username=given.get("user"),
             password=given.get("password"),
             socket_connect_timeout=read("connect_timeout", count, 0) / 1000 or None,
-            retry=Retry(NoBackoff(), 1),  # once, for a connection that Redis has closed
+            retry=Retry(NoBackoff(), 1),  # One retry replaces a connection that Redis closed.
         )
         self._redis = Redis(connection_pool=self._pool)
         self._report = report
         self._tasks = Tasks()
-        self._resting_until = 0.0
+        self._back_off_until = 0.0
         self._unsent_bytes = 0
 
     def look_up(self, key: bytes, then: Callable[[Response | None], None]) -> None:
         async def get() -> None:
             then(_decode(await self._attempt(self._redis.get(_KEY_PREFIX + key))))
 
-        if monotonic() < self._resting_until:
+        if monotonic() < self._back_off_until:
             then(None)
         else:
             self._tasks.spawn(get())
 
     def put(self, key: bytes, response: Response) -> None:
-        if monotonic() < self._resting_until or self._unsent_bytes > _MAX_UNSENT_BYTES:
+        if monotonic() < self._back_off_until or self._unsent_bytes > _MAX_UNSENT_BYTES:
             return
         outputs = [(t.name, t.datatype, t.shape, t.data) for t in response.outputs or ()]
         data = msgpack.encode(_CachedResponse(outputs, response.parameters))
@@ -103,11 +106,12 @@ class RedisCache:
         await self._pool.disconnect()
 
     async def _attempt(self, command: Awaitable[Any]) -> Any:
+        """Run a command. If it fails or takes too long, report that and return None."""
         try:
             async with asyncio.timeout(self._timeout_secs):
                 return await command
         except (RedisError, OSError) as error:
-            self._resting_until = monotonic() + _REST_SECS
+            self._back_off_until = monotonic() + _BACK_OFF_SECS
             why = str(error) or f"no answer within {self._timeout_secs:g} s"
             message = f"the response cache at {self._address} cannot be used: {why}"
             self._report(CACHE_UNAVAILABLE(message, "check Redis, and --cache-config"))

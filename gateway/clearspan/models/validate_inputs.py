@@ -1,4 +1,4 @@
-"""Checks a request against a model's signature, and blames whoever made a tensor that is off."""
+"""Checks a request against a model's signature, and blames whoever made a tensor that is wrong."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -20,24 +20,24 @@ def validate_inputs(
     outputs: Sequence[str],
     sources: Mapping[str, Source],
 ) -> int:
-    """Returns the request's rows, 1 if the model does not batch. Raises Fault.
+    """Return the request's rows, or 1 if the model does not batch. Raises Fault if it is invalid.
 
-    `sources` says which step made each input, if the request is a step of an ensemble.
+    If the request is a step of an ensemble, `sources` says which earlier step made each input.
     """
-    check = _Check(signature, sources)
-    check.names(inputs, outputs)
+    validator = _Validator(signature, sources)
+    validator.check_names(inputs, outputs)
     for fact in inputs:
-        check.tensor(signature.inputs[fact[0]], fact)
-    return check.rows(inputs) if signature.max_batch_size and inputs else 1
+        validator.check_tensor(signature.inputs[fact[0]], fact)
+    return validator.count_rows(inputs) if signature.max_batch_size and inputs else 1
 
 
-class _Check:
+class _Validator:
     def __init__(self, signature: Signature, sources: Mapping[str, Source]) -> None:
         self._signature = signature
         self._model = signature.model
         self._sources = {name: source for name, source in sources.items() if source.model}
 
-    def names(self, inputs: Sequence[TensorFact], outputs: Sequence[str]) -> None:
+    def check_names(self, inputs: Sequence[TensorFact], outputs: Sequence[str]) -> None:
         declared = self._signature.inputs
         given: set[str] = set()
         for name, *_ in inputs:
@@ -54,7 +54,7 @@ class _Check:
         if missing:
             raise self._missing(missing)
 
-    def tensor(self, spec: TensorSpec, fact: TensorFact) -> None:
+    def check_tensor(self, spec: TensorSpec, fact: TensorFact) -> None:
         name, datatype, shape, size = fact
         if min(shape, default=0) < 0 or math.prod(filter(None, shape)) >= 2**56:
             message = f"input `{name}` of model `{self._model}` has the impossible shape"
@@ -94,8 +94,8 @@ class _Check:
                 actual_bytes=size,
             )
 
-    def rows(self, inputs: Sequence[TensorFact]) -> int:
-        # What the client sent is the better witness of the right number.
+    def count_rows(self, inputs: Sequence[TensorFact]) -> int:
+        # An input from the client is likelier than a step's output to have the right number.
         first_name, _, first_shape, _ = min(inputs, key=lambda fact: fact[0] in self._sources)
         rows, limit = first_shape[0], self._signature.max_batch_size
         for name, _, shape, _ in inputs:
@@ -147,12 +147,14 @@ class _Check:
         )
 
     def _refuse(self, code: Code, message: str, hint: str, **context: Any) -> Fault:
+        """Make the fault for a mistake of the caller's."""
         version = self._signature.version
         return Fault(code(message, hint, model=self._model, version=version, **context))
 
     def _blame(
         self, code: Code, source: Source, predicate: str, hint: str, **context: Any
     ) -> Fault:
+        """Make the fault for a mistake of an earlier step's. `predicate` completes the message."""
         verb = "left" if code is tensor_codes.OUTPUT_MISSING else "produced"
         message = f"step `{source.model}` {verb} `{source.tensor}` {predicate}"
         finding = code(

@@ -1,4 +1,16 @@
-"""Decides what is loaded and unloaded, and when: at the start, on request, and by polling."""
+"""Decides what is loaded and unloaded, and when: at the start, on request, and by polling.
+
+Every load takes the same way, in a task of its own and under the lock of the model's entry:
+
+1. The folder's stamp is compared with the last one, and an unchanged model is left running.
+2. `reader.py` reads and checks the config. Its findings go into the load's trace.
+3. `loading/` makes a model for each version. An ensemble loads its steps first.
+4. The `Publisher` puts the new models into the `Registry`, and drains the old ones.
+5. The ensembles that have this model as a step are checked again, and rebuilt if need be.
+
+A load that fails leaves the old versions serving. Its finding stays in the entry, to explain the
+model's state in the repository index and to later requests.
+"""
 
 import asyncio
 from collections.abc import Mapping
@@ -58,6 +70,7 @@ class Repository:
         self._loads = Tasks()
 
     async def load_all(self, names: list[str]) -> list[Fault]:
+        """Load models side by side, and return the faults of those that failed."""
         for name in names:
             if entry := self._entries.get(name):
                 entry.asked_for = True
@@ -81,10 +94,10 @@ class Repository:
             await self.load_all([name for name in failed if name not in changed])
 
     async def load(self, name: str, config: str = "", files: Mapping[str, bytes] = {}) -> None:
-        """A load request. As in Triton, it restarts a model even if no file of it has changed.
+        """Carry out a load request. Raises Fault.
 
-        A model may read data from outside its folder, and this is how it is told to read it again.
-        Raises Fault.
+        As in Triton, this restarts a model even if none of its files has changed. A model may read
+        data from outside its folder, and this is how it is told to read that again.
         """
         self._require_explicit_mode("loaded")
         self.registry.rescan()
@@ -100,7 +113,10 @@ class Repository:
         await self._load(name, config or None, upload, restart=True)
 
     async def unload(self, name: str, dependents: bool = False) -> None:
-        """Returns when it takes no more requests. Those that it has run to their end."""
+        """Take a model out of service, without waiting for its open requests. Raises Fault.
+
+        With `dependents`, an ensemble's steps go too, unless something else needs them.
+        """
         self._require_explicit_mode("unloaded")
         if entry := self._entries.get(name):
             await self._unload(entry, dependents)
@@ -117,6 +133,7 @@ class Repository:
         return None
 
     async def close(self) -> None:
+        """Cancel the loads, stop every model, and close the captures and the cache."""
         await self._loads.cancel()
         await self._publisher.close()
         self._versions.close()
@@ -133,33 +150,33 @@ class Repository:
         *,
         restart: bool = False,
     ) -> None:
-        """Unless `restart` is set, the versions whose files are unchanged go on running."""
+        """Load one model. Unless `restart` is set, versions with unchanged files go on running."""
         entry = self._entries.get(name)
         if entry is None or not (upload or entry.directories):
             raise Fault(self.registry.not_in_repository(name))
         entry.wanted = True
-        # Before anything is awaited, or another request's scan would drop an upload's entry.
+        # This comes before any await, or another request's scan would drop an upload's entry.
         entry.loading += 1
-        # In a task of its own, so that a client that leaves does not leave half a load.
-        work = self._load_in_turn(entry, upload or entry.directories[0], config, restart)
+        # The load is shielded, so that a client that disconnects cannot leave it half done.
+        work = self._load_if_changed(entry, upload or entry.directories[0], config, restart)
         await asyncio.shield(self._loads.spawn(work))
 
-    async def _load_in_turn(
+    async def _load_if_changed(
         self, entry: ModelEntry, directory: Path, config: str | None, restart: bool
     ) -> None:
         try:
             async with entry.lock:
-                now = await asyncio.to_thread(stamp, directory)
-                is_same = now == entry.stamps.get(None) and not restart
-                # An ensemble goes on, since its steps may have changed.
-                if not is_same or not entry.models or isinstance(entry.models[""], Ensemble):
-                    entry.stamps[None] = now
-                    await self._attempt(entry, directory, config, restart)
+                current_stamp = await asyncio.to_thread(stamp, directory)
+                is_unchanged = current_stamp == entry.stamps.get(None) and not restart
+                # An unchanged ensemble is loaded all the same, since its steps may have changed.
+                if not is_unchanged or not entry.models or isinstance(entry.models[""], Ensemble):
+                    entry.stamps[None] = current_stamp
+                    await self._read_and_load(entry, directory, config, restart)
         finally:
             entry.loading -= 1
         self._publisher.refresh_ensembles(entry.name)
 
-    async def _attempt(
+    async def _read_and_load(
         self, entry: ModelEntry, directory: Path, config: str | None, restart: bool
     ) -> None:
         record = self._recorder.begin("load", f"load {entry.name}", entry.name)
@@ -174,9 +191,8 @@ class Repository:
             raise_first_error(source.findings)
             if source.engine == "ensemble":
                 await self._load_steps(source, restart)
-                models = assemble(
-                    source, find_steps(source, self.registry), self.registry, self._recorder, record
-                )
+                steps = find_steps(source, self.registry)
+                models = assemble(source, steps, self.registry, self._recorder, record)
             else:
                 models = await self._versions.load(entry, source, record, may_keep=not restart)
             self._publisher.publish(entry, source, models, record)
@@ -184,13 +200,14 @@ class Repository:
             entry.failure = error.finding if isinstance(error, Fault) else internal_error(error)
             self._recorder.end(record, "", entry.failure)
             if self._is_explicit:
-                entry.stamps.pop(None, None)  # the same request is worth another try
+                entry.stamps.pop(None, None)  # The same request is worth another try.
             self._uploads.discard(directory)
             raise Fault(entry.failure) from None
         entry.overridden = config is not None
         entry.uploaded = self._uploads.holds(directory)
 
     async def _load_steps(self, source: ModelSource, restart: bool) -> None:
+        """Load an ensemble's steps. Their failures are left for `find_steps` to explain."""
         await asyncio.to_thread(refuse_cycle, source, self.registry)
         steps = filter(None, map(self._entries.get, source.step_names))
         loads = [self._load_step(step, restart) for step in steps]
@@ -201,8 +218,8 @@ class Repository:
         if not entry.loading and not entry.overridden and (self._is_explicit or not entry.wanted):
             await self._load(entry.name, restart=restart)
         else:
-            await asyncio.sleep(0)  # a load that was only just begun has yet to ask for the lock
-            async with entry.lock:  # waits for any load that is under way
+            await asyncio.sleep(0)  # A load that has only just begun has yet to take the lock.
+            async with entry.lock:  # This waits for any load that is under way.
                 pass
 
     async def _unload(self, entry: ModelEntry, dependents: bool = False) -> None:

@@ -26,6 +26,8 @@ _DRAIN_POLL_SECS = 0.02
 
 @dataclass
 class Publisher:
+    """Swaps the models of a registry entry, and closes the old ones when their requests end."""
+
     registry: Registry
     recorder: Recorder
     metrics_config: MetricsConfig
@@ -33,19 +35,19 @@ class Publisher:
     capture_recorder: CaptureRecorder
     uploads: Uploads
     _drains: Tasks = field(default_factory=Tasks, init=False)
-    _closing: bool = field(default=False, init=False)
+    _is_closing: bool = field(default=False, init=False)
 
     def publish(
         self, entry: ModelEntry, source: ModelSource, models: list[Model], record: Record
     ) -> None:
-        """Ends the load's record. Raises Fault, and then the old versions go on serving."""
+        """Serve these versions, and end the load's record. After a Fault, the old ones go on."""
         old = entry.versions()
         new = [model for model in models if model not in old]
         try:
             for model in new:
-                self._equip(model, entry.models.get(model.version), source, record)
+                self._configure(model, entry.models.get(model.version), source, record)
         except Fault:
-            entry.stamps.clear()  # they describe the files of the versions that are given up
+            entry.stamps.clear()  # They describe the files of the abandoned versions.
             for model in new:
                 self._drains.spawn(model.close())
             raise
@@ -57,12 +59,12 @@ class Publisher:
         self.recorder.log.write("info", "model_ready", model=entry.name, versions=versions)
 
     def withdraw(self, entry: ModelEntry) -> None:
-        """It takes no more requests. Those that it has run to their end."""
+        """Give a model no more requests. Its open ones run to their end."""
         self._retire(entry, entry.versions(), None)
         entry.serve([])
 
     def refresh_ensembles(self, changed: str) -> None:
-        """An ensemble follows its steps: down when one goes, and up again when it is back."""
+        """Make the ensembles above a changed model follow it: down if it went, up if it is back."""
         for entry in self.registry.ensembles_over(changed):
             source, serving = entry.source, entry.models.get("")
             for version in entry.versions():
@@ -87,12 +89,15 @@ class Publisher:
                 self.refresh_ensembles(entry.name)
 
     async def close(self) -> None:
-        """Stops every model, whatever requests it has."""
-        self._closing = True
+        """Stop every model, without waiting for its requests."""
+        self._is_closing = True
         closings = (model.close() for model in self.registry.models())
         await asyncio.gather(self._drains.wait(), *closings)
 
-    def _equip(self, model: Model, old: Model | None, source: ModelSource, record: Record) -> None:
+    def _configure(
+        self, model: Model, old: Model | None, source: ModelSource, record: Record
+    ) -> None:
+        """Give a new model its labels, cache and captures, and its predecessor's statistics."""
         model.labels = read_labels(source, model.config)
         model.directory = str(source.directory)
         model.capture_recorder = self.capture_recorder if self.capture_recorder.is_on else None
@@ -109,13 +114,14 @@ class Publisher:
     def _retire(
         self, entry: ModelEntry, models: list[Model], successor: ModelSource | None
     ) -> None:
+        """Close models in the background, once no call and no retired ensemble needs them."""
         old = entry.source
 
         async def drain() -> None:
-            while any(m.open_calls or m.holders for m in models) and not self._closing:
+            while any(m.open_calls or m.holders for m in models) and not self._is_closing:
                 await asyncio.sleep(_DRAIN_POLL_SECS)
             for model in models:
-                model.is_closed = True  # at once, so that nothing takes hold of it meanwhile
+                model.is_closed = True  # This precedes any await, so no ensemble can hold it now.
             await asyncio.gather(*(model.close() for model in models))
             if old and (successor is None or successor.directory != old.directory):
                 self.uploads.discard(old.directory)

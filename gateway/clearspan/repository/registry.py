@@ -1,4 +1,4 @@
-"""Which models there are, and which of them serve."""
+"""Which models the repositories have, which of them serve, and why the others do not."""
 
 import asyncio
 from collections.abc import Callable, Iterator, Sequence
@@ -18,20 +18,34 @@ from .model_source import ModelSource
 
 @dataclass
 class ModelEntry:
+    """All that is known about one model name, loaded or not.
+
+    - `directories` has the folders of this name. More than one is a mistake.
+    - `models` has the serving versions, and the latest once more under the empty version.
+    - `stamps` has the state of each version's files when it loaded, and under None the folder's.
+    - `failure` says why the last load failed.
+    - `wanted` means that it should be serving, and `asked_for` that this is not just as a step.
+    - `overridden` means that its config came with a load request. `uploaded` means that its files
+      did too, so it stays listed with no folder.
+    - `loading` counts the loads that hold or wait for `lock`, which an unload takes too.
+    - `draining` counts the sets of old versions that are finishing their requests.
+    - `unloaded` has the versions that it used to serve.
+    """
+
     name: str
-    directories: list[Path] = field(default_factory=list)  # several only by mistake
-    models: dict[str, Model] = field(default_factory=dict)  # by version; "" is the latest
+    directories: list[Path] = field(default_factory=list)
+    models: dict[str, Model] = field(default_factory=dict)
     source: ModelSource | None = None
-    stamps: dict[int | None, Stamp] = field(default_factory=dict)  # None is the whole folder's
-    failure: Finding | None = None  # of the last load
-    wanted: bool = False  # it should be serving
-    asked_for: bool = False  # by name, and not just as a step
-    overridden: bool = False  # its config came with a load request
-    uploaded: bool = False  # its files did too, so it stays listed even with no folder
-    loading: int = 0  # loads that are under way, or waiting for `lock`
-    draining: int = 0  # sets of old versions that are finishing their requests
-    lock: asyncio.Lock = field(default_factory=asyncio.Lock)  # held by a load or an unload
-    unloaded: list[str] = field(default_factory=list)  # the versions that it used to serve
+    stamps: dict[int | None, Stamp] = field(default_factory=dict)
+    failure: Finding | None = None
+    wanted: bool = False
+    asked_for: bool = False
+    overridden: bool = False
+    uploaded: bool = False
+    loading: int = 0
+    draining: int = 0
+    lock: asyncio.Lock = field(default_factory=asyncio.Lock)
+    unloaded: list[str] = field(default_factory=list)
 
     def versions(self) -> list[Model]:
         return [model for version, model in self.models.items() if version]
@@ -40,12 +54,13 @@ class ModelEntry:
         return self.source is not None and self.source.engine == "ensemble"
 
     def waits_for_step(self) -> bool:
-        """Whether it is down only because one of its steps, however deep, was unloaded."""
+        """Say whether this ensemble is down only because a step, however deep, was unloaded."""
         failure = None if self.models else self.failure
         cause = failure and failure.context.get("cause", failure.code)
         return cause == STEP_UNAVAILABLE.name
 
     def serve(self, models: list[Model]) -> None:
+        """Replace the serving versions. The last in the list is the latest."""
         self.unloaded = [model.version for model in self.versions()] or self.unloaded
         self.models = {model.version: model for model in models}
         if models:
@@ -53,6 +68,8 @@ class ModelEntry:
 
 
 class Registry:
+    """The entries of all models, by name. Requests look models up here, and loads change it."""
+
     def __init__(self, repositories: Sequence[Path]) -> None:
         self._repositories = repositories
         self.entries: dict[str, ModelEntry] = {}
@@ -69,6 +86,7 @@ class Registry:
                 del self.entries[name]
 
     def rescan(self) -> None:
+        """Scan on behalf of a client's request, for which a failure is a Fault."""
         try:
             self.scan()
         except OSError as error:
@@ -76,7 +94,7 @@ class Registry:
             raise Fault(FILE_INVALID(message, "check that it is still mounted")) from error
 
     def misplaced(self) -> str:
-        """The commonest first mistake: naming one model's folder as the repository."""
+        """Return a message if a repository is really one model's folder, a common first mistake."""
         for repository in self._repositories:
             if looks_like_model(repository):
                 parent = repository.absolute().parent
@@ -84,13 +102,13 @@ class Registry:
         return ""
 
     def find(self, name: str, version: str) -> Model:
-        """An empty version is the latest. Raises Fault."""
+        """Find a serving model, or raise a Fault that says why not. No version means the latest."""
         entry = self.entries.get(name)
         if entry is not None and (
             model := entry.models.get(version) or entry.models.get(_canonical_version(version))
         ):
             return model
-        raise Fault(self._why_not(name, version))
+        raise Fault(self._why_not_serving(name, version))
 
     def models(self) -> Iterator[Model]:
         for entry in self.entries.values():
@@ -103,6 +121,7 @@ class Registry:
             return False
 
     def all_are_up(self) -> bool:
+        """Say whether every model that should be serving is up, or is still loading."""
         wanted = [e for e in self.entries.values() if e.wanted and not e.waits_for_step()]
         return all(
             all(model.is_up() for model in entry.versions()) if entry.models else entry.loading
@@ -110,7 +129,7 @@ class Registry:
         )
 
     def ensembles_over(self, name: str) -> list[ModelEntry]:
-        """Those that should be serving, and have this model as a step."""
+        """List the ensembles that should be serving, and have this model as a step."""
         return [
             entry
             for entry in self.entries.values()
@@ -118,7 +137,7 @@ class Registry:
         ]
 
     def index(self, describe: Callable[[Finding], str]) -> Iterator[dict[str, str]]:
-        """The rows of Triton's repository index. `describe` words a load's failure for clients."""
+        """Yield the rows of Triton's repository index. `describe` words a failure for clients."""
         for name, entry in sorted(self.entries.items()):
             for model in entry.versions():
                 state = {"state": "READY"}
@@ -141,6 +160,7 @@ class Registry:
                 yield {"name": name, **state}
 
     def not_in_repository(self, name: str) -> Finding:
+        """Make the finding for a model name that no repository has."""
         known = [entry.name for entry in self.entries.values() if entry.name != name]
         meant = near_match(name, known)
         # With no `model` in its context, all unknown names count as one finding.
@@ -151,7 +171,7 @@ class Registry:
             near_match=meant,
         )
 
-    def _why_not(self, name: str, version: str) -> Finding:
+    def _why_not_serving(self, name: str, version: str) -> Finding:
         entry = self.entries.get(name)
         if entry is None:
             return self.not_in_repository(name)

@@ -43,7 +43,7 @@ class StartError(Exception):
 
 
 def assemble(settings: Settings) -> Gateway:
-    """Call this on the event loop."""
+    """Make and connect the parts, on the event loop. Raises StartError for a bad setting."""
     log = _open_log(settings)
     log_settings = LogSettings(settings, log)
     try:
@@ -51,8 +51,8 @@ def assemble(settings: Settings) -> Gateway:
     except Fault as fault:
         raise StartError(f"--trace-config: {fault}; {fault.finding.hint}") from None
     metrics_config = _metrics_config(settings)
-    cache = _cache(settings, lambda finding: recorder.report_alone(finding))
-
+    # The recorder needs the stores, so these lambdas look it up only when they are called.
+    cache = _open_cache(settings, lambda finding: recorder.report_alone(finding))
     trace_store = open_trace_store(settings, lambda finding: recorder.report_alone(finding))
     capture_recorder = CaptureRecorder(
         settings.capture,
@@ -84,7 +84,7 @@ def assemble(settings: Settings) -> Gateway:
         require_gpu=settings.require_gpu,
     )
     repository = Repository(settings, recorder, options, metrics_config, cache, capture_recorder)
-    token = settings.debug_token or _users_token(log)
+    token = settings.debug_token or _saved_debug_token(log)
     registry, state, offloader = repository.registry, ServerState(), Offloader()
     budget = Budget(settings, registry.entries)
     errors = ErrorFormat(is_plain=settings.error_text == "plain")
@@ -140,7 +140,7 @@ def _captures_lost(settings: Settings, error: str) -> Finding:
     )
 
 
-def _users_token(log: Log) -> str:
+def _saved_debug_token(log: Log) -> str:
     try:
         return ensure_token()
     except OSError as error:
@@ -159,7 +159,7 @@ def _export_config(settings: Settings) -> ExportConfig | None:
 def _metrics_config(settings: Settings) -> MetricsConfig:
     given = pairs(settings.metrics_config)
     try:
-        # Each is QUANTILE:ERROR. Ours are exact, over the latest requests.
+        # Each item is QUANTILE:ERROR. Our quantiles are exact, so the error is ignored.
         items = filter(None, given.get("summary_quantiles", "").split(","))
         quantiles = tuple(float(item.partition(":")[0]) for item in items)
         if not all(0 <= quantile <= 1 for quantile in quantiles):
@@ -173,18 +173,17 @@ def _metrics_config(settings: Settings) -> MetricsConfig:
         raise StartError(f"--metrics-config: {error}") from None
 
 
-def _cache(settings: Settings, report: Callable[[Finding], None]) -> ResponseCache | None:
+def _open_cache(settings: Settings, report: Callable[[Finding], None]) -> ResponseCache | None:
     given = pairs(settings.cache_config)
-    of_redis = {k.removeprefix("redis,"): v for k, v in given.items() if k.startswith("redis,")}
-    if of_redis and "local,size" in given:
+    for_redis = {k.removeprefix("redis,"): v for k, v in given.items() if k.startswith("redis,")}
+    if for_redis and "local,size" in given:
         raise StartError("--cache-config names both the local and the Redis cache; choose one")
     try:
-        if of_redis:
-            from ..models.redis_cache import RedisCache  # the client takes long to import
+        if for_redis:
+            from ..models.redis_cache import RedisCache  # The client is slow to import.
 
-            return RedisCache(of_redis, report)
+            return RedisCache(for_redis, report)
         return LocalCache(size(given["local,size"])) if "local,size" in given else None
     except ValueError as error:
-        raise StartError(
-            f"--cache-config {'redis' if of_redis else 'local,size'}: {error}"
-        ) from None
+        name = "redis" if for_redis else "local,size"
+        raise StartError(f"--cache-config {name}: {error}") from None

@@ -15,7 +15,7 @@ _OUR_CODE = {"task", "future", "handle"}
 
 @contextmanager
 def uncaught_exceptions_reported(recorder: Recorder) -> Iterator[None]:
-    """Cover the running loop's tasks and callbacks, all threads, and finalizers."""
+    """Report what is raised in the running loop's tasks and callbacks, threads and finalizers."""
     loop = asyncio.get_running_loop()
 
     def report(error: BaseException | None) -> None:

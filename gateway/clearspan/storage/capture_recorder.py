@@ -1,4 +1,12 @@
-"""Keeps the inputs of requests for `clearspan replay`, when --capture asks for that."""
+"""Keeps the inputs of requests for `clearspan replay`, when --capture asks for that.
+
+Every client's request gets a `_PendingCapture` while it runs. That has the request itself, and one
+call to each model below it: the first, or else the first that was flagged.
+
+When the request ends, its capture is queued for the disk if it did not end well, or if all are
+kept. A healthy one is held for a few seconds, because a finding may come late, or a batch mate may
+fail, and replaying a batch needs all its members. The queue is written on a thread.
+"""
 
 from __future__ import annotations
 
@@ -19,29 +27,32 @@ from .blocks import StoreError
 from .captures import Answers, Capture, CapturedCall, CaptureStore
 
 _FLUSH_SECS = 0.25
-# A healthy request is held a little longer: a batch mate may yet fail, or a finding come late.
 _HOLD_SECS = 5
 _MAX_HELD_BYTES = 64 << 20
 _OVERHEAD_BYTES = 1024
-_CLIENTS = ("http", "grpc", "grpc_stream")
-_WORTH_MOST = ("error", "flagged")
+_CLIENT_KINDS = ("http", "grpc", "grpc_stream")
+_BAD_OUTCOMES = ("error", "flagged")
 
 
-class _Draft:
-    """A capture, and the steps that will tell what became of its calls."""
+class _PendingCapture:
+    """A capture that is not yet written, and the steps that tell what became of its calls.
+
+    Calls and steps are keyed by their model's name. The request's own has the empty name.
+    """
 
     def __init__(self, record: Record, call: Call) -> None:
         self.record = record
         self.capture = Capture(record.span_id, _captured(call), _is_streamed(record))
-        self.steps = {"": call.step}  # by model; the request's own has no name
-        self.wanted = False  # a batch mate has failed
+        self.steps = {"": call.step}
+        self.mate_failed = False
         self.ended_at = 0.0
         self.size = 0
 
     def call_named(self, name: str) -> CapturedCall:
         return self.capture.steps[name] if name else self.capture.request
 
-    def settle(self) -> None:
+    def update_from_steps(self) -> None:
+        """Copy each call's blame and batch from its step, and work out the size."""
         for name, step in self.steps.items():
             captured = self.call_named(name)
             captured.blamed = _is_blamed(step)
@@ -53,65 +64,67 @@ class _Draft:
 
 
 class CaptureRecorder:
+    """Follows calls, and decides which requests to write to the `CaptureStore`."""
+
     def __init__(self, mode: str, store: CaptureStore, on_error: Callable[[str], None]) -> None:
         self.is_on = mode != "none"
         self._keeps_all = mode == "all"
         self._store = store
         self._on_error = on_error
         self._loop = asyncio.get_running_loop()
-        # One thread, so a read sees every write that was queued before it.
+        # With one thread, a read sees every write that was queued before it.
         self._thread = ThreadPoolExecutor(1, "clearspan-captures")
-        self._running: dict[str, _Draft] = {}
-        self._held: OrderedDict[str, _Draft] = OrderedDict()
+        self._running: dict[str, _PendingCapture] = {}
+        self._held: OrderedDict[str, _PendingCapture] = OrderedDict()
         self._held_bytes = 0
-        self._due: dict[str, _Draft] = {}
+        self._due: dict[str, _PendingCapture] = {}
         self._unwritten_bytes = 0
         self._timer: asyncio.TimerHandle | None = None
 
     def submitted(self, call: Call) -> None:
-        record = call.record
+        """Note the inputs of a call that is starting."""
+        record, name = call.record, call.model.name
         if call.parent is None:
-            if record.kind in _CLIENTS:
-                self._running[record.span_id] = _Draft(record, call)
-        elif (draft := self._running.get(record.span_id)) and call.model.name not in draft.steps:
-            draft.capture.steps[call.model.name] = _captured(call)
-            draft.steps[call.model.name] = call.step
+            if record.kind in _CLIENT_KINDS:
+                self._running[record.span_id] = _PendingCapture(record, call)
+        elif (pending := self._running.get(record.span_id)) and name not in pending.steps:
+            pending.capture.steps[name], pending.steps[name] = _captured(call), call.step
 
     def responded(self, call: Call, response: Response) -> None:
-        """Call this while the call still has its inputs, and after its findings are noted."""
-        draft = self._running.get(call.record.span_id)
-        if draft is None:
+        """Note a response. The call must still have its inputs, and its findings be reported."""
+        pending = self._running.get(call.record.span_id)
+        if pending is None:
             return
         name = call.model.name if call.parent else ""
-        kept = draft.steps.get(name)
+        kept = pending.steps.get(name)
         if kept is not call.step:
             if kept is None or _is_blamed(kept) or not call.step.flagged:
                 return
-            draft.capture.steps[name], draft.steps[name] = _captured(call), call.step
+            pending.capture.steps[name], pending.steps[name] = _captured(call), call.step
         if response.outputs:
-            draft.call_named(name).answers.add(response.outputs)
+            pending.call_named(name).answers.add(response.outputs)
 
     def ended(self, record: Record) -> None:
-        """The record is finished, or has changed since."""
-        draft = self._running.pop(record.span_id, None) or self._release(record.span_id)
-        if draft is None:
+        """Write or hold a request's capture. This is called again if its record changes later."""
+        pending = self._running.pop(record.span_id, None) or self._take_held(record.span_id)
+        if pending is None:
             return
-        draft.settle()
+        pending.update_from_steps()
         failed = record.outcome != "ok"
-        if not (failed or draft.wanted or self._keeps_all):
-            self._hold(draft)
+        if not (failed or pending.mate_failed or self._keeps_all):
+            self._hold(pending)
             return
-        self._queue(draft)
-        for call in draft.capture.calls() if failed else ():
+        self._queue_write(pending)
+        for call in pending.capture.calls() if failed else ():
             for span_id in call.mates:
-                if mate := self._running.get(span_id):
-                    mate.wanted = True
-                elif mate := self._release(span_id):
-                    mate.wanted = True
-                    self._queue(mate)
+                if other := self._running.get(span_id):
+                    other.mate_failed = True
+                elif other := self._take_held(span_id):
+                    other.mate_failed = True
+                    self._queue_write(other)
 
     async def read(self, span_id: str) -> bytes | None:
-        """Raises StoreError."""
+        """Return a request's encoded capture, if there is one. Raises StoreError."""
         self._flush()
         return await self._loop.run_in_executor(self._thread, self._store.read, span_id)
 
@@ -121,25 +134,25 @@ class CaptureRecorder:
         self._running.clear()
         await asyncio.to_thread(self._thread.shutdown)
 
-    def _hold(self, draft: _Draft) -> None:
-        draft.ended_at = monotonic()
-        self._held[draft.record.span_id] = draft
-        self._held_bytes += draft.size
+    def _hold(self, pending: _PendingCapture) -> None:
+        pending.ended_at = monotonic()
+        self._held[pending.record.span_id] = pending
+        self._held_bytes += pending.size
         while self._held_bytes > _MAX_HELD_BYTES:
-            self._release(next(iter(self._held)))
+            self._take_held(next(iter(self._held)))
         self._flush_soon()
 
-    def _release(self, span_id: str) -> _Draft | None:
-        if draft := self._held.pop(span_id, None):
-            self._held_bytes -= draft.size
-        return draft
+    def _take_held(self, span_id: str) -> _PendingCapture | None:
+        if pending := self._held.pop(span_id, None):
+            self._held_bytes -= pending.size
+        return pending
 
-    def _queue(self, draft: _Draft) -> None:
-        # What waits for the disk is bounded like what is on it.
-        if self._unwritten_bytes + draft.size <= self._store.max_bytes:
-            self._unwritten_bytes += draft.size
-            draft.record.captured = True
-            self._due[draft.record.span_id] = draft
+    def _queue_write(self, pending: _PendingCapture) -> None:
+        # The captures that wait for the disk have the same size limit as those on it.
+        if self._unwritten_bytes + pending.size <= self._store.max_bytes:
+            self._unwritten_bytes += pending.size
+            pending.record.captured = True
+            self._due[pending.record.span_id] = pending
             self._flush_soon()
 
     def _flush_soon(self) -> None:
@@ -151,13 +164,15 @@ class CaptureRecorder:
             self._timer = None
         too_old = monotonic() - _HOLD_SECS
         while self._held and (oldest := next(iter(self._held.values()))).ended_at < too_old:
-            self._release(oldest.record.span_id)
+            self._take_held(oldest.record.span_id)
         if self._held:
             self._flush_soon()
-        drafts, self._due = list(self._due.values()), {}
-        if drafts:
-            captures = [(d.capture, d.wanted or d.record.outcome in _WORTH_MOST) for d in drafts]
-            size = sum(draft.size for draft in drafts)
+        due, self._due = list(self._due.values()), {}
+        if due:
+            captures = [
+                (p.capture, p.mate_failed or p.record.outcome in _BAD_OUTCOMES) for p in due
+            ]
+            size = sum(pending.size for pending in due)
             writing = self._loop.run_in_executor(self._thread, self._store.write, captures)
             writing.add_done_callback(partial(self._written, size))
 

@@ -1,1 +1,12 @@
-"""Starts, watches and talks to worker processes."""
+"""The gateway's side of the worker processes, each of which runs one instance of one model.
+
+- `pool.py` keeps a model's workers, and replaces those that die.
+- `worker.py` loads one worker, and routes its frames.
+- `instance.py` sends it batches, and passes its responses to their calls.
+- `bls.py` serves its calls to other models.
+- `process.py` starts and reaps its process, and `frame_sender.py` writes to it.
+- `crashes.py` explains a death. `hang_watch.py` finds a hang, from the samples of `activity.py` and
+  by the rules in `hangs.py`.
+- `environment.py` finds the Python to run it with.
+- `services.py` has what it needs from the rest of the gateway.
+"""

@@ -21,7 +21,7 @@ class Activity:
 
 
 def read_activity(pid: int) -> Activity:
-    """This reads much of /proc, so call it off the event loop."""
+    """Sample a worker's processes. This reads much of /proc, so call it off the event loop."""
     activity = Activity()
     with suppress(psutil.Error, OSError):
         worker = psutil.Process(pid)

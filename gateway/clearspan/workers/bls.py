@@ -62,7 +62,7 @@ class BlsDispatcher:
         route = f"call from {self._caller}"
         record = parent.record if parent else self._recorder.begin("internal", route, frame.model)
         try:
-            model = self._find(frame, parent)
+            model = self._find_callee(frame, parent)
         except Fault as fault:
             self._refuse(frame, fault.finding, parent, record)
             return
@@ -109,6 +109,7 @@ class BlsDispatcher:
         return any(caller in dispatched.callers for dispatched in self.holding)
 
     def cancel(self, id: int, why: str = "the model that made it gave up") -> None:
+        """Cancel one of the worker's calls, and send the worker its end."""
         if dispatched := self._open.get(id):
             reason = cancellation(dispatched.call.model.name, why)
             dispatched.call.cancel(reason)
@@ -129,7 +130,8 @@ class BlsDispatcher:
             with reporting_exceptions():
                 self.cancel(id, "the worker that made it is gone")
 
-    def _find(self, frame: Invoke, parent: Call | None) -> Callee:
+    def _find_callee(self, frame: Invoke, parent: Call | None) -> Callee:
+        """Find the model to call. Raises Fault if there is none, or the call is over a limit."""
         limit = self._services.settings.max_call_depth
         if parent is not None and len(path := parent.path()) >= limit:
             raise Fault(
@@ -157,6 +159,7 @@ class BlsDispatcher:
         return self._services.find_model(frame.model, frame.version)
 
     def _refuse(self, frame: Invoke, finding: Finding, parent: Call | None, record: Record) -> None:
+        """Report a call that was never submitted, and send the worker its error."""
         finding = finding.with_context(caller=self._caller)
         if frame.where and "where" not in finding.context:
             finding = finding.with_context(where=frame.where)
@@ -179,7 +182,7 @@ class BlsDispatcher:
 
 
 def _restore_bf16(inputs: list[Tensor], callee: Callee) -> None:
-    """A model holds BF16 as uint16, so only the callee's config tells the two apart."""
+    """Relabel UINT16 inputs that the callee declares as BF16, which models hold as uint16."""
     for tensor in inputs:
         spec = callee.signature.inputs.get(tensor.name)
         if tensor.datatype == "UINT16" and spec is not None and spec.datatype == "BF16":

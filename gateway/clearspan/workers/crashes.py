@@ -17,7 +17,10 @@ _THREAD = re.compile(r"^(?=(?:Current thread|Thread) 0x)", re.MULTILINE)
 
 
 def explain_crash(load: Load, status: int, dump: str, output: str, *, loading: bool) -> Finding:
-    """`status` is negative for a signal. `output` is the last that the process wrote."""
+    """Make the finding for a worker that died.
+
+    `status` is negative for a signal, and `output` is the last text that the process wrote.
+    """
     name = _signal_name(-status) if status < 0 else ""
     how = f"was killed by {name}" if name else f"exited with status {status}"
     if name == "SIGKILL":
@@ -40,11 +43,11 @@ def explain_crash(load: Load, status: int, dump: str, output: str, *, loading: b
     )
     finding = replace(finding, traceback=clip(f"{output[-2000:]}\n{dump[:14000]}".strip(), 16_000))
     current_first = sorted(_THREAD.split(dump), key=lambda text: not text.startswith("Current"))
-    return _point(finding, load, current_first)
+    return _with_model_line(finding, load, current_first)
 
 
 def explain_freeze(load: Load, dump: str) -> Finding:
-    """The worker's watchdog could not run, so some thread is holding the GIL."""
+    """Make the finding for a worker whose watchdog cannot run, because a thread holds the GIL."""
     finding = STALL(
         f"model `{load.model}` has made no progress for {load.limits.stall_secs:g} s: "
         "it is stuck in native code that holds the GIL",
@@ -54,19 +57,20 @@ def explain_freeze(load: Load, dump: str) -> Finding:
         instance=load.instance,
     )
     finding = replace(finding, traceback=clip(dump, 16_000))
-    # A thread whose innermost frame is in the standard library's waits cannot be the one. Of the
-    # rest, the main thread, which is dumped last, is the likeliest.
+    # A thread that is in one of the standard library's waits does not hold the GIL. Of the rest,
+    # the main thread, which is dumped last, is the likeliest.
     threads = reversed(_THREAD.split(dump))
-    return _point(finding, load, sorted(threads, key=_is_parked))
+    return _with_model_line(finding, load, sorted(threads, key=_is_waiting))
 
 
-def _is_parked(thread: str) -> bool:
+def _is_waiting(thread: str) -> bool:
     innermost = _FRAME.search(thread)
     waits = ("/threading.py", "/queue.py", "/selectors.py", "/link.py")
     return innermost is None or innermost[1].endswith(waits)
 
 
-def _point(finding: Finding, load: Load, threads: list[str]) -> Finding:
+def _with_model_line(finding: Finding, load: Load, threads: list[str]) -> Finding:
+    """Point a finding at the first line of the model's own code in these threads' stacks."""
     for thread in threads:
         for file, line in _FRAME.findall(thread):
             place: Place = (_ESCAPE.sub(lambda m: chr(int(m[0][2:], 16)), file), int(line))

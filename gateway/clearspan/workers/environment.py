@@ -11,9 +11,10 @@ from pathlib import Path
 
 @dataclass(frozen=True)
 class Interpreter:
+    """A Python to start a worker with, and the environment variables that it needs."""
+
     python: str = sys.executable
     variables: dict[str, str] = field(default_factory=dict)
-    is_ours: bool = True
 
 
 class Environments:
@@ -25,7 +26,7 @@ class Environments:
         self._lock = asyncio.Lock()
 
     async def interpreter(self, setting: str, model_directory: Path) -> Interpreter:
-        """Raises ValueError with the reason."""
+        """Find the Python for a value of EXECUTION_ENV_PATH. Raises ValueError with the reason."""
         if not setting:
             return Interpreter()
         path = Path(setting.replace("$$TRITON_MODEL_DIRECTORY", str(model_directory))).absolute()
@@ -33,9 +34,8 @@ class Environments:
             root = path if path.is_dir() else await self._unpack(path)
         except (OSError, EOFError, tarfile.TarError) as error:
             reason = getattr(error, "strerror", None) or error
-            raise ValueError(
-                f"it is neither a folder nor a usable tar archive: {reason}"
-            ) from error
+            message = f"it is neither a folder nor a usable tar archive: {reason}"
+            raise ValueError(message) from error
         for name in ("python", "python3"):
             if (python := root / "bin" / name).is_file():
                 variables = {
@@ -43,7 +43,7 @@ class Environments:
                     "LD_LIBRARY_PATH": _prepend(root / "lib", "LD_LIBRARY_PATH"),
                     "PYTHONNOUSERSITE": "1",
                 }
-                return Interpreter(str(python), variables, is_ours=False)
+                return Interpreter(str(python), variables)
         raise ValueError("it has no working bin/python")
 
     def close(self) -> None:
@@ -54,9 +54,8 @@ class Environments:
         async with self._lock:
             key = (archive, archive.stat().st_mtime_ns)
             if key not in self._unpacked:
-                self._scratch = self._scratch or tempfile.TemporaryDirectory(
-                    prefix="clearspan-env-"
-                )
+                if self._scratch is None:
+                    self._scratch = tempfile.TemporaryDirectory(prefix="clearspan-env-")
                 target = Path(tempfile.mkdtemp(dir=self._scratch.name))
                 await asyncio.to_thread(_extract, archive, target)
                 self._unpacked[key] = target
@@ -67,7 +66,7 @@ def _extract(archive: Path, target: Path) -> None:
     if not hasattr(tarfile, "data_filter"):
         raise tarfile.TarError("unpacking it safely needs Python 3.11.4 or later")
     with tarfile.open(archive) as tar:
-        tar.extractall(target, filter="data")  # refuses paths and links that leave the folder
+        tar.extractall(target, filter="data")  # This refuses paths that leave the folder.
 
 
 def _prepend(folder: Path, variable: str) -> str:

@@ -17,7 +17,7 @@ from clearspan_engines.protocol.packets import pack
 from clearspan_engines.protocol.shared_memory import MIN_BLOCK_BYTES, SharedMemory
 from clearspan_engines.protocol.tensors import Tensor
 
-# The most that is copied in one turn of the loop.
+# This is the most that is copied in one turn of the loop.
 _SLICE_BYTES = 8 << 20
 
 
@@ -26,23 +26,23 @@ class FrameSender:
 
     def __init__(self, memory: SharedMemory) -> None:
         self._memory = memory
-        self._steps: deque[Callable[[], object]] = deque()
+        self._backlog: deque[Callable[[], object]] = deque()
         # These are the bytes of the next packet's tensors. Past _SLICE_BYTES, copies are queued.
         self._copied_bytes = 0
 
     def send(self, transport: asyncio.Transport, frames: Sequence[Frame]) -> None:
         """Send the frames as one packet. If it raises one of ENCODING_ERRORS, none was sent."""
         packet, self._copied_bytes = pack(frames), 0
-        if self._steps:
-            self._steps.append(partial(_write, transport, packet))
+        if self._backlog:
+            self._backlog.append(partial(_write, transport, packet))
         else:
             _write(transport, packet)
 
     def outbound(self, tensors: list[Tensor]) -> list[Tensor]:
-        """The tensors for a frame that is sure to be sent, the large ones in shared memory."""
+        """Move large tensors to shared memory. Send the result, or pass it to `take_back`."""
         for tensor in tensors:
             if len(tensor.data) >= MIN_BLOCK_BYTES:
-                return [self._shared(tensor) for tensor in tensors]
+                return [self._in_shared_memory(tensor) for tensor in tensors]
         return tensors
 
     def take_back(self, tensors: Sequence[Tensor]) -> None:
@@ -50,9 +50,9 @@ class FrameSender:
         self._enqueue(partial(self._memory.take_back, tensors))
 
     def close(self) -> None:
-        self._steps.clear()
+        self._backlog.clear()
 
-    def _shared(self, tensor: Tensor) -> Tensor:
+    def _in_shared_memory(self, tensor: Tensor) -> Tensor:
         size = len(tensor.data)
         if size < MIN_BLOCK_BYTES or (reserved := self._memory.reserve(size)) is None:
             return tensor
@@ -66,17 +66,17 @@ class FrameSender:
                 self._enqueue(partial(np.copyto, block[part], source[part]))
         return Tensor(tensor.name, tensor.datatype, tensor.shape, reference)
 
-    def _enqueue(self, step: Callable[[], object]) -> None:
-        if not self._steps:
-            asyncio.get_running_loop().call_soon(self._run_step)
-        self._steps.append(step)
+    def _enqueue(self, action: Callable[[], object]) -> None:
+        if not self._backlog:
+            asyncio.get_running_loop().call_soon(self._run_next)
+        self._backlog.append(action)
 
-    def _run_step(self) -> None:
-        if self._steps:
-            step = self._steps.popleft()
-            if self._steps:
-                asyncio.get_running_loop().call_soon(self._run_step)
-            step()
+    def _run_next(self) -> None:
+        if self._backlog:
+            action = self._backlog.popleft()
+            if self._backlog:
+                asyncio.get_running_loop().call_soon(self._run_next)
+            action()
 
 
 def _write(transport: asyncio.Transport, packet: bytes) -> None:

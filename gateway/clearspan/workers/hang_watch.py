@@ -1,4 +1,4 @@
-"""Samples the workers of one model that are stuck on abandoned requests, and kills the hung."""
+"""Samples the workers of one model that are stuck on abandoned requests, and kills hung ones."""
 
 import asyncio
 from time import monotonic_ns
@@ -9,7 +9,7 @@ from clearspan_engines.findings.finding import Finding
 from clearspan_engines.protocol import queries
 
 from .activity import read_activity
-from .hangs import Silence, Verdict, hang_limits
+from .hangs import HangKind, HangTimer, hang_limits
 from .worker import Worker
 
 _ANSWER_SECS = 1
@@ -17,42 +17,44 @@ _MIN_SILENCE_NS = 500_000_000
 
 
 class HangWatch:
+    """Feeds each silent worker's activity to a `HangTimer`, and acts when that runs out."""
+
     def __init__(self, abandon_secs: float) -> None:
         self._abandon_secs = abandon_secs
-        self._silences: WeakKeyDictionary[Worker, Silence] = WeakKeyDictionary()
-        # This counts, by instance index, the workers killed in a row that may have been only slow.
+        self._timers: WeakKeyDictionary[Worker, HangTimer] = WeakKeyDictionary()
+        # This counts, by index, the workers killed in a row that may have been only slow.
         self._kills: dict[int, int] = {}
 
     async def check(self, index: int, worker: Worker) -> None:
-        """Call this about once a second for each worker. `index` is its place in the pool."""
+        """Sample the worker at an index of the pool, and kill it if hung. Call it each second."""
         instance = worker.instance
         since_ns, kills = instance.silent_since_ns(), self._kills.get(index, 0)
         is_silent = monotonic_ns() - since_ns > _MIN_SILENCE_NS
-        if not (is_silent and instance.is_abandoned()) or worker.verdict is not None:
+        if not (is_silent and instance.is_abandoned()) or worker.exit_cause is not None:
             return
         activity = await asyncio.to_thread(read_activity, worker.process.pid)
         # A worker that was paused before it could begin a patient client's request is starved.
         activity.is_runnable |= activity.is_stopped and instance.is_next_batch_wanted()
-        silence = self._silences.get(worker)
-        if silence is None or silence.since_ns != since_ns:
+        timer = self._timers.get(worker)
+        if timer is None or timer.since_ns != since_ns:
             limits = hang_limits(self._abandon_secs, kills, has_served=instance.has_served())
-            self._silences[worker] = Silence(limits, since_ns, monotonic_ns(), activity)
+            self._timers[worker] = HangTimer(limits, since_ns, monotonic_ns(), activity)
             return
-        verdict = silence.observe(activity, monotonic_ns())
-        if verdict is None:
+        kind = timer.observe(activity, monotonic_ns())
+        if kind is None:
             return
         where = (await worker.ask(queries.LocateExecution(), _ANSWER_SECS)).value
         instance.note_begun()
         if instance.is_abandoned() and instance.silent_since_ns() == since_ns:
-            is_plain_hang = verdict == "waiting" and instance.has_served()
+            is_plain_hang = kind == "waiting" and instance.has_served()
             self._kills[index] = 0 if is_plain_hang else kills + 1
-            worker.replace(_hung(worker, verdict, where))
+            worker.replace(_hung(worker, kind, where))
 
 
-def _hung(worker: Worker, verdict: Verdict, where: str | None) -> Finding:
+def _hung(worker: Worker, kind: HangKind, where: str | None) -> Finding:
     load, instance = worker.load, worker.instance
     silent_secs = (monotonic_ns() - instance.silent_since_ns()) / 1e9
-    doing = "made no progress" if verdict == "waiting" else "was busy but gave no answer"
+    doing = "made no progress" if kind == "waiting" else "was busy but gave no answer"
     hint = "check `is_cancelled()` in long loops; if the model is only slow, raise --abandon-secs"
     if not instance.has_served():
         hint += ", or move the work of its first call to `initialize` or `model_warmup`"

@@ -11,7 +11,7 @@ from typing import Literal
 
 from .activity import Activity
 
-Verdict = Literal["waiting", "working"]
+HangKind = Literal["waiting", "working"]
 
 _WORK_FACTOR = 10
 _MAX_DOUBLINGS_BEFORE_SERVING = 6
@@ -28,11 +28,14 @@ _MIN_WATCH_SECS = 3.0
 
 @dataclass(frozen=True)
 class HangLimits:
+    """How long a silent worker may only wait, and how long it may work, before it is killed."""
+
     waiting_secs: float
     working_secs: float
 
 
 def hang_limits(abandon_secs: float, earlier_kills: int, *, has_served: bool) -> HangLimits:
+    """Work out the limits for a worker, whose `earlier_kills` predecessors may have been slow."""
     if has_served:
         growth = 1 << min(earlier_kills, _MAX_DOUBLINGS_AFTER_SERVING)
         return HangLimits(abandon_secs, _WORK_FACTOR * abandon_secs * growth)
@@ -40,8 +43,8 @@ def hang_limits(abandon_secs: float, earlier_kills: int, *, has_served: bool) ->
     return HangLimits(abandon_secs * growth, _WORK_FACTOR * abandon_secs * growth)
 
 
-class Silence:
-    """Follows one stretch in which a worker has sent nothing, from when its clients had left."""
+class HangTimer:
+    """Times one stretch in which a worker has sent nothing, and its clients have left."""
 
     def __init__(self, limits: HangLimits, since_ns: int, now_ns: int, first: Activity) -> None:
         self.since_ns = since_ns
@@ -51,7 +54,7 @@ class Silence:
         silent_secs = (now_ns - since_ns) / 1e9
         self._waiting_secs = max(0, min(silent_secs, limits.waiting_secs - _MIN_WATCH_SECS))
 
-    def observe(self, activity: Activity, now_ns: int) -> Verdict | None:
+    def observe(self, activity: Activity, now_ns: int) -> HangKind | None:
         """Take the next sample. Returns the limit that has run out, if one has."""
         elapsed_secs = (now_ns - self._last_ns) / 1e9
         counted_secs = min(elapsed_secs, _MAX_GAP_SECS)

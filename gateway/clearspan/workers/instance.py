@@ -162,6 +162,7 @@ class Instance:
         return may_wait
 
     def flush(self) -> None:
+        """Send the batches that have been added, in one packet."""
         if self._outbox:
             outbox, self._outbox = self._outbox, []
             try:
@@ -178,7 +179,7 @@ class Instance:
 
     def on_begun(self, frame: frames.Begun) -> None:
         if self.batches and self.batches[0].fact.id == frame.batch:
-            _stamp(self.batches[0], frame.begun_ns, frame.called_ns)
+            _record_times(self.batches[0], frame.begun_ns, frame.called_ns)
 
     def on_response(self, response: Response, may_say_more: bool = True) -> None:
         """Pass a response on. With `may_say_more`, later frames may still name its call."""
@@ -205,7 +206,7 @@ class Instance:
 
     def on_executed(self, frame: Executed) -> None:
         batch = self.batches.popleft()
-        _stamp(batch, frame.begun_ns, frame.called_ns, frame.returned_ns, frame.ended_ns)
+        _record_times(batch, frame.begun_ns, frame.called_ns, frame.returned_ns, frame.ended_ns)
         self.free_since_ns = frame.ended_ns
         if self.bls.holding:
             self.bls.batch_executed()
@@ -236,13 +237,13 @@ class Instance:
         return len(begun)
 
     def note_begun(self) -> None:
-        """Learn from shared memory what the worker has begun and not yet spoken of."""
+        """Learn from shared memory which batch the worker has begun, before any frame says so."""
         begun_id, begun_ns = self.process.memory.begun
         for batch in self.batches:
             if batch.fact.id == begun_id:
                 self._progress_ns = max(self._progress_ns, begun_ns)
                 if not batch.has_begun:
-                    _stamp(batch, begun_ns, begun_ns)
+                    _record_times(batch, begun_ns, begun_ns)
 
     def unbegun(self) -> list[SentCall]:
         """List the open calls whose batches the worker has yet to begin."""
@@ -282,6 +283,7 @@ class Instance:
         return self.calls_sent > len(self._unanswered)
 
     def _take(self, call: Call, fact: BatchFact) -> SentCall:
+        """Give a call its id on this worker, and make the `SentCall` that is its execution."""
         id = self.calls_sent = self.calls_sent + 1
         sent = SentCall(self, id, call, self.owner.receiver_for(call))
         call.execution = self._unanswered[id] = sent
@@ -321,7 +323,7 @@ class Instance:
         asyncio.get_running_loop().call_soon(self.on_response, response)
 
 
-def _stamp(
+def _record_times(
     batch: SentBatch, begun_ns: int, called_ns: int, returned_ns: int = 0, ended_ns: int = 0
 ) -> None:
     """Write the worker's times into the steps of a batch's calls."""

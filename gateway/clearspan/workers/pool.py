@@ -1,4 +1,16 @@
-"""A model's workers: it replaces the dead and the hung, asks if they are ready, and stops them."""
+"""A model's workers: the pool replaces dead ones, asks them if they are ready, and stops them.
+
+Each worker has a fixed index in `workers`, by which the scheduler knows its instance. When a worker
+dies, its place holds None, and a task starts replacements until one of them loads. The first try is
+immediate. The wait then doubles, up to ten seconds, for as long as loads fail or new workers die
+young.
+
+Once a second, the pool shows each worker to the `HangWatch`. That kills a hung one, which is then
+replaced like any other that died.
+
+The pool moves no requests. Its owner, the model, sends batches to the workers' instances, and
+decides what becomes of a dead worker's calls.
+"""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -17,7 +29,7 @@ from .hang_watch import HangWatch
 from .instance import MAX_BATCHES_AHEAD, Instance, InstanceOwner
 from .worker import Worker
 
-# Gives a loaded replacement for the worker at an index, or raises Fault.
+# This returns a loaded replacement for the worker at an index, or raises Fault.
 Respawn = Callable[[int], Awaitable[Worker]]
 
 _TICK_SECS = 1.0
@@ -26,10 +38,15 @@ _MAX_BACK_OFF_SECS = 10.0
 # A worker that lived this long, or took this many requests, was not in a crash loop.
 _STABLE_NS = 30 * 10**9
 _STABLE_CALLS = 2 * MAX_BATCHES_AHEAD
-_READY_TIMEOUT_SECS = 5  # Triton's
+_READY_TIMEOUT_SECS = 5  # Triton waits this long too.
 
 
 class Pool:
+    """The workers of one version of a local model.
+
+    `failure` says why the latest restart failed, and is None if it worked.
+    """
+
     def __init__(
         self,
         owner: InstanceOwner,
@@ -37,25 +54,27 @@ class Pool:
         abandon_secs: float,
         restarted: Callable[[], None],
     ) -> None:
-        """`restarted` is called after each try, whether or not it worked."""
-        self.workers: list[Worker | None] = []  # None while it is being replaced
+        """`restarted` is called after each attempt to restart a worker, even one that failed."""
+        self.workers: list[Worker | None] = []
         self.restarts = 0
-        self.failure: Finding | None = None  # of the last try
+        self.failure: Finding | None = None
         self.is_closing = False
         self.owner = owner
         self._recorder = recorder
-        self._hangs = HangWatch(abandon_secs)
-        self._restarted = restarted
+        self._hang_watch = HangWatch(abandon_secs)
+        self._on_restart = restarted
         self._passive: list[Worker] = []
         self._tasks = Tasks()
-        self._back_off: dict[int, tuple[float, int]] = {}  # by worker: seconds, and since when
+        # This has, by index, the wait before the next restart and the time of the last one.
+        self._back_off: dict[int, tuple[float, int]] = {}
         self._restarting: set[int] = set()
         self._readiness: asyncio.Task[bool] | None = None
 
     def adopt(self, workers: list[Worker], passive: list[Worker], respawn: Respawn) -> None:
+        """Put the first workers into service. Passive ones are only kept until `stop`."""
         self.workers[:], self._passive, self._respawn = workers, passive, respawn
         for index, worker in enumerate(workers):
-            self._take_on(index, worker)
+            self._install(index, worker)
         self._tasks.spawn(self._watch())
 
     def live(self) -> list[Worker]:
@@ -70,11 +89,12 @@ class Pool:
         return index, lost
 
     def vacancies(self) -> list[int]:
+        """List the indices whose workers are being replaced."""
         return [index for index, worker in enumerate(self.workers) if worker is None]
 
     def by_idleness(self) -> list[int]:
-        """The longest idle first, which spreads streams over a decoupled model's workers."""
-        live = [(i.instance.free_since_ns, index) for index, i in enumerate(self.workers) if i]
+        """List the live indices, longest idle first, which spreads streams over the workers."""
+        live = [(w.instance.free_since_ns, index) for index, w in enumerate(self.workers) if w]
         return [index for _, index in sorted(live)]
 
     def replace(self, index: int, lost: Worker, failed_requests: int) -> None:
@@ -98,26 +118,28 @@ class Pool:
         )
 
     async def is_ready(self) -> bool:
+        """Say whether some worker is alive, and the model's `is_ready` is true in all that are."""
         if not any(worker.has_readiness_check for worker in self.live()):
             return any(self.workers)
-        if self._readiness is None or self._readiness.done():  # those who ask together share one
+        if self._readiness is None or self._readiness.done():  # Concurrent probes share one check.
             self._readiness = start_task(self._ask_readiness())
         return await asyncio.shield(self._readiness)
 
     async def stop_replacing(self) -> None:
+        """Cancel restarts and the hang watch, before `stop`."""
         self.is_closing = True
         await self._tasks.cancel()
 
     async def stop(self) -> None:
-        await asyncio.gather(*map(_stop, [*self.live(), *self._passive]))
+        await asyncio.gather(*map(_stop_worker, [*self.live(), *self._passive]))
 
-    def _take_on(self, index: int, worker: Worker) -> None:
+    def _install(self, index: int, worker: Worker) -> None:
         worker.instance.owner, worker.load_record = self.owner, None
         # The owner may fail while it cleans up, and the restart must not depend on it.
         worker.after_loss = partial(self.replace, index, worker)
         worker.instance.free_since_ns = monotonic_ns()
         self.workers[index] = worker
-        if worker.process.exited.is_set():  # it died while the others were loading
+        if worker.process.exited.is_set():  # It died while the others were loading.
             asyncio.get_running_loop().call_soon(worker.announce_loss)
 
     async def _restart(self, index: int, wait_secs: float) -> None:
@@ -129,15 +151,15 @@ class Pool:
                 worker = await self._respawn(index)
             except Fault as fault:
                 self.failure = fault.finding
-            except Exception as error:  # whatever it was, the next try may work
+            except Exception as error:  # Whatever it was, the next try may work.
                 with reporting_exceptions():
                     self.failure = self._recorder.report_bug(error)
             else:
                 self._back_off[index], self.failure = (wait_secs, monotonic_ns()), None
                 self._restarting.remove(index)
-                self._take_on(index, worker)
+                self._install(index, worker)
             with reporting_exceptions():
-                self._restarted()
+                self._on_restart()
 
     async def _watch(self) -> None:
         while True:
@@ -146,26 +168,24 @@ class Pool:
                 if worker is not None:
                     with reporting_exceptions():
                         worker.instance.note_begun()
-                        await self._hangs.check(index, worker)
+                        await self._hang_watch.check(index, worker)
                     with reporting_exceptions():
                         worker.process.memory.trim()
 
     async def _ask_readiness(self) -> bool:
         workers = self.live()
         answers = await asyncio.gather(
-            *(i.ask(queries.CheckReadiness(), _READY_TIMEOUT_SECS) for i in workers)
+            *(worker.ask(queries.CheckReadiness(), _READY_TIMEOUT_SECS) for worker in workers)
         )
         for worker, answer in zip(workers, answers, strict=True):
             if answer.error:
-                model = worker.load.model
-                self._recorder.log.write(
-                    "warning", "is_ready_failed", model=model, why=answer.error
-                )
+                log = self._recorder.log
+                log.write("warning", "is_ready_failed", model=worker.load.model, why=answer.error)
         return bool(answers) and all(answer.value for answer in answers)
 
 
-async def _stop(worker: Worker) -> None:
-    """One that is still executing would never get to `finalize`, so it is not waited for long."""
+async def _stop_worker(worker: Worker) -> None:
+    """Give a worker two seconds to finish its batches. One that does not skips `finalize`."""
     for _ in range(100):
         if not worker.instance.batches:
             break

@@ -1,4 +1,19 @@
-"""One worker process: its sockets, its pipes and its death."""
+"""One worker process: how it is started, spoken to, killed and reaped.
+
+The worker inherits these channels:
+
+- The work socket carries frames to its main thread, which reads them between batches.
+- The side socket carries what it must see even during `execute`, such as a cancellation. All its
+  frames to the gateway come back on this socket.
+- A shared-memory file holds large tensors, and the id of the batch that it has begun.
+- The output pipe is its stdout and stderr, and the dump pipe takes faulthandler's stacks.
+- The lifeline is a pipe that is never written to. It closes if the gateway dies, and the kernel
+  then kills the worker.
+
+The worker leads a process group, so `kill` also ends its children. One task, `_connect_and_reap`,
+follows the process from start to end. It reads what is left in the socket and the pipes before it
+reports the exit, so the observer has the last responses and the stacks by then.
+"""
 
 import asyncio
 import os
@@ -26,26 +41,33 @@ from .frame_sender import FrameSender
 
 _LAUNCHER = Path(clearspan_engines.__file__).parent / "worker" / "launch.py"
 _MAX_LINE_BYTES = 64 << 10
+_WORK_SOCKET, _SIDE_SOCKET = range(2)
 # A process that is stuck in a driver does not die of SIGKILL. It is given up after this long.
 _DYING_SECS = 30.0
 
 
 class ProcessObserver(Protocol):
-    def on_frames(self, frames: list[WorkerFrame]) -> None: ...
+    """Hears all that comes from a worker process. `Worker` implements it."""
+
+    def on_frames(self, frames: list[WorkerFrame]) -> None:
+        """Take the frames that have arrived, in order."""
+
     def on_output(self, text: str) -> None:
-        """Lines that native code wrote to stdout or stderr."""
+        """Take whole lines that native code wrote to stdout or stderr."""
 
     def on_dump(self, text: str) -> None:
-        """Stacks from faulthandler, in pieces."""
+        """Take the next piece of faulthandler's stacks."""
 
     def on_garbled(self, problem: str) -> None:
-        """Nothing more can be read from the worker, so it must be killed."""
+        """Kill the worker, because nothing more can be read from it."""
 
     def on_exit(self, status: int) -> None:
-        """Comes last, after all that the worker said."""
+        """Note the exit status, which is negative for a signal. No other call follows."""
 
 
 class WorkerProcess(asyncio.Protocol):
+    """The operating system's side of a worker. It is also the side socket's asyncio protocol."""
+
     def __init__(self, observer: ProcessObserver) -> None:
         self._observer = observer
         self._loop = asyncio.get_running_loop()
@@ -54,14 +76,18 @@ class WorkerProcess(asyncio.Protocol):
         self._partial_line = b""
         self._socket_closed = asyncio.Event()
         # This is set when the process has died, or has outlived SIGKILL by _DYING_SECS.
-        self._is_over = asyncio.Event()
+        self._is_gone = asyncio.Event()
         self._popen: subprocess.Popen[bytes] | None = None
         self._give_up: asyncio.TimerHandle | None = None
         self.exited = asyncio.Event()
         self.pid = 0
 
     async def start(self, interpreter: Interpreter) -> None:
-        """Raises OSError."""
+        """Start the process, and connect its sockets. Raises OSError.
+
+        The `theirs` stack closes our copies of the worker's ends. The `ours` stack closes our own
+        ends, but only if the start fails.
+        """
         with ExitStack() as theirs, ExitStack() as ours:
 
             def pipe(reader: ExitStack, writer: ExitStack) -> tuple[int, int]:
@@ -83,13 +109,8 @@ class WorkerProcess(asyncio.Protocol):
             self._unpacker = Unpacker(WorkerFrame, self.memory.open_block)
             (output, their_output), (dump, their_dump) = pipe(ours, theirs), pipe(ours, theirs)
             their_lifeline, self._lifeline = pipe(theirs, ours)
-            passed = (
-                their_work.fileno(),
-                their_side.fileno(),
-                memory_fd,
-                their_dump,
-                their_lifeline,
-            )
+            their_sockets = their_work.fileno(), their_side.fileno()
+            passed = (*their_sockets, memory_fd, their_dump, their_lifeline)
             secret = secret_variables()
             inherited = {name: value for name, value in os.environ.items() if name not in secret}
             self._popen = subprocess.Popen(
@@ -112,47 +133,46 @@ class WorkerProcess(asyncio.Protocol):
             await asyncio.sleep(0)
 
     def send(self, frames: Sequence[Frame]) -> None:
-        self._write(0, frames)
+        """Send frames on the work socket. Raises ENCODING_ERRORS."""
+        self._write(_WORK_SOCKET, frames)
 
     def send_aside(self, frame: Frame) -> None:
-        """For what the worker must get while `execute` is running. Raises ENCODING_ERRORS."""
-        self._write(1, (frame,))
+        """Send a frame that must arrive even while `execute` runs. Raises ENCODING_ERRORS."""
+        self._write(_SIDE_SOCKET, (frame,))
 
     def kill(self) -> None:
+        """Send SIGKILL to the worker and its children."""
         # Until it is reaped, its id cannot have passed to another process.
         if self._popen is not None and self._popen.returncode is None:
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(self.pid, signal.SIGKILL)
-            if not self._is_over.is_set():
-                self._give_up = self._give_up or self._loop.call_later(
-                    _DYING_SECS, self._is_over.set
-                )
+            if self._give_up is None and not self._is_gone.is_set():
+                self._give_up = self._loop.call_later(_DYING_SECS, self._is_gone.set)
 
     def data_received(self, data: bytes) -> None:
         try:
             frames = self._unpacker.feed(data)
         except msgspec.MsgspecError as error:
-            self._transports[1].abort()
+            self._transports[_SIDE_SOCKET].abort()
             self._observer.on_garbled(str(error))
         else:
             self._observer.on_frames(frames)
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._socket_closed.set()
-        self._loop.call_later(1, self.kill)  # it is dying, or it can no longer be reached
+        self._loop.call_later(1, self.kill)  # A worker that cannot be reached must not live on.
 
     def _write(self, index: int, frames: Sequence[Frame]) -> None:
         if index < len(self._transports):
             self.sender.send(self._transports[index], frames)
 
     async def _connect_and_reap(self, work: socket.socket, side: socket.socket) -> None:
-        """Whichever step fails, the worker is ended and the observer hears of that."""
+        """Connect, wait for the death, and clean up. The observer hears of it whatever fails."""
         try:
             for sock, protocol in ((work, asyncio.Protocol()), (side, self)):
                 factory = cast(Any, lambda protocol=protocol: protocol)
-                self._transports.append(
-                    (await self._loop.create_unix_connection(factory, sock=sock))[0]
-                )
+                transport, _ = await self._loop.create_unix_connection(factory, sock=sock)
+                self._transports.append(transport)
         except Exception as error:
             report_exception(error)
             self.kill()
@@ -160,7 +180,7 @@ class WorkerProcess(asyncio.Protocol):
                 sock.close()
         with reporting_exceptions():
             await self._wait_for_death()
-        self.kill()  # its children, which may also hold the socket open
+        self.kill()  # Its children may live on, and hold the socket open.
         status = self._popen.poll() if self._popen else 0
         with suppress(TimeoutError):
             await asyncio.wait_for(self._socket_closed.wait(), 0.5)
@@ -170,7 +190,7 @@ class WorkerProcess(asyncio.Protocol):
         self._observer.on_exit(-signal.SIGKILL if status is None else status)
 
     async def _wait_for_death(self) -> None:
-        """It is not reaped here, so that its id stays ours until its group has been killed."""
+        """Wait without reaping, so that the process id stays ours until its group is killed."""
 
         def has_died(flags: int) -> bool:
             try:
@@ -180,16 +200,16 @@ class WorkerProcess(asyncio.Protocol):
 
         def wait() -> None:
             has_died(0)
-            with suppress(RuntimeError):  # the loop has closed
-                self._loop.call_soon_threadsafe(self._is_over.set)
+            with suppress(RuntimeError):  # The loop has closed.
+                self._loop.call_soon_threadsafe(self._is_gone.set)
 
         try:
             threading.Thread(target=wait, name=f"clearspan-wait-{self.pid}", daemon=True).start()
-        except RuntimeError:  # at the limit on threads
-            while not (self._is_over.is_set() or has_died(os.WNOHANG)):
+        except RuntimeError:  # No more threads can be started, so this polls.
+            while not (self._is_gone.is_set() or has_died(os.WNOHANG)):
                 await asyncio.sleep(0.1)
-            self._is_over.set()
-        await self._is_over.wait()
+            self._is_gone.set()
+        await self._is_gone.wait()
 
     def _close(self) -> None:
         if self._give_up is not None:
@@ -209,6 +229,7 @@ class WorkerProcess(asyncio.Protocol):
         self._on_output(b"\n")
 
     def _read_pipe(self, descriptor: int) -> bool:
+        """Read from a pipe once, and say whether there was anything."""
         try:
             data = os.read(descriptor, 1 << 16)
         except BlockingIOError:

@@ -1,6 +1,9 @@
-"""A worker as the gateway sees it: it is loaded, talks, and in the end exits.
+"""One worker as the gateway sees it, from its load to its exit.
 
-The `WorkerProcess` below it moves frames and reports the exit. This class routes each frame: those
+Loading takes two round trips: `import_model` starts the process and lets the model complete its
+config, and `initialize` gives it the final config.
+
+The `WorkerProcess` below moves frames and reports the exit. This class routes each frame: those
 about batches go to its `Instance`, calls to other models go to its `BlsDispatcher`, and logs,
 events, findings and queries are handled here.
 """
@@ -31,7 +34,7 @@ from .services import WorkerServices
 _MAX_TRACED_LOG_CHARS = 500
 _MAX_DUMP_CHARS = 256 << 10
 _FINALIZE_SECS = 30
-_FATAL = "Fatal Python error"
+_FATAL_MARKER = "Fatal Python error"
 
 
 class Worker:
@@ -52,13 +55,13 @@ class Worker:
         # This is called last when the worker is gone, with the number of requests it had begun.
         self.after_loss: Callable[[int], None] = lambda _: None
         self.has_readiness_check = False
-        # While it loads, what belongs to no request goes into this record.
+        # While the worker loads, events and findings that belong to no request go into this record.
         self.load_record: Record | None = None
-        self._stopping = False
-        self.verdict: Finding | None = None  # why it died, or is being killed
+        self._is_stopping = False
+        self.exit_cause: Finding | None = None  # This says why it died, or is being killed.
         self._load_reply: asyncio.Future[Any] | None = None
-        self._questions: dict[int, asyncio.Future[frames.Answer]] = {}
-        self._question_ids = itertools.count(1)
+        self._open_queries: dict[int, asyncio.Future[frames.Answer]] = {}
+        self._query_ids = itertools.count(1)
         self._tasks = Tasks()
         self._dump = self._last_output = ""
         self._handlers: dict[type, Callable[[Any], None]] = {
@@ -88,16 +91,17 @@ class Worker:
             message = f"model `{self.load.model}` failed to load: its worker cannot start: {error}"
             hint = "check the interpreter, and the limits on processes, memory and open files"
             raise Fault(LOAD_FAILED(message, hint, model=self.load.model)) from error
-        config: dict[str, Any] | None = (await self._exchange(self.load)).config
+        config: dict[str, Any] | None = (await self._load_step(self.load)).config
         return config
 
     async def initialize(self, config: dict[str, Any], signature: Signature) -> None:
-        ready = await self._exchange(frames.Initialize(config, signature))
+        """Give the model its final config, and wait until it is ready. Raises Fault."""
+        ready = await self._load_step(frames.Initialize(config, signature))
         self.has_readiness_check = ready.has_readiness_check
 
     async def stop(self, *, gently: bool = True) -> None:
-        """Gently, the model gets to run `finalize`."""
-        self._stopping = True
+        """End the process and wait for that. If `gently`, the model first runs `finalize`."""
+        self._is_stopping = True
         if not self.process.pid:
             return
         try:
@@ -109,27 +113,29 @@ class Worker:
             self.process.kill()
         await self.process.exited.wait()
 
-    def replace(self, verdict: Finding) -> None:
-        self.verdict = verdict
+    def replace(self, cause: Finding) -> None:
+        """Kill the process, so that the pool starts another. Its calls fail with `cause`."""
+        self.exit_cause = cause
         self.process.kill()
 
     async def ask(self, query: queries.QueryToWorker, timeout_secs: float) -> frames.Answer:
-        id = next(self._question_ids)
-        answer = self._questions[id] = asyncio.Future[frames.Answer]()
+        """Put a query to the worker, even while it executes. A time-out is an error answer."""
+        id = next(self._query_ids)
+        answer = self._open_queries[id] = asyncio.Future[frames.Answer]()
         self.process.send_aside(frames.Ask(id, query))
         try:
             return await asyncio.wait_for(answer, timeout_secs)
         except TimeoutError:
             return frames.Answer(id, error=f"no answer within {timeout_secs:g} s")
         finally:
-            del self._questions[id]
+            del self._open_queries[id]
 
     def on_frames(self, received: list[frames.WorkerFrame]) -> None:
         handlers = self._handlers
         for frame in received:
             try:
                 handlers[type(frame)](frame)
-            except Exception as error:  # the frames behind it are other requests'
+            except Exception as error:  # The frames behind it may be for other requests.
                 self._recorder.report_bug(error)
 
     def on_output(self, text: str) -> None:
@@ -137,7 +143,7 @@ class Worker:
         self._log("info", "native", text)
 
     def on_dump(self, text: str) -> None:
-        if not self._dump:  # it is written a few bytes at a time
+        if not self._dump:  # A dump arrives in pieces, so it is read a little later.
             asyncio.get_running_loop().call_later(0.2, self._read_dump)
         self._dump = (self._dump + text)[:_MAX_DUMP_CHARS]
 
@@ -156,33 +162,33 @@ class Worker:
         with reporting_exceptions():
             self._services.custom_metrics.release(self)
         self.bls.cancel_all()
-        cause = self.verdict
-        if cause is None and not self._stopping:
-            cause = self._explain_exit(status)
-        self.verdict, self._dump = cause, ""
-        if cause is not None:
-            self._on_load_reply(frames.LoadFailed(cause))
+        if self.exit_cause is None and not self._is_stopping:
+            self.exit_cause = self._explain_exit(status)
+        self._dump = ""
+        if self.exit_cause is not None:
+            self._on_load_reply(frames.LoadFailed(self.exit_cause))
         self.announce_loss()
 
     def announce_loss(self) -> None:
         """Tell the instance's owner, and then the pool, that the process is gone."""
         begun_count = 0
         try:
-            begun_count = self.instance.on_lost(self.verdict)
+            begun_count = self.instance.on_lost(self.exit_cause)
         finally:
             self.after_loss(begun_count)
 
     def _explain_exit(self, status: int) -> Finding:
-        dump = self._dump[self._dump.find(_FATAL) :] if _FATAL in self._dump else ""
+        dump = "".join(self._dump.partition(_FATAL_MARKER)[1:])
         loading = self.load_record is not None
         try:
             return explain_crash(self.load, status, dump, self._last_output, loading=loading)
         except Exception as error:  # The worker's requests need an answer all the same.
             return self._recorder.report_bug(error)
 
-    async def _exchange(self, frame: frames.Frame) -> Any:
-        if self.process.exited.is_set() and self.verdict is not None:
-            raise Fault(self.verdict)
+    async def _load_step(self, frame: frames.Frame) -> Any:
+        """Send one of the load's frames, and return the reply. Raises Fault."""
+        if self.process.exited.is_set() and self.exit_cause is not None:
+            raise Fault(self.exit_cause)
         self._load_reply = asyncio.get_running_loop().create_future()
         try:
             self.process.send([frame])
@@ -198,12 +204,14 @@ class Worker:
             self._load_reply.set_result(frame)
 
     def _read_dump(self) -> None:
-        if self._dump and _FATAL not in self._dump:
+        """Report a dump that came from a freeze. That of a crash is left for `on_exit`."""
+        if self._dump and _FATAL_MARKER not in self._dump:
             running = tuple(sent.id for sent in self.instance.running())
             self._report(running, explain_freeze(self.load, self._dump))
             self._dump = ""
 
     def _note(self, ids: tuple[int, ...], event: Event) -> None:
+        """Add an event to the traces of some calls, or to that of the load."""
         event = self._recorder.redacted(event)
         for call in self.instance.calls_for(ids):
             add_event(call.step, event)
@@ -224,6 +232,7 @@ class Worker:
         log.write(level, "model_output", model=self.load.model, source=source, text=text, **fields)
 
     def _report(self, ids: tuple[int, ...], finding: Finding) -> None:
+        """Report a finding under the calls that it names, or else under the load, or by itself."""
         self.instance.is_stalled |= finding.code == STALL.name
         calls = self.instance.calls_for(ids)
         for call in calls:
@@ -239,8 +248,8 @@ class Worker:
         self.bls.invoke(frame, self.instance.calls_for(frame.calls))
 
     def _on_answer(self, answer: frames.Answer) -> None:
-        if (question := self._questions.get(answer.id)) and not question.done():
-            question.set_result(answer)
+        if (waiter := self._open_queries.get(answer.id)) and not waiter.done():
+            waiter.set_result(answer)
 
     def _on_ask(self, ask: frames.Ask) -> None:
         if isinstance(ask.query, queries.MetricQuery):

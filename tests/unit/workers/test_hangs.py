@@ -3,7 +3,7 @@
 import pytest
 
 from clearspan.workers.activity import Activity
-from clearspan.workers.hangs import Silence, hang_limits
+from clearspan.workers.hangs import HangTimer, hang_limits
 
 SECOND_NS = 10**9
 LIMITS = hang_limits(10, 0, has_served=True)
@@ -11,9 +11,9 @@ LIMITS = hang_limits(10, 0, has_served=True)
 
 def first_verdict(activity_at, sample_secs=1):
     """The verdict and its second, for a worker whose totals at each second are `activity_at`."""
-    silence = Silence(LIMITS, 0, 0, activity_at(0))
+    timer = HangTimer(LIMITS, 0, 0, activity_at(0))
     for second in range(sample_secs, 10_000, sample_secs):
-        if verdict := silence.observe(activity_at(second), second * SECOND_NS):
+        if verdict := timer.observe(activity_at(second), second * SECOND_NS):
             return verdict, second
     return None
 

@@ -52,6 +52,8 @@ Action = StepTask | PauseStep | Response
 
 
 class _Scope(Struct, eq=False):
+    """The tensors that one lineage can see. `below` has the streams begun here, by position."""
+
     streams: Streams
     lineage: tuple[int, ...]
     values: Values
@@ -111,7 +113,7 @@ class Dataflow:
         self._is_paused = paused
         for task, scope in self._running.items():
             if stream := scope.below.get(task.step.node.position):
-                self._pace(stream)
+                self._update_backpressure(stream)
         actions, self._actions = self._actions, []
         return actions
 
@@ -160,9 +162,10 @@ class Dataflow:
                 self._actions.append(task)
                 if step.node.signature.decoupled:
                     stream = scope.below[step.node.position] = _StepStream(task)
-                    self._pace(stream)
+                    self._update_backpressure(stream)
 
     def _open_scopes(self, stream: _StepStream, parent: _Scope) -> None:
+        """Give a stream's waiting responses their scopes, as far as the limits allow."""
         step = stream.task.step
         while (
             stream.unopened
@@ -180,16 +183,17 @@ class Dataflow:
             stream.held_bytes += scope.size
             stream.scopes.append(scope)
             self._start_ready(step.feeds, scope)
-        self._pace(stream)
+        self._update_backpressure(stream)
 
-    def _pace(self, stream: _StepStream) -> None:
-        # A stream with nothing in hand is never paused for order's sake, so the oldest moves on.
+    def _update_backpressure(self, stream: _StepStream) -> None:
+        # A stream with no backlog is paused only by the caller, so the oldest always moves on.
         paused = self._is_paused or bool(stream.unopened)
         if paused != stream.is_paused and not stream.is_over:
             stream.is_paused = paused
             self._actions.append(PauseStep(stream.task, paused))
 
     def _walk_scope(self, scope: _Scope) -> Walk:
+        """Yield the responses that a scope and the streams below it add up to."""
         names = self._plan.outputs_at.get(scope.streams, ())
         positions = self._plan.streams_at.get(scope.streams, ())
         walks = [self._walk_stream(scope, position) for position in positions]
@@ -212,6 +216,7 @@ class Dataflow:
                 return
 
     def _walk_stream(self, scope: _Scope, position: int) -> Walk:
+        """Yield the responses of a stream's scopes in order, and free each scope afterwards."""
         while (stream := scope.below.get(position)) is None:
             yield None
         while stream.scopes or not stream.is_over:
@@ -254,6 +259,7 @@ def _values_of(step: PlannedStep, outputs: Iterable[Tensor]) -> Values:
 
 
 def _rebatch(tensor: Tensor, spec: TensorSpec, consumer: Signature) -> Tensor:
+    """Add or remove the batch dimension, between a model that batches and one that does not."""
     wants_batch = consumer.max_batch_size > 0
     return replace(
         tensor, shape=adapt_batch(tensor.shape, not wants_batch, spec.shape, wants_batch)

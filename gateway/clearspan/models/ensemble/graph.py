@@ -6,27 +6,28 @@ from graphlib import TopologicalSorter
 
 from clearspan_engines.protocol.signature import Signature
 
-# The positions of the decoupled steps above a tensor or a step, outermost first.
+# These are the positions of the decoupled steps above a tensor or a step, outermost first.
 Streams = tuple[int, ...]
 
 
 @dataclass(frozen=True, eq=False)
 class Node:
-    """One step. Both maps go from the model's tensor names to the ensemble's."""
+    """One step of the config. Both maps go from its model's tensor names to the ensemble's."""
 
-    position: int  # in the config's list of steps
+    position: int  # This is its index in the config's list of steps.
     signature: Signature
-    version: str  # empty for the latest
+    version: str  # An empty version means the latest.
     input_map: dict[str, str]
     output_map: dict[str, str]
 
 
 def producers(nodes: Iterable[Node]) -> dict[str, Node]:
+    """Map each ensemble tensor to the step that makes it."""
     return {tensor: node for node in nodes for tensor in node.output_map.values()}
 
 
 def in_running_order(nodes: Sequence[Node]) -> list[Node]:
-    """Each step after those that feed it. Raises graphlib.CycleError."""
+    """Sort the steps so that each follows those that feed it. Raises graphlib.CycleError."""
     made_by = producers(nodes)
     feeds = {
         node: [made_by[tensor] for tensor in node.input_map.values() if tensor in made_by]
@@ -36,7 +37,7 @@ def in_running_order(nodes: Sequence[Node]) -> list[Node]:
 
 
 def trace_streams(nodes: Sequence[Node]) -> tuple[dict[Node, Streams], dict[str, Streams]]:
-    """The streams above each step, and above each tensor that a step makes.
+    """Find the streams above each step, and above each tensor that a step makes.
 
     A step runs once for each response of the innermost stream among its inputs. That is sound
     only if its other inputs' streams are prefixes of those, which the wiring check makes sure of.
@@ -53,7 +54,7 @@ def trace_streams(nodes: Sequence[Node]) -> tuple[dict[Node, Streams], dict[str,
 
 
 def needed_for(outputs: Iterable[str], nodes: Sequence[Node]) -> list[Node]:
-    """The steps that these ensemble tensors depend on."""
+    """List the steps that these ensemble tensors depend on."""
     made_by = producers(nodes)
     needed: set[Node] = set()
     wanted = list(outputs)

@@ -29,6 +29,8 @@ _MAX_PLANS = 256
 
 
 class Ensemble(Model):
+    """A model that runs other models. It looks each step up when it runs, so it follows reloads."""
+
     def __init__(
         self,
         signature: Signature,
@@ -43,12 +45,12 @@ class Ensemble(Model):
         self._find_model = find_model
         max_inflight = config.ensemble_scheduling.max_inflight_requests
         self._plan_for = lru_cache(_MAX_PLANS)(partial(Plan, signature, nodes, max_inflight))
-        self._held_steps: dict[Node, Model] = {}  # once it is retired
+        self._held_steps: dict[Node, Model] = {}  # `retire` fills this.
         self._latest_steps: dict[Node, Model] = {}
         self.note_steps()
 
     def note_steps(self) -> None:
-        """Call this when a step has changed. One that is gone, or no longer fits, is remembered."""
+        """Remember the steps' models, for `retire`. One that is gone or no longer fits is kept."""
         for node in self.nodes:
             with suppress(Fault):
                 step = self._find_model(node.signature.model, node.version)
@@ -56,7 +58,7 @@ class Ensemble(Model):
                     self._latest_steps[node] = step
 
     def retire(self) -> None:
-        """Its open requests need the steps that they began with, even if those are unloaded."""
+        """Keep the steps' models open for the remaining requests, even if they are unloaded."""
         for node, step in self._latest_steps.items():
             if not step.is_closed:
                 self._held_steps[node] = step
@@ -67,25 +69,26 @@ class Ensemble(Model):
             self._held_steps.popitem()[1].holders -= 1
 
     def steps(self) -> list[Model]:
-        """Raises Fault if one is not loaded."""
+        """List the steps' models. Raises Fault if one is not loaded."""
         return [self.step_at(node) for node in self.nodes]
 
     def step_at(self, node: Node) -> Model:
-        """Raises Fault if it is not loaded."""
+        """Find the model of one step. Raises Fault if it is not loaded."""
         return self._held_steps.get(node) or self._find_model(node.signature.model, node.version)
 
     def parts(self) -> list[Model]:
         return [self, *(part for step in self.steps() for part in step.parts())]
 
     def is_made_of(self, steps: Sequence[Model]) -> bool:
+        """Say whether these models have the signatures that the ensemble was wired for."""
         return [step.signature for step in steps] == [node.signature for node in self.nodes]
 
     def producer_of(self, output: str) -> tuple[Model, str]:
-        step, name = self._step_that_makes(output) or (None, "")
+        step, name = self._step_that_makes(output)
         return step.producer_of(name) if step else (self, output)
 
     def sources_of(self, step: Origin) -> Mapping[str, Source]:
-        """Look into the ensembles among the steps, so that a blame reaches the real producer."""
+        """Look into nested ensembles too, so that a finding names the real producer."""
         sources = dict(step.sources or {})
         for name, tensor in self.nodes[step.position].input_map.items():
             producer, output = self.producer_of(tensor)
@@ -97,17 +100,17 @@ class Ensemble(Model):
         """As in Triton, an output with no labels of its own has those of the step that makes it."""
         if labels := self.labels.get(output):
             return labels
-        step, name = self._step_that_makes(output) or (None, "")
+        step, name = self._step_that_makes(output)
         return step.labels_of(name) if step else []
 
-    def _step_that_makes(self, output: str) -> tuple[Model, str] | None:
-        """The step, if it is loaded, and its own name for the output."""
+    def _step_that_makes(self, output: str) -> tuple[Model | None, str]:
+        """Find the step that makes an output, and its own name for it. It is None if not loaded."""
         for node in self.nodes:
             for name, target in node.output_map.items():
                 if target == output:
                     with suppress(Fault):
                         return self.step_at(node), name
-        return None
+        return None, ""
 
     def is_up(self) -> bool:
         try:

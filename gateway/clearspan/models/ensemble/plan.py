@@ -16,18 +16,28 @@ _DEFAULT_MAX_INFLIGHT = 128
 
 @dataclass(eq=False)
 class PlannedStep:
+    """A step, with all that can be worked out about it before a request arrives.
+
+    - `needs` has the ensemble tensors that it reads.
+    - `outputs` has the outputs of its model that something uses.
+    - `absent` maps each ensemble tensor that it makes to None, as the default for a response.
+    - `rebatched` has the inputs whose producer batches while this model does not, or the reverse.
+    - `feeds` has the steps that read its outputs.
+    """
+
     node: Node
     streams: Streams
-    needs: frozenset[str]  # ensemble tensors
-    outputs: tuple[str, ...]  # those of the model's that something uses
-    absent: dict[str, Any]  # None for each ensemble tensor that it makes
+    needs: frozenset[str]
+    outputs: tuple[str, ...]
+    absent: dict[str, Any]
     origin: Origin
-    # The inputs whose producer batches while this model does not, or the other way round.
     rebatched: frozenset[str]
     feeds: list["PlannedStep"] = field(default_factory=list)
 
 
 class Plan:
+    """The steps and streams behind some outputs. All requests for those outputs share it."""
+
     def __init__(
         self, signature: Signature, nodes: Sequence[Node], max_inflight: int, outputs: Sequence[str]
     ) -> None:
@@ -41,9 +51,8 @@ class Plan:
         used = {*outputs, *(tensor for node in nodes for tensor in node.input_map.values())}
 
         def batches(tensor: str) -> bool:
-            return (
-                made_by[tensor].signature if tensor in made_by else signature
-            ).max_batch_size > 0
+            producer = made_by[tensor].signature if tensor in made_by else signature
+            return producer.max_batch_size > 0
 
         sources = {name: Source("", name) for name in signature.inputs}
         for node in nodes:
@@ -66,7 +75,7 @@ class Plan:
             for node in nodes
         }
         self.first: list[PlannedStep] = []
-        # For each nesting of streams: the decoupled steps that run there, and the outputs made.
+        # These give, for each nesting of streams, its decoupled steps and its ensemble outputs.
         self.streams_at: dict[Streams, list[int]] = defaultdict(list)
         self.outputs_at: dict[Streams, list[str]] = defaultdict(list)
         for node, step in steps.items():

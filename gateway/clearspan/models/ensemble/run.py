@@ -50,7 +50,7 @@ class EnsembleRun:
             self._fail(response.error)
 
     def _perform(self, actions: list[Action]) -> None:
-        """A step may answer while it is submitted, so the actions of that answer wait in line."""
+        """Carry actions out in order. A step may answer as it is submitted, and add more."""
         pending = self._pending
         pending += actions
         if self._is_performing:

@@ -1,4 +1,4 @@
-"""What a failed call to a remote server means."""
+"""Turns a failed gRPC call to a remote server into a finding, and says if it may be retried."""
 
 from typing import Any, NamedTuple
 
@@ -14,7 +14,7 @@ from clearspan_engines.findings.finding import Finding, Status
 
 from .endpoints import describe_failure
 
-# Any other is INTERNAL. A refused key, for one, is this gateway's fault and not its client's.
+# Other codes become INTERNAL. A refused key, for example, is not the fault of our client.
 _STATUS: dict[grpc.StatusCode, Status] = {
     grpc.StatusCode.UNKNOWN: "UNKNOWN",
     grpc.StatusCode.NOT_FOUND: "NOT_FOUND",
@@ -32,22 +32,24 @@ _BROKEN_CONNECTION = ("socket", "connection", "stream removed", "goaway", "recvm
 
 
 class RemoteFailure(NamedTuple):
+    """What a failed call means. One that `never_started` is safe to send to another endpoint."""
+
     finding: Finding
     never_started: bool = False
-    unreachable: str = ""  # why the endpoint seems to be down, if it does
+    unreachable: str = ""  # This says why the endpoint seems to be down, if it does.
 
 
 def read_failure(
     error: grpc.aio.AioRpcError, model: str, remote_model: str, **context: Any
 ) -> RemoteFailure:
-    """`context` names the endpoint."""
+    """Interpret a gRPC error. `context` goes into the finding, and must name the `endpoint`."""
     details, at = error.details() or "", context["endpoint"]
     context |= {"model": model, "remote_model": remote_model}
     if (info := _error_info(error)) is not None:
         theirs = dict(info.metadata)
         is_about_it = theirs.get("model", remote_model) == remote_model
         refused = info.reason in _REFUSALS and is_about_it and "call_path" not in theirs
-        return RemoteFailure(_their_finding(error, info.reason, theirs, context), refused)
+        return RemoteFailure(_remote_finding(error, info.reason, theirs, context), refused)
     is_broken = any(word in details.lower() for word in (_NO_CONNECTION, *_BROKEN_CONNECTION))
     if is_broken and error.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.UNKNOWN):
         why = describe_failure(error)
@@ -68,6 +70,7 @@ def read_failure(
 
 
 def _error_info(error: grpc.aio.AioRpcError) -> Any:
+    """Return the ErrorInfo that a clearspan server attaches to its errors, or None."""
     packed = (error.trailing_metadata() or grpc.aio.Metadata()).get("grpc-status-details-bin")
     info = error_details_pb2.ErrorInfo()
     try:
@@ -78,10 +81,10 @@ def _error_info(error: grpc.aio.AioRpcError) -> Any:
     return info if is_ours else None
 
 
-def _their_finding(
+def _remote_finding(
     error: grpc.aio.AioRpcError, code: str, theirs: dict[str, str], context: dict[str, Any]
 ) -> Finding:
-    """A clearspan's finding keeps its code, its place and its advice."""
+    """Rebuild a remote clearspan's finding, with its code, its place and its hint."""
     details = error.details() or ""
     cause = details.rpartition(" (clearspan why ")[0] or details
     where = theirs.get("where", "")

@@ -1,4 +1,16 @@
-"""A model whose calls go to other servers, each as one gRPC call."""
+"""A model whose calls go to other servers, each as one gRPC call.
+
+Each call gets a task, which picks an endpoint, sends the request, and passes the responses to the
+call. A unary model uses ModelInfer, and a decoupled one a ModelStreamInfer of its own. Cancelling
+the call cancels the task. Pausing it stops the reading, so gRPC's flow control holds the remote
+server back.
+
+A request is tried on another endpoint only if it is known not to have started: there was no
+connection, or the remote refused it at admission. Anything else might run it twice.
+
+A sequence's state is in one remote worker, so all its requests go to the endpoint that took its
+START. They are sent one at a time, because separate gRPC calls could overtake one another.
+"""
 
 import asyncio
 from collections import OrderedDict
@@ -27,13 +39,13 @@ from .errors import read_failure
 
 _MAX_SEQUENCES = 1 << 16
 _STREAM_METADATA = (("triton_grpc_error", "true"), (kserve.ONE_TRACE, "true"))
-# So that the client's own deadline passes first, and is what the trace reports.
+# The margin lets the client's own deadline pass first, so that the trace reports that one.
 _DEADLINE_MARGIN_SECS = 0.05
 
 
 @dataclass(slots=True)
 class _RemoteExecution:
-    task: "asyncio.Task[None]"
+    task: asyncio.Task[None]
     may_read: asyncio.Event
 
     def cancel(self) -> None:
@@ -45,12 +57,16 @@ class _RemoteExecution:
 
 @dataclass(slots=True)
 class _PinnedSequence:
+    """A sequence's endpoint, its latest call's task, and a task that outlasts all its calls."""
+
     endpoint: Endpoint | None = None
-    latest: "asyncio.Task[None] | None" = None
-    over: "asyncio.Task[None] | None" = None  # when all its calls so far have ended
+    latest: asyncio.Task[None] | None = None
+    all_ended: asyncio.Task[None] | None = None
 
 
 class RemoteModel(Model):
+    """Forwards calls to the `endpoints` that serve the `target` model."""
+
     def __init__(
         self,
         signature: Signature,
@@ -70,7 +86,7 @@ class RemoteModel(Model):
         return bool(self._endpoints.ready())
 
     def endpoint_counts(self) -> tuple[int, int]:
-        """How many are ready, and how many there are."""
+        """Count the endpoints that are ready, and all of them."""
         return len(self._endpoints.ready()), len(self._endpoints)
 
     async def close(self) -> None:
@@ -85,7 +101,7 @@ class RemoteModel(Model):
         if id := call.options.sequence_id:
             sequence = self._sequences.setdefault(id, _PinnedSequence())
             self._sequences.move_to_end(id)
-            earlier = sequence.over
+            earlier = sequence.all_ended
             if len(self._sequences) > _MAX_SEQUENCES:
                 self._sequences.popitem(last=False)
         call.step.queued = True
@@ -97,21 +113,21 @@ class RemoteModel(Model):
         task.add_done_callback(lambda _: self._open.discard(call))
         if sequence is not None:
             sequence.latest = task
-            # One that is cancelled while it waits must not let the next overtake those before it.
-            sequence.over = start_task(_all_over([earlier, task] if earlier else [task]))
+            # A call that is cancelled as it waits must not let the next overtake earlier ones.
+            sequence.all_ended = start_task(_wait_for_all([earlier, task] if earlier else [task]))
 
     async def _run(
         self,
         call: Call,
         sequence: _PinnedSequence | None,
-        earlier: "asyncio.Task[None] | None",
+        earlier: asyncio.Task[None] | None,
         may_read: asyncio.Event,
     ) -> None:
         options = call.options
         try:
-            if earlier is not None:  # separate gRPC calls could overtake one another
+            if earlier is not None:
                 await asyncio.wait([earlier])
-            await _wait_for_readers(call)
+            await _wait_out_backpressure(call)
             await self._try_endpoints(call, sequence, may_read)
         except Exception as error:
             call.fail(error.finding if isinstance(error, Fault) else internal_error(error))
@@ -134,9 +150,9 @@ class RemoteModel(Model):
             if sequence is not None:
                 sequence.endpoint = endpoint
             try:
-                return await self._call(call, endpoint, may_read)
+                return await self._send(call, endpoint, may_read)
             except grpc.aio.AioRpcError as error:
-                self._note_their_trace(call, endpoint, error.trailing_metadata())
+                self._link_remote_trace(call, endpoint, error.trailing_metadata())
                 context = {"version": self.version, "endpoint": endpoint.address}
                 failure = read_failure(error, self.name, self._target.model, **context)
             if failure.unreachable:
@@ -147,7 +163,7 @@ class RemoteModel(Model):
             refusal = refusal if failure.unreachable else failure.finding
         raise Fault(refusal or no_endpoint(self.name, self._endpoints))
 
-    async def _call(self, call: Call, endpoint: Endpoint, may_read: asyncio.Event) -> None:
+    async def _send(self, call: Call, endpoint: Endpoint, may_read: asyncio.Event) -> None:
         target, step = self._target, call.step
         step.instance, step.batch = endpoint.address, BatchFact(0, 1, call.rows, "remote")
         step.begun_ns = monotonic_ns()
@@ -170,29 +186,26 @@ class RemoteModel(Model):
             if self.signature.decoupled:
                 await self._read_stream(call, endpoint, rpc, may_read)
             else:
-                await self._read_one(call, endpoint, rpc)
+                message = await rpc
+                self._link_remote_trace(call, endpoint, await rpc.trailing_metadata())
+                step.returned_ns = monotonic_ns()
+                call.respond(self._response(call, endpoint, message, final=True))
             now_ns = monotonic_ns()
             self.statistics.add_batch(call.rows, step.called_ns, step.called_ns, now_ns, now_ns)
         finally:
             endpoint.outstanding -= 1
             rpc.cancel()
 
-    async def _read_one(self, call: Call, endpoint: Endpoint, rpc: Any) -> None:
-        message = await rpc
-        self._note_their_trace(call, endpoint, await rpc.trailing_metadata())
-        call.step.returned_ns = monotonic_ns()
-        call.respond(self._response(call, endpoint, message, final=True))
-
     async def _read_stream(
         self, call: Call, endpoint: Endpoint, rpc: Any, may_read: asyncio.Event
     ) -> None:
-        """Having sent its one request, the call is over when that is."""
+        """Pass a stream's responses on. It carries one request, so its end is the call's end."""
         async for message in rpc:
             if message.error_message:
                 problem = f"failed at {endpoint.address}: {message.error_message}"
                 raise Fault(self._finding(REMOTE_ERROR, problem, "look at that server's log"))
             call.respond(self._response(call, endpoint, message.infer_response, final=False))
-            await may_read.wait()  # gRPC's flow control then holds the remote back
+            await may_read.wait()
         call.respond(Response(0, None))
 
     def _response(self, call: Call, endpoint: Endpoint, message: Any, *, final: bool) -> Response:
@@ -207,11 +220,12 @@ class RemoteModel(Model):
         parameters.pop("triton_final_response", None)
         if "span_id" in parameters and "trace_id" in parameters:
             ids = {f"x-{key}-id": parameters.pop(f"{key}_id") for key in ("span", "trace")}
-            self._note_their_trace(call, endpoint, ids)
+            self._link_remote_trace(call, endpoint, ids)
         warnings = [self._nan(tensor, endpoint) for tensor in outputs if holds_nan(tensor)]
         return Response(0, outputs, None, final, 0, parameters or None, warnings or None)
 
-    def _note_their_trace(self, call: Call, endpoint: Endpoint, trailers: Any) -> None:
+    def _link_remote_trace(self, call: Call, endpoint: Endpoint, trailers: Any) -> None:
+        """Note the id of the remote server's span in the call's trace, once."""
         if trailers and (span_id := trailers.get("x-span-id")):
             attributes = {"endpoint": endpoint.address, "span_id": str(span_id)[:16]}
             if not any(event.attributes == attributes for event in call.step.events or ()):
@@ -231,7 +245,7 @@ class RemoteModel(Model):
         return code(message, hint, model=self.name, version=self.version, **context)
 
 
-async def _wait_for_readers(call: Call) -> None:
+async def _wait_out_backpressure(call: Call) -> None:
     resumed = asyncio.Event()
     while call.must_wait(resumed.set):
         await resumed.wait()
@@ -239,6 +253,7 @@ async def _wait_for_readers(call: Call) -> None:
 
 
 def no_endpoint(model: str, endpoints: Endpoints) -> Finding:
+    """Make the finding for a remote model that has nowhere to send a request."""
     return REMOTE_UNAVAILABLE(
         f"remote model `{model}` has no endpoint that is ready: {endpoints.problems()}",
         "check its `endpoint` parameter, which takes gRPC ports, and that those servers are up",
@@ -246,5 +261,6 @@ def no_endpoint(model: str, endpoints: Endpoints) -> Finding:
     )
 
 
-async def _all_over(calls: "list[asyncio.Task[None]]") -> None:
-    await asyncio.wait(calls)
+async def _wait_for_all(tasks: list[asyncio.Task[None]]) -> None:
+    """Wait without returning the tasks, which would keep a sequence's whole history alive."""
+    await asyncio.wait(tasks)

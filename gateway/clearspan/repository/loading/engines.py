@@ -1,4 +1,8 @@
-"""Brings one version of an engine model up: its workers, its final config and its scheduler."""
+"""Loads one version of a local model: its workers, its final config and its scheduler.
+
+All workers import the model at once, and the first may complete the config. The signature and the
+scheduler are made from that final config. Then every worker is initialized and warmed up.
+"""
 
 import asyncio
 from collections.abc import Awaitable, Iterable, Iterator
@@ -35,6 +39,8 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Placement:
+    """One instance that `instance_group` asks for, with its name and its device."""
+
     name: str
     device_kind: str
     device_id: int
@@ -42,17 +48,18 @@ class Placement:
 
 
 class EngineLoader:
-    """It stays with the model, to start replacements for workers that die."""
+    """Starts a version's workers. It stays with the model, to replace those that die."""
 
     def __init__(self, services: WorkerServices, source: ModelSource, version: int) -> None:
         self._services = services
         self._source = source
         self._version = version
         self._placements = sorted(placements(source.config), key=lambda place: place.passive)
+        self._active_count = sum(not placement.passive for placement in self._placements)
         self._interpreter = Interpreter()
 
     async def load(self, environments: Environments, record: Record) -> LocalModel:
-        """Raises Fault, and leaves no process behind."""
+        """Return the model, ready to serve. If this raises Fault, no process is left behind."""
         self._interpreter = await self._find_interpreter(environments)
         may_complete = self._source.options.auto_complete
         workers = [
@@ -60,20 +67,21 @@ class EngineLoader:
             for index in range(len(self._placements))
         ]
         try:
-            configs = await _all_or_none(i.import_model(self._interpreter, record) for i in workers)
+            configs = await _all_or_none(w.import_model(self._interpreter, record) for w in workers)
             if configs[0] is not None:
                 self._source = complete(self._source, configs[0])
                 raise_first_error(self._source.findings)
-            model = self._new_model(await asyncio.to_thread(self._digest))
+            digest = await asyncio.to_thread(fingerprint.digest, self._source, self._version)
+            model = self._new_model(digest)
             await _all_or_none(self._initialize(worker, record) for worker in workers)
         except BaseException:
             await asyncio.gather(*(worker.stop(gently=False) for worker in workers))
             raise
-        active = sum(not placement.passive for placement in self._placements)
-        model.adopt(workers[:active], workers[active:], self._respawn)
+        model.adopt(workers[: self._active_count], workers[self._active_count :], self._respawn)
         return model
 
     async def _respawn(self, index: int) -> Worker:
+        """Load a replacement for the worker at an index, in a trace of its own."""
         recorder, name = self._services.recorder, self._source.name
         record = recorder.begin("load", f"restart {name}", name)
         worker = self._new_worker(index, completes=False)
@@ -95,13 +103,9 @@ class EngineLoader:
         return Worker(self._services, replace(load, complete_config=completes))
 
     async def _initialize(self, worker: Worker, record: Record) -> None:
-        await worker.initialize(config_to_json(self._source.config), self._worker_signature)
-        await warm_up(
-            worker.instance, self._services.recorder, self._source, self._worker_signature, record
-        )
-
-    def _digest(self) -> str:
-        return fingerprint.digest(self._source, self._version)
+        source, signature = self._source, self._worker_signature
+        await worker.initialize(config_to_json(source.config), signature)
+        await warm_up(worker.instance, self._services.recorder, source, signature, record)
 
     def _new_model(self, digest: str) -> LocalModel:
         config = self._source.config
@@ -127,8 +131,7 @@ class EngineLoader:
         # The model produces the state, which clients see only if it is also a declared output.
         outputs = controls.state_outputs | signature.outputs
         self._worker_signature = replace(signature, outputs=outputs)
-        instances = sum(not placement.passive for placement in self._placements)
-        return SequenceBatcher(signature, config.sequence_batching, instances, controls)
+        return SequenceBatcher(signature, config.sequence_batching, self._active_count, controls)
 
     def _abandon_secs(self) -> float:
         key = "CLEARSPAN_ABANDON_SECS"
@@ -154,6 +157,7 @@ class EngineLoader:
 
 
 def load_frame(source: ModelSource, version: int, limits: Limits, placement: Placement) -> Load:
+    """Make the first frame that a worker gets, which tells it what to load."""
     return Load(
         engine=source.engine,
         model=source.name,
@@ -170,6 +174,8 @@ def load_frame(source: ModelSource, version: int, limits: Limits, placement: Pla
 
 
 def sequence_controls(source: ModelSource, signature: Signature) -> Controls:
+    """Read a sequence model's controls and initial state. Raises Fault."""
+
     def read_initial_state(name: str) -> bytes:
         try:
             return Path(source.directory, "initial_state", name).read_bytes()
@@ -183,6 +189,7 @@ def sequence_controls(source: ModelSource, signature: Signature) -> Controls:
 
 
 def placements(config: Any) -> Iterator[Placement]:
+    """Yield the instances of a config. A GPU group has `count` on each of its GPUs."""
     for group in config.instance_group:
         kind = type(group).Kind.Name(group.kind).removeprefix("KIND_")
         for index in range(group.count):
@@ -191,7 +198,7 @@ def placements(config: Any) -> Iterator[Placement]:
 
 
 async def _all_or_none(work: Iterable[Awaitable[T]]) -> list[T]:
-    """Like gather, but the first failure cancels the rest."""
+    """Gather the results, but cancel the rest of the work at the first failure."""
     tasks = [asyncio.ensure_future(item) for item in work]
     try:
         return await asyncio.gather(*tasks)

@@ -19,7 +19,10 @@ from ..registry import Registry
 
 
 def refuse_cycle(source: ModelSource, registry: Registry) -> None:
-    """Reads the steps' files, since ensembles that contain each other would never load."""
+    """Raise Fault if ensembles contain each other, since their loads would wait for ever.
+
+    This reads the steps' files, so call it off the event loop.
+    """
 
     def follow(ensemble: ModelSource, chain: list[str]) -> None:
         for name in ensemble.step_names:
@@ -35,7 +38,7 @@ def refuse_cycle(source: ModelSource, registry: Registry) -> None:
 
 
 def find_steps(source: ModelSource, registry: Registry) -> list[Model]:
-    """Raises Fault."""
+    """Return the loaded model of each step. Raises Fault if one has none."""
     steps = []
     for position, step in enumerate(source.config.ensemble_scheduling.step):
         entry = registry.entries.get(step.model_name)
@@ -58,29 +61,26 @@ def assemble(
     recorder: Recorder,
     record: Record,
 ) -> list[Model]:
-    """An ensemble for each version. Reports every wiring fault, and raises the first."""
+    """Make an ensemble for each version. This reports every wiring fault, and raises the first."""
     signatures = [step.signature for step in steps]
     findings = check_wiring(source, signatures)
-    streamer = next((step for step in steps if step.signature.decoupled), None)
-    if streamer and source.config.response_cache.enable:
-        message = (
-            f"ensemble `{source.name}` streams through `{streamer.name}`, so it cannot be cached"
-        )
-        findings.append(
-            source.finding(CONFIG_INVALID, ("response_cache",), message, "remove `response_cache`")
-        )
+    decoupled = next((step for step in steps if step.signature.decoupled), None)
+    if decoupled and source.config.response_cache.enable:
+        name, hint = source.name, "remove `response_cache`"
+        message = f"ensemble `{name}` streams through `{decoupled.name}`, so it cannot be cached"
+        findings.append(source.finding(CONFIG_INVALID, ("response_cache",), message, hint))
     for finding in findings:
         recorder.report(finding, record)
     raise_first_error(findings)
-    if streamer or source.config.HasField("model_transaction_policy"):
-        source.config.model_transaction_policy.decoupled = streamer is not None
+    if decoupled or source.config.HasField("model_transaction_policy"):
+        source.config.model_transaction_policy.decoupled = decoupled is not None
     nodes = nodes_of(source, signatures)
     ensembles: list[Model] = []
     for version in source.versions:
         digest = fingerprint.digest(source, version)
         signature = signature_of(source, version)
         ensemble = Ensemble(signature, source.config, digest, recorder, nodes, registry.find)
-        ensemble.stream_source = streamer.stream_source if streamer else source.name
+        ensemble.stream_source = decoupled.stream_source if decoupled else source.name
         ensembles.append(ensemble)
     return ensembles
 
@@ -91,7 +91,7 @@ def _step_unavailable(source: ModelSource, position: int, cause: Finding | None)
     path = step_path(position, "model_name")
     if cause is None:
         return source.finding(STEP_UNAVAILABLE, path, f"{lead} is not loaded", f"load `{step}`")
-    # Through nested ensembles, the place, the remedy and the traceback stay the root's.
+    # Through nested ensembles, the place, hint and traceback stay those of the first failure.
     finding = STEP_UNAVAILABLE(
         f"{lead} did not: {cause.context.get('root_message', cause.message)}",
         cause.hint,

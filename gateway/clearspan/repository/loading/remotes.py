@@ -29,7 +29,11 @@ _FIRST_CHECK_SECS = 2.0
 async def load_remote(
     source: ModelSource, version: int, recorder: Recorder, record: Record
 ) -> RemoteModel:
-    """With its own tensors, it loads even while no endpoint is ready. Raises Fault."""
+    """Connect to a remote model's endpoints. Raises Fault.
+
+    A model that declares its tensors loads even while no endpoint is ready. One that does not must
+    wait for an endpoint, to copy them from its config.
+    """
     target = await asyncio.to_thread(_read_target, source)
 
     def on_down(endpoint: Endpoint) -> None:
@@ -52,7 +56,7 @@ async def load_remote(
             first = first or await endpoints.wait_ready(target.connect_secs)
             if first is None:
                 raise Fault(no_endpoint(source.name, endpoints))
-            source = await _with_their_tensors(source, target, first)
+            source = await _with_remote_tensors(source, target, first)
         digest = await asyncio.to_thread(fingerprint.digest, source, version)
     except BaseException:
         await endpoints.close()
@@ -61,7 +65,7 @@ async def load_remote(
     return RemoteModel(signature, source.config, digest, recorder, target, endpoints)
 
 
-async def _with_their_tensors(
+async def _with_remote_tensors(
     source: ModelSource, target: Target, endpoint: Endpoint
 ) -> ModelSource:
     request = service_pb2.ModelConfigRequest(name=target.model, version=target.version)
@@ -82,7 +86,7 @@ async def _with_their_tensors(
     config.model_transaction_policy.CopyFrom(theirs.model_transaction_policy)
     config.input.extend(theirs.input)
     config.output.extend(theirs.output)
-    for tensor in (*config.input, *config.output):  # the remote does the reshaping
+    for tensor in (*config.input, *config.output):  # The remote server does the reshaping.
         tensor.ClearField("reshape")
     for tensor in config.output:
         tensor.ClearField("label_filename")

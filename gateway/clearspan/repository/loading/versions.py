@@ -1,4 +1,4 @@
-"""Loads the versions of an engine's model or a remote one, and keeps those that are unchanged."""
+"""Loads the versions of a local or remote model, and keeps those that are unchanged."""
 
 import asyncio
 
@@ -16,6 +16,8 @@ from .remotes import load_remote
 
 
 class VersionLoader:
+    """Loads versions, with the retries and the limit on concurrent loads that the flags set."""
+
     def __init__(self, services: WorkerServices) -> None:
         self._services = services
         self._environments = Environments()
@@ -24,7 +26,11 @@ class VersionLoader:
     async def load(
         self, entry: ModelEntry, source: ModelSource, record: Record, *, may_keep: bool
     ) -> list[Model]:
-        """All that `source` serves. Raises Fault, and then leaves no new version running."""
+        """Return a model for each version that `source` serves.
+
+        With `may_keep`, a running version whose files are unchanged is returned as it is. If this
+        raises Fault, no new version is left running.
+        """
         models: list[Model] = []
         stamps: dict[int | None, Stamp] = {}
         try:

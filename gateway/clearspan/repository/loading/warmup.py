@@ -38,13 +38,13 @@ async def warm_up(
     signature: Signature,
     record: Record,
 ) -> None:
-    """Raises Fault if a sample fails. The calls show in the load's trace, and in no statistic."""
+    """Run each sample, or raise Fault. The calls show in the load's trace, but in no statistic."""
     for position, sample in enumerate(source.config.model_warmup):
-        if not sample.batch_size:  # as in Triton; the checks pass over its files too
+        if not sample.batch_size:  # Triton skips such a sample too.
             continue
         where = source.where("model_warmup", position)
         try:
-            inputs = [_tensor(source, signature, *item) for item in sample.inputs.items()]
+            inputs = [_sample_tensor(source, signature, *item) for item in sample.inputs.items()]
             runner = _WarmupModel(_with_controls(signature, source, inputs), recorder)
             rows = sample.batch_size if signature.max_batch_size else 1
             for _ in range(max(1, sample.count)):
@@ -72,6 +72,7 @@ class _WarmupModel(Model, InstanceOwner):
     async def run(
         self, instance: Instance, record: Record, inputs: list[Tensor], rows: int, origin: Origin
     ) -> None:
+        """Run one batch with `rows` copies of the inputs, and wait for it. Raises Fault."""
         instance.owner = self
         calls = [Call(record, inputs, (), Options(), self, origin=origin) for _ in range(rows)]
         for call in calls:
@@ -99,7 +100,7 @@ class _WarmupModel(Model, InstanceOwner):
         self._changed.set()
 
     def report(self, call: Call, finding: Finding) -> bool:
-        """Zeros and noise make NaN in healthy models, and an error fails the load in its words."""
+        """Record nothing: samples make NaN in healthy models, and `warm_up` reports errors."""
         return True
 
     def _start(self, call: Call, now_ns: int) -> None:
@@ -111,32 +112,29 @@ class _WarmupModel(Model, InstanceOwner):
 
 
 def _with_controls(signature: Signature, source: ModelSource, inputs: list[Tensor]) -> Signature:
-    """A sample for a sequence model brings the controls and state that the batcher would add."""
+    """Let a sample for a sequence model bring the controls and state that the batcher would add."""
     if not source.config.HasField("sequence_batching"):
         return signature
     given = {t.name: TensorSpec(t.name, t.datatype, (-1,) * len(t.shape)) for t in inputs}
     return replace(signature, inputs=given | signature.inputs)
 
 
-def _tensor(source: ModelSource, signature: Signature, name: str, sample: Any) -> Tensor:
+def _sample_tensor(source: ModelSource, signature: Signature, name: str, sample: Any) -> Tensor:
     datatype = datatype_in(sample)
     shape = (*((1,) if signature.max_batch_size else ()), *sample.dims)
     spec = signature.inputs.get(name)
-    if (
-        spec
-        and spec.reshape is not None
-        and not fits(shape, spec.shape)
-        and fits(shape, spec.reshape)
-    ):
-        shape = recast(shape, spec.reshape, spec.shape)
+    reshape = spec.reshape if spec else None
+    if spec and reshape is not None and not fits(shape, spec.shape) and fits(shape, reshape):
+        shape = recast(shape, reshape, spec.shape)
     tensor = zeros(name, datatype, shape)
     if sample.input_data_file:
         data = (source.directory / "warmup" / sample.input_data_file).read_bytes()
         if datatype == "BYTES" and len(unpack_elements(data)) != math.prod(shape):
             raise ValueError(f"{sample.input_data_file} does not hold {math.prod(shape)} elements")
         tensor.data = data if datatype == "BYTES" else data[: len(tensor.data)]
-    elif sample.random_data and datatype != "BYTES":  # as in Triton, random strings are empty
-        # Small values, since random bits would be NaN as floats and out of range as indices.
+    elif sample.random_data and datatype != "BYTES":  # As in Triton, random strings are empty.
+        # The values are small, since random bits would be NaN as floats and out of range as
+        # indices.
         values = np.random.default_rng().random(shape) * (1 if datatype in FLOAT_TYPES else 2)
         array = narrow_to_bf16(values) if datatype == "BF16" else values.astype(DTYPES[datatype])
         tensor.data = to_bytes(array, datatype)
