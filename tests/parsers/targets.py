@@ -22,7 +22,7 @@ from clearspan.settings import Settings
 from clearspan.transport.http1.connection import Http1Connection, SharedByConnections
 from clearspan.transport.http1.write_batcher import WriteBatcher
 from clearspan_engines.findings.finding import Fault
-from clearspan_engines.protocol import frames, shared_memory
+from clearspan_engines.protocol import frames, queries, shared_memory
 from clearspan_engines.protocol.packets import Unpacker, pack
 from clearspan_engines.protocol.tensors import (
     Tensor,
