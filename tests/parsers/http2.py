@@ -171,7 +171,7 @@ def http2_framing(data):
 
     socket = Socket()
     context = run(converse())
-    assert (context.budget.total, context.open_calls) == (0, set())
+    assert (context.budget.in_flight.total, context.open_calls) == (0, set())
     assert "internal_error" not in [finding.code for finding in context.refusals]
     frames, rest = cut_frames(bytes(socket.written))
     assert isinstance(frames[0], wire.SettingsFrame) and not rest

@@ -17,7 +17,7 @@ from clearspan.frontends.inference import raw_tensor, read_options
 from clearspan.frontends.kserve_grpc import messages
 from clearspan.frontends.kserve_http import infer_format
 from clearspan.frontends.kserve_http.content_coding import unpack
-from clearspan.frontends.shared_memory import Regions
+from clearspan.frontends.shared_memory import SharedMemoryRegions
 from clearspan.settings import Settings
 from clearspan.transport.http1.connection import Http1Connection, SharedByConnections
 from clearspan.transport.http1.write_batcher import WriteBatcher
@@ -35,7 +35,7 @@ from clearspan_engines.protocol.tensors import (
 from .http2 import HTTP2_SEEDS, http2_framing
 
 SETTINGS = Settings(max_header_bytes=1024, max_request_bytes=20_000, max_decompressed_bytes=50_000)
-REGIONS = Regions(is_allowed=False)
+REGIONS = SharedMemoryRegions(is_allowed=False)
 
 
 def _check_refusal(fault):
@@ -200,7 +200,7 @@ def http_framing(data):
     """The first byte is the size of the pieces."""
     socket = Socket()
     socket.send(data[1:], 1 + sum(data[:1]))
-    assert socket.budget.total == 0
+    assert socket.budget.in_flight.total == 0
     assert b"User callback error" not in socket.written or b"User callback" in data
     assert not socket.written or socket.written.startswith(b"HTTP/1.1 ")
 

@@ -130,7 +130,7 @@ def is_loopback(host: str) -> bool:
     return (getattr(address, "ipv4_mapped", None) or address).is_loopback
 
 
-def exposures(settings: Settings) -> Iterator[Finding]:
+def exposure_warnings(settings: Settings) -> Iterator[Finding]:
     """A warning for each dangerous API that another machine can reach with no credential."""
     if settings.api_key or settings.api_key_file:
         return

@@ -31,7 +31,7 @@ _MODEL_FLAG = "--max-model-inflight-bytes"
 _SERVER_FLAG = "--max-inflight-bytes"
 
 
-class Usage:
+class ByteCounts:
     """A count of bytes, in all and by model. The model "" stands for one that is not yet known."""
 
     __slots__ = ("by_model", "total")
@@ -47,36 +47,30 @@ class Usage:
             self.by_model[model] = held
 
 
-class Budget(Usage):
+class Budget:
     """The whole server's budget.
 
     Its own `total` and `by_model` count open requests and unread answers, and decide admission.
     """
 
     def __init__(self, settings: Settings, models: Container[str]) -> None:
-        super().__init__()
         self._limits = {
             _MODEL_FLAG: settings.max_model_inflight_bytes,
             _SERVER_FLAG: settings.max_inflight_bytes,
         }
-        self.least_limit = min(self._limits.values())  # below it, nothing is refused
+        self.lowest_limit = min(self._limits.values())  # below it, nothing is refused
         self._models = models
-        self.slot_waits = Usage()
-        # These are the answers that are unread or still being encoded. They decide backpressure.
-        self.answers = Usage()
+        self.in_flight = ByteCounts()
+        self.slot_waits = ByteCounts()
+        self.answers = ByteCounts()
         self.held_queues: set[Resume] = set()
 
-    def check(self, model: str, held: int, wanted: int) -> None:
-        """Raises Fault if a request that holds so many bytes may not grow to so many."""
-        if flag := self.exceeded_flag(self, model, held, wanted):
-            raise self.refusal(model, flag, "the open requests and unread answers of")
-
-    def exceeded_flag(self, usage: Usage, model: str, held: int = 0, wanted: int = 0) -> str:
-        """The flag whose limit `usage` has reached without the `held` bytes, or else ""."""
-        others = usage.by_model.get(model, 0) - held
+    def exceeded_flag(self, counts: ByteCounts, model: str, held: int = 0, wanted: int = 0) -> str:
+        """The flag whose limit `counts` has reached without the `held` bytes, or else ""."""
+        others = counts.by_model.get(model, 0) - held
         if others >= self._limits[_MODEL_FLAG] and model:
             return _MODEL_FLAG
-        if usage.total - held >= self._limits[_SERVER_FLAG] and (
+        if counts.total - held >= self._limits[_SERVER_FLAG] and (
             others + wanted > RESERVED_BYTES or model not in self._models
         ):
             return _SERVER_FLAG
@@ -103,7 +97,7 @@ class Budget(Usage):
     def is_backed_up(self, model: str) -> bool:
         """Whether answers fill the budget, so that the model's requests must not start."""
         answers = self.answers
-        return answers.total >= self.least_limit and bool(self.exceeded_flag(answers, model))
+        return answers.total >= self.lowest_limit and bool(self.exceeded_flag(answers, model))
 
     def release_answer(self, model: str, size: int) -> None:
         was_server_full = self.answers.total >= self._limits[_SERVER_FLAG]
@@ -147,12 +141,13 @@ class Reservation(Struct, eq=False, gc=False):
             self.release()
             self.model = model
         if (more := size - self.size) > 0:
-            budget = self.budget
-            if budget.total >= budget.least_limit:
-                budget.check(model, self.size, size)
+            budget, counts = self.budget, self.budget.in_flight
+            is_near_limit = counts.total >= budget.lowest_limit
+            if is_near_limit and (flag := budget.exceeded_flag(counts, model, self.size, size)):
+                raise budget.refusal(model, flag, "the open requests and unread answers of")
             self.size = size
-            budget.total += more
-            budget.by_model[model] = budget.by_model.get(model, 0) + more
+            counts.total += more  # This is `counts.add`, inlined because every request runs it.
+            counts.by_model[model] = counts.by_model.get(model, 0) + more
 
     def hold(self, size: int) -> None:
         """Hold at least `size` bytes for the model that the request is known to be for."""
@@ -161,7 +156,7 @@ class Reservation(Struct, eq=False, gc=False):
     def keep(self, size: int) -> None:
         """Add bytes that exist already, and so cannot be refused."""
         self.size += size
-        self.budget.add(self.model, size)
+        self.budget.in_flight.add(self.model, size)
 
     def release(self) -> None:
         if self.slot_waits:
@@ -170,10 +165,10 @@ class Reservation(Struct, eq=False, gc=False):
         # The garbage collector does not track this struct, so it could not break this cycle.
         self.stream = None
         if self.size:
-            budget = self.budget
-            budget.total -= self.size
-            if left := budget.by_model.pop(self.model) - self.size:
-                budget.by_model[self.model] = left
+            counts = self.budget.in_flight
+            counts.total -= self.size
+            if left := counts.by_model.pop(self.model) - self.size:
+                counts.by_model[self.model] = left
             self.size = 0
         if self.answer_bytes:
             size, self.answer_bytes = self.answer_bytes, 0
@@ -210,7 +205,7 @@ class Reservation(Struct, eq=False, gc=False):
         self.budget.answers.add(self.model, _JSON_GROWTH * tensor_bytes)
 
     def _move_to_slot_waits(self, sign: int) -> None:
-        self.budget.add(self.model, -sign * self.size)
+        self.budget.in_flight.add(self.model, -sign * self.size)
         self.budget.slot_waits.add(self.model, sign * self.size)
         if self.stream is not None:
             self.stream.count_slot_wait(self.model, sign * self.size)
@@ -235,14 +230,14 @@ class UnreadAnswers:
         budget, model = request.budget, request.model
         self._budget = budget
         self._by_model[model] = self._by_model.get(model, 0) + size
-        budget.add(model, size)
+        budget.in_flight.add(model, size)
         budget.answers.add(model, size)
 
     def remove(self, model: str, size: int) -> None:
         if self._budget is not None:
             if left := self._by_model.pop(model) - size:
                 self._by_model[model] = left
-            self._budget.add(model, -size)
+            self._budget.in_flight.add(model, -size)
             self._budget.release_answer(model, size)
 
     def release(self) -> None:

@@ -36,7 +36,7 @@ from .errors import ErrorFormat
 from .inference import RequestedOutput
 from .offload import INLINE_COPY_BYTES, Offloader, TooHeavyError, leave_loop
 from .server_state import ServerState
-from .shared_memory import Regions
+from .shared_memory import SharedMemoryRegions
 
 T = TypeVar("T")
 
@@ -53,7 +53,7 @@ class FrontendContext:
     access: Access
     budget: Budget
     errors: ErrorFormat
-    regions: Regions
+    regions: SharedMemoryRegions
     offloader: Offloader
     # A shutdown waits for these, and then ends those that are left.
     exchanges: set[Exchange] = field(default_factory=set)
@@ -215,7 +215,7 @@ class Exchange:
             self.pause_producer(False)
 
     def _off_loop(
-        self, lane: tuple[str, str], work: Callable[[], T], use: Callable[[T], None]
+        self, key: tuple[str, str], work: Callable[[], T], use: Callable[[T], None]
     ) -> None:
         # What the job holds stays charged until it is done, even if the request ends sooner.
         held, self.reservation = (
@@ -240,7 +240,7 @@ class Exchange:
             except Exception as error:
                 self.fail(error)
 
-        self.context.offloader.submit(lane, attempt, held).add_done_callback(resume)
+        self.context.offloader.submit(key, attempt, held).add_done_callback(resume)
 
     def _as_requested(self, outputs: list[Tensor]) -> list[Tensor]:
         """Classify outputs or write them to shared memory. Like Triton, keep the model's order."""
@@ -248,10 +248,10 @@ class Exchange:
         for tensor in outputs:
             if (wanted := self.requested.get(tensor.name)) is None:
                 continue
-            if wanted.window is not None:
+            if wanted.shared_memory is not None:
                 if (copied_bytes := copied_bytes + len(tensor.data)) > INLINE_COPY_BYTES:
                     leave_loop()
-                wanted.window.write(tensor.data)
+                wanted.shared_memory.write(tensor.data)
             if wanted.classes:
                 tensor = classify(self.signature, tensor, wanted.classes, self._labels[tensor.name])
             results.append(tensor)

@@ -19,7 +19,7 @@ from ..settings import Settings
 from ..tracing.ids import Parent, parse_traceparent
 from ..transport.refusals import malformed, too_large
 from .offload import INLINE_COPY_BYTES, charge, compute, leave_loop
-from .shared_memory import Regions, SharedMemorySlice
+from .shared_memory import SharedMemoryRegions, SharedMemorySlice
 
 SEQUENCE_PARAMETERS = ("sequence_id", "sequence_start", "sequence_end")
 MAX_RANK = 32  # numpy's
@@ -36,7 +36,7 @@ class RequestedOutput(Struct, frozen=True, gc=False):
 
     binary: bool | None = None
     classes: int = 0
-    window: SharedMemorySlice | None = None
+    shared_memory: SharedMemorySlice | None = None
 
 
 def read_options(id: str, parameters: dict[str, Any]) -> Options:
@@ -89,7 +89,7 @@ def read_parent(headers: dict[bytes, bytes]) -> Parent | None:
     return parse_traceparent(traceparent.decode("latin-1")) if traceparent else None
 
 
-def forwarded(
+def forwarded_headers(
     headers: dict[bytes, bytes], pattern: re.Pattern[str], secret: Iterable[str]
 ) -> dict[str, str]:
     """The headers that become parameters. They cannot set the reserved ones."""
@@ -101,15 +101,15 @@ def forwarded(
 
 
 def read_requested_output(
-    name: str, parameters: dict[str, Any], regions: Regions
+    name: str, parameters: dict[str, Any], regions: SharedMemoryRegions
 ) -> RequestedOutput:
     binary = parameters.get("binary_data")
     wanted = RequestedOutput(
         None if binary is None else read_flag("binary_data", binary),
         _whole_number("classification", parameters.get("classification", 0)),
-        regions.window(name, parameters),
+        regions.find_slice(name, parameters),
     )
-    if wanted.classes and wanted.window:
+    if wanted.classes and wanted.shared_memory:
         message = f"output `{name[:200]}` asks for both classification and shared memory"
         raise malformed(message, "ask for one of them")
     return wanted
@@ -132,16 +132,16 @@ def check_value_count(count: int) -> None:
         )
 
 
-def read_window(window: SharedMemorySlice, earlier: list[Tensor], settings: Settings) -> bytes:
+def read_slice(shm: SharedMemorySlice, earlier: list[Tensor], settings: Settings) -> bytes:
     """A short request could otherwise have one large region copied thousands of times."""
-    total = window.size + total_bytes(earlier)
+    total = shm.size + total_bytes(earlier)
     if total > settings.max_request_bytes:
         problem = "the request's inputs in shared memory are larger than {} bytes"
         raise too_large(problem, "--max-request-bytes", settings.max_request_bytes)
     if total > INLINE_COPY_BYTES:
         leave_loop()
         charge(total)
-    return window.read()
+    return shm.read()
 
 
 def check_layout(name: str, datatype: str, shape: tuple[int, ...], max_elements: int) -> int:
@@ -179,9 +179,9 @@ def raw_tensor(name: str, datatype: str, shape: tuple[int, ...], data: Any) -> T
     """A tensor from a client's bytes. Fixed-size types are measured with the rest of the fit."""
     if datatype == "BYTES":
         expected = math.prod(shape)
-        problem = _miscount(data, expected, _FEW_ELEMENTS)
+        problem = _element_problem(data, expected, _FEW_ELEMENTS)
         if problem is None:
-            problem = compute(len(data), _miscount, data, expected, None)
+            problem = compute(len(data), _element_problem, data, expected, None)
         if problem:
             raise Fault(
                 BYTE_SIZE_MISMATCH(
@@ -194,7 +194,7 @@ def raw_tensor(name: str, datatype: str, shape: tuple[int, ...], data: Any) -> T
     return Tensor(name, datatype, shape, data)
 
 
-def _miscount(data: bytes | memoryview, expected: int, give_up_at: int | None) -> str | None:
+def _element_problem(data: bytes | memoryview, expected: int, give_up_at: int | None) -> str | None:
     """What is wrong with the elements of a BYTES tensor, or None if there are too many to tell."""
     try:
         count = sum(1 for _ in islice(element_bounds(data), give_up_at))

@@ -20,10 +20,10 @@ from .json_codec.structure import count_values
 from .offload import Offloader, compute
 from .runtime_settings import LogSettings, TraceSettings
 from .server_state import ServerState
-from .shared_memory import Regions
+from .shared_memory import SharedMemoryRegions
 
 # The offloader's lane for large management requests, apart from those of every model.
-MANAGEMENT_LANE = "management"
+MANAGEMENT_QUEUE = "management"
 _MAX_CONFIG_CHARS = 16 << 20
 _EXTENSIONS = [
     "binary_tensor_data",
@@ -50,7 +50,7 @@ class Management:
     state: ServerState
     repository: Repository
     registry: Registry
-    regions: Regions
+    regions: SharedMemoryRegions
     trace_settings: TraceSettings
     log_settings: LogSettings
     errors: ErrorFormat
@@ -104,7 +104,7 @@ class Management:
             if not key.startswith(FILE_PREFIX) or not isinstance(value, bytes):
                 message = f"a load request has no parameter `{key[:200]}` of that type"
                 raise malformed(message, "it takes `config`, and `file:PATH` with a file's bytes")
-        await self.offloader.run(MANAGEMENT_LANE, partial(_check_config_size, config))
+        await self.offloader.run(MANAGEMENT_QUEUE, partial(_check_config_size, config))
         await self.repository.load(name, config, files)
 
     def update_trace_settings(self, model: str, changes: Document) -> Document:

@@ -68,14 +68,14 @@ class Scraper:
 
     async def page(self, accept: str) -> tuple[bytes, str]:
         """The body and its media type. Only OpenMetrics has room for exemplars."""
-        workers = [worker for model in self._registry.models() for worker in _live(model)]
+        workers = [worker for model in self._registry.models() for worker in _live_workers(model)]
         await asyncio.gather(*map(self._ask_futures, workers))
         models = list(self._registry.models())
-        page = _MetricsPage(list(self._exact(models)), list(self._own(models)))
+        page = _MetricsPage(list(self._text_families(models)), list(self._own_families(models)))
         # With many models, writing the lines takes long enough to delay requests.
         return await asyncio.to_thread(page.render, "application/openmetrics-text" in accept)
 
-    def _exact(self, models: list[Model]) -> Iterator[TextFamily]:
+    def _text_families(self, models: list[Model]) -> Iterator[TextFamily]:
         yield from model_families([_reading(model) for model in models], self._config)
         if self._settings.allow_cpu_metrics:
             yield from cpu_families()
@@ -83,7 +83,7 @@ class Scraper:
             yield from self._gpus.families
         yield from self._custom.families()
 
-    def _own(self, models: list[Model]) -> Iterator[Metric]:
+    def _own_families(self, models: list[Model]) -> Iterator[Metric]:
         timings = {(model.name, model.version): model.statistics.timings for model in models}
         for record in self._requests.take_exemplars():
             for step in record.walk():
@@ -92,7 +92,7 @@ class Scraper:
         yield from self._requests.families({model.name for model in models})
         yield from state_families([self._state(model) for model in models])
         held = "What open requests and unread answers hold of --max-inflight-bytes"
-        held_bytes = self._budget.total + self._budget.slot_waits.total
+        held_bytes = self._budget.in_flight.total + self._budget.slot_waits.total
         yield GaugeMetricFamily("clearspan_inflight_bytes", held, held_bytes)
         yield self._loop_lag.family()
         yield from self._process.collect()
@@ -124,7 +124,7 @@ class Scraper:
         )
 
     def _workers(self, model: LocalModel) -> Workers:
-        live = _live(model)
+        live = _live_workers(model)
         futures: Counter[str] = Counter()
         resident_bytes = 0
         for worker in live:
@@ -144,19 +144,19 @@ class Scraper:
 
 @dataclass
 class _MetricsPage:
-    exact: list[TextFamily]  # their names are Triton's, or a model's
-    own: list[Metric]
+    text_families: list[TextFamily]  # their names are Triton's, or a model's
+    own_families: list[Metric]
 
     def collect(self) -> list[Metric]:
-        return self.own
+        return self.own_families
 
     def render(self, open_metrics: bool) -> tuple[bytes, str]:
         writer = open_exposition if open_metrics else exposition
-        body = render(self.exact, open_metrics=open_metrics) + writer.generate_latest(self)
+        body = render(self.text_families, open_metrics=open_metrics) + writer.generate_latest(self)
         return body, _OPEN_METRICS if open_metrics else _TEXT
 
 
-def _live(model: Model) -> list[Worker]:
+def _live_workers(model: Model) -> list[Worker]:
     return model.pool.live() if isinstance(model, LocalModel) else []
 
 

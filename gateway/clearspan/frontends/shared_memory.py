@@ -1,6 +1,6 @@
 """The system shared-memory extension.
 
-Regions are read and written through their descriptors, not mapped: a client that shrinks its
+SharedMemoryRegions are read and written through their descriptors, not mapped: a client that shrinks its
 object then gets an error, where a mapping would kill the server with SIGBUS.
 """
 
@@ -60,7 +60,7 @@ class SharedMemorySlice(NamedTuple):
         return _fault(message, "register it again")
 
 
-class Regions:
+class SharedMemoryRegions:
     def __init__(self, *, is_allowed: bool) -> None:
         self._is_allowed = is_allowed
         self._regions: dict[str, _SharedMemoryRegion] = {}
@@ -108,7 +108,7 @@ class Regions:
             for r in ([self._find(name)] if name else self._regions.values())
         ]
 
-    def window(self, tensor: str, parameters: dict[str, Any]) -> SharedMemorySlice | None:
+    def find_slice(self, tensor: str, parameters: dict[str, Any]) -> SharedMemorySlice | None:
         """The place that a tensor's parameters name, if they name one."""
         if "shared_memory_region" not in parameters:
             return None

@@ -19,7 +19,7 @@ from ..frontends.offload import Offloader
 from ..frontends.runtime_settings import LogSettings, TraceSettings
 from ..frontends.scrape import Scraper
 from ..frontends.server_state import ServerState
-from ..frontends.shared_memory import Regions
+from ..frontends.shared_memory import SharedMemoryRegions
 from ..metrics.triton import MetricsConfig
 from ..models.cache import LocalCache, ResponseCache
 from ..otlp.config import ExportConfig, read_config
@@ -88,7 +88,7 @@ def assemble(settings: Settings) -> Gateway:
     registry, state, offloader = repository.registry, ServerState(), Offloader()
     budget = Budget(settings, registry.entries)
     errors = ErrorFormat(is_plain=settings.error_text == "plain")
-    regions = Regions(is_allowed=settings.allow_client_shm)
+    regions = SharedMemoryRegions(is_allowed=settings.allow_client_shm)
     core, custom_metrics = Core(registry, recorder), repository.custom_metrics
     gateway = Gateway(
         settings,

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from clearspan.frontends.shared_memory import Regions
+from clearspan.frontends.shared_memory import SharedMemoryRegions
 from clearspan.workers.environment import Environments
 from clearspan_engines.findings.finding import Fault
 from harness import probe, rejected
@@ -84,7 +84,7 @@ def shared():
 
 def test_a_tensor_stays_in_its_region(shared):
     shared.write_bytes(b"ABCDEFGH")
-    regions = Regions(is_allowed=True)
+    regions = SharedMemoryRegions(is_allowed=True)
     regions.register("r", shared.name, 2, 4)
 
     def window(offset, size):
@@ -105,10 +105,10 @@ def test_a_key_stays_in_dev_shm(shared, tmp_path):
     shared.symlink_to(tmp_path / "private")
     for key in (shared.name, f"../..{tmp_path}/private", f"{tmp_path}/private", ".."):
         with pytest.raises(Fault):
-            Regions(is_allowed=True).register("r", key, 0, 4)
+            SharedMemoryRegions(is_allowed=True).register("r", key, 0, 4)
 
 
 def test_shared_memory_can_be_switched_off(shared):
     shared.write_bytes(b"1234")
     with pytest.raises(Fault, match="--allow-client-shm"):
-        Regions(is_allowed=False).register("r", shared.name, 0, 4)
+        SharedMemoryRegions(is_allowed=False).register("r", shared.name, 0, 4)

@@ -44,17 +44,21 @@ def test_what_is_held_stays_within_the_budget_and_one_request(events):
     claims = [Reservation(budget, "") for _ in range(10)]
     largest = 3 * MIB + REQUEST_OVERHEAD_BYTES
     for index, model, size in events:
-        is_alone = budget.total == claims[index].size
+        is_alone = budget.in_flight.total == claims[index].size
         try:
             claims[index].grow(model, size) if size >= 0 else claims[index].release()
         except Fault:
             assert not is_alone
-        assert budget.total == sum(c.size for c in claims) == sum(budget.by_model.values())
-        assert budget.total <= 5 * MIB + largest + len(NAMES) * RESERVED_BYTES
-        assert all(held <= 2 * MIB + largest for held in budget.by_model.values())
+        assert (
+            budget.in_flight.total
+            == sum(c.size for c in claims)
+            == sum(budget.in_flight.by_model.values())
+        )
+        assert budget.in_flight.total <= 5 * MIB + largest + len(NAMES) * RESERVED_BYTES
+        assert all(held <= 2 * MIB + largest for held in budget.in_flight.by_model.values())
     for reservation in claims:
         reservation.release()
-    assert (budget.total, budget.by_model) == (0, {})
+    assert (budget.in_flight.total, budget.in_flight.by_model) == (0, {})
 
 
 def hold(client, model, gate):

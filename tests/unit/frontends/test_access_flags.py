@@ -3,7 +3,7 @@
 import pytest
 
 from clearspan.cli.flags import read_flags
-from clearspan.frontends.access import Access, exposures
+from clearspan.frontends.access import Access, exposure_warnings
 from clearspan.settings import SettingError
 
 SECRET = "s3cr3t-value"
@@ -79,4 +79,6 @@ MUTUAL = "--http-use-ssl-mutual --http-server-cert=c --http-server-key=k --http-
     ],
 )
 def test_what_is_open_beyond_loopback_gives_a_warning(flags, open_apis):
-    assert [finding.context["where"] for finding in exposures(settings_of(flags))] == open_apis
+    assert [
+        finding.context["where"] for finding in exposure_warnings(settings_of(flags))
+    ] == open_apis

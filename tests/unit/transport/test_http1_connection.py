@@ -150,7 +150,7 @@ def test_a_malformed_request_is_refused_in_its_turn_and_nothing_after_it_is_serv
     ((_, message),) = peer.refused
     assert cause in message
     assert peer.written.count(b"connection: close") == 1
-    assert (peer.state, peer.budget.total) == ("lingering", 0)
+    assert (peer.state, peer.budget.in_flight.total) == ("lingering", 0)
 
 
 @pytest.mark.parametrize("host", ["h", "a_b.example:8000", "[::1]:80", "10.0.0.1", "h \t", ""])

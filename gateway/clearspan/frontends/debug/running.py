@@ -20,7 +20,7 @@ _ANSWER_SECS = 0.5
 _MAX_STEPS = 8
 
 
-class _Sighting(NamedTuple):
+class _CallLocation(NamedTuple):
     where: str
     paused: bool
 
@@ -30,33 +30,35 @@ async def running_document(
 ) -> Document:
     """`running` gives the oldest first, and those are the ones that are listed."""
     workers = [w for model in models if isinstance(model, LocalModel) for w in model.pool.live()]
-    sightings: dict[int, _Sighting] = {}
-    for found in await asyncio.gather(*map(_look_at, workers)):
-        sightings |= found
+    locations: dict[int, _CallLocation] = {}
+    for found in await asyncio.gather(*map(_locate_calls, workers)):
+        locations |= found
     records = running()  # only now, since the workers took time to answer
     now_ns = monotonic_ns()
     return {
         "schema": SCHEMA,
         "clock_ns": now_ns,
-        "requests": [_request(record, sightings, now_ns) for record in records[:limit]],
+        "requests": [_request(record, locations, now_ns) for record in records[:limit]],
         "more_requests": max(0, len(records) - limit),
         "models": [_model(model) for model in models],
     }
 
 
-async def _look_at(worker: Worker) -> dict[int, _Sighting]:
+async def _locate_calls(worker: Worker) -> dict[int, _CallLocation]:
     """Ask a worker what its calls are doing. The result is keyed by the number of each step."""
     running = worker.instance.running()
     if not running:
         return {}
     lines = (await worker.ask(queries.LocateCalls(), _ANSWER_SECS)).value or {}
     return {
-        sent.call.step.number: _Sighting(lines.get(sent.id, ""), bool(sent.call.paused_since_ns))
+        sent.call.step.number: _CallLocation(
+            lines.get(sent.id, ""), bool(sent.call.paused_since_ns)
+        )
         for sent in running
     }
 
 
-def _request(record: Record, sightings: dict[int, _Sighting], now_ns: int) -> Document:
+def _request(record: Record, locations: dict[int, _CallLocation], now_ns: int) -> Document:
     active = [
         step for step in record.walk() if not step.end_ns and (step.queued or not _is_calling(step))
     ]
@@ -66,18 +68,18 @@ def _request(record: Record, sightings: dict[int, _Sighting], now_ns: int) -> Do
         for finding in record.findings or ()
         if finding.code == STALL.name
     }
-    unseen = _Sighting("", False)
+    unknown = _CallLocation("", False)
     return summary_document(record, now_ns) | {
         "where": stalls.get(record.model) or None,
         "steps": [
-            _step(step, sightings.get(step.number, unseen), stalls.get(step.model, ""), now_ns)
+            _step(step, locations.get(step.number, unknown), stalls.get(step.model, ""), now_ns)
             for step in active[:_MAX_STEPS]
         ],
         "more_steps": max(0, len(active) - _MAX_STEPS),
     }
 
 
-def _step(step: Step, sighting: _Sighting, stalled_at: str, now_ns: int) -> Document:
+def _step(step: Step, location: _CallLocation, stalled_at: str, now_ns: int) -> Document:
     waiting = step.queued and not step.begun_ns
     state = "queued" if waiting else "calling" if _is_calling(step) else "executing"
     states = {
@@ -85,17 +87,17 @@ def _step(step: Step, sighting: _Sighting, stalled_at: str, now_ns: int) -> Docu
         for event in step.events or ()
         if event.name == "future"
     }
-    heard_ns = step.responses[-1].at_ns if step.responses else step.start_ns
+    last_response_ns = step.responses[-1].at_ns if step.responses else step.start_ns
     return {
         "model": step.model,
         "version": step.version,
         "instance": step.instance or None,
-        "state": "paused" if sighting.paused else state,
+        "state": "paused" if location.paused else state,
         "age_ns": now_ns - step.start_ns,
         "responses": step.response_count,
-        "silent_ns": now_ns - heard_ns,
+        "silent_ns": now_ns - last_response_ns,
         "open_futures": sum(state in ("created", "running") for state in states.values()),
-        "where": None if waiting else sighting.where or stalled_at or None,
+        "where": None if waiting else location.where or stalled_at or None,
     }
 
 

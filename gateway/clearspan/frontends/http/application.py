@@ -15,7 +15,7 @@ from ..errors import HTTP_STATUS, ErrorFormat
 from ..exchange import FrontendContext
 from ..kserve_http.routes import json_response, management_routes, restrictions
 from ..management import Management
-from ..openai.errors import error_at
+from ..openai.errors import error_for_path
 from ..openai.models import model_routes
 from ..scrape import Scraper
 
@@ -68,7 +68,7 @@ async def _error_response(errors: ErrorFormat, request: Request, error: Any) -> 
             f"there is no endpoint {request.method} {request.scope['path'][:200]}",
             "inference is POST /v2/models/NAME/infer, /generate or /generate_stream",
         )
-    document = error_at(request.scope["path"], finding, errors)
+    document = error_for_path(request.scope["path"], finding, errors)
     response = json_response(document, status or HTTP_STATUS[finding.status])
     if finding.status == "UNAUTHENTICATED":
         response.headers["www-authenticate"] = "Bearer"

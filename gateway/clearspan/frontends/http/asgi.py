@@ -18,8 +18,8 @@ from ..admission import Reservation
 from ..errors import error_headers, http_status
 from ..exchange import FrontendContext
 from ..kserve_http.content_coding import unpack
-from ..management import MANAGEMENT_LANE
-from ..openai.errors import error_at
+from ..management import MANAGEMENT_QUEUE
+from ..openai.errors import error_for_path
 
 AsgiMessage = Any
 Application = Callable[[Any, Any, Any], Awaitable[None]]
@@ -84,7 +84,7 @@ class AsgiHandler:
             body, context = b"", self._context
             if chunks:
                 work = partial(unpack, chunks, self._headers, context.settings)
-                body = await context.offloader.run(MANAGEMENT_LANE, work, self.reservation)
+                body = await context.offloader.run(MANAGEMENT_QUEUE, work, self.reservation)
             await self._application(self._scope, receive, send)
         except Fault as fault:
             self._respond_error(fault.finding)
@@ -98,7 +98,7 @@ class AsgiHandler:
             self._respond(start["status"], lines, [part.get("body", b"") for part in parts])
 
     def _respond_error(self, finding: Finding) -> None:
-        body = msgspec.json.encode(error_at(self._path, finding, self._context.errors))
+        body = msgspec.json.encode(error_for_path(self._path, finding, self._context.errors))
         self._respond(http_status(finding), error_headers(finding), [body])
 
     def _respond(self, status: int, headers: bytes, body: list[bytes]) -> None:

@@ -110,7 +110,7 @@ def pack_values(name: str, datatype: str, data: Any, first_index: int = 0) -> tu
     try:
         return _pack_exactly(datatype, values), len(values)
     except (struct.error, ValueError, OverflowError, TypeError):
-        index = _first_misfit(datatype, values)
+        index = _first_invalid(datatype, values)
     # The value itself is the client's data, and findings are stored.
     kind = {str: "a string", dict: "an object", type(None): "null"}.get(
         type(values[index]), "a value"
@@ -137,7 +137,7 @@ def _pack_exactly(datatype: str, values: list[Any]) -> bytes:
     return narrow_to_bf16(np.frombuffer(data, np.float32)).tobytes() if datatype == "BF16" else data
 
 
-def _first_misfit(datatype: str, values: list[Any]) -> int:
+def _first_invalid(datatype: str, values: list[Any]) -> int:
     """The index of the first value that the datatype cannot hold, found by bisection."""
     low, high = 0, len(values)
     while high - low > 1:

@@ -9,7 +9,7 @@ from ...kserve import read_parameters
 from ...transport.grpc.reader import Message
 from ..admission import Reservation
 from ..exchange import Exchange
-from ..inference import forwarded
+from ..inference import forwarded_headers
 from ..offload import TooHeavyError
 from . import messages
 from .rpc import Metadata
@@ -17,7 +17,9 @@ from .rpc import Metadata
 SERVICE = "inference.GRPCInferenceService"
 _TRANSPORT_METADATA = (b":", b"grpc-", b"content-type")
 
-Decoded = tuple[list[Tensor], dict[str, Any], int]  # inputs, parameters and the message's size
+_DecodedMessage = tuple[
+    list[Tensor], dict[str, Any], int
+]  # inputs, parameters and the message's size
 
 
 class GrpcExchange(Exchange):
@@ -41,7 +43,7 @@ class GrpcExchange(Exchange):
     def _submit(self, inputs: list[Tensor], parameters: dict[str, Any]) -> None:
         raise NotImplementedError
 
-    def _decode(self, message: Message, metadata: Metadata) -> Decoded:
+    def _decode(self, message: Message, metadata: Metadata) -> _DecodedMessage:
         context, settings = self.context, self.context.settings
         data = messages.unpacked(message, settings)
         request, contents = messages.parse_request(data, settings)
@@ -51,23 +53,25 @@ class GrpcExchange(Exchange):
         inputs = messages.read_inputs(request, contents, context.regions, settings)
         parameters = read_parameters(request.parameters)
         if pattern := settings.grpc_header_forward_pattern:
-            parameters |= forwarded(_own(metadata), pattern, context.access.secret_headers)
+            parameters |= forwarded_headers(
+                _caller_metadata(metadata), pattern, context.access.secret_headers
+            )
         if request.outputs:
             self.requested = messages.read_requested_outputs(request, context.regions)
         return inputs, parameters, len(data)
 
-    def _admit(self, decoded: Decoded) -> None:
+    def _admit(self, decoded: _DecodedMessage) -> None:
         inputs, parameters, size = decoded
         self.reservation.grow(self.signature.model, size)
         self._submit(inputs, parameters)
 
-    def _admit_later(self, decoded: Decoded) -> None:
+    def _admit_later(self, decoded: _DecodedMessage) -> None:
         # A reload may have retired it while the message was read.
         self.signature = self.context.core.describe(self.signature.model, self._version)
         self._admit(decoded)
 
 
-def _own(metadata: Metadata) -> Metadata:
+def _caller_metadata(metadata: Metadata) -> Metadata:
     """The text that the caller, and not its gRPC library, put there."""
     return {
         name: value

@@ -8,11 +8,11 @@ from tritonclient.grpc import service_pb2
 from clearspan_engines.findings.finding import Finding
 
 from ..inference import MAX_RANK, check_value_count, too_many_tensors
-from ..offload import outcome
+from ..offload import catch_fault
 from .contents import parse, typed_contents
 
 
-class Contents(Struct, gc=False):
+class TensorContents(Struct, gc=False):
     """The tensor data that was taken out of a message."""
 
     raw: Any  # a sequence with a buffer for each entry of raw_input_contents
@@ -23,22 +23,22 @@ class Contents(Struct, gc=False):
     refusal: Finding | None = None
 
 
-def shrink(data: bytes | memoryview, max_tensors: int) -> tuple[bytes, Contents]:
+def shrink(data: bytes | memoryview, max_tensors: int) -> tuple[bytes, TensorContents]:
     """The message without its tensor data or unknown fields, and that data. Raises Fault."""
     request = parse(service_pb2.ModelInferRequest, data)
-    if refusal := outcome(_check_counts, request, max_tensors):
+    if refusal := catch_fault(_check_counts, request, max_tensors):
         names = {key: getattr(request, key) for key in ("model_name", "model_version", "id")}
-        return type(request)(**names).SerializeToString(), Contents((), None, refusal)
+        return type(request)(**names).SerializeToString(), TensorContents((), None, refusal)
     request.DiscardUnknownFields()
     typed = {}
     for index, entry in enumerate(request.inputs):
         # `read_inputs` refuses a shape with too many dimensions, so its contents need no packing.
         if entry.contents.ListFields() and len(entry.shape) <= MAX_RANK:
-            typed[index] = outcome(typed_contents, entry)
+            typed[index] = catch_fault(typed_contents, entry)
         entry.ClearField("contents")
     raw = list(request.raw_input_contents)
     request.ClearField("raw_input_contents")
-    return request.SerializeToString(), Contents(raw, typed)
+    return request.SerializeToString(), TensorContents(raw, typed)
 
 
 def _check_counts(request: Any, max_tensors: int) -> None:

@@ -20,15 +20,15 @@ from ..inference import (
     check_layout,
     raw_tensor,
     read_requested_output,
-    read_window,
+    read_slice,
     too_many_tensors,
 )
 from ..offload import INLINE_BYTES, compute, leave_loop, unwrap
-from ..shared_memory import Regions
+from ..shared_memory import SharedMemoryRegions
 from .contents import parse, typed_contents
-from .large_requests import Contents, shrink
+from .large_requests import TensorContents, shrink
 
-_AS_IS = RequestedOutput()
+AS_IS = RequestedOutput()
 
 
 def _tag(message: Any, field: str) -> bytes:
@@ -60,13 +60,13 @@ def leading_names(beginning: Message) -> tuple[str, str]:
     return texts.get(_MODEL_TAG, ""), texts.get(_ID_TAG, "")
 
 
-def parse_request(data: bytes | memoryview, settings: Settings) -> tuple[Any, Contents]:
+def parse_request(data: bytes | memoryview, settings: Settings) -> tuple[Any, TensorContents]:
     """The message and its tensor data. Large raw contents are views of `data`, not copies."""
     if len(data) <= INLINE_BYTES:
         request = parse(service_pb2.ModelInferRequest, data)
-        return request, Contents(request.raw_input_contents)
+        return request, TensorContents(request.raw_input_contents)
     if split := split_raw_contents(data):
-        head, contents = split[0], Contents(split[1])
+        head, contents = split[0], TensorContents(split[1])
         if len(contents.raw) > MANY_TENSORS:
             leave_loop()
     else:
@@ -111,7 +111,7 @@ def _fields(data: bytes | memoryview) -> Iterator[tuple[int, int, int, int]]:
 
 
 def read_inputs(
-    request: Any, contents: Contents, regions: Regions, settings: Settings
+    request: Any, contents: TensorContents, regions: SharedMemoryRegions, settings: Settings
 ) -> list[Tensor]:
     if contents.refusal is not None:
         raise Fault(contents.refusal)
@@ -123,8 +123,10 @@ def read_inputs(
     for entry in entries:
         name, datatype, shape = entry.name, entry.datatype, tuple(entry.shape)
         check_layout(name, datatype, shape, settings.max_tensor_elements)
-        if entry.parameters and (window := regions.window(name, read_parameters(entry.parameters))):
-            inputs.append(raw_tensor(name, datatype, shape, read_window(window, inputs, settings)))
+        if entry.parameters and (
+            shm := regions.find_slice(name, read_parameters(entry.parameters))
+        ):
+            inputs.append(raw_tensor(name, datatype, shape, read_slice(shm, inputs, settings)))
         elif typed and len(inputs) in typed:
             inputs.append(Tensor(name, datatype, shape, unwrap(typed[len(inputs)])))
         elif not raw or (entry.HasField("contents") and entry.contents.ByteSize()):
@@ -143,28 +145,30 @@ def read_inputs(
     return inputs
 
 
-def read_requested_outputs(request: Any, regions: Regions) -> dict[str, RequestedOutput]:
+def read_requested_outputs(
+    request: Any, regions: SharedMemoryRegions
+) -> dict[str, RequestedOutput]:
     return {
         output.name: read_requested_output(output.name, read_parameters(output.parameters), regions)
         if output.parameters
-        else _AS_IS
+        else AS_IS
         for output in request.outputs
     }
 
 
-def describe_outputs(
+def encode_metadata(
     model: str, version: str, outputs: list[Tensor], requested: dict[str, RequestedOutput]
 ) -> bytes:
     """All of a response but its id, its parameters and its data."""
     head = _describe_layout(model, version, tuple([(t.name, t.datatype, t.shape) for t in outputs]))
-    if not (requested and any(wanted.window for wanted in requested.values())):
+    if not (requested and any(wanted.shared_memory for wanted in requested.values())):
         return head
     response = service_pb2.ModelInferResponse.FromString(head)
     for tensor, entry in zip(outputs, response.outputs, strict=True):
-        if window := requested.get(tensor.name, _AS_IS).window:
+        if shm := requested.get(tensor.name, AS_IS).shared_memory:
             place = {
-                "shared_memory_region": window.region.name,
-                "shared_memory_offset": window.offset,
+                "shared_memory_region": shm.region.name,
+                "shared_memory_offset": shm.offset,
             }
             write_parameters(
                 entry.parameters, place | {"shared_memory_byte_size": len(tensor.data)}
@@ -180,7 +184,7 @@ def _describe_layout(model: str, version: str, layout: tuple[tuple[str, str, Sha
     return bytes(response.SerializeToString())
 
 
-def describe_request(id: str, parameters: Mapping[str, Any] | None) -> bytes:
+def encode_parameters(id: str, parameters: Mapping[str, Any] | None) -> bytes:
     response = service_pb2.ModelInferResponse(id=id)
     write_parameters(response.parameters, parameters or {})
     return bytes(response.SerializeToString())
@@ -190,7 +194,7 @@ def raw_contents(outputs: list[Tensor], requested: dict[str, RequestedOutput]) -
     """Messages that are joined are merged, so data is appended as it is, with no copy into one."""
     parts: list[Any] = []
     for tensor in outputs:
-        data = b"" if requested and requested[tensor.name].window else tensor.data
+        data = b"" if requested and requested[tensor.name].shared_memory else tensor.data
         parts += (_RAW_OUTPUT_TAG, _varint(len(data)), data)
     return parts
 

@@ -15,7 +15,7 @@ from ...transport.grpc.reader import Message
 from ...transport.http2.streams import Http2Stream
 from ..admission import REQUEST_OVERHEAD_BYTES, Reservation
 from ..exchange import FrontendContext
-from ..management import MANAGEMENT_LANE
+from ..management import MANAGEMENT_QUEUE
 from ..offload import compute
 from . import messages, status
 from .fields import read_fields
@@ -82,7 +82,7 @@ class MethodCall(Rpc):
         context, (name, _, response_type) = self.context, self._method
         try:
             read = partial(self._read_request, message)
-            request = await context.offloader.run(MANAGEMENT_LANE, read, reservation)
+            request = await context.offloader.run(MANAGEMENT_QUEUE, read, reservation)
             fields = await getattr(self._methods, name)(request)
             self.outbox.put([response_type(**fields).SerializeToString()])
             self.end(status.OK)

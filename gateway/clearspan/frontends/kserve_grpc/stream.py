@@ -39,7 +39,15 @@ Outgoing = list[Piece] | Finding  # a message in parts, or the error that ends t
 
 
 class _StreamExchange(GrpcExchange):
-    __slots__ = ("_head", "_layout", "_stream", "_told_ids", "options", "unsent_bytes", "wants_end")
+    __slots__ = (
+        "_has_sent_ids",
+        "_head",
+        "_layout",
+        "_stream",
+        "options",
+        "unsent_bytes",
+        "wants_empty_final",
+    )
 
     def __init__(self, stream: "ModelStreamInfer") -> None:
         record = stream.context.core.begin("grpc_stream", ROUTE, "", stream.parent)
@@ -48,8 +56,8 @@ class _StreamExchange(GrpcExchange):
         self._stream = stream
         self._layout: object = None
         self._head = b""
-        self._told_ids = False
-        self.wants_end = False  # a message for a FINAL flag that comes alone
+        self._has_sent_ids = False
+        self.wants_empty_final = False  # a message for a FINAL flag that comes alone
         self.unsent_bytes = 0
         self.options: Options | None = None
 
@@ -57,19 +65,19 @@ class _StreamExchange(GrpcExchange):
         return self.unsent_bytes > _PAUSE_ABOVE_BYTES
 
     def write_response(self, outputs: list[Tensor] | None, response: Response) -> None:
-        if outputs is not None or self.wants_end or not self.signature.decoupled:
+        if outputs is not None or self.wants_empty_final or not self.signature.decoupled:
             if (flow := self._stream.flow).is_backed_up():
                 is_oldest = self._stream.order.is_oldest(self)
                 flow.check_backlog(self.signature.model, is_oldest=is_oldest)
             outputs = outputs or []
             layout = ([(t.name, t.datatype, t.shape) for t in outputs], response.final)
             if layout != self._layout or response.parameters:
-                is_plain = self._told_ids and not response.parameters
+                is_plain = self._has_sent_ids and not response.parameters
                 self._layout = layout if is_plain and not self.requested else None
-                self._head = messages.describe_outputs(
+                self._head = messages.encode_metadata(
                     self.signature.model, self.signature.version, outputs, self.requested
-                ) + self._describe(
-                    response.parameters or {}, response.final, ids=not self._told_ids
+                ) + self._encode_parameters(
+                    response.parameters or {}, response.final, ids=not self._has_sent_ids
                 )
             parts = [self._head, *messages.raw_contents(outputs, self.requested)]
             self._stream.post(self, messages.stream_parts(parts))
@@ -80,7 +88,7 @@ class _StreamExchange(GrpcExchange):
         signature: Signature | None = getattr(self, "signature", None)
         if not (signature and signature.decoupled):
             self._stream.order.join(self)  # It may have been refused before it could join.
-        if self._stream.errors_end_it:
+        if self._stream.ends_on_error:
             self._stream.post(self, finding)
             self.cancel(finding)
         else:
@@ -88,14 +96,14 @@ class _StreamExchange(GrpcExchange):
                 (signature.model, signature.version) if signature else (self.record.model, "")
             )
             parts = [
-                messages.describe_outputs(name, version, [], {}),
-                self._describe({}, final, ids=True),
+                messages.encode_metadata(name, version, [], {}),
+                self._encode_parameters({}, final, ids=True),
             ]
             errors = self.context.errors
             # The usual line is the same as on a unary call. A model's own text is not cut here.
             text = errors.text(finding, self.record, for_trailer=not errors.is_plain)
             self._stream.post(self, messages.stream_parts(parts, text))
-        if final or self._stream.errors_end_it:
+        if final or self._stream.ends_on_error:
             self.finish(GRPC_STATUS[finding.status].name, finding)
 
     def finish(self, status: str, error: Finding | None = None) -> None:
@@ -105,7 +113,7 @@ class _StreamExchange(GrpcExchange):
         self._stream.finished(self)
 
     def _submit(self, inputs: list[Tensor], parameters: dict[str, Any]) -> None:
-        self.wants_end = parameters.get("triton_enable_empty_final_response") is True
+        self.wants_empty_final = parameters.get("triton_enable_empty_final_response") is True
         options = self.options = read_options(self.request_id, parameters)
         if not self.signature.decoupled:
             self._stream.order.join(self)
@@ -115,12 +123,12 @@ class _StreamExchange(GrpcExchange):
         self.submit(inputs, options, streaming=True, deadline_ns=self._stream.deadline_ns)
         self._stream.submitted(self)
 
-    def _describe(self, parameters: dict[str, Any], final: bool, *, ids: bool) -> bytes:
+    def _encode_parameters(self, parameters: dict[str, Any], final: bool, *, ids: bool) -> bytes:
         parameters = parameters | {"triton_final_response": final}
         if ids:
             parameters |= {"trace_id": self.record.trace_id, "span_id": self.record.span_id}
-            self._told_ids = True
-        return messages.describe_request(self.request_id, parameters)
+            self._has_sent_ids = True
+        return messages.encode_parameters(self.request_id, parameters)
 
 
 class ModelStreamInfer(Rpc):
@@ -139,13 +147,13 @@ class ModelStreamInfer(Rpc):
         self.parent = parent if ONE_TRACE.encode() in metadata else None
         is_link = parent and not self.parent
         self.link = metadata[b"traceparent"].decode("latin-1").strip()[:55] if is_link else ""
-        self.errors_end_it = metadata.get(b"triton_grpc_error") == b"true"
+        self.ends_on_error = metadata.get(b"triton_grpc_error") == b"true"
         self._open: dict[_StreamExchange, int] = {}  # with the bytes that each is charged
         self._decoding: _StreamExchange | None = None  # the next is not read until it is submitted
         self.flow = StreamFlow(context.settings, context.budget)
         self.order = StreamOrder[_StreamExchange, Outgoing]()
         # Each unsent message has its request, its size, and whether the budget counts that size.
-        self._leaving: deque[tuple[_StreamExchange, int, bool]] = deque()
+        self._unsent: deque[tuple[_StreamExchange, int, bool]] = deque()
         self._unread = UnreadAnswers()
         self._has_read_all = False
 
@@ -175,7 +183,7 @@ class ModelStreamInfer(Rpc):
         self.flow.slot_waits.add(model, size)
         # Reading is resumed on a later turn, because the caller is in the middle of a scheduler.
         if not self._is_reading:
-            asyncio.get_running_loop().call_soon(self._pace)
+            asyncio.get_running_loop().call_soon(self._update_reading)
 
     def post(self, request: _StreamExchange, message: Outgoing) -> None:
         """Write a request's message, now or when its turn comes."""
@@ -196,7 +204,7 @@ class ModelStreamInfer(Rpc):
             self.flow.request_bytes += request.reservation.size
         if request is self._decoding:
             self._decoding = None
-            self._pace()
+            self._update_reading()
 
     def finished(self, request: _StreamExchange) -> None:
         self.flow.request_bytes -= self._open.pop(request, 0)
@@ -207,13 +215,13 @@ class ModelStreamInfer(Rpc):
             self._write(sender, message, cost)
         self.end_if_idle()
         if not self._is_reading:  # not from here, which may be deep inside a model
-            asyncio.get_running_loop().call_soon(self._pace)
+            asyncio.get_running_loop().call_soon(self._update_reading)
 
     def sent(self) -> None:
         super().sent()
         was_behind = self.is_reader_behind()
         for _ in range(self.outbox.count_gone()):
-            request, cost, is_counted = self._leaving.popleft()
+            request, cost, is_counted = self._unsent.popleft()
             if is_counted:
                 self._unread.remove(request.reservation.model, cost)
             self.flow.unsent_bytes -= cost
@@ -223,18 +231,18 @@ class ModelStreamInfer(Rpc):
                 request.pause_producer(False)
         if was_behind and not self.is_reader_behind():
             self.context.budget.resume_queues()
-        self._pace()
+        self._update_reading()
 
     def closed(self, why: str) -> None:
         self._open_streams.discard(self)
         super().closed(why)
-        self._leaving.clear()
+        self._unsent.clear()
         self._unread.release()
 
     def _accept(self, message: Message, reservation: Reservation | None) -> None:
         request = self._decoding = self._add_request()
         request.accept(message, reservation, self.metadata)
-        self._pace()
+        self._update_reading()
 
     def _refuse_message(self, finding: Finding, model: str, request_id: str) -> None:
         request = self._add_request()
@@ -257,7 +265,7 @@ class ModelStreamInfer(Rpc):
         self._open[request] = 0
         return request
 
-    def _pace(self) -> None:
+    def _update_reading(self) -> None:
         self.set_reading(
             not (self._decoding or self._has_read_all or self.is_over or self.flow.is_full())
         )
@@ -274,7 +282,7 @@ class ModelStreamInfer(Rpc):
             self.outbox.put(message if cost > _SMALL_BYTES else [b"".join(message)])
             if is_counted := self.flow.unsent_bytes > min(_SMALL_BYTES, self.flow.max_unread_bytes):
                 self._unread.add(request.reservation, cost)
-            self._leaving.append((request, cost, is_counted))
+            self._unsent.append((request, cost, is_counted))
 
     def _stop_if_idle(self) -> None:
         """Ending with OK would tell the client that what it has sent since was answered too."""

@@ -8,7 +8,7 @@ from clearspan_engines.findings.catalogue.lifecycles import READER_TOO_SLOW
 from clearspan_engines.findings.finding import Fault
 
 from ...settings import Settings
-from ..admission import Budget, Usage
+from ..admission import Budget, ByteCounts
 from .open_sequences import OpenSequences
 
 _STOP_READING_ABOVE_BYTES = 32 << 20
@@ -27,7 +27,7 @@ class StreamFlow:
     def __init__(self, settings: Settings, budget: Budget) -> None:
         self.request_bytes = 0
         # This is the part of `request_bytes` that waits for a sequence slot.
-        self.slot_waits = Usage()
+        self.slot_waits = ByteCounts()
         self.sequences = OpenSequences()
         self.unsent_bytes = self.unsent_messages = 0
         # This is the part of `unsent_bytes` that waits for an earlier request's answer.

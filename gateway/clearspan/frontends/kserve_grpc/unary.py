@@ -30,10 +30,10 @@ class _UnaryExchange(GrpcExchange):
     def write_response(self, outputs: list[Tensor] | None, response: Response) -> None:
         outputs, signature = outputs or [], self.signature
         parts: list[Piece] = [
-            messages.describe_outputs(signature.model, signature.version, outputs, self.requested)
+            messages.encode_metadata(signature.model, signature.version, outputs, self.requested)
         ]
         if self.request_id or response.parameters:
-            parts.append(messages.describe_request(self.request_id, response.parameters))
+            parts.append(messages.encode_parameters(self.request_id, response.parameters))
         parts += messages.raw_contents(outputs, self.requested)
         self._rpc.outbox.put(parts)
         self._rpc.end(status.success(self.record))

@@ -16,19 +16,19 @@ from ...transport.http1.connection import Http1Connection
 from ...transport.http1.heads import Headers
 from ..errors import JSON, error_headers, http_status
 from ..exchange import Exchange, FrontendContext
-from ..inference import forwarded, read_options, read_parent
+from ..inference import forwarded_headers, read_options, read_parent
 from ..offload import (
     INLINE_BYTES,
     INLINE_COPY_BYTES,
     TooHeavyError,
+    catch_fault,
     compute,
     leave_loop,
-    outcome,
     unwrap,
 )
 from . import generate_format, infer_format
 from .content_coding import choose_coding, compress, unpack
-from .infer_format import HEADER_LENGTH, Decoded, InferReply
+from .infer_format import HEADER_LENGTH, DecodedRequest, InferReply
 
 _BINARY = b"content-type: application/octet-stream\r\n" + HEADER_LENGTH + b": %d\r\n"
 # Without the last header, nginx would hold events back until its buffer is full.
@@ -50,11 +50,11 @@ class RequestHeaders(msgspec.Struct, frozen=True, gc=False):
     """What a request's head says. Requests with equal heads share one."""
 
     route: HttpRoute
-    headers: Headers
+    raw: Headers
     parent: Parent | None
-    json_length: bytes | None  # as the client wrote it
+    json_length: bytes | None
     is_compressed: bool
-    coding: bytes | None  # for the answer
+    response_coding: bytes | None
 
 
 def read_headers(route: HttpRoute, headers: Headers) -> RequestHeaders:
@@ -75,13 +75,13 @@ class HttpExchange(Exchange):
     _read_options = staticmethod(read_options)
 
     def __init__(
-        self, context: FrontendContext, terms: RequestHeaders, connection: Http1Connection
+        self, context: FrontendContext, headers: RequestHeaders, connection: Http1Connection
     ) -> None:
-        route = terms.route
-        record = context.core.begin("http", route.template, route.model, terms.parent)
+        route = headers.route
+        record = context.core.begin("http", route.template, route.model, headers.parent)
         Exchange.__init__(self, context, record)
         self._connection = connection
-        self._headers = terms
+        self._headers = headers
 
     def start(self, chunks: Chunks, size: int) -> None:
         try:
@@ -119,11 +119,11 @@ class HttpExchange(Exchange):
 
     def write_response(self, outputs: list[Tensor] | None, response: Response) -> None:
         try:
-            package = self._package(outputs or [], response)
+            reply = self._encode_reply(outputs or [], response)
         except TooHeavyError:
-            self.write_later(partial(self._package, outputs or [], response), self._respond)
+            self.write_later(partial(self._encode_reply, outputs or [], response), self._respond)
         else:
-            self._respond(package)
+            self._respond(reply)
 
     def write_error(self, finding: Finding, *, final: bool) -> None:
         status = http_status(finding)
@@ -142,38 +142,38 @@ class HttpExchange(Exchange):
         """The model in whose offload queue a large request waits to be decoded."""
         return self._headers.route.model
 
-    def _read(self, body: bytes) -> Decoded:
+    def _read(self, body: bytes) -> DecodedRequest:
         """Sets the model, and the request's id before that, so a refusal can be found by it."""
         raise NotImplementedError
 
     def _encode(self, outputs: list[Tensor], response: Response) -> Body:
         raise NotImplementedError
 
-    def _unpack(self, chunks: Chunks) -> Decoded:
-        return self._read(unpack(chunks, self._headers.headers, self.context.settings))
+    def _unpack(self, chunks: Chunks) -> DecodedRequest:
+        return self._read(unpack(chunks, self._headers.raw, self.context.settings))
 
     def _find_model(self, name: str, request_id: str) -> None:
         self.identify(name, request_id)
         self.signature = self.context.core.describe(name, self._headers.route.version)
 
-    def _submit(self, decoded: Decoded) -> None:
+    def _submit(self, decoded: DecodedRequest) -> None:
         parameters = decoded.parameters
         self.requested = decoded.requested
         self._binary_outputs = decoded.binary_outputs
         if pattern := self.context.settings.http_header_forward_pattern:
             secret = self.context.access.secret_headers
-            parameters |= forwarded(self._headers.headers, pattern, secret)
+            parameters |= forwarded_headers(self._headers.raw, pattern, secret)
         id = self.request_id
         options = self._read_options(id, parameters) if parameters else Options(id)
         self.submit(decoded.inputs, options, streaming=self.streaming)
 
-    def _submit_later(self, decoded: Decoded) -> None:
+    def _submit_later(self, decoded: DecodedRequest) -> None:
         # A reload may have retired it while the body was read.
         self._find_model(self.signature.model, self.request_id)
         self._submit(decoded)
 
-    def _package(self, outputs: list[Tensor], response: Response) -> tuple[bytes, Body]:
-        coding = self._headers.coding
+    def _encode_reply(self, outputs: list[Tensor], response: Response) -> tuple[bytes, Body]:
+        coding = self._headers.response_coding
         if coding and total_bytes(outputs) > INLINE_BYTES:
             leave_loop()
         body = self._encode(outputs, response)
@@ -182,9 +182,9 @@ class HttpExchange(Exchange):
             return b"%bcontent-encoding: %b\r\n" % (headers, coding), [compress(body, coding)]
         return headers, body
 
-    def _respond(self, package: tuple[bytes, Body]) -> None:
+    def _respond(self, reply: tuple[bytes, Body]) -> None:
         # The answer leaves first, so the client need not wait for the bookkeeping.
-        self._connection.respond(200, package[0] + self._id_headers(), package[1])
+        self._connection.respond(200, reply[0] + self._id_headers(), reply[1])
         self.finish("200")
 
     def _id_headers(self) -> bytes:
@@ -195,7 +195,7 @@ class HttpExchange(Exchange):
 class Infer(HttpExchange):
     __slots__ = ()
 
-    def _read(self, body: bytes) -> Decoded:
+    def _read(self, body: bytes) -> DecodedRequest:
         context, route = self.context, self._headers.route
         settings = context.settings
         head, tail = infer_format.split_body(body, self._headers.json_length, settings)
@@ -220,9 +220,9 @@ class Generate(HttpExchange):
     __slots__ = ()
     _read_options = staticmethod(generate_format.read_generate_options)
 
-    def _read(self, body: bytes) -> Decoded:
+    def _read(self, body: bytes) -> DecodedRequest:
         context, route = self.context, self._headers.route
-        signature = outcome(context.core.describe, route.model, route.version)
+        signature = catch_fault(context.core.describe, route.model, route.version)
         request_id, decoded = compute(
             len(body), generate_format.read_body, body, signature, context.settings.max_json_depth
         )
@@ -253,9 +253,9 @@ class GenerateStream(Generate):
     streaming = True
 
     def __init__(
-        self, context: FrontendContext, terms: RequestHeaders, connection: Http1Connection
+        self, context: FrontendContext, headers: RequestHeaders, connection: Http1Connection
     ) -> None:
-        super().__init__(context, terms, connection)
+        super().__init__(context, headers, connection)
         self._begun = self._is_reader_behind = self._is_submitting = False
 
     def is_reader_behind(self) -> bool:
@@ -287,7 +287,7 @@ class GenerateStream(Generate):
 
         A client that has not asked for events gets plain JSON, like for any other failed request.
         """
-        accepted = self._headers.headers.get(b"accept", b"").lower()
+        accepted = self._headers.raw.get(b"accept", b"").lower()
         if b"text/event-stream" in accepted and self._has_reached_model():
             return _EVENTS, self._error_event(finding)
         return super()._error_reply(finding)
@@ -305,7 +305,7 @@ class GenerateStream(Generate):
             return self._render(generate_format.write_event, outputs or [], response)
         return b""
 
-    def _submit(self, decoded: Decoded) -> None:
+    def _submit(self, decoded: DecodedRequest) -> None:
         self._is_submitting = True
         super()._submit(decoded)
         self._is_submitting = False

@@ -16,15 +16,15 @@ from ..inference import SEQUENCE_PARAMETERS, check_parameter, read_options
 from ..json_codec.documents import compact, is_raw_object, read_fields, read_nested_fields
 from ..json_codec.structure import leading_shape
 from ..json_codec.tensors import encode_data, pack_text, pack_values
-from ..offload import outcome
-from .infer_format import Decoded
+from ..offload import catch_fault
+from .infer_format import DecodedRequest
 
 _encode = msgspec.json.Encoder().encode
 
 
 def read_body(
     body: bytes, model: Signature | Finding, max_depth: int
-) -> tuple[str, Decoded | Finding]:
+) -> tuple[str, DecodedRequest | Finding]:
     """The request's id, and the request or its refusal. `model` is a finding if there is none."""
     fields = read_fields(body, max_depth)
     request_id = fields.get("id") or ""
@@ -32,10 +32,10 @@ def read_body(
         raise malformed("`id` is not a string", "send it as one")
     if isinstance(model, Finding):
         return str(request_id), model
-    return str(request_id), outcome(read_request, model, fields)
+    return str(request_id), catch_fault(read_request, model, fields)
 
 
-def read_request(signature: Signature, fields: dict[str, Any]) -> Decoded:
+def read_request(signature: Signature, fields: dict[str, Any]) -> DecodedRequest:
     """A field, at the top or under `parameters`, is an input if the model has one of that name."""
     if "id" not in signature.inputs:
         fields.pop("id", None)  # the request's own
@@ -56,7 +56,7 @@ def read_request(signature: Signature, fields: dict[str, Any]) -> Decoded:
         # No parameter holds a list or an object, so this was meant as an input.
         if isinstance(value, (list, dict, msgspec.Raw)):
             raise _unknown_input(signature, name, [n for n in signature.inputs if n not in fields])
-    return Decoded(inputs, parameters, {}, False)
+    return DecodedRequest(inputs, parameters, {}, False)
 
 
 def read_generate_options(id: str, parameters: dict[str, Any]) -> Options:

@@ -24,20 +24,20 @@ from ..inference import (
     raw_tensor,
     read_flag,
     read_requested_output,
-    read_window,
+    read_slice,
     too_many_tensors,
 )
 from ..json_codec.documents import decode_document
 from ..json_codec.structure import count_values
 from ..json_codec.tensors import decode_data, encode_data
-from ..offload import INLINE_BYTES, compute, leave_loop, outcome, unwrap
-from ..shared_memory import Regions
+from ..offload import INLINE_BYTES, catch_fault, compute, leave_loop, unwrap
+from ..shared_memory import SharedMemoryRegions
 
 HEADER_LENGTH = b"inference-header-content-length"
 _BINARY_OUTPUT = "binary_data_output"
 _NO_DATA = Raw()
 _NO_TAIL = memoryview(b"")
-_AS_IS = RequestedOutput()
+AS_IS = RequestedOutput()
 
 
 class _InputEntry(Struct, gc=False):
@@ -83,7 +83,7 @@ class _Outline(Struct, gc=False):
     parameters: Raw = _NO_DATA
 
 
-class Decoded(Struct, gc=False):
+class DecodedRequest(Struct, gc=False):
     inputs: list[Tensor]
     parameters: dict[str, Any]
     requested: dict[str, RequestedOutput]
@@ -153,7 +153,7 @@ def _pack_head(
         return decode_data(entry.name, entry.datatype, entry.data, entry.shape, count)
 
     head = decode_document(bytes(text), decode, max_depth)
-    packed = [outcome(pack, entry) for entry in head.inputs]
+    packed = [catch_fault(pack, entry) for entry in head.inputs]
     for entry in head.inputs:
         entry.data = _NO_DATA
     return _PackedHead(head.inputs, head.id, head.outputs, head.parameters, packed)
@@ -167,8 +167,8 @@ def _check_outline(outline: _Outline, max_tensors: int) -> None:
 
 
 def read_request(
-    head: InferHead, tail: memoryview, regions: Regions, settings: Settings
-) -> Decoded:
+    head: InferHead, tail: memoryview, regions: SharedMemoryRegions, settings: Settings
+) -> DecodedRequest:
     most = settings.max_request_tensors
     if len(head.inputs) > most or (head.outputs and len(head.outputs) > most):
         raise too_many_tensors(most)
@@ -182,11 +182,11 @@ def read_request(
         if parameters and "binary_data_size" in parameters:
             size = parameters["binary_data_size"]
             if type(size) is not int or not 0 <= size <= len(tail):
-                raise _short_tail(name, size, len(tail))
+                raise _wrong_binary_size(name, size, len(tail))
             inputs.append(raw_tensor(name, datatype, shape, tail[:size]))
             tail = tail[size:]
-        elif parameters and (window := regions.window(name, parameters)):
-            inputs.append(raw_tensor(name, datatype, shape, read_window(window, inputs, settings)))
+        elif parameters and (shm := regions.find_slice(name, parameters)):
+            inputs.append(raw_tensor(name, datatype, shape, read_slice(shm, inputs, settings)))
         elif type(head) is _PackedHead:
             inputs.append(Tensor(name, datatype, shape, unwrap(head.packed[len(inputs)])))
         else:
@@ -199,14 +199,14 @@ def read_request(
     for output in head.outputs or ():
         given = output.parameters
         requested[output.name] = (
-            read_requested_output(output.name, given, regions) if given else _AS_IS
+            read_requested_output(output.name, given, regions) if given else AS_IS
         )
     parameters = head.parameters or {}
     binary = _BINARY_OUTPUT in parameters and read_flag(_BINARY_OUTPUT, parameters[_BINARY_OUTPUT])
-    return Decoded(inputs, parameters, requested, binary)
+    return DecodedRequest(inputs, parameters, requested, binary)
 
 
-def _short_tail(name: str, declared: Any, left: int) -> Fault:
+def _wrong_binary_size(name: str, declared: Any, left: int) -> Fault:
     return Fault(
         BYTE_SIZE_MISMATCH(
             f"input `{name[:200]}` has the binary_data_size {declared!r:.40}, but the client sent "
@@ -218,7 +218,7 @@ def _short_tail(name: str, declared: Any, left: int) -> Fault:
     )
 
 
-def read_raw_request(signature: Signature, body: memoryview) -> Decoded:
+def read_raw_request(signature: Signature, body: memoryview) -> DecodedRequest:
     """The body is the model's one input, and its size gives the one free dimension."""
 
     def refusal(problem: str) -> Fault:
@@ -242,7 +242,7 @@ def read_raw_request(signature: Signature, body: memoryview) -> Decoded:
     else:
         free = len(body) // max(1, abs(math.prod(pattern)) * ITEM_BYTES[spec.datatype])
     shape = tuple(free if size == -1 else size for size in pattern)
-    return Decoded([Tensor(spec.name, spec.datatype, shape, data)], {}, {}, True)
+    return DecodedRequest([Tensor(spec.name, spec.datatype, shape, data)], {}, {}, True)
 
 
 def write_response(
@@ -257,8 +257,8 @@ def write_response(
     as_json, json_size = [], 0
     for tensor in outputs:
         entry = _OutputEntry(tensor.name, tensor.datatype, tensor.shape)
-        wanted = requested.get(tensor.name, _AS_IS)
-        if wanted.window is not None:
+        wanted = requested.get(tensor.name, AS_IS)
+        if wanted.shared_memory is not None:
             pass  # Triton's C++ client takes any `parameters` to mean that binary data follows
         elif binary_outputs if wanted.binary is None else wanted.binary:
             entry.parameters = {"binary_data_size": len(tensor.data)}

@@ -12,7 +12,7 @@ from clearspan_engines.findings.finding import Fault
 
 from ...repository.config.json_form import config_to_json
 from ..exchange import FrontendContext
-from ..management import MANAGEMENT_LANE, Management, no_cuda_shared_memory
+from ..management import MANAGEMENT_QUEUE, Management, no_cuda_shared_memory
 from ..offload import compute
 from .management_format import (
     ControlRequest,
@@ -35,7 +35,7 @@ async def _read(api: Management, request: Request, read: Callable[[bytes, int], 
     # asgi.py delivers the whole body as one message. `request.body()` would copy it on the loop.
     body = (await request.receive())["body"]
     work = partial(compute, len(body), read, body, api.settings.max_json_depth)
-    return await api.offloader.run(MANAGEMENT_LANE, work)
+    return await api.offloader.run(MANAGEMENT_QUEUE, work)
 
 
 async def _body(api: Management, request: Request, kind: type[T]) -> T:

@@ -23,16 +23,16 @@ from .lanes import (
     compute,
     leave_loop,
 )
-from .outcomes import outcome, unwrap
+from .outcomes import catch_fault, unwrap
 
 __all__ = [
     "INLINE_BYTES",
     "INLINE_COPY_BYTES",
     "Offloader",
     "TooHeavyError",
+    "catch_fault",
     "charge",
     "compute",
     "leave_loop",
-    "outcome",
     "unwrap",
 ]

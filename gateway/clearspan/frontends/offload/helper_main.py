@@ -1,4 +1,4 @@
-"""A helper process: it calls each function that arrives on its socket, and sends the outcome."""
+"""A helper process: it calls each function that arrives on its socket, and sends the catch_fault."""
 
 import pickle
 import signal
@@ -9,7 +9,7 @@ from contextlib import suppress
 from io import BufferedRWPair
 from pathlib import Path
 
-from .outcomes import outcome
+from .outcomes import catch_fault
 from .pickling import send
 
 
@@ -27,7 +27,7 @@ def main() -> None:
 def _serve_one(channel: BufferedRWPair) -> None:
     work = pickle.load(channel)
     try:
-        reply = outcome(work), ""
+        reply = catch_fault(work), ""
     except Exception:
         reply = None, traceback.format_exc()
     del work  # The request's data is freed before the gateway makes its copy of the result.

@@ -42,7 +42,7 @@ class _Helper:
         self.idle_since = 0.0
 
     def call(self, work: Callable[[], Any]) -> tuple[Any, str]:
-        """The outcome of the work, and the traceback if it raised an unexpected exception."""
+        """The catch_fault of the work, and the traceback if it raised an unexpected exception."""
         send(work, self._channel)
         reply: tuple[Any, str] = pickle.load(self._channel)
         return reply

@@ -13,7 +13,7 @@ from clearspan_engines.findings.finding import Finding
 
 from ..admission import Reservation
 from .helpers import HelperPool
-from .outcomes import outcome, unwrap
+from .outcomes import catch_fault, unwrap
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -75,7 +75,7 @@ def charge(size: int) -> None:
         return
 
     async def grow() -> Finding | None:  # The budget belongs to the event loop.
-        return outcome(reservation.grow, reservation.model, size)
+        return catch_fault(reservation.grow, reservation.model, size)
 
     # The time limit frees this thread if the loop has stopped meanwhile.
     unwrap(asyncio.run_coroutine_threadsafe(grow(), job.future.get_loop()).result(timeout=30))
@@ -89,30 +89,30 @@ class Offloader:
     """
 
     def __init__(self) -> None:
-        self._lanes: dict[Hashable, deque[_Job]] = {}
+        self._queues: dict[Hashable, deque[_Job]] = {}
         self._threads = ThreadPoolExecutor(_MAX_THREADS, "clearspan-offload")
         self._helpers = HelperPool()
 
     def submit(
-        self, lane: Hashable, work: Callable[[], T], reservation: Reservation | None = None
+        self, key: Hashable, work: Callable[[], T], reservation: Reservation | None = None
     ) -> asyncio.Future[T | Finding]:
         """Queue the work. It charges what it unpacks to `reservation`, which must outlast it."""
         job = _Job(work, reservation, asyncio.get_running_loop().create_future(), self._helpers)
-        queue = self._lanes.setdefault(lane, deque())
+        queue = self._queues.setdefault(key, deque())
         queue.append(job)
         if len(queue) == 1:
-            self._start(lane)
+            self._start(key)
         return job.future
 
     async def run(
-        self, lane: Hashable, work: Callable[[], T], reservation: Reservation | None = None
+        self, key: Hashable, work: Callable[[], T], reservation: Reservation | None = None
     ) -> T:
         """Do the work at once if it is light, and otherwise in its turn. Raises Fault."""
         try:
             return work()
         except TooHeavyError:
             pass
-        future = self.submit(lane, work, reservation)
+        future = self.submit(key, work, reservation)
         try:
             return unwrap(await asyncio.shield(future))
         except asyncio.CancelledError:
@@ -120,22 +120,22 @@ class Offloader:
             await asyncio.wait([future])
             raise
 
-    def _start(self, lane: Hashable) -> None:
-        job = self._lanes[lane][0]
+    def _start(self, key: Hashable) -> None:
+        job = self._queues[key][0]
         running = job.future.get_loop().run_in_executor(self._threads, _perform, job)
-        running.add_done_callback(partial(self._finish, lane))
+        running.add_done_callback(partial(self._finish, key))
 
-    def _finish(self, lane: Hashable, running: asyncio.Future[Any]) -> None:
-        queue = self._lanes[lane]
+    def _finish(self, key: Hashable, running: asyncio.Future[Any]) -> None:
+        queue = self._queues[key]
         future = queue.popleft().future
         if error := running.exception():
             future.set_exception(error)
         else:
             future.set_result(running.result())
         if queue:
-            self._start(lane)
+            self._start(key)
         else:
-            del self._lanes[lane]
+            del self._queues[key]
         self._helpers.retire_idle_later()
 
 
@@ -143,6 +143,6 @@ def _perform(job: _Job) -> Any:
     _this_thread.job = job
     try:
         # In a future, a Fault would keep the data of its frames alive in a reference cycle.
-        return outcome(job.work)
+        return catch_fault(job.work)
     finally:
         _this_thread.job = None

@@ -9,7 +9,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 
-def outcome(function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T | Finding:
+def catch_fault(function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T | Finding:
     """The function's result, or the finding of the Fault that it raises."""
     try:
         return function(*args, **kwargs)
@@ -18,7 +18,7 @@ def outcome(function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T | 
 
 
 def unwrap(result: T | Finding) -> T:
-    """The reverse of `outcome`."""
+    """The reverse of `catch_fault`."""
     if isinstance(result, Finding):
         raise Fault(result)
     return result

@@ -20,7 +20,7 @@ def openai_error(finding: Finding, record: Record | None, errors: ErrorFormat) -
     return {"error": theirs | ours}
 
 
-def error_at(path: str, finding: Finding, errors: ErrorFormat) -> dict[str, Any]:
+def error_for_path(path: str, finding: Finding, errors: ErrorFormat) -> dict[str, Any]:
     """For a request that is not an inference, in the form that the clients of its path read."""
     if path.startswith("/v1/"):
         return openai_error(finding, None, errors)

@@ -10,7 +10,7 @@ from clearspan_engines.protocol.tensors import Tensor, total_bytes
 
 from ...transport.http1.body import Body, Chunks
 from ..kserve_http.exchanges import GenerateStream, HttpExchange, HttpRoute
-from ..kserve_http.infer_format import Decoded
+from ..kserve_http.infer_format import DecodedRequest
 from ..offload import compute, unwrap
 from . import replies, requests
 from .errors import openai_error
@@ -37,16 +37,16 @@ class _OpenAiExchange(GenerateStream):
         match = _MODEL_FIELD.search(ends)
         return match[1].decode(errors="replace") if match else ""
 
-    def _read(self, body: bytes) -> Decoded:
+    def _read(self, body: bytes) -> DecodedRequest:
         max_depth = self.context.settings.max_json_depth
         name, read = compute(len(body), requests.read_body, body, self.read_request, max_depth)
         # The reply's id is also the request's, so `clearspan why` takes it.
         self._find_model(name, f"{self.reply_type.id_prefix}-{self.record.span_id}")
-        order = unwrap(read)
-        self.streaming = order.streams
+        request = unwrap(read)
+        self.streaming = request.streams
         created = self.record.wall_ns // 10**9
-        self._reply = self.reply_type(order, self.signature.model, self.request_id, created)
-        return Decoded(input_tensors(self.signature, order.inputs), {}, {}, False)
+        self._reply = self.reply_type(request, self.signature.model, self.request_id, created)
+        return DecodedRequest(input_tensors(self.signature, request.inputs), {}, {}, False)
 
     def _encode(self, outputs: list[Tensor], response: Response) -> Body:
         return [compute(total_bytes(outputs), replies.write_whole, self._reply, outputs)]

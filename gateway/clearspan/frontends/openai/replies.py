@@ -31,8 +31,8 @@ class OpenAiReply:
 
     id_prefix = "embd"
 
-    def __init__(self, order: CompletionRequest, model: str, id: str, created: int) -> None:
-        self._order = replace(order, inputs={})  # A reply has no use for the prompt.
+    def __init__(self, request: CompletionRequest, model: str, id: str, created: int) -> None:
+        self._request = replace(request, inputs={})  # A reply has no use for the prompt.
         self._model = model
         self._id = id
         self._created = created
@@ -68,7 +68,7 @@ class EmbeddingReply(OpenAiReply):
 
     def _vector(self, text: bytes) -> Any:
         numbers = msgspec.json.decode(text, type=list[float])
-        if self._order.as_base64:
+        if self._request.as_base64:
             return base64.b64encode(np.array(numbers, "<f4").tobytes()).decode()
         return numbers
 
@@ -77,9 +77,9 @@ class CompletionReply(OpenAiReply):
     id_prefix = "cmpl"
     _whole_object = _chunk_object = "text_completion"
 
-    def __init__(self, order: CompletionRequest, model: str, id: str, created: int) -> None:
-        super().__init__(order, model, id, created)
-        self.streams_usage = order.streams_usage
+    def __init__(self, request: CompletionRequest, model: str, id: str, created: int) -> None:
+        super().__init__(request, model, id, created)
+        self.streams_usage = request.streams_usage
         self._begun: set[int] = set()
         self._finished: set[int] = set()
         self._offsets: defaultdict[int, int] = defaultdict(int)
@@ -102,7 +102,9 @@ class CompletionReply(OpenAiReply):
             reason = reasons[index].decode() if reasons else UNFINISHED
             positions = _read_logprobs(logprobs[index]) if logprobs else None
             ends = reason != UNFINISHED
-            if index in self._finished or (self._order.streams and not (text or positions or ends)):
+            if index in self._finished or (
+                self._request.streams and not (text or positions or ends)
+            ):
                 continue
             if ends:
                 self._finished.add(index)
@@ -157,13 +159,13 @@ class ChatReply(CompletionReply):
 
     def _content(self, index: int, text: str) -> Document:
         role = {} if index in self._begun else {"role": "assistant"}
-        return {"delta" if self._order.streams else "message": role | {"content": text}}
+        return {"delta" if self._request.streams else "message": role | {"content": text}}
 
     def _logprobs(self, index: int, positions: list[dict[int, _Logprob]]) -> Document:
         content = []
         for position in positions:
             likeliest = sorted(position.values(), key=lambda entry: -entry.logprob)
-            top = [_token(entry) for entry in likeliest[: self._order.top_logprobs]]
+            top = [_token(entry) for entry in likeliest[: self._request.top_logprobs]]
             content.append(_token(_sampled(position)) | {"top_logprobs": top})
         return {"content": content}
 

@@ -12,7 +12,7 @@ from clearspan_engines.findings.finding import Fault, Finding, near_match
 
 from ...transport.refusals import malformed
 from ..json_codec.documents import build_values, compact, is_raw_object, read_fields
-from ..offload import outcome
+from ..offload import catch_fault
 
 T = TypeVar("T", bound=Struct)
 
@@ -21,7 +21,7 @@ _TopLogprobs = Annotated[int, Meta(ge=0)]
 # These lists can be long, and the engine checks their elements, so they are passed on as text.
 _PASSED_ON = ("messages", "input")
 # Options that we lack, each with the values that ask for nothing.
-_SWITCHED_OFF: dict[str, tuple[Any, ...]] = {
+_NO_OP_VALUES: dict[str, tuple[Any, ...]] = {
     "best_of": (1,),
     "echo": (False,),
     "function_call": ("none",),
@@ -127,7 +127,7 @@ def read_body(
         if type(value := fields.get(key)) is Raw and not is_raw_object(value):
             # A list of one Raw, which holds all the elements, is encoded as the list that was sent.
             fields[key] = [Raw(memoryview(compact(value))[1:-1])]
-    return _model_name(fields), outcome(lambda: read_request(build_values(fields)))
+    return _model_name(fields), catch_fault(lambda: read_request(build_values(fields)))
 
 
 def _model_name(fields: dict[str, Any]) -> str:
@@ -184,8 +184,8 @@ def _unsupported(option: str, detail: str, hint: str) -> Fault:
 def _convert(fields: dict[str, Any], form: type[T]) -> T:
     given = {key: value for key, value in fields.items() if value is not None}
     for key, value in given.items():
-        if key not in form.__struct_fields__ and value not in _SWITCHED_OFF.get(key, ()):
-            meant = key not in _SWITCHED_OFF and near_match(key, form.__struct_fields__)
+        if key not in form.__struct_fields__ and value not in _NO_OP_VALUES.get(key, ()):
+            meant = key not in _NO_OP_VALUES and near_match(key, form.__struct_fields__)
             raise _unsupported(key, "", f"did you mean `{meant}`?" if meant else "leave it out")
     try:
         return msgspec.convert(given, form)
@@ -208,7 +208,7 @@ def _generation(
         hint = 'add `"stream": true`'
         raise malformed("`stream_options` needs `stream`", hint, parameter="stream_options")
     given = {key: getattr(request, key) for key in _SamplingOptions.__struct_fields__}
-    given |= {"logprobs": top_logprobs, "structured_outputs": _structure(request)}
+    given |= {"logprobs": top_logprobs, "structured_outputs": _structured_outputs(request)}
     sampling = {key: value for key, value in given.items() if value is not None}
     inputs: dict[str, bool | bytes] = {
         **prompt,
@@ -225,7 +225,7 @@ def _generation(
     return CompletionRequest(inputs, request.stream, streams_usage, top_logprobs)
 
 
-def _structure(request: _GenerationBody) -> str | None:
+def _structured_outputs(request: _GenerationBody) -> str | None:
     """As JSON inside the JSON, which is how Triton's vLLM backend takes it."""
     structure, form = request.structured_outputs, request.response_format
     if form is not None and form.type != "text":

@@ -72,12 +72,12 @@ FindHandler = Callable[["Http1Connection", RequestHead], tuple[RequestHandler, F
 
 
 @plain_writes
-class _Turn(msgspec.Struct, eq=False, gc=False):
+class _PendingRequest(msgspec.Struct, eq=False, gc=False):
     handler: RequestHandler
     head: RequestHead
     body: BodyBuffer | None  # until it is started
-    ready: bool = False
-    received: bool = False
+    is_ready: bool = False
+    is_received: bool = False
     answer: bytes = b""  # while it waits in the outbox
     awaits_continue: bool = False  # The client sends its body only after `100 Continue`.
 
@@ -96,8 +96,8 @@ class Http1Connection(asyncio.Protocol):
     def __init__(self, shared: SharedByConnections) -> None:
         self._limits, self._tracker, self._find_handler, new_unread_account, self._writes = shared
         self._parser = RequestParser(self, shared.limits.max_header_bytes)
-        self._incoming: _Turn | None = None  # the request whose body is arriving
-        self._turns: deque[_Turn] = deque()  # answered in order
+        self._incoming: _PendingRequest | None = None  # the request whose body is arriving
+        self._pending: deque[_PendingRequest] = deque()  # answered in order
         self._writing_paused = self._reading_paused = False
         self._closing = False
         # This is None until parsing stops. From then on, it counts the input that is discarded.
@@ -109,7 +109,7 @@ class Http1Connection(asyncio.Protocol):
 
     @property
     def is_idle(self) -> bool:
-        return not self._turns
+        return not self._pending
 
     def drop_if_stuck(self, now: float, limit_secs: float) -> None:
         """Call this now and then.
@@ -117,9 +117,9 @@ class Http1Connection(asyncio.Protocol):
         A request that is being served or streamed is stuck only if the client has stopped reading
         and its unread answers hold up other requests.
         """
-        turns = self._turns
-        is_served = turns and (
-            turns[0].body is None or (turns[0].ready and not self._writing_paused)
+        pending = self._pending
+        is_served = pending and (
+            pending[0].body is None or (pending[0].is_ready and not self._writing_paused)
         )
         if is_served and not self._unread.is_blocking_others:
             self.active_at = now
@@ -130,7 +130,7 @@ class Http1Connection(asyncio.Protocol):
                 self.abort()
         elif now - self.active_at <= limit_secs:
             pass
-        elif turns:
+        elif pending:
             self._refuse(Fault(half_sent("the request's body stopped arriving", limit_secs)))
         elif self._incoming is not None or self._dropped_bytes is not None:
             self.abort()  # The client has had its refusal.
@@ -139,8 +139,8 @@ class Http1Connection(asyncio.Protocol):
 
     def respond(self, status: int, headers: bytes, body: Body) -> None:
         """`headers` are whole lines."""
-        turn = self._turns[0]
-        head = turn.head
+        request = self._pending[0]
+        head = request.head
         if self._closing or head.is_http_1_0 or not head.keeps_alive:
             headers += self._connection_header(head)
         size = len(body[0]) if len(body) == 1 else sum(map(len, body))
@@ -149,16 +149,16 @@ class Http1Connection(asyncio.Protocol):
             self._transport.write(start)
         elif size >= _JOIN_BELOW_BYTES:
             self._transport.writelines([start, *body])
-        elif self._writes.is_busy and turn.received:
-            turn.answer = start + b"".join(body)
+        elif self._writes.is_busy and request.is_received:
+            request.answer = start + b"".join(body)
         else:
             self._transport.write(start + b"".join(body))
-        if self._writing_paused and not turn.answer:
-            self._unread.add(turn.handler.reservation, size)
-        self._writes.add(self._end_turn)
+        if self._writing_paused and not request.answer:
+            self._unread.add(request.handler.reservation, size)
+        self._writes.add(self._finish_request)
 
     def begin_stream(self, headers: bytes) -> None:
-        head = self._turns[0].head
+        head = self._pending[0].head
         self._closing |= head.is_http_1_0  # it has no chunks, so only closing can end the stream
         framing = b"" if head.is_http_1_0 else b"transfer-encoding: chunked\r\n"
         ending = self._connection_header(head)
@@ -167,18 +167,18 @@ class Http1Connection(asyncio.Protocol):
     def write_chunk(self, data: bytes) -> None:
         if self._transport.is_closing():
             return
-        if self._turns[0].head.is_http_1_0:
+        if self._pending[0].head.is_http_1_0:
             self._transport.write(data)
         elif len(data) >= _JOIN_BELOW_BYTES:
             self._transport.writelines([b"%x\r\n" % len(data), data, b"\r\n"])
         else:
             self._transport.write(b"%x\r\n%b\r\n" % (len(data), data))
         if self._writing_paused:
-            self._unread.add(self._turns[0].handler.reservation, len(data))
+            self._unread.add(self._pending[0].handler.reservation, len(data))
 
     def end_stream(self) -> None:
         self.write_chunk(b"")
-        self._writes.add(self._end_turn)
+        self._writes.add(self._finish_request)
 
     def close_when_idle(self) -> None:
         self._closing = True
@@ -200,12 +200,12 @@ class Http1Connection(asyncio.Protocol):
         self._tracker.remove(self)
         self._unread.release()
         self._parser.close()
-        turns, self._turns, self._incoming = self._turns, deque(), None
-        for turn in turns:
-            turn.handler.disconnected()
+        pending, self._pending, self._incoming = self._pending, deque(), None
+        for request in pending:
+            request.handler.disconnected()
 
     def data_received(self, data: bytes) -> None:
-        is_busy = self._turns or self._incoming or self._writing_paused or self._closing
+        is_busy = self._pending or self._incoming or self._writing_paused or self._closing
         if is_busy or self._parser.is_in_head:
             self._parse(data)
             return
@@ -217,7 +217,7 @@ class Http1Connection(asyncio.Protocol):
             return
         self.active_at = monotonic()
         handler, refusal = self._find_handler(self, head)
-        self._turns.append(_Turn(handler, head, None, True, True))
+        self._pending.append(_PendingRequest(handler, head, None, True, True))
         if refusal is None:
             handler.start([data[end:]], head.body_bytes)
         else:
@@ -237,14 +237,14 @@ class Http1Connection(asyncio.Protocol):
 
     def pause_writing(self) -> None:
         self._writing_paused = True
-        if self._turns:
-            self._turns[0].handler.pause(True)
+        if self._pending:
+            self._pending[0].handler.pause(True)
 
     def resume_writing(self) -> None:
         self._writing_paused = False
         self._unread.release()
-        if self._turns:
-            self._turns[0].handler.pause(False)
+        if self._pending:
+            self._pending[0].handler.pause(False)
         self._advance()
 
     def on_head(self, head: RequestHead) -> None:
@@ -255,79 +255,86 @@ class Http1Connection(asyncio.Protocol):
         body = BodyBuffer(
             self._limits.max_request_bytes, handler.reservation, head.headers, refusal
         )
-        turn = self._incoming = _Turn(handler, head, body, ready=body.refusal is not None)
-        self._turns.append(turn)
+        request = self._incoming = _PendingRequest(
+            handler, head, body, is_ready=body.refusal is not None
+        )
+        self._pending.append(request)
         if not head.is_http_1_0 and b"100-continue" in head.headers.get(b"expect", b"").lower():
-            if turn.ready:
+            if request.is_ready:
                 # A refused client may or may not send its body, so the start of its next request is
                 # unknown.
-                turn.head = replace(head, keeps_alive=False)
+                request.head = replace(head, keeps_alive=False)
             else:
-                turn.awaits_continue = True
-        if turn.ready or turn.awaits_continue:
+                request.awaits_continue = True
+        if request.is_ready or request.awaits_continue:
             self._advance()
 
     def on_body(self, chunk: bytes) -> None:
-        turn = self._incoming
-        if turn is None or turn.body is None or turn.ready:
+        request = self._incoming
+        if request is None or request.body is None or request.is_ready:
             return
-        if turn.head.method not in _BODILESS:
-            turn.body.feed(chunk)
-        if turn.body.refusal is not None:
+        if request.head.method not in _BODILESS:
+            request.body.feed(chunk)
+        if request.body.refusal is not None:
             # The rest is read and dropped: a client that is still sending would miss the answer.
-            turn.ready = True
+            request.is_ready = True
             self._advance()
 
     def on_end(self) -> None:
-        turn, self._incoming = self._incoming, None
-        if turn is None:
+        request, self._incoming = self._incoming, None
+        if request is None:
             return
-        turn.ready = turn.received = True
-        if self._closing or not turn.head.keeps_alive:
+        request.is_ready = request.is_received = True
+        if self._closing or not request.head.keeps_alive:
             self._close_if_answered()
         self._advance()
 
     def _advance(self) -> None:
-        turns = self._turns
-        if turns and (turn := turns[0]).ready and turn.body and not self._writing_paused:
-            body, turn.body = turn.body, None
+        pending = self._pending
+        if (
+            pending
+            and (request := pending[0]).is_ready
+            and request.body
+            and not self._writing_paused
+        ):
+            body, request.body = request.body, None
             if body.refusal is None:
-                turn.handler.start(body.chunks, body.size)
+                request.handler.start(body.chunks, body.size)
             else:
-                turn.handler.refuse(body.refusal)
-        elif turns and turn.awaits_continue and not turn.ready:
-            turn.awaits_continue = False
+                request.handler.refuse(body.refusal)
+        elif pending and request.awaits_continue and not request.is_ready:
+            request.awaits_continue = False
             self._transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
-        is_ahead = len(turns) > _MAX_PIPELINED
+        is_ahead = len(pending) > _MAX_PIPELINED
         if is_ahead != self._reading_paused and not self._transport.is_closing():
             self._reading_paused = is_ahead
             (self._transport.pause_reading if is_ahead else self._transport.resume_reading)()
 
-    def _end_turn(self) -> None:
-        if not self._turns:  # the client has left
+    def _finish_request(self) -> None:
+        if not self._pending:  # the client has left
             return
-        turn = self._turns.popleft()
-        if turn.answer and not self._transport.is_closing():
-            self._transport.write(turn.answer)
+        request = self._pending.popleft()
+        if request.answer and not self._transport.is_closing():
+            self._transport.write(request.answer)
             if self._writing_paused:
-                self._unread.add(turn.handler.reservation, len(turn.answer))
-        if self._closing or not turn.head.keeps_alive:
-            self._close_after(turn)
-        elif self._turns:
+                self._unread.add(request.handler.reservation, len(request.answer))
+        if self._closing or not request.head.keeps_alive:
+            self._close_after(request)
+        elif self._pending:
             self._advance()
 
-    def _close_after(self, turn: _Turn) -> None:
+    def _close_after(self, request: _PendingRequest) -> None:
         """Close now that the last answer is written, or linger if the client may be sending."""
         self._closing = True
-        expects_input = not turn.received or self._dropped_bytes is not None
-        if self._turns or not expects_input:
+        expects_input = not request.is_received or self._dropped_bytes is not None
+        if self._pending or not expects_input:
             self._transport.close()
         elif not self._transport.is_closing():
             self.active_at = monotonic()
             self._transport.write_eof()
 
     def _close_if_answered(self) -> None:
-        if not self._turns:
+        if not self._pending:
             self._transport.close()
 
     def _connection_header(self, head: RequestHead) -> bytes:
@@ -338,10 +345,10 @@ class Http1Connection(asyncio.Protocol):
     def _refuse(self, fault: Fault) -> None:
         """Stop parsing, and refuse the request that is arriving once its turn comes."""
         self._dropped_bytes = 0
-        turns = self._turns
-        turn, self._incoming = self._incoming, None
-        if turn is None:
-            is_over = not turns[-1].head.keeps_alive if turns else self._transport.is_closing()
+        pending = self._pending
+        request, self._incoming = self._incoming, None
+        if request is None:
+            is_over = not pending[-1].head.keeps_alive if pending else self._transport.is_closing()
             if is_over:  # The client has said that it sends no further request.
                 return
             head = self._parser.partial_head()
@@ -349,12 +356,12 @@ class Http1Connection(asyncio.Protocol):
             body = BodyBuffer(
                 self._limits.max_request_bytes, handler.reservation, {}, fault.with_traceback(None)
             )
-            turns.append(turn := _Turn(handler, head, body))
-        elif turn.body is not None and turn.body.refusal is None:
-            turn.body.refuse(fault)
-        turn.ready = True
-        turn.head = replace(turn.head, keeps_alive=False)
-        if turns:
+            pending.append(request := _PendingRequest(handler, head, body))
+        elif request.body is not None and request.body.refusal is None:
+            request.body.refuse(fault)
+        request.is_ready = True
+        request.head = replace(request.head, keeps_alive=False)
+        if pending:
             self._advance()
         else:  # It was refused earlier for another reason, and has had its answer.
-            self._close_after(turn)
+            self._close_after(request)

@@ -31,7 +31,7 @@ class RequestParser:
         self._target = b""
         self._headers: Headers = {}
         self._head_bytes = self._waiting_bytes = 0
-        self._has_moved_on = self._is_in_body = False
+        self._has_progressed = self._is_in_body = False
         self.is_in_head = False
 
     def feed(self, data: bytes) -> bool:
@@ -39,7 +39,7 @@ class RequestParser:
 
         Raises Fault if the data cannot be read, after which no further request can be found.
         """
-        self._has_moved_on = False
+        self._has_progressed = False
         try:
             self._feed_past_upgrades(data)
         except httptools.HttpParserCallbackError as error:
@@ -52,10 +52,10 @@ class RequestParser:
             raise malformed(f"the request's chunked body is not valid: {error}", hint) from None
         # httptools keeps an unfinished header or trailer to itself. A piece that has some of a
         # body, or the start of a request, is not counted here.
-        self._waiting_bytes = 0 if self._has_moved_on else self._waiting_bytes + len(data)
+        self._waiting_bytes = 0 if self._has_progressed else self._waiting_bytes + len(data)
         if self._waiting_bytes > self._max_head_bytes:
             raise self._too_large()
-        return self._has_moved_on
+        return self._has_progressed
 
     def partial_head(self) -> RequestHead:
         """What is known of a head that cannot be read, so that its refusal can be traced."""
@@ -72,7 +72,7 @@ class RequestParser:
 
     def on_message_begin(self) -> None:
         self._target, self._headers, self._head_bytes = b"", {}, 0
-        self.is_in_head = self._has_moved_on = True
+        self.is_in_head = self._has_progressed = True
 
     def on_url(self, part: bytes) -> None:
         self._target += part
@@ -98,13 +98,13 @@ class RequestParser:
         if authority is not None:
             # RFC 9112 has the URL override Host. Routing and access checks see only the result.
             headers[b"host"] = authority
-        self.is_in_head, self._is_in_body, self._has_moved_on = False, True, True
+        self.is_in_head, self._is_in_body, self._has_progressed = False, True, True
         if not parser.should_upgrade():
             head = RequestHead(method, path, headers, parser.should_keep_alive(), version == "1.0")
             self._events.on_head(head)
 
     def on_body(self, chunk: bytes) -> None:
-        self._has_moved_on = True
+        self._has_progressed = True
         self._events.on_body(chunk)
 
     def on_message_complete(self) -> None:

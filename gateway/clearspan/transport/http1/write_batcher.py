@@ -7,24 +7,24 @@ costs the gateway a tenth of its time.
 from collections.abc import Callable
 from typing import Any
 
-Release = Callable[[], None]
+Write = Callable[[], None]
 
 
 class WriteBatcher:
     def __init__(self, call_soon: Callable[[Callable[[], None]], Any]) -> None:
         self._call_soon = call_soon
-        self._due: list[Release] = []
-        self.is_busy = False  # whether an answer should wait for its release
+        self._due: list[Write] = []
+        self.is_busy = False  # whether an answer should wait for its write
 
-    def add(self, release: Release) -> None:
-        """Has `release` called after this turn."""
+    def add(self, write: Write) -> None:
+        """Has `write` called after this turn."""
         if not self._due:
             self._call_soon(self._flush)
             self.is_busy = True
-        self._due.append(release)
+        self._due.append(write)
 
     def _flush(self) -> None:
         due, self._due = self._due, []
         self.is_busy = len(due) > 1
-        for release in due:
-            release()
+        for write in due:
+            write()
