@@ -22,10 +22,13 @@ _RESTRICTING_FLAGS = {"http": "--http-restricted-api", "grpc": "--grpc-restricte
 
 
 class Access:
-    """Each check gives the refusal, or None. No refusal quotes what the client sent."""
+    """Checks a request's credentials against the API keys and the restricted APIs.
+
+    Each check returns the refusal, or None. No refusal quotes what the client sent.
+    """
 
     def __init__(self, settings: Settings) -> None:
-        """Raises SettingError."""
+        """Read the key file and the TLS files. Raises SettingError if one is unusable."""
         self._keys = [text.encode() for text in _read_keys(settings)]
         self._http = _by_api(settings.http_restricted_api)
         self._grpc = _by_api(settings.grpc_restricted_protocol)
@@ -40,6 +43,7 @@ class Access:
         }
 
     def check_key(self, authorization: bytes) -> Fault | None:
+        """Check the value of an Authorization header, if the server has keys."""
         if not self._keys:
             return None
         scheme, _, given = authorization.strip().partition(b" ")
@@ -54,7 +58,7 @@ class Access:
         )
 
     def check_http(self, api: str, headers: Mapping[bytes, bytes]) -> Fault | None:
-        """Only the restrictions: the key is checked before the request is routed."""
+        """Check an API's restriction. The listener has checked the key already."""
         group = self._http.get(api)
         if group is None or _matches(headers.get(group.header.encode(), b""), group):
             return None
@@ -63,6 +67,7 @@ class Access:
     def check_grpc(
         self, api: str, metadata: Mapping[bytes, bytes], *, needs_key: bool = True
     ) -> Fault | None:
+        """Check a gRPC call's key, and then its API's restriction."""
         if not self.is_guarded:
             return None
         if needs_key and (refusal := self.check_key(metadata.get(b"authorization", b""))):
@@ -90,7 +95,7 @@ def _read_keys(settings: Settings) -> list[str]:
 
 
 def parse_key_file(text: str) -> list[str]:
-    """Returns the keys, one a line. Raises ValueError, whose message never quotes a line."""
+    """Return the keys, one for each line. Raises ValueError, which never quotes a line."""
     keys = []
     # `splitlines` would also end a comment at a form feed, and make a key of the rest of it.
     for number, line in enumerate(text.split("\n"), 1):
@@ -131,7 +136,7 @@ def is_loopback(host: str) -> bool:
 
 
 def exposure_warnings(settings: Settings) -> Iterator[Finding]:
-    """A warning for each dangerous API that another machine can reach with no credential."""
+    """Warn of each dangerous API that another machine can reach with no credential."""
     if settings.api_key or settings.api_key_file:
         return
     restricted = {

@@ -1,4 +1,8 @@
-"""The bytes that requests and their answers may hold: of each model, and of all together.
+"""Admission control: limits the bytes that requests and answers hold, per model and in all.
+
+The server has one `Budget`. Each request holds a `Reservation` in it, which grows as the body
+arrives and is decoded, and is released when the request ends. An answer that the client has yet to
+read outlives its request, so the connection's `UnreadAnswers` counts it instead.
 
 Admission: a request is refused when *the others* have used the budget up. So one that is larger
 than the budget can still be served, and what is held stays below the budget plus one request.
@@ -22,10 +26,10 @@ from clearspan_engines.protocol.structs import plain_writes
 from ..calls import Resume
 from ..settings import Settings
 
-REQUEST_OVERHEAD_BYTES = 4 << 10  # its record and objects, which bounds the number of tiny ones
+REQUEST_OVERHEAD_BYTES = 4 << 10  # This bounds the number of tiny requests.
 # Each model may hold this much even when the others have used up the whole server's budget.
 RESERVED_BYTES = 1 << 20
-# As JSON, a tensor of random numbers is about this many times as large.
+# A tensor of random numbers is about this many times as large in JSON.
 _JSON_GROWTH = 6
 _MODEL_FLAG = "--max-model-inflight-bytes"
 _SERVER_FLAG = "--max-inflight-bytes"
@@ -41,16 +45,19 @@ class ByteCounts:
         self.by_model: dict[str, int] = {}
 
     def add(self, model: str, size: int) -> None:
-        """A negative size takes bytes away."""
+        """Add bytes to a model's count, or take them away if `size` is negative."""
         self.total += size
         if held := self.by_model.pop(model, 0) + size:
             self.by_model[model] = held
 
 
 class Budget:
-    """The whole server's budget.
+    """The whole server's byte limits, and the three counts that are held to them.
 
-    Its own `total` and `by_model` count open requests and unread answers, and decide admission.
+    - `in_flight` counts open requests and unread answers. It decides admission.
+    - `slot_waits` counts the requests that wait for a sequence slot, which leave `in_flight`
+      meanwhile.
+    - `answers` counts the answers that are unread or still being encoded. It decides backpressure.
     """
 
     def __init__(self, settings: Settings, models: Container[str]) -> None:
@@ -58,15 +65,19 @@ class Budget:
             _MODEL_FLAG: settings.max_model_inflight_bytes,
             _SERVER_FLAG: settings.max_inflight_bytes,
         }
-        self.lowest_limit = min(self._limits.values())  # below it, nothing is refused
+        self.lowest_limit = min(self._limits.values())  # Nothing is refused below this.
         self._models = models
         self.in_flight = ByteCounts()
         self.slot_waits = ByteCounts()
         self.answers = ByteCounts()
-        self.held_queues: set[Resume] = set()
+        self.paused_queues: set[Resume] = set()
 
     def exceeded_flag(self, counts: ByteCounts, model: str, held: int = 0, wanted: int = 0) -> str:
-        """The flag whose limit `counts` has reached without the `held` bytes, or else ""."""
+        """Return the flag whose limit `counts` has reached, or "" if there is room.
+
+        `held` is what the asking request holds already, which does not count against it. `wanted`
+        is the size that it would grow to.
+        """
         others = counts.by_model.get(model, 0) - held
         if others >= self._limits[_MODEL_FLAG] and model:
             return _MODEL_FLAG
@@ -77,6 +88,7 @@ class Budget:
         return ""
 
     def refusal(self, model: str, flag: str, holders: str) -> Fault:
+        """Make the error for an exceeded flag. `holders` begins its message."""
         whose = f"model `{model[:200]}`" if flag == _MODEL_FLAG else "all models"
         return Fault(
             OVERLOADED(
@@ -89,17 +101,18 @@ class Budget:
         )
 
     def slot_wait_share(self, model: str) -> float:
-        """How full the budget is for this model's requests that wait for a sequence slot."""
+        """Return the share of its limits that a model's waits for sequence slots use."""
         waits, limits = self.slot_waits, self._limits
         own_share = waits.by_model.get(model, 0) / limits[_MODEL_FLAG]
         return max(own_share, waits.total / limits[_SERVER_FLAG])
 
     def is_backed_up(self, model: str) -> bool:
-        """Whether answers fill the budget, so that the model's requests must not start."""
+        """Say whether answers fill the budget, so that the model's requests must not start."""
         answers = self.answers
         return answers.total >= self.lowest_limit and bool(self.exceeded_flag(answers, model))
 
     def release_answer(self, model: str, size: int) -> None:
+        """Stop counting an answer, and resume the queues if that makes room."""
         was_server_full = self.answers.total >= self._limits[_SERVER_FLAG]
         was_backed_up = self.is_backed_up(model)
         self.answers.add(model, -size)
@@ -108,22 +121,26 @@ class Budget:
 
     def resume_queues(self) -> None:
         """Have every queue that holds requests back look at them again."""
-        while self.held_queues:
-            self.held_queues.pop()()
+        while self.paused_queues:
+            self.paused_queues.pop()()
 
 
 class SharedStream(Protocol):
     """A stream that carries many requests, and has flow control of its own."""
 
-    def is_reader_behind(self) -> bool: ...
+    def is_reader_behind(self) -> bool:
+        """Say whether so much is unread that the stream's queued requests must wait."""
 
     def count_slot_wait(self, model: str, size: int) -> None:
-        """So many more of its bytes wait for a sequence slot, or fewer if `size` is negative."""
+        """Count `size` more bytes as waiting for a sequence slot, or fewer if it is negative."""
 
 
 @plain_writes
 class Reservation(Struct, eq=False, gc=False):
-    """One request's part of the budget. The schedulers know it as an `Account`."""
+    """One request's part of the budget.
+
+    The schedulers know it as a `calls.Account`, and the HTTP transport as a `BodyAccount`.
+    """
 
     budget: Budget
     model: str
@@ -134,7 +151,7 @@ class Reservation(Struct, eq=False, gc=False):
     answer_bytes: int = 0
 
     def grow(self, model: str, size: int) -> None:
-        """Hold at least `size` bytes, now for this model. Raises Fault."""
+        """Hold at least `size` bytes, moving them to `model`. Raises Fault if there is no room."""
         size += REQUEST_OVERHEAD_BYTES
         if model != self.model:
             size = max(size, self.size)
@@ -159,6 +176,7 @@ class Reservation(Struct, eq=False, gc=False):
         self.budget.in_flight.add(self.model, size)
 
     def release(self) -> None:
+        """Give everything back to the budget. Calling this again does no harm."""
         if self.slot_waits:
             self.slot_waits = 1
             self.end_slot_wait()
@@ -179,7 +197,7 @@ class Reservation(Struct, eq=False, gc=False):
         if budget.answers.total and (
             budget.is_backed_up(self.model) or (stream is not None and stream.is_reader_behind())
         ):
-            budget.held_queues.add(resume)
+            budget.paused_queues.add(resume)
             return True
         return False
 
@@ -199,12 +217,12 @@ class Reservation(Struct, eq=False, gc=False):
                 self._move_to_slot_waits(-1)
 
     def expect_answer(self, tensor_bytes: int) -> None:
-        # This size may be far too high, so it counts towards backpressure but not towards
-        # admission.
+        # This estimate may be far too high, so it counts for backpressure but not for admission.
         self.answer_bytes += _JSON_GROWTH * tensor_bytes
         self.budget.answers.add(self.model, _JSON_GROWTH * tensor_bytes)
 
     def _move_to_slot_waits(self, sign: int) -> None:
+        """Move the bytes from `in_flight` to `slot_waits`, or back if `sign` is -1."""
         self.budget.in_flight.add(self.model, -sign * self.size)
         self.budget.slot_waits.add(self.model, sign * self.size)
         if self.stream is not None:
@@ -212,7 +230,7 @@ class Reservation(Struct, eq=False, gc=False):
 
 
 class UnreadAnswers:
-    """What a connection or a gRPC call has written, and its client has yet to read."""
+    """Counts what a connection or a gRPC call has written, and its client has yet to read."""
 
     __slots__ = ("_budget", "_by_model")
 
@@ -222,11 +240,11 @@ class UnreadAnswers:
 
     @property
     def is_blocking_others(self) -> bool:
-        """Whether these answers are among those that hold a model's queue."""
+        """Say whether these answers are among those that keep a model's queue paused."""
         return self._budget is not None and any(map(self._budget.is_backed_up, self._by_model))
 
     def add(self, request: Reservation, size: int) -> None:
-        """Give the whole answer's size, since none of it is freed until all of it has left."""
+        """Count an answer at its whole size, since none of it is freed until all is sent."""
         budget, model = request.budget, request.model
         self._budget = budget
         self._by_model[model] = self._by_model.get(model, 0) + size
@@ -234,6 +252,7 @@ class UnreadAnswers:
         budget.answers.add(model, size)
 
     def remove(self, model: str, size: int) -> None:
+        """Stop counting one answer, which has been sent."""
         if self._budget is not None:
             if left := self._by_model.pop(model) - size:
                 self._by_model[model] = left
@@ -241,5 +260,6 @@ class UnreadAnswers:
             self._budget.release_answer(model, size)
 
     def release(self) -> None:
+        """Stop counting all the answers."""
         for model, size in list(self._by_model.items()):
             self.remove(model, size)

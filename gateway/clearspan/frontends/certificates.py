@@ -7,7 +7,7 @@ from ..settings import SettingError, Settings
 
 
 def load_tls(settings: Settings, port: str) -> ssl.SSLContext | None:
-    """Raises SettingError."""
+    """Make the TLS context of the "http" or "grpc" port, if it has TLS. Raises SettingError."""
     is_mutual = getattr(settings, f"{port}_use_ssl_mutual")
     if not is_mutual and not getattr(settings, f"{port}_use_ssl"):
         return None
@@ -19,7 +19,7 @@ def load_tls(settings: Settings, port: str) -> ssl.SSLContext | None:
     if is_mutual:
         _check_readable(f"--{port}-root-cert", roots_path)
 
-    def no_passphrase() -> bytes:  # or OpenSSL would wait for one on the terminal
+    def no_passphrase() -> bytes:  # OpenSSL would otherwise prompt on the terminal.
         raise SettingError(f"--{port}-server-key {key_path}: it must not have a passphrase")
 
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)

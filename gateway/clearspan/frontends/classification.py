@@ -20,7 +20,7 @@ _PIECE_ENTRIES = 8192
 
 
 def classify(signature: Signature, tensor: Tensor, classes: int, labels: Sequence[str]) -> Tensor:
-    """Raises Fault, or TooHeavyError on the event loop."""
+    """Replace scores by their top classes. Raises Fault, or TooHeavyError on the event loop."""
     if tensor.datatype in ("BYTES", "BOOL"):
         raise Fault(
             OUTPUT_UNENCODABLE(

@@ -1,4 +1,4 @@
-"""Unpacks what a client compressed, up to a limit."""
+"""Decompresses what a client sent, up to a limit on its size."""
 
 import io
 import zlib
@@ -7,13 +7,17 @@ from ..transport.refusals import malformed, too_large
 from .offload import INLINE_BYTES, charge, leave_loop
 
 CODINGS = (b"gzip", b"x-gzip", b"deflate")
-_EITHER_HEADER = zlib.MAX_WBITS | 32  # tells gzip from zlib by itself
-_STEP_BYTES = 8 << 10  # unpacks to 8 MiB at most
+_EITHER_HEADER = zlib.MAX_WBITS | 32  # With this, zlib accepts both gzip's header and its own.
+_STEP_BYTES = 8 << 10  # One step can unpack to 8 MiB at most.
 _CHARGE_STEP_BYTES = 4 << 20
 
 
 def decompress(data: bytes | memoryview, subject: str, flag: str, limit: int) -> bytes:
-    """Raises Fault, or TooHeavyError on the event loop. What it unpacks is charged as it grows."""
+    """Unpack gzip or deflate data, and count the result against the budget as it grows.
+
+    `subject` names the data in errors, and `flag` is the setting behind `limit`. Raises Fault, or
+    TooHeavyError on the event loop.
+    """
     if len(data) > INLINE_BYTES or not _unpacks_to_little(data):
         leave_loop()
     unpacker = zlib.decompressobj(_EITHER_HEADER)
@@ -46,7 +50,7 @@ def _unpacks_to_little(data: bytes | memoryview) -> bool:
 
 
 def peek(start: bytes, size: int) -> bytes:
-    """The first bytes of what is still arriving, as far as they can be unpacked."""
+    """Unpack up to `size` bytes from the start of a message that is still arriving."""
     try:
         return zlib.decompressobj(_EITHER_HEADER).decompress(start, size)
     except zlib.error:

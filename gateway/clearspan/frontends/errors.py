@@ -1,13 +1,11 @@
-"""A finding as a client gets it."""
+"""Turns a finding into the status, message and JSON document that a client gets."""
 
 import re
 from dataclasses import dataclass
 from typing import Any
 from urllib.parse import quote
 
-from clearspan_engines.findings.catalogue.requests import (
-    REQUEST_HALF_SENT,
-)
+from clearspan_engines.findings.catalogue.requests import REQUEST_HALF_SENT
 from clearspan_engines.findings.finding import Finding, Status
 
 from ..privacy.plain_errors import plain_finding
@@ -27,11 +25,12 @@ HTTP_STATUS: dict[Status, int] = {
     "UNAUTHENTICATED": 401,
     "FORBIDDEN": 403,
 }
+JSON = b"content-type: application/json\r\n"
 GRPC_MESSAGE_BYTES = 1024
 # gRPC clients drop trailers past 8 KiB at random, so this is near the most that can be sent.
 _PLAIN_GRPC_MESSAGE_BYTES = 7000
 _STATUS_OF_OVERSIZED_PART = {"headers": 431, "trailers": 431, "target": 414}
-# What gRPC leaves as it is in a status message, less the space, which some proxies encode.
+# gRPC leaves these unescaped in a status message. Space is left out, as some proxies encode it.
 _UNRESERVED = "".join(chr(code) for code in range(0x21, 0x7F) if chr(code) != "%")
 
 
@@ -48,17 +47,18 @@ class ErrorFormat:
     is_plain: bool = False
 
     def visible(self, finding: Finding) -> Finding:
-        """The part of the finding that a client may see."""
+        """Return the part of the finding that a client may see."""
         return plain_finding(finding) if self.is_plain else finding
 
     def text(self, finding: Finding, record: Record | None, *, for_trailer: bool = False) -> str:
-        """The message, which is all that most clients show. A gRPC trailer limits its length."""
+        """Word the message, which is all that most clients show. A gRPC trailer's is cut short."""
         if not self.is_plain:
             return _explained_line(finding, record, for_trailer=for_trailer)
         text = finding.verbatim or _one_line(plain_finding(finding).message)
         return _shorten(text, _PLAIN_GRPC_MESSAGE_BYTES) if for_trailer else text
 
     def document(self, finding: Finding, record: Record | None) -> dict[str, Any]:
+        """Make the JSON body of an HTTP error."""
         visible = self.visible(finding)
         return {
             "error": self.text(finding, record),
@@ -77,7 +77,7 @@ def grpc_text(text: str) -> str:
 
 
 def _explained_line(finding: Finding, record: Record | None, *, for_trailer: bool) -> str:
-    """The cause, where it happened, and what to run next."""
+    """Join the cause, where it happened, and the command to run next."""
     cause = _one_line(finding.message)
     where = printable(str(finding.context.get("where", "")))[-200:]
     place = f" [{where}]" if where and where not in cause else ""
@@ -107,8 +107,6 @@ def _shorten(text: str, limit: int) -> str:
     return text
 
 
-JSON = b"content-type: application/json\r\n"
-
-
 def error_headers(finding: Finding) -> bytes:
+    """Return the header lines of an HTTP error response."""
     return JSON + (b"www-authenticate: Bearer\r\n" if finding.status == "UNAUTHENTICATED" else b"")

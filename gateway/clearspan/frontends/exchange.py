@@ -207,6 +207,7 @@ class Exchange:
         self._off_loop(("responses", self.signature.model), work, write)
 
     def _catch_up(self, backlog: deque[Response]) -> None:
+        """Deliver the responses that arrived while an earlier one was encoded."""
         while backlog and self._backlog is None:
             self.respond(backlog.popleft())
         if self._backlog is not None:  # Another response has gone off the loop.
@@ -217,11 +218,10 @@ class Exchange:
     def _off_loop(
         self, key: tuple[str, str], work: Callable[[], T], use: Callable[[T], None]
     ) -> None:
+        """Run `work` in the offload queue `key`, and then `use` its result on the loop."""
         # What the job holds stays charged until it is done, even if the request ends sooner.
-        held, self.reservation = (
-            self.reservation,
-            Reservation(self.context.budget, self.reservation.model),
-        )
+        held = self.reservation
+        self.reservation = Reservation(held.budget, held.model)
 
         def attempt() -> T | None:
             return None if self.done else work()

@@ -22,25 +22,28 @@ from .offload import INLINE_COPY_BYTES, charge, compute, leave_loop
 from .shared_memory import SharedMemoryRegions, SharedMemorySlice
 
 SEQUENCE_PARAMETERS = ("sequence_id", "sequence_start", "sequence_end")
-MAX_RANK = 32  # numpy's
+MAX_RANK = 32  # This is numpy's limit.
 # Beyond this many inputs, checks that are quick for each one can add up to a long time.
 MANY_TENSORS = 32
-# The most values in a request apart from tensor data: parameters, sizes, options and so on.
+# A request may have this many values apart from tensor data: parameters, sizes and so on.
 MAX_VALUES = 100_000
 _FEW_ELEMENTS = 1024
 _PARAMETER_TYPES = (bool, int, float, str)
 
 
 class RequestedOutput(Struct, frozen=True, gc=False):
-    """How a client wants one output."""
+    """How a client wants one output. `binary` is None if the request's default applies."""
 
     binary: bool | None = None
     classes: int = 0
     shared_memory: SharedMemorySlice | None = None
 
 
+AS_IS = RequestedOutput()
+
+
 def read_options(id: str, parameters: dict[str, Any]) -> Options:
-    """Takes the reserved parameters out, and leaves the rest for the model."""
+    """Take the reserved parameters out, and leave the rest for the model. Raises Fault."""
     options = Options(id)
     if not parameters:
         return options
@@ -63,6 +66,7 @@ def read_options(id: str, parameters: dict[str, Any]) -> Options:
 
 
 def check_parameter(key: str, value: Any) -> Any:
+    """Return the value if a model can be given it as a parameter. Raises Fault."""
     if type(value) in _PARAMETER_TYPES and (type(value) is not int or -(2**63) <= value < 2**64):
         return value
     raise malformed(
@@ -85,6 +89,7 @@ def _whole_number(key: str, value: Any) -> int:
 
 
 def read_parent(headers: dict[bytes, bytes]) -> Parent | None:
+    """Return the trace context in a request's `traceparent` header, if it has a valid one."""
     traceparent = headers.get(b"traceparent")
     return parse_traceparent(traceparent.decode("latin-1")) if traceparent else None
 
@@ -92,7 +97,7 @@ def read_parent(headers: dict[bytes, bytes]) -> Parent | None:
 def forwarded_headers(
     headers: dict[bytes, bytes], pattern: re.Pattern[str], secret: Iterable[str]
 ) -> dict[str, str]:
-    """The headers that become parameters. They cannot set the reserved ones."""
+    """Pick the headers that become parameters. They cannot set the reserved ones."""
     texts = {k.decode(errors="replace"): v.decode(errors="replace") for k, v in headers.items()}
     reserved = (*SEQUENCE_PARAMETERS, "priority", "timeout", *secret)
     return {
@@ -121,7 +126,7 @@ def too_many_tensors(limit: int) -> Fault:
 
 
 def check_value_count(count: int) -> None:
-    """Raises Fault past MAX_VALUES, since the event loop handles each value as an object."""
+    """Raise a Fault past MAX_VALUES, since the event loop handles each value as an object."""
     if count > MAX_VALUES:
         raise Fault(
             REQUEST_TOO_LARGE(
@@ -133,7 +138,10 @@ def check_value_count(count: int) -> None:
 
 
 def read_slice(shm: SharedMemorySlice, earlier: list[Tensor], settings: Settings) -> bytes:
-    """A short request could otherwise have one large region copied thousands of times."""
+    """Copy an input out of shared memory, unless it and the `earlier` inputs are too large.
+
+    Without that limit, a short request could have one large region copied thousands of times.
+    """
     total = shm.size + total_bytes(earlier)
     if total > settings.max_request_bytes:
         problem = "the request's inputs in shared memory are larger than {} bytes"
@@ -167,16 +175,16 @@ def _count_elements(name: str, datatype: str, shape: tuple[int, ...], max_elemen
     if (math.prod(shape) or math.prod(filter(None, shape))) > max_elements:
         problem = f"the shape {list(shape)} of input `{name}` multiplies to more than {{}}"
         # The shape is wrong, however few bytes came with it.
-        raise Fault(
-            too_large(problem, "--max-tensor-elements", max_elements).finding.with_status(
-                "INVALID_ARG"
-            )
-        )
+        finding = too_large(problem, "--max-tensor-elements", max_elements).finding
+        raise Fault(finding.with_status("INVALID_ARG"))
     return math.prod(shape)
 
 
 def raw_tensor(name: str, datatype: str, shape: tuple[int, ...], data: Any) -> Tensor:
-    """A tensor from a client's bytes. Fixed-size types are measured with the rest of the fit."""
+    """Make a tensor from a client's bytes, checking the element count of a BYTES one.
+
+    The sizes of other datatypes are checked later, when the model validates its inputs.
+    """
     if datatype == "BYTES":
         expected = math.prod(shape)
         problem = _element_problem(data, expected, _FEW_ELEMENTS)
@@ -195,7 +203,7 @@ def raw_tensor(name: str, datatype: str, shape: tuple[int, ...], data: Any) -> T
 
 
 def _element_problem(data: bytes | memoryview, expected: int, give_up_at: int | None) -> str | None:
-    """What is wrong with the elements of a BYTES tensor, or None if there are too many to tell."""
+    """Name a BYTES tensor's problem: "" if it has none, or None if it is too long to tell."""
     try:
         count = sum(1 for _ in islice(element_bounds(data), give_up_at))
     except ValueError as error:

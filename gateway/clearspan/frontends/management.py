@@ -1,4 +1,4 @@
-"""What the management endpoints answer, in the JSON form that both protocols are made from."""
+"""The management operations, which both protocols share. Results are in their JSON form."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -22,7 +22,7 @@ from .runtime_settings import LogSettings, TraceSettings
 from .server_state import ServerState
 from .shared_memory import SharedMemoryRegions
 
-# The offloader's lane for large management requests, apart from those of every model.
+# Large management requests have an offload queue of their own, apart from every model's.
 MANAGEMENT_QUEUE = "management"
 _MAX_CONFIG_CHARS = 16 << 20
 _EXTENSIONS = [
@@ -80,7 +80,7 @@ class Management:
         }
 
     def model_statistics(self, name: str, version: str) -> Document:
-        """With no name, of all models; with no version, of all its versions."""
+        """Report on one version, on all versions if it is empty, or on all models."""
         registry = self.registry
         models = list(registry.models())
         if name:
@@ -96,6 +96,7 @@ class Management:
         return [row for row in rows if not ready_only or row.get("state") == "READY"]
 
     async def load_model(self, name: str, parameters: Document) -> None:
+        """Load a model, with the `config` and `file:` parameters if there are any. Raises Fault."""
         config = parameters.get("config", "")
         files = {key: value for key, value in parameters.items() if key != "config"}
         if not isinstance(config, str):
@@ -118,7 +119,7 @@ def _tensor_metadata(spec: TensorSpec) -> Document:
 
 
 def _check_config_size(config: str) -> None:
-    """The repository parses a config whole, in the gateway's own process. Raises Fault."""
+    """Raise a Fault if a config is too large to be parsed in the gateway's own process."""
     if len(config) > _MAX_CONFIG_CHARS:
         message = f"the `config` parameter is longer than {_MAX_CONFIG_CHARS} characters"
         hint = "send bulk data as a `file:PATH` parameter"

@@ -21,10 +21,13 @@ _LOG_HINTS = {bool: "give true or false", int: "give a whole number of at least 
 
 
 class TraceSettings:
-    """Every request is recorded whatever these say. They choose the healthy ones to export."""
+    """Triton's trace settings, for all models and for each one.
+
+    Every request is recorded whatever these say. They choose the healthy ones to export.
+    """
 
     def __init__(self, settings: Settings) -> None:
-        """Raises Fault if a flag has a bad value."""
+        """Take the defaults from --trace-config. Raises Fault if it has a bad value."""
         flags = pairs(settings.trace_config)
         self._defaults: dict[str, Any] = {
             "trace_level": ["OFF"],
@@ -37,17 +40,16 @@ class TraceSettings:
         given: dict[str, Any] = {
             key: flags[flag] for flag, key in _TRACE_FLAGS.items() if flag in flags
         }
-        if levels := [
-            entry[len("level=") :] for entry in settings.trace_config if entry.startswith("level=")
-        ]:
+        entries = settings.trace_config
+        if levels := [text.removeprefix("level=") for text in entries if text.startswith("level=")]:
             given["trace_level"] = levels
         self._defaults |= {key: _trace_value(key, value) for key, value in given.items()}
-        self._changes: dict[str, dict[str, Any]] = {}  # by model; "" is for all
+        self._changes: dict[str, dict[str, Any]] = {}  # The model "" stands for all.
         self.sampling = SamplingRules()
         self.update("", {"trace_count": None})
 
     def update(self, model: str, changes: Mapping[str, Any]) -> dict[str, Any]:
-        """None takes a change back. Returns all the settings. A bad value changes nothing."""
+        """Apply changes and return all the settings. None undoes one, and a bad one fails all."""
         checked = {
             key: None if value is None else _trace_value(key, value)
             for key, value in changes.items()
@@ -89,6 +91,8 @@ def _trace_value(key: str, value: Any) -> Any:
 
 
 class LogSettings:
+    """Triton's log settings, which switch the levels of the server's log on and off."""
+
     def __init__(self, settings: Settings, log: Log) -> None:
         self._log = log
         self._values: dict[str, Any] = {
@@ -102,10 +106,10 @@ class LogSettings:
         self.update({})
 
     def update(self, changes: Mapping[str, Any]) -> dict[str, Any]:
-        """Returns all the settings. A bad value changes nothing."""
+        """Apply changes and return all the settings. A bad value changes nothing."""
         values = self._values
         for key, value in changes.items():
-            if key not in values or key == "log_file":  # a client must not choose where we write
+            if key not in values or key == "log_file":  # A client must not choose a file to write.
                 message = f"the log setting `{key[:100]}` does not exist, or cannot be changed"
                 raise malformed(message, f"change {name_list(list(values)[1:])}")
             if key == "log_format" and value not in ("default", "ISO8601"):

@@ -38,7 +38,7 @@ _ASK_SECS = 0.25
 
 
 class Scraper:
-    """Make it on the event loop, before the first request."""
+    """Gathers every metric for one scrape. Make it on the event loop, before the first request."""
 
     def __init__(
         self,
@@ -58,7 +58,7 @@ class Scraper:
         self._budget = budget
         self._recorder = recorder
         self._requests = recorder.meter = RequestMeter(lambda name: name in registry.entries)
-        for entry in recorder.finding_counts.newest_first():  # from while the parts were being made
+        for entry in recorder.finding_counts.newest_first():  # These came before the meter existed.
             self._requests.found(entry.finding, None)
         self._gpus = GpuMetrics() if settings.allow_metrics and settings.allow_gpu_metrics else None
         self._loop_lag = LoopLag()
@@ -67,7 +67,7 @@ class Scraper:
         self._futures: WeakKeyDictionary[Worker, dict[str, int]] = WeakKeyDictionary()
 
     async def page(self, accept: str) -> tuple[bytes, str]:
-        """The body and its media type. Only OpenMetrics has room for exemplars."""
+        """Return the body and its media type. Only OpenMetrics has room for exemplars."""
         workers = [worker for model in self._registry.models() for worker in _live_workers(model)]
         await asyncio.gather(*map(self._ask_futures, workers))
         models = list(self._registry.models())
@@ -76,6 +76,7 @@ class Scraper:
         return await asyncio.to_thread(page.render, "application/openmetrics-text" in accept)
 
     def _text_families(self, models: list[Model]) -> Iterator[TextFamily]:
+        """Yield Triton's and the models' metrics, whose names must be written exactly as given."""
         yield from model_families([_reading(model) for model in models], self._config)
         if self._settings.allow_cpu_metrics:
             yield from cpu_families()
@@ -84,6 +85,7 @@ class Scraper:
         yield from self._custom.families()
 
     def _own_families(self, models: list[Model]) -> Iterator[Metric]:
+        """Yield the `clearspan_*` metrics, which prometheus_client writes."""
         timings = {(model.name, model.version): model.statistics.timings for model in models}
         for record in self._requests.take_exemplars():
             for step in record.walk():
@@ -144,7 +146,9 @@ class Scraper:
 
 @dataclass
 class _MetricsPage:
-    text_families: list[TextFamily]  # their names are Triton's, or a model's
+    """A snapshot of the metrics, which can be rendered on another thread."""
+
+    text_families: list[TextFamily]
     own_families: list[Metric]
 
     def collect(self) -> list[Metric]:

@@ -8,7 +8,7 @@ _START_TOGETHER_SECS = 10
 
 @dataclass
 class ServerState:
-    """`server/lifecycle.py` writes this, and the front ends read it."""
+    """The server's ports and phase. `server/lifecycle.py` writes it, and front ends read it."""
 
     # These are the ports as they were bound, by protocol.
     ports: dict[str, int] = field(default_factory=dict)

@@ -1,6 +1,6 @@
 """The system shared-memory extension.
 
-SharedMemoryRegions are read and written through their descriptors, not mapped: a client that shrinks its
+Regions are read and written through their descriptors, not mapped: a client that shrinks its
 object then gets an error, where a mapping would kill the server with SIGBUS.
 """
 
@@ -24,7 +24,7 @@ class _SharedMemoryRegion:
     descriptor: int
 
     def __del__(self) -> None:
-        """A request that uses the region keeps it open, so unregistering never has to wait."""
+        """Close the file once no request uses the region, so unregistering never has to wait."""
         os.close(self.descriptor)
 
 
@@ -61,6 +61,8 @@ class SharedMemorySlice(NamedTuple):
 
 
 class SharedMemoryRegions:
+    """The regions that clients have registered, by name."""
+
     def __init__(self, *, is_allowed: bool) -> None:
         self._is_allowed = is_allowed
         self._regions: dict[str, _SharedMemoryRegion] = {}
@@ -71,9 +73,8 @@ class SharedMemoryRegions:
             raise Fault(FEATURE_UNAVAILABLE(message, "send binary tensors"))
         subject = f"the shared-memory region `{name[:200]}`"
         if name in self._regions:
-            raise _fault(
-                f"{subject} is registered already", "unregister it first", "ALREADY_EXISTS"
-            )
+            message = f"{subject} is registered already"
+            raise _fault(message, "unregister it first", "ALREADY_EXISTS")
         if len(self._regions) >= _MAX_REGIONS:
             raise _fault(f"{subject} is past the limit of {_MAX_REGIONS}", "unregister some")
         file = key.lstrip("/")
@@ -97,7 +98,7 @@ class SharedMemoryRegions:
         self._regions[name] = region
 
     def unregister(self, name: str) -> None:
-        """With no name, all of them."""
+        """Forget a region, or all of them if the name is empty."""
         self._regions = {
             key: region for key, region in self._regions.items() if name and key != name
         }
@@ -109,7 +110,7 @@ class SharedMemoryRegions:
         ]
 
     def find_slice(self, tensor: str, parameters: dict[str, Any]) -> SharedMemorySlice | None:
-        """The place that a tensor's parameters name, if they name one."""
+        """Return the slice that a tensor's parameters name, if they name one. Raises Fault."""
         if "shared_memory_region" not in parameters:
             return None
         region = self._find(str(parameters["shared_memory_region"]))

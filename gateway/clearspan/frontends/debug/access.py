@@ -30,7 +30,7 @@ class DebugAccess:
 
 
 def guarded_router(access: DebugAccess) -> APIRouter:
-    """Its routes need the debug token. A server with no API key also trusts local callers."""
+    """Make a router that needs the debug token. A server with no API key trusts local callers."""
 
     async def admit(request: Request) -> None:
         if has_token(access, request):

@@ -36,7 +36,7 @@ def capture_routes(
 
     @router.get("/ports")
     async def ports() -> Response:
-        """A stream is replayed over gRPC, whose port the CLI cannot guess."""
+        """List the ports, since `replay` sends a stream over gRPC and cannot guess its port."""
         return json_response({"schema": SCHEMA, "ports": state.ports})
 
     return router

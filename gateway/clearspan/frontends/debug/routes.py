@@ -1,4 +1,4 @@
-"""The read-only debug API, which the CLI is a client of."""
+"""The debug API's routes for traces, findings, baselines and running requests."""
 
 from time import monotonic_ns
 from typing import Annotated
@@ -69,16 +69,14 @@ def debug_routes(
     async def trace(id: str, request: Request) -> Response:
         private = has_token(access, request)
         match = await find_request(id)
-        return json_response(
-            documents.trace_document(match, private=private, now_ns=monotonic_ns())
-        )
+        document = documents.trace_document(match, private=private, now_ns=monotonic_ns())
+        return json_response(document)
 
     @router.get("/surroundings/{id:path}")
     async def surroundings(id: str, start_ns: Nanoseconds = 0) -> Response:
         match, running = await find_request(id, start_ns), running_records()
-        return json_response(
-            await store.read(lambda stores: baseline_document(stores, match, running))
-        )
+        document = await store.read(lambda stores: baseline_document(stores, match, running))
+        return json_response(document)
 
     @router.get("/running")
     async def running(limit: Limit = 20) -> Response:

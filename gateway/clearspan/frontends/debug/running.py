@@ -21,6 +21,8 @@ _MAX_STEPS = 8
 
 
 class _CallLocation(NamedTuple):
+    """The `file:line` that a call is on, and whether backpressure has paused it."""
+
     where: str
     paused: bool
 
@@ -28,12 +30,12 @@ class _CallLocation(NamedTuple):
 async def running_document(
     models: Sequence[Model], running: Callable[[], Sequence[Record]], limit: int
 ) -> Document:
-    """`running` gives the oldest first, and those are the ones that are listed."""
+    """Describe the models, and the first `limit` requests. `running` lists the oldest first."""
     workers = [w for model in models if isinstance(model, LocalModel) for w in model.pool.live()]
     locations: dict[int, _CallLocation] = {}
     for found in await asyncio.gather(*map(_locate_calls, workers)):
         locations |= found
-    records = running()  # only now, since the workers took time to answer
+    records = running()  # These are read last, since the workers took time to answer.
     now_ns = monotonic_ns()
     return {
         "schema": SCHEMA,

@@ -35,6 +35,7 @@ def main_application(
 
 
 def metrics_application(scraper: Scraper, errors: ErrorFormat) -> FastAPI:
+    """Make the application for the metrics port."""
     application = _application(errors)
 
     @application.get("/metrics")

@@ -21,12 +21,13 @@ from ..kserve_http.content_coding import unpack
 from ..management import MANAGEMENT_QUEUE
 from ..openai.errors import error_for_path
 
-AsgiMessage = Any
 Application = Callable[[Any, Any, Any], Awaitable[None]]
 _tasks = Tasks()
 
 
 class AsgiHandler:
+    """The `RequestHandler` for one request that is not inference."""
+
     def __init__(
         self,
         context: FrontendContext,
@@ -64,7 +65,7 @@ class AsgiHandler:
         self._respond_error(fault.finding)
 
     def pause(self, paused: bool) -> None:
-        pass
+        """Do nothing, because the response is written in one piece."""
 
     def disconnected(self) -> None:
         self._connection = None
@@ -72,12 +73,12 @@ class AsgiHandler:
             self.reservation.release()
 
     async def _run(self, chunks: Chunks) -> None:
-        messages: list[AsgiMessage] = []
+        messages: list[Any] = []
 
-        async def receive() -> AsgiMessage:
+        async def receive() -> Any:
             return {"type": "http.request", "body": body}
 
-        async def send(message: AsgiMessage) -> None:
+        async def send(message: Any) -> None:
             messages.append(message)
 
         try:

@@ -34,6 +34,7 @@ _PROBES = (b"/v2/health/live", b"/v2/health/ready")
 
 
 def _route(target: bytes) -> HttpRoute | None:
+    """Find the inference route that a request's target names, if it names one."""
     match = _INFERENCE.fullmatch(target)
     if match is None:
         return OPENAI_ROUTES.get(target.partition(b"?")[0].removesuffix(b"/"))
@@ -54,6 +55,8 @@ _read_shared_head = lru_cache(maxsize=2048)(_read_head)
 
 
 class HttpListener(Listener):
+    """Accepts HTTP connections, and chooses each request's handler and any refusal."""
+
     def __init__(
         self,
         context: FrontendContext,
@@ -62,7 +65,7 @@ class HttpListener(Listener):
         inference: bool,
         tls: ssl.SSLContext | None = None,
     ) -> None:
-        """Without `inference`, as for metrics, it asks for no key."""
+        """Set up a port. One without `inference`, such as the metrics port, asks for no key."""
         super().__init__(context.settings.connection_limits, tls)
         self._context = context
         self._application = application
@@ -107,5 +110,5 @@ class HttpListener(Listener):
 
 
 def _needs_no_key(target: bytes) -> bool:
-    """The debug API has a token of its own."""
+    """Say whether the target is a health probe, or the debug API, which has its own token."""
     return target.partition(b"?")[0] in _PROBES or target.startswith(b"/debug/")

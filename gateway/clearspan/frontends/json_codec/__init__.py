@@ -1,1 +1,5 @@
-"""Reads and writes JSON bodies within bounds on time and memory."""
+"""Reads and writes JSON bodies within bounds on time and memory.
+
+`documents.py` decodes whole bodies, and `tensors.py` converts tensor data. They use `depth.py` and
+`structure.py`, which measure and cut JSON text without parsing it.
+"""

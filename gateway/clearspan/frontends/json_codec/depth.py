@@ -13,7 +13,7 @@ _STEPS[list(b"[{")], _STEPS[list(b"]}")] = 1, -1
 
 
 def check_depth(text: bytes, limit: int) -> None:
-    """Raises Fault."""
+    """Raise a Fault if arrays and objects nest more than `limit` levels deep."""
     if len(text) <= _PIECE_BYTES and text.count(b"[") + text.count(b"{") <= limit:
         return
     if b"\\" in text:
@@ -27,8 +27,7 @@ def check_depth(text: bytes, limit: int) -> None:
         quotes_so_far = quotes + np.cumsum(marks == ord('"'))
         depths = depth + np.cumsum(_STEPS[marks] * (quotes_so_far % 2 == 0))
         if depths.max() > limit:
-            fault = too_large(
-                "the JSON body nests deeper than {} levels", "--max-json-depth", limit
-            )
-            raise Fault(fault.finding.with_status("INVALID_ARG"))
+            problem = "the JSON body nests deeper than {} levels"
+            finding = too_large(problem, "--max-json-depth", limit).finding
+            raise Fault(finding.with_status("INVALID_ARG"))
         depth, quotes = int(depths[-1]), int(quotes_so_far[-1])

@@ -31,9 +31,9 @@ _decode_members = msgspec.json.Decoder(dict[str, Raw]).decode
 
 
 def decode_document(body: bytes, decode: Callable[[bytes], T], max_depth: int) -> T:
-    """JSON as people send it: with a BOM, or with the NaN and Infinity that Python writes."""
+    """Decode JSON as people send it: with a BOM, or with Python's NaN and Infinity."""
     try:
-        if body.startswith(_UTF16_MARKS):  # PowerShell's `>` writes this
+        if body.startswith(_UTF16_MARKS):  # PowerShell's `>` writes UTF-16.
             body = body.decode("utf-16").encode()
         check_depth(body, max_depth)
         try:
@@ -48,7 +48,7 @@ def decode_document(body: bytes, decode: Callable[[bytes], T], max_depth: int) -
 
 
 def read_typed(body: bytes, kind: type[T], max_depth: int) -> T:
-    """A body that holds no tensor data."""
+    """Decode a body that holds no tensor data. Raises Fault."""
 
     def decode(text: bytes) -> T:
         check_value_count(count_values(text))
@@ -58,13 +58,13 @@ def read_typed(body: bytes, kind: type[T], max_depth: int) -> T:
 
 
 def read_fields(body: bytes, max_depth: int) -> dict[str, Any]:
-    """The members of an object. In a large one, those that are arrays or objects stay Raw."""
+    """Decode an object's members. In a large body, arrays and objects among them stay Raw."""
     decode = _decode_object if len(body) <= INLINE_BYTES else _decode_shallow
     return decode_document(body, decode, max_depth)
 
 
 def read_nested_fields(value: Raw) -> dict[str, Any]:
-    """Like `read_fields`, for an object that it left Raw."""
+    """Decode the members of an object that `read_fields` left Raw."""
     try:
         return _decode_shallow(bytes(value))
     except (msgspec.DecodeError, UnicodeError) as error:
@@ -76,7 +76,7 @@ def is_raw_object(value: Any) -> TypeGuard[Raw]:
 
 
 def build_values(fields: dict[str, Any]) -> dict[str, Any]:
-    """The fields with each Raw decoded. Raises Fault if they hold too many values."""
+    """Decode each field that is still Raw. Raises Fault if they hold too many values."""
     texts = {key: value for key, value in fields.items() if type(value) is Raw}
     check_value_count(count_values(b",".join(texts.values())))
     try:
@@ -86,7 +86,7 @@ def build_values(fields: dict[str, Any]) -> dict[str, Any]:
 
 
 def compact(value: Raw) -> bytes:
-    """The text of a value that is passed on to a model unparsed. Raises Fault."""
+    """Strip the whitespace from a value that goes to a model unparsed. Raises Fault."""
     try:
         # msgspec has not checked that the strings inside a Raw are UTF-8, so this decoding does.
         str(value, "utf-8")

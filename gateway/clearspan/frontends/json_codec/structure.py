@@ -10,7 +10,7 @@ _QUOTE, _FILLER = b'"_'
 
 
 def mask_strings(text: bytes) -> bytes | bytearray:
-    """The text with the inside of each string overwritten, so that all its punctuation is real."""
+    """Overwrite the inside of each string, so that all the punctuation left is JSON's own."""
     if b'"' not in text:
         return text
     masked = bytearray(text.replace(b"\\\\", b"__").replace(b'\\"', b"__"))
@@ -27,13 +27,13 @@ def mask_strings(text: bytes) -> bytes | bytearray:
 
 
 def count_values(text: bytes) -> int:
-    """How many values the text holds at all depths. An empty array or object counts twice."""
+    """Count the values at all depths. An empty array or object counts twice."""
     masked = mask_strings(text)
     return 1 + masked.count(b",") + masked.count(b"[") + masked.count(b"{")
 
 
 def count_keys(text: bytes) -> int:
-    """How many members its objects have, at all depths."""
+    """Count the members of objects at all depths."""
     return mask_strings(text).count(b":")
 
 
@@ -59,7 +59,7 @@ def array_pieces(text: bytes) -> Iterator[bytes]:
 
 
 def leading_shape(text: bytes) -> tuple[int, ...]:
-    """The length of a valid array, of its first element if that is an array, and so on."""
+    """Return the length of a valid array, of its first element if that is an array, and so on."""
     masked = mask_strings(text).translate(None, b" \t\r\n")
     rank = len(masked) - len(masked.lstrip(b"["))
     shape = [1] * rank

@@ -35,9 +35,9 @@ _STRUCT_CODES = dict(
         strict=True,
     )
 )
-_PLAIN_TYPES = _STRUCT_CODES.keys() - {"BOOL", "BF16"}  # `struct` takes these as they are
+_PLAIN_TYPES = _STRUCT_CODES.keys() - {"BOOL", "BF16"}  # `struct` packs these unconverted.
 _VIEW_CODES = {name: code for name, code in _STRUCT_CODES.items() if name not in ("FP16", "BF16")}
-_N_OF_NULL = ord("n")  # msgspec writes NaN and Infinity as null
+_N_OF_NULL = ord("n")  # msgspec writes NaN and Infinity as null.
 _PIECE_BYTES = 64 << 10
 _PIECE_ELEMENTS = 8192
 _NON_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
@@ -46,12 +46,12 @@ _encode = msgspec.json.Encoder().encode
 
 
 def decode_data(name: str, datatype: str, text: msgspec.Raw, shape: Shape, count: int) -> bytes:
-    """The bytes of a JSON array, nested or flat, which must have `count` elements."""
+    """Pack a JSON array, nested or flat, which must have `count` elements. Raises Fault."""
     if count and len(text) <= _PIECE_BYTES and datatype in _PLAIN_TYPES:
         try:
             return _packer(datatype, count)(*_decode_any(text))
         except (struct.error, OverflowError, TypeError, ValueError):
-            pass  # it is nested, or wrong
+            pass  # The array is nested or wrong, and the general path below handles both.
     if not len(text):
         hint = "give it `data`, a `binary_data_size` parameter, or a shared-memory region"
         raise malformed(f"input `{name[:200]}` has no data", hint)
@@ -73,7 +73,7 @@ def _packer(datatype: str, count: int) -> Callable[..., bytes]:
 
 
 def pack_text(name: str, datatype: str, text: msgspec.Raw) -> tuple[bytes, int]:
-    """The bytes of the elements in JSON text, and their count."""
+    """Return the packed bytes of the elements in JSON text, and their count."""
     try:
         if len(text) <= _PIECE_BYTES:
             return pack_values(name, datatype, _decode_any(text))
@@ -99,7 +99,10 @@ def _decode_piece(piece: bytes) -> Any:
 
 
 def pack_values(name: str, datatype: str, data: Any, first_index: int = 0) -> tuple[bytes, int]:
-    """The bytes of decoded elements, and their count. Errors count from `first_index`."""
+    """Return the packed bytes of decoded elements, and their count.
+
+    An error numbers the elements from `first_index`.
+    """
     values = data if type(data) is list else [data]
     if datatype in _PLAIN_TYPES:
         try:
@@ -111,10 +114,9 @@ def pack_values(name: str, datatype: str, data: Any, first_index: int = 0) -> tu
         return _pack_exactly(datatype, values), len(values)
     except (struct.error, ValueError, OverflowError, TypeError):
         index = _first_invalid(datatype, values)
-    # The value itself is the client's data, and findings are stored.
-    kind = {str: "a string", dict: "an object", type(None): "null"}.get(
-        type(values[index]), "a value"
-    )
+    # The message names only the value's type, because findings are stored and the value is private.
+    kinds = {str: "a string", dict: "an object", type(None): "null"}
+    kind = kinds.get(type(values[index]), "a value")
     index += first_index
     raise malformed(
         f"element {index} of input `{name[:200]}` is {kind} that {datatype} cannot hold",
@@ -138,7 +140,7 @@ def _pack_exactly(datatype: str, values: list[Any]) -> bytes:
 
 
 def _first_invalid(datatype: str, values: list[Any]) -> int:
-    """The index of the first value that the datatype cannot hold, found by bisection."""
+    """Find the first value that the datatype cannot hold, by bisection."""
     low, high = 0, len(values)
     while high - low > 1:
         middle = (low + high) // 2
@@ -160,7 +162,7 @@ def _flatten(values: list[Any], flat: list[Any]) -> list[Any]:
 
 
 def encode_data(tensor: Tensor, model: str) -> bytes:
-    """A flat JSON array. As in Triton, NaN and Infinity are written bare."""
+    """Encode a tensor as a flat JSON array. As in Triton, NaN and Infinity are written bare."""
     values: Any
     if (code := _VIEW_CODES.get(tensor.datatype)) and tensor.data:
         values = memoryview(tensor.data).cast(code)  # type: ignore[call-overload]

@@ -11,7 +11,7 @@ from ...transport.refusals import malformed
 
 
 def parse(message_type: Any, data: bytes | memoryview) -> Any:
-    """Raises Fault."""
+    """Parse a protobuf message of the given class. Raises Fault."""
     try:
         return message_type.FromString(data)
     except DecodeError:
@@ -20,6 +20,7 @@ def parse(message_type: Any, data: bytes | memoryview) -> Any:
 
 
 def typed_contents(entry: Any) -> bytes:
+    """Pack the `contents` field of an input into raw bytes. Raises Fault."""
     name, datatype = entry.name[:200], entry.datatype
     field = CONTENTS_FIELDS.get(datatype)
     values = getattr(entry.contents, field) if field else ()
@@ -35,6 +36,5 @@ def typed_contents(entry: Any) -> bytes:
         return pack_contents(datatype, values)
     except struct.error:
         message = f"input `{name}` has a value that {datatype} cannot hold"
-        raise malformed(
-            message, "check the datatype, and that each element is in its range"
-        ) from None
+        hint = "check the datatype, and that each element is in its range"
+        raise malformed(message, hint) from None

@@ -17,12 +17,12 @@ from .rpc import Metadata
 SERVICE = "inference.GRPCInferenceService"
 _TRANSPORT_METADATA = (b":", b"grpc-", b"content-type")
 
-_DecodedMessage = tuple[
-    list[Tensor], dict[str, Any], int
-]  # inputs, parameters and the message's size
+_DecodedMessage = tuple[list[Tensor], dict[str, Any], int]  # The int is the message's size.
 
 
 class GrpcExchange(Exchange):
+    """Decodes a ModelInferRequest. A subclass submits it, and writes the responses."""
+
     __slots__ = ("_version",)
 
     def accept(self, message: Message, reservation: Reservation | None, metadata: Metadata) -> None:
@@ -61,18 +61,19 @@ class GrpcExchange(Exchange):
         return inputs, parameters, len(data)
 
     def _admit(self, decoded: _DecodedMessage) -> None:
+        """Count the decoded message against its model's budget, and submit it."""
         inputs, parameters, size = decoded
         self.reservation.grow(self.signature.model, size)
         self._submit(inputs, parameters)
 
     def _admit_later(self, decoded: _DecodedMessage) -> None:
-        # A reload may have retired it while the message was read.
+        # A reload may have replaced the model while the message was decoded.
         self.signature = self.context.core.describe(self.signature.model, self._version)
         self._admit(decoded)
 
 
 def _caller_metadata(metadata: Metadata) -> Metadata:
-    """The text that the caller, and not its gRPC library, put there."""
+    """Keep the text metadata that the caller set, and drop what its gRPC library added."""
     return {
         name: value
         for name, value in metadata.items()

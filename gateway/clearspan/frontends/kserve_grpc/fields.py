@@ -13,7 +13,7 @@ _TRACE_REQUEST = "inference.TraceSettingRequest"
 
 
 def read_fields(type_name: str, data: bytes | memoryview) -> SimpleNamespace:
-    """The message's fields as attributes, with each map as a dict. Raises Fault."""
+    """Return the message's fields as attributes, with each map as a dict. Raises Fault."""
     message = parse(symbol_database.Default().GetSymbol(type_name), data)
     fields = {}
     for field in message.DESCRIPTOR.fields:

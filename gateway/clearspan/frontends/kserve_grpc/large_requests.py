@@ -15,7 +15,7 @@ from .contents import parse, typed_contents
 class TensorContents(Struct, gc=False):
     """The tensor data that was taken out of a message."""
 
-    raw: Any  # a sequence with a buffer for each entry of raw_input_contents
+    raw: Any  # This is a sequence, with a buffer for each entry of raw_input_contents.
     # These are the packed typed contents, by the index of their input. An input that could not be
     # packed has its finding instead, which `read_inputs` raises when it reaches that input.
     typed: dict[int, bytes | Finding] | None = None
@@ -24,7 +24,7 @@ class TensorContents(Struct, gc=False):
 
 
 def shrink(data: bytes | memoryview, max_tensors: int) -> tuple[bytes, TensorContents]:
-    """The message without its tensor data or unknown fields, and that data. Raises Fault."""
+    """Return the message without its tensor data or unknown fields, and that data."""
     request = parse(service_pb2.ModelInferRequest, data)
     if refusal := catch_fault(_check_counts, request, max_tensors):
         names = {key: getattr(request, key) for key in ("model_name", "model_version", "id")}

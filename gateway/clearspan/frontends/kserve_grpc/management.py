@@ -4,10 +4,10 @@ from typing import Any
 
 from ..management import Management, no_cuda_shared_memory
 
-Fields = dict[str, Any]  # of the response message
+Fields = dict[str, Any]  # These are the fields of a response message.
 _LOG_FIELDS = {bool: "bool_param", int: "uint32_param", str: "string_param"}
 
-# The group of each method, for --grpc-restricted-protocol.
+# This gives each method's group, for --grpc-restricted-protocol.
 APIS = {
     **dict.fromkeys(("ServerLive", "ServerReady", "ModelReady", "Check"), "health"),
     **dict.fromkeys(("ServerMetadata", "ModelMetadata"), "metadata"),
@@ -22,11 +22,11 @@ APIS = {
     "TraceSetting": "trace",
     "LogSettings": "logging",
 }
-PROBES = ("ServerLive", "ServerReady", "Check")  # these need no API key
+PROBES = ("ServerLive", "ServerReady", "Check")  # These need no API key.
 
 
 class ManagementMethods:
-    """Each method takes its request as `read_fields` gives it."""
+    """Answers each method. A request is what `fields.read_fields` returns."""
 
     def __init__(self, api: Management) -> None:
         self._api = api
@@ -38,7 +38,7 @@ class ManagementMethods:
         return {"ready": self._api.is_ready()}
 
     async def Check(self, request: Any) -> Fields:
-        """Of gRPC's own health service."""
+        """Answer gRPC's standard health service."""
         return {"status": "SERVING" if self._api.is_ready() else "NOT_SERVING"}
 
     async def ModelReady(self, request: Any) -> Fields:

@@ -1,4 +1,8 @@
-"""ModelInferRequest and ModelInferResponse, to and from tensors."""
+"""ModelInferRequest and ModelInferResponse, to and from tensors.
+
+Protobuf merges messages that are concatenated. So a response is built as a list of separately
+encoded parts, and tensor data is never copied into a message object.
+"""
 
 from collections.abc import Iterator, Mapping
 from functools import lru_cache
@@ -15,6 +19,7 @@ from ...transport.grpc.reader import Message
 from ...transport.refusals import malformed
 from ..compression import decompress, peek
 from ..inference import (
+    AS_IS,
     MANY_TENSORS,
     RequestedOutput,
     check_layout,
@@ -28,14 +33,12 @@ from ..shared_memory import SharedMemoryRegions
 from .contents import parse, typed_contents
 from .large_requests import TensorContents, shrink
 
-AS_IS = RequestedOutput()
-
 
 def _tag(message: Any, field: str) -> bytes:
     return bytes([message.DESCRIPTOR.fields_by_name[field].number << 3 | 2])
 
 
-NAMES_BYTES = 4 << 10  # how far into a message `leading_names` looks
+NAMES_BYTES = 4 << 10  # `leading_names` looks this far into a message.
 _MAX_SPLIT_FIELDS = 1024
 (_MODEL_TAG,) = _tag(service_pb2.ModelInferRequest, "model_name")
 (_ID_TAG,) = _tag(service_pb2.ModelInferRequest, "id")
@@ -45,7 +48,7 @@ _INFER_RESPONSE_TAG = _tag(service_pb2.ModelStreamInferResponse, "infer_response
 
 
 def unpacked(message: Message, settings: Settings) -> bytes | memoryview:
-    """Raises Fault."""
+    """Return a message's bytes, decompressed if need be. Raises Fault."""
     if not message.is_compressed:
         return message.data
     limit = settings.max_request_bytes
@@ -53,7 +56,7 @@ def unpacked(message: Message, settings: Settings) -> bytes | memoryview:
 
 
 def leading_names(beginning: Message) -> tuple[str, str]:
-    """The model and the id of a request that is still arriving. Encoders write them first."""
+    """Find the model and id of a request that is still arriving. Encoders write them first."""
     start = bytes(beginning.data[:NAMES_BYTES])
     data = peek(start, NAMES_BYTES) if beginning.is_compressed else start
     texts = {tag: str(data[start:stop], errors="replace") for tag, _, start, stop in _fields(data)}
@@ -61,7 +64,7 @@ def leading_names(beginning: Message) -> tuple[str, str]:
 
 
 def parse_request(data: bytes | memoryview, settings: Settings) -> tuple[Any, TensorContents]:
-    """The message and its tensor data. Large raw contents are views of `data`, not copies."""
+    """Return the message and its tensor data. Large raw contents are views of `data`."""
     if len(data) <= INLINE_BYTES:
         request = parse(service_pb2.ModelInferRequest, data)
         return request, TensorContents(request.raw_input_contents)
@@ -75,7 +78,7 @@ def parse_request(data: bytes | memoryview, settings: Settings) -> tuple[Any, Te
 
 
 def split_raw_contents(data: bytes | memoryview) -> tuple[bytes, list[memoryview]] | None:
-    """Takes the raw contents out. Returns None if the rest is large, or anything is unusual."""
+    """Split the raw contents from the rest. Returns None if the rest is large or unusual."""
     view, stop = memoryview(data), 0
     head: list[memoryview] = []
     raw: list[memoryview] = []
@@ -90,7 +93,7 @@ def split_raw_contents(data: bytes | memoryview) -> tuple[bytes, list[memoryview
 
 
 def _fields(data: bytes | memoryview) -> Iterator[tuple[int, int, int, int]]:
-    """Each field's tag, its position, and its value's bounds, until one is cut or unusual."""
+    """Yield each field's tag, position and value's bounds, until one is cut short or unusual."""
     position = 0
     for _ in range(_MAX_SPLIT_FIELDS):
         # Every field of this message has a tag of one byte, and then a length.
@@ -113,6 +116,7 @@ def _fields(data: bytes | memoryview) -> Iterator[tuple[int, int, int, int]]:
 def read_inputs(
     request: Any, contents: TensorContents, regions: SharedMemoryRegions, settings: Settings
 ) -> list[Tensor]:
+    """Collect each input's data from shared memory, or typed or raw contents. Raises Fault."""
     if contents.refusal is not None:
         raise Fault(contents.refusal)
     entries, raw, typed = request.inputs, contents.raw, contents.typed
@@ -159,7 +163,7 @@ def read_requested_outputs(
 def encode_metadata(
     model: str, version: str, outputs: list[Tensor], requested: dict[str, RequestedOutput]
 ) -> bytes:
-    """All of a response but its id, its parameters and its data."""
+    """Encode all of a response but its id, its parameters and its data."""
     head = _describe_layout(model, version, tuple([(t.name, t.datatype, t.shape) for t in outputs]))
     if not (requested and any(wanted.shared_memory for wanted in requested.values())):
         return head
@@ -169,10 +173,9 @@ def encode_metadata(
             place = {
                 "shared_memory_region": shm.region.name,
                 "shared_memory_offset": shm.offset,
+                "shared_memory_byte_size": len(tensor.data),
             }
-            write_parameters(
-                entry.parameters, place | {"shared_memory_byte_size": len(tensor.data)}
-            )
+            write_parameters(entry.parameters, place)
     return bytes(response.SerializeToString())
 
 
@@ -185,13 +188,14 @@ def _describe_layout(model: str, version: str, layout: tuple[tuple[str, str, Sha
 
 
 def encode_parameters(id: str, parameters: Mapping[str, Any] | None) -> bytes:
+    """Encode the part of a response that holds its id and its parameters."""
     response = service_pb2.ModelInferResponse(id=id)
     write_parameters(response.parameters, parameters or {})
     return bytes(response.SerializeToString())
 
 
 def raw_contents(outputs: list[Tensor], requested: dict[str, RequestedOutput]) -> list[Any]:
-    """Messages that are joined are merged, so data is appended as it is, with no copy into one."""
+    """Return the parts that encode raw_output_contents, without copying the data."""
     parts: list[Any] = []
     for tensor in outputs:
         data = b"" if requested and requested[tensor.name].shared_memory else tensor.data
@@ -200,12 +204,11 @@ def raw_contents(outputs: list[Tensor], requested: dict[str, RequestedOutput]) -
 
 
 def stream_parts(parts: list[Any], error_message: str = "") -> list[Any]:
-    """A ModelStreamInferResponse around the parts of a ModelInferResponse."""
+    """Wrap the parts of a ModelInferResponse in a ModelStreamInferResponse."""
     error = b""
     if error_message:
-        error = service_pb2.ModelStreamInferResponse(
-            error_message=error_message
-        ).SerializeToString()
+        response = service_pb2.ModelStreamInferResponse(error_message=error_message)
+        error = response.SerializeToString()
     return [error + _INFER_RESPONSE_TAG + _varint(sum(map(len, parts))), *parts]
 
 

@@ -2,8 +2,10 @@
 
 import asyncio
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
+from google.protobuf import symbol_database
+from google.protobuf.descriptor import MethodDescriptor
 from grpc_health.v1 import health_pb2
 from tritonclient.grpc import service_pb2
 
@@ -22,19 +24,8 @@ from .fields import read_fields
 from .management import APIS, PROBES, ManagementMethods
 from .rpc import Metadata, Rpc
 
-
-class Method(NamedTuple):
-    name: str
-    request_type: Any
-    response_type: Any
-
-
 METHODS = {
-    f"{service.full_name}/{method.name}": Method(
-        method.name,
-        getattr(module, method.input_type.name),
-        getattr(module, method.output_type.name),
-    )
+    f"{service.full_name}/{method.name}": method
     for module in (service_pb2, health_pb2)
     for service in module.DESCRIPTOR.services_by_name.values()
     for method in service.methods
@@ -43,9 +34,11 @@ METHODS = {
 
 
 class MethodCall(Rpc):
+    """One call to a management method, which is answered in a task of its own."""
+
     def __init__(
         self,
-        method: Method,
+        method: MethodDescriptor,
         methods: ManagementMethods,
         context: FrontendContext,
         stream: Http2Stream,
@@ -76,14 +69,14 @@ class MethodCall(Rpc):
     def _read_request(self, message: Message) -> Any:
         is_ignored = self._method.name in PROBES or not message.data
         data = b"" if is_ignored else messages.unpacked(message, self.context.settings)
-        return compute(len(data), read_fields, self._method.request_type.DESCRIPTOR.full_name, data)
+        return compute(len(data), read_fields, self._method.input_type.full_name, data)
 
     async def _answer(self, message: Message, reservation: Reservation) -> None:
-        context, (name, _, response_type) = self.context, self._method
+        response_type = symbol_database.Default().GetSymbol(self._method.output_type.full_name)
         try:
             read = partial(self._read_request, message)
-            request = await context.offloader.run(MANAGEMENT_QUEUE, read, reservation)
-            fields = await getattr(self._methods, name)(request)
+            request = await self.context.offloader.run(MANAGEMENT_QUEUE, read, reservation)
+            fields = await getattr(self._methods, self._method.name)(request)
             self.outbox.put([response_type(**fields).SerializeToString()])
             self.end(status.OK)
         except Fault as fault:

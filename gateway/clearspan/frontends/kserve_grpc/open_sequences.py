@@ -20,8 +20,9 @@ _GONE = (SEQUENCE_EXPIRED.name, SEQUENCE_NOT_STARTED.name)
 
 
 class OpenSequences:
+    """Keeps the reservation of each open sequence's latest request, by model and sequence id."""
+
     def __init__(self) -> None:
-        # The reservation of each sequence's latest request, by model and sequence id.
         self._latest: OrderedDict[tuple[str, int | str], Reservation] = OrderedDict()
 
     def submitted(self, model: str, options: Options, reservation: Reservation) -> None:
@@ -34,12 +35,12 @@ class OpenSequences:
                 self._latest.popitem(last=False)
 
     def failed(self, model: str, options: Options, error: Finding) -> None:
+        """Forget a sequence if the error shows that the model does not have it."""
         never_began = options.flags & SEQUENCE_START and error.status == "UNAVAILABLE"
         if never_began or error.code in _GONE:
             self._latest.pop((model, options.sequence_id), None)
 
     def any_holds_a_slot(self, models: Container[str]) -> bool:
+        """Say whether an open sequence of these models has a slot, which its END would free."""
         latest = self._latest.values()
-        return any(
-            reservation.model in models and not reservation.slot_waits for reservation in latest
-        )
+        return any(each.model in models and not each.slot_waits for each in latest)

@@ -1,7 +1,15 @@
-"""ModelStreamInfer: many requests down one call, each a trace of its own.
+"""ModelStreamInfer: many requests down one gRPC call, each with a trace of its own.
 
-Each message that is read becomes a `_StreamExchange`, which encodes its responses and `post`s them.
-`StreamOrder` says when a message may be written, and `StreamFlow` when the next may be read.
+Each message that is read becomes a `_StreamExchange`. Messages are decoded one at a time, so that
+requests reach their models in the order in which they were sent. An exchange encodes each response
+and `post`s it to the stream, where it passes three stages:
+
+- It is held while an earlier request is unanswered. `StreamOrder` decides that.
+- It is written to the outbox, where it stays unsent until HTTP/2's flow control lets it go.
+- `sent` learns that it has gone, and stops counting its bytes.
+
+Backpressure works in both directions. A request with too many unsent bytes pauses its model. A
+stream that holds too much in all is no longer read, which `StreamFlow` decides.
 """
 
 import asyncio
@@ -23,31 +31,29 @@ from ..inference import read_options, read_parent
 from . import messages, status
 from .exchange import SERVICE, GrpcExchange
 from .rpc import Metadata, Rpc
-from .status import GRPC_STATUS
 from .stream_flow import StreamFlow
 from .stream_order import StreamOrder
 
 ROUTE = f"{SERVICE}/ModelStreamInfer"
 _MESSAGE_OVERHEAD_BYTES = 256
-# A model is paused while so many bytes of one request's responses are unsent.
+# A request's model is paused while more than this many bytes of its responses are unsent.
 _PAUSE_ABOVE_BYTES = 1 << 20
 # Messages are joined and left out of the budget below this size, which saves time on each token.
 _SMALL_BYTES = 64 << 10
 _LAST_READ_SECS = 0.1
 
-Outgoing = list[Piece] | Finding  # a message in parts, or the error that ends the stream
+Outgoing = list[Piece] | Finding  # A finding ends the stream with that error.
 
 
 class _StreamExchange(GrpcExchange):
-    __slots__ = (
-        "_has_sent_ids",
-        "_head",
-        "_layout",
-        "_stream",
-        "options",
-        "unsent_bytes",
-        "wants_empty_final",
-    )
+    """One request on a stream.
+
+    A stream of tokens repeats all but its data, so `_head` keeps that part encoded for as long as
+    the outputs have the same `_layout`. Only the first response and errors carry the trace's ids.
+    `wants_end` says that the client wants a message even for a FINAL flag that comes alone.
+    """
+
+    __slots__ = ("_head", "_layout", "_sent_ids", "_stream", "options", "unsent_bytes", "wants_end")
 
     def __init__(self, stream: "ModelStreamInfer") -> None:
         record = stream.context.core.begin("grpc_stream", ROUTE, "", stream.parent)
@@ -56,8 +62,7 @@ class _StreamExchange(GrpcExchange):
         self._stream = stream
         self._layout: object = None
         self._head = b""
-        self._has_sent_ids = False
-        self.wants_empty_final = False  # a message for a FINAL flag that comes alone
+        self._sent_ids = self.wants_end = False
         self.unsent_bytes = 0
         self.options: Options | None = None
 
@@ -65,22 +70,20 @@ class _StreamExchange(GrpcExchange):
         return self.unsent_bytes > _PAUSE_ABOVE_BYTES
 
     def write_response(self, outputs: list[Tensor] | None, response: Response) -> None:
-        if outputs is not None or self.wants_empty_final or not self.signature.decoupled:
-            if (flow := self._stream.flow).is_backed_up():
-                is_oldest = self._stream.order.is_oldest(self)
-                flow.check_backlog(self.signature.model, is_oldest=is_oldest)
-            outputs = outputs or []
+        if outputs is not None or self.wants_end or not self.signature.decoupled:
+            stream, outputs = self._stream, outputs or []
+            if stream.flow.is_backed_up():
+                is_oldest = stream.order.is_oldest(self)
+                stream.flow.check_backlog(self.signature.model, is_oldest=is_oldest)
             layout = ([(t.name, t.datatype, t.shape) for t in outputs], response.final)
             if layout != self._layout or response.parameters:
-                is_plain = self._has_sent_ids and not response.parameters
-                self._layout = layout if is_plain and not self.requested else None
-                self._head = messages.encode_metadata(
-                    self.signature.model, self.signature.version, outputs, self.requested
-                ) + self._encode_parameters(
-                    response.parameters or {}, response.final, ids=not self._has_sent_ids
-                )
+                is_reusable = self._sent_ids and not (response.parameters or self.requested)
+                self._layout = layout if is_reusable else None
+                model, version = self.signature.model, self.signature.version
+                self._head = messages.encode_metadata(model, version, outputs, self.requested)
+                self._head += self._encode_parameters(response.parameters or {}, response.final)
             parts = [self._head, *messages.raw_contents(outputs, self.requested)]
-            self._stream.post(self, messages.stream_parts(parts))
+            stream.post(self, messages.stream_parts(parts))
         if response.final:
             self.finish("OK")
 
@@ -92,19 +95,16 @@ class _StreamExchange(GrpcExchange):
             self._stream.post(self, finding)
             self.cancel(finding)
         else:
-            name, version = (
-                (signature.model, signature.version) if signature else (self.record.model, "")
-            )
-            parts = [
-                messages.encode_metadata(name, version, [], {}),
-                self._encode_parameters({}, final, ids=True),
-            ]
+            model = signature.model if signature else self.record.model
+            head = messages.encode_metadata(model, signature.version if signature else "", [], {})
+            self._sent_ids = False  # Every error repeats the ids.
+            parts = [head, self._encode_parameters({}, final)]
             errors = self.context.errors
             # The usual line is the same as on a unary call. A model's own text is not cut here.
             text = errors.text(finding, self.record, for_trailer=not errors.is_plain)
             self._stream.post(self, messages.stream_parts(parts, text))
         if final or self._stream.ends_on_error:
-            self.finish(GRPC_STATUS[finding.status].name, finding)
+            self.finish(status.GRPC_STATUS[finding.status].name, finding)
 
     def finish(self, status: str, error: Finding | None = None) -> None:
         super().finish(status, error)
@@ -113,7 +113,7 @@ class _StreamExchange(GrpcExchange):
         self._stream.finished(self)
 
     def _submit(self, inputs: list[Tensor], parameters: dict[str, Any]) -> None:
-        self.wants_empty_final = parameters.get("triton_enable_empty_final_response") is True
+        self.wants_end = parameters.get("triton_enable_empty_final_response") is True
         options = self.options = read_options(self.request_id, parameters)
         if not self.signature.decoupled:
             self._stream.order.join(self)
@@ -123,15 +123,21 @@ class _StreamExchange(GrpcExchange):
         self.submit(inputs, options, streaming=True, deadline_ns=self._stream.deadline_ns)
         self._stream.submitted(self)
 
-    def _encode_parameters(self, parameters: dict[str, Any], final: bool, *, ids: bool) -> bytes:
+    def _encode_parameters(self, parameters: dict[str, Any], final: bool) -> bytes:
         parameters = parameters | {"triton_final_response": final}
-        if ids:
+        if not self._sent_ids:
             parameters |= {"trace_id": self.record.trace_id, "span_id": self.record.span_id}
-            self._has_sent_ids = True
+            self._sent_ids = True
         return messages.encode_parameters(self.request_id, parameters)
 
 
 class ModelStreamInfer(Rpc):
+    """One ModelStreamInfer call: it reads the requests, and writes their responses in order.
+
+    With the metadata `triton_grpc_error`, the first error ends the call. Otherwise an error is a
+    message like any other.
+    """
+
     is_unary = False
 
     def __init__(
@@ -148,8 +154,8 @@ class ModelStreamInfer(Rpc):
         is_link = parent and not self.parent
         self.link = metadata[b"traceparent"].decode("latin-1").strip()[:55] if is_link else ""
         self.ends_on_error = metadata.get(b"triton_grpc_error") == b"true"
-        self._open: dict[_StreamExchange, int] = {}  # with the bytes that each is charged
-        self._decoding: _StreamExchange | None = None  # the next is not read until it is submitted
+        self._open: dict[_StreamExchange, int] = {}  # The values are their sizes in `flow`.
+        self._decoding: _StreamExchange | None = None  # The next message waits for this one.
         self.flow = StreamFlow(context.settings, context.budget)
         self.order = StreamOrder[_StreamExchange, Outgoing]()
         # Each unsent message has its request, its size, and whether the budget counts that size.
@@ -159,16 +165,17 @@ class ModelStreamInfer(Rpc):
 
     def begin(self) -> None:
         self._open_streams.add(self)
-        self.outbox.open()  # some clients wait for them before they send
+        self.outbox.open()  # Some clients wait for the response's headers before they send.
         self.end_if_idle()
 
     def refuse(self, finding: Finding) -> None:
         record = self.context.core.begin("grpc_stream", ROUTE, "")
-        self.context.core.end(record, GRPC_STATUS[finding.status].name, finding)
+        self.context.core.end(record, status.GRPC_STATUS[finding.status].name, finding)
         self.fail(finding, record)
         self._abandon("its stream was refused", "CANCELLED")
 
     def end_if_idle(self) -> None:
+        """End the call if no request is open, and the client is done or the server is stopping."""
         if self._open or self.is_over:
             return
         if self._has_read_all:
@@ -199,6 +206,7 @@ class ModelStreamInfer(Rpc):
             request.pause_producer(True)
 
     def submitted(self, request: _StreamExchange) -> None:
+        """Count a request that has reached the core, and read the next."""
         if not request.done:
             self._open[request] = request.reservation.size
             self.flow.request_bytes += request.reservation.size
@@ -207,6 +215,7 @@ class ModelStreamInfer(Rpc):
             self._update_reading()
 
     def finished(self, request: _StreamExchange) -> None:
+        """Forget a request that has ended, and write the messages that waited for it."""
         self.flow.request_bytes -= self._open.pop(request, 0)
         if request is self._decoding:
             self._decoding = None
@@ -214,10 +223,11 @@ class ModelStreamInfer(Rpc):
             self.flow.held_bytes -= (cost := _cost(message))
             self._write(sender, message, cost)
         self.end_if_idle()
-        if not self._is_reading:  # not from here, which may be deep inside a model
+        if not self._is_reading:  # Reading resumes later, as the caller may be inside a model.
             asyncio.get_running_loop().call_soon(self._update_reading)
 
     def sent(self) -> None:
+        """Stop counting the messages that have left, and lift the backpressure they caused."""
         super().sent()
         was_behind = self.is_reader_behind()
         for _ in range(self.outbox.count_gone()):
@@ -266,6 +276,7 @@ class ModelStreamInfer(Rpc):
         return request
 
     def _update_reading(self) -> None:
+        """Start or stop reading, as the stream's state now requires."""
         self.set_reading(
             not (self._decoding or self._has_read_all or self.is_over or self.flow.is_full())
         )
@@ -275,7 +286,7 @@ class ModelStreamInfer(Rpc):
             return
         if isinstance(message, Finding):
             self.fail(message, request.record)
-            # Later, so that the request that failed is recorded with its own error.
+            # The others are abandoned later, so that this request is recorded with its own error.
             why = "another request on its stream failed"
             asyncio.get_running_loop().call_soon(self._abandon, why, "CANCELLED")
         else:
@@ -285,7 +296,7 @@ class ModelStreamInfer(Rpc):
             self._unsent.append((request, cost, is_counted))
 
     def _stop_if_idle(self) -> None:
-        """Ending with OK would tell the client that what it has sent since was answered too."""
+        """End with an error, because OK would say that requests still in transit were answered."""
         if not self._open:
             finding = SERVER_STOPPING(
                 "the server is stopping, and takes no more requests on this stream",

@@ -12,8 +12,8 @@ from ..admission import Budget, ByteCounts
 from .open_sequences import OpenSequences
 
 _STOP_READING_ABOVE_BYTES = 32 << 20
-# Requests that were read before that are still answered, and tiny ones can have large answers. So
-# a stream holds at most this many times --max-stream-buffer-bytes, or else just a few messages.
+# Requests that were read before reading stopped are still answered, and tiny ones can have large
+# answers. So a stream holds at most this many times --max-stream-buffer-bytes, or a few messages.
 _BUFFERS_PER_STREAM = 4
 _FEW_MESSAGES = 8
 # A full stream is read on to find the END of a sequence, but only until this share of the budget

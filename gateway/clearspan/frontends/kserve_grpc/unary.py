@@ -1,4 +1,4 @@
-"""ModelInfer."""
+"""ModelInfer: one request and one response."""
 
 from typing import Any
 
@@ -52,7 +52,9 @@ class _UnaryExchange(GrpcExchange):
 
 
 class ModelInfer(Rpc):
-    unread: UnreadAnswers | None = None  # the answer stays in memory until the client has read it
+    """One ModelInfer call. Its trace begins with its headers, before the message has arrived."""
+
+    unread: UnreadAnswers | None = None  # This counts a large answer until the client has read it.
 
     def __init__(self, context: FrontendContext, stream: Http2Stream, metadata: Metadata) -> None:
         super().__init__(context, stream, metadata)
@@ -65,7 +67,7 @@ class ModelInfer(Rpc):
         super().closed(why)
         if self.unread is not None:
             self.unread.release()
-        del self._request  # the two refer to each other
+        del self._request  # This breaks the reference cycle, so that both are freed at once.
 
     def _accept(self, message: Message, reservation: Reservation | None) -> None:
         self._request.accept(message, reservation, self.metadata)

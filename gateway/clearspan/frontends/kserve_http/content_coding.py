@@ -12,7 +12,7 @@ from ..offload import INLINE_COPY_BYTES, leave_loop
 
 
 def unpack(chunks: Chunks, headers: Headers, settings: Settings) -> bytes:
-    """The whole body. It takes the chunks, so that a large one is not held twice.
+    """Join and decompress a body. This empties `chunks`, so that a large one is not held twice.
 
     Raises Fault, or TooHeavyError on the event loop.
     """
@@ -37,7 +37,7 @@ def _decode_content(body: bytes, headers: Headers, settings: Settings) -> bytes:
 
 
 def choose_coding(accepted: bytes) -> bytes | None:
-    """The coding that an Accept-Encoding header likes best, of those that we have."""
+    """Pick the supported coding that an Accept-Encoding header prefers, or None for identity."""
     best, best_weight = None, 0.0
     for item in accepted.lower().split(b","):
         coding, _, weight_text = (part.strip() for part in item.partition(b";"))

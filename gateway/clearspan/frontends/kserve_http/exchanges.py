@@ -1,4 +1,14 @@
-"""The inference endpoints: `infer`, `generate` and `generate_stream`."""
+"""The HTTP inference endpoints: `infer`, `generate` and `generate_stream`.
+
+The listener makes an `HttpExchange` as soon as a request's head has arrived, and the connection
+calls its `start` once the body has too. From there a request passes through these methods:
+
+    start -> _read -> _submit -> (the core) -> write_response -> _encode -> _respond
+
+A subclass supplies `_read` and `_encode` for its format. Either may raise TooHeavyError on the
+event loop, and is then run again on a thread. `GenerateStream` writes a server-sent event for each
+response, where the others write one body.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -40,6 +50,8 @@ _EVENTS = (
 
 
 class HttpRoute(msgspec.Struct, frozen=True, gc=False):
+    """What an inference URL names. `template` is the route as a trace shows it."""
+
     exchange: type["HttpExchange"]
     template: str
     model: str
@@ -47,7 +59,10 @@ class HttpRoute(msgspec.Struct, frozen=True, gc=False):
 
 
 class RequestHeaders(msgspec.Struct, frozen=True, gc=False):
-    """What a request's head says. Requests with equal heads share one."""
+    """What a request's head says. Requests with equal heads share one.
+
+    `json_length` is Inference-Header-Content-Length as the client wrote it, not yet validated.
+    """
 
     route: HttpRoute
     raw: Headers
@@ -70,6 +85,8 @@ def read_headers(route: HttpRoute, headers: Headers) -> RequestHeaders:
 
 
 class HttpExchange(Exchange):
+    """An inference request over HTTP. It is also its connection's `RequestHandler`."""
+
     __slots__ = ("_binary_outputs", "_connection", "_headers")
     streaming = False
     _read_options = staticmethod(read_options)
@@ -84,11 +101,10 @@ class HttpExchange(Exchange):
         self._headers = headers
 
     def start(self, chunks: Chunks, size: int) -> None:
+        """Decode the body and submit the request, at once unless it is large."""
         try:
-            reservation = self.reservation
-            reservation.grow(
-                reservation.model, size
-            )  # if it came in one piece, it has not been charged yet
+            # A body that came in one piece has not been counted against the budget yet.
+            self.reservation.grow(self.reservation.model, size)
             try:
                 if self._headers.is_compressed or size > INLINE_COPY_BYTES:
                     decoded = self._unpack(chunks.copy())
@@ -106,13 +122,14 @@ class HttpExchange(Exchange):
         self.fail(fault)
 
     def pause(self, paused: bool) -> None:
-        pass
+        """Do nothing, because a single response has no producer to hold back."""
 
     def disconnected(self) -> None:
         self.abandon("the client closed its connection", "499")
 
     def end_early(self, finding: Finding) -> None:
-        if not self.is_submitted:  # It is still arriving, so it may not be this request's turn.
+        # Its body is still arriving, so it may not be its turn to answer.
+        if not self.is_submitted:
             self._connection.abort()
         else:
             self.fail(finding)
@@ -133,20 +150,22 @@ class HttpExchange(Exchange):
         self._connection.respond(status, headers + self._id_headers(), [body])
 
     def _error_reply(self, finding: Finding) -> tuple[bytes, bytes]:
+        """Return the header lines and the body of an error response."""
         return error_headers(finding), msgspec.json.encode(self._error_document(finding))
 
     def _error_document(self, finding: Finding) -> dict[str, Any]:
         return self.context.errors.document(finding, self.record)
 
     def _likely_model(self, chunks: Chunks) -> str:
-        """The model in whose offload queue a large request waits to be decoded."""
+        """Name the model in whose offload queue a large request waits to be decoded."""
         return self._headers.route.model
 
     def _read(self, body: bytes) -> DecodedRequest:
-        """Sets the model, and the request's id before that, so a refusal can be found by it."""
+        """Decode the body and set `signature`. The id is recorded first, so a refusal has it."""
         raise NotImplementedError
 
     def _encode(self, outputs: list[Tensor], response: Response) -> Body:
+        """Encode a response as its JSON, followed by any binary tensors."""
         raise NotImplementedError
 
     def _unpack(self, chunks: Chunks) -> DecodedRequest:
@@ -168,11 +187,13 @@ class HttpExchange(Exchange):
         self.submit(decoded.inputs, options, streaming=self.streaming)
 
     def _submit_later(self, decoded: DecodedRequest) -> None:
-        # A reload may have retired it while the body was read.
+        """Submit a request that was decoded off the loop."""
+        # A reload may have replaced the model while the body was decoded.
         self._find_model(self.signature.model, self.request_id)
         self._submit(decoded)
 
     def _encode_reply(self, outputs: list[Tensor], response: Response) -> tuple[bytes, Body]:
+        """Return the header lines and the body of a response, compressed if the client asks."""
         coding = self._headers.response_coding
         if coding and total_bytes(outputs) > INLINE_BYTES:
             leave_loop()
@@ -193,6 +214,8 @@ class HttpExchange(Exchange):
 
 
 class Infer(HttpExchange):
+    """POST /v2/models/NAME/infer: tensors as JSON, in binary or in shared memory."""
+
     __slots__ = ()
 
     def _read(self, body: bytes) -> DecodedRequest:
@@ -207,16 +230,14 @@ class Infer(HttpExchange):
         return infer_format.read_request(head, tail, context.regions, settings)
 
     def _encode(self, outputs: list[Tensor], response: Response) -> Body:
-        reply = InferReply(
-            self.signature.model,
-            self.signature.version,
-            self.request_id,
-            response.parameters or None,
-        )
+        model, version = self.signature.model, self.signature.version
+        reply = InferReply(model, version, self.request_id, response.parameters or None)
         return infer_format.write_response(reply, outputs, self.requested, self._binary_outputs)
 
 
 class Generate(HttpExchange):
+    """POST /v2/models/NAME/generate: one JSON field for each tensor."""
+
     __slots__ = ()
     _read_options = staticmethod(generate_format.read_generate_options)
 
@@ -242,21 +263,17 @@ class Generate(HttpExchange):
         envelope = {"model_name": self.signature.model, "model_version": self.signature.version}
         if self.request_id:
             envelope["id"] = self.request_id
-        size = total_bytes(outputs)
-        return compute(size, write, (response.parameters or {}) | envelope, outputs)
+        return compute(total_bytes(outputs), write, (response.parameters or {}) | envelope, outputs)
 
 
 class GenerateStream(Generate):
-    """The status waits for the first event, so that an early error can set it."""
+    """POST /v2/models/NAME/generate_stream: a server-sent event for each response.
 
-    __slots__ = ("_begun", "_is_reader_behind", "_is_submitting")
+    The status line waits for the first event, so that an early error can set it.
+    """
+
     streaming = True
-
-    def __init__(
-        self, context: FrontendContext, headers: RequestHeaders, connection: Http1Connection
-    ) -> None:
-        super().__init__(context, headers, connection)
-        self._begun = self._is_reader_behind = self._is_submitting = False
+    _has_begun = _is_reader_behind = _is_submitting = False
 
     def is_reader_behind(self) -> bool:
         return self._is_reader_behind
@@ -275,7 +292,7 @@ class GenerateStream(Generate):
             self._write_events(events, final=response.final)
 
     def write_error(self, finding: Finding, *, final: bool) -> None:
-        if not self._begun:
+        if not self._has_begun:
             super().write_error(finding, final=final)
             return
         self._write_events(self._error_event(finding), final=False)
@@ -283,24 +300,22 @@ class GenerateStream(Generate):
             self._end(finding)
 
     def _error_reply(self, finding: Finding) -> tuple[bytes, bytes]:
-        """As in Triton, a model's first error sets the status, and is an event all the same.
+        """Answer an error that comes before the first event.
 
-        A client that has not asked for events gets plain JSON, like for any other failed request.
+        As in Triton, a model's first error sets the status, and is an event all the same. A client
+        that has not asked for events gets plain JSON, as for any other failed request.
         """
         accepted = self._headers.raw.get(b"accept", b"").lower()
-        if b"text/event-stream" in accepted and self._has_reached_model():
+        # A request that does not fit the model, or its queue, fails while it is being submitted.
+        if b"text/event-stream" in accepted and self.is_submitted and not self._is_submitting:
             return _EVENTS, self._error_event(finding)
         return super()._error_reply(finding)
-
-    def _has_reached_model(self) -> bool:
-        """A request that does not fit the model, or its queue, fails while it is submitted."""
-        return self.is_submitted and not self._is_submitting
 
     def _error_event(self, finding: Finding) -> bytes:
         return generate_format.event(msgspec.json.encode(self._error_document(finding)))
 
     def _events(self, outputs: list[Tensor] | None, response: Response) -> bytes:
-        """The server-sent events for one response. It may be called off the loop."""
+        """Encode the server-sent events for one response. This may run off the loop."""
         if outputs or (outputs is not None and response.parameters):
             return self._render(generate_format.write_event, outputs or [], response)
         return b""
@@ -311,8 +326,8 @@ class GenerateStream(Generate):
         self._is_submitting = False
 
     def _begin(self) -> None:
-        if not self._begun:
-            self._begun = True
+        if not self._has_begun:
+            self._has_begun = True
             self._connection.begin_stream(_EVENTS + self._id_headers())
 
     def _write_events(self, events: bytes, *, final: bool) -> None:

@@ -25,7 +25,11 @@ _encode = msgspec.json.Encoder().encode
 def read_body(
     body: bytes, model: Signature | Finding, max_depth: int
 ) -> tuple[str, DecodedRequest | Finding]:
-    """The request's id, and the request or its refusal. `model` is a finding if there is none."""
+    """Return the request's id, and the request or its refusal.
+
+    `model` is a finding if the model was not found. Refusals are returned and not raised, so that
+    the caller can first put the id in the trace.
+    """
     fields = read_fields(body, max_depth)
     request_id = fields.get("id") or ""
     if not isinstance(request_id, (str, int)):
@@ -36,9 +40,9 @@ def read_body(
 
 
 def read_request(signature: Signature, fields: dict[str, Any]) -> DecodedRequest:
-    """A field, at the top or under `parameters`, is an input if the model has one of that name."""
+    """Make an input of each field that names one, at the top level or under `parameters`."""
     if "id" not in signature.inputs:
-        fields.pop("id", None)  # the request's own
+        fields.pop("id", None)  # This is the request's id, not a parameter.
     if "parameters" not in signature.inputs:
         nested = fields.pop("parameters", None) or {}
         if is_raw_object(nested):
@@ -60,7 +64,7 @@ def read_request(signature: Signature, fields: dict[str, Any]) -> DecodedRequest
 
 
 def read_generate_options(id: str, parameters: dict[str, Any]) -> Options:
-    """As in Triton, no name is reserved here, so a `timeout` or a `priority` is the model's own."""
+    """Read the options. As in Triton, `timeout` and `priority` go to the model here."""
     options = read_options(id, {k: v for k, v in parameters.items() if k in SEQUENCE_PARAMETERS})
     options.parameters = {k: check_parameter(k, v) for k, v in parameters.items() if v is not None}
     return options
@@ -82,10 +86,12 @@ def _unknown_input(signature: Signature, name: str, unsent: list[str]) -> Fault:
 
 
 def _tensor(signature: Signature, spec: TensorSpec, value: Any) -> Tensor:
+    """Pack a field's value, in the shape that it was written in if the model takes that."""
     if type(value) is msgspec.Raw:
         data, count, written = _pack_raw(spec, value)
     else:
-        if spec.datatype == "BYTES" and isinstance(value, dict):  # as for sampling_parameters
+        # vLLM's `sampling_parameters` is one.
+        if spec.datatype == "BYTES" and isinstance(value, dict):
             value = _encode(value).decode()
         data, count = pack_values(spec.name, spec.datatype, value)
         written = _nesting(value)
@@ -107,7 +113,7 @@ def _tensor(signature: Signature, spec: TensorSpec, value: Any) -> Tensor:
 
 
 def _pack_raw(spec: TensorSpec, value: msgspec.Raw) -> tuple[bytes, int, Shape]:
-    """The bytes of a field that is still JSON text, its count of elements, and its nesting."""
+    """Pack a field that is still JSON text. Returns its bytes, element count and nesting."""
     if spec.datatype == "BYTES" and is_raw_object(value):
         return pack_elements([compact(value)]), 1, ()
     written = leading_shape(bytes(value))
@@ -123,7 +129,7 @@ def _nesting(value: Any) -> Shape:
 
 
 def _fill(pattern: Shape, count: int) -> Shape:
-    """The last free dimension takes what the fixed ones leave, and any others are 1."""
+    """Shape `count` elements. The last free dimension takes what is left, and others are 1."""
     shape = [abs(size) for size in pattern]
     if -1 in pattern:
         last_free = len(pattern) - 1 - pattern[::-1].index(-1)
@@ -132,6 +138,7 @@ def _fill(pattern: Shape, count: int) -> Shape:
 
 
 def write_response(envelope: dict[str, Any], outputs: list[Tensor]) -> bytes:
+    """Add a field for each output to `envelope`, and encode it. One element is a scalar."""
     model = envelope["model_name"]
     for tensor in outputs:
         text = encode_data(tensor, model)
@@ -144,4 +151,5 @@ def write_event(envelope: dict[str, Any], outputs: list[Tensor]) -> bytes:
 
 
 def event(document: bytes) -> bytes:
+    """Wrap a JSON document as a server-sent event."""
     return b"data: %b\n\n" % document

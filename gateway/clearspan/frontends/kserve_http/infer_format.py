@@ -17,6 +17,7 @@ from clearspan_engines.protocol.tensors import ITEM_BYTES, Tensor, pack_elements
 from ...settings import Settings
 from ...transport.refusals import malformed
 from ..inference import (
+    AS_IS,
     MANY_TENSORS,
     RequestedOutput,
     check_layout,
@@ -37,7 +38,6 @@ HEADER_LENGTH = b"inference-header-content-length"
 _BINARY_OUTPUT = "binary_data_output"
 _NO_DATA = Raw()
 _NO_TAIL = memoryview(b"")
-AS_IS = RequestedOutput()
 
 
 class _InputEntry(Struct, gc=False):
@@ -54,6 +54,8 @@ class _RequestedEntry(Struct, gc=False):
 
 
 class InferHead(Struct, gc=False):
+    """The JSON part of a request, in which each input's data is still text."""
+
     inputs: list[_InputEntry]
     id: str | None = None
     outputs: list[_RequestedEntry] | None = None
@@ -84,6 +86,11 @@ class _Outline(Struct, gc=False):
 
 
 class DecodedRequest(Struct, gc=False):
+    """The body of an HTTP inference request, in any of the formats.
+
+    `binary_outputs` is the default for the outputs that do not say how they are wanted.
+    """
+
     inputs: list[Tensor]
     parameters: dict[str, Any]
     requested: dict[str, RequestedOutput]
@@ -101,6 +108,8 @@ class _OutputEntry(Struct, gc=False, omit_defaults=True):
 
 @plain_writes
 class InferReply(Struct, gc=False, omit_defaults=True):
+    """The JSON part of a response."""
+
     model_name: str
     model_version: str
     id: str = ""
@@ -108,7 +117,7 @@ class InferReply(Struct, gc=False, omit_defaults=True):
     outputs: list[_OutputEntry] | None = None
 
 
-# Not strict, so that `1.0` is a size.
+# The decoder is not strict, so that `1.0` is accepted as a size.
 _decode_head = msgspec.json.Decoder(InferHead, strict=False).decode
 _decode_outline = msgspec.json.Decoder(_Outline).decode
 _encode = msgspec.json.Encoder().encode
@@ -117,7 +126,7 @@ _encode = msgspec.json.Encoder().encode
 def split_body(
     body: bytes, header_length: bytes | None, settings: Settings
 ) -> tuple[InferHead | None, memoryview]:
-    """The JSON head and the binary tail. A raw binary request has no head."""
+    """Return the decoded JSON head and the binary tail. A raw binary request has no head."""
     if header_length is None:
         if len(body) > INLINE_BYTES:
             return _read_large_head(body, settings), _NO_TAIL
@@ -144,6 +153,8 @@ def _read_large_head(text: bytes | memoryview, settings: Settings) -> InferHead:
 def _pack_head(
     text: bytes | memoryview, max_depth: int, max_tensors: int, max_elements: int
 ) -> _PackedHead:
+    """Decode a large head and pack its tensors. This may run in a helper process."""
+
     def decode(document: bytes) -> InferHead:
         _check_outline(_decode_outline(document), max_tensors)
         return _decode_head(document)
@@ -169,6 +180,7 @@ def _check_outline(outline: _Outline, max_tensors: int) -> None:
 def read_request(
     head: InferHead, tail: memoryview, regions: SharedMemoryRegions, settings: Settings
 ) -> DecodedRequest:
+    """Collect each input's data from the JSON, the tail or shared memory. Raises Fault."""
     most = settings.max_request_tensors
     if len(head.inputs) > most or (head.outputs and len(head.outputs) > most):
         raise too_many_tensors(most)
@@ -219,7 +231,7 @@ def _wrong_binary_size(name: str, declared: Any, left: int) -> Fault:
 
 
 def read_raw_request(signature: Signature, body: memoryview) -> DecodedRequest:
-    """The body is the model's one input, and its size gives the one free dimension."""
+    """Take the body as the model's one input, whose size gives the one free dimension."""
 
     def refusal(problem: str) -> Fault:
         message = f"model `{signature.model}` cannot take a raw binary request: {problem}"
@@ -251,7 +263,7 @@ def write_response(
     requested: dict[str, RequestedOutput],
     binary_outputs: bool,
 ) -> list[bytes | memoryview]:
-    """The JSON, followed by the binary tensors if there are any."""
+    """Encode the JSON, followed by the binary tensors if there are any."""
     entries = reply.outputs = []
     parts: list[bytes | memoryview] = [b""]
     as_json, json_size = [], 0
@@ -259,7 +271,7 @@ def write_response(
         entry = _OutputEntry(tensor.name, tensor.datatype, tensor.shape)
         wanted = requested.get(tensor.name, AS_IS)
         if wanted.shared_memory is not None:
-            pass  # Triton's C++ client takes any `parameters` to mean that binary data follows
+            pass  # Triton's C++ client takes any `parameters` to mean that binary data follows.
         elif binary_outputs if wanted.binary is None else wanted.binary:
             entry.parameters = {"binary_data_size": len(tensor.data)}
             parts.append(tensor.data)

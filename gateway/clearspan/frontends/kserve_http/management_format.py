@@ -15,26 +15,32 @@ _WHITESPACE = b" \t\n\r\v\f"
 
 
 class IndexRequest(Struct):
+    """The body of POST /v2/repository/index."""
+
     ready: bool = False
 
 
 class ControlRequest(Struct):
+    """The body of a request to load or unload a model."""
+
     parameters: dict[str, Any] = {}
 
 
 class RegionRequest(Struct):
+    """The body of a request to register a shared-memory region."""
+
     key: str
     byte_size: int
     offset: int = 0
 
 
 def read_body(kind: type[T], body: bytes, max_depth: int) -> T:
-    """Triton's clients label these bodies in several ways, or send none."""
+    """Decode a body as JSON whatever its Content-Type. Triton's clients may also send none."""
     return read_typed(body.strip() or b"{}", kind, max_depth)
 
 
 def read_load_parameters(body: bytes, max_depth: int) -> dict[str, Any]:
-    """The parameters of a load request, with each file decoded to bytes."""
+    """Return the parameters of a load request, with each file decoded to bytes."""
     parameters = read_body(ControlRequest, body, max_depth).parameters
     for key, value in parameters.items():
         if key.startswith(FILE_PREFIX):

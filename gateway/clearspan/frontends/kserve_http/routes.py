@@ -47,7 +47,7 @@ def _name_and_version(request: Request) -> tuple[str, str]:
 
 
 def restrictions(context: FrontendContext, group: str) -> list[Any]:
-    """What a router depends on, if its routes belong to that group of --http-restricted-api."""
+    """Return the FastAPI dependencies that enforce --http-restricted-api on a group of routes."""
 
     async def check(request: Request) -> None:
         if refusal := context.access.check_http(group, dict(request.scope["headers"])):
@@ -58,10 +58,11 @@ def restrictions(context: FrontendContext, group: str) -> list[Any]:
 
 
 def management_routes(context: FrontendContext, api: Management) -> APIRouter:
+    """Make the router for all these routes, each group behind its own restriction."""
     routes = APIRouter()
     for group, add in (
         ("health", _add_health),
-        ("statistics", _add_statistics),  # before metadata, to which `stats` is a model's name
+        ("statistics", _add_statistics),  # Metadata would take `stats` for a model's name.
         ("metadata", _add_metadata),
         ("model-config", _add_config),
         ("model-repository", _add_repository),

@@ -1,4 +1,4 @@
-"""A helper process: it calls each function that arrives on its socket, and sends the catch_fault."""
+"""A helper process: it calls each function that arrives on its socket, and sends the result."""
 
 import pickle
 import signal

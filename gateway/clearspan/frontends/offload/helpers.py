@@ -42,7 +42,7 @@ class _Helper:
         self.idle_since = 0.0
 
     def call(self, work: Callable[[], Any]) -> tuple[Any, str]:
-        """The catch_fault of the work, and the traceback if it raised an unexpected exception."""
+        """Return the work's result or finding, and the traceback of any unexpected exception."""
         send(work, self._channel)
         reply: tuple[Any, str] = pickle.load(self._channel)
         return reply
@@ -85,7 +85,7 @@ class HelperPool:
         raise _unavailable(f"ended with status {helper.process.returncode}")
 
     def retire_idle_later(self) -> None:
-        """Call this on the event loop after each job."""
+        """Start the timer that stops idle helpers. Call this on the event loop after each job."""
         if self._idle and self._timer is None:
             self._timer = asyncio.get_running_loop().call_later(_IDLE_SECS / 4, self._on_timer)
 

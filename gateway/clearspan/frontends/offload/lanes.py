@@ -1,4 +1,4 @@
-"""Runs heavy work on threads, in a separate queue for each model."""
+"""Runs heavy work on threads, in a separate queue (a lane) for each model."""
 
 import asyncio
 import threading
@@ -18,12 +18,12 @@ from .outcomes import catch_fault, unwrap
 P = ParamSpec("P")
 T = TypeVar("T")
 
-# The most data that is parsed, encoded or compressed on the event loop.
+# No more than this is parsed, encoded or compressed on the event loop.
 INLINE_BYTES = 64 << 10
-# The most data that is merely copied on the event loop.
+# No more than this is merely copied on the event loop.
 INLINE_COPY_BYTES = 4 << 20
 _THREAD_BYTES = 4 << 20
-# A thread is started only when all the others are busy, and a lane uses one at a time.
+# A thread is started only when all the others are busy, and a queue uses one at a time.
 _MAX_THREADS = 1024
 
 
@@ -75,17 +75,17 @@ def charge(size: int) -> None:
         return
 
     async def grow() -> Finding | None:  # The budget belongs to the event loop.
-        return catch_fault(reservation.grow, reservation.model, size)
+        return catch_fault(reservation.hold, size)
 
     # The time limit frees this thread if the loop has stopped meanwhile.
     unwrap(asyncio.run_coroutine_threadsafe(grow(), job.future.get_loop()).result(timeout=30))
 
 
 class Offloader:
-    """Runs the jobs of one lane in order, and those of different lanes at the same time.
+    """Runs the jobs that share a key in order, and those with different keys at the same time.
 
-    However much work one model's clients send, it takes one thread and one helper process, and
-    only one of their bodies at a time is being unpacked.
+    However much work one model's clients send, it takes one thread and one helper process, and only
+    one of their bodies at a time is being unpacked.
     """
 
     def __init__(self) -> None:

@@ -10,7 +10,7 @@ T = TypeVar("T")
 
 
 def catch_fault(function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T | Finding:
-    """The function's result, or the finding of the Fault that it raises."""
+    """Return the function's result, or the finding of the Fault that it raises."""
     try:
         return function(*args, **kwargs)
     except Fault as fault:
@@ -18,7 +18,7 @@ def catch_fault(function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> 
 
 
 def unwrap(result: T | Finding) -> T:
-    """The reverse of `catch_fault`."""
+    """Return a result of `catch_fault`, or raise it if it is a finding."""
     if isinstance(result, Finding):
         raise Fault(result)
     return result

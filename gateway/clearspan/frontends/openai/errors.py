@@ -9,7 +9,7 @@ from ..errors import HTTP_STATUS, ErrorFormat
 
 
 def openai_error(finding: Finding, record: Record | None, errors: ErrorFormat) -> dict[str, Any]:
-    """Our own fields go inside `error`, since that is the part which those clients keep."""
+    """Make an error body. Our own fields go inside `error`, the part that those clients keep."""
     ours = errors.document(finding, record)
     is_clients = HTTP_STATUS[finding.status] < 500
     theirs = {
@@ -21,7 +21,7 @@ def openai_error(finding: Finding, record: Record | None, errors: ErrorFormat) -
 
 
 def error_for_path(path: str, finding: Finding, errors: ErrorFormat) -> dict[str, Any]:
-    """For a request that is not an inference, in the form that the clients of its path read."""
+    """Make the error body for a request that is not inference, as its path's clients expect."""
     if path.startswith("/v1/"):
         return openai_error(finding, None, errors)
     return errors.document(finding, None)

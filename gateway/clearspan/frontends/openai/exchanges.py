@@ -21,7 +21,7 @@ _SEARCHED_BYTES = 4 << 10
 
 
 class _OpenAiExchange(GenerateStream):
-    """Only the body says which model is meant, and whether the reply is a stream."""
+    """A request whose body says which model is meant, and whether the reply is a stream."""
 
     read_request: Callable[[dict[str, Any]], requests.CompletionRequest]
     reply_type: type[replies.OpenAiReply]

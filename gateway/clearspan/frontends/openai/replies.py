@@ -27,7 +27,7 @@ _read_logprobs = msgspec.json.Decoder(list[dict[int, _Logprob]] | None).decode
 
 
 class OpenAiReply:
-    """One request's reply, made a response at a time. It keeps the counts between them."""
+    """Builds one request's reply a response at a time, and keeps the token counts between them."""
 
     id_prefix = "embd"
 
@@ -39,9 +39,11 @@ class OpenAiReply:
         self._input_tokens = self._output_tokens = 0
 
     def whole(self, outputs: list[Tensor]) -> Document:
+        """Make the body of a reply that is not streamed."""
         raise NotImplementedError
 
     def _read(self, outputs: list[Tensor]) -> dict[str, list[Any]]:
+        """Unpack a response's outputs into lists by name, and count its tokens."""
         values: dict[str, list[Any]] = {
             tensor.name: unpack_elements(tensor.data)
             if tensor.datatype == "BYTES"
@@ -54,6 +56,8 @@ class OpenAiReply:
 
 
 class EmbeddingReply(OpenAiReply):
+    """The reply of /v1/embeddings."""
+
     def whole(self, outputs: list[Tensor]) -> Document:
         vectors = self._read(outputs).get("text_output", ())
         return {
@@ -74,12 +78,13 @@ class EmbeddingReply(OpenAiReply):
 
 
 class CompletionReply(OpenAiReply):
+    """The reply of /v1/completions, whole or in chunks."""
+
     id_prefix = "cmpl"
     _whole_object = _chunk_object = "text_completion"
 
     def __init__(self, request: CompletionRequest, model: str, id: str, created: int) -> None:
         super().__init__(request, model, id, created)
-        self.streams_usage = request.streams_usage
         self._begun: set[int] = set()
         self._finished: set[int] = set()
         self._offsets: defaultdict[int, int] = defaultdict(int)
@@ -87,13 +92,12 @@ class CompletionReply(OpenAiReply):
     def whole(self, outputs: list[Tensor]) -> Document:
         return self._document(self._whole_object, list(self._choices(outputs)), self._usage())
 
-    def chunks(self, outputs: list[Tensor]) -> Iterator[Document]:
-        """A chunk for each choice, since many clients read only the first choice of a chunk."""
+    def chunks(self, outputs: list[Tensor], final: bool) -> Iterator[Document]:
+        """Yield a chunk for each choice, since many clients read only a chunk's first choice."""
         for choice in self._choices(outputs):
             yield self._document(self._chunk_object, [choice], None)
-
-    def usage_chunk(self) -> Document:
-        return self._document(self._chunk_object, [], self._usage())
+        if final and self._request.streams_usage:
+            yield self._document(self._chunk_object, [], self._usage())
 
     def _choices(self, outputs: list[Tensor]) -> Iterator[Document]:
         values = self._read(outputs)
@@ -154,6 +158,8 @@ class CompletionReply(OpenAiReply):
 
 
 class ChatReply(CompletionReply):
+    """The reply of /v1/chat/completions, which differs in how a choice is written."""
+
     id_prefix = "chatcmpl"
     _whole_object, _chunk_object = "chat.completion", "chat.completion.chunk"
 
@@ -177,16 +183,13 @@ def write_whole(reply: OpenAiReply, outputs: list[Tensor]) -> bytes:
 def write_events(
     reply: CompletionReply, outputs: list[Tensor], final: bool
 ) -> tuple[bytes, CompletionReply]:
-    """One response's events, and the reply's new state, which is a copy in a helper process."""
-    documents = list(reply.chunks(outputs))
-    if final and reply.streams_usage:
-        documents.append(reply.usage_chunk())
-    events = [event(msgspec.json.encode(document)) for document in documents]
+    """Return one response's events, and the reply, of which a helper process changes a copy."""
+    events = [event(msgspec.json.encode(chunk)) for chunk in reply.chunks(outputs, final)]
     return b"".join([*events, event(b"[DONE]")] if final else events), reply
 
 
 def _sampled(position: dict[int, _Logprob]) -> _Logprob:
-    return next(iter(position.values()))  # vLLM puts it first
+    return next(iter(position.values()))  # vLLM puts the sampled token first.
 
 
 def _token(entry: _Logprob) -> Document:

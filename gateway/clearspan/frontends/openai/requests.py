@@ -20,7 +20,7 @@ _Choices = Annotated[int, Meta(ge=1, le=128)]
 _TopLogprobs = Annotated[int, Meta(ge=0)]
 # These lists can be long, and the engine checks their elements, so they are passed on as text.
 _PASSED_ON = ("messages", "input")
-# Options that we lack, each with the values that ask for nothing.
+# These options are not supported, but are accepted with the values that ask for nothing.
 _NO_OP_VALUES: dict[str, tuple[Any, ...]] = {
     "best_of": (1,),
     "echo": (False,),
@@ -43,7 +43,7 @@ class _StreamOptions(Struct, forbid_unknown_fields=True):
 
 class _JsonSchema(Struct, forbid_unknown_fields=True):
     schema: dict[str, Any]
-    # These only describe it: the schema is always enforced.
+    # These three change nothing, because the schema is always enforced.
     name: str = ""
     description: str | None = None
     strict: bool | None = None
@@ -66,7 +66,7 @@ class _SamplingOptions(Struct, kw_only=True):
     seed: int | None = None
     stop: str | list[str] | None = None
     logit_bias: dict[str, float] | None = None
-    # Beyond OpenAI's: clients send these through `extra_body`.
+    # The rest are vLLM's own, which clients send through `extra_body`.
     top_k: int | None = None
     min_p: float | None = None
     repetition_penalty: float | None = None
@@ -84,7 +84,7 @@ class _GenerationBody(_SamplingOptions, kw_only=True):
     stream: bool = False
     stream_options: _StreamOptions | None = None
     response_format: _ResponseFormat | None = None
-    user: str = ""  # names the caller, and asks for nothing
+    user: str = ""  # This only names the caller, and is ignored.
 
 
 class _CompletionBody(_GenerationBody, kw_only=True):
@@ -93,7 +93,7 @@ class _CompletionBody(_GenerationBody, kw_only=True):
 
 
 class _ChatBody(_GenerationBody, kw_only=True):
-    messages: list[Any]  # the engine checks each one
+    messages: list[Any]  # The engine checks each message.
     max_completion_tokens: int | None = None
     logprobs: bool = False
     top_logprobs: _TopLogprobs | None = None
@@ -109,19 +109,22 @@ class _EmbeddingBody(Struct, kw_only=True):
 
 @dataclass
 class CompletionRequest:
-    """A model's inputs, each one value, and what the reply must be like."""
+    """A decoded request: the value of each of the model's inputs, and the form of the reply."""
 
     inputs: dict[str, bool | bytes]
     streams: bool = False
     streams_usage: bool = False
-    top_logprobs: int | None = None  # None for no logprobs at all
+    top_logprobs: int | None = None  # None asks for no logprobs at all.
     as_base64: bool = False
 
 
 def read_body(
     body: bytes, read_request: Callable[[dict[str, Any]], CompletionRequest], max_depth: int
 ) -> tuple[str, CompletionRequest | Finding]:
-    """The model's name, and the request or its refusal, which waits until the model is found."""
+    """Return the model's name, and the request or its refusal.
+
+    The refusal is not raised, so that an unknown model is reported first.
+    """
     fields = read_fields(body, max_depth)
     for key in _PASSED_ON:
         if type(value := fields.get(key)) is Raw and not is_raw_object(value):
@@ -145,7 +148,7 @@ def read_completion(fields: dict[str, Any]) -> CompletionRequest:
         (prompt,) = prompt
     if not isinstance(prompt, str):
         raise _unsupported("prompt", "other than one string", "send each prompt as text, by itself")
-    max_tokens = 16 if request.max_tokens is None else request.max_tokens  # as at OpenAI
+    max_tokens = 16 if request.max_tokens is None else request.max_tokens  # OpenAI defaults to 16.
     return _generation(request, {"text_input": prompt.encode()}, max_tokens, request.logprobs)
 
 
@@ -161,7 +164,7 @@ def read_chat(fields: dict[str, Any]) -> CompletionRequest:
     return _generation(
         request,
         {"text_input": b"", "messages": msgspec.json.encode(request.messages)},
-        next(iter(limits), None),  # None is all that the context has room for
+        next(iter(limits), None),  # None allows as many tokens as the context has room for.
         (request.top_logprobs or 0) if request.logprobs else None,
     )
 
@@ -182,6 +185,7 @@ def _unsupported(option: str, detail: str, hint: str) -> Fault:
 
 
 def _convert(fields: dict[str, Any], form: type[T]) -> T:
+    """Validate the fields as a `form`, and refuse any option that would be ignored."""
     given = {key: value for key, value in fields.items() if value is not None}
     for key, value in given.items():
         if key not in form.__struct_fields__ and value not in _NO_OP_VALUES.get(key, ()):
@@ -226,7 +230,7 @@ def _generation(
 
 
 def _structured_outputs(request: _GenerationBody) -> str | None:
-    """As JSON inside the JSON, which is how Triton's vLLM backend takes it."""
+    """Encode the output's constraint as a JSON string, as Triton's vLLM backend takes it."""
     structure, form = request.structured_outputs, request.response_format
     if form is not None and form.type != "text":
         if structure is not None:

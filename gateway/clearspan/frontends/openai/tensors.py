@@ -1,4 +1,4 @@
-"""Which models the API can call: any, an ensemble too, that has a vLLM model's tensors."""
+"""Makes a vLLM model's inputs. The API can call any model that has them, even an ensemble."""
 
 from collections.abc import Mapping
 
@@ -19,7 +19,7 @@ def check_served(signature: Signature) -> None:
 
 
 def input_tensors(signature: Signature, values: Mapping[str, bool | bytes]) -> list[Tensor]:
-    """Raises Fault."""
+    """Make a tensor of each value. Raises Fault if the model lacks one of those inputs."""
     check_served(signature)
     if missing := [name for name in values if name not in signature.inputs]:
         raise _lacks(signature, f"the inputs that this request needs: {name_list(missing)}")

@@ -19,14 +19,17 @@ class BodyAccount(Protocol):
     """Where the application counts the memory that a request's body takes."""
 
     def hold(self, size: int) -> None:
-        """Count the body as having so many bytes by now. Raises Fault if there is no room."""
+        """Count the body as having `size` bytes so far. Raises Fault if there is no room."""
 
     def release(self) -> None:
-        """Stop counting it."""
+        """Stop counting the body."""
 
 
 class BodyBuffer:
-    """Counts and charges bytes as they arrive. A declared length can only bring a refusal."""
+    """Collects a body, and counts its bytes against the account as they arrive.
+
+    A declared length reserves nothing. It can only get the request refused early.
+    """
 
     __slots__ = ("_account", "_max_bytes", "chunks", "refusal", "size")
 
@@ -63,6 +66,7 @@ class BodyBuffer:
             chunks.append(bytearray(chunk))
 
     def refuse(self, fault: Fault) -> None:
+        """Keep the refusal for the request's turn, and drop what has arrived."""
         self.refusal = fault.with_traceback(None)
         self.chunks.clear()
         self._account.release()

@@ -1,4 +1,10 @@
-"""An HTTP/1.1 connection: it gives each request its turn, and writes the answers.
+"""An HTTP/1.1 connection: it serves its requests one at a time, in the order of their arrival.
+
+When a head has been parsed, the application's `find_handler` chooses a `RequestHandler`, and the
+request joins a queue. Once it is first in the queue and its body is complete, its handler is
+started. The handler answers with `respond`, or with `begin_stream`, `write_chunk` and `end_stream`,
+and then the next request has its turn. A request that arrives whole on an idle connection, with a
+head that is in the cache, skips the parser.
 
 Inference is served straight from here, with no task or ASGI scope for each request: on a small
 model those cost as much as all the rest.
@@ -37,7 +43,7 @@ _JOIN_BELOW_BYTES = 32 << 10
 _MAX_PIPELINED = 64
 # A lingering connection drops as many bytes as a request may have, and at least this many.
 _MIN_LINGER_BYTES = 16 << 20
-_BODILESS = (b"GET", b"HEAD")  # some need no key, and none reads a body
+_BODILESS = (b"GET", b"HEAD")  # Their bodies are dropped, since some of them need no key.
 
 
 class RequestHandler(Protocol):
@@ -47,13 +53,16 @@ class RequestHandler(Protocol):
     def reservation(self) -> BodyAccount: ...
 
     def start(self, chunks: Chunks, size: int) -> None:
-        """The body has come, and it is this request's turn."""
+        """Serve the request. Its body has arrived, and it is first in the queue."""
 
     def refuse(self, fault: Fault) -> None:
-        """In place of `start`."""
+        """Answer with an error. This is called in place of `start`."""
 
-    def pause(self, paused: bool) -> None: ...
-    def disconnected(self) -> None: ...
+    def pause(self, paused: bool) -> None:
+        """Note that the socket's write buffer has filled up, or has drained."""
+
+    def disconnected(self) -> None:
+        """Give the request up, because the connection has closed."""
 
 
 class UnreadAccount(Protocol):
@@ -67,37 +76,44 @@ class UnreadAccount(Protocol):
     def release(self) -> None: ...
 
 
-# Also gives the request's refusal, if it is not let in.
-FindHandler = Callable[["Http1Connection", RequestHead], tuple[RequestHandler, Fault | None]]
-
-
 @plain_writes
 class _PendingRequest(msgspec.Struct, eq=False, gc=False):
+    """A request in the queue, from its head to the end of its response.
+
+    It `is_ready` once it can be started or refused, and `is_received` once all its bytes have come.
+    A refused request can be ready sooner than that.
+    """
+
     handler: RequestHandler
     head: RequestHead
-    body: BodyBuffer | None  # until it is started
+    body: BodyBuffer | None  # This is None once the handler has been started.
     is_ready: bool = False
     is_received: bool = False
-    answer: bytes = b""  # while it waits in the outbox
+    answer: bytes = b""  # A small response waits here for the WriteBatcher.
     awaits_continue: bool = False  # The client sends its body only after `100 Continue`.
 
 
 class SharedByConnections(NamedTuple):
-    """What the connections of a port have in common."""
+    """What the connections of a port have in common.
+
+    `find_handler` returns a request's handler, and its refusal if it is not let in.
+    """
 
     limits: ConnectionLimits
     tracker: ConnectionTracker
-    find_handler: FindHandler
+    find_handler: Callable[["Http1Connection", RequestHead], tuple[RequestHandler, Fault | None]]
     new_unread_account: Callable[[], UnreadAccount]
     writes: WriteBatcher
 
 
 class Http1Connection(asyncio.Protocol):
+    """One client's socket. asyncio, the parser, handlers and the tracker all call into it."""
+
     def __init__(self, shared: SharedByConnections) -> None:
         self._limits, self._tracker, self._find_handler, new_unread_account, self._writes = shared
         self._parser = RequestParser(self, shared.limits.max_header_bytes)
-        self._incoming: _PendingRequest | None = None  # the request whose body is arriving
-        self._pending: deque[_PendingRequest] = deque()  # answered in order
+        self._incoming: _PendingRequest | None = None  # This request's body is arriving.
+        self._pending: deque[_PendingRequest] = deque()
         self._writing_paused = self._reading_paused = False
         self._closing = False
         # This is None until parsing stops. From then on, it counts the input that is discarded.
@@ -112,15 +128,13 @@ class Http1Connection(asyncio.Protocol):
         return not self._pending
 
     def drop_if_stuck(self, now: float, limit_secs: float) -> None:
-        """Call this now and then.
+        """Refuse or abort a client that has made no progress for `limit_secs`, on a timer.
 
         A request that is being served or streamed is stuck only if the client has stopped reading
         and its unread answers hold up other requests.
         """
-        pending = self._pending
-        is_served = pending and (
-            pending[0].body is None or (pending[0].is_ready and not self._writing_paused)
-        )
+        first = self._pending[0] if self._pending else None
+        is_served = first and (first.body is None or (first.is_ready and not self._writing_paused))
         if is_served and not self._unread.is_blocking_others:
             self.active_at = now
         elif self._transport.get_write_buffer_size():
@@ -130,7 +144,7 @@ class Http1Connection(asyncio.Protocol):
                 self.abort()
         elif now - self.active_at <= limit_secs:
             pass
-        elif pending:
+        elif first:
             self._refuse(Fault(half_sent("the request's body stopped arriving", limit_secs)))
         elif self._incoming is not None or self._dropped_bytes is not None:
             self.abort()  # The client has had its refusal.
@@ -138,7 +152,7 @@ class Http1Connection(asyncio.Protocol):
             self._refuse(Fault(half_sent("the request's headers did not all arrive", limit_secs)))
 
     def respond(self, status: int, headers: bytes, body: Body) -> None:
-        """`headers` are whole lines."""
+        """Answer the current request. `headers` are whole lines, each ending in CRLF."""
         request = self._pending[0]
         head = request.head
         if self._closing or head.is_http_1_0 or not head.keeps_alive:
@@ -158,8 +172,9 @@ class Http1Connection(asyncio.Protocol):
         self._writes.add(self._finish_request)
 
     def begin_stream(self, headers: bytes) -> None:
+        """Begin a 200 response whose body follows in chunks."""
         head = self._pending[0].head
-        self._closing |= head.is_http_1_0  # it has no chunks, so only closing can end the stream
+        self._closing |= head.is_http_1_0  # HTTP/1.0 has no chunks, so only closing ends the body.
         framing = b"" if head.is_http_1_0 else b"transfer-encoding: chunked\r\n"
         ending = self._connection_header(head)
         self._transport.write(b"%b%b%b%b\r\n" % (_STATUS_LINES[200], headers, framing, ending))
@@ -252,12 +267,9 @@ class Http1Connection(asyncio.Protocol):
         if self._transport.is_closing():
             return
         handler, refusal = self._find_handler(self, head)
-        body = BodyBuffer(
-            self._limits.max_request_bytes, handler.reservation, head.headers, refusal
-        )
-        request = self._incoming = _PendingRequest(
-            handler, head, body, is_ready=body.refusal is not None
-        )
+        max_bytes = self._limits.max_request_bytes
+        body = BodyBuffer(max_bytes, handler.reservation, head.headers, refusal)
+        request = self._incoming = _PendingRequest(handler, head, body, body.refusal is not None)
         self._pending.append(request)
         if not head.is_http_1_0 and b"100-continue" in head.headers.get(b"expect", b"").lower():
             if request.is_ready:
@@ -290,19 +302,16 @@ class Http1Connection(asyncio.Protocol):
         self._advance()
 
     def _advance(self) -> None:
+        """Start the first request if it is ready, and stop reading if too many are queued."""
         pending = self._pending
-        if (
-            pending
-            and (request := pending[0]).is_ready
-            and request.body
-            and not self._writing_paused
-        ):
+        request = pending[0] if pending else None
+        if request and request.is_ready and request.body and not self._writing_paused:
             body, request.body = request.body, None
             if body.refusal is None:
                 request.handler.start(body.chunks, body.size)
             else:
                 request.handler.refuse(body.refusal)
-        elif pending and request.awaits_continue and not request.is_ready:
+        elif request and request.awaits_continue and not request.is_ready:
             request.awaits_continue = False
             self._transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
         is_ahead = len(pending) > _MAX_PIPELINED
@@ -311,7 +320,8 @@ class Http1Connection(asyncio.Protocol):
             (self._transport.pause_reading if is_ahead else self._transport.resume_reading)()
 
     def _finish_request(self) -> None:
-        if not self._pending:  # the client has left
+        """Write the current request's batched response, if it has one, and go on to the next."""
+        if not self._pending:  # The client has left.
             return
         request = self._pending.popleft()
         if request.answer and not self._transport.is_closing():
@@ -353,9 +363,8 @@ class Http1Connection(asyncio.Protocol):
                 return
             head = self._parser.partial_head()
             handler, _ = self._find_handler(self, head)
-            body = BodyBuffer(
-                self._limits.max_request_bytes, handler.reservation, {}, fault.with_traceback(None)
-            )
+            refusal = fault.with_traceback(None)
+            body = BodyBuffer(self._limits.max_request_bytes, handler.reservation, {}, refusal)
             pending.append(request := _PendingRequest(handler, head, body))
         elif request.body is not None and request.body.refusal is None:
             request.body.refuse(fault)

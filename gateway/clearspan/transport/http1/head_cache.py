@@ -32,9 +32,8 @@ def cached_head(text: bytes, max_head_bytes: int) -> RequestHead | None:
     match = _TRACEPARENT.search(text) if b"raceparent" in text else None
     if match is None:
         return _parse(text, max_head_bytes)
-    head = _parse(
-        text[: match.start(1)] + _BLANK_TRACEPARENT + text[match.end(1) :], max_head_bytes
-    )
+    blanked = text[: match.start(1)] + _BLANK_TRACEPARENT + text[match.end(1) :]
+    head = _parse(blanked, max_head_bytes)
     if head is None or head.headers.get(b"traceparent") != _BLANK_TRACEPARENT:
         return None
     return replace(head, headers=head.headers | {b"traceparent": match[1]}, is_shared=False)

@@ -12,17 +12,19 @@ from ..refusals import malformed
 from .heads import Headers, RequestHead
 from .validation import not_http, split_target, validate_head
 
-_HEADER_OVERHEAD_BYTES = 32  # as HTTP/2 counts them, which bounds their number too
+_HEADER_OVERHEAD_BYTES = 32  # HTTP/2 adds this to each header too. It bounds their number.
 
 
 class ParserEvents(Protocol):
+    """Takes each request's head, the chunks of its body, and its end."""
+
     def on_head(self, head: RequestHead) -> None: ...
     def on_body(self, chunk: bytes) -> None: ...
     def on_end(self) -> None: ...
 
 
 class RequestParser:
-    """The `on_` methods are httptools' callbacks."""
+    """Parses the requests of one connection. Its `on_` methods are httptools' callbacks."""
 
     def __init__(self, events: ParserEvents, max_head_bytes: int) -> None:
         self._events = events
@@ -35,7 +37,7 @@ class RequestParser:
         self.is_in_head = False
 
     def feed(self, data: bytes) -> bool:
-        """Returns whether a request has moved on. A head that trickles in has not.
+        """Parse some bytes, and say whether a request made progress. A trickling head does not.
 
         Raises Fault if the data cannot be read, after which no further request can be found.
         """
@@ -58,7 +60,7 @@ class RequestParser:
         return self._has_progressed
 
     def partial_head(self) -> RequestHead:
-        """What is known of a head that cannot be read, so that its refusal can be traced."""
+        """Return what is known of an unreadable head, so that its refusal can be traced."""
         method = path = b""
         if self.is_in_head and self._target:
             method = self._parser.get_method()
@@ -68,7 +70,8 @@ class RequestParser:
         return RequestHead(method, path, headers, keeps_alive=False, is_http_1_0=False)
 
     def close(self) -> None:
-        del self._parser, self._events  # each refers to this
+        """Break the reference cycles with httptools and the connection, so all are freed at once."""
+        del self._parser, self._events
 
     def on_message_begin(self) -> None:
         self._target, self._headers, self._head_bytes = b"", {}, 0

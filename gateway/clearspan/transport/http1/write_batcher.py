@@ -11,13 +11,19 @@ Write = Callable[[], None]
 
 
 class WriteBatcher:
+    """Defers writes to the end of the loop's turn.
+
+    `is_busy` says whether a response should be left to its deferred write. It is false while
+    answers come one at a time, so that a lone client does not wait.
+    """
+
     def __init__(self, call_soon: Callable[[Callable[[], None]], Any]) -> None:
         self._call_soon = call_soon
         self._due: list[Write] = []
-        self.is_busy = False  # whether an answer should wait for its write
+        self.is_busy = False
 
     def add(self, write: Write) -> None:
-        """Has `write` called after this turn."""
+        """Call `write` once this turn of the loop is over."""
         if not self._due:
             self._call_soon(self._flush)
             self.is_busy = True
