@@ -89,7 +89,7 @@ def test_a_tensor_stays_in_its_region(shared):
 
     def window(offset, size):
         place = {"shared_memory_offset": offset, "shared_memory_byte_size": size}
-        return regions.window("T", {"shared_memory_region": "r", **place})
+        return regions.find_slice("T", {"shared_memory_region": "r", **place})
 
     assert window(1, 3).read() == b"DEF"
     for offset, size in [(-1, 2), (1, 4), (5, 0), (4, -2), (2**64 - 1, 2), (0.5, 1), (0, None)]:

@@ -70,7 +70,7 @@ class RequestParser:
         return RequestHead(method, path, headers, keeps_alive=False, is_http_1_0=False)
 
     def close(self) -> None:
-        """Break the reference cycles with httptools and the connection, so all are freed at once."""
+        """Break the reference cycles with httptools and the connection, to free all at once."""
         del self._parser, self._events
 
     def on_message_begin(self) -> None:
