@@ -152,7 +152,9 @@ def test_models_without_the_tensors_are_not_offered(openai_client):
         openai_client.models.retrieve("org/name")
 
 
-@given(st.dictionaries(st.sampled_from(requests._Chat.__struct_fields__), JSON_VALUES, max_size=3))
+@given(
+    st.dictionaries(st.sampled_from(requests._ChatBody.__struct_fields__), JSON_VALUES, max_size=3)
+)
 def test_any_options_give_inputs_or_a_refusal(fields):
     try:
         order = requests.read_chat(CHAT | fields)
