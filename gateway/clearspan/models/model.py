@@ -204,10 +204,10 @@ class Model:
 
     def _blame_producer(self, call: Call, refusal: Finding) -> Finding:
         """Point a refusal at the model and the line that made the bad tensor, or made the call."""
-        if call.parent is None or call.origin is None:
+        if call.origin is None:
             return refusal
         try:
-            sources = call.parent.model.sources_of(call.origin)
+            sources = call.parent.model.sources_of(call.origin) if call.parent else {}
             validate_inputs(self.signature, call.input_facts, call.outputs, sources)
         except Fault as fault:
             refusal = fault.finding
