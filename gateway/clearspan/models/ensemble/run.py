@@ -56,15 +56,17 @@ class EnsembleRun:
         if self._is_performing:
             return
         self._is_performing = True
-        while pending:
-            action = pending.popleft()
-            if isinstance(action, StepTask):
-                self._submit(action)
-            elif isinstance(action, Response):
-                self._call.respond(action)
-            elif call := self.step_calls.get(action.task):
-                call.pause(action.paused)
-        self._is_performing = False
+        try:
+            while pending:
+                action = pending.popleft()
+                if isinstance(action, StepTask):
+                    self._submit(action)
+                elif isinstance(action, Response):
+                    self._call.respond(action)
+                elif call := self.step_calls.get(action.task):
+                    call.pause(action.paused)
+        finally:
+            self._is_performing = False
 
     def _submit(self, task: StepTask) -> None:
         step, parent = task.step, self._call
