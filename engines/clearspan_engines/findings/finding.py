@@ -1,6 +1,6 @@
 """A finding: the one value that becomes a client's error, a span event and a log line."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from difflib import get_close_matches
 from typing import Any, Literal
 
@@ -27,7 +27,7 @@ _MAX_MESSAGE_CHARS = 4000
 _MAX_CONTEXT_CHARS = 500
 
 
-class Finding(Struct, omit_defaults=True):
+class Finding(Struct, frozen=True, omit_defaults=True):
     """One fault, blamed on its cause.
 
     `message` stands alone: it names the model and both sides of the disagreement. `context` holds
@@ -43,7 +43,7 @@ class Finding(Struct, omit_defaults=True):
     status: Status
     message: str
     hint: str
-    context: dict[str, Any]
+    context: Mapping[str, Any]
     # These quote the model's code, so /debug shows them only to a caller that has the token.
     source: str = ""  # This is the text of the line that `where` points at.
     traceback: str = ""
