@@ -10,15 +10,13 @@ import asyncio
 import re
 from time import monotonic_ns
 
-from ngh2 import ErrorCode
-
 from clearspan_engines.findings.finding import Fault, Finding
 
 from ...tracing.recorder import internal_error
 from ...tracing.records import Record
 from ...transport.grpc.reader import Inbox, Message
 from ...transport.grpc.writer import GzipOutbox, Outbox
-from ...transport.http2.session import HeaderFields
+from ...transport.http2.session import ErrorCode, HeaderFields
 from ...transport.http2.streams import Http2Stream
 from ...transport.refusals import half_sent, malformed
 from ..admission import Reservation

@@ -4,10 +4,8 @@ import asyncio
 import gzip
 from collections import deque
 
-from ngh2 import ErrorCode
-
 from ...tasks import start_task
-from ..http2.session import HeaderFields
+from ..http2.session import ErrorCode, HeaderFields
 from ..http2.streams import Http2Stream, Piece
 from .reader import PREFIX
 

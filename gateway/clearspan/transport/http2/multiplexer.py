@@ -3,9 +3,7 @@
 from collections.abc import Callable
 from time import monotonic
 
-from ngh2 import ErrorCode
-
-from .session import Http2Session
+from .session import ErrorCode, Http2Session
 from .streams import Http2Stream, StreamReceiver
 from .writer import FrameWriter
 

@@ -5,9 +5,8 @@ from collections.abc import Iterable
 from typing import Protocol
 
 from msgspec import Struct, field
-from ngh2 import ErrorCode
 
-from .session import MAX_WINDOW_BYTES, STREAM_WINDOW_BYTES, HeaderFields
+from .session import MAX_WINDOW_BYTES, STREAM_WINDOW_BYTES, ErrorCode, HeaderFields
 
 Piece = bytes | memoryview
 
