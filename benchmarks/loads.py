@@ -41,6 +41,7 @@ class Workload:
     added: int = 1  # every output element is the input plus this
     responses: int = 1  # to each request
     headers: tuple = ()  # pairs, for JSON
+    counts_in: str = ""  # a header whose value is a new number in each request
     is_traced: bool = False  # each gRPC call has a new traceparent
 
     def sample(self):
@@ -116,6 +117,13 @@ def _load_http(work, server, seconds):
     file.write_bytes(body)
     lines = ['wrk.method = "POST"', f'wrk.body = io.open("{file}", "rb"):read("*a")']
     lines += [f'wrk.headers["{name}"] = "{value}"' for name, value in headers.items()]
+    if work.counts_in:
+        lines += ["local count = 0", "function request()", "count = count + 1"]
+        lines += [
+            f'wrk.headers["{work.counts_in}"] = tostring(count)',
+            "return wrk.format()",
+            "end",
+        ]
     script.write_text("\n".join(lines))
     url = f"http://{server.address['http']}{work.path()}"
     report = run("wrk", "-t1", f"-c{work.clients}", f"-d{seconds}", "-s", str(script), url)

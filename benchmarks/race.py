@@ -26,7 +26,7 @@ TARGETS = {  # our rate over Triton's
 TRACEPARENT = "00-4bf92f3577b34da6a3ce929d0e0e4736-00f067aa0ba902b7-01"
 OTHER_HEADS = (
     Workload("http-small-traced", "json", "echo", headers=(("traceparent", TRACEPARENT),)),
-    Workload("http-small-parsed", "json", "echo", headers=(("TRACEPARENT", TRACEPARENT),)),
+    Workload("http-small-parsed", "json", "echo", counts_in="x-request-id"),
 )
 
 

@@ -116,7 +116,7 @@ class Scraper:
     def _state(self, model: Model) -> ModelState:
         return ModelState(
             (model.name, model.version),
-            model.statistics.settled(),
+            model.statistics.flushed(),
             model.is_up(),
             model.open_calls,
             model.signature.decoupled,
@@ -168,5 +168,5 @@ def _reading(model: Model) -> ModelReading:
     tags = model.config.metric_tags
     labels = {f"_{key}": tags[key] for key in tags if key.isidentifier() and key.isascii()}
     labels |= {"model": model.name, "version": model.version}
-    statistics = model.statistics.settled()
+    statistics = model.statistics.flushed()
     return ModelReading(labels, statistics, model.pending_count(), model.cache is not None)

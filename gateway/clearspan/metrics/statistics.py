@@ -23,7 +23,7 @@ _MAX_PENDING_BYTES = PENDING_LIMIT * _CALL_FIELDS * 8
 
 @dataclass(slots=True)
 class Statistics:
-    """Calls and batches are noted, and counted many at a time. So read only the `settled` one."""
+    """Calls and batches are noted, and counted many at a time. So read only the `flushed` one."""
 
     last_inference_wall_ns: int = 0
     rows: int = 0
@@ -66,16 +66,16 @@ class Statistics:
             rows,
         )
         if len(self._pending_calls) > _MAX_PENDING_BYTES:
-            self.settled()
+            self.flushed()
 
     def add_batch(
         self, rows: int, begun_ns: int, called_ns: int, returned_ns: int, ended_ns: int
     ) -> None:
         self._pending_batches += _pack_batch(rows, begun_ns, called_ns, returned_ns, ended_ns)
         if len(self._pending_batches) > _MAX_PENDING_BYTES:
-            self.settled()
+            self.flushed()
 
-    def settled(self) -> "Statistics":
+    def flushed(self) -> "Statistics":
         calls, self._pending_calls = self._pending_calls, bytearray()
         batches, self._pending_batches = self._pending_batches, bytearray()
         if calls:
@@ -116,7 +116,7 @@ class Statistics:
         return self.success_ns if stage == "request" else int(getattr(self, f"{stage}_ns"))
 
     def document(self, name: str, version: str) -> dict[str, Any]:
-        self.settled()
+        self.flushed()
         computed = self.successes - self.cache_hits
         stages = {stage: _duration(computed, self.stage_ns(stage)) for stage in STAGES}
         stages["queue"]["count"] = self.successes

@@ -25,12 +25,12 @@ def test_totals_do_not_depend_on_when_they_are_read(calls):
         else:
             statistics.record_success(step, finished, rows)
         if is_read:
-            statistics.settled()
+            statistics.flushed()
 
     def took(chosen):
         return sum(sum(times) - times[3] for times, *_ in chosen)
 
-    totals, good = statistics.settled(), [call for call in calls if call[1] >= 0]
+    totals, good = statistics.flushed(), [call for call in calls if call[1] >= 0]
     assert (totals.successes, totals.rows) == (len(good), sum(call[1] for call in good))
     assert (totals.success_ns, totals.failure_ns) == (took(good), took(calls) - took(good))
     for index, stage in enumerate(("queue", "compute_input", "compute_infer", "compute_output")):

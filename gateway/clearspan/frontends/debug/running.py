@@ -108,7 +108,7 @@ def _is_calling(step: Step) -> bool:
 
 
 def _model(model: Model) -> Document:
-    statistics = model.statistics.settled()
+    statistics = model.statistics.flushed()
     return {
         "model": model.name,
         "version": model.version,

@@ -65,7 +65,7 @@ def _error_info(finding: Finding, record: Record | None) -> Any:
     ids = {"trace_id": record.trace_id, "span_id": record.span_id} if record else {}
     room = _MAX_METADATA_BYTES
     for key, value in (
-        ids | {"code": finding.code, "hint": finding.hint} | finding.context
+        ids | {"code": finding.code, "hint": finding.hint} | dict(finding.context)
     ).items():
         data = (value if isinstance(value, str) else json.dumps(value)).encode()[:_MAX_VALUE_BYTES]
         if (size := len(key) + len(data) + _ENTRY_OVERHEAD_BYTES) <= room:
