@@ -48,10 +48,10 @@ class LocalModel(Model, InstanceOwner):
     ) -> None:
         super().__init__(signature, config, digest, recorder)
         self.pool = Pool(self, recorder, abandon_secs, self._on_restart)
-        self._workers = self.pool.workers
         self._scheduler = scheduler
         scheduler.resume = self._wake
         self._in_order = InOrder() if preserve_ordering else None
+        self._routes_responses = preserve_ordering or scheduler.follows_calls
         self._sends_ahead = self._needs_no_queue = False
         self._loop = asyncio.get_running_loop()
         self._is_dispatch_due = False
@@ -66,7 +66,7 @@ class LocalModel(Model, InstanceOwner):
         self.pool.adopt(workers, passive, respawn)
 
     def is_up(self) -> bool:
-        return any(self._workers)
+        return any(self.pool.workers)
 
     async def is_ready(self) -> bool:
         return await self.pool.is_ready()
@@ -86,8 +86,7 @@ class LocalModel(Model, InstanceOwner):
         await self.pool.stop()
 
     def receiver_for(self, call: Call) -> Receiver:
-        is_direct = self._in_order is None and not self._scheduler.follows_calls
-        return call if is_direct else _RoutedReceiver(self, call)
+        return _RoutedReceiver(self, call) if self._routes_responses else call
 
     def route_response(self, call: Call, response: Response) -> None:
         """Show a response to the scheduler, and hold it back until its turn if order matters."""
@@ -110,7 +109,7 @@ class LocalModel(Model, InstanceOwner):
             batch.fact.rows, frame.begun_ns, frame.called_ns, frame.returned_ns, frame.ended_ns
         )
         scheduler = self._scheduler
-        if scheduler.follows_calls or self._in_order is not None or scheduler.size:
+        if self._routes_responses or scheduler.size:
             self._wake()
         if not (scheduler.follows_calls or frame.rescheduled):
             return
@@ -150,7 +149,7 @@ class LocalModel(Model, InstanceOwner):
             self.recorder.report_alone(cause)
 
     def _start(self, call: Call, now_ns: int) -> None:
-        scheduler, first = self._scheduler, self._workers[0]
+        scheduler, first = self._scheduler, self.pool.workers[0]
         if (
             self._needs_no_queue
             and first is not None
@@ -187,8 +186,8 @@ class LocalModel(Model, InstanceOwner):
         scheduler, in_order, now_ns = self._scheduler, self._in_order, monotonic_ns()
         if scheduler.has_deadlines:
             self._refuse(scheduler.expire(now_ns))
-        for index in (0,) if len(self._workers) == 1 else self.pool.by_idleness():
-            if (worker := self._workers[index]) is None:
+        for index in (0,) if len(self.pool.workers) == 1 else self.pool.by_idleness():
+            if (worker := self.pool.workers[index]) is None:
                 continue
             instance = worker.instance
             batches = instance.batches

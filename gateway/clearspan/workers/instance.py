@@ -136,8 +136,8 @@ class Instance:
         requests, outbound = dispatch.requests, self.process.sender.outbound
         if requests is None:
             requests = [
-                Request(sent.id, outbound(call.inputs), call.outputs, call.options)
-                for sent, call in zip(members, calls, strict=True)
+                Request(sent.id, outbound(sent.call.inputs), sent.call.outputs, sent.call.options)
+                for sent in members
             ]
         else:
             ids = (sent.id for sent in members)
