@@ -107,6 +107,8 @@ class DynamicBatcher(Scheduler):
             self.size -= 1
             if self._priority_levels and not level.on_time and not level.late:
                 del self._levels[priority]
+            if not self.size:  # A leftover entry would keep its call, and so its model, alive.
+                self._timeouts.clear()
         return []
 
     def take(self, instance: int, now_ns: int, *, ahead: bool = False) -> Dispatch | None:

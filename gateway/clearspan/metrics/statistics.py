@@ -1,4 +1,8 @@
-"""Each model version's counts and times, as Triton's statistics extension defines them."""
+"""Each model version's counts and times, as Triton's statistics extension defines them.
+
+Updating a dozen totals and three histograms for each call is slow in Python. So a call's times are
+only packed into a buffer, and numpy counts the buffer when it is full or when someone reads.
+"""
 
 import operator
 import struct
@@ -23,14 +27,14 @@ _MAX_PENDING_BYTES = PENDING_LIMIT * _CALL_FIELDS * 8
 
 @dataclass(slots=True)
 class Statistics:
-    """Calls and batches are noted, and counted many at a time. So read only the `flushed` one."""
+    """The totals of one model version. They are up to date only after `flushed`."""
 
     last_inference_wall_ns: int = 0
     rows: int = 0
     executions: int = 0
     successes: int = 0
     success_ns: int = 0
-    failures: Counter[str] = field(default_factory=Counter)  # by Triton's `reason` label
+    failures: Counter[str] = field(default_factory=Counter)  # The key is Triton's `reason` label.
     failure_ns: int = 0
     queue_ns: int = 0
     compute_input_ns: int = 0
@@ -41,9 +45,9 @@ class Statistics:
     cache_misses: int = 0
     cache_miss_ns: int = 0
     load_secs: float = 0.0
-    # For each batch size: executions, then input, infer and output time.
+    # Each batch size maps to its executions, and then its input, infer and output time.
     batches: dict[int, list[int]] = field(default_factory=dict)
-    # For "request" and each of STAGES, if --metrics-config asks for summaries.
+    # If --metrics-config asks for summaries, there is one for "request" and for each of STAGES.
     summaries: dict[str, RecentQuantiles] | None = None
     timings: Timings = field(default_factory=Timings)
     _pending_calls: bytearray = field(default_factory=bytearray)
@@ -71,11 +75,13 @@ class Statistics:
     def add_batch(
         self, rows: int, begun_ns: int, called_ns: int, returned_ns: int, ended_ns: int
     ) -> None:
+        """Count one execution of so many rows."""
         self._pending_batches += _pack_batch(rows, begun_ns, called_ns, returned_ns, ended_ns)
         if len(self._pending_batches) > _MAX_PENDING_BYTES:
             self.flushed()
 
     def flushed(self) -> "Statistics":
+        """Count the calls and batches that are still in the buffers, and return this object."""
         calls, self._pending_calls = self._pending_calls, bytearray()
         batches, self._pending_batches = self._pending_batches, bytearray()
         if calls:
@@ -116,6 +122,7 @@ class Statistics:
         return self.success_ns if stage == "request" else int(getattr(self, f"{stage}_ns"))
 
     def document(self, name: str, version: str) -> dict[str, Any]:
+        """Return the JSON of the statistics extension."""
         self.flushed()
         computed = self.successes - self.cache_hits
         stages = {stage: _duration(computed, self.stage_ns(stage)) for stage in STAGES}

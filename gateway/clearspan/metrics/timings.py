@@ -10,6 +10,8 @@ Times = NDArray[np.int64]
 
 
 class Timings:
+    """The latency histograms of one model version."""
+
     __slots__ = ("execute", "first_response", "queue", "response_gap", "step")
 
     def __init__(self) -> None:
@@ -20,7 +22,7 @@ class Timings:
         self.response_gap = Histogram()
 
     def add_calls(self, start: Times, begun: Times, finished: Times, end: Times) -> None:
-        """Calls that have ended, well or not."""
+        """Count calls that have ended, whether they succeeded or not."""
         ran = begun != 0
         self.step.add(end - start)
         self.queue.add((begun - start)[ran])
@@ -37,6 +39,7 @@ class Timings:
             histogram.flush()
 
     def add_exemplar(self, step: Step, record: Record) -> None:
+        """Link the buckets that a finished step fell into to its trace."""
         self.step.add_exemplar(step.end_ns - step.start_ns, record)
         if step.begun_ns:
             finished_ns = step.responses[-1].at_ns if step.responses else step.end_ns

@@ -84,6 +84,8 @@ class LocalModel(Model, InstanceOwner):
         with reporting_exceptions():
             self._refuse_waiting(self._unavailable("it is being unloaded"))
         await self.pool.stop()
+        # The garbage collector cannot see that these calls refer back to the model.
+        self._retried.clear()
 
     def receiver_for(self, call: Call) -> Receiver:
         return _RoutedReceiver(self, call) if self._routes_responses else call

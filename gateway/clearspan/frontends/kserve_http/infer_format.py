@@ -282,7 +282,7 @@ def write_response(
     if json_size > INLINE_BYTES:
         parts[0] = compute(json_size, _encode_reply, reply, as_json)
     else:
-        parts[0] = _encode_reply(reply, as_json) if as_json else _encode(reply)
+        parts[0] = _encode_reply(reply, as_json)
     return parts
 
 

@@ -25,7 +25,6 @@ import msgspec
 from msgspec.structs import replace
 
 from clearspan_engines.findings.finding import Fault
-from clearspan_engines.protocol.structs import plain_writes
 
 from ..connections import ConnectionTracker
 from ..limits import ConnectionLimits
@@ -76,7 +75,6 @@ class UnreadAccount(Protocol):
     def release(self) -> None: ...
 
 
-@plain_writes
 class _PendingRequest(msgspec.Struct, eq=False, gc=False):
     """A request in the queue, from its head to the end of its response.
 
