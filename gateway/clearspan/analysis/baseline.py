@@ -187,9 +187,8 @@ def _share_a_clock(one: Record, other: Record) -> bool:
 
     A shared store also holds other machines' records, whose instances have the same names.
     """
-    return (
-        abs((one.wall_ns - one.start_ns) - (other.wall_ns - other.start_ns)) < _MAX_CLOCK_DRIFT_NS
-    )
+    drift_ns = (one.wall_ns - one.start_ns) - (other.wall_ns - other.start_ns)
+    return abs(drift_ns) < _MAX_CLOCK_DRIFT_NS
 
 
 def _blocked_ns(step: Step, other: Step, now_ns: int) -> int:

@@ -77,13 +77,12 @@ def _awaited_children(
 
 def _own_times(node: SpanNode, own_ns: int) -> Iterator[StageTime]:
     """Divide the time that a span spent outside its children among its stages."""
-    model = node.model
     known, rest = _measured_stages(node)
     for owner, stage, ns in known:
         taken_ns = min(own_ns, ns)
         own_ns -= taken_ns
         yield StageTime(owner, stage, taken_ns, node)
-    yield StageTime(model, rest, own_ns, node)
+    yield StageTime(node.model, rest, own_ns, node)
 
 
 def _measured_stages(node: SpanNode) -> tuple[list[tuple[str, str, int]], str]:

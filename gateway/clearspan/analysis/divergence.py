@@ -133,11 +133,10 @@ def _diff_children(a: SpanNode, b: SpanNode) -> Iterator[Document]:
     for key in ours | theirs if len(ours) > len(theirs) else theirs | ours:
         for pair in _paired(ours.get(key, []), theirs.get(key, [])):
             yield from _diff_step(*pair)
-        counts = [
-            len(side.get(key, ())) + _folded_count(n, key) for n, side in ((a, ours), (b, theirs))
-        ]
-        if counts[0] != counts[1]:
-            yield _difference((theirs.get(key) or ours[key])[0], "calls", counts[0], counts[1])
+        a_calls = len(ours.get(key, ())) + _folded_count(a, key)
+        b_calls = len(theirs.get(key, ())) + _folded_count(b, key)
+        if a_calls != b_calls:
+            yield _difference((theirs.get(key) or ours[key])[0], "calls", a_calls, b_calls)
 
 
 def _steps_by_place(node: SpanNode) -> dict[_Place, list[SpanNode]]:

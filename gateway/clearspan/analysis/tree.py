@@ -122,7 +122,9 @@ def span_tree(spans: Sequence[Document], now_ns: int, root_id: str) -> SpanNode:
         parent = pending.pop()
         children = below.pop(parent, [])
         for child in children:
-            _attach(child, _display_parent(child, parent, children))
+            child.parent = _display_parent(child, parent, children)
+            child.depth = child.parent.depth + 1
+            child.parent.children.append(child)
         pending += children
     return root
 
@@ -136,8 +138,3 @@ def _display_parent(child: SpanNode, parent: SpanNode, siblings: list[SpanNode])
     if parent.kind == "model" and child.kind not in ("queue", "execute"):
         return next((node for node in siblings if node.kind == "execute"), parent)
     return parent.parent if parent.parent and parent.depth >= _MAX_DEPTH else parent
-
-
-def _attach(child: SpanNode, parent: SpanNode) -> None:
-    child.parent, child.depth = parent, parent.depth + 1
-    parent.children.append(child)

@@ -11,6 +11,7 @@ from typing import Any
 import grpc
 from tritonclient.grpc import InferResult, service_pb2, service_pb2_grpc
 
+from ..kserve import CHANNEL_OPTIONS
 from ..tracing.schema import Document
 
 HOST = "127.0.0.1"
@@ -37,10 +38,7 @@ class DemoClient:
     def __init__(self, http_port: int, grpc_port: int, token: str) -> None:
         self._http_port = http_port
         self._token = token
-        self._channel = grpc.aio.insecure_channel(
-            f"{HOST}:{grpc_port}",
-            [("grpc.enable_http_proxy", 0), ("grpc.max_receive_message_length", -1)],
-        )
+        self._channel = grpc.aio.insecure_channel(f"{HOST}:{grpc_port}", CHANNEL_OPTIONS)
         self._stub = service_pb2_grpc.GRPCInferenceServiceStub(self._channel)
 
     async def close(self) -> None:

@@ -114,7 +114,8 @@ async def doubling_stream(client: DemoClient) -> ScenarioReport:
         "voice", [{"TEXT": "long enough to fill all the memory there is"}]
     )
     ended = await _expect_fault(client, result, "response_too_large", "voice")
-    flagged = _context_of(await client.debug(f"traces/{result.span_id}"), "runaway_growth")
+    trace = await client.debug(f"traces/{result.span_id}")
+    flagged = _context_of(trace["findings"], "runaway_growth")
     text = (
         f"{ended['model']}'s {ended['tensor']}: flagged at response {len(flagged['sizes_bytes'])}, "
         f"cut off at {ended['actual_bytes'] >> 20} MiB"
@@ -156,7 +157,7 @@ async def _expect_fault(client: DemoClient, result: DemoResult, code: str, model
     _expect(len(result.errors) == 1, f"expected one error, {code}, but got {result.errors}")
     trace = await client.debug(f"traces/{result.span_id}")
     _expect(trace["code"] == code, f"expected {code}, but got: {result.errors[0]}")
-    context = _context_of(trace, code)
+    context = _context_of(trace["findings"], code)
     _expect(context["model"] == model, f"{code} blames {context['model']}, and not {model}")
     return context
 
@@ -164,13 +165,11 @@ async def _expect_fault(client: DemoClient, result: DemoResult, code: str, model
 async def _load_fault(client: DemoClient, model: str, code: str) -> Document:
     """Return the context of a finding from a model's failed load."""
     findings = (await client.debug("findings"))["findings"]
-    return _context_of(
-        {"findings": [f for f in findings if f["context"].get("model") == model]}, code
-    )
+    return _context_of([f for f in findings if f["context"].get("model") == model], code)
 
 
-def _context_of(document: Document, code: str) -> Document:
-    for finding in document["findings"]:
+def _context_of(findings: list[Document], code: str) -> Document:
+    for finding in findings:
         if finding["code"] == code:
             return dict(finding["context"])
     raise ScenarioError(f"the finding {code} was not reported")

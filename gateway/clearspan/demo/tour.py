@@ -9,6 +9,7 @@ from rich.padding import Padding
 from rich.text import Text
 
 from ..render.terminal.why import render_why
+from ..render.wording import SHORT_ID_CHARS, short_id
 from ..server.gateway import Gateway
 from ..server.lifecycle import Ports
 from ..text import printable
@@ -17,8 +18,7 @@ from .client import HOST, DemoClient
 from .suggestions import suggestions
 
 WIDTH = 80
-_ID_CHARS = 8
-_TEXT_CHARS = WIDTH - len("  gRPC  ") - len("  ") - _ID_CHARS
+_TEXT_CHARS = WIDTH - len("  gRPC  ") - len("  ") - SHORT_ID_CHARS
 _SCENARIO_ERRORS = (scenarios.ScenarioError, LookupError, OSError, HTTPException, grpc.RpcError)
 
 
@@ -63,7 +63,7 @@ class Tour:
                 except _SCENARIO_ERRORS as error:
                     self._report(scenario, error)
                     continue
-                ids[scenario] = result.span_id[:_ID_CHARS]
+                ids[scenario] = short_id(result.span_id)
                 protocol = (result.protocol, "yellow" if result.errors else "green")
                 description = f"  {printable(text):{_TEXT_CHARS}}  "
                 self.console.print(

@@ -137,12 +137,9 @@ def _logs(node: SpanNode, origin_ns: int, ends: int) -> Iterator[Detail]:
             yield Detail("log", f"… {event:,} more", "faint")
             continue
         facts = event["attributes"]
-        lines = (
-            f"{_time_offset(event, origin_ns)} {facts['text']}{_shared_suffix(facts)}".expandtabs(
-                4
-            ).split("\n")
-        )
-        yield from (Detail("log", line, _TONES.get(facts["level"], "")) for line in lines)
+        text = f"{_time_offset(event, origin_ns)} {facts['text']}{_shared_suffix(facts)}"
+        for line in text.expandtabs(4).split("\n"):
+            yield Detail("log", line, _TONES.get(facts["level"], ""))
 
 
 def _other_events(node: SpanNode, origin_ns: int, ends: int) -> Iterator[Detail]:

@@ -48,11 +48,10 @@ def draw_timeline(step: SpanNode, root: SpanNode) -> Element:
 def _dropped_responses(count: int, left: float, right: float) -> Element:
     label = f"{count:,} more, not kept"
     has_room = right - left > 7 * len(label)
+    caption = element("text", label, x=(left + right) / 2, y=(_TOP + _BASE) // 2 + 4)
     return element(
         "g.unkept",
         element("title", label),
         element("rect", x=left, y=_TOP, width=round(right - left, 1), height=_BASE - _TOP),
-        element("text", label, x=(left + right) / 2, y=(_TOP + _BASE) // 2 + 4)
-        if has_room
-        else None,
+        caption if has_room else None,
     )

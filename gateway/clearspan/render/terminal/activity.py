@@ -65,7 +65,7 @@ def add_rates(page: TextPage, rates: Sequence[Document], width: int | None, limi
             (str(rate["queued"]), "yellow" if rate["queued"] else ""),
         )
     if len(rates) > limit:
-        page.paragraph((f"… and {wording.counted(len(rates) - limit, 'quieter model')}", "dim"))
+        page.faint(f"… and {wording.counted(len(rates) - limit, 'quieter model')}")
 
 
 def _per_second(rate: float | None) -> str:
@@ -111,7 +111,7 @@ def add_running(page: TextPage, running: Document, width: int | None) -> None:
         if request["codes"]:
             _add_aside(page, f"findings: {', '.join(request['codes'])}", "yellow")
     if more := running["more_requests"]:
-        page.paragraph((f"… and {wording.counted(more, 'newer request')}", "dim"))
+        page.faint(f"… and {wording.counted(more, 'newer request')}")
 
 
 def _state_without_steps(request: Document) -> str:

@@ -17,7 +17,7 @@ def render_diff(diff: Document, width: int) -> TextPage:
     page.blank_line()
     if diff["first"] is None:
         page.paragraph("No step differs in shapes, version, code hash, batch, outcome or time.")
-        page.paragraph(("A trace holds no tensor values, so those were not compared.", "dim"))
+        page.faint("A trace holds no tensor values, so those were not compared.")
         return page
     label, one, other = _describe(diff["first"])
     place = f"`{path[-1]}`" if (path := diff["first"]["call_path"]) else "the request"

@@ -32,12 +32,10 @@ def add_header(page: TextPage, trace: Document) -> None:
         joined = f"{lines[-1]} · {fact}"
         lines[-1:] = [joined] if len(joined) <= _LINE_CHARS else [lines[-1], fact]
     for line in lines:
-        page.paragraph((line, "dim"))
+        page.faint(line)
     if more := trace["more_matches"]:
         others = wording.counted(more, "other request")
-        page.paragraph(
-            (f"That ID also names {others}. Failed ones come first, then the newest.", "dim")
-        )
+        page.faint(f"That ID also names {others}. Failed ones come first, then the newest.")
 
 
 def add_next_steps(page: TextPage, purposes: dict[str, str], flags: str) -> None:

@@ -93,9 +93,8 @@ def render_findings(findings: Sequence[Document], flags: str = "") -> TextPage:
         page.paragraph(label, f" {_how_often(totals[key])}")
         for finding in groups[key]:
             _add_entry(page, finding)
-    if groups:
-        page.blank_line()
-        page.row(("For the cause of one: ", "dim"), f"clearspan why ID{flags}")
+    page.blank_line()
+    page.row(("For the cause of one: ", "dim"), f"clearspan why ID{flags}")
     return page
 
 
@@ -106,7 +105,7 @@ def _add_entry(page: TextPage, finding: Document) -> None:
     first, last = wording.clock(finding["first_ns"]), wording.clock(finding["last_ns"])
     when = f"at {last}" if first == last else f"from {first} to {last}"
     facts = [f"{_how_often(finding['count'])} {when}", str(finding["context"].get("where", ""))]
-    page.paragraph((" · ".join(filter(None, facts)), "dim"), lead=" " * lead.cell_len)
+    page.faint(" · ".join(filter(None, facts)), lead=" " * lead.cell_len)
 
 
 def _how_often(count: int) -> str:

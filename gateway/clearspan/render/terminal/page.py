@@ -81,6 +81,10 @@ class TextPage:
         under = Text(" " * start.cell_len) if hang is None else styled(hang)
         self._lines.append(_PageLine(start, styled(*body), under))
 
+    def faint(self, text: str, lead: str = "") -> None:
+        """Add a dim paragraph, for what matters less than the rest of the page."""
+        self.paragraph((text, "dim"), lead=lead)
+
     def row(self, *pieces: Piece) -> None:
         """Add a line that never wraps, because it is laid out already or will be copied."""
         self._lines.append(_PageLine(Text(), styled(*pieces), None))

@@ -72,6 +72,4 @@ def add_critical_path(page: TextPage, verdict: Document) -> None:
         add_row("all else", "", wording.duration(rest_ns), "", "dim", rest_ns)
     if verdict["usual"]:
         sample = wording.counted(verdict["usual"]["requests"], "healthy request")
-        page.paragraph(
-            (f"Usual is the median of {sample} to {verdict['model']}.", "dim"), lead="  "
-        )
+        page.faint(f"Usual is the median of {sample} to {verdict['model']}.", lead="  ")

@@ -12,7 +12,7 @@ from ..details import abridged, details_of
 from ..outline import finding_of, outcome_of, rows_below, title_of
 from .finding import add_headline
 from .headers import add_header
-from .page import STATUS_STYLES, Piece, TextPage, cell, styled
+from .page import STATUS_STYLES, TextPage, cell, styled
 
 _TONE_STYLES = {"error": "red", "warning": "yellow", "faint": "dim", "": ""}
 _TIME_COLUMNS = 8
@@ -20,6 +20,7 @@ _LABEL_COLUMNS = 8
 _MAX_BAR_COLUMNS = 60
 _MAX_GUIDE_CHARS = 24
 _REPEATS_AT_EACH_END = 1
+_Row = SpanNode | str  # A row is a span, or a line that says which spans are left out.
 
 
 def render_trace(
@@ -65,21 +66,16 @@ class _Waterfall:
             else:
                 self._page.paragraph((row, "dim"), lead=(branch, "dim"), hang=(guide, "dim"))
 
-    def _lay_out(
-        self, node: SpanNode, branch: str, guide: str
-    ) -> Iterator[tuple[SpanNode | str, str, str]]:
+    def _lay_out(self, node: _Row, branch: str, guide: str) -> Iterator[tuple[_Row, str, str]]:
         """Yield each row, with the tree lines that lead to it and those that pass below it."""
         yield node, branch, guide
-        rows = self._shown_below(node)
+        rows = self._shown_below(node) if isinstance(node, SpanNode) else []
         guide = guide[: _MAX_GUIDE_CHARS - 2]
         for row in rows:
             fork, trunk = ("└ ", "  ") if row is rows[-1] else ("├ ", "│ ")
-            if isinstance(row, SpanNode):
-                yield from self._lay_out(row, guide + fork, guide + trunk)
-            else:
-                yield row, guide + fork, guide + trunk
+            yield from self._lay_out(row, guide + fork, guide + trunk)
 
-    def _shown_below(self, node: SpanNode) -> list[SpanNode | str]:
+    def _shown_below(self, node: SpanNode) -> list[_Row]:
         """Pick the rows to show. Of repeats, keep the first, last, slowest and any with a fault."""
         rows = rows_below(node)
         if self._everything:
@@ -92,7 +88,7 @@ class _Waterfall:
             kept.add(max(repeats, key=lambda row: row.duration_ns))
             picked = abridged(repeats, _has_trouble, _REPEATS_AT_EACH_END)
             kept.update(row for row in picked if isinstance(row, SpanNode))
-        shown: list[SpanNode | str] = [row for row in rows if row in kept]
+        shown: list[_Row] = [row for row in rows if row in kept]
         if hidden := [row.name for row in rows if row not in kept]:
             names = ", ".join(dict.fromkeys(hidden))
             shown.append(f"… {len(hidden):,} more of {names}; --all shows them")
@@ -141,8 +137,7 @@ class _Waterfall:
             return styled(" " * min(start, self._bar_columns - 1), ("▏", style))
         queue = node.stage("queue")
         begun = min(end, max(start, column(queue.end_ns))) if queue else start
-        pieces: list[Piece] = [("░" * (begun - start), style), ("█" * (end - begun), style)]
-        return styled(" " * start, *pieces)
+        return styled(" " * start, ("░" * (begun - start), style), ("█" * (end - begun), style))
 
 
 def _has_trouble(node: SpanNode) -> bool:

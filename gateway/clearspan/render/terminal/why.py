@@ -80,9 +80,7 @@ def _add_evidence(page: TextPage, trace: Document, verdict: Document) -> None:
     _add_excerpt(page, "What it printed", printed, _LOG_LINES)
     if not trace["private"]:
         page.blank_line()
-        page.paragraph(
-            ("Source lines, tracebacks and logs need the debug token: give --token.", "dim")
-        )
+        page.faint("Source lines, tracebacks and logs need the debug token: give --token.")
 
 
 def _traceback_lines(finding: Document) -> list[str]:
