@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING, Annotated, NoReturn
 
 import typer
 
+from .output import remark, show_json, terminal
+
 if TYPE_CHECKING:
     from ..repository.survey import Survey
 
@@ -33,10 +35,7 @@ def check(
     from ..repository.model_source import ReadOptions
     from ..repository.survey import survey_repositories
 
-    gpus = find_gpus()
-    options = ReadOptions(
-        model_config_name, gpus=gpus.visible, driver_problem=gpus.problem, require_gpu=require_gpu
-    )
+    options = ReadOptions(model_config_name, gpus=find_gpus(), require_gpu=require_gpu)
     try:
         for directory in directories:
             _require_repository(directory)
@@ -71,7 +70,6 @@ def _require_repository(directory: Path) -> None:
 
 
 def _refuse(sentence: str) -> NoReturn:
-    from .output import remark
 
     remark(f"error: {sentence}")
     raise typer.Exit(2)
@@ -89,7 +87,6 @@ def _drawings(survey: "Survey") -> dict[str, list[str]]:
 def _print_json(survey: "Survey", graph: bool) -> None:
     from ..analysis.documents import finding_document
     from ..tracing.schema import SCHEMA
-    from .output import show_json
 
     findings = [finding_document(finding, private=False) for finding in survey.findings]
     graphs = {"graphs": _drawings(survey)} if graph else {}
@@ -101,7 +98,6 @@ def _print_text(survey: "Survey", graph: bool) -> None:
 
     from ..render.terminal.finding import render_finding
     from ..text import printable
-    from .output import terminal
 
     blocks = []
     if graph:

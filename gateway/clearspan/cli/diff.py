@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 from . import options
+from .output import show, show_json, terminal
 
 
 def diff(
@@ -22,7 +23,6 @@ def diff(
     from ..analysis.divergence import diff_document
     from ..render.terminal.diff import render_diff
     from .open_reader import open_reader
-    from .output import show, show_json, terminal
 
     with open_reader(url, token, state_dir) as reader:
         document = diff_document(reader.trace(a), reader.trace(b))

@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 from . import options
+from .output import CommandError, errors_as_sentences, show, show_json
 
 
 def explain(
@@ -26,7 +27,6 @@ def explain(
     from clearspan_engines.findings.finding import near_match
 
     from ..render.terminal import reference
-    from .output import CommandError, errors_as_sentences, show, show_json
 
     with errors_as_sentences():
         if markdown and (code or as_json):

@@ -1,6 +1,7 @@
 """`clearspan findings`: everything that has gone wrong, grouped and counted."""
 
 from . import options
+from .output import show, show_json
 
 
 def findings(
@@ -15,7 +16,6 @@ def findings(
     """List what has gone wrong, grouped and counted."""
     from ..render.terminal.listings import render_findings
     from .open_reader import open_reader
-    from .output import show, show_json
 
     with open_reader(url, token, state_dir) as reader:
         document = reader.get("findings")

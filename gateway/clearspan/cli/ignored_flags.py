@@ -8,59 +8,52 @@ from clearspan_engines.findings.finding import Finding
 from ..otlp.config import FLAG_KEYS
 from ..settings import Settings, pairs
 
-_NO_POOLS = "clearspan sizes its own threads and memory"
-_NO_GPU = "each engine's library manages its own GPU memory"
 _ALL_TRACED = "every request is recorded anyway; see `clearspan traces`"
-_NO_CLOUD = "clearspan serves only the KServe v2 endpoints"
-IGNORED = {
-    **dict.fromkeys(
-        (
-            "--http-thread-count",
-            "--grpc-infer-thread-count",
-            "--grpc-infer-allocation-pool-size",
-            "--grpc-max-response-pool-size",
-            "--buffer-manager-thread-count",
-            "--pinned-memory-pool-byte-size",
-            "--metrics-interval-ms",
-            "--host-policy",
-        ),
-        _NO_POOLS,
-    ),
-    **dict.fromkeys(
-        (
-            "--cuda-memory-pool-byte-size",
-            "--cuda-virtual-address-size",
-            "--min-supported-compute-capability",
-            "--model-load-gpu-limit",
-            "--enable-peer-access",
-        ),
-        _NO_GPU,
-    ),
-    **dict.fromkeys(
-        ("--trace-file", "--trace-level", "--trace-rate", "--trace-count", "--trace-log-frequency"),
-        _ALL_TRACED,
-    ),
-    **dict.fromkeys(
-        (
-            "--allow-sagemaker",
-            "--sagemaker-port",
-            "--sagemaker-safe-port-range",
-            "--sagemaker-thread-count",
-            "--allow-vertex-ai",
-            "--vertex-ai-port",
-            "--vertex-ai-thread-count",
-            "--vertex-ai-default-model",
-        ),
-        _NO_CLOUD,
-    ),
-    **dict.fromkeys(
-        ("--backend-directory", "--cache-directory", "--repoagent-directory"),
-        "clearspan loads no plug-ins; its engines and cache are built in",
-    ),
-    **dict.fromkeys(("--rate-limit", "--rate-limit-resource"), "there is no rate limiter"),
-    "--model-namespacing": "model names must be unique across repositories",
-    "--response-cache-byte-size": "use --cache-config local,size=BYTES",
+_FLAGS_BY_REASON = {
+    "clearspan sizes its own threads and memory": [
+        "--http-thread-count",
+        "--grpc-infer-thread-count",
+        "--grpc-infer-allocation-pool-size",
+        "--grpc-max-response-pool-size",
+        "--buffer-manager-thread-count",
+        "--pinned-memory-pool-byte-size",
+        "--metrics-interval-ms",
+        "--host-policy",
+    ],
+    "each engine's library manages its own GPU memory": [
+        "--cuda-memory-pool-byte-size",
+        "--cuda-virtual-address-size",
+        "--min-supported-compute-capability",
+        "--model-load-gpu-limit",
+        "--enable-peer-access",
+    ],
+    _ALL_TRACED: [
+        "--trace-file",
+        "--trace-level",
+        "--trace-rate",
+        "--trace-count",
+        "--trace-log-frequency",
+    ],
+    "clearspan serves only the KServe v2 endpoints": [
+        "--allow-sagemaker",
+        "--sagemaker-port",
+        "--sagemaker-safe-port-range",
+        "--sagemaker-thread-count",
+        "--allow-vertex-ai",
+        "--vertex-ai-port",
+        "--vertex-ai-thread-count",
+        "--vertex-ai-default-model",
+    ],
+    "clearspan loads no plug-ins; its engines and cache are built in": [
+        "--backend-directory",
+        "--cache-directory",
+        "--repoagent-directory",
+    ],
+    "there is no rate limiter": ["--rate-limit", "--rate-limit-resource"],
+    "model names must be unique across repositories": ["--model-namespacing"],
+    "use --cache-config local,size=BYTES": ["--response-cache-byte-size"],
 }
+IGNORED = {flag: reason for reason, flags in _FLAGS_BY_REASON.items() for flag in flags}
 _OFF = ("false", "0", "off", "no")
 _METRICS_SETTINGS = ("counter_latencies", "summary_latencies", "summary_quantiles")
 

@@ -35,15 +35,11 @@ Token = Annotated[
     ),
 ]
 StateDir = Annotated[
-    Path | None,
-    typer.Option("--state-dir", metavar="DIR", help="Read a stopped server's traces from DIR."),
+    Path | None, typer.Option(metavar="DIR", help="Read a stopped server's traces from DIR.")
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Model = Annotated[
-    str,
-    typer.Option(
-        "--model", metavar="NAME", help="Only where this model took part.", show_default=False
-    ),
+    str, typer.Option(metavar="NAME", help="Only where this model took part.", show_default=False)
 ]
 Code = Annotated[
     str,
@@ -58,10 +54,7 @@ Code = Annotated[
 Since = Annotated[
     int | None,
     typer.Option(
-        "--since",
-        metavar="WHEN",
-        parser=parse_time,
-        help="Only from then on: 10m, 14:05, 2026-03-01T14:05.",
+        metavar="WHEN", parser=parse_time, help="Only from then on: 10m, 14:05, 2026-03-01T14:05."
     ),
 ]
 Limit = Annotated[

@@ -1,16 +1,21 @@
-"""How commands print: pages for people, JSON for programs, and a sentence when they fail."""
+"""How commands print: pages for people, JSON for programs, and a sentence when they fail.
+
+Every command imports this module, so Rich is loaded only when a page is printed.
+"""
 
 import json
 import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import typer
-from rich.console import Console, RenderableType
 
 from ..text import printable
+
+if TYPE_CHECKING:
+    from rich.console import Console, RenderableType
 
 _PIPE_COLUMNS = 80
 
@@ -38,8 +43,10 @@ def remark(sentence: str) -> None:
     print(printable(sentence), file=sys.stderr, flush=True)
 
 
-def terminal() -> Console:
+def terminal() -> "Console":
     """Make the console. A pipe gets unwrapped lines, for grep, unless COLUMNS sets a width."""
+    from rich.console import Console
+
     if hasattr(sys.stdout, "reconfigure"):  # An ASCII terminal cannot show every name.
         sys.stdout.reconfigure(errors="backslashreplace")
     has_width = sys.stdout.isatty() or os.environ.get("COLUMNS", "").isdigit()
@@ -53,12 +60,12 @@ def terminal() -> Console:
     )
 
 
-def table_width(console: Console) -> int | None:
+def table_width(console: "Console") -> int | None:
     """Return the width that a table must keep to, or None in a pipe, where nothing is cut."""
     return None if console.soft_wrap else console.width
 
 
-def show(page: RenderableType) -> None:
+def show(page: "RenderableType") -> None:
     terminal().print(page, crop=False)
 
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from . import options
+from .output import show, show_json, table_width, terminal
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -37,7 +38,6 @@ def ps(
     from ..render.terminal.activity import add_running
     from ..render.terminal.page import TextPage
     from .open_reader import open_reader
-    from .output import show, show_json, table_width, terminal
 
     with open_reader(url, token) as reader:
         if watch:
@@ -68,8 +68,6 @@ def _readings(reader: "Reader", limit: int) -> Iterator["Document | None"]:
 def _show_live(readings: Iterator["Document | None"], console: "Console", as_json: bool) -> None:
     from rich.live import Live
 
-    from .output import show, show_json
-
     if as_json:
         for running in filter(None, readings):
             show_json(running, one_line=True)
@@ -88,7 +86,6 @@ def _show_live(readings: Iterator["Document | None"], console: "Console", as_jso
 def _frame(running: "Document | None", console: "Console") -> "TextPage":
     from ..render.terminal.activity import add_rates, add_running
     from ..render.terminal.page import TextPage
-    from .output import table_width
 
     page = TextPage()
     secs = (_READINGS_PER_RATE - 1) * _WATCH_SECS

@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from . import options
+from .output import CommandError
 
 
 def replay(
@@ -46,7 +47,6 @@ def replay(
     """Send a captured request again, and compare the outcome."""
     from ..replay.resend import ReplayError
     from .open_reader import open_reader
-    from .output import CommandError
     from .reader import ServerReader
     from .replaying import Replayer
 

@@ -1,14 +1,12 @@
 """What `clearspan replay` does. It is apart from the command so that --help stays quick."""
 
 import faulthandler
-import os
 import secrets
 import sys
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NoReturn
 from urllib.parse import urlsplit
 
 from msgspec.structs import replace
@@ -104,6 +102,7 @@ class Replayer:
         self, id: str, name: str | None, repository: Path | None, sender: ReplaySender, *, pdb: bool
     ) -> None:
         """Run one of the request's models in this process, print the result, and exit."""
+        from ..replay.debugger import exit_process
         from ..replay.run_step import run_step
 
         original, capture = self._original(id)
@@ -131,7 +130,7 @@ class Replayer:
         except Fault as fault:
             remark(f"error: `{own.model}` does not load in this process ({sys.executable}).")
             show(render_finding(fault.finding))
-            _exit(1)
+            exit_process(1)
         outputs = [
             tensor_document((t.name, t.datatype, t.shape, len(t.data))) for t in result.last_outputs
         ]
@@ -158,7 +157,7 @@ class Replayer:
             for finding in result.findings:
                 add_finding(page, finding)
             show(page)
-        _exit(0)
+        exit_process(0)
 
     def _original(self, id: str) -> tuple[Document, Capture]:
         trace = self.reader.trace(id)
@@ -227,9 +226,3 @@ def _outgoing(capture: Capture, answers: Answers) -> OutgoingCall:
     return OutgoingCall(
         call.model, call.version, call.inputs, call.outputs, options, streams, answers.add
     )
-
-
-def _exit(status: int) -> NoReturn:
-    """Exit at once, so that a thread which the model left running cannot keep us alive."""
-    sys.stdout.flush()
-    os._exit(status)

@@ -9,7 +9,7 @@ from ..analysis.baseline import baseline_document
 from ..storage.blocks import StoreError
 from ..storage.queries import Match, TraceFilter, find, search, unknown_id
 from ..storage.sqlite_store import SqliteStore
-from ..tracing.finding_counts import FindingCounts
+from ..tracing.finding_counts import FindingCount, FindingCounts
 from ..tracing.schema import Document
 from .output import CommandError
 from .reader import Reader, refusal
@@ -23,7 +23,6 @@ class StoredReader(Reader):
 
     def __init__(self, state_dir: Path) -> None:
         self.flags = f" --state-dir {shlex.quote(str(state_dir))}"
-        self._state_dir = state_dir
         self._found: dict[str, Match] = {}
         try:
             self._store = SqliteStore.open_to_read(state_dir)
@@ -49,9 +48,7 @@ class StoredReader(Reader):
             case ["surroundings", id]:
                 return baseline_document(self._store, self._find(id))
             case ["findings"]:
-                return documents.finding_counts_document(
-                    self._count_findings().newest_first(), private=True
-                )
+                return documents.finding_counts_document(self._count_findings(), private=True)
         raise CommandError("Only a running server can answer that. Give its address with --url.")
 
     def _find(self, id: str) -> Match:
@@ -63,7 +60,7 @@ class StoredReader(Reader):
         self._found[match.record.span_id] = match
         return match
 
-    def _count_findings(self) -> FindingCounts:
+    def _count_findings(self) -> list[FindingCount]:
         """Count the findings in the stored records, since a server's own counts are in memory."""
         records = [
             record
@@ -74,7 +71,7 @@ class StoredReader(Reader):
         for record in sorted(records, key=lambda record: record.end_wall_ns):
             for finding in record.findings or ():
                 counts.add(finding, record, record.end_wall_ns)
-        return counts
+        return counts.newest_first()
 
     def _unreadable(self, error: Exception) -> CommandError:
         return CommandError(

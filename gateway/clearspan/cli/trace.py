@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from . import options
+from .output import CommandError, remark, show, show_json, terminal
 
 if TYPE_CHECKING:
     from ..tracing.schema import Document
@@ -31,7 +32,6 @@ def trace(
     """Show one request step by step, as a waterfall."""
     from ..render.terminal.waterfall import render_trace
     from .open_reader import open_reader
-    from .output import CommandError, show, show_json, terminal
 
     with open_reader(url, token, state_dir) as reader:
         if otlp and as_json:
@@ -53,7 +53,6 @@ def trace(
 
 def _write_page(document: "Document", file: Path) -> None:
     from ..render.html.report import render_html
-    from .output import CommandError, remark
 
     try:
         file.write_text(render_html(document), encoding="utf-8")

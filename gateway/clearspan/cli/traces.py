@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from . import options
+from .output import remark, show, show_json, table_width, terminal
 from .time_arguments import parse_duration, parse_time
 
 if TYPE_CHECKING:
@@ -21,14 +22,7 @@ _MAX_PER_POLL = 1000
 _LATE_NS = 2 * 10**9
 
 
-class StatusFilter(StrEnum):
-    """The values of --status."""
-
-    OK = "ok"
-    FLAGGED = "flagged"
-    ERROR = "error"
-    CANCELLED = "cancelled"
-    RUNNING = "running"
+StatusFilter = StrEnum("StatusFilter", ["ok", "flagged", "error", "cancelled", "running"])
 
 
 def traces(
@@ -60,7 +54,6 @@ def traces(
     """
     from ..render.terminal.listings import TraceTable
     from .open_reader import open_reader
-    from .output import remark, show, show_json, table_width, terminal
 
     query = {
         "model": model,
@@ -97,7 +90,6 @@ def _follow(reader: "Reader", query: dict[str, Any], limit: int) -> Iterator[lis
 
     It goes on through a restart of the server.
     """
-    from .output import remark
 
     def is_listable(trace: "Document") -> bool:
         return bool(query["status"] == "running" or trace["status"] != "running")

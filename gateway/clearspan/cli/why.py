@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from . import options
+from .output import show, show_json
 
 if TYPE_CHECKING:
     from .reader import Reader
@@ -25,7 +26,6 @@ def why(
     from ..render.terminal.why import render_why
     from ..tracing.schema import SCHEMA
     from .open_reader import open_reader
-    from .output import show, show_json
 
     with open_reader(url, token, state_dir) as reader:
         id = _latest_failure(reader) if id is None else id

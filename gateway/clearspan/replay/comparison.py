@@ -39,10 +39,7 @@ def compare(
 def _side(trace: Document, answers: Answers) -> Document:
     sizes = (span["attributes"].get("clearspan.batch.size", 0) for span in trace["spans"])
     return {
-        "span_id": trace["span_id"],
-        "trace_id": trace["trace_id"],
-        "status": trace["status"],
-        "code": trace["code"],
+        **{key: trace[key] for key in ("span_id", "trace_id", "status", "code")},
         "codes": sorted(trace["codes"]),
         "message": trace["findings"][0]["message"] if trace["findings"] else None,
         "responses": answers.count,

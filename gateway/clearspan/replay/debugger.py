@@ -10,7 +10,7 @@ from bdb import BdbQuit
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import CodeType, FrameType
-from typing import Any
+from typing import Any, NoReturn
 
 
 def debug_execute(model_class: Any) -> None:
@@ -46,7 +46,7 @@ def _debugging(code: CodeType) -> Iterator[None]:
     try:
         yield
     except BdbQuit:
-        _exit_process()
+        exit_process(0)  # The user has quit pdb. SystemExit would end only this thread.
     except Exception as error:
         sys.settrace(None)
         print(f"`execute` raised {traceback.format_exception_only(error)[-1].strip()}")
@@ -57,7 +57,7 @@ def _debugging(code: CodeType) -> Iterator[None]:
         sys.settrace(None)
 
 
-def _exit_process() -> None:
-    """End the process when the user quits pdb. SystemExit would end only the current thread."""
+def exit_process(status: int) -> NoReturn:
+    """End the process at once, from any thread, even if the model has left threads running."""
     sys.stdout.flush()
-    os._exit(0)
+    os._exit(status)

@@ -24,7 +24,7 @@ from clearspan_engines.worker.main import WorkerRuntime
 
 from ..metrics.custom import CustomMetrics
 from ..repository.config.json_form import config_to_json
-from ..repository.gpus import find_gpus
+from ..repository.gpus import Gpus, find_gpus
 from ..repository.loading.engines import load_frame, placements, sequence_controls
 from ..repository.model_source import ModelSource, ReadOptions, raise_first_error, signature_of
 from ..repository.reader import complete, read_model
@@ -58,7 +58,7 @@ def run_step(
 
     The model's calls to other models go to a running server, through `sender`.
     """
-    source = read_model(directory, ReadOptions(gpus=find_gpus().visible))
+    source = read_model(directory, ReadOptions(gpus=Gpus(find_gpus().visible)))
     raise_first_error(source.findings)
     if source.engine != "python":
         kind = "an ensemble" if source.engine == "ensemble" else "not a Python model"

@@ -35,10 +35,9 @@ def digest(source: ModelSource, version: int) -> str:
             continue
         hasher.update(os.fsencode(f"{name.removeprefix(f'{version}/')}:{status.st_size}:"))
         if (source.directory / name).is_file():
+            stride = max(_SAMPLE_BYTES, status.st_size // _SAMPLES)
             with suppress(OSError), (source.directory / name).open("rb") as file:
-                for start in range(
-                    0, status.st_size, max(_SAMPLE_BYTES, status.st_size // _SAMPLES)
-                ):
+                for start in range(0, status.st_size, stride):
                     file.seek(start)
                     hasher.update(file.read(_SAMPLE_BYTES))
     return hasher.hexdigest()

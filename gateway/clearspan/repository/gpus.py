@@ -17,11 +17,14 @@ class Gpus(NamedTuple):
     problem: str = ""
 
 
+NO_GPUS = Gpus(0)
+
+
 def find_gpus() -> Gpus:
     """Count the installed GPUs that CUDA_VISIBLE_DEVICES lets through."""
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     if visible == "":
-        return Gpus(0)
+        return NO_GPUS
     installed, problem = _list_installed()
     return Gpus(installed if visible is None else _count_visible(visible, installed), problem)
 

@@ -12,6 +12,7 @@ from clearspan_engines.findings.places import python_source
 from clearspan_engines.protocol.signature import Signature, TensorSpec
 
 from .config.schema import FieldPath, ModelConfig, protocol_type
+from .gpus import NO_GPUS, Gpus
 
 _MAX_EXCERPT_CHARS = 2000
 
@@ -22,8 +23,7 @@ class ReadOptions:
 
     config_name: str = ""  # If this is set, configs/NAME.pbtxt is preferred to config.pbtxt.
     auto_complete: bool = True
-    gpus: int = 0  # This is how many GPUs a worker would see.
-    driver_problem: str = ""  # This says why the GPUs could not be counted, if they could not.
+    gpus: Gpus = NO_GPUS
     require_gpu: bool = False
 
 

@@ -58,9 +58,12 @@ class Publisher:
         versions = [model.version for model in models]
         self.recorder.log.write("info", "model_ready", model=entry.name, versions=versions)
 
-    def withdraw(self, entry: ModelEntry) -> None:
-        """Give a model no more requests. Its open ones run to their end."""
-        self._retire(entry, entry.versions(), None)
+    def withdraw(self, entry: ModelEntry, successor: ModelSource | None = None) -> None:
+        """Give a model no more requests. Its open ones run to their end.
+
+        Its uploaded files are then deleted, unless `successor` may yet be loaded from them.
+        """
+        self._retire(entry, entry.versions(), successor)
         entry.serve([])
 
     def refresh_ensembles(self, changed: str) -> None:
@@ -81,8 +84,7 @@ class Publisher:
                 models = assemble(source, steps, self.registry, self.recorder, record)
                 self.publish(entry, source, models, record)
             except Fault as fault:
-                self._retire(entry, entry.versions(), source)
-                entry.serve([])
+                self.withdraw(entry, source)
                 entry.failure = fault.finding
                 self.recorder.end(record, "", fault.finding)
             if serving or entry.models:

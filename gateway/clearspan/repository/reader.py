@@ -28,7 +28,6 @@ from .config.json_form import config_from_json
 from .config.pbtxt.parser import SyntaxFault, parse
 from .config.pbtxt.tokens import decode
 from .config.schema import FieldPath, ModelConfig
-from .gpus import Gpus
 from .model_source import ConfigText, ModelSource, ReadOptions
 
 _MAX_CONFIG_BYTES = 16 * 2**20
@@ -47,7 +46,10 @@ def read_model(directory: Path, options: ReadOptions, override: str | None = Non
         _read_override(source, override)
     elif filename:
         _read_file(source, filename)
-    source.findings += _placeholder_findings(source)
+    for placeholder in templates.check_placeholders(source):
+        source.findings.append(placeholder)
+        if placeholder.severity == "error":
+            source.readable = False
     _fill_in(source)
     if override is None and not filename and (finding := files.absent_config(source)):
         source.findings.append(finding)
@@ -57,7 +59,7 @@ def read_model(directory: Path, options: ReadOptions, override: str | None = Non
     source.findings += files.check_versions(source)
     if source.readable:
         source.findings += run_checks(source)
-    if not options.gpus:
+    if not options.gpus.visible:
         defaults.move_to_cpu(source.config)
     return source
 
@@ -76,14 +78,14 @@ def complete(source: ModelSource, config: dict[str, Any]) -> ModelSource:
     result.text = _remap_tensor_lines(source, result.config)
     result.config.backend = result.config.backend or source.config.backend
     defaults.fill_backend(result.config, ())
-    _fill_defaults(result)
+    defaults.fill_defaults(result.config, source.name, source.options.gpus)
     known = {finding.message for finding in source.findings}
     result.findings = [
         finding
         for finding in run_checks(result)
         if finding.severity == "error" and finding.message not in known
     ]
-    if not source.options.gpus:
+    if not source.options.gpus.visible:
         defaults.move_to_cpu(result.config)
     return result
 
@@ -176,13 +178,6 @@ def _json_finding(source: ModelSource, origin: str, cause: Finding) -> Finding:
     return source.finding(CONFIG_SYNTAX, (), message, cause.hint, **cause.context)
 
 
-def _placeholder_findings(source: ModelSource) -> list[Finding]:
-    findings = list(templates.check_placeholders(source))
-    if any(finding.severity == "error" for finding in findings):
-        source.readable = False
-    return findings
-
-
 def _fill_in(source: ModelSource) -> None:
     """Work out the versions, the engine and the defaults that the config leaves unsaid."""
     config = source.config
@@ -190,7 +185,7 @@ def _fill_in(source: ModelSource) -> None:
     source.versions = layout.served_versions(config, on_disk)
     newest = max(source.versions or on_disk, default=1)
     source.engine = defaults.fill_backend(config, layout.names_in(source.directory / str(newest)))
-    _fill_defaults(source)
+    defaults.fill_defaults(config, source.name, source.options.gpus)
     if not source.has_workers:
         source.versions = source.versions if on_disk else [1]
         source.provisional = source.engine == "remote" and not (config.input or config.output)
@@ -199,11 +194,6 @@ def _fill_in(source: ModelSource) -> None:
             may_auto_complete(config, source.model_file(version))
             for version in source.versions or [newest]
         )
-
-
-def _fill_defaults(source: ModelSource) -> None:
-    gpus = Gpus(source.options.gpus, source.options.driver_problem)
-    defaults.fill_defaults(source.config, source.name, gpus)
 
 
 def _remap_tensor_lines(source: ModelSource, completed: ModelConfig) -> ConfigText:

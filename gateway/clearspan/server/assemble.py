@@ -75,12 +75,10 @@ def assemble(settings: Settings) -> Gateway:
         sampling = trace_settings.sampling
         recorder.exporter = Exporter(export, sampling, recorder.running, recorder.report_alone)
 
-    gpus = find_gpus()
     options = ReadOptions(
         config_name=settings.model_config_name,
         auto_complete=not settings.disable_auto_complete_config,
-        gpus=gpus.visible,
-        driver_problem=gpus.problem,
+        gpus=find_gpus(),
         require_gpu=settings.require_gpu,
     )
     repository = Repository(settings, recorder, options, metrics_config, cache, capture_recorder)

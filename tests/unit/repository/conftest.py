@@ -4,7 +4,6 @@ import pytest
 
 from clearspan.repository.config.defaults import fill_backend, fill_defaults
 from clearspan.repository.config.pbtxt.parser import parse
-from clearspan.repository.gpus import Gpus
 from clearspan.repository.model_source import ConfigText, ModelSource, ReadOptions
 from clearspan.repository.reader import read_model
 from clearspan.repository.survey import survey_repositories
@@ -55,7 +54,7 @@ def model_source():
         parsed, options = parse(config_text), ReadOptions(**keywords)
         assert not parsed.faults
         engine = fill_backend(parsed.config, ["model.py"])
-        fill_defaults(parsed.config, "m", Gpus(options.gpus, options.driver_problem))
+        fill_defaults(parsed.config, "m", options.gpus)
         text = ConfigText("models/m/config.pbtxt", config_text.split("\n"), parsed.lines)
         directory = Path("/nonexistent/models/m")
         return ModelSource("m", directory, "models/m", parsed.config, text, options, [1], engine)

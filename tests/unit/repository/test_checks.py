@@ -3,6 +3,7 @@
 from clearspan.repository import checks
 from clearspan.repository.checks.devices import check_devices
 from clearspan.repository.checks.name import check_name
+from clearspan.repository.gpus import Gpus
 from clearspan_engines.findings.catalogue.configs import SETTING_IGNORED
 
 
@@ -21,7 +22,7 @@ def test_a_missing_gpu_is_an_error_only_if_one_is_required(model_source):
     (lenient,) = check_devices(model_source(config))
     (strict,) = check_devices(model_source(config, require_gpu=True))
     assert (lenient.severity, strict.severity) == ("warning", "error")
-    assert not list(check_devices(model_source(config, gpus=1)))
+    assert not list(check_devices(model_source(config, gpus=Gpus(1))))
 
 
 def test_a_listed_check_is_run_by_both_serve_and_check(repository, monkeypatch):

@@ -5,6 +5,7 @@ import json
 import pytest
 
 from clearspan.repository.config.json_form import config_from_json, config_to_json
+from clearspan.repository.gpus import Gpus
 from clearspan.repository.layout import model_directories
 from clearspan.repository.model_source import ReadOptions, signature_of
 from clearspan.repository.reader import complete, duplicate_model, read_model
@@ -278,12 +279,12 @@ def test_gpu_model_runs_on_the_cpu_unless_a_gpu_is_required(repository):
     assert said(source).startswith("warning gpu_missing")
     assert (group["kind"], group["count"], group["gpus"]) == ("KIND_CPU", 3, [])
     assert said(repository.read(config, require_gpu=True)).startswith("error gpu_missing")
-    assert said(repository.read(config, gpus=1)).startswith("error gpu_missing")
-    assert repository.read(config, gpus=2).findings == []
+    assert said(repository.read(config, gpus=Gpus(1))).startswith("error gpu_missing")
+    assert repository.read(config, gpus=Gpus(2)).findings == []
 
 
 def test_a_model_uses_every_gpu_by_default(repository):
-    (group,) = config_to_json(repository.read(TENSORS, gpus=2).config)["instance_group"]
+    (group,) = config_to_json(repository.read(TENSORS, gpus=Gpus(2)).config)["instance_group"]
     assert (group["kind"], group["gpus"]) == ("KIND_GPU", [0, 1])
 
 

@@ -2,10 +2,7 @@
 
 from collections.abc import Iterator
 
-from clearspan_engines.findings.catalogue.configs import (
-    CONFIG_INVALID,
-    ENGINE_UNSUPPORTED,
-)
+from clearspan_engines.findings.catalogue.configs import CONFIG_INVALID, ENGINE_UNSUPPORTED
 from clearspan_engines.findings.finding import Finding, name_list, near_match
 
 from ..config.backends import BACKENDS, EXPORT_ADVICE, backend_named

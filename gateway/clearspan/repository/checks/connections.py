@@ -34,6 +34,9 @@ class _TensorEnd:
         return (self.spec.reshape or ()) if inside else self.spec.shape
 
 
+_Ends = dict[str, list[_TensorEnd]]  # The keys are the names of tensors.
+
+
 def step_path(position: int, *fields: str) -> FieldPath:
     """Return the config path of an ensemble's step, or of a field within it."""
     return ("ensemble_scheduling", "step", position, *fields)
@@ -48,7 +51,7 @@ def step_name(source: ModelSource, node: Node) -> str:
 
 def check_connections(source: ModelSource, nodes: Sequence[Node]) -> Iterator[Finding]:
     """Report tensors with no writer, two writers or no reader, and types or shapes that differ."""
-    writers, readers = _tensor_ends(source, nodes, "input"), _tensor_ends(source, nodes, "output")
+    writers, readers = _tensor_ends(source, nodes)
     unread = [tensor for tensor in writers if tensor not in readers]
     unwritten = [tensor for tensor in readers if tensor not in writers]
     # A step that lacks a whole map is reported elsewhere, and explains any loose end here.
@@ -60,7 +63,7 @@ def check_connections(source: ModelSource, nodes: Sequence[Node]) -> Iterator[Fi
             yield from _disagreements(source, tensor, ends[0], readers.get(tensor, []))
     for tensor in unwritten if all(node.output_map for node in nodes) else ():
         reader = readers[tensor][0]
-        others = [name for name, ends in writers.items() if _may_feed(ends[0], reader)]
+        others = [name for name, ends in writers.items() if ends[0].node is not reader.node]
         loose = [name for name in unread if name in others]
         guess = near_match(tensor, loose) or near_match(tensor, others)
         if len(unwritten) == len(loose) == 1:
@@ -71,39 +74,29 @@ def check_connections(source: ModelSource, nodes: Sequence[Node]) -> Iterator[Fi
             yield _no_reader(source, tensor, writers[tensor][0])
 
 
-def _tensor_ends(
-    source: ModelSource, nodes: Sequence[Node], side: str
-) -> dict[str, list[_TensorEnd]]:
-    """Map each tensor to its writers if `side` is "input", or to its readers if it is "output".
+def _tensor_ends(source: ModelSource, nodes: Sequence[Node]) -> tuple[_Ends, _Ends]:
+    """Return the writers and the readers of each tensor.
 
-    `side` is the ensemble's own: its inputs write tensors, and its outputs read them.
+    The ensemble's own inputs write tensors, and its outputs read them.
     """
     own = signature_of(source, version=0)
-    own_specs = own.inputs if side == "input" else own.outputs
-    names = [tensor.name for tensor in getattr(source.config, side)]
-    ends: dict[str, list[_TensorEnd]] = defaultdict(list)
-    for name, spec in own_specs.items():
-        path = (side, names.index(name))
-        ends[name].append(
-            _TensorEnd(f"the ensemble's {side}", None, path, spec, own.max_batch_size > 0)
-        )
+    writers: _Ends = defaultdict(list)
+    readers: _Ends = defaultdict(list)
+    for side, ends, specs in (("input", writers, own.inputs), ("output", readers, own.outputs)):
+        names = [tensor.name for tensor in getattr(source.config, side)]
+        for name, spec in specs.items():
+            owner, batched = f"the ensemble's {side}", own.max_batch_size > 0
+            ends[name].append(_TensorEnd(owner, None, (side, names.index(name)), spec, batched))
     for node in nodes:
-        signature = node.signature
-        field, entries, specs = (
-            ("output_map", node.output_map, signature.outputs)
-            if side == "input"
-            else ("input_map", node.input_map, signature.inputs)
-        )
-        for key, tensor in entries.items():
-            where, batched = step_path(node.position, field, key), signature.max_batch_size > 0
-            ends[tensor].append(
-                _TensorEnd(step_name(source, node), node, where, specs.get(key), batched)
-            )
-    return dict(ends)
-
-
-def _may_feed(writer: _TensorEnd, reader: _TensorEnd) -> bool:
-    return writer.node is not reader.node
+        owner, batched = step_name(source, node), node.signature.max_batch_size > 0
+        for field, ends, specs in (
+            ("output_map", writers, node.signature.outputs),
+            ("input_map", readers, node.signature.inputs),
+        ):
+            for key, tensor in getattr(node, field).items():
+                path = step_path(node.position, field, key)
+                ends[tensor].append(_TensorEnd(owner, node, path, specs.get(key), batched))
+    return dict(writers), dict(readers)
 
 
 def _lacks_input(node: Node) -> bool:
@@ -126,11 +119,7 @@ def _two_writers(
 
 
 def _no_writer(
-    source: ModelSource,
-    tensor: str,
-    reader: _TensorEnd,
-    guess: str | None,
-    writers: dict[str, list[_TensorEnd]],
+    source: ModelSource, tensor: str, reader: _TensorEnd, guess: str | None, writers: _Ends
 ) -> Finding:
     ensemble = f"ensemble `{source.name}`"
     if reader.node is None:

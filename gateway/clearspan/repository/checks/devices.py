@@ -2,10 +2,7 @@
 
 from collections.abc import Iterator
 
-from clearspan_engines.findings.catalogue.configs import (
-    CONFIG_INVALID,
-    GPU_MISSING,
-)
+from clearspan_engines.findings.catalogue.configs import CONFIG_INVALID, GPU_MISSING
 from clearspan_engines.findings.finding import Finding
 
 from ..model_source import ModelSource
@@ -15,11 +12,11 @@ def check_devices(source: ModelSource) -> Iterator[Finding]:
     """Report GPUs that are asked for but absent, and `gpus` in a group of another kind."""
     if not (source.engine and source.has_workers):
         return
-    gpus, model = source.options.gpus, f"model `{source.name}`"
+    gpus, model = source.options.gpus.visible, f"model `{source.name}`"
     groups = list(enumerate(source.config.instance_group))
     on_gpu = [(index, group) for index, group in groups if group.kind == group.KIND_GPU]
     if on_gpu and not gpus:
-        required, problem = source.options.require_gpu, source.options.driver_problem
+        required, problem = source.options.require_gpu, source.options.gpus.problem
         lead = (
             f"{model} cannot use a GPU"
             if problem

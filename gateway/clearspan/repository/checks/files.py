@@ -52,14 +52,9 @@ def absent_config(source: ModelSource) -> Finding | None:
             "fill it in and save it as config.pbtxt" if template else "rename it to config.pbtxt",
             severity="warning" if describes_itself else "error",
         )
-    if not source.versions and not any(
-        name.startswith("model.") for name in layout.names_in(source.directory)
-    ):
-        nested = [
-            name
-            for name in layout.names_in(source.directory)
-            if layout.looks_like_model(source.directory / name)
-        ]
+    names = layout.names_in(source.directory)
+    if not source.versions and not any(name.startswith("model.") for name in names):
+        nested = [name for name in names if layout.looks_like_model(source.directory / name)]
         hint = "add them, or move the folder out of the repository"
         if nested:
             hint = f"it holds the models {name_list(nested)}, so use it as the repository"

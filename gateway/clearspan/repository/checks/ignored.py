@@ -2,12 +2,10 @@
 
 from collections.abc import Iterator
 
-from clearspan_engines.findings.catalogue.configs import (
-    SETTING_IGNORED,
-)
+from clearspan_engines.findings.catalogue.configs import SETTING_IGNORED
 from clearspan_engines.findings.finding import Finding
 
-from ..config.schema import FieldPath
+from ..config.schema import Message
 from ..model_source import ModelSource
 
 # Each field is given with the hint for it.
@@ -29,21 +27,21 @@ _IGNORED_IN_REMOTES = (*_IGNORED_IN_ENSEMBLES, "dynamic_batching")
 def check_ignored(source: ModelSource) -> Iterator[Finding]:
     if not source.engine:
         return
-    present = {field.name for field, value in source.config.ListFields() if str(value)}
-    ignored: list[tuple[FieldPath, str]] = [
-        ((name,), hint) for name, hint in _IGNORED.items() if name in present
-    ]
+    hints = dict(_IGNORED)
     if source.engine == "ensemble":
         hint = "an ensemble runs nothing itself; move it to the config of a step's model"
-        ignored += [((name,), hint) for name in _IGNORED_IN_ENSEMBLES if name in present]
+        hints |= dict.fromkeys(_IGNORED_IN_ENSEMBLES, hint)
     elif source.engine == "remote":
         hint = "the remote server does that; move it to the config there"
-        ignored += [((name,), hint) for name in _IGNORED_IN_REMOTES if name in present]
+        hints |= dict.fromkeys(_IGNORED_IN_REMOTES, hint)
+
+    def warn(part: Message, hints: dict[str, str], *path: str | int) -> Iterator[Finding]:
+        present = {field.name for field, value in part.ListFields() if str(value)}
+        for name, hint in hints.items():
+            if name in present:
+                message = f"`{name}` of model `{source.name}` has no effect"
+                yield source.finding(SETTING_IGNORED, (*path, name), message, hint, field=name)
+
+    yield from warn(source.config, hints)
     for index, group in enumerate(source.config.instance_group):
-        in_group = {field.name for field, value in group.ListFields() if str(value)}
-        for name, hint in _IGNORED_IN_GROUPS.items():
-            if name in in_group:
-                ignored.append((("instance_group", index, name), hint))
-    for path, hint in ignored:
-        message = f"`{path[-1]}` of model `{source.name}` has no effect"
-        yield source.finding(SETTING_IGNORED, path, message, hint, field=path[-1])
+        yield from warn(group, _IGNORED_IN_GROUPS, "instance_group", index)

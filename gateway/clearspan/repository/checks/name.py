@@ -2,9 +2,7 @@
 
 from collections.abc import Iterator
 
-from clearspan_engines.findings.catalogue.configs import (
-    CONFIG_INVALID,
-)
+from clearspan_engines.findings.catalogue.configs import CONFIG_INVALID
 from clearspan_engines.findings.finding import Finding
 
 from ..model_source import ModelSource

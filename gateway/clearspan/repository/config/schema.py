@@ -86,14 +86,14 @@ def enum_advice(word: str, field: Field) -> str:
 
 def field_advice(name: str, descriptor: Any) -> str:
     """Return the hint for a field that the message `descriptor` does not have."""
+    guess = near_match(name, descriptor.fields_by_name)
     if parents := parents_of(name):
         places = [
             f"inside `{'.'.join(parent)}`" if parent else "at the top level" for parent in parents
         ]
-        guess = near_match(name, descriptor.fields_by_name)
         move = f"`{name}` belongs {' or '.join(places[:3])}"
         return f"did you mean `{guess}`? {move}" if guess else move
-    if guess := near_match(name, descriptor.fields_by_name):
+    if guess:
         return f"did you mean `{guess}`?"
     return f"the fields here are {name_list(descriptor.fields_by_name, limit=30)}"
 

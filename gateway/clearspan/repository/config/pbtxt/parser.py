@@ -5,7 +5,6 @@ quotes, every later complaint would be a guess, so reading stops.
 """
 
 import contextlib
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -99,25 +98,17 @@ class _ConfigParser:
             ):
                 self._unexpected(self._next, f"`:` after {name}")
             self._fault(name, f"{name} lacks its colon", f"write `{name.text}:`", lossy=False)
-
-        def read_one(start: Token) -> None:
-            self._read_value(message, field, start, path)
-
         if not schema.is_repeated(field):
             self._check_unset(message, field, name)
-            if self._next.text == "[":
-                problem = f"{name} takes one value, not a list"
-                self._fault(self._next, problem, "remove the `[` and `]`")
-                self._skip_value()
-            else:
-                read_one(name)
-            return
-        if not field.message_type:
+        elif not field.message_type:
             self.lines.setdefault(path, name.line)
-        if self._next.text == "[":
-            self._read_list(read_one)
+        if self._next.text != "[":
+            self._read_value(message, field, name, path)
+        elif schema.is_repeated(field):
+            self._read_list(message, field, path)
         else:
-            read_one(name)
+            self._fault(self._next, f"{name} takes one value, not a list", "remove the `[` and `]`")
+            self._skip_value()
 
     def _check_unset(self, message: Message, field: Field, name: Token) -> None:
         if rival := schema.conflicting_field(message, field):
@@ -126,10 +117,10 @@ class _ConfigParser:
         elif message.HasField(field.name) if field.has_presence else getattr(message, field.name):
             self._fault(name, f"{name} is set twice", "keep one of them")
 
-    def _read_list(self, read_one: Callable[[Token], None]) -> None:
+    def _read_list(self, message: Message, field: Field, path: FieldPath) -> None:
         opener = self._take()
         while not self._accept("]"):
-            read_one(self._next)
+            self._read_value(message, field, self._next, path)
             after = self._next
             if self._accept(","):
                 if self._next.text == "]":
@@ -221,10 +212,8 @@ class _ConfigParser:
     def _skip_unquoted_rest(self, last: Token) -> None:
         """Pass over the rest of an unquoted `my-model` or `/a/path`, which is the same mistake."""
         while _are_adjacent(last, self._next) and (
-            self._next.kind == "word" or self._next.text in "-/"
+            self._next.kind == "word" or self._next.text in ("-", "/")
         ):
-            if self._next.kind == "end":
-                return
             last = self._take()
 
     def _unknown_field(
