@@ -2,6 +2,7 @@
 
 import gzip
 import itertools
+import ssl
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -29,10 +30,11 @@ def _attributes(owner):
 class Collector:
     """`answer(number, span_count)` gives each export's HTTP status and partial success.
 
-    Over gRPC, 503 stands for UNAVAILABLE, and any other failure for INTERNAL.
+    Over gRPC, 503 stands for UNAVAILABLE, and any other failure for INTERNAL. With `tls`, the
+    files of a key and its certificate, it serves only clients that present that certificate too.
     """
 
-    def __init__(self, answer=None, grpc_credentials=None):
+    def __init__(self, answer=None, tls=None):
         self._answer = answer or (lambda number, span_count: (self.status, None))
         self._numbers = itertools.count(1)
         self.spans = []
@@ -69,9 +71,8 @@ class Collector:
         service.add_TraceServiceServicer_to_server(self, self._grpc)
         self.http_url = f"http://{HOST}:{self._http.server_port}"
         self.grpc_url = f"http://{HOST}:{self._grpc.add_insecure_port(f'{HOST}:0')}"
-        if grpc_credentials:
-            port = self._grpc.add_secure_port(f"{HOST}:0", grpc_credentials)
-            self.grpc_url = f"https://{HOST}:{port}"
+        if tls:
+            self._require_tls(*tls)
 
     @property
     def env(self):
@@ -105,6 +106,16 @@ class Collector:
             lambda: [span for span in self.spans if span.trace_id == trace_id],
             f"the trace {trace_id} is exported",
         )
+
+    def _require_tls(self, key, certificate):
+        context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH, cafile=certificate)
+        context.load_cert_chain(certificate, key)
+        context.verify_mode = ssl.CERT_REQUIRED
+        self._http.socket = context.wrap_socket(self._http.socket, server_side=True)
+        self.http_url = f"https://{HOST}:{self._http.server_port}"
+        pair = key.read_bytes(), certificate.read_bytes()
+        credentials = grpc.ssl_server_credentials([pair], pair[1], require_client_auth=True)
+        self.grpc_url = f"https://{HOST}:{self._grpc.add_secure_port(f'{HOST}:0', credentials)}"
 
     def _respond(self, request, headers):
         scopes = [scope for group in request.resource_spans for scope in group.scope_spans]

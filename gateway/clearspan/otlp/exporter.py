@@ -109,11 +109,16 @@ class Exporter:
         return self.sampling.wants(record)
 
     def flagged_late(self, record: Record) -> None:
-        """Export a request that got a finding after it ended, unless it may have been sent."""
+        """Export a request that got a finding after it ended, unless it was chosen already."""
         if self._chosen.get(record.span_id):
             self.backlog.promote(record.span_id)
-        elif record.end_ns > self._chosen.complete_since_ns:
-            self._choose(record, is_notable=True)
+            return
+        if record.end_ns <= self._chosen.complete_since_ns:
+            # It may have been chosen and forgotten, so the reasons for choosing it are checked.
+            problems = sum(finding.severity != "info" for finding in record.findings or ())
+            if problems > 1 or self.sampling.wants(record):
+                return
+        self._choose(record, is_notable=True)
 
     async def close(self) -> None:
         """Send what waits, unless the collector takes too long."""

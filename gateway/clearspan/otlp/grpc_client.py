@@ -28,8 +28,12 @@ _RETRYABLE_CODES = (
     "CANCELLED,DEADLINE_EXCEEDED,RESOURCE_EXHAUSTED,ABORTED,OUT_OF_RANGE,UNAVAILABLE,DATA_LOSS"
 )
 _COMPRESSIONS = {"gzip": grpc.Compression.Gzip, "deflate": grpc.Compression.Deflate}
-# By default, gRPC waits up to two minutes before it looks for a collector that has come back.
-_CHANNEL_OPTIONS = [("grpc.max_reconnect_backoff_ms", 1000)]
+# By default, gRPC waits up to two minutes before it looks for a collector that has come back, and
+# half a minute before it looks for one that has moved.
+_CHANNEL_OPTIONS = [
+    ("grpc.max_reconnect_backoff_ms", 1000),
+    ("grpc.dns_min_time_between_resolutions_ms", 1000),
+]
 
 
 class GrpcCollectorClient:
@@ -66,7 +70,8 @@ def _variable(name: str) -> str:
 def _open_channel() -> grpc.Channel:
     endpoint = _variable("ENDPOINT") or "http://localhost:4317"
     url = urlsplit(endpoint)
-    target = url.netloc or endpoint
+    # gRPC would take a user and password for part of the host's name, and quote them in errors.
+    target = url.netloc.rpartition("@")[2] or endpoint
     compression = _COMPRESSIONS.get(_variable("COMPRESSION").lower())
     insecure = _variable("INSECURE").lower()
     if url.scheme != "https" and (insecure == "true" if insecure else url.scheme == "http"):

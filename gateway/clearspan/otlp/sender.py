@@ -20,7 +20,8 @@ from .messages import ExportProgress, QueuedTrace
 
 _split = msgpack.Decoder(list[Raw]).decode
 _decode = msgpack.Decoder(QueuedTrace).decode
-_URL_PASSWORD = re.compile(r"(?<=://)[^/\s]*@")
+# Errors may quote a URL with its password, and `requests` quotes a header that it will not send.
+_SECRETS = re.compile(r"(?<=://)[^/\s]*@|(?<=in header value): .*")
 _MAX_QUOTED_CHARS = 500
 
 
@@ -40,7 +41,7 @@ class SpanSender:
             yield from self._send(_split(batch), progress)
         except Exception as error:  # For example, a certificate file may be missing.
             kind = "" if isinstance(error, ExportError) else f"{type(error).__name__}: "
-            progress.failure = _URL_PASSWORD.sub("", f"{kind}{error}")
+            progress.failure = _SECRETS.sub("", f"{kind}{error}")
         progress.is_final = True
         yield progress
 

@@ -6,7 +6,6 @@ import subprocess
 from collections import Counter
 from time import monotonic_ns
 
-import grpc
 import psutil
 import pytest
 
@@ -139,21 +138,80 @@ def test_a_late_finding_does_not_resend_a_trace_that_left_long_ago(collector, mo
     assert copies(collector) == [1] * 16
 
 
-def test_grpc_takes_certificates_and_compression_from_the_variables(tmp_path):
+def test_a_late_finding_exports_an_unsampled_request_however_old(collector, monkeypatch):
+    monkeypatch.setattr(exporter_module, "_REMEMBERED", 2)
+    old = record("flagged", end_ns=monotonic_ns())
+    env = collector.env | {"OTEL_TRACES_SAMPLER": "always_off"}
+
+    export(env, [record("error") for _ in range(8)], late=[old, old])
+
+    assert old.trace_id in collector.trace_ids()
+    assert copies(collector) == [1] * 18
+
+
+def test_a_late_finding_does_not_resend_a_request_that_was_flagged_before(collector, monkeypatch):
+    monkeypatch.setattr(exporter_module, "_REMEMBERED", 2)
+    records = [record("flagged", end_ns=monotonic_ns()) for _ in range(8)]
+    for each in records:
+        each.findings += record("error").findings
+
+    export(collector.env | {"OTEL_TRACES_SAMPLER": "always_off"}, records, late=records)
+
+    assert copies(collector) == [1] * 16
+
+
+@both_protocols
+def test_a_header_that_cannot_be_sent_is_not_quoted(collector, protocol):
+    env = variables(collector, protocol) | {"OTEL_EXPORTER_OTLP_HEADERS": "key=hunter2%0Ax"}
+
+    _, (finding,) = export(env, [record()])
+
+    assert "hunter2" not in finding.message
+
+
+def test_a_password_in_a_grpc_endpoint_is_not_taken_for_the_host(collector):
+    env = variables(collector, "grpc")
+    env["OTEL_EXPORTER_OTLP_ENDPOINT"] = collector.grpc_url.replace("://", "://me:hunter2@")
+
+    exporter, findings = export(env, [record()])
+
+    assert (exporter.exported, findings) == (1, [])
+
+
+@pytest.fixture
+def tls_collector(tmp_path):
+    """A collector that requires mutual TLS, and the variables that a client needs for it."""
     key, certificate = tmp_path / "key.pem", tmp_path / "certificate.pem"
     command = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test"
     files = ["-keyout", key, "-out", certificate, "-addext", f"subjectAltName=IP:{HOST}"]
     subprocess.run([program("openssl"), *command.split(), *files], check=True, capture_output=True)
-    pair = key.read_bytes(), certificate.read_bytes()
-    credentials = grpc.ssl_server_credentials([pair], pair[1], require_client_auth=True)
     env = {
         "OTEL_EXPORTER_OTLP_CERTIFICATE": str(certificate),
         "OTEL_EXPORTER_OTLP_CLIENT_CERTIFICATE": str(certificate),
         "OTEL_EXPORTER_OTLP_TRACES_CLIENT_KEY": str(key),
-        "OTEL_EXPORTER_OTLP_COMPRESSION": "gzip",
     }
+    with Collector(tls=(key, certificate)) as collector:
+        yield collector, env
 
-    with Collector(grpc_credentials=credentials) as collector:
-        exporter, findings = export(variables(collector, "grpc") | env, [record()])
+
+@both_protocols
+def test_certificates_and_compression_come_from_the_variables(tls_collector, protocol):
+    collector, env = tls_collector
+    env |= variables(collector, protocol) | {"OTEL_EXPORTER_OTLP_COMPRESSION": "gzip"}
+
+    exporter, findings = export(env, [record()])
 
     assert (exporter.exported, findings) == (1, [])
+    assert copies(collector) == [1, 1]
+
+
+@both_protocols
+def test_nothing_is_sent_to_a_collector_that_is_not_trusted(tls_collector, protocol):
+    collector, env = tls_collector
+    del env["OTEL_EXPORTER_OTLP_CERTIFICATE"]
+    env |= variables(collector, protocol) | {"OTEL_EXPORTER_OTLP_TIMEOUT": "2000"}
+
+    _, (finding,) = export(env, [record()])
+
+    assert "CERTIFICATE_VERIFY_FAILED" in finding.message
+    assert not collector.spans
