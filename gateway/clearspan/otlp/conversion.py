@@ -5,7 +5,6 @@ built as `ReadableSpan`s, which is what the SDK's exporters and its encoder take
 """
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from opentelemetry.sdk.resources import Resource
@@ -29,17 +28,6 @@ _GRPC_SERVER_ERRORS = {
 }
 
 
-@dataclass(frozen=True)
-class TraceFacts:
-    """What the conversion of a span needs to know about the span's request."""
-
-    trace_id: str
-    # OTLP has no open spans, so one that is still running ends at this time.
-    end_ns: int
-    # A failed span names a finding's code, and this maps the code to the span's status message.
-    error_messages: Mapping[str, str]
-
-
 class _LimitedSpan(ReadableSpan):
     """A span that was cut to the limits beforehand, and says how much was left out."""
 
@@ -58,9 +46,15 @@ class SpanConverter:
         self._scope = InstrumentationScope("clearspan", version)
         self._limits = limits
 
-    def convert(self, span: Span, trace: TraceFacts) -> ReadableSpan:
-        """Convert one span. A link that has no `trace_id` is dropped."""
-        limits, trace_id = self._limits, trace.trace_id
+    def convert(
+        self, span: Span, trace_id: str, trace_end_ns: int, messages: Mapping[str, str]
+    ) -> ReadableSpan:
+        """Convert one span. A link that has no `trace_id` is dropped.
+
+        OTLP has no open spans, so one that is still running ends at `trace_end_ns`. A failed span
+        names a finding's code, which `messages` maps to the span's status message.
+        """
+        limits = self._limits
         attributes, dropped_attributes = _limit_attributes(
             span["attributes"], limits.max_span_attributes, limits.max_span_attribute_length
         )
@@ -70,6 +64,10 @@ class SpanConverter:
             for link in [link for link in span["links"] if "trace_id" in link][: limits.max_links]
         ]
         is_root = span["attributes"].get("clearspan.span.kind") == "request"
+        status = Status()
+        if _is_error(span):
+            code = span["attributes"].get("error.type", "")
+            status = Status(StatusCode.ERROR, messages.get(code, ""))
         converted = _LimitedSpan(
             span["name"],
             _context(trace_id, span["span_id"], False),
@@ -79,9 +77,9 @@ class SpanConverter:
             events,
             links,
             _span_kind(span),
-            status=_status(span, trace),
+            status=status,
             start_time=span["start_ns"],
-            end_time=span["end_ns"] or max(span["start_ns"], trace.end_ns),
+            end_time=span["end_ns"] or max(span["start_ns"], trace_end_ns),
             instrumentation_scope=self._scope,
         )
         converted.dropped_attributes = dropped_attributes
@@ -171,13 +169,6 @@ def _span_kind(span: Span) -> SpanKind:
         return SpanKind.SERVER
     is_remote_call = attributes.get("clearspan.batch.reason") == "remote"
     return SpanKind.CLIENT if is_remote_call else SpanKind.INTERNAL
-
-
-def _status(span: Span, trace: TraceFacts) -> Status:
-    if not _is_error(span):
-        return Status()
-    code = span["attributes"].get("error.type", "")
-    return Status(StatusCode.ERROR, trace.error_messages.get(code, ""))
 
 
 def _is_error(span: Span) -> bool:

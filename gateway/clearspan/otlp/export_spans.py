@@ -11,7 +11,7 @@ from clearspan_engines.findings.finding import Finding
 
 from ..tracing.records import Record
 from ..tracing.spans import Span, spans_of
-from .conversion import SpanConverter, TraceFacts
+from .conversion import SpanConverter
 
 
 class _ProcessResource(Resource):
@@ -53,8 +53,8 @@ class RecordConverter:
                 if "trace_id" not in link and link["span_id"] in mates:
                     link |= {"trace_id": mates[link["span_id"]], "is_remote": False}
         messages = {code: finding.message for code, finding in findings.items()}
-        trace = TraceFacts(record.trace_id, record.end_wall_ns, messages)
-        return [self._converter.convert(span, trace) for span in spans]
+        convert = self._converter.convert
+        return [convert(span, record.trace_id, record.end_wall_ns, messages) for span in spans]
 
 
 def _check_encodable(span: Span) -> None:

@@ -13,7 +13,7 @@ from opentelemetry.sdk.trace import ReadableSpan, SpanLimits
 from opentelemetry.trace import SpanContext, format_span_id, format_trace_id
 
 from ..tracing.schema import Document
-from .conversion import SpanConverter, TraceFacts, Value
+from .conversion import SpanConverter, Value
 
 _NO_LIMITS = SpanLimits(*[SpanLimits.UNSET] * 8)
 
@@ -29,13 +29,13 @@ def otlp_document(trace: Mapping[str, Any], version: str, *, logs: bool = False)
     codes = (span["attributes"].get("error.type", "") for span in trace["spans"])
     messages = {code: code for code in codes}
     messages |= {finding["code"]: finding["message"] for finding in reversed(trace["findings"])}
-    facts = TraceFacts(trace["trace_id"], trace["start_ns"] + trace["duration_ns"], messages)
+    end_ns = trace["start_ns"] + trace["duration_ns"]
     spans = []
     for span in trace["spans"]:
         running = {"clearspan.running": True} if span["status"] == "running" else {}
         events = [event for event in span["events"] if logs or event["name"] != "log"]
         shown = span | {"attributes": span["attributes"] | running, "events": events}
-        spans.append(_span(converter.convert(shown, facts)))
+        spans.append(_span(converter.convert(shown, trace["trace_id"], end_ns, messages)))
     scope = {"name": "clearspan", "version": version}
     return {
         "resourceSpans": [

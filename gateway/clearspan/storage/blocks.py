@@ -30,8 +30,8 @@ class Tier(IntEnum):
     FAILED = 2
 
 
-class BlockHead(Struct):
-    """A summary of a block, which lets a search skip it without decoding it."""
+class Block(Struct):
+    """Encoded records and an index of their IDs. The fields before those two are its head."""
 
     tier: Tier
     count: int
@@ -39,11 +39,6 @@ class BlockHead(Struct):
     last_wall_ns: int  # This is the latest end.
     longest_ns: int
     labels: bytes  # This has a `packing.label` for each fact that is true of any record.
-
-
-class Block(BlockHead):
-    """Encoded records, with their summary and an index of their IDs."""
-
     keys: bytes  # Each record has a line here: "\nSPAN_ID\tTRACE_ID\tREQUEST_ID\tPARENT_ID".
     records: bytes
 
@@ -71,12 +66,13 @@ class BlockFilter:
     since_wall_ns: int = 0
     until_wall_ns: int = END_OF_TIME_NS
 
-    def admits(self, head: BlockHead) -> bool:
+    def admits(self, block: Block) -> bool:
         return (
-            head.longest_ns >= self.min_duration_ns
-            and head.last_wall_ns >= self.since_wall_ns
-            and head.first_wall_ns <= self.until_wall_ns
-            and all(label in head.labels for label in self.labels)
+            block.longest_ns >= self.min_duration_ns
+            and block.last_wall_ns >= self.since_wall_ns
+            and block.first_wall_ns <= self.until_wall_ns
+            and all(label in block.labels for label in self.labels)
+            and (not self.any_key or any(key in block.keys for key in self.any_key))
         )
 
 

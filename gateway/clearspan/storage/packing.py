@@ -80,18 +80,19 @@ def pack(records: bytes) -> bytes:
 
 
 def unpack(packed: bytes) -> list[Record]:
-    """Decompress and decode packed records. Raises ValueError if they are damaged."""
+    """Decompress and decode a block. A damaged one gives no records, so that a search goes on."""
     records = []
     try:
         while packed:
             stream = zlib.decompressobj()
             data = stream.decompress(packed)
             if not stream.eof:
-                raise ValueError("a block is cut short")
+                return []
             records += decode_records(data)
             packed = stream.unused_data
-    except (zlib.error, DecodeError) as error:
-        raise ValueError(f"a block is damaged: {error}") from error
+    # A damaged SQLite row may hold a value of any type.
+    except (zlib.error, DecodeError, TypeError, ValueError):
+        return []
     return records
 
 

@@ -24,7 +24,6 @@ from .blocks import (
     RECORDS_PER_BLOCK,
     Block,
     BlockFilter,
-    BlockHead,
     Hit,
     StoreError,
     Tier,
@@ -219,26 +218,21 @@ class RedisStore:
         self._client.close()
 
     def _scan_tier(self, tier: Tier, wanted: BlockFilter) -> Iterator[Hit]:
-        after, oldest = b"+", b"[%017d" % (wanted.since_wall_ns // 1000)
+        after, oldest = b"+", b"[%017d" % _round_up(wanted.since_wall_ns)
         tests: list[int | bytes] = [wanted.until_wall_ns // 1000, len(wanted.labels)]
         tests += (*wanted.labels, *wanted.any_key)
         while True:
             last_head, *found = self._run(_SCAN, int(tier), after, oldest, *tests)
             for text, keys in zip(found[::2], found[1::2], strict=True):
-                *numbers, labels = text.split(b" ", 6)
-                last, id, count, _, first, longest = map(int, numbers)
-                head = BlockHead(tier, count, first * 1000, last * 1000, longest * 1000, labels)
-                if wanted.admits(head):
-                    yield Hit(tier, head.last_wall_ns, keys, partial(self._read, tier, id))
+                last, id, _, _, _, longest = map(int, text.split(b" ", 6)[:6])
+                if longest * 1000 >= wanted.min_duration_ns:  # The script has tested the rest.
+                    yield Hit(tier, last * 1000, keys, partial(self._read, tier, id))
             if not last_head:
                 return
             after = b"(" + last_head
 
     def _read(self, tier: Tier, id: int) -> list[Record]:
-        try:
-            return unpack(self._run(_READ, int(tier), id)[0])
-        except ValueError:
-            return []  # This block is damaged, but the others may still be read.
+        return unpack(self._run(_READ, int(tier), id)[0])
 
     def _run(self, script: str, *arguments: int | bytes) -> list[Any]:
         try:

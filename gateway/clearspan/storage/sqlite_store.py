@@ -121,10 +121,7 @@ class SqliteStore:
     def _read(self, id: int) -> list[Record]:
         with self._file.open() as db:
             row = db.execute("SELECT records FROM bodies WHERE id = ?", (id,)).fetchone()
-        try:
-            return unpack(row[0]) if row else []
-        except (TypeError, ValueError):
-            return []  # This block is damaged, but the others may still be read.
+        return unpack(row[0]) if row else []
 
     def _add(self, db: sqlite3.Connection, rows: list[Block]) -> None:
         """Insert packed blocks of one tier, joining the first to the tier's last if it fits."""
@@ -154,14 +151,11 @@ class SqliteStore:
             "FROM heads JOIN bodies USING (id) WHERE id = ?",
             latest[:1],
         ).fetchone()
-        try:
-            old = Block(new.tier, *row)
-            unpack(old.records)
         # Records that were joined to a damaged block could not be read.
-        except (TypeError, ValueError):
+        if row is None or not unpack(row[-1]):
             return None
         db.execute("DELETE FROM heads WHERE id = ?", latest[:1])
-        return latest[0], old
+        return latest[0], Block(new.tier, *row)
 
     def _make_room(self, db: sqlite3.Connection, size: int) -> int:
         """Drop old blocks until `size` more bytes fit. Returns how many records were lost."""

@@ -72,7 +72,7 @@ class StoreBacklog:
         return (
             Hit(block.tier, block.last_wall_ns, block.keys, partial(decode_records, block.records))
             for block in blocks
-            if wanted.admits(block) and any(key in block.keys for key in wanted.any_key or [b""])
+            if wanted.admits(block)
         )
 
     def _pop(self, tier: Tier) -> int:

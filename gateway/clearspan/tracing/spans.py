@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
+from msgspec.structs import asdict
+
 from clearspan_engines.protocol.events import Event
 
 from .ids import inner_span_id, parse_traceparent
@@ -223,15 +225,5 @@ def _model_attributes(step: Step) -> dict[str, Any]:
         attributes["clearspan.origin.shared"] = origin.shared or None
         attributes["clearspan.step.position"] = origin.position if origin.position >= 0 else None
     if step.folds:
-        attributes["clearspan.folded"] = [
-            {
-                "model": fold.model,
-                "position": fold.position,
-                "count": fold.count,
-                "failed": fold.failed,
-                "total_ns": fold.total_ns,
-                "longest_ns": fold.longest_ns,
-            }
-            for fold in step.folds
-        ]
+        attributes["clearspan.folded"] = [asdict(fold) for fold in step.folds]
     return attributes
