@@ -20,6 +20,12 @@ class CollectorClient(Protocol):
         """Send one request. The result is empty if all went well. Raises ExportError."""
 
 
+def otlp_variable(name: str) -> str:
+    """Read `OTEL_EXPORTER_OTLP_TRACES_<name>`, or else `OTEL_EXPORTER_OTLP_<name>`."""
+    prefix = "OTEL_EXPORTER_OTLP_"
+    return (os.environ.get(f"{prefix}TRACES_{name}") or os.environ.get(prefix + name, "")).strip()
+
+
 def provided_credentials(transport: str) -> Any:
     """Load what the credential provider for "HTTP" or "GRPC" gives, if a variable names one."""
     prefix = f"OTEL_PYTHON_EXPORTER_OTLP_{transport}_"

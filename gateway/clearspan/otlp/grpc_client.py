@@ -21,7 +21,7 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2_grpc import TraceS
 from opentelemetry.sdk.trace import ReadableSpan
 from opentelemetry.util.re import parse_env_headers
 
-from .client import ExportError, provided_credentials
+from .client import ExportError, otlp_variable, provided_credentials
 
 _MAX_TRIES = 6
 _RETRYABLE_CODES = (
@@ -41,7 +41,7 @@ class GrpcCollectorClient:
 
     def __init__(self, timeout_secs: float) -> None:
         self._timeout_secs = timeout_secs
-        self._headers = tuple(parse_env_headers(_variable("HEADERS"), liberal=True).items())
+        self._headers = tuple(parse_env_headers(otlp_variable("HEADERS"), liberal=True).items())
         codes = os.environ.get("OTEL_PYTHON_EXPORTER_OTLP_GRPC_RETRYABLE_ERROR_CODES")
         self._retryable = {code.strip().upper() for code in (codes or _RETRYABLE_CODES).split(",")}
         self._stub = TraceServiceStub(_open_channel())  # type: ignore[no-untyped-call]
@@ -62,21 +62,16 @@ class GrpcCollectorClient:
                 time.sleep(wait_secs)
 
 
-def _variable(name: str) -> str:
-    prefix = "OTEL_EXPORTER_OTLP_"
-    return (os.environ.get(f"{prefix}TRACES_{name}") or os.environ.get(prefix + name, "")).strip()
-
-
 def _open_channel() -> grpc.Channel:
-    endpoint = _variable("ENDPOINT") or "http://localhost:4317"
+    endpoint = otlp_variable("ENDPOINT") or "http://localhost:4317"
     url = urlsplit(endpoint)
     # gRPC would take a user and password for part of the host's name, and quote them in errors.
     target = url.netloc.rpartition("@")[2] or endpoint
-    compression = _COMPRESSIONS.get(_variable("COMPRESSION").lower())
-    insecure = _variable("INSECURE").lower()
+    compression = _COMPRESSIONS.get(otlp_variable("COMPRESSION").lower())
+    insecure = otlp_variable("INSECURE").lower()
     if url.scheme != "https" and (insecure == "true" if insecure else url.scheme == "http"):
         return grpc.insecure_channel(target, _CHANNEL_OPTIONS, compression)
-    files = map(_variable, ("CERTIFICATE", "CLIENT_KEY", "CLIENT_CERTIFICATE"))
+    files = map(otlp_variable, ("CERTIFICATE", "CLIENT_KEY", "CLIENT_CERTIFICATE"))
     credentials = provided_credentials("GRPC") or grpc.ssl_channel_credentials(
         *(Path(file).read_bytes() if file else None for file in files)
     )

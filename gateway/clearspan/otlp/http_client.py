@@ -1,6 +1,7 @@
 """OTLP over HTTP, through the SDK's exporter."""
 
 import logging
+import os
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
@@ -15,7 +16,7 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import (
 from opentelemetry.sdk.trace import ReadableSpan
 from opentelemetry.sdk.trace.export import SpanExportResult
 
-from .client import ExportError, provided_credentials
+from .client import ExportError, otlp_variable, provided_credentials
 
 
 class HttpCollectorClient(logging.Handler):
@@ -29,6 +30,9 @@ class HttpCollectorClient(logging.Handler):
         super().__init__(logging.WARNING)
         self._first_warning = ""
         self._response_body = b""
+        if certificate := otlp_variable("CERTIFICATE"):
+            # `requests` prefers this variable, which many images set, to the exporter's setting.
+            os.environ["REQUESTS_CA_BUNDLE"] = certificate
         session = provided_credentials("HTTP") or requests.Session()
         session.hooks["response"].append(self._keep_response)
         self._exporter = OTLPSpanExporter(timeout=timeout_secs, session=session)

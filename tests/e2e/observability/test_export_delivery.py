@@ -8,6 +8,7 @@ from time import monotonic_ns
 
 import psutil
 import pytest
+import requests.certs
 
 from clearspan.otlp import exporter as exporter_module
 from clearspan.otlp.config import read_config
@@ -198,6 +199,7 @@ def tls_collector(tmp_path):
 def test_certificates_and_compression_come_from_the_variables(tls_collector, protocol):
     collector, env = tls_collector
     env |= variables(collector, protocol) | {"OTEL_EXPORTER_OTLP_COMPRESSION": "gzip"}
+    env["REQUESTS_CA_BUNDLE"] = requests.certs.where()  # This must not win over the certificate.
 
     exporter, findings = export(env, [record()])
 
