@@ -47,7 +47,7 @@ def metrics():
 
     def count(records):
         for record in records:
-            statistics.add_call(record.steps[0], record.end_ns, 1)
+            statistics.record_success(record.steps[0], record.end_ns, 1)
             meter.ended(record, True)
 
     return count

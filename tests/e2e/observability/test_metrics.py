@@ -250,7 +250,7 @@ def test_a_bucket_counts_what_is_at_or_below_its_bound(durations_ns):
 def test_observations_do_not_pile_up_when_nothing_scrapes():
     statistics, call = Statistics(), Step(1, "m", "1", "", 5, (), [], end_ns=9)
     for _ in range(3 * PENDING_LIMIT):
-        statistics.add_call(call, 8, 1)
+        statistics.record_success(call, 8, 1)
         statistics.timings.add_response(call, 7)
 
     assert statistics.timings.step.count() >= 2 * PENDING_LIMIT
