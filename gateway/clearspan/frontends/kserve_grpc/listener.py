@@ -1,7 +1,6 @@
 """The gRPC port: which call a new HTTP/2 stream is, and whether it is let in."""
 
 import asyncio
-import re
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -23,7 +22,7 @@ from .management import APIS, PROBES, ManagementMethods
 from .methods import METHODS, MethodCall
 from .rpc import Metadata, Rpc
 
-_GRPC_TYPE = re.compile(rb"application/grpc($|[+;])")
+_GRPC_SUBTYPES = (b"application/grpc+", b"application/grpc;")
 _DEFAULT_PING_STRIKES = 2
 
 
@@ -71,7 +70,8 @@ class GrpcServer(Listener):
         route = self._routes.get(metadata.get(b":path", b""))
         make = route.rpc if route else Rpc
         rpc = make(self._context, http_stream, metadata)
-        if not _GRPC_TYPE.match(metadata.get(b"content-type", b"")):
+        content_type = metadata.get(b"content-type", b"")
+        if content_type != b"application/grpc" and not content_type.startswith(_GRPC_SUBTYPES):
             rpc.outbox.headers = NOT_GRPC_HEADERS
             rpc.refuse(malformed("this port speaks gRPC", "HTTP has a port of its own").finding)
         elif metadata[b":method"] != b"POST":

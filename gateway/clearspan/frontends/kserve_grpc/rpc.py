@@ -59,7 +59,7 @@ class Rpc:
         else:
             self.outbox = Outbox(stream)
         self._timer: asyncio.TimerHandle | None = None
-        if timeout := _TIMEOUT.fullmatch(metadata.get(b"grpc-timeout", b"")):
+        if (given := metadata.get(b"grpc-timeout")) and (timeout := _TIMEOUT.fullmatch(given)):
             left_ns = min(int(timeout[1]) * _UNIT_NS[timeout[2]], _MAX_TIMEOUT_NS)
             self.deadline_ns = monotonic_ns() + left_ns
             # The loop rounds to milliseconds, perhaps down.
