@@ -10,8 +10,8 @@ call to another model (BLS) are all calls, so they are batched, traced and cance
 - The `Receiver` is the caller. Responses travel up through `respond`, at every hop. A call is a
   receiver too: responding to it records the response, and passes it to the caller.
 
-A call writes what happens to it into its `Step`, for the trace. No decision is made from a step,
-because a step is a storage format whose fields cannot change.
+A call writes what happens to it into its `Step`, for the trace. Detectors and statistics read
+that, but nothing that schedules or routes a call does, because a step is a storage format.
 """
 
 from __future__ import annotations

@@ -55,6 +55,7 @@ class Executor:
         """Run one batch, and return when the worker can take the next."""
         begun_ns = monotonic_ns()
         batch = WorkerBatch(frame.batch, begun_ns, begun_ns, begun_ns)
+        # The gateway reads these from shared memory. The id goes last, as it makes the time valid.
         self._begun[1] = begun_ns
         self._begun[0] = frame.batch
         with self._admitting:

@@ -61,7 +61,10 @@ class WorkerRuntime:
                 count = len(frame.requests)
                 self._executor.run(engine.execute, frame)
                 for detector in self._detectors:
-                    detector.after_batch(count)
+                    try:
+                        detector.after_batch(count)
+                    except Exception as error:  # A detector's bug must not cost the worker.
+                        self._reporter.report_bug(error)
         except Exception as error:
             self._ask_for_replacement(error)
             raise

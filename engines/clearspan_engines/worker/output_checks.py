@@ -84,6 +84,8 @@ class OutputChecker:
                         warnings.append(self._attribute(finding, output))
             except Fault as fault:
                 raise Fault(self._attribute(fault.finding, output)) from None
+            except Exception as error:  # A detector's bug is not the model's, nor the request's.
+                self._reporter.report_bug(error)
         return tensors
 
     def check_bls_input(self, given: NamedArray, tensor: Tensor, callee: str) -> Iterator[Finding]:
@@ -95,6 +97,9 @@ class OutputChecker:
                 finding = detector.inspect(produced)
             except Fault as fault:
                 finding = fault.finding
+            except Exception as error:
+                self._reporter.report_bug(error)
+                continue
             if finding:
                 yield self._attribute(finding, given)
 

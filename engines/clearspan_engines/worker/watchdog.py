@@ -64,7 +64,10 @@ class Watchdog:
         self._collect_cycles(self._state.open_batches(), now_ns)
         self._stacks.ping_loop(now_ns)
         for detector in self._detectors:
-            detector.tick(now_ns)
+            try:
+                detector.tick(now_ns)
+            except Exception as error:  # One detector's bug must not stop the rest of the tick.
+                self._reporter.report_bug(error)
         self._link.flush()
         self._ticks += 1
         if self._ticks % _TICKS_BETWEEN_TRIMS == 0:

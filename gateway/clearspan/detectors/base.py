@@ -16,9 +16,13 @@ class CallDetector:
         return True
 
     def inspect(self, call: Call) -> Iterable[Finding]:
-        """Return what is wrong with the call, whose inputs and whole `step` are still there.
+        """Return warnings about a call. They never fail it, and nor does an exception here.
 
-        This runs on the event loop before the caller gets its last response, so it must be quick.
-        `call.origin` is None if the call came from a client.
+        A finding with no `model` in its context is given the call's. This runs on the event loop
+        before the caller gets its last response, so it must be quick. What there is to see:
+
+        - `call.inputs` has the tensors, and `call.origin` is None if a client made the call.
+        - `call.step.responses` has shapes and sizes, but only for the ends of a long stream.
+        - `call.step.end_ns` is still 0. The duration is `monotonic_ns() - call.arrived_ns`.
         """
         raise NotImplementedError

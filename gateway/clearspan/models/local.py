@@ -2,7 +2,8 @@
 
 A new call waits in the model's scheduler (`batching/`). Whenever something changes, `_dispatch`
 asks the scheduler for a batch for each instance that has room, and sends it. The scheduler has no
-clock, so this class also keeps the timer for its delays and time-outs.
+clock, so this class also keeps the timer for its delays and time-outs. A model with one instance
+and no batching skips the queue while its worker has room.
 
 Responses go from the instance straight to their call, unless the model has sequences or preserves
 ordering. Then they pass through `route_response` first.
@@ -152,6 +153,7 @@ class LocalModel(Model, InstanceOwner):
 
     def _start(self, call: Call, now_ns: int) -> None:
         scheduler, first = self._scheduler, self.pool.workers[0]
+        # A call can skip the queue if that is empty, and the worker is not blocked in a BLS call.
         if (
             self._needs_no_queue
             and first is not None

@@ -68,7 +68,7 @@ class Model:
         self.is_closed = False
         self._detectors = [each for each in CALL_DETECTORS if each.applies_to(signature)]
         validate = partial(validate_inputs, signature, sources={})
-        self._count_rows = lru_cache(_MAX_REMEMBERED_LAYOUTS)(validate)
+        self._validate_and_count_rows = lru_cache(_MAX_REMEMBERED_LAYOUTS)(validate)
 
     def is_up(self) -> bool:
         """Say whether anything could run a request now, without asking the model's own code."""
@@ -134,7 +134,7 @@ class Model:
         if self.capture_recorder is not None:
             self.capture_recorder.submitted(call)
         try:
-            call.rows = self._count_rows(facts, call.outputs)
+            call.rows = self._validate_and_count_rows(facts, call.outputs)
         except Fault as fault:
             call.fail(self._blame_producer(call, fault.finding))
             return
@@ -171,8 +171,12 @@ class Model:
             return
         if response.error is None:
             for detector in self._detectors:
-                for finding in detector.inspect(call):
-                    self.report(call, finding)
+                try:
+                    for finding in detector.inspect(call):
+                        own = {"model": self.name, "version": self.version}
+                        self.report(call, replace(finding, context=own | dict(finding.context)))
+                except Exception as error:  # A bug in a detector must not spoil a good answer.
+                    self.recorder.report_bug(error)
         if call.cache_key and self.cache and not codes and call.response_bytes <= MAX_ENTRY_BYTES:
             self.cache.put(call.cache_key, response)
         if call.response_bytes > _LARGE_ANSWER_BYTES and call.account and not call.parent:

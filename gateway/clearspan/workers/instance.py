@@ -1,8 +1,8 @@
 """One instance of a model, as a queue of batches that have been sent to its worker.
 
-The instance's owner, which is its model, gives it batches with `run`. Each call gets an id, by
-which the worker's frames name it. The worker may answer a call before or long after its batch's
-`execute` has returned, so batches and calls are tracked apart.
+The instance's owner, which is its model, gives it batches with `run` or `run_alone`. Each call gets
+an id, by which the worker's frames name it. The worker may answer a call before or long after its
+batch's `execute` has returned, so batches and calls are tracked apart.
 
 A quick model is sent several batches ahead, so that it never waits for the gateway. The worker
 marks in shared memory which batch it has begun. Until then a call counts as queued, and if the
@@ -104,7 +104,7 @@ class Instance:
         self._usual_batch_ns = 0
         self._unanswered: dict[int, SentCall] = {}
         self._answered: OrderedDict[int, SentCall] = OrderedDict()
-        # A filler only holds a place in a batch, and nobody waits for its answer.
+        # A filler stands for an idle slot in a sequence batch, and nobody waits for its answer.
         self._filler_ids = itertools.count(-1, -1)
         self._outbox: list[Execute] = []
 
@@ -181,8 +181,8 @@ class Instance:
         if self.batches and self.batches[0].fact.id == frame.batch:
             _record_times(self.batches[0], frame.begun_ns, frame.called_ns)
 
-    def on_response(self, response: Response, may_say_more: bool = True) -> None:
-        """Pass a response on. With `may_say_more`, later frames may still name its call."""
+    def on_response(self, response: Response, has_futures: bool = True) -> None:
+        """Pass a response on. With `has_futures`, later frames may still name its call."""
         sent = self._unanswered.get(response.call)
         if sent is None:
             return
@@ -190,7 +190,7 @@ class Instance:
         self.is_stalled = False
         if response.final:
             del self._unanswered[sent.id]
-            if may_say_more:
+            if has_futures:
                 self._answered[sent.id] = sent
                 if len(self._answered) > _REMEMBERED_CALLS:
                     self._answered.popitem(last=False)

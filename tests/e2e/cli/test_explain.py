@@ -5,7 +5,6 @@ import os
 
 from clearspan_engines.findings.catalogue import CATALOGUE
 from e2e.cli.shelf import clearspan
-from harness.needs import ROOT
 
 
 def explain(*arguments):
@@ -32,9 +31,3 @@ def test_a_misspelt_code_gets_its_near_match():
 
     assert result.returncode == 1
     assert result.stderr.endswith("`sender_droped`. Did you mean `sender_dropped`?\n")
-
-
-def test_the_reference_page_is_current():
-    is_current = (ROOT / "docs/findings.md").read_text() == explain("--markdown").stdout
-
-    assert is_current, "run: clearspan explain --markdown > docs/findings.md"

@@ -1,4 +1,7 @@
-"""The two kinds of detector in a worker: of one output, and of the worker as a whole."""
+"""The two kinds of detector in a worker: of one output, and of the worker as a whole.
+
+An unexpected exception in a detector is reported as `internal_error`, and fails no request.
+"""
 
 from collections.abc import Collection
 
@@ -57,7 +60,11 @@ class OutputDetector:
 
 
 class WorkerDetector:
-    """Watches the worker over time, and sends what it finds with `self.reporter.report`."""
+    """Watches one worker over time. Each worker has an instance of its own.
+
+    Make a finding with `self.reporter.finding(CODE, message, hint)`, which names the model, and
+    send it with `self.reporter.report`. Every report is counted, so remember what you have sent.
+    """
 
     def __init__(self, state: WorkerState, reporter: Reporter, stacks: StackInspector) -> None:
         self.state, self.reporter, self.stacks = state, reporter, stacks

@@ -3,11 +3,11 @@
 The listener makes an `HttpExchange` as soon as a request's head has arrived, and the connection
 calls its `start` once the body has too. From there a request passes through these methods:
 
-    start -> _read -> _submit -> (the core) -> write_response -> _encode -> _respond
+    start -> _read -> _submit -> (the core) -> write_response -> _encode_reply -> _respond
 
-A subclass supplies `_read` and `_encode` for its format. Either may raise TooHeavyError on the
-event loop, and is then run again on a thread. `GenerateStream` writes a server-sent event for each
-response, where the others write one body.
+A subclass supplies `_read` and `_encode`, which `_encode_reply` calls. Either may raise
+TooHeavyError on the event loop, and is then run again on a thread. `GenerateStream` writes a
+server-sent event for each response, where the others write one body.
 """
 
 from collections.abc import Callable
@@ -221,13 +221,13 @@ class Infer(HttpExchange):
     def _read(self, body: bytes) -> DecodedRequest:
         context, route = self.context, self._headers.route
         settings = context.settings
-        head, tail = infer_format.split_body(body, self._headers.json_length, settings)
-        if head and head.id:
-            self.identify(route.model, head.id)
+        document, tail = infer_format.split_body(body, self._headers.json_length, settings)
+        if document and document.id:
+            self.identify(route.model, document.id)
         self.signature = context.core.describe(route.model, route.version)
-        if head is None:
+        if document is None:
             return infer_format.read_raw_request(self.signature, tail)
-        return infer_format.read_request(head, tail, context.regions, settings)
+        return infer_format.read_request(document, tail, context.regions, settings)
 
     def _encode(self, outputs: list[Tensor], response: Response) -> Body:
         model, version = self.signature.model, self.signature.version

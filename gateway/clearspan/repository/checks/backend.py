@@ -42,7 +42,7 @@ def check_backend(source: ModelSource) -> Iterator[Finding]:
         )
     elif config.platform:
         guess = _runnable_backend_like(config.platform)
-        hint = f"name a backend in its place: {name_list(_runnable_backends())}"
+        hint = f"name a backend in its place: {name_list(dict.fromkeys(_runnable_backends()))}"
         if near_match(config.platform, ["ensemble"]):
             hint = 'write `platform: "ensemble"`'
         elif guess:

@@ -225,14 +225,15 @@ class Http1Connection(asyncio.Protocol):
         # Most requests arrive whole, with a head that has been seen before.
         end = data.find(END_OF_HEAD, 0, MAX_CACHED_BYTES) + len(END_OF_HEAD)
         head = cached_head(data[:end], self._limits.max_header_bytes)
-        if head is None or not head.body_bytes == len(data) - end <= self._limits.max_request_bytes:
+        size = len(data) - end
+        if head is None or head.body_bytes != size or size > self._limits.max_request_bytes:
             self._parse(data)
             return
         self.active_at = monotonic()
         handler, refusal = self._find_handler(self, head)
-        self._pending.append(_PendingRequest(handler, head, None, True, True))
+        self._pending.append(_PendingRequest(handler, head, None, is_ready=True, is_received=True))
         if refusal is None:
-            handler.start([data[end:]], head.body_bytes)
+            handler.start([data[end:]], size)
         else:
             handler.refuse(refusal)
 

@@ -129,3 +129,18 @@ def test_a_new_detector_needs_only_a_line_in_the_list(monkeypatch):
     (warning,) = worker.responses()[0].warnings
     assert warning.key == ("nan_output", "m", "1", "OUT", "m/1/model.py:9")
     assert warnings_for(np.int64([0]), "INT64") == []
+
+
+def test_a_bug_in_a_detector_is_ours_and_the_answer_still_leaves(monkeypatch):
+    class BrokenDetector(OutputDetector):
+        def inspect(self, output):
+            raise KeyError("oops")
+
+    monkeypatch.setattr(output_checks, "OUTPUT_DETECTORS", [BrokenDetector])
+    worker = FakeWorker()
+
+    worker.responder.answer(*worker.execute(1), [NamedArray("OUT", np.int32([0]))])
+
+    (response,) = worker.responses()
+    assert response.error is None and len(response.outputs) == 1
+    assert [finding.code for finding in worker.reported()] == ["internal_error"]
