@@ -9,7 +9,10 @@ the model so that it can decode the rest. From then on five messages pass:
     pause    front end -> core    the client of a stream has fallen behind, or caught up
     end      front end -> core    the last byte is written, so the trace is complete
 
-They carry only ids and plain values. A front end never holds a `Model` or a `Call`.
+Inference never touches a `Model` or a `Call`. Three things still need both sides in one process:
+the request's `Record`, whose first fields the front end fills in; its `Account` in the byte budget,
+which the schedulers consult; and the look-ups such as `describe`, which answer at once. The
+management and debug routes read the registry directly.
 """
 
 from msgspec import Struct

@@ -131,6 +131,7 @@ def connect(socket, settings=SETTINGS, keepalive=None):
         errors=ErrorFormat(),
         open_calls=set(),
         refusals=[],
+        reports=[],
         abandoned=[],
     )
 
@@ -139,7 +140,8 @@ def connect(socket, settings=SETTINGS, keepalive=None):
         return call
 
     limits = settings.connection_limits
-    connection = Http2Connection(socket, limits, keepalive or KeepalivePolicy(), serve)
+    policy = keepalive or KeepalivePolicy()
+    connection = Http2Connection(socket, limits, policy, serve, context.reports.append)
     connection.connection_made(socket)
     return connection, context
 

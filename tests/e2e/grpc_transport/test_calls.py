@@ -135,3 +135,17 @@ def has_ipv6_loopback():
     except OSError:
         return False
     return True
+
+
+@pytest.mark.parametrize("entry", [("x-note", "padded "), ("connection", "close")])
+def test_metadata_that_http2_forbids_fails_its_call_and_is_explained(server, entry):
+    def times_found():
+        found = server.findings("malformed_request")
+        return sum(each["count"] for each in found if "PROTOCOL_ERROR" in each["message"])
+
+    before = times_found()
+    with pytest.raises(grpc.RpcError):
+        server.stub.ServerLive(service_pb2.ServerLiveRequest(), TIMEOUT, metadata=[entry])
+
+    assert server.stub.ServerLive(service_pb2.ServerLiveRequest(), TIMEOUT).live
+    assert times_found() == before + 1

@@ -5,6 +5,7 @@ import traceback
 import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 from clearspan.privacy.masking import mask_output, mask_text
 from clearspan.privacy.redaction import redact_finding
@@ -71,7 +72,7 @@ def test_a_finding_keeps_our_words_and_loses_its_values(value):
         root_cause=value,
     )
     refused = MODEL_ERROR(f"model `m` answered with an error: {value}", "hint", model="m")
-    refused.verbatim = value
+    refused = replace(refused, verbatim=value)
 
     assert SECRET not in repr([redact_finding(raised), redact_finding(refused)])
     assert redact_finding(raised).message.startswith("model `m` raised KeyError: ")

@@ -4,6 +4,7 @@ import json
 
 import pytest
 import typer
+from msgspec.structs import replace
 from typer.testing import CliRunner
 
 from clearspan.cli.check import check
@@ -100,7 +101,7 @@ def test_users_text_is_not_markup_and_notes_repeat_nothing():
 
 def test_caret_stays_under_its_column_in_a_long_line():
     finding = CONFIG_SYNTAX("m", "h", where="f:1", column=302)
-    finding.source = "\t" + "a" * 300 + "X" + "b" * 300
+    finding = replace(finding, source="\t" + "a" * 300 + "X" + "b" * 300)
     excerpt, caret = render_finding(finding).plain.splitlines()[2:4]
     assert excerpt.index("X") == caret.index("^")
     assert len(excerpt) < 130

@@ -29,9 +29,10 @@ class PortOf(Listener):
         self._kinds = iter(kinds)
 
     def _connect(self):
-        return next(self._kinds)(
-            self.tracker, LIMITS, KeepalivePolicy(), lambda *_: pytest.fail("no call is made")
-        )
+        def unexpected(*_):
+            pytest.fail("no call is made")
+
+        return next(self._kinds)(self.tracker, LIMITS, KeepalivePolicy(), unexpected, unexpected)
 
 
 async def connect_until_closed(number):

@@ -283,3 +283,12 @@ def test_a_head_is_parsed_once_however_its_traceparent_changes():
     assert first.target is second.target
     assert b"a" * 32 in first.headers[b"traceparent"]
     assert b"b" * 32 in second.headers[b"traceparent"]
+
+
+@pytest.mark.parametrize("cut", [lambda data: [data], one_by_one], ids=["whole", "bytes"])
+def test_a_body_is_refused_when_the_budget_is_full_however_it_arrives(cut):
+    peer = Peer()
+    Reservation(peer.budget, "").keep(SETTINGS.max_inflight_bytes)
+
+    assert peer.send(*cut(GOOD), *cut(GOOD)) == [503, 503]
+    assert not peer.served

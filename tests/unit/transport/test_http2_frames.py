@@ -245,6 +245,7 @@ def test_a_malformed_request_never_becomes_a_call(server, peer, fault):
     peer.inject(raw(1, 4, 1, hpack.Encoder().encode(MALFORMED[fault])))
     assert refusal_code(peer, 1) == Code.PROTOCOL_ERROR
     assert not (server.calls.open_calls or server.calls.abandoned)
+    assert [finding.code for finding in server.calls.reports] == ["malformed_request"]
 
 
 def test_a_burst_of_calls_that_are_reset_at_once_leaves_nothing(server, peer):

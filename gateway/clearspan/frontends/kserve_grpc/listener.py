@@ -62,7 +62,8 @@ class GrpcServer(Listener):
 
     def _connect(self) -> asyncio.Protocol:
         limits = self._context.settings.connection_limits
-        return Http2Connection(self.tracker, limits, self._keepalive, self._serve)
+        report = self._context.core.report
+        return Http2Connection(self.tracker, limits, self._keepalive, self._serve, report)
 
     def _serve(
         self, connection: Http2Connection, http_stream: Http2Stream, metadata: Metadata

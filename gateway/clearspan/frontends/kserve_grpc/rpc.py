@@ -140,7 +140,8 @@ class Rpc:
         """End the call if it has been half sent, or unread, without progress for `limit_secs`."""
         stream = self._stream
         # Trailers with nothing ahead of them wait only if the client keeps its window shut.
-        is_unread = self._must_be_read() or bool(stream.trailers and not stream.unsent_bytes)
+        is_shut_out = bool(stream.trailers) and not (stream.unsent_bytes or stream.is_queued)
+        is_unread = self._must_be_read() or is_shut_out
         is_half_sent = self._wants_data() and (self.is_unary or not self._inbox.is_between_messages)
         progress = self._progress
         # A stream that waits for its turn counts as being read for as long as its connection is.

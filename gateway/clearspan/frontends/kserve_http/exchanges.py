@@ -103,8 +103,6 @@ class HttpExchange(Exchange):
     def start(self, chunks: Chunks, size: int) -> None:
         """Decode the body and submit the request, at once unless it is large."""
         try:
-            # A body that came in one piece has not been counted against the budget yet.
-            self.reservation.grow(self.reservation.model, size)
             try:
                 if self._headers.is_compressed or size > INLINE_COPY_BYTES:
                     decoded = self._unpack(chunks.copy())

@@ -233,7 +233,12 @@ class Http1Connection(asyncio.Protocol):
         handler, refusal = self._find_handler(self, head)
         self._pending.append(_PendingRequest(handler, head, None, is_ready=True, is_received=True))
         if refusal is None:
-            handler.start([data[end:]], size)
+            try:
+                handler.reservation.hold(size)
+            except Fault as fault:
+                handler.refuse(fault)
+            else:
+                handler.start([data[end:]], size)
         else:
             handler.refuse(refusal)
 

@@ -25,7 +25,7 @@ _BLANK_TRACEPARENT = b"-" * 55
 
 
 def cached_head(text: bytes, max_head_bytes: int) -> RequestHead | None:
-    """Parse the bytes up to the first empty line, if they are a plain POST with a length.
+    """Parse the bytes up to the first empty line, if they are a plain POST with a body.
 
     Anything else gives None, and is left to the connection's own parser.
     """
@@ -53,8 +53,8 @@ def _parse(text: bytes, max_head_bytes: int) -> RequestHead | None:
     # The connection's parser must see the last request, so that it reads none after it.
     if head is None or not head.keeps_alive or not _NEED_THE_PARSER.isdisjoint(head.headers):
         return None
-    length = head.headers.get(b"content-length")
-    return replace(head, body_bytes=int(length), is_shared=True) if length else None
+    length = int(head.headers.get(b"content-length", 0))
+    return replace(head, body_bytes=length, is_shared=True) if length else None
 
 
 class _HeadCatcher:

@@ -6,8 +6,11 @@ from functools import partial
 from time import monotonic
 from typing import cast
 
+from clearspan_engines.findings.finding import Finding
+
 from ..connections import ConnectionTracker
 from ..limits import ConnectionLimits
+from ..refusals import malformed
 from .keepalive import Keepalive, KeepalivePolicy
 from .multiplexer import Multiplexer
 from .session import ConnectionAbuseError, Http2Session
@@ -38,9 +41,11 @@ class Http2Connection(asyncio.Protocol):
         limits: ConnectionLimits,
         keepalive: KeepalivePolicy,
         serve: Serve,
+        report: Callable[[Finding], None],
     ) -> None:
         self._tracker = tracker
         self._serve = serve
+        self._report = report
         self._session = Http2Session(limits.max_header_bytes)
         self._preface_due = PREFACE
         # Any byte counts as hearing from the client, but only a whole frame counts as activity.
@@ -118,6 +123,15 @@ class Http2Connection(asyncio.Protocol):
         if self._shutdown:
             self._shutdown.on_ping_ack(payload)
 
+    def on_malformed_request(self) -> None:
+        """Explain a request that the library has reset, since its client sees only a number."""
+        message = "a gRPC call was reset with PROTOCOL_ERROR, because it broke a rule of HTTP/2"
+        hint = (
+            "look in its metadata for a value that starts or ends with a space, or for a key that "
+            "only HTTP/1.1 allows: connection, keep-alive, upgrade or transfer-encoding"
+        )
+        self._report(malformed(message, hint).finding)
+
     def on_session_ended(self, problem: str) -> None:
         self._close(problem)
 
@@ -179,7 +193,8 @@ class Http2Connection(asyncio.Protocol):
     def _are_headers_overdue(self, now: float, limit_secs: float) -> bool:
         """Whether the next stream's headers began to arrive too long ago.
 
-        The library reports nothing until they are whole, so each check looks for their stream.
+        The library reports nothing until they are whole, so each check looks for their stream. A
+        client that skips a stream id is missed, and its connection merely counts as idle.
         """
         stream_id = self._streams.next_id
         if not self._session.has_stream(stream_id):

@@ -45,6 +45,7 @@ class ConnectionEvents(Protocol):
 
     def on_ping(self) -> None: ...
     def on_ping_ack(self, payload: bytes) -> None: ...
+    def on_malformed_request(self) -> None: ...
     def on_session_ended(self, problem: str) -> None: ...
 
 
@@ -94,7 +95,7 @@ class Http2Session:
 
     def dispatch(self, streams: StreamEvents, connection: ConnectionEvents) -> bool:
         """Report what `receive` and `take_output` have caused. Returns whether there was any."""
-        events = self._native.events()
+        events, cancelled_id = self._native.events(), 0
         for event in events:
             if type(event) is ngh2.DataReceived:
                 streams.on_data(event.stream_id, event.data, event.end_stream)
@@ -105,7 +106,10 @@ class Http2Session:
             elif type(event) is ngh2.StreamClosed:
                 # A stream that was answered or cancelled has been closed for that reason already.
                 streams.on_stream_closed(event.stream_id, "the client broke a rule of HTTP/2")
+                if event.error_code == ErrorCode.PROTOCOL_ERROR and event.stream_id != cancelled_id:
+                    connection.on_malformed_request()
             elif type(event) is ngh2.StreamReset:
+                cancelled_id = event.stream_id
                 streams.on_stream_closed(event.stream_id, "the client cancelled it")
             elif type(event) is ngh2.TrailersReceived:
                 streams.on_data(event.stream_id, b"", True)
