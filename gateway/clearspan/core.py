@@ -24,9 +24,8 @@ from clearspan_engines.protocol.tensors import Tensor
 
 from .calls import Account, Call, Receiver, SingleResponse
 from .repository.registry import Registry
-from .tracing.ids import Parent
 from .tracing.recorder import Recorder
-from .tracing.records import Kind, Record
+from .tracing.records import Record
 
 
 class Submit(Struct, gc=False):
@@ -50,10 +49,8 @@ class Core:
         self._registry = registry
         self._recorder = recorder
         self._calls: dict[str, Call] = {}
-
-    def begin(self, kind: Kind, route: str, model: str, parent: Parent | None = None) -> Record:
-        """Open a request's trace. Its `span_id` names the request in `cancel` and `pause`."""
-        return self._recorder.begin(kind, route, model, parent)
+        # This opens a request's trace, whose `span_id` names the request in `cancel` and `pause`.
+        self.begin = recorder.begin
 
     def has_model(self, name: str) -> bool:
         """Say whether the repository has a model of this name, loaded or not."""

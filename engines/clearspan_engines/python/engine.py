@@ -114,9 +114,8 @@ class PythonEngine(Engine):
             raise self._bad_return(problem, len(calls))
         for index, call in enumerate(calls):
             if (response := returned[index]) is not None:
-                self.responder.answer(
-                    call, response._tensors, response._finding(), response._parameters
-                )
+                error = None if response._error is None else response._finding()
+                self.responder.answer(call, response._tensors, error, response._parameters)
             elif not call.ended:
                 self.context.failures.watch_sender(call, requests[index]._sender, None)
 

@@ -22,6 +22,7 @@ from ..findings.finding import Fault
 from ..protocol import frames, queries
 from .context import WorkerContext
 from .detectors import WORKER_DETECTORS
+from .detectors.base import WorkerDetector
 from .engine import Engine, open_engine
 from .instrument.hooks import install_hooks
 from .instrument.model_spans import capture_spans
@@ -54,13 +55,15 @@ class WorkerRuntime:
         engine = self._engine = self._load(work)
         if engine is None:
             return
+        idle_hook = WorkerDetector.after_batch
+        batch_detectors = [d for d in self._detectors if type(d).after_batch is not idle_hook]
         try:
             for frame in work:
                 if not isinstance(frame, frames.Execute):
                     break
                 count = len(frame.requests)
                 self._executor.run(engine.execute, frame)
-                for detector in self._detectors:
+                for detector in batch_detectors:
                     try:
                         detector.after_batch(count)
                     except Exception as error:  # A detector's bug must not cost the worker.

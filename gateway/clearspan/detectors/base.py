@@ -9,7 +9,7 @@ from ..calls import Call
 
 
 class CallDetector:
-    """Inspects each call that ends without an error. One object serves every model."""
+    """Inspects each client's call that ends without an error. One object serves every model."""
 
     def applies_to(self, signature: Signature) -> bool:
         """Choose the models to watch. This is asked once, when a model loads."""
@@ -21,7 +21,7 @@ class CallDetector:
         A finding with no `model` in its context is given the call's. This runs on the event loop
         before the caller gets its last response, so it must be quick. What there is to see:
 
-        - `call.inputs` has the tensors, and `call.origin` is None if a client made the call.
+        - `call.inputs` has the tensors, and `call.step.children` an ensemble's steps or BLS calls.
         - `call.step.responses` has shapes and sizes, but only for the ends of a long stream.
         - `call.step.end_ns` is still 0. The duration is `monotonic_ns() - call.arrived_ns`.
         """

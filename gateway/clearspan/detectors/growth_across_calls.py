@@ -20,7 +20,7 @@ class GrowthAcrossCalls(CallDetector):
 
     def inspect(self, call: Call) -> Iterator[Finding]:
         findings = call.record.findings or ()
-        if call.origin or any(found.code == RUNAWAY_GROWTH.name for found in findings):
+        if any(found.code == RUNAWAY_GROWTH.name for found in findings):
             return
         series: dict[str, SizeSeries] = defaultdict(SizeSeries)
         for index, response in enumerate(call.step.responses):

@@ -19,7 +19,7 @@ class MissingOutputs(CallDetector):
 
     def inspect(self, call: Call) -> Iterable[Finding]:
         responses, wanted = call.step.responses, call.outputs or call.model.signature.outputs
-        if call.origin or (responses and len(responses[-1].outputs) >= len(wanted)):
+        if responses and len(responses[-1].outputs) >= len(wanted):
             return ()
         # A misspelt output has been reported already, with better advice.
         if any(found.code == codes.OUTPUT_UNDECLARED.name for found in call.record.findings or ()):

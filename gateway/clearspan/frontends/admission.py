@@ -150,12 +150,15 @@ class Reservation(Struct, eq=False, gc=False):
     slot_waits: int = 0
     answer_bytes: int = 0
 
-    def grow(self, model: str, size: int) -> None:
-        """Hold at least `size` bytes, moving them to `model`. Raises Fault if there is no room."""
+    def hold(self, size: int, model: str | None = None) -> None:
+        """Hold at least `size` bytes, for another `model` if one is given. Raises Fault if full."""
         size += REQUEST_OVERHEAD_BYTES
-        if model != self.model:
-            size = max(size, self.size)
-            self.release()
+        if model is None:
+            model = self.model
+        elif model != self.model:
+            if self.size:
+                size = max(size, self.size)
+                self.release()
             self.model = model
         if (more := size - self.size) > 0:
             budget, counts = self.budget, self.budget.in_flight
@@ -165,10 +168,6 @@ class Reservation(Struct, eq=False, gc=False):
             self.size = size
             counts.total += more  # This is `counts.add`, inlined because every request runs it.
             counts.by_model[model] = counts.by_model.get(model, 0) + more
-
-    def hold(self, size: int) -> None:
-        """Hold at least `size` bytes for the model that the request is known to be for."""
-        self.grow(self.model, size)
 
     def keep(self, size: int) -> None:
         """Add bytes that exist already, and so cannot be refused."""

@@ -116,7 +116,7 @@ class Exchange:
         size = 0  # Compressed, JSON and shared-memory inputs may be larger than what was sent.
         for tensor in inputs:
             size += len(tensor.data)
-        self.reservation.grow(model, size)
+        self.reservation.hold(size, model)
         if outputs := tuple(self.requested):
             # The labels are fetched now, because the model may be unloaded before it answers.
             classified = (name for name in outputs if self.requested[name].classes)

@@ -152,14 +152,12 @@ def read_slice(shm: SharedMemorySlice, earlier: list[Tensor], settings: Settings
     return shm.read()
 
 
-def check_layout(name: str, datatype: str, shape: tuple[int, ...], max_elements: int) -> int:
-    """Check what must hold before a tensor's data is read. Returns its count of elements."""
-    # The name is cut short, because the cache would keep one of any length alive.
-    return _count_elements(name[:200], datatype, shape, max_elements)
-
-
 @lru_cache(maxsize=4096)
-def _count_elements(name: str, datatype: str, shape: tuple[int, ...], max_elements: int) -> int:
+def check_layout(name: str, datatype: str, shape: tuple[int, ...], max_elements: int) -> int:
+    """Check what must hold before a tensor's data is read, and return its count of elements.
+
+    Cut `name` short first, because the cache would keep one of any length alive.
+    """
     if datatype not in DTYPES:
         meant = near_match(datatype.removeprefix("TYPE_").replace("STRING", "BYTES"), DTYPES)
         raise malformed(

@@ -52,7 +52,7 @@ class LocalModel(Model, InstanceOwner):
         self._scheduler = scheduler
         scheduler.resume = self._wake
         self._in_order = InOrder() if preserve_ordering else None
-        self._routes_responses = preserve_ordering or scheduler.follows_calls
+        self.routes_responses = preserve_ordering or scheduler.follows_calls
         self._sends_ahead = self._needs_no_queue = False
         self._loop = asyncio.get_running_loop()
         self._is_dispatch_due = False
@@ -89,7 +89,7 @@ class LocalModel(Model, InstanceOwner):
         self._retried.clear()
 
     def receiver_for(self, call: Call) -> Receiver:
-        return _RoutedReceiver(self, call) if self._routes_responses else call
+        return _RoutedReceiver(self, call)
 
     def route_response(self, call: Call, response: Response) -> None:
         """Show a response to the scheduler, and hold it back until its turn if order matters."""
@@ -112,7 +112,7 @@ class LocalModel(Model, InstanceOwner):
             batch.fact.rows, frame.begun_ns, frame.called_ns, frame.returned_ns, frame.ended_ns
         )
         scheduler = self._scheduler
-        if self._routes_responses or scheduler.size:
+        if self.routes_responses or scheduler.size:
             self._wake()
         if not (scheduler.follows_calls or frame.rescheduled):
             return
@@ -159,7 +159,7 @@ class LocalModel(Model, InstanceOwner):
             and first is not None
             and not (scheduler.size or first.bls.holding)
             and first.instance.has_room_ahead()
-            and not call.must_wait(scheduler.resume)
+            and not (call.account and call.account.must_wait(scheduler.resume))
         ):
             call.step.queued = True
             if first.instance.run_alone(call):

@@ -158,7 +158,10 @@ class Model:
             if self.signature.decoupled:
                 self.statistics.timings.add_response(step, at_ns)
             fact = ResponseFact(call.response_count, at_ns, tuple(facts), codes)
-            folding.add_response(step, fact)
+            if step.responses:
+                folding.add_response(step, fact)
+            else:
+                step.responses.append(fact)
             step.response_count = call.response_count = call.response_count + 1
             step.response_bytes = call.response_bytes
         elif codes:
@@ -169,7 +172,7 @@ class Model:
         if not response.final:
             receiver.respond(response)
             return
-        if response.error is None:
+        if response.error is None and call.origin is None:
             for detector in self._detectors:
                 try:
                     for finding in detector.inspect(call):
@@ -184,7 +187,12 @@ class Model:
             call.account.expect_answer(call.response_bytes // call.response_count)
         self._end(call, response.error)
         receiver.respond(response)  # This comes first, so the client does not wait for the count.
-        self._count(call, response.error or call.stream_error, at_ns)
+        statistics = self.statistics
+        statistics.last_inference_wall_ns = call.record.wall_ns
+        if error := response.error or call.stream_error:
+            statistics.record_failure(step, at_ns, _failure_reason(error, step))
+        else:
+            statistics.record_success(step, at_ns, call.rows)
 
     def cancel(self, call: Call, reason: Finding) -> None:
         """End a call without sending its receiver any further response."""
@@ -193,7 +201,9 @@ class Model:
             if call.execution is not None:
                 call.execution.cancel()
             self._end(call, reason)
-            self._count(call, reason, call.step.end_ns)
+            statistics, step = self.statistics, call.step
+            statistics.last_inference_wall_ns = call.record.wall_ns
+            statistics.record_failure(step, step.end_ns, _failure_reason(reason, step))
 
     def report(self, call: Call, finding: Finding) -> bool:
         """Put a finding in the call's trace. Returns False if the call is not to blame for it."""
@@ -256,7 +266,7 @@ class Model:
 
         # A hit that backpressure holds back is looked up again, since it may have been evicted.
         if not call.must_wait(look_up_again):
-            call.step.cache = "hit"
+            call.step.cache, call.rows = "hit", 0  # Triton counts no rows as inferred for a hit.
             statistics.cache_hits += 1
             statistics.cache_hit_ns += now_ns - call.arrived_ns
             call.respond(response)
@@ -281,14 +291,6 @@ class Model:
         # The garbage collector does not track calls, so their reference cycles are broken here.
         call.inputs, call.receiver, call.execution = [], _NOBODY, None
         self.open_calls -= 1
-
-    def _count(self, call: Call, error: Finding | None, finished_ns: int) -> None:
-        step, statistics = call.step, self.statistics
-        statistics.last_inference_wall_ns = call.record.wall_ns
-        if error is None:
-            statistics.record_success(step, finished_ns, 0 if step.cache == "hit" else call.rows)
-        else:
-            statistics.record_failure(step, finished_ns, _failure_reason(error, step))
 
 
 class _Nobody:

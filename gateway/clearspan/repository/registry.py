@@ -103,10 +103,11 @@ class Registry:
 
     def find(self, name: str, version: str) -> Model:
         """Find a serving model, or raise a Fault that says why not. No version means the latest."""
-        entry = self.entries.get(name)
-        if entry is not None and (
-            model := entry.models.get(version) or entry.models.get(_canonical_version(version))
-        ):
+        try:
+            return self.entries[name].models[version]
+        except KeyError:
+            entry = self.entries.get(name)
+        if entry is not None and (model := entry.models.get(_canonical_version(version))):
             return model
         raise Fault(self._why_not_serving(name, version))
 

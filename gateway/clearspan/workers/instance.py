@@ -35,6 +35,7 @@ from .process import WorkerProcess
 MAX_BATCHES_AHEAD = 64
 # The batches that are sent ahead add up to about this much work.
 _AHEAD_NS = 5_000_000
+_UNKNOWN_NS = 2 * _AHEAD_NS
 # A future or a finding can come after its request has ended, and still belongs in the trace.
 _REMEMBERED_CALLS = 512
 _MAX_LINKED_MEMBERS = 128
@@ -45,8 +46,11 @@ _batch_ids = itertools.count(1)
 class InstanceOwner:
     """Hears what becomes of an instance's work. This base serves one that is loading or passive."""
 
+    # Responses go straight to their calls, unless this is set.
+    routes_responses = False
+
     def receiver_for(self, call: Call) -> Receiver:
-        """Choose where the worker's responses to a call go."""
+        """Choose where the worker's responses to a call go, if `routes_responses` is set."""
         return call
 
     def cancelled(self, call: Call) -> None:
@@ -111,8 +115,8 @@ class Instance:
     def has_room_ahead(self) -> bool:
         """Say whether another batch may be sent now. None may until the first has been timed."""
         count = len(self.batches)
-        return not count or (
-            count < MAX_BATCHES_AHEAD and 0 < count * self._usual_batch_ns <= _AHEAD_NS
+        return (
+            count < MAX_BATCHES_AHEAD and count * (self._usual_batch_ns or _UNKNOWN_NS) <= _AHEAD_NS
         )
 
     def run(self, dispatch: Dispatch, now_ns: int) -> None:
@@ -179,6 +183,7 @@ class Instance:
 
     def on_begun(self, frame: frames.Begun) -> None:
         if self.batches and self.batches[0].fact.id == frame.batch:
+            self.batches[0].has_begun = True
             _record_times(self.batches[0], frame.begun_ns, frame.called_ns)
 
     def on_response(self, response: Response, has_futures: bool = True) -> None:
@@ -243,6 +248,7 @@ class Instance:
             if batch.fact.id == begun_id:
                 self._progress_ns = max(self._progress_ns, begun_ns)
                 if not batch.has_begun:
+                    batch.has_begun = True
                     _record_times(batch, begun_ns, begun_ns)
 
     def unbegun(self) -> list[SentCall]:
@@ -285,9 +291,11 @@ class Instance:
     def _take(self, call: Call, fact: BatchFact) -> SentCall:
         """Give a call its id on this worker, and make the `SentCall` that is its execution."""
         id = self.calls_sent = self.calls_sent + 1
-        sent = SentCall(self, id, call, self.owner.receiver_for(call))
+        receiver = self.owner.receiver_for(call) if self.owner.routes_responses else call
+        sent = SentCall(self, id, call, receiver)
         call.execution = self._unanswered[id] = sent
-        call.step.instance, call.step.batch = self._load.instance, fact
+        step = call.step
+        step.instance, step.batch = self._load.instance, fact
         if call.paused_since_ns:
             sent.pause(True)
         return sent
@@ -327,7 +335,6 @@ def _record_times(
     batch: SentBatch, begun_ns: int, called_ns: int, returned_ns: int = 0, ended_ns: int = 0
 ) -> None:
     """Write the worker's times into the steps of a batch's calls."""
-    batch.has_begun = True
     for sent in batch.members:
         step = sent.call.step
         if 0 < step.end_ns < begun_ns:  # The call was cancelled while it waited.

@@ -46,7 +46,7 @@ def test_what_is_held_stays_within_the_budget_and_one_request(events):
     for index, model, size in events:
         is_alone = budget.in_flight.total == claims[index].size
         try:
-            claims[index].grow(model, size) if size >= 0 else claims[index].release()
+            claims[index].hold(size, model) if size >= 0 else claims[index].release()
         except Fault:
             assert not is_alone
         assert (

@@ -1,7 +1,6 @@
 """When the responses of a client's stream count as growing without bound."""
 
 from clearspan.detectors.growth_across_calls import GrowthAcrossCalls
-from clearspan.tracing.records import Origin
 from clearspan_engines.findings.catalogue.tensors import RUNAWAY_GROWTH
 from harness.scripted_model import finished_call, signature
 
@@ -25,6 +24,5 @@ def test_growth_that_a_worker_has_reported_is_not_reported_again():
     assert growing(finished_call(STREAM, *DOUBLING, findings=[RUNAWAY_GROWTH("", "")])) == []
 
 
-def test_only_a_clients_stream_is_inspected():
-    assert growing(finished_call(STREAM, *DOUBLING, origin=Origin("step", 0))) == []
+def test_only_a_stream_is_inspected():
     assert not GrowthAcrossCalls().applies_to(signature())

@@ -3,7 +3,6 @@
 import pytest
 
 from clearspan.detectors.missing_outputs import MissingOutputs
-from clearspan.tracing.records import Origin
 from clearspan_engines.findings.catalogue.tensors import OUTPUT_UNDECLARED
 from clearspan_engines.protocol.frames import Options
 from harness.scripted_model import finished_call, signature
@@ -47,6 +46,5 @@ def test_a_misspelt_output_is_not_reported_a_second_time():
     assert missing(finished_call(TWO_OUTPUTS, {"X": 1}, findings=[misspelt])) == []
 
 
-def test_steps_and_streams_may_leave_outputs_out():
-    assert missing(finished_call(TWO_OUTPUTS, {"X": 1}, origin=Origin("step", 0))) == []
+def test_a_stream_may_leave_outputs_out():
     assert not MissingOutputs().applies_to(signature(decoupled=True))

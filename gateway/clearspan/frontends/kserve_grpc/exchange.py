@@ -33,7 +33,7 @@ class GrpcExchange(Exchange):
                 decoded = self._decode(message, metadata)
             except TooHeavyError:
                 model = self.record.model or messages.leading_names(message)[0]
-                self.reservation.grow(model, len(message.data))
+                self.reservation.hold(len(message.data), model)
                 self.read_later(model, partial(self._decode, message, metadata), self._admit_later)
             else:
                 self._admit(decoded)
@@ -63,7 +63,7 @@ class GrpcExchange(Exchange):
     def _admit(self, decoded: _DecodedMessage) -> None:
         """Count the decoded message against its model's budget, and submit it."""
         inputs, parameters, size = decoded
-        self.reservation.grow(self.signature.model, size)
+        self.reservation.hold(size, self.signature.model)
         self._submit(inputs, parameters)
 
     def _admit_later(self, decoded: _DecodedMessage) -> None:

@@ -126,7 +126,7 @@ def read_inputs(
     inputs: list[Tensor] = []
     for entry in entries:
         name, datatype, shape = entry.name, entry.datatype, tuple(entry.shape)
-        check_layout(name, datatype, shape, settings.max_tensor_elements)
+        check_layout(name[:200], datatype, shape, settings.max_tensor_elements)
         if entry.parameters and (
             shm := regions.find_slice(name, read_parameters(entry.parameters))
         ):

@@ -111,7 +111,7 @@ class Rpc:
             self._read()
 
     def received(self, data: bytes, is_last: bool) -> None:
-        if data and (self._is_in_read or not self._wants_data()):
+        if data and not is_last and (self._is_in_read or not self._wants_data()):
             self._stream.hold_back()
         # What follows the one message of a unary call is dropped.
         if not self.is_over and (self._is_reading or not self.is_unary):
@@ -182,6 +182,8 @@ class Rpc:
                 if self.is_unary:
                     self._is_reading = False
                 self._accept(message, reservation)
+                if self.is_unary:
+                    break
             else:
                 asyncio.get_running_loop().call_soon(self._read_some)
                 return
@@ -205,7 +207,7 @@ class Rpc:
                 model, _ = messages.leading_names(inbox.beginning(messages.NAMES_BYTES))
                 self._arriving = Reservation(self.context.budget, model)
             try:
-                self._arriving.grow(self._arriving.model, inbox.held_bytes)
+                self._arriving.hold(inbox.held_bytes)
             except Fault as fault:
                 names = messages.leading_names(inbox.beginning(messages.NAMES_BYTES))
                 self._drop_arriving()

@@ -160,7 +160,7 @@ def _pack_head(
         return _decode_head(document)
 
     def pack(entry: _InputEntry) -> bytes:
-        count = check_layout(entry.name, entry.datatype, entry.shape, max_elements)
+        count = check_layout(entry.name[:200], entry.datatype, entry.shape, max_elements)
         return decode_data(entry.name, entry.datatype, entry.data, entry.shape, count)
 
     head = decode_document(bytes(text), decode, max_depth)
@@ -189,7 +189,7 @@ def read_request(
     inputs: list[Tensor] = []
     for entry in head.inputs:
         name, datatype, shape = entry.name, entry.datatype, entry.shape
-        count = check_layout(name, datatype, shape, settings.max_tensor_elements)
+        count = check_layout(name[:200], datatype, shape, settings.max_tensor_elements)
         parameters = entry.parameters
         if parameters and "binary_data_size" in parameters:
             size = parameters["binary_data_size"]
@@ -266,7 +266,8 @@ def write_response(
     """Encode the JSON, followed by the binary tensors if there are any."""
     entries = reply.outputs = []
     parts: list[bytes | memoryview] = [b""]
-    as_json, json_size = [], 0
+    # Once the JSON grows large, the remaining tensors are left for another thread to encode.
+    deferred, json_size = [], 0
     for tensor in outputs:
         entry = _OutputEntry(tensor.name, tensor.datatype, tensor.shape)
         wanted = requested.get(tensor.name, AS_IS)
@@ -275,14 +276,12 @@ def write_response(
         elif binary_outputs if wanted.binary is None else wanted.binary:
             entry.parameters = {"binary_data_size": len(tensor.data)}
             parts.append(tensor.data)
+        elif (json_size := json_size + len(tensor.data)) <= INLINE_BYTES:
+            entry.data = Raw(encode_data(tensor, reply.model_name))
         else:
-            as_json.append((entry, tensor))
-            json_size += len(tensor.data)
+            deferred.append((entry, tensor))
         entries.append(entry)
-    if json_size > INLINE_BYTES:
-        parts[0] = compute(json_size, _encode_reply, reply, as_json)
-    else:
-        parts[0] = _encode_reply(reply, as_json)
+    parts[0] = compute(json_size, _encode_reply, reply, deferred) if deferred else _encode(reply)
     return parts
 
 

@@ -123,6 +123,9 @@ class Dataflow:
 
     def _collect(self) -> list[Action]:
         """Add the responses that are whole now to the actions, and hand all of them over."""
+        if self._running and self._walk is None:  # Nothing streams, and a step is still to answer.
+            actions, self._actions = self._actions, []
+            return actions
         responses = []
         while self._walk is not None and (outputs := next(self._walk, ())) is not None:
             if outputs == ():

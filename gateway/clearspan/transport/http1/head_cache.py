@@ -29,7 +29,7 @@ def cached_head(text: bytes, max_head_bytes: int) -> RequestHead | None:
 
     Anything else gives None, and is left to the connection's own parser.
     """
-    match = _TRACEPARENT.search(text) if b"raceparent" in text else None
+    match = _TRACEPARENT.search(text) if text.find(b"raceparent") >= 0 else None
     if match is None:
         return _parse(text, max_head_bytes)
     blanked = text[: match.start(1)] + _BLANK_TRACEPARENT + text[match.end(1) :]

@@ -35,7 +35,7 @@ def validate_head(method: bytes, version: str, headers: Headers) -> None:
 
 def split_target(method: bytes, target: bytes) -> tuple[bytes | None, bytes]:
     """Return the authority, if the target is a whole URL, and the path with its query."""
-    if b"#" not in target:
+    if target.find(b"#") < 0:
         if target.startswith(b"/") or (target == b"*" and method == b"OPTIONS"):
             return None, target
         if (url := _ABSOLUTE_TARGET.fullmatch(target)) and _AUTHORITY.fullmatch(url[1]):

@@ -1,7 +1,7 @@
 """One request and its response, as the code that serves the request sees them."""
 
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import Protocol
 
 from msgspec import Struct, field
@@ -59,12 +59,10 @@ class Http2Stream(Struct, eq=False):
         """Set the headers of a response that has a body. They leave with the next `send`."""
         self.headers, self.has_body = headers, True
 
-    def send(self, pieces: Iterable[Piece]) -> None:
+    def send(self, pieces: Sequence[Piece]) -> None:
         """Queue more of the response's body, if any, without copying it."""
-        for piece in pieces:
-            if piece:
-                self.pieces.append(piece)
-                self.unsent_bytes += len(piece)
+        self.pieces.extend(pieces)
+        self.unsent_bytes += sum(map(len, pieces))
         self.owner.wake(self)
 
     def end(self, trailers: HeaderFields) -> None:
