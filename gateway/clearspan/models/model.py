@@ -189,8 +189,8 @@ class Model:
         receiver.respond(response)  # This comes first, so the client does not wait for the count.
         statistics = self.statistics
         statistics.last_inference_wall_ns = call.record.wall_ns
-        if error := response.error or call.stream_error:
-            statistics.record_failure(step, at_ns, _failure_reason(error, step))
+        if failure := response.error or call.stream_error:
+            statistics.record_failure(step, at_ns, _failure_reason(failure, step))
         else:
             statistics.record_success(step, at_ns, call.rows)
 
