@@ -37,13 +37,16 @@ def main():
     chosen = [work for work in (*TARGETS, *OTHER_HEADS) if re.search(arguments.only, work.name)]
     short = []
     with serving() as ours, serving(TRITON) as peer:
-        columns = ("ours/s", "peer/s", "ours µs", "peer µs", "ratio", "target")
+        columns = ("ours/s", "peer/s", "ours µs", "peer µs", "rate", "target", "CPU")
         print(f"{'workload':22}" + "".join(f"{column:>9}" for column in columns))
         for work in chosen:
             a, b = in_turns([(work, ours), (work, peer)], arguments)
             figures = "".join(f"{value:9.0f}" for value in (a.rate, b.rate, a.micros, b.micros))
             target = TARGETS.get(work, "")
-            print(f"{work.name:22}{figures}{a.rate_ratio:9.2f}{target:9}", flush=True)
+            print(
+                f"{work.name:22}{figures}{a.rate_ratio:9.2f}{target:9}{a.cpu_ratio:9.2f}",
+                flush=True,
+            )
             if target and a.rate_ratio < target:
                 short.append(f"{work.name} {a.rate_ratio:.2f}")
     count = sum(work in TARGETS for work in chosen)
