@@ -7,7 +7,8 @@ from pathlib import Path
 
 from clearspan.cli.flags import default_text, help_text, value_name
 from clearspan.cli.ignored_flags import IGNORED
-from clearspan.settings import APIS, FLAGS, Flag
+from clearspan.parse_values import APIS
+from clearspan.settings import FLAGS, Flag
 
 PAGE = Path(__file__).with_name("flags.md")
 INTRODUCTION = f"""\

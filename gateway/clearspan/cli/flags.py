@@ -7,7 +7,8 @@ from typing import Any
 
 from clearspan_engines.findings.finding import Finding, near_match
 
-from ..settings import FLAGS, Flag, Settings, boolean, size
+from ..parse_values import boolean, size
+from ..settings import FLAGS, Flag, Settings
 from .ignored_flags import IGNORED, flag_warnings
 
 _TLS_FILES = ("server_cert", "server_key", "root_cert")

@@ -6,7 +6,8 @@ from clearspan_engines.findings.catalogue.workers import FLAG_IGNORED
 from clearspan_engines.findings.finding import Finding
 
 from ..otlp.config import FLAG_KEYS
-from ..settings import Settings, pairs
+from ..parse_values import pairs
+from ..settings import Settings
 
 _ALL_TRACED = "every request is recorded anyway; see `clearspan traces`"
 _FLAGS_BY_REASON = {

@@ -12,7 +12,8 @@ from clearspan_engines.findings.catalogue.requests import (
 )
 from clearspan_engines.findings.finding import Fault, Finding
 
-from ..settings import Restriction, SettingError, Settings, key
+from ..parse_values import Restriction, key
+from ..settings import SettingError, Settings
 from .certificates import load_tls
 
 # A `#` inside a word starts no comment, because generated keys may contain one.

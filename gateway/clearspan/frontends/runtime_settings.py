@@ -6,7 +6,8 @@ from typing import Any
 from clearspan_engines.findings.finding import name_list
 
 from ..otlp.sampling import RatioSampler, SamplingRules
-from ..settings import Settings, pairs
+from ..parse_values import pairs
+from ..settings import Settings
 from ..tracing.log import Log
 from ..transport.refusals import malformed
 

@@ -18,7 +18,7 @@ from clearspan_engines.findings.finding import Finding, name_list
 from clearspan_engines.protocol.frames import Parameters, Response
 from clearspan_engines.protocol.tensors import Shape, Tensor
 
-from ..settings import count, port, positive
+from ..parse_values import count, port, positive
 from ..tasks import Tasks
 
 _SETTINGS = (

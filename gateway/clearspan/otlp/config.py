@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 from urllib.parse import quote, urlsplit
 
-from ..settings import count, one_of, positive
+from ..parse_values import count, one_of, positive
 from .sampling import RatioSampler
 
 T = TypeVar("T")

@@ -24,10 +24,11 @@ from ..metrics.triton import MetricsConfig
 from ..models.cache import LocalCache, ResponseCache
 from ..otlp.config import ExportConfig, read_config
 from ..otlp.exporter import Exporter
+from ..parse_values import boolean, pairs, size
 from ..repository.gpus import find_gpus
 from ..repository.manager import Repository
 from ..repository.model_source import ReadOptions
-from ..settings import Settings, boolean, pairs, size
+from ..settings import Settings
 from ..storage.capture_recorder import CaptureRecorder
 from ..storage.captures import CaptureStore
 from ..storage.debug_token import ensure_token

@@ -22,7 +22,7 @@ from ...batching.dynamic import DynamicBatcher
 from ...batching.scheduler import Scheduler
 from ...batching.sequences import SequenceBatcher
 from ...models.local import LocalModel
-from ...settings import seconds
+from ...parse_values import seconds
 from ...tasks import reporting_exceptions
 from ...tracing.records import Record
 from ...workers.environment import Environments, Interpreter

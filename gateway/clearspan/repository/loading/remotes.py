@@ -15,7 +15,7 @@ from clearspan_engines.findings.finding import Fault
 
 from ...models.remote.endpoints import Endpoint, Endpoints, Target, describe_failure
 from ...models.remote.model import RemoteModel, no_endpoint
-from ...settings import boolean, seconds
+from ...parse_values import boolean, seconds
 from ...tracing.recorder import Recorder
 from ...tracing.records import Record
 from .. import fingerprint
