@@ -159,7 +159,7 @@ class LocalModel(Model, InstanceOwner):
             and first is not None
             and not (scheduler.size or first.bls.holding)
             and first.instance.has_room_ahead()
-            and not (call.account and call.account.must_wait(scheduler.resume))
+            and not call.must_wait(scheduler.resume)
         ):
             call.step.queued = True
             if first.instance.run_alone(call):

@@ -158,10 +158,7 @@ class Model:
             if self.signature.decoupled:
                 self.statistics.timings.add_response(step, at_ns)
             fact = ResponseFact(call.response_count, at_ns, tuple(facts), codes)
-            if step.responses:
-                folding.add_response(step, fact)
-            else:
-                step.responses.append(fact)
+            folding.add_response(step, fact)
             step.response_count = call.response_count = call.response_count + 1
             step.response_bytes = call.response_bytes
         elif codes:
@@ -187,12 +184,7 @@ class Model:
             call.account.expect_answer(call.response_bytes // call.response_count)
         self._end(call, response.error)
         receiver.respond(response)  # This comes first, so the client does not wait for the count.
-        statistics = self.statistics
-        statistics.last_inference_wall_ns = call.record.wall_ns
-        if failure := response.error or call.stream_error:
-            statistics.record_failure(step, at_ns, _failure_reason(failure, step))
-        else:
-            statistics.record_success(step, at_ns, call.rows)
+        self._count(call, response.error or call.stream_error, at_ns)
 
     def cancel(self, call: Call, reason: Finding) -> None:
         """End a call without sending its receiver any further response."""
@@ -201,9 +193,7 @@ class Model:
             if call.execution is not None:
                 call.execution.cancel()
             self._end(call, reason)
-            statistics, step = self.statistics, call.step
-            statistics.last_inference_wall_ns = call.record.wall_ns
-            statistics.record_failure(step, step.end_ns, _failure_reason(reason, step))
+            self._count(call, reason, call.step.end_ns)
 
     def report(self, call: Call, finding: Finding) -> bool:
         """Put a finding in the call's trace. Returns False if the call is not to blame for it."""
@@ -291,6 +281,15 @@ class Model:
         # The garbage collector does not track calls, so their reference cycles are broken here.
         call.inputs, call.receiver, call.execution = [], _NOBODY, None
         self.open_calls -= 1
+
+    def _count(self, call: Call, error: Finding | None, finished_ns: int) -> None:
+        """Add a call that has ended to the model's statistics."""
+        statistics, step = self.statistics, call.step
+        statistics.last_inference_wall_ns = call.record.wall_ns
+        if error is None:
+            statistics.record_success(step, finished_ns, call.rows)
+        else:
+            statistics.record_failure(step, finished_ns, _failure_reason(error, step))
 
 
 class _Nobody:
