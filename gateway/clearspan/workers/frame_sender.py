@@ -17,7 +17,7 @@ from clearspan_engines.protocol.packets import pack
 from clearspan_engines.protocol.shared_memory import MIN_BLOCK_BYTES, SharedMemory
 from clearspan_engines.protocol.tensors import Tensor
 
-# This is the most that is copied in one turn of the loop.
+# One turn of the loop copies at most this many bytes, so that other requests are not held up.
 _SLICE_BYTES = 8 << 20
 
 

@@ -35,6 +35,7 @@ from .process import WorkerProcess
 MAX_BATCHES_AHEAD = 64
 # The batches that are sent ahead add up to about this much work.
 _AHEAD_NS = 5_000_000
+# Until a batch has been timed, each is assumed to take this long, so that none is sent ahead.
 _UNKNOWN_NS = 2 * _AHEAD_NS
 # A future or a finding can come after its request has ended, and still belongs in the trace.
 _REMEMBERED_CALLS = 512

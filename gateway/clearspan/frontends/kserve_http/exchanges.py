@@ -304,7 +304,8 @@ class GenerateStream(Generate):
         that has not asked for events gets plain JSON, as for any other failed request.
         """
         accepted = self._headers.raw.get(b"accept", b"").lower()
-        # A request that does not fit the model, or its queue, fails while it is being submitted.
+        # An error during `_submit` is a refusal, such as for bad inputs or a full queue. Only a
+        # later one is the model's own, and so becomes an event.
         if b"text/event-stream" in accepted and self.is_submitted and not self._is_submitting:
             return _EVENTS, self._error_event(finding)
         return super()._error_reply(finding)

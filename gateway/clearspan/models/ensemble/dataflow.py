@@ -52,7 +52,10 @@ Action = StepTask | PauseStep | Response
 
 
 class _Scope(Struct, eq=False):
-    """The tensors that one lineage can see. `below` has the streams begun here, by position."""
+    """The tensors visible to the whole request (the root), or to one response of a decoupled step.
+
+    `below` maps the position of each decoupled step that has started here to its responses.
+    """
 
     streams: Streams
     lineage: tuple[int, ...]

@@ -70,7 +70,10 @@ class UnreadAccount(Protocol):
     @property
     def is_blocking_others(self) -> bool: ...
     def add(self, request: Any, size: int) -> None:
-        """Count part of an answer. `request` is its handler's `reservation`."""
+        """Count `size` bytes that were written while the client was not reading.
+
+        `request` is the `reservation` of the handler that wrote them, which says whom to charge.
+        """
 
     def release(self) -> None: ...
 
