@@ -6,6 +6,7 @@ docs/flags.md.
 """
 
 import re
+import socket
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields
 from pathlib import Path
@@ -311,6 +312,11 @@ class Settings:
         seconds,
         "Replace a worker that is stuck for this many seconds on requests whose clients have left.",
     )
+    profile_after_ms: int = _WORKERS.own(
+        _DEFAULT_LIMITS.profile_after_ms,
+        count,
+        "Sample the stack of a call that has run for this many milliseconds; 0 turns that off.",
+    )
     max_call_depth: int = _WORKERS.own(32, depth, "How deep calls between models (BLS) may nest.")
     max_call_fanout: int = _WORKERS.own(
         10_000,
@@ -336,9 +342,12 @@ class Settings:
         (), str, "mode=opentelemetry exports traces, and opentelemetry,url=URL says where to."
     )
     state_dir: Path = _TRACES.own(
-        Path(".clearspan"), Path, "The folder where traces and captures are kept."
+        Path(".clearspan"), Path, "The folder where traces, history and captures are kept."
     )
     max_store_bytes: int = _TRACES.own(512 << 20, size, "The most that the trace store may hold.")
+    max_history_bytes: int = _TRACES.own(
+        256 << 20, size, "The most that the history behind `stats` and `why --model` may hold."
+    )
     capture: str = _TRACES.own(
         "none",
         one_of("none", "failures", "all"),
@@ -370,6 +379,12 @@ class Settings:
     log_format: str = _LOG.triton(
         "default", one_of("default", "ISO8601"), "Has no effect: both formats give ISO 8601 times."
     )
+
+    @property
+    def server_name(self) -> str:
+        """The name that tells this server from the others of a fleet."""
+        port = self.http_port if self.allow_http else self.grpc_port
+        return f"{socket.gethostname()}:{port}"
 
     @property
     def connection_limits(self) -> ConnectionLimits:

@@ -51,6 +51,7 @@ class Limits(Struct, frozen=True):
     max_response_bytes: int = 1 << 30
     max_runaway_bytes: int = 64 << 20
     max_stream_buffer_bytes: int = 64 << 20
+    profile_after_ms: int = 20
     require_gpu: bool = False
     error_text: str = "full"
 

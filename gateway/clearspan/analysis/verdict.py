@@ -12,6 +12,7 @@ from statistics import median_low
 
 from ..tracing.schema import SCHEMA, Document
 from .critical_path import critical_path
+from .profile import profile_summary
 from .tree import SpanNode, input_bytes, tree_of
 
 # A request must exceed its baseline by both of these, or noise would be blamed on something.
@@ -140,6 +141,7 @@ def _step_document(step: SpanNode, trace: Document, baseline: Document | None) -
         "responses": step.get("responses.count", 0),
         "usual": usual,
         "batch": batch,
+        "profile": profile_summary(step),
         "ahead": neighbours.get("ahead", []),
         "ahead_count": neighbours.get("ahead_count", 0),
     }

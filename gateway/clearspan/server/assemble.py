@@ -66,7 +66,8 @@ def assemble(settings: Settings) -> Gateway:
         trace_store.keep(record)
 
     keep = capture_and_keep if capture_recorder.is_on else trace_store.keep
-    recorder: Recorder = Recorder(log, keep, redact=settings.redact)
+    recorder: Recorder = Recorder(log, keep, redact=settings.redact, server=settings.server_name)
+    recorder.keep_change = trace_store.history.add_change
     if settings.redact and capture_recorder.is_on:
         hint = "--capture stores inputs for replay, and --redact does not mask them"
         log.write("warning", "captures_not_redacted", hint=hint)

@@ -32,6 +32,7 @@ from .blocks import (
     Tier,
     latest_first,
 )
+from .history.service import History
 from .packing import make_blocks
 from .sqlite_store import SqliteStore
 from .store_writer import StoreWriter
@@ -124,6 +125,7 @@ class TraceStore:
 
     def __init__(self, writers: list[StoreWriter]) -> None:
         self._writers = writers
+        self.history = History()
         self._loop = asyncio.get_running_loop()
         self._readers = ThreadPoolExecutor(2, "clearspan-reader")
         self._finished: list[Record] = []

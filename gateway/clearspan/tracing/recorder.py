@@ -22,6 +22,7 @@ from clearspan_engines.findings.finding import Finding
 from clearspan_engines.protocol.events import Event
 
 from ..privacy.redaction import redact_event, redact_finding
+from .changes import Change
 from .finding_counts import FindingCounts, cause_of
 from .folding import add_event
 from .ids import Parent, new_ids
@@ -74,8 +75,12 @@ class TraceExporter(Protocol):
 class Recorder:
     """The one place where requests are opened and closed, and where findings are reported."""
 
-    def __init__(self, log: Log, keep: Callable[[Record], None], *, redact: bool = False) -> None:
+    def __init__(
+        self, log: Log, keep: Callable[[Record], None], *, redact: bool = False, server: str = ""
+    ) -> None:
         self.log = log
+        self.server = server
+        self.keep_change: Callable[[Change], None] = lambda change: None
         self.finding_counts = FindingCounts()
         self.running: dict[str, Record] = {}
         self.meter = Meter()
@@ -88,6 +93,7 @@ class Recorder:
         """Open a record. With a `parent` from a `traceparent` header, it joins that trace."""
         span_id, trace_id = next(self._ids)
         record = Record(span_id, trace_id, kind, route, model, time_ns(), monotonic_ns(), [])
+        record.server = self.server
         if parent is not None:
             record.trace_id, record.parent_id, record.sampled = parent
         self.running[span_id] = record

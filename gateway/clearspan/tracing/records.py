@@ -22,6 +22,8 @@ from clearspan_engines.protocol.structs import plain_writes
 # This is a tensor's name, datatype, shape and size in bytes, and never its values. The shape's type
 # is spelled out, because importing `Shape` would make every reader load numpy.
 TensorFact = tuple[str, str, tuple[int, ...], int]
+# This is the name, version and digest of a model on another server. Triton gives no digest.
+ServedModel = tuple[str, str, str]
 # "internal" is a model's call from outside any request. "event" is a finding with no request.
 Kind = Literal["http", "grpc", "grpc_stream", "load", "internal", "event"]
 Outcome = Literal["ok", "flagged", "error", "cancelled", "running"]
@@ -116,6 +118,8 @@ class Step(Struct, array_like=True, gc=False):
     children: "list[Step] | None" = None
     folds: list[Fold] | None = None
     fold_at: int = 0  # The children are folded again when there are more than this.
+    # A remote step lists the models that the other server ran for it, outermost first.
+    served_by: tuple[ServedModel, ...] = ()
 
     def walk(self) -> Iterator["Step"]:
         """Yield this step and all below it, parents first."""
@@ -150,6 +154,10 @@ class Record(Struct, array_like=True, gc=False):
     captured: bool = False
     deadline_ns: int = 0  # The client stops waiting at this time, if it gave a deadline.
     revision: int = 0  # This counts how often it was stored. Of several copies, the highest wins.
+    server: str = ""  # This names the server that made the record.
+    client: str = ""  # This names who sent the request, if the server was told how to know.
+    # If another clearspan passed the request on to this one, this is that server's name.
+    caller: str = ""
 
     @property
     def outcome(self) -> Outcome:

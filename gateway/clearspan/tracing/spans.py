@@ -12,6 +12,8 @@ from .records import BatchFact, Record, Source, Step, TensorFact
 
 Span = dict[str, Any]
 _SPAN_ID_CHARS = 16
+# These show what a model printed and how its code is built, so they need the debug token.
+_PRIVATE_EVENTS = ("log", "profile")
 
 
 def spans_of(record: Record, *, private: bool) -> list[Span]:
@@ -58,6 +60,9 @@ class _SpanBuilder:
             "clearspan.request.kind": record.kind,
             "clearspan.request.model": record.model,
             "clearspan.request.id": record.request_id,
+            "clearspan.request.client": record.client,
+            "clearspan.request.caller": record.caller,
+            "clearspan.server": record.server,
             "clearspan.request.outcome": record.outcome,
             "clearspan.request.captured": record.captured or None,
         }
@@ -159,7 +164,7 @@ class _SpanBuilder:
                 "attributes": event.attributes | ({"shared": True} if event.shared else {}),
             }
             for event in events or ()
-            if event.name != "span" and (self._private or event.name != "log")
+            if event.name != "span" and (self._private or event.name not in _PRIVATE_EVENTS)
         ]
 
     def _id(self, step: Step, role: str) -> str:
@@ -224,6 +229,11 @@ def _model_attributes(step: Step) -> dict[str, Any]:
         attributes["clearspan.origin.where"] = origin.where
         attributes["clearspan.origin.shared"] = origin.shared or None
         attributes["clearspan.step.position"] = origin.position if origin.position >= 0 else None
+    if step.served_by:
+        attributes["clearspan.served_by"] = [
+            {"model": model, "version": version, "hash": digest}
+            for model, version, digest in step.served_by
+        ]
     if step.folds:
         attributes["clearspan.folded"] = [asdict(fold) for fold in step.folds]
     return attributes

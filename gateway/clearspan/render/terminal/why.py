@@ -13,6 +13,7 @@ from .finding import add_finding, add_remark
 from .headers import add_header, add_next_steps
 from .neighbours import batch_failure_notes, slowness_notes
 from .page import TextPage, cell, styled
+from .profile import profile_notes
 from .stages import add_critical_path, stage_advice, stage_phrase
 
 _SHOWN_AS_EVIDENCE = ("call_path", "version", "instance")
@@ -155,7 +156,7 @@ def _add_timing(page: TextPage, verdict: Document) -> None:
     else:
         page.paragraph(f"There is no healthy request to compare it with. Here, {spent}.")
     if verdict["step"] and verdict["step"]["span_id"] == part["span_id"]:
-        for note in slowness_notes(verdict):
+        for note in (*profile_notes(verdict["step"]["profile"]), *slowness_notes(verdict)):
             add_remark(page, "note", note)
     if verdict["slow"] and (advice := stage_advice(part)):
         add_remark(page, "help", advice)

@@ -1,0 +1,1 @@
+"""Summaries of traffic, which outlive the traces that they were made from."""
