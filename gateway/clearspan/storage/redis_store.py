@@ -11,11 +11,6 @@ differ between servers. So the hash also has `ID:last`, the time that leads to a
 from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
-from urllib.parse import parse_qs, unquote, urlsplit
-
-import redis
-from redis.backoff import NoBackoff
-from redis.retry import Retry
 
 from ..tracing.records import Record
 from .blocks import (
@@ -25,7 +20,6 @@ from .blocks import (
     Block,
     BlockFilter,
     Hit,
-    StoreError,
     Tier,
     latest_first,
     max_joined_bytes,
@@ -33,12 +27,11 @@ from .blocks import (
     tier_floor,
 )
 from .packing import pack, unpack
+from .redis_connection import RedisConnection
 
 PREFIX = "{clearspan:traces}"
 _KEYS = [f"{PREFIX}:format"] + [f"{PREFIX}:{t:d}:{p}" for t in Tier for p in ("heads", "bodies")]
-_TIMEOUT_SECS = 2
 _OVERHEAD_BYTES = 512  # Redis spends about this much on a block, beside its data.
-_BAD_URL = "it is not a Redis URL; a password's special characters must be percent-encoded"
 
 # Each script returns a list, or the format's version if that is newer.
 _PRELUDE = f"""
@@ -172,30 +165,9 @@ class RedisStore:
     max_append_bytes = 1 << 20
 
     def __init__(self, url: str, max_bytes: int) -> None:
-        try:
-            parts = urlsplit(url)
-            # A `/` or `#` in a password would make the host out of what comes before it.
-            if parts.scheme != "unix" and "@" in parts.path + parts.fragment + parts.query:
-                raise ValueError
-            self._client = redis.Redis.from_url(
-                url,
-                protocol=2,
-                socket_timeout=_TIMEOUT_SECS,
-                socket_connect_timeout=_TIMEOUT_SECS,
-                # One retry is needed, since a pooled connection may be older than a restart.
-                retry=Retry(NoBackoff(), 1, (redis.ConnectionError,)),
-            )
-        except (TypeError, ValueError):
-            raise StoreError(_BAD_URL) from None
-        self.address = parts.netloc.rpartition("@")[2] or parts.path
-        self._passwords = [
-            unquote(parts.password or ""),
-            *parse_qs(parts.query).get("password", ()),
-        ]
+        self._connection = RedisConnection(url)
+        self.address = self._connection.address
         self._max_data_bytes = max_bytes * 3 // 4  # Redis's allocator rounds sizes up.
-        self._scripts = {
-            text: self._client.register_script(text) for text in (_APPEND, _SCAN, _READ)
-        }
 
     def append(self, blocks: Sequence[Block]) -> int:
         limit = self._max_data_bytes
@@ -215,7 +187,7 @@ class RedisStore:
         return latest_first(self._scan_tier(tier, wanted) for tier in wanted.tiers)
 
     def close(self) -> None:
-        self._client.close()
+        self._connection.close()
 
     def _scan_tier(self, tier: Tier, wanted: BlockFilter) -> Iterator[Hit]:
         after, oldest = b"+", b"[%017d" % _round_up(wanted.since_wall_ns)
@@ -235,17 +207,7 @@ class RedisStore:
         return unpack(self._run(_READ, int(tier), id)[0])
 
     def _run(self, script: str, *arguments: int | bytes) -> list[Any]:
-        try:
-            reply = self._scripts[script](_KEYS, arguments)
-        except (redis.RedisError, OSError, TypeError, ValueError) as error:
-            # After a failover, the open connections lead to a replica or to nothing. New ones
-            # look the name up again.
-            self._client.connection_pool.disconnect(inuse_connections=False)
-            # A server that does not know a command quotes its arguments.
-            message = str(error).partition(", with args")[0]
-            for password in filter(None, self._passwords):
-                message = message.replace(password, "***")
-            raise StoreError(message) from None
+        reply = self._connection.run(script, _KEYS, arguments)
         if isinstance(reply, int):
             raise newer_format(reply)
         return list(reply)
