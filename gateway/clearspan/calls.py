@@ -110,6 +110,8 @@ class Call(Struct, eq=False, gc=False):
     lineage: tuple[int, ...] = ()
     account: Account | None = None
     client_deadline_ns: int = 0
+    # The W3C `baggage` header is kept here and not in the record, so that it is never stored.
+    client_baggage: str = ""
 
     # The model sets these when the call is submitted.
     model: Callee = _SET_BY_SUBMIT
@@ -176,6 +178,10 @@ class Call(Struct, eq=False, gc=False):
     def deadline_ns(self) -> int:
         """Return the time at which the client will stop waiting, or 0 if it has not said."""
         return self.parent.deadline_ns() if self.parent else self.client_deadline_ns
+
+    def baggage(self) -> str:
+        """Return the baggage of the client's request, which remote models are sent."""
+        return self.parent.baggage() if self.parent else self.client_baggage
 
 
 class SingleResponse:

@@ -40,6 +40,7 @@ class Submit(Struct, gc=False):
     # A request that is not streaming gets exactly one response, even from a decoupled model.
     streaming: bool
     deadline_ns: int
+    baggage: str = ""
 
 
 class Core:
@@ -69,6 +70,7 @@ class Core:
         model = self._registry.find(request.model, request.version)
         call = Call(request.record, request.inputs, request.outputs, request.options, receiver)
         call.account, call.client_deadline_ns = account, request.deadline_ns
+        call.client_baggage = request.baggage
         if model.signature.decoupled and not request.streaming:
             call.receiver = SingleResponse(call)
         self._calls[request.record.span_id] = call

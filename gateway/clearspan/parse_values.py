@@ -9,6 +9,11 @@ from dataclasses import dataclass, field
 
 _SIZE = re.compile(r"(\d+(?:\.\d+)?) *(?:([kmg])i?)?b?", re.IGNORECASE)
 _RESTRICTION = re.compile(r"([^:]+):([\w.-]+)=([!-~](?:[ -~]*[!-~])?)", re.ASCII)
+_TOKEN = re.compile(r"[-\w!#$%&'*+.^`|~]+", re.ASCII)
+_CREDENTIAL_NAME = re.compile(
+    r"(auth|authorization|cookie|token|jwt|secret|password|credentials?|(api|access)[-_.]?key)$",
+    re.IGNORECASE,
+)
 _MAX_NESTING = 500  # Parsers and call paths recurse, and Python allows 1000 frames.
 # These are Triton's groups of endpoints, which a restriction can name.
 APIS = (
@@ -76,6 +81,18 @@ def key(text: str) -> str:
     if not re.fullmatch(r"[!-~]+", text.strip()):
         raise ValueError("expected one or more ASCII characters, with no space")
     return text.strip()
+
+
+def field_name(text: str) -> str:
+    """Accept the name of a header or a baggage key whose value is going to be recorded."""
+    if not _TOKEN.fullmatch(text):
+        raise ValueError("expected only a name, such as X-Tenant, with no space, colon or value")
+    if _CREDENTIAL_NAME.search(text):
+        raise ValueError(
+            "its value is likely to be a secret, which would be shown in traces and logs; to tell "
+            "API keys apart, end their lines in --api-key-file with `# NAME`"
+        )
+    return text
 
 
 def redis_url(text: str) -> str:

@@ -19,6 +19,7 @@ from .parse_values import (
     boolean,
     count,
     depth,
+    field_name,
     key,
     one_of,
     port,
@@ -85,6 +86,7 @@ _GRPC = _Topic("gRPC")
 _KEEPALIVE = _Topic("gRPC keepalive")
 _TLS = _Topic("TLS")
 _ACCESS = _Topic("Access and privacy")
+_CLIENTS = _Topic("Naming clients")
 _LIMITS = _Topic("Limits on clients")
 _WORKERS = _Topic("Limits on models")
 _TRACES = _Topic("Traces and captures")
@@ -256,7 +258,8 @@ class Settings:
     api_key_file: Path | None = _ACCESS.own(
         None,
         Path,
-        "A file of API keys, one a line. Clients must send one of them.",
+        "A file of API keys, one a line. Clients must send one of them. A line that ends in "
+        "`# NAME` names its key's client.",
         reject_empty=True,
     )
     redact: bool = _ACCESS.own(
@@ -271,6 +274,22 @@ class Settings:
         "With plain, clients get a model's own error verbatim, and no path or internal address.",
     )
     allow_client_shm: bool = _ACCESS.own(True, boolean, "Let clients register shared memory.")
+
+    client_header: str = _CLIENTS.own(
+        "", field_name, "The HTTP header or gRPC metadata key that names a request's client."
+    )
+    client_baggage_key: str = _CLIENTS.own(
+        "", field_name, "The W3C baggage key that names the client, if no header or API key does."
+    )
+    client_openai_user: bool = _CLIENTS.own(
+        False, boolean, "Let an OpenAI request's `user` name the client, if nothing else does."
+    )
+    trust_gateways: bool = _CLIENTS.own(
+        True,
+        boolean,
+        "Believe a gRPC caller that says it is a clearspan gateway: take the client's name from "
+        "it, and tell it which models ran. Turn this off where clients connect directly.",
+    )
 
     max_request_bytes: int = _LIMITS.own(
         1 << 30, size, "The largest HTTP body or gRPC message.", alias="--http-max-input-size"

@@ -17,7 +17,7 @@ from ..settings import SettingError, Settings
 from .certificates import load_tls
 
 # A `#` inside a word starts no comment, because generated keys may contain one.
-_COMMENT = re.compile(r"(?:^|\s)#.*")
+_COMMENT = re.compile(r"(?:^|\s)#+(.*)")
 _GRPC_PREFIX = "triton-grpc-protocol-"
 _RESTRICTING_FLAGS = {"http": "--http-restricted-api", "grpc": "--grpc-restricted-protocol"}
 
@@ -30,10 +30,15 @@ class Access:
 
     def __init__(self, settings: Settings) -> None:
         """Read the key file and the TLS files. Raises SettingError if one is unusable."""
-        self._keys = [text.encode() for text in _read_keys(settings)]
+        names = _read_keys(settings)
+        self._keys = [text.encode() for text in names]
+        self._named_keys = [(text.encode(), name) for text, name in names.items() if name]
         self._http = _by_api(settings.http_restricted_api)
         self._grpc = _by_api(settings.grpc_restricted_protocol)
         self.has_keys = bool(self._keys)
+        self.has_named_keys = bool(self._named_keys)
+        groups = (*self._http.values(), *self._grpc.values())
+        self.secrets = {*names, *(group.value for group in groups)}
         self.is_guarded = bool(self._keys or self._http or self._grpc)
         self.http_tls, self.grpc_tls = load_tls(settings, "http"), load_tls(settings, "grpc")
         # These are never forwarded to a model, which might log them.
@@ -58,6 +63,12 @@ class Access:
             )
         )
 
+    def key_name(self, authorization: bytes) -> str:
+        """Return the name that the key file gives to the key in this header, if it gives one."""
+        given = authorization.strip().partition(b" ")[2].strip()
+        # Every key is compared, so that the time taken does not tell which one matched.
+        return "".join([name for known, name in self._named_keys if compare_digest(given, known)])
+
     def check_http(self, api: str, headers: Mapping[bytes, bytes]) -> Fault | None:
         """Check an API's restriction. The listener has checked the key already."""
         group = self._http.get(api)
@@ -81,12 +92,12 @@ class Access:
         return None if is_allowed else _restricted("protocol", api, header)
 
 
-def _read_keys(settings: Settings) -> list[str]:
-    keys = [settings.api_key] if settings.api_key else []
+def _read_keys(settings: Settings) -> dict[str, str]:
+    keys = {settings.api_key: ""} if settings.api_key else {}
     if (path := settings.api_key_file) is None:
         return keys
     try:
-        return keys + parse_key_file(path.read_text("utf-8-sig"))
+        return keys | parse_key_file(path.read_text("utf-8-sig"))
     except OSError as error:
         raise SettingError(f"--api-key-file {path}: {error.strerror}") from None
     except UnicodeDecodeError:
@@ -95,18 +106,21 @@ def _read_keys(settings: Settings) -> list[str]:
         raise SettingError(f"--api-key-file {path}: {error}") from None
 
 
-def parse_key_file(text: str) -> list[str]:
-    """Return the keys, one for each line. Raises ValueError, which never quotes a line."""
-    keys = []
+def parse_key_file(text: str) -> dict[str, str]:
+    """Map each key to its name, which is the comment on its line, or "" if there is none.
+
+    A key that is listed twice keeps its first name. Raises ValueError, which never quotes a line.
+    """
+    keys: dict[str, str] = {}
     # `splitlines` would also end a comment at a form feed, and make a key of the rest of it.
     for number, line in enumerate(text.split("\n"), 1):
         # Files that were joined with `cat` each bring their own byte order mark.
-        entry = _COMMENT.sub("", line.removeprefix("\ufeff")).strip()
+        entry, *comment = (part.strip() for part in _COMMENT.split(line.removeprefix("\ufeff")))
         if entry.startswith(("//", ";")):
             raise ValueError(f"line {number} looks like a comment, but only `#` starts one")
         if entry:
             try:
-                keys.append(key(entry))
+                keys[key(entry)] = keys.get(entry) or "".join(comment)
             except ValueError as error:
                 raise ValueError(f"on line {number}, {error}") from None
     if not keys:

@@ -35,6 +35,7 @@ from .classification import classify
 from .errors import ErrorFormat
 from .inference import RequestedOutput
 from .offload import INLINE_COPY_BYTES, Offloader, TooHeavyError, leave_loop
+from .senders import Sender, SenderReader
 from .server_state import ServerState
 from .shared_memory import SharedMemoryRegions
 
@@ -51,6 +52,7 @@ class FrontendContext:
     core: Core
     state: ServerState
     access: Access
+    senders: SenderReader
     budget: Budget
     errors: ErrorFormat
     regions: SharedMemoryRegions
@@ -64,6 +66,7 @@ class Exchange:
 
     __slots__ = (
         "_backlog",
+        "_baggage",
         "_is_paused",
         "_labels",
         "context",
@@ -78,9 +81,15 @@ class Exchange:
     # The subclass sets this while it decodes the request, once it knows which model is meant.
     signature: Signature
 
-    def __init__(self, context: FrontendContext, record: Record) -> None:
+    def __init__(
+        self, context: FrontendContext, record: Record, sender: Sender | None = None
+    ) -> None:
         self.context = context
         self.record = record
+        self._baggage = ""
+        if sender is not None:
+            sender.write_to(record)
+            self._baggage = sender.baggage
         self.reservation = Reservation(context.budget, record.model)
         # This stays empty if the client wants every output, as it is.
         self.requested: dict[str, RequestedOutput] = {}
@@ -106,7 +115,8 @@ class Exchange:
         """Put the names that the client gave in the trace, so that even a refusal is found."""
         self.request_id = request_id
         self.record.model = model[:_MAX_RECORDED_NAME_CHARS]
-        self.record.request_id = request_id[:_MAX_RECORDED_NAME_CHARS]
+        if request_id:  # Otherwise the record keeps the ID from the header, if there was one.
+            self.record.request_id = request_id[:_MAX_RECORDED_NAME_CHARS]
 
     def submit(
         self, inputs: list[Tensor], options: Options, *, streaming: bool, deadline_ns: int = 0
@@ -123,7 +133,15 @@ class Exchange:
             self._labels = {name: core.labels(model, version, name) for name in classified}
         self.is_submitted = True
         request = Submit(
-            self.record, model, version, inputs, outputs, options, streaming, deadline_ns
+            self.record,
+            model,
+            version,
+            inputs,
+            outputs,
+            options,
+            streaming,
+            deadline_ns,
+            self._baggage,
         )
         core.submit(request, self, self.reservation)
 

@@ -5,12 +5,13 @@ built as `ReadableSpan`s, which is what the SDK's exporters and its encoder take
 """
 
 from collections.abc import Iterable, Mapping, Sequence
+from functools import lru_cache
 from typing import Any
 
 from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace import Event, ReadableSpan, SpanLimits
 from opentelemetry.sdk.util.instrumentation import InstrumentationScope
-from opentelemetry.trace import Link, SpanContext, SpanKind, Status, StatusCode
+from opentelemetry.trace import Link, SpanContext, SpanKind, Status, StatusCode, TraceState
 
 from ..tracing.spans import Span
 
@@ -47,7 +48,12 @@ class SpanConverter:
         self._limits = limits
 
     def convert(
-        self, span: Span, trace_id: str, trace_end_ns: int, messages: Mapping[str, str]
+        self,
+        span: Span,
+        trace_id: str,
+        trace_end_ns: int,
+        messages: Mapping[str, str],
+        tracestate: str = "",
     ) -> ReadableSpan:
         """Convert one span. A link that has no `trace_id` is dropped.
 
@@ -70,7 +76,7 @@ class SpanConverter:
             status = Status(StatusCode.ERROR, messages.get(code, ""))
         converted = _LimitedSpan(
             span["name"],
-            _context(trace_id, span["span_id"], False),
+            _context(trace_id, span["span_id"], False, _parse_tracestate(tracestate)),
             _context(trace_id, span["parent_id"], is_root) if span["parent_id"] else None,
             self._resource,
             attributes,
@@ -159,8 +165,15 @@ def _most_telling(events: Sequence[Any], limit: int | None) -> Sequence[Any]:
     return [events[index] for index in sorted(ranked[:limit])]
 
 
-def _context(trace_id: str, span_id: str, is_remote: bool) -> SpanContext:
-    return SpanContext(int(trace_id, 16), int(span_id, 16), is_remote)
+def _context(
+    trace_id: str, span_id: str, is_remote: bool, state: TraceState | None = None
+) -> SpanContext:
+    return SpanContext(int(trace_id, 16), int(span_id, 16), is_remote, trace_state=state)
+
+
+@lru_cache(maxsize=16)
+def _parse_tracestate(header: str) -> TraceState:
+    return TraceState.from_header([header])
 
 
 def _span_kind(span: Span) -> SpanKind:

@@ -54,7 +54,10 @@ class RecordConverter:
                     link |= {"trace_id": mates[link["span_id"]], "is_remote": False}
         messages = {code: finding.message for code, finding in findings.items()}
         convert = self._converter.convert
-        return [convert(span, record.trace_id, record.end_wall_ns, messages) for span in spans]
+        return [
+            convert(span, record.trace_id, record.end_wall_ns, messages, record.tracestate)
+            for span in spans
+        ]
 
 
 def _check_encodable(span: Span) -> None:

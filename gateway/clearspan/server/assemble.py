@@ -18,6 +18,7 @@ from ..frontends.management import Management
 from ..frontends.offload import Offloader
 from ..frontends.runtime_settings import LogSettings, TraceSettings
 from ..frontends.scrape import Scraper
+from ..frontends.senders import SenderReader
 from ..frontends.server_state import ServerState
 from ..frontends.shared_memory import SharedMemoryRegions
 from ..metrics.triton import MetricsConfig
@@ -90,6 +91,8 @@ def assemble(settings: Settings) -> Gateway:
     errors = ErrorFormat(is_plain=settings.error_text == "plain")
     regions = SharedMemoryRegions(is_allowed=settings.allow_client_shm)
     core, custom_metrics = Core(registry, recorder), repository.custom_metrics
+    access = Access(settings)
+    senders = SenderReader(settings, access, other_secrets=[token])
     gateway = Gateway(
         settings,
         state,
@@ -97,9 +100,7 @@ def assemble(settings: Settings) -> Gateway:
         trace_store,
         capture_recorder,
         repository,
-        FrontendContext(
-            settings, core, state, Access(settings), budget, errors, regions, offloader
-        ),
+        FrontendContext(settings, core, state, access, senders, budget, errors, regions, offloader),
         Management(
             settings,
             state,

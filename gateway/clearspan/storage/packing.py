@@ -118,6 +118,7 @@ def _block(tier: Tier, records: Sequence[Record], data: bytes) -> Block:
         f"\n{r.span_id}\t{r.trace_id}\t{r.request_id and key_text(r.request_id)}\t{r.parent_id}"
         for r in records
     ]
+    keys += [_header_id_line(r) for r in records if r.header_id and r.header_id != r.request_id]
     if any([record.parent_id for record in records]):  # noqa: C419 (a generator is slower)
         labels.add(label(HAS_PARENT))
     return Block(
@@ -130,6 +131,15 @@ def _block(tier: Tier, records: Sequence[Record], data: bytes) -> Block:
         "".join(keys).encode(),
         data,
     )
+
+
+def _header_id_line(record: Record) -> str:
+    """Make a second line of the index for a request that has two IDs of the client's choosing.
+
+    It has the usual columns, so earlier releases read the block. The trace ID is blanked, so that a
+    search for that counts the request once.
+    """
+    return f"\n{record.span_id}\t{'-' * len(record.trace_id)}\t{key_text(record.header_id)}\t"
 
 
 def _facts(tier: Tier, records: Sequence[Record], longest_ns: int) -> set[str]:

@@ -56,11 +56,13 @@ class TraceFilter:
     since_wall_ns: int = 0  # The request ended at or after this time.
     until_wall_ns: int = END_OF_TIME_NS  # The request started at or before this time.
     limit: int = 20
+    client: str = ""
 
     def admits(self, record: Record, now_ns: int = 0) -> bool:
         return (
             self.outcome in (None, record.outcome)
             and self.kind in (None, record.kind)
+            and self.client in ("", record.client)
             and (record.end_ns or now_ns) - record.start_ns >= self.min_duration_ns
             and (not record.end_ns or record.end_wall_ns >= self.since_wall_ns)
             and record.wall_ns <= self.until_wall_ns
@@ -220,8 +222,9 @@ class _IdMatches:
 
     def names(self, record: Record) -> bool:
         if self._whole:
-            return self._hex in (record.span_id, record.trace_id) or (
-                bool(record.request_id) and key_text(record.request_id) == self._request_id
+            return self._hex in (record.span_id, record.trace_id) or any(
+                given and key_text(given) == self._request_id
+                for given in (record.request_id, record.header_id)
             )
         return record.span_id.startswith(self._hex) or record.trace_id.startswith(self._hex)
 

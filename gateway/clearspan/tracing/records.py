@@ -158,6 +158,9 @@ class Record(Struct, array_like=True, gc=False):
     client: str = ""  # This names who sent the request, if the server was told how to know.
     # If another clearspan passed the request on to this one, this is that server's name.
     caller: str = ""
+    # This is the header `X-Request-Id`. It is also the `request_id` of a request that gave none.
+    header_id: str = ""
+    tracestate: str = ""  # This is the W3C header that came with the `traceparent`.
 
     @property
     def outcome(self) -> Outcome:

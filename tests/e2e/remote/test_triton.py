@@ -42,6 +42,7 @@ def test_it_gives_right_answers_and_appears_in_the_trace(server, triton, client)
     _, double, triple = (span["attributes"] for span in model_spans(server.trace("through")))
     assert result.lists() == {"OUT": [6, 12]}
     assert double["clearspan.model.instance"] == triton.address["grpc"]
+    assert double["clearspan.served_by"] == [{"model": "double", "version": "1", "hash": ""}]
     assert triple["clearspan.inputs"][0]["producer"] == "double"
 
 
@@ -50,6 +51,14 @@ def test_it_streams(stream, values):
     stream.send("after_each", {"IN": ints(values)})
 
     assert [m.outputs["OUT"] for m in stream.finish()] == [[3 * value] for value in values]
+
+
+def test_a_stream_names_the_version_that_served_it(server, stream):
+    stream.send("each", {"IN": ints([1, 2])}, id="streamed")
+    stream.finish()
+
+    (each,) = (span["attributes"] for span in model_spans(server.trace("streamed")))
+    assert each["clearspan.served_by"] == [{"model": "each", "version": "1", "hash": ""}]
 
 
 def test_its_errors_keep_their_status_and_text(client, stream):

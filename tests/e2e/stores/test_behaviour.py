@@ -194,6 +194,22 @@ def test_any_text_can_be_a_request_id(store, id):
     assert find(store, id) == (odd, 0, ())
 
 
+@pytest.mark.parametrize("id", ["Edge-Ü", "a\tb\nc", "0123456789abcdef", "ab" * 16])
+def test_a_request_is_found_once_by_its_header_and_by_each_other_id(store, id):
+    both = record(request_id="body", header_id=id)
+    put(store, [record(request_id="plain"), both, record()])
+
+    for name in (id, "body", both.span_id, both.trace_id, both.span_id[:15]):
+        assert find(store, name) == (both, 0, ())
+
+
+def test_a_search_keeps_to_one_client(store):
+    mine = record(client="shop")
+    put(store, [record(client="shopper"), mine, record()])
+
+    assert search(store, TraceFilter(client="shop")) == [mine]
+
+
 def test_matches_are_counted_beyond_what_is_decoded(store):
     records = [record(request_id="1") for _ in range(12_000)]
     put(store, records)

@@ -41,3 +41,13 @@ def test_a_bad_file_stops_the_start_and_is_not_quoted(tmp_path, content, reason)
 def test_a_comment_in_another_style_is_refused_and_not_taken_for_a_key(tmp_path, line):
     with pytest.raises(SettingError, match="line 2 looks like a comment"):
         access(tmp_path, f"key\n{line}".encode())
+
+
+@pytest.mark.parametrize("ending", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+def test_the_comment_after_a_key_is_its_name(tmp_path, ending, encoding):
+    lines = ["a # shop ", "# heading", "b", "c\t#Zoë's lab", "d#e ## team #2", "f #", "a # again"]
+    keys = access(tmp_path, ending.join(lines).encode(encoding))
+
+    names = [keys.key_name(b"Bearer " + key) for key in (b"a", b"b", b"c", b"d#e", b"f", b"g")]
+    assert names == ["shop", "", "Zoë's lab", "team #2", "", ""]

@@ -3,7 +3,7 @@
 import asyncio
 import re
 import ssl
-from functools import lru_cache
+from functools import lru_cache, partial
 from urllib.parse import unquote
 
 from clearspan_engines.findings.finding import Fault
@@ -23,6 +23,7 @@ from ..kserve_http.exchanges import (
     read_headers,
 )
 from ..openai.exchanges import ROUTES as OPENAI_ROUTES
+from ..senders import SenderReader
 from .asgi import Application, AsgiHandler
 
 _INFERENCE = re.compile(
@@ -44,14 +45,13 @@ def _route(target: bytes) -> HttpRoute | None:
     return HttpRoute(_EXCHANGES[action], template, model_name[:256], version_name)
 
 
-def _read_head(head: RequestHead) -> RequestHeaders | None:
+def _read_head(senders: SenderReader, head: RequestHead) -> RequestHeaders | None:
     """Read what the head of a POST says about inference. Other routes give None."""
     route = (_cached_route if len(head.target) < _MAX_CACHED_TARGET_BYTES else _route)(head.target)
-    return read_headers(route, head.headers) if route else None
+    return read_headers(route, head.headers, senders) if route else None
 
 
 _cached_route = lru_cache(maxsize=4096)(_route)
-_read_shared_head = lru_cache(maxsize=2048)(_read_head)
 
 
 class HttpListener(Listener):
@@ -71,6 +71,8 @@ class HttpListener(Listener):
         self._application = application
         self._serves_inference = inference
         self._is_guarded = inference and context.access.is_guarded
+        self._read_head = partial(_read_head, context.senders)
+        self._read_shared_head = lru_cache(maxsize=2048)(self._read_head)
         self._shared = SharedByConnections(
             context.settings.connection_limits,
             self.tracker,
@@ -87,7 +89,7 @@ class HttpListener(Listener):
     ) -> tuple[RequestHandler, Fault | None]:
         headers = None
         if head.method == b"POST" and self._serves_inference:
-            headers = (_read_shared_head if head.is_shared else _read_head)(head)
+            headers = (self._read_shared_head if head.is_shared else self._read_head)(head)
         refusal = None
         if self._is_guarded or self.tracker.turned_away:
             refusal = self._refusal(connection, head, is_inference=headers is not None)

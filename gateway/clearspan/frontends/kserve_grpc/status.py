@@ -2,6 +2,7 @@
 
 import json
 from base64 import b64encode
+from collections.abc import Iterable
 from typing import Any
 
 from google.rpc import error_details_pb2, status_pb2
@@ -9,7 +10,8 @@ from grpc import StatusCode
 
 from clearspan_engines.findings.finding import Finding, Status
 
-from ...tracing.records import Record
+from ...tracing import relay
+from ...tracing.records import Record, ServedModel
 from ...transport.http2.session import HeaderFields
 from ..errors import GRPC_MESSAGE_BYTES, ErrorFormat, grpc_text
 
@@ -31,6 +33,8 @@ GRPC_STATUS: dict[Status, StatusCode] = {
 _MAX_METADATA_BYTES = 2000
 _MAX_VALUE_BYTES = 600
 _ENTRY_OVERHEAD_BYTES = 8
+# Optional trailers may fill what a long error leaves of this, which is safely below 8 KiB.
+_MAX_TRAILER_BYTES = 7400
 
 OK: HeaderFields = ((b"grpc-status", b"0"),)
 DEADLINE_EXCEEDED: HeaderFields = ((b"grpc-status", b"4"), (b"grpc-message", b"Deadline Exceeded"))
@@ -54,6 +58,13 @@ def failure(finding: Finding, record: Record | None, errors: ErrorFormat) -> Hea
         encoded = b64encode(details.SerializeToString()).rstrip(b"=")
         fields.append((b"grpc-status-details-bin", encoded))
     return tuple(fields) + (_ids(record) if record else ())
+
+
+def with_served_by(trailers: HeaderFields, models: Iterable[ServedModel]) -> HeaderFields:
+    """Add the trailer that tells a gateway which models ran, as far as there is room for it."""
+    room = _MAX_TRAILER_BYTES - sum(len(name) + len(value) for name, value in trailers)
+    listed = relay.format_served_by(models, min(room, relay.MAX_SERVED_BY_BYTES))
+    return (*trailers, (relay.SERVED_BY.encode(), listed)) if listed else trailers
 
 
 def _ids(record: Record) -> HeaderFields:

@@ -23,7 +23,10 @@ from clearspan_engines.protocol.signature import Signature
 from clearspan_engines.protocol.tensors import Tensor
 
 from ...kserve import ONE_TRACE
+from ...tracing.records import Record, ServedModel
+from ...tracing.relay import MAX_SERVED_MODELS, models_run
 from ...transport.grpc.reader import Message
+from ...transport.http2.session import HeaderFields
 from ...transport.http2.streams import Http2Stream, Piece
 from ..admission import Reservation, UnreadAnswers
 from ..exchange import FrontendContext
@@ -58,7 +61,7 @@ class _StreamExchange(GrpcExchange):
     def __init__(self, stream: "ModelStreamInfer") -> None:
         record = stream.context.core.begin("grpc_stream", ROUTE, "", stream.parent)
         record.link, record.deadline_ns = stream.link, stream.deadline_ns
-        super().__init__(stream.context, record)
+        super().__init__(stream.context, record, stream.sender)
         self._stream = stream
         self._layout: object = None
         self._head = b""
@@ -153,6 +156,9 @@ class ModelStreamInfer(Rpc):
         self.parent = parent if ONE_TRACE.encode() in metadata else None
         is_link = parent and not self.parent
         self.link = metadata[b"traceparent"].decode("latin-1").strip()[:55] if is_link else ""
+        self.sender = context.senders.read(metadata, is_grpc=True)
+        # This is an ordered set of the models that ran for a gateway, which the trailers list.
+        self._served_by: dict[ServedModel, None] = {}
         self.ends_on_error = metadata.get(b"triton_grpc_error") == b"true"
         self._open: dict[_StreamExchange, int] = {}  # The values are their sizes in `flow`.
         self._decoding: _StreamExchange | None = None  # The next message waits for this one.
@@ -170,9 +176,14 @@ class ModelStreamInfer(Rpc):
 
     def refuse(self, finding: Finding) -> None:
         record = self.context.core.begin("grpc_stream", ROUTE, "")
+        if self.sender is not None:
+            self.sender.write_to(record)
         self.context.core.end(record, status.GRPC_STATUS[finding.status].name, finding)
         self.fail(finding, record)
         self._abandon("its stream was refused", "CANCELLED")
+
+    def end(self, trailers: HeaderFields) -> None:
+        super().end(status.with_served_by(trailers, self._served_by))
 
     def end_if_idle(self) -> None:
         """End the call if no request is open, and the client is done or the server is stopping."""
@@ -217,6 +228,8 @@ class ModelStreamInfer(Rpc):
     def finished(self, request: _StreamExchange) -> None:
         """Forget a request that has ended, and write the messages that waited for it."""
         self.flow.request_bytes -= self._open.pop(request, 0)
+        if request.record.caller:
+            self._note_models(request.record)
         if request is self._decoding:
             self._decoding = None
         for sender, message in self.order.finish(request):
@@ -275,6 +288,10 @@ class ModelStreamInfer(Rpc):
         self._open[request] = 0
         return request
 
+    def _note_models(self, record: Record) -> None:
+        if len(self._served_by) < MAX_SERVED_MODELS:
+            self._served_by |= dict.fromkeys(models_run(record))
+
     def _update_reading(self) -> None:
         """Start or stop reading, as the stream's state now requires."""
         self.set_reading(
@@ -285,6 +302,8 @@ class ModelStreamInfer(Rpc):
         if self.is_over:
             return
         if isinstance(message, Finding):
+            if request.record.caller:
+                self._note_models(request.record)
             self.fail(message, request.record)
             # The others are abandoned later, so that this request is recorded with its own error.
             why = "another request on its stream failed"

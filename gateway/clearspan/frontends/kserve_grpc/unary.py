@@ -6,7 +6,9 @@ from clearspan_engines.findings.finding import Finding
 from clearspan_engines.protocol.frames import Response
 from clearspan_engines.protocol.tensors import Tensor
 
+from ...tracing.relay import models_run
 from ...transport.grpc.reader import Message
+from ...transport.http2.session import HeaderFields
 from ...transport.http2.streams import Http2Stream, Piece
 from ..admission import REQUEST_OVERHEAD_BYTES, Reservation, UnreadAnswers
 from ..exchange import FrontendContext
@@ -22,8 +24,9 @@ class _UnaryExchange(GrpcExchange):
     __slots__ = ("_rpc",)
 
     def __init__(self, rpc: "ModelInfer") -> None:
-        parent = read_parent(rpc.metadata)
-        super().__init__(rpc.context, rpc.context.core.begin("grpc", ROUTE, "", parent))
+        context, metadata = rpc.context, rpc.metadata
+        record = context.core.begin("grpc", ROUTE, "", read_parent(metadata))
+        super().__init__(context, record, context.senders.read(metadata, is_grpc=True))
         self.record.deadline_ns = rpc.deadline_ns
         self._rpc = rpc
 
@@ -36,15 +39,20 @@ class _UnaryExchange(GrpcExchange):
             parts.append(messages.encode_parameters(self.request_id, response.parameters))
         parts += messages.raw_contents(outputs, self.requested)
         self._rpc.outbox.put(parts)
-        self._rpc.end(status.success(self.record))
+        self._end(status.success(self.record))
         if (size := sum(map(len, parts))) > REQUEST_OVERHEAD_BYTES:
             self._rpc.unread = UnreadAnswers()
             self._rpc.unread.add(self.reservation, size)
         self.finish("OK")
 
     def write_error(self, finding: Finding, *, final: bool) -> None:
-        self._rpc.fail(finding, self.record)
+        self._end(status.failure(finding, self.record, self.context.errors))
         self.finish(status.GRPC_STATUS[finding.status].name, finding)
+
+    def _end(self, trailers: HeaderFields) -> None:
+        if self.record.caller:
+            trailers = status.with_served_by(trailers, models_run(self.record))
+        self._rpc.end(trailers)
 
     def _submit(self, inputs: list[Tensor], parameters: dict[str, Any]) -> None:
         options = read_options(self.request_id, parameters)

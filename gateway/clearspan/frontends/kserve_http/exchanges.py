@@ -36,6 +36,7 @@ from ..offload import (
     leave_loop,
     unwrap,
 )
+from ..senders import Sender, SenderReader
 from . import generate_format, infer_format
 from .content_coding import choose_coding, compress, unpack
 from .infer_format import HEADER_LENGTH, DecodedRequest, InferReply
@@ -67,17 +68,19 @@ class RequestHeaders(msgspec.Struct, frozen=True, gc=False):
     route: HttpRoute
     raw: Headers
     parent: Parent | None
+    sender: Sender | None
     json_length: bytes | None
     is_compressed: bool
     response_coding: bytes | None
 
 
-def read_headers(route: HttpRoute, headers: Headers) -> RequestHeaders:
+def read_headers(route: HttpRoute, headers: Headers, senders: SenderReader) -> RequestHeaders:
     accepted = headers.get(b"accept-encoding")
     return RequestHeaders(
         route,
         headers,
         read_parent(headers),
+        senders.read(headers, is_grpc=False),
         headers.get(HEADER_LENGTH),
         b"content-encoding" in headers,
         choose_coding(accepted) if accepted else None,
@@ -96,7 +99,7 @@ class HttpExchange(Exchange):
     ) -> None:
         route = headers.route
         record = context.core.begin("http", route.template, route.model, headers.parent)
-        Exchange.__init__(self, context, record)
+        Exchange.__init__(self, context, record, headers.sender)
         self._connection = connection
         self._headers = headers
 

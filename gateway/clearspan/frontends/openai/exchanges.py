@@ -38,8 +38,12 @@ class _OpenAiExchange(GenerateStream):
         return match[1].decode(errors="replace") if match else ""
 
     def _read(self, body: bytes) -> DecodedRequest:
-        max_depth = self.context.settings.max_json_depth
-        name, read = compute(len(body), requests.read_body, body, self.read_request, max_depth)
+        settings = self.context.settings
+        name, user, read = compute(
+            len(body), requests.read_body, body, self.read_request, settings.max_json_depth
+        )
+        if settings.client_openai_user and not self.record.client:
+            self.record.client = self.context.senders.name(user)
         # The reply's id is also the request's, so `clearspan why` takes it.
         self._find_model(name, f"{self.reply_type.id_prefix}-{self.record.span_id}")
         request = unwrap(read)

@@ -18,6 +18,7 @@ T = TypeVar("T", bound=Struct)
 
 _Choices = Annotated[int, Meta(ge=1, le=128)]
 _TopLogprobs = Annotated[int, Meta(ge=0)]
+_MAX_USER_CHARS = 8192
 # These lists can be long, and the engine checks their elements, so they are passed on as text.
 _PASSED_ON = ("messages", "input")
 # These options are not supported, but are accepted with the values that ask for nothing.
@@ -84,7 +85,7 @@ class _GenerationBody(_SamplingOptions, kw_only=True):
     stream: bool = False
     stream_options: _StreamOptions | None = None
     response_format: _ResponseFormat | None = None
-    user: str = ""  # This only names the caller, and is ignored.
+    user: str = ""  # This may name the client, and does not reach the model.
 
 
 class _CompletionBody(_GenerationBody, kw_only=True):
@@ -120,8 +121,8 @@ class CompletionRequest:
 
 def read_body(
     body: bytes, read_request: Callable[[dict[str, Any]], CompletionRequest], max_depth: int
-) -> tuple[str, CompletionRequest | Finding]:
-    """Return the model's name, and the request or its refusal.
+) -> tuple[str, str, CompletionRequest | Finding]:
+    """Return the model's name, the `user` field, and the request or its refusal.
 
     The refusal is not raised, so that an unknown model is reported first.
     """
@@ -130,7 +131,12 @@ def read_body(
         if type(value := fields.get(key)) is Raw and not is_raw_object(value):
             # A list of one Raw, which holds all the elements, is encoded as the list that was sent.
             fields[key] = [Raw(memoryview(compact(value))[1:-1])]
-    return _model_name(fields), catch_fault(lambda: read_request(build_values(fields)))
+    user = fields.get("user")
+    return (
+        _model_name(fields),
+        user[:_MAX_USER_CHARS] if isinstance(user, str) else "",
+        catch_fault(lambda: read_request(build_values(fields))),
+    )
 
 
 def _model_name(fields: dict[str, Any]) -> str:

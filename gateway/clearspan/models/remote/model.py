@@ -31,8 +31,9 @@ from clearspan_engines.protocol.tensors import Tensor, holds_nan
 from ... import kserve
 from ...calls import Call
 from ...tasks import start_task
+from ...tracing import relay
 from ...tracing.recorder import Recorder, internal_error
-from ...tracing.records import BatchFact
+from ...tracing.records import BatchFact, ServedModel
 from ..model import Model
 from .endpoints import Endpoint, Endpoints, Target
 from .errors import read_failure
@@ -152,7 +153,7 @@ class RemoteModel(Model):
             try:
                 return await self._send(call, endpoint, may_read)
             except grpc.aio.AioRpcError as error:
-                self._link_remote_trace(call, endpoint, error.trailing_metadata())
+                self._read_trailers(call, endpoint, error.trailing_metadata())
                 context = {"version": self.version, "endpoint": endpoint.address}
                 failure = read_failure(error, self.name, self._target.model, **context)
             if failure.unreachable:
@@ -171,7 +172,12 @@ class RemoteModel(Model):
             target.model, target.version, call.inputs, call.outputs, call.options
         )
         step.called_ns = monotonic_ns()
-        metadata = (*target.metadata, ("traceparent", call.traceparent()))
+        step.served_by = ()  # An earlier attempt may have been refused by another server.
+        metadata = (
+            *target.metadata,
+            ("traceparent", call.traceparent()),
+            *relay.request_metadata(call.record, self.recorder.server, call.baggage()),
+        )
         timeout = None
         if deadline_ns := call.deadline_ns():
             timeout = max(0, deadline_ns - monotonic_ns()) / 1e9 + _DEADLINE_MARGIN_SECS
@@ -187,7 +193,8 @@ class RemoteModel(Model):
                 await self._read_stream(call, endpoint, rpc, may_read)
             else:
                 message = await rpc
-                self._link_remote_trace(call, endpoint, await rpc.trailing_metadata())
+                step.served_by = _named_in(message)
+                self._read_trailers(call, endpoint, await rpc.trailing_metadata())
                 step.returned_ns = monotonic_ns()
                 call.respond(self._response(call, endpoint, message, final=True))
             now_ns = monotonic_ns()
@@ -200,12 +207,21 @@ class RemoteModel(Model):
         self, call: Call, endpoint: Endpoint, rpc: Any, may_read: asyncio.Event
     ) -> None:
         """Pass a stream's responses on. It carries one request, so its end is the call's end."""
+        named: tuple[ServedModel, ...] = ()
         async for message in rpc:
+            if not named:
+                named = _named_in(message.infer_response)
+                # A clearspan node gives its digests only in the trailers. If the stream is cut
+                # short, a list without them would look like a different deploy.
+                if "span_id" not in message.infer_response.parameters:
+                    call.step.served_by = named
             if message.error_message:
                 problem = f"failed at {endpoint.address}: {message.error_message}"
                 raise Fault(self._finding(REMOTE_ERROR, problem, "look at that server's log"))
             call.respond(self._response(call, endpoint, message.infer_response, final=False))
             await may_read.wait()
+        call.step.served_by = named
+        self._read_trailers(call, endpoint, await rpc.trailing_metadata())
         call.respond(Response(0, None))
 
     def _response(self, call: Call, endpoint: Endpoint, message: Any, *, final: bool) -> Response:
@@ -223,6 +239,11 @@ class RemoteModel(Model):
             self._link_remote_trace(call, endpoint, ids)
         warnings = [self._nan(tensor, endpoint) for tensor in outputs if holds_nan(tensor)]
         return Response(0, outputs, None, final, 0, parameters or None, warnings or None)
+
+    def _read_trailers(self, call: Call, endpoint: Endpoint, trailers: Any) -> None:
+        self._link_remote_trace(call, endpoint, trailers)
+        if trailers and (listed := trailers.get(relay.SERVED_BY)):
+            call.step.served_by = relay.parse_served_by(listed)
 
     def _link_remote_trace(self, call: Call, endpoint: Endpoint, trailers: Any) -> None:
         """Note the id of the remote server's span in the call's trace, once."""
@@ -243,6 +264,12 @@ class RemoteModel(Model):
     def _finding(self, code: Code, predicate: str, hint: str, **context: Any) -> Finding:
         message = f"remote model `{self.name}` {predicate}"
         return code(message, hint, model=self.name, version=self.version, **context)
+
+
+def _named_in(response: Any) -> tuple[ServedModel, ...]:
+    """Return the model that a response says it is from, which is all that Triton tells."""
+    name, version = response.model_name, response.model_version
+    return (relay.served_model(name, version),) if name else ()
 
 
 async def _wait_out_backpressure(call: Call) -> None:
