@@ -176,6 +176,13 @@ class Noted(Frame):
     event: Event
 
 
+class Profiled(Frame):
+    """The profile of `calls` so far, which replaces any that they were sent before."""
+
+    calls: tuple[int, ...]
+    event: Event
+
+
 class Reported(Frame):
     """A finding that does not end a request."""
 
@@ -252,6 +259,7 @@ WorkerFrame = (
     | Begun
     | Executed
     | Noted
+    | Profiled
     | Reported
     | Logged
     | Invoke

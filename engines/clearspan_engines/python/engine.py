@@ -20,6 +20,8 @@ from .pb_utils._request import received_request
 class PythonEngine(Engine):
     """Runs a TritonPythonModel, with our `pb_utils` in place of Triton's."""
 
+    runs_models_code = True
+
     def __init__(self, context: WorkerContext) -> None:
         super().__init__(context)
         _state.worker = context

@@ -9,5 +9,6 @@
    run the output detectors (`detectors/`). `backpressure.py` holds back a stream that is paused.
 5. `link.py` writes the responses to the gateway, with the findings and logs of `reporter.py`.
 
-Meanwhile `watchdog.py` ends the requests that can never be answered, and looks for stalls.
+Meanwhile `watchdog.py` ends the requests that can never be answered, and looks for stalls. Its
+thread also runs `sampling/`, which gives each call that runs long a profile (`profile.py`).
 """

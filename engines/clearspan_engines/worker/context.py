@@ -13,6 +13,8 @@ from .loop import LoopThread
 from .output_checks import OutputChecker
 from .reporter import Reporter
 from .responder import Responder
+from .sampling.clocks import Clocks
+from .sampling.sampler import Sampler
 from .stacks import StackInspector
 from .state import WorkerState
 from .unencodable import substitutes
@@ -21,17 +23,22 @@ from .unencodable import substitutes
 class WorkerContext:
     """The parts of one worker. An engine is given this, and keeps the parts that it needs."""
 
-    def __init__(self, link: Link, load: Load) -> None:
+    def __init__(self, link: Link, load: Load, clocks: Clocks | None = None) -> None:
         self.link = link
         self.state = state = WorkerState(load.model, load.version)
         self.reporter = reporter = Reporter(link, load, state)
         self.ledger = ledger = Ledger(link, reporter.places)
         self.loop = loop = LoopThread(reporter.report_bug)
         self.stacks = StackInspector(state, reporter, ledger, loop)
+        self.sampler = sampler = Sampler(link, state, reporter, ledger, clocks or Clocks())
         checker = OutputChecker(state, reporter)
         backpressure = Backpressure(state, reporter, ledger)
-        self.responder = responder = Responder(link, state, reporter, ledger, checker, backpressure)
+        self.responder = responder = Responder(
+            link, state, reporter, ledger, checker, backpressure, sampler
+        )
         self.failures = FailureTracker(state, reporter, ledger, responder)
         self.bls = BlsClient(link, state, reporter, ledger, checker, loop)
-        self.executor = Executor(link, state, reporter, ledger, responder, backpressure, loop)
+        self.executor = Executor(
+            link, state, reporter, ledger, responder, backpressure, loop, sampler
+        )
         link.substitutes = partial(substitutes, link, state, reporter, responder, self.bls)

@@ -16,6 +16,9 @@ class Engine:
     words. `where` is the model's file as findings show it.
     """
 
+    # Stacks are sampled only if this is set, since otherwise no line of the model's can be named.
+    runs_models_code = False
+
     def __init__(self, context: WorkerContext) -> None:
         self.context = context
         self.state = context.state

@@ -22,6 +22,7 @@ from .loop import LoopThread
 from .places import summarize
 from .reporter import Reporter
 from .responder import Responder, SendRefused
+from .sampling.sampler import Sampler
 from .state import TrackedFuture, WorkerBatch, WorkerCall, WorkerState, current_batch
 
 _ID = attrgetter("id")
@@ -39,9 +40,11 @@ class Executor:
         responder: Responder,
         backpressure: Backpressure,
         loop: LoopThread,
+        sampler: Sampler,
     ) -> None:
         self._link, self._state, self._reporter, self._ledger = link, state, reporter, ledger
         self._responder, self._backpressure, self._loop = responder, backpressure, loop
+        self._sampler = sampler
         self._cancelled_early: set[int] = set()
         self._paused_early: set[int] = set()
         self._begun = link.memory.begun
@@ -65,6 +68,8 @@ class Executor:
         if calls := batch.calls:
             batch.ids = tuple(map(_ID, calls))
             self._state.executing = batch
+            if self._sampler.needs_waking:
+                self._sampler.wake()
             current_batch.set(batch)
             try:
                 if (awaitable := execute(calls.copy())) is not None:
@@ -97,6 +102,9 @@ class Executor:
                 call.cancelled = True
             elif id > self._last_call:
                 self._cancelled_early.add(id)
+        if call and call.profile is not None:  # The gateway has ended the call's step already.
+            self._sampler.publish(call)
+            self._link.flush()
         if call and call.rescheduled:  # The gateway will not queue it again.
             self._responder.send(call, None, None, None, True, None)
         self._backpressure.wake()

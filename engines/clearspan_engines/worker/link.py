@@ -63,11 +63,18 @@ class Link:
     def work_frames(self) -> Iterator[WorkFrame]:
         return self._read(self._work.recv, WorkFrame)
 
-    def side_frames(self) -> Iterator[SideFrame]:
+    def side_frames(self, on_wake: Callable[[], None]) -> Iterator[SideFrame]:
+        """Yield the side socket's frames. `on_wake` runs before a read can release the GIL."""
         # A thread that waits in `recv` is also woken whenever the gateway reads from that socket.
         poller = select.poll()
         poller.register(self._side, select.POLLIN)
-        return self._read(lambda size: self._side.recv(size) if poller.poll() else b"", SideFrame)
+
+        def receive(size: int) -> bytes:
+            poller.poll()
+            on_wake()
+            return self._side.recv(size)
+
+        return self._read(receive, SideFrame)
 
     def _send_singly(self, frames: list[Frame]) -> None:
         for frame in frames:

@@ -3,7 +3,7 @@
 The gateway sends Load, Initialize, any number of Execute frames, and Stop. The main thread handles
 them in that order, so the model is imported and run on the main thread, as in Triton. The `side`
 thread reads what cannot wait for `execute`, such as cancellations. The `watchdog` thread does the
-periodic work, and the `loop` thread starts only for async code.
+periodic work and samples stacks, and the `loop` thread starts only for async code.
 """
 
 import atexit
@@ -42,7 +42,9 @@ class WorkerRuntime:
         self._executor = context.executor
         parts = context.state, context.reporter, context.stacks
         self._detectors = [kind(*parts) for kind in WORKER_DETECTORS]
-        self._watchdog = Watchdog(link, *parts, context.failures, self._detectors, dump_fd)
+        self._watchdog = Watchdog(
+            link, *parts, context.failures, context.sampler, self._detectors, dump_fd
+        )
         self._engine: Engine | None = None
 
     def serve(self, work: Iterator[frames.WorkFrame]) -> None:
@@ -55,6 +57,8 @@ class WorkerRuntime:
         engine = self._engine = self._load(work)
         if engine is None:
             return
+        if engine.runs_models_code:
+            self._context.sampler.enable()
         idle_hook = WorkerDetector.after_batch
         batch_detectors = [d for d in self._detectors if type(d).after_batch is not idle_hook]
         try:
@@ -111,7 +115,7 @@ class WorkerRuntime:
             self._link.send(frames.Unfit(self._reporter.explain_bug(error)))
 
     def _read_side(self) -> None:
-        for frame in self._link.side_frames():
+        for frame in self._link.side_frames(self._context.sampler.catch_up):
             try:
                 self._on_side_frame(frame)
             except Exception as error:  # The frames behind it belong to other requests.

@@ -26,7 +26,7 @@ class Places:
     def __init__(self, directory: str, label: str) -> None:
         self._directory = directory
         self._label = label
-        self._is_models = functools.cache(lambda file: is_models_file(file, directory))
+        self.is_models = functools.cache(lambda file: is_models_file(file, directory))
 
     def show(self, place: Place | None) -> str:
         """Return a place as `file:line`, or "" if there is none."""
@@ -56,7 +56,7 @@ class Places:
 
     def raised_at(self, error: BaseException) -> Place | None:
         """Return the model's innermost line in an exception's traceback."""
-        if isinstance(error, SyntaxError) and self._is_models(error.filename or ""):
+        if isinstance(error, SyntaxError) and self.is_models(error.filename or ""):
             return (error.filename or "", error.lineno or 1)
         return self._innermost(reversed(list(traceback.walk_tb(error.__traceback__))))
 
@@ -66,7 +66,7 @@ class Places:
 
     def in_stack(self, frame: FrameType | None) -> Place | None:
         while frame is not None:
-            if self._is_models(frame.f_code.co_filename):
+            if self.is_models(frame.f_code.co_filename):
                 return (frame.f_code.co_filename, frame.f_lineno)
             frame = frame.f_back
         return None
@@ -76,7 +76,7 @@ class Places:
 
     def _innermost(self, frames: Iterable[tuple[FrameType, int]]) -> Place | None:
         for frame, line in frames:
-            if self._is_models(frame.f_code.co_filename):
+            if self.is_models(frame.f_code.co_filename):
                 return (frame.f_code.co_filename, line)
         return None
 

@@ -22,6 +22,7 @@ from .ledger import Ledger
 from .link import Link
 from .output_checks import OutputChecker
 from .reporter import Reporter
+from .sampling.sampler import Sampler
 from .state import NamedArray, WorkerCall, WorkerState
 
 
@@ -40,9 +41,10 @@ class Responder:
         ledger: Ledger,
         checker: OutputChecker,
         backpressure: Backpressure,
+        sampler: Sampler,
     ) -> None:
         self._link, self._state, self._reporter, self._ledger = link, state, reporter, ledger
-        self._checker, self._backpressure = checker, backpressure
+        self._checker, self._backpressure, self._sampler = checker, backpressure, sampler
         self._model = reporter.model
 
     def answer(
@@ -177,6 +179,8 @@ class Responder:
         if self._state.calls.pop(call.id, None) is None:
             return False
         call.ended = True
+        if call.profile is not None:  # It goes first, so the trace has it when the client asks.
+            self._sampler.publish(call)
         call.batch.calls.remove(call)
         if call.held_response or call.failure or call.kept_sender:
             call.held_response = call.failure = call.kept_sender = None

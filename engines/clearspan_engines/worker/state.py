@@ -26,6 +26,7 @@ from ..protocol.signature import Signature, recast
 from ..protocol.structs import plain_writes
 from ..protocol.tensors import DTYPES, Array, Tensor, to_array
 from .link import Link
+from .profile import Profile
 
 # Tasks inherit this variable, and the hooks carry it into threads.
 current_batch: ContextVar[WorkerBatch | None] = ContextVar("current_batch", default=None)
@@ -103,6 +104,8 @@ class WorkerCall(Struct, eq=False):
     ledger's entry for the object through which the model answers, and `sender_ref` refers to that
     object weakly. `kept_sender` keeps it alive between the iterations of a rescheduled request.
     `held_response` is a response of a model that is not decoupled, which waits for FINAL.
+    The calls of a batch share one `profile`, unless they were rescheduled. `profile_ended` is set
+    once a cancelled call has had its last sample.
     """
 
     id: int
@@ -125,6 +128,8 @@ class WorkerCall(Struct, eq=False):
     last_sent_at: Place | None = None
     held_response: Response | None = None
     stream_detectors: dict[tuple[str, str], Any] | None = None
+    profile: Profile | None = None
+    profile_ended: bool = False
 
     def __repr__(self) -> str:  # The default would show the tensors' values.
         return f"<call {self.id}>"
@@ -134,6 +139,8 @@ class WorkerCall(Struct, eq=False):
         self.batch.calls.remove(self)
         self.batch, self.rescheduled, self.inputs = batch, False, request.inputs
         self.requested_outputs, self.options = request.outputs, request.options
+        if self.profile is not None:  # The other calls that share it may join other batches.
+            self.profile = self.profile.copy()
 
     def take_inputs(self, signature: Signature) -> dict[str, Array]:
         """Return the inputs as private, writable arrays, in the shapes that the model expects."""

@@ -1,7 +1,8 @@
 """The worker's housekeeping thread.
 
 Four times a second it reviews failed futures, looks for dropped senders, ticks the worker detectors
-and flushes the link. Between ticks it runs what was passed to `Reporter.soon`.
+and flushes the link. Between ticks it runs what was passed to `Reporter.soon`, and gives the
+sampler its turns.
 """
 
 import faulthandler
@@ -14,6 +15,7 @@ from .detectors.base import WorkerDetector
 from .instrument.failures import FailureTracker
 from .link import Link
 from .reporter import Reporter
+from .sampling.sampler import Sampler
 from .stacks import StackInspector
 from .state import WorkerBatch, WorkerState
 
@@ -32,12 +34,13 @@ class Watchdog:
         reporter: Reporter,
         stacks: StackInspector,
         failures: FailureTracker,
+        sampler: Sampler,
         detectors: Sequence[WorkerDetector],
         dump_fd: int,
     ) -> None:
         self._link, self._state, self._reporter = link, state, reporter
         self._failures, self._stacks, self._dump_fd = failures, stacks, dump_fd
-        self._detectors = detectors
+        self._sampler, self._detectors = sampler, detectors
         self._ticks = 0
         self._next_collection_ns = 0
 
@@ -45,10 +48,14 @@ class Watchdog:
         due_ns = 0
         while True:
             try:
+                # This is first, because anything that releases the GIL lets the model move on.
+                self._sampler.run_if_due()
                 if monotonic_ns() >= due_ns:
                     due_ns = monotonic_ns() + int(_TICK_SECS * _SECOND_NS)
                     self._tick(monotonic_ns())
-                timeout_secs = max(0, due_ns - monotonic_ns()) / _SECOND_NS
+                timeout_secs = (
+                    max(0, min(due_ns, self._sampler.due_ns) - monotonic_ns()) / _SECOND_NS
+                )
                 self._reporter.deferred.get(timeout=timeout_secs)()
             except queue.Empty:
                 pass

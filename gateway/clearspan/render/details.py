@@ -1,16 +1,19 @@
-"""Lists what a span did, in labelled lines: tensors, waits, responses, futures and logs."""
+"""Lists what a span did, in labelled lines: tensors, waits, responses, profile, futures, logs."""
 
 import json
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
+from ..analysis.profile import profile_summary
 from ..analysis.tree import SpanNode
 from ..tracing.schema import Document
 from . import wording
+from .profile_wording import activity, innermost_call, is_notable, percent, suspect_lines
 
 T = TypeVar("T")
 _KEPT_AT_EACH_END = 3
-_KNOWN_EVENTS = ("response", "future", "log", "finding")
+_PROFILE_LINES = 3
+_KNOWN_EVENTS = ("response", "future", "log", "finding", "profile")
 _TONES = {"failed": "error", "leaked": "error", "error": "error", "warning": "warning"}
 
 
@@ -40,6 +43,7 @@ def details_of(node: SpanNode, origin_ns: int, *, everything: bool) -> list[Deta
     """List a span's details, with times counted from `origin_ns`."""
     ends = len(node.span["events"]) if everything else _KEPT_AT_EACH_END
     details = list(_step(node, origin_ns, ends) if node.kind == "model" else _attributes(node))
+    details += _profile(node, everything)
     details += _futures(node, ends)
     details += _logs(node, origin_ns, ends)
     details += _other_events(node, origin_ns, ends)
@@ -113,6 +117,23 @@ def _stream(step: SpanNode, origin_ns: int, ends: int) -> Iterator[Detail]:
         shown = " ".join(filter(None, [wording.tensors(facts["outputs"]), *facts["codes"]]))
         text = f"#{facts['index']} {_time_offset(event, origin_ns)} {shown}"
         yield Detail("out", text, "warning" if facts["codes"] else "")
+
+
+def _profile(step: SpanNode, everything: bool) -> Iterator[Detail]:
+    if (profile := profile_summary(step)) is None:
+        return
+    samples = wording.counted(profile["samples"], "sample")
+    covered = f"{samples} over {wording.duration(profile['sampled_ns'])}"
+    yield Detail("profile", covered + _shared_suffix(profile), "faint")
+    for line in profile["lines"][: None if everything else _PROFILE_LINES]:
+        text = f"{percent(line['share'])} {wording.duration(line['ns'])} {line['where']} "
+        text += activity(line) + innermost_call(line)
+        if is_notable(line, line["inferred_ns"]):
+            doubt = f", on one of {lines}" if (lines := suspect_lines(line)) else ""
+            text += f" (GIL held{doubt})"
+        if is_notable(line, line["shared_thread_ns"]):
+            text += " (on a shared thread)"
+        yield Detail("profile", text + (f": {line['source']}" if line["source"] else ""))
 
 
 def _futures(node: SpanNode, ends: int) -> Iterator[Detail]:

@@ -6,6 +6,8 @@ with a few notable ones from the middle, such as failures. The rest are only cou
 
 from collections import defaultdict
 
+from msgspec.structs import replace
+
 from clearspan_engines.protocol.events import Event
 
 from .records import Fold, Record, ResponseFact, Step
@@ -43,10 +45,35 @@ def add_event(owner: Step | Record, event: Event) -> None:
         _fold_events(owner, _EVENT_ENDS)
 
 
+def set_profile(step: Step, profile: Event) -> None:
+    """Give a step its profile. Profiles are cumulative, so only the longest is kept."""
+    events = step.events or []
+    for position, event in enumerate(events):
+        if event.name == "profile":
+            if profile.attributes["wall_ns"] >= event.attributes["wall_ns"]:
+                events[position] = profile
+            return
+    add_event(step, profile)
+
+
+def _fold_profile(step: Step, count: int) -> None:
+    """Keep only the hottest stacks of a step's profile."""
+    for event in step.events or ():
+        if event.name == "profile":
+            # Stacks come hottest first, and frames in the order in which the stacks use them.
+            stacks = event.attributes["stacks"][:count]
+            used = max((index + 1 for stack in stacks for index in stack["frames"]), default=0)
+            kept = {"stacks": stacks, "frames": event.attributes["frames"][:used]}
+            # The members of a batch share the event, so it must not be changed in place.
+            set_profile(step, replace(event, attributes=event.attributes | kept))
+
+
 def _fold_events(owner: Step | Record, ends: int) -> None:
     events = owner.events or []
     before = len(events)
-    events[ends:-ends] = list(filter(_is_notable, events[ends:-ends]))[: 4 * _MAX_NOTABLE]
+    middle = events[ends:-ends]
+    profiles = [event for event in middle if event.name == "profile"]
+    events[ends:-ends] = profiles + list(filter(_is_notable, middle))[: 4 * _MAX_NOTABLE]
     if isinstance(owner, Step):
         owner.dropped_events += before - len(events)
 
@@ -104,6 +131,7 @@ def shrink(record: Record) -> None:
         for step in record.walk():
             _fold_responses(step.responses, min(ends, _RESPONSE_ENDS))
             _fold_events(step, ends)
+            _fold_profile(step, ends)
             if step.children:
                 fold_children(step, min(ends, _STEP_ENDS))
 

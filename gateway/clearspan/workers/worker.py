@@ -22,7 +22,7 @@ from clearspan_engines.protocol.packets import ENCODING_ERRORS, explain_unencoda
 from clearspan_engines.protocol.signature import Signature
 
 from ..tasks import Tasks, reporting_exceptions
-from ..tracing.folding import add_event
+from ..tracing.folding import add_event, set_profile
 from ..tracing.records import Record
 from .bls import BlsDispatcher
 from .crashes import explain_crash, explain_freeze
@@ -73,6 +73,7 @@ class Worker:
             frames.LoadFailed: self._on_load_reply,
             frames.Unfit: lambda frame: self.replace(frame.finding),
             frames.Noted: lambda frame: self._note(frame.calls, frame.event),
+            frames.Profiled: self._on_profiled,
             frames.Logged: self._on_logged,
             frames.Reported: lambda frame: self._report(frame.calls, frame.finding),
             frames.Invoke: self._on_invoke,
@@ -218,6 +219,12 @@ class Worker:
             self._recorder.amend(call.record)
         if not ids and self.load_record is not None:
             add_event(self.load_record, event)
+
+    def _on_profiled(self, frame: frames.Profiled) -> None:
+        # A profile holds places in code and times but no values, so --redact has nothing to mask.
+        for call in self.instance.calls_for(frame.calls):
+            set_profile(call.step, frame.event)
+            self._recorder.amend(call.record)
 
     def _on_logged(self, frame: frames.Logged) -> None:
         calls = self.instance.calls_for(frame.calls[:1])
