@@ -389,12 +389,19 @@ class Settings:
     metrics_config: tuple[str, ...] = _METRICS.triton(
         (), str, "SETTING=VALUE, for counter_latencies, summary_latencies or summary_quantiles."
     )
+    metrics_max_clients: int = _METRICS.own(
+        0, count, "Above 0, add the clearspan_client_* metrics, with at most this many names."
+    )
+    server_timing: bool = _METRICS.own(
+        False, boolean, "Tell each client its queue, execute and total times, in `Server-Timing`."
+    )
 
     log_verbose: int = _LOG.triton(0, count, "Above 0, also log debug lines.")
     log_info: bool = _LOG.triton(True, boolean, "Log info lines.")
     log_warning: bool = _LOG.triton(True, boolean, "Log warnings.")
     log_error: bool = _LOG.triton(True, boolean, "Log errors.")
     log_file: Path | None = _LOG.triton(None, Path, "Append the log to this file, not to stderr.")
+    access_log: bool = _LOG.own(False, boolean, "Log an info line for each inference request.")
     log_format: str = _LOG.triton(
         "default", one_of("default", "ISO8601"), "Has no effect: both formats give ISO 8601 times."
     )

@@ -115,6 +115,8 @@ def _contradiction(settings: Settings) -> str:
         return "--load-model needs --model-control-mode explicit"
     if not (settings.allow_http or settings.allow_grpc):
         return "--allow-http and --allow-grpc are both false, so nothing would be served"
+    if settings.access_log and not settings.log_info:
+        return "--access-log writes info lines, which --log-info=false turns off"
     return ""
 
 

@@ -14,6 +14,7 @@ from prometheus_client.openmetrics import exposition as open_exposition
 
 from clearspan_engines.protocol import queries
 
+from ..metrics.clients import ClientMeter
 from ..metrics.custom import CustomMetrics
 from ..metrics.gpu import GpuMetrics
 from ..metrics.loop_lag import LoopLag
@@ -57,7 +58,7 @@ class Scraper:
         self._store = store
         self._budget = budget
         self._recorder = recorder
-        self._requests = recorder.meter = RequestMeter(lambda name: name in registry.entries)
+        self._requests = recorder.meter = _request_meter(settings, registry)
         for entry in recorder.finding_counts.newest_first():  # These came before the meter existed.
             self._requests.found(entry.finding, None)
         self._gpus = GpuMetrics() if settings.allow_metrics and settings.allow_gpu_metrics else None
@@ -158,6 +159,14 @@ class _MetricsPage:
         writer = open_exposition if open_metrics else exposition
         body = render(self.text_families, open_metrics=open_metrics) + writer.generate_latest(self)
         return body, _OPEN_METRICS if open_metrics else _TEXT
+
+
+def _request_meter(settings: Settings, registry: Registry) -> RequestMeter:
+    def is_model(name: str) -> bool:
+        return name in registry.entries
+
+    max_clients = settings.metrics_max_clients
+    return ClientMeter(is_model, max_clients) if max_clients else RequestMeter(is_model)
 
 
 def _live_workers(model: Model) -> list[Worker]:

@@ -8,12 +8,11 @@ from prometheus_client.core import CounterMetricFamily, Exemplar, HistogramMetri
 from clearspan_engines.findings.finding import Finding
 
 from ..tracing.recorder import Meter
-from ..tracing.records import Record
+from ..tracing.records import CLIENT_KINDS, Record
 from .histogram import PENDING_LIMIT, Histogram, exemplar
 
 OUTCOMES = ("ok", "invalid", "error", "cancelled")
 _SERVER_FAULTS = ("UNKNOWN", "INTERNAL", "UNAVAILABLE")
-_NOT_REQUESTS = frozenset(("load", "internal", "event"))
 
 
 class _RequestSeries(Histogram):
@@ -45,9 +44,9 @@ class RequestMeter(Meter):
         self._findings: dict[tuple[str, str, str], _ExemplarCount] = {}
 
     def ended(self, record: Record, is_linkable: bool) -> None:
-        if record.kind in _NOT_REQUESTS:
+        if record.kind not in CLIENT_KINDS:
             return
-        by_model = self._ok if record.error is None else self._series[_outcome(record.error)]
+        by_model = self._ok if record.error is None else self._series[outcome_of(record.error)]
         series = by_model.get(record.model)
         if series is None:
             model = self._label(record.model)
@@ -117,7 +116,8 @@ class RequestMeter(Meter):
         self._findings = {k: v for k, v in self._findings.items() if k[2] == self._label(k[2])}
 
 
-def _outcome(error: Finding) -> str:
+def outcome_of(error: Finding) -> str:
+    """Return the `outcome` label of a request that ended with this error."""
     if error.status == "CANCELLED":
         return "cancelled"
     return "error" if error.status in _SERVER_FAULTS else "invalid"

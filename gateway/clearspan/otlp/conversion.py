@@ -13,12 +13,12 @@ from opentelemetry.sdk.trace import Event, ReadableSpan, SpanLimits
 from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 from opentelemetry.trace import Link, SpanContext, SpanKind, Status, StatusCode, TraceState
 
+from ..tracing.records import CLIENT_KINDS
 from ..tracing.spans import Span
 
 Scalar = str | bool | int | float
 Value = Scalar | list[str] | list[bool] | list[int] | list[float]
 
-_SERVED_KINDS = ("http", "grpc", "grpc_stream")
 _GRPC_SERVER_ERRORS = {
     "UNKNOWN",
     "DEADLINE_EXCEEDED",
@@ -178,7 +178,7 @@ def _parse_tracestate(header: str) -> TraceState:
 
 def _span_kind(span: Span) -> SpanKind:
     attributes = span["attributes"]
-    if attributes.get("clearspan.request.kind") in _SERVED_KINDS:
+    if attributes.get("clearspan.request.kind") in CLIENT_KINDS:
         return SpanKind.SERVER
     is_remote_call = attributes.get("clearspan.batch.reason") == "remote"
     return SpanKind.CLIENT if is_remote_call else SpanKind.INTERNAL

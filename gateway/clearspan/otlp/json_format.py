@@ -30,12 +30,15 @@ def otlp_document(trace: Mapping[str, Any], version: str, *, logs: bool = False)
     messages = {code: code for code in codes}
     messages |= {finding["code"]: finding["message"] for finding in reversed(trace["findings"])}
     end_ns = trace["start_ns"] + trace["duration_ns"]
+    tracestate = trace.get("tracestate", "")  # A server of an earlier release gives none.
     spans = []
     for span in trace["spans"]:
         running = {"clearspan.running": True} if span["status"] == "running" else {}
         events = [event for event in span["events"] if logs or event["name"] != "log"]
         shown = span | {"attributes": span["attributes"] | running, "events": events}
-        spans.append(_span(converter.convert(shown, trace["trace_id"], end_ns, messages)))
+        spans.append(
+            _span(converter.convert(shown, trace["trace_id"], end_ns, messages, tracestate))
+        )
     scope = {"name": "clearspan", "version": version}
     return {
         "resourceSpans": [
@@ -66,6 +69,8 @@ def _span(span: ReadableSpan) -> Document:
         ],
         "links": [_ids(link.context) for link in span.links],
     }
+    if tracestate := span.context.trace_state.to_header():
+        encoded["traceState"] = tracestate
     if not span.status.is_ok:
         status = span.status
         encoded["status"] = {"code": status.status_code.value, "message": status.description}

@@ -34,6 +34,7 @@ from ..storage.capture_recorder import CaptureRecorder
 from ..storage.captures import CaptureStore
 from ..storage.debug_token import ensure_token
 from ..storage.trace_store import open_trace_store
+from ..tracing.access_log import AccessLog
 from ..tracing.log import Log
 from ..tracing.recorder import Recorder
 from ..tracing.records import Record
@@ -115,6 +116,8 @@ def assemble(settings: Settings) -> Gateway:
         Scraper(settings, metrics_config, registry, custom_metrics, recorder, trace_store, budget),
         token,
     )
+    if settings.access_log:  # This comes after the scraper, which gives the recorder its meter.
+        recorder.meter = AccessLog(log, recorder.meter)
     log.capture_stderr()  # This comes last, so that a failure to start is printed as plain text.
     return gateway
 

@@ -14,9 +14,11 @@ from clearspan_engines.protocol.events import LogLevel
 from ..privacy.masking import mask_output
 from .log_writer import LogWriter
 
+ACCESS_EVENT = "request"
+
 # These fields hold text that a model or a library wrote, which --redact masks.
 _FOREIGN_FIELDS = ("text", "why")
-_BULK_EVENTS = ("model_output", "server_output")
+_BULK_EVENTS = ("model_output", "server_output", ACCESS_EVENT)
 _MAX_STDERR_LINE_CHARS = 64 << 10
 
 

@@ -26,6 +26,8 @@ TensorFact = tuple[str, str, tuple[int, ...], int]
 ServedModel = tuple[str, str, str]
 # "internal" is a model's call from outside any request. "event" is a finding with no request.
 Kind = Literal["http", "grpc", "grpc_stream", "load", "internal", "event"]
+# These kinds are requests that came in through a front end.
+CLIENT_KINDS = frozenset(("http", "grpc", "grpc_stream"))
 Outcome = Literal["ok", "flagged", "error", "cancelled", "running"]
 
 

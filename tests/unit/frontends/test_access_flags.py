@@ -82,3 +82,9 @@ def test_what_is_open_beyond_loopback_gives_a_warning(flags, open_apis):
     assert [
         finding.context["where"] for finding in exposure_warnings(settings_of(flags))
     ] == open_apis
+
+
+def test_an_access_log_that_could_write_nothing_is_refused(capsys):
+    with pytest.raises(SystemExit):
+        settings_of("--access-log --log-info=false")
+    assert "--access-log writes info lines" in capsys.readouterr().err

@@ -1,5 +1,6 @@
 """ModelInfer: one request and one response."""
 
+from time import monotonic_ns
 from typing import Any
 
 from clearspan_engines.findings.finding import Finding
@@ -7,6 +8,7 @@ from clearspan_engines.protocol.frames import Response
 from clearspan_engines.protocol.tensors import Tensor
 
 from ...tracing.relay import models_run
+from ...tracing.stage_times import server_timing
 from ...transport.grpc.reader import Message
 from ...transport.http2.session import HeaderFields
 from ...transport.http2.streams import Http2Stream, Piece
@@ -50,6 +52,8 @@ class _UnaryExchange(GrpcExchange):
         self.finish(status.GRPC_STATUS[finding.status].name, finding)
 
     def _end(self, trailers: HeaderFields) -> None:
+        if self.context.settings.server_timing:
+            trailers += ((b"server-timing", server_timing(self.record, monotonic_ns())),)
         if self.record.caller:
             trailers = status.with_served_by(trailers, models_run(self.record))
         self._rpc.end(trailers)

@@ -12,6 +12,7 @@ server-sent event for each response, where the others write one body.
 
 from collections.abc import Callable
 from functools import partial
+from time import monotonic_ns
 from typing import Any
 
 import msgspec
@@ -21,6 +22,7 @@ from clearspan_engines.protocol.frames import Options, Response
 from clearspan_engines.protocol.tensors import Tensor, total_bytes
 
 from ...tracing.ids import Parent
+from ...tracing.stage_times import server_timing
 from ...transport.http1.body import Body, Chunks
 from ...transport.http1.connection import Http1Connection
 from ...transport.http1.heads import Headers
@@ -148,7 +150,7 @@ class HttpExchange(Exchange):
         self.cancel(finding)
         self.finish(str(status), finding)
         headers, body = self._error_reply(finding)
-        self._connection.respond(status, headers + self._id_headers(), [body])
+        self._connection.respond(status, headers + self._trace_headers(), [body])
 
     def _error_reply(self, finding: Finding) -> tuple[bytes, bytes]:
         """Return the header lines and the body of an error response."""
@@ -206,12 +208,16 @@ class HttpExchange(Exchange):
 
     def _respond(self, reply: tuple[bytes, Body]) -> None:
         # The answer leaves first, so the client need not wait for the bookkeeping.
-        self._connection.respond(200, reply[0] + self._id_headers(), reply[1])
+        self._connection.respond(200, reply[0] + self._trace_headers(), reply[1])
         self.finish("200")
 
-    def _id_headers(self) -> bytes:
+    def _trace_headers(self) -> bytes:
+        """Return the header lines that every response has, whatever its outcome."""
         record = self.record
-        return f"x-trace-id: {record.trace_id}\r\nx-span-id: {record.span_id}\r\n".encode()
+        ids = f"x-trace-id: {record.trace_id}\r\nx-span-id: {record.span_id}\r\n".encode()
+        if not self.context.settings.server_timing:
+            return ids
+        return b"%bserver-timing: %b\r\n" % (ids, server_timing(record, monotonic_ns()))
 
 
 class Infer(HttpExchange):
@@ -330,7 +336,7 @@ class GenerateStream(Generate):
     def _begin(self) -> None:
         if not self._has_begun:
             self._has_begun = True
-            self._connection.begin_stream(_EVENTS + self._id_headers())
+            self._connection.begin_stream(_EVENTS + self._trace_headers())
 
     def _write_events(self, events: bytes, *, final: bool) -> None:
         if events:

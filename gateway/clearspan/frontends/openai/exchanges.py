@@ -69,8 +69,8 @@ class _OpenAiExchange(GenerateStream):
     def _error_document(self, finding: Finding) -> dict[str, Any]:
         return openai_error(finding, self.record, self.context.errors)
 
-    def _id_headers(self) -> bytes:
-        return super()._id_headers() + b"x-request-id: %b\r\n" % self.record.span_id.encode()
+    def _trace_headers(self) -> bytes:
+        return super()._trace_headers() + b"x-request-id: %b\r\n" % self.record.span_id.encode()
 
 
 class _CompletionExchange(_OpenAiExchange):
