@@ -29,6 +29,7 @@ from ..storage.capture_recorder import CaptureRecorder
 from ..tasks import Tasks
 from ..tracing.recorder import Recorder, internal_error
 from ..workers.services import WorkerServices
+from .changes import load_failed
 from .fingerprint import stamp
 from .loading.ensembles import assemble, find_steps, refuse_cycle
 from .loading.versions import VersionLoader
@@ -199,6 +200,7 @@ class Repository:
         except Exception as error:
             entry.failure = error.finding if isinstance(error, Fault) else internal_error(error)
             self._recorder.end(record, "", entry.failure)
+            self._recorder.keep_change(load_failed(record))
             if self._is_explicit:
                 entry.stamps.pop(None, None)  # The same request is worth another try.
             self._uploads.discard(directory)

@@ -15,6 +15,7 @@ from ..storage.capture_recorder import CaptureRecorder
 from ..tasks import Tasks
 from ..tracing.recorder import Recorder
 from ..tracing.records import Record
+from .changes import load_failed, loaded
 from .labels import read_labels
 from .loading.ensembles import assemble, find_steps
 from .model_source import ModelSource
@@ -55,6 +56,8 @@ class Publisher:
         entry.serve(models)
         entry.source, entry.failure = source, None
         self.recorder.end(record, "")
+        for model in new:
+            self.recorder.keep_change(loaded(model, source, record))
         versions = [model.version for model in models]
         self.recorder.log.write("info", "model_ready", model=entry.name, versions=versions)
 
@@ -87,6 +90,7 @@ class Publisher:
                 self.withdraw(entry, source)
                 entry.failure = fault.finding
                 self.recorder.end(record, "", fault.finding)
+                self.recorder.keep_change(load_failed(record))
             if serving or entry.models:
                 self.refresh_ensembles(entry.name)
 

@@ -130,7 +130,7 @@ def max_joined_bytes(max_bytes: int) -> int:
     return min(64 << 10, max_bytes // 32)
 
 
-def newer_format(version: int) -> StoreError:
+def newer_format(version: int, readable: int = FORMAT_VERSION) -> StoreError:
     return StoreError(
-        f"it has format version {version}, from a newer clearspan; this one reads {FORMAT_VERSION}"
+        f"it has format version {version}, from a newer clearspan; this one reads {readable}"
     )

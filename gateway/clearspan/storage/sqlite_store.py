@@ -13,6 +13,7 @@ from ..tracing.records import Record
 from .blocks import (
     BLOCKS_PER_PAGE,
     END_OF_TIME_NS,
+    FORMAT_VERSION,
     RECORDS_PER_BLOCK,
     Block,
     BlockFilter,
@@ -24,8 +25,39 @@ from .blocks import (
     tier_to_drop,
 )
 from .packing import join_labels, pack, unpack
-from .sqlite_file import PAGE_BYTES, DamageError, SqliteFile, pragma
+from .sqlite_file import (
+    FILE_NAME,
+    PAGE_BYTES,
+    DamageError,
+    FileFormat,
+    SqliteFile,
+    pragma,
+    used_bytes,
+)
 
+_FORMAT = FileFormat(
+    FILE_NAME,
+    application_id=int.from_bytes(b"clsp"),
+    version=FORMAT_VERSION,
+    tables="""
+CREATE TABLE IF NOT EXISTS heads (
+    id INTEGER PRIMARY KEY AUTOINCREMENT, tier INTEGER, count INTEGER, size INTEGER,
+    first_wall_ns INTEGER, last_wall_ns INTEGER, longest_ns INTEGER, labels BLOB
+);
+CREATE INDEX IF NOT EXISTS heads_in_order ON heads (tier, last_wall_ns);
+-- Bodies have their own table, so that a scan of the heads does not page through them.
+CREATE TABLE IF NOT EXISTS bodies (id INTEGER PRIMARY KEY, keys BLOB, records BLOB);
+CREATE TABLE IF NOT EXISTS totals (tier INTEGER PRIMARY KEY, size INTEGER);
+INSERT OR IGNORE INTO totals VALUES (0, 0), (1, 0), (2, 0);
+CREATE TRIGGER IF NOT EXISTS block_added AFTER INSERT ON heads BEGIN
+    UPDATE totals SET size = size + new.size WHERE tier = new.tier;
+END;
+CREATE TRIGGER IF NOT EXISTS block_dropped AFTER DELETE ON heads BEGIN
+    UPDATE totals SET size = size - old.size WHERE tier = old.tier;
+    DELETE FROM bodies WHERE id = old.id;
+END;
+""",
+)
 _ROWS_PER_INSERT = 100  # Older versions of SQLite take only 999 values in a statement.
 # A scan lets go of the file after this many blocks, whether or not any of them matched.
 _BLOCKS_PER_TURN = 4096
@@ -54,7 +86,7 @@ class SqliteStore:
 
     def __init__(self, state_dir: Path, max_bytes: int | None) -> None:
         """If `max_bytes` is None, the store is only read."""
-        self._file = SqliteFile(state_dir, is_writable=max_bytes is not None)
+        self._file = SqliteFile(state_dir, _FORMAT, is_writable=max_bytes is not None)
         self.max_append_bytes = min(4 << 20, (max_bytes or 0) // 16)
         # The rest is for the journal, which holds the pages that one append replaces.
         self._max_file_bytes = (max_bytes or 0) - 3 * self.max_append_bytes
@@ -65,6 +97,9 @@ class SqliteStore:
         store = cls(state_dir, None)
         with store._file.open():
             return store
+
+    def exists(self) -> bool:
+        return self._file.exists()
 
     def append(self, blocks: Sequence[Block]) -> int:
         """Write blocks in few statements, since each takes the GIL from the gateway's loop."""
@@ -161,7 +196,7 @@ class SqliteStore:
         """Drop old blocks until `size` more bytes fit. Returns how many records were lost."""
         dropped = 0
         allowed_bytes = (self._max_file_bytes - size) // PAGE_BYTES * PAGE_BYTES
-        while (excess := _used_bytes(db) - allowed_bytes) > 0:
+        while (excess := used_bytes(db) - allowed_bytes) > 0:
             sizes = dict(db.execute("SELECT tier, size FROM totals"))
             tier = tier_to_drop(sizes, self._max_file_bytes)
             if tier is None:
@@ -205,7 +240,3 @@ def _insert_values(db: sqlite3.Connection, table: str, rows: Sequence[tuple[Any,
     places = ",".join([f"({','.join('?' * len(rows[0]))})"] * len(rows))
     values = [value for row in rows for value in row]
     return db.execute(f"INSERT INTO {table} VALUES {places}", values).lastrowid or 0
-
-
-def _used_bytes(db: sqlite3.Connection) -> int:
-    return (pragma(db, "page_count") - pragma(db, "freelist_count")) * PAGE_BYTES

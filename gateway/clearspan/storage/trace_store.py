@@ -7,6 +7,8 @@ configured. Each writer has a thread, and holds its blocks in memory until its s
 
 `read` flushes first, and then runs a query on another thread, over every store and every writer's
 backlog. So a request can be looked up as soon as it has ended, even while a store is down.
+
+Each sealed record is also counted in the history, which outlives it.
 """
 
 import asyncio
@@ -33,6 +35,7 @@ from .blocks import (
     latest_first,
 )
 from .history.service import History
+from .history.source import HistorySource
 from .packing import make_blocks
 from .sqlite_store import SqliteStore
 from .store_writer import StoreWriter
@@ -79,7 +82,7 @@ def open_trace_store(settings: Settings, report: Callable[[Finding], None]) -> "
                     slow_to_fail=True,
                 )
             )
-    return TraceStore(writers)
+    return TraceStore(writers, History(settings, report_soon))
 
 
 def _local_finding(settings: Settings, problem: str) -> Finding:
@@ -104,7 +107,8 @@ def _redis_finding(address: str, problem: str) -> Finding:
 class StoreView:
     """All the stores as one query sees them. It goes on past a store that fails, and notes why."""
 
-    def __init__(self, writers: list[StoreWriter]) -> None:
+    def __init__(self, writers: list[StoreWriter], history: HistorySource) -> None:
+        self.history = history
         self._writers = writers
         self._failures: dict[str, str] = {}
 
@@ -123,9 +127,9 @@ class StoreView:
 class TraceStore:
     """The gateway's one interface for keeping records and for finding them again."""
 
-    def __init__(self, writers: list[StoreWriter]) -> None:
+    def __init__(self, writers: list[StoreWriter], history: History) -> None:
         self._writers = writers
-        self.history = History()
+        self.history = history
         self._loop = asyncio.get_running_loop()
         self._readers = ThreadPoolExecutor(2, "clearspan-reader")
         self._finished: list[Record] = []
@@ -154,10 +158,17 @@ class TraceStore:
     async def read(self, query: Callable[[StoreView], T]) -> T:
         """Run a query on a thread. It sees every record kept so far, and those of the fleet."""
         self._flush()
-        return await self._loop.run_in_executor(self._readers, query, StoreView(self._writers))
+        view = StoreView(self._writers, self.history.stored())
+        return await self._loop.run_in_executor(self._readers, query, view)
+
+    async def history_source(self) -> HistorySource:
+        """Return a source of the history that counts every record kept so far."""
+        self._flush()
+        return await self.history.source()
 
     async def close(self) -> None:
         self._flush()
+        await self.history.close()
         for writer in self._writers:
             await self._loop.run_in_executor(self._readers, writer.close, _CLOSE_SECS)
         self._readers.shutdown(wait=False)
@@ -170,6 +181,9 @@ class TraceStore:
                     blocks = list(make_blocks(tier, group))
                     self._unencodable += len(group) - sum(block.count for block in blocks)
                     self._sealed += blocks
+        # A record that is amended comes again, and must not be counted again.
+        if new := [record for record in records if record.revision == 1]:
+            self.history.add(new)
 
     def _flush(self) -> None:
         if self._timer is not None:

@@ -22,7 +22,12 @@ NOISE = random.Random(0).randbytes(64 << 10)
 
 
 def contents(folder):
-    return {file.name: file.read_bytes() for file in folder.iterdir()}
+    return {file.name: file.read_bytes() for file in trace_files(folder)}
+
+
+def trace_files(folder):
+    """The store with its journal. The history beside it has a cap and a format of its own."""
+    return folder.glob(f"{FILE_NAME}*")
 
 
 @pytest.fixture
@@ -184,7 +189,7 @@ def test_after_sigkill_all_but_the_last_second_can_be_read(tmp_path):
     assert {id for id, at in answered if at < killed_at - 1} <= {r.span_id for r in found}
 
 
-def test_in_a_soak_the_folder_stays_under_the_cap(tmp_path):
+def test_in_a_soak_the_store_stays_under_the_cap(tmp_path):
     cap, state, sizes = 512 << 10, tmp_path / ".clearspan", []
     with Server(tmp_path, MODELS, ["--max-store-bytes", str(cap)]) as server:
         failed = ask(server, -1)
@@ -196,7 +201,7 @@ def test_in_a_soak_the_folder_stays_under_the_cap(tmp_path):
                     assert not stream.read().error
                     if number % 20 == 0:
                         with suppress(FileNotFoundError):  # the journal comes and goes
-                            sizes.append(sum(file.stat().st_size for file in state.iterdir()))
+                            sizes.append(sum(file.stat().st_size for file in trace_files(state)))
 
         assert cap // 2 < max(sizes) <= cap
         assert server.trace(failed)["status"] == "error"

@@ -29,6 +29,7 @@ from ...workers.environment import Environments, Interpreter
 from ...workers.services import WorkerServices
 from ...workers.worker import Worker
 from .. import fingerprint
+from ..changes import restarted
 from ..config.json_form import config_to_json
 from ..model_source import ModelSource, raise_first_error, signature_of
 from ..reader import complete
@@ -95,6 +96,7 @@ class EngineLoader:
             raise
         with reporting_exceptions():
             recorder.end(record, "")
+            recorder.keep_change(restarted(self._version, worker.load.instance, record))
         return worker
 
     def _new_worker(self, index: int, *, completes: bool) -> Worker:

@@ -1,0 +1,143 @@
+"""The history's stored form, and the interface of every store that holds it."""
+
+import secrets
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Protocol, TypeVar
+
+from isal import isal_zlib
+from msgspec import DecodeError, Struct, msgpack
+
+from ...tracing.changes import Change
+from ..blocks import END_OF_TIME_NS
+from .summaries import Counts, Reservoir, Samples, Series, Summary
+
+T = TypeVar("T")
+
+FORMAT_VERSION = 1
+_COUNTS = msgpack.Decoder(Counts)
+_SAMPLES = msgpack.Decoder(Samples)
+_CHANGE = msgpack.Decoder(Change)
+_NO_SAMPLES = Samples(Reservoir(0, []), Reservoir(0, []))
+
+
+class Level(IntEnum):
+    """How long a period a row covers. Changes are rows too, at a level of their own."""
+
+    SECONDS = 0
+    MINUTE = 1
+    TEN_MINUTES = 2
+    HOUR = 3
+    FOUR_HOURS = 4
+    CHANGE = 5
+
+
+SUMMARY_LEVELS = tuple(level for level in Level if level is not Level.CHANGE)
+
+
+class Head(Struct, array_like=True, gc=False, frozen=True):
+    """What a store knows of a row without decoding it."""
+
+    id: str  # This is random, so that writing a row again after a failure adds nothing.
+    level: Level
+    series: Series
+    first_ns: int
+    last_ns: int
+    models: str  # This has the `model_label` of each model that took part.
+
+
+class Row(Struct, gc=False):
+    """A summary or a change. The samples are apart, since `stats` has no need to read them."""
+
+    head: Head
+    body: bytes
+    samples: bytes = b""
+
+    @property
+    def size(self) -> int:
+        return len(self.head.models) + len(self.body) + len(self.samples)
+
+
+@dataclass(frozen=True)
+class RowFilter:
+    """Which rows to read. A row that overlaps the interval is read whole."""
+
+    levels: Sequence[Level] = SUMMARY_LEVELS
+    since_ns: int = 0
+    until_ns: int = END_OF_TIME_NS
+    model: str = ""
+    with_samples: bool = True
+    limit: int = 1_000_000  # A level with more rows than this gives only its oldest.
+
+    @property
+    def label(self) -> str:
+        return model_label(self.model) if self.model else ""
+
+    def admits(self, head: Head) -> bool:
+        return (
+            head.level in self.levels
+            and head.last_ns >= self.since_ns
+            and head.first_ns <= self.until_ns
+            and self.label in head.models
+        )
+
+
+class HistoryStore(Protocol):
+    """Holds rows under a size cap, and drops the oldest to keep it. It may raise StoreError."""
+
+    def read(self, wanted: RowFilter) -> list[Row]: ...
+
+    def write(self, rows: Sequence[Row], replacing: Sequence[Head] = ()) -> None:
+        """Add rows and remove others, all at once.
+
+        If one of the others is gone, another server has replaced it, and so nothing is done.
+        """
+
+    def close(self) -> None: ...
+
+
+def model_label(model: str) -> str:
+    """Set a name between characters that no folder's name holds, so that it matches only whole."""
+    return f"/{model}/".encode(errors="replace").decode()
+
+
+def summary_row(summary: Summary, level: Level = Level.SECONDS) -> Row:
+    models = "".join(map(model_label, (summary.series.model, *summary.counts.calls)))
+    head = Head(_new_id(), level, summary.series, summary.first_ns, summary.last_ns, models)
+    return Row(head, _pack(summary.counts), _pack(summary.samples))
+
+
+def change_row(change: Change) -> Row:
+    series, at_ns = Series(change.server, change.model), change.wall_ns
+    head = Head(_new_id(), Level.CHANGE, series, at_ns, at_ns, model_label(change.model))
+    return Row(head, _pack(change))
+
+
+def summary_in(row: Row) -> Summary | None:
+    """Decode a summary. A damaged one gives None, so that it spoils no other."""
+    counts = _unpack(_COUNTS, row.body)
+    samples = _unpack(_SAMPLES, row.samples) if row.samples else _NO_SAMPLES
+    if counts is None or samples is None:
+        return None
+    return Summary(row.head.series, row.head.first_ns, row.head.last_ns, counts, samples)
+
+
+def change_in(row: Row) -> Change | None:
+    return _unpack(_CHANGE, row.body)
+
+
+def _new_id() -> str:
+    return secrets.token_hex(8)
+
+
+def _pack(value: Struct) -> bytes:
+    return isal_zlib.compress(msgpack.encode(value), 2)
+
+
+def _unpack(decoder: "msgpack.Decoder[T]", packed: bytes) -> T | None:
+    try:
+        return decoder.decode(zlib.decompress(packed))
+    except (zlib.error, DecodeError, TypeError):  # A damaged SQLite row may hold any type.
+        return None

@@ -1,0 +1,58 @@
+"""A mergeable summary of durations, from which percentiles are read to within 1%.
+
+This is DDSketch's method: the bins grow by a fixed ratio, so the error is relative. numpy does the
+counting, because a call for each request would cost more than the whole history may.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+from msgspec import Struct
+from numpy.typing import NDArray
+
+Integers = NDArray[np.int64]
+
+# The ratio and the two types are part of the stored format.
+_RATIO = 1.02
+_BIN_TYPE, _COUNT_TYPE = np.dtype("<u2"), np.dtype("<u4")
+
+
+class Sketch(Struct, array_like=True, gc=False, frozen=True):
+    """The bins that are in use, and how many durations fell into each."""
+
+    bins: bytes = b""
+    counts: bytes = b""
+
+
+def bins_of(durations_ns: Integers) -> Integers:
+    """Return the bin of each duration."""
+    return np.asarray(np.ceil(np.log(np.maximum(durations_ns, 1)) / np.log(_RATIO)), np.int64)
+
+
+def sketch_of(bins: Integers, counts: Integers) -> Sketch:
+    """Make a sketch in which each of `bins` occurs as often as `counts` says."""
+    totals = np.bincount(bins, counts)
+    used = np.flatnonzero(totals)
+    counted = np.minimum(totals[used], np.iinfo(_COUNT_TYPE).max)
+    return Sketch(used.astype(_BIN_TYPE).tobytes(), counted.astype(_COUNT_TYPE).tobytes())
+
+
+def merge_sketches(sketches: Sequence[Sketch]) -> Sketch:
+    return sketches[0] if len(sketches) == 1 else sketch_of(*_joined(sketches))
+
+
+def percentiles(sketches: Sequence[Sketch], shares: Sequence[float]) -> list[int]:
+    """Return, for each share, the least duration that so much of all the durations stay within."""
+    running = np.bincount(*_joined(sketches), minlength=1).cumsum()
+    if not running[-1]:
+        return [0] * len(shares)
+    # Rounding first keeps 0.9 * 100 from being taken for a little more than 90.
+    ranks = np.maximum(1, np.ceil(np.round(np.multiply(shares, running[-1]), 6)))
+    middles = 2 * _RATIO ** np.searchsorted(running, ranks) / (_RATIO + 1)
+    return [round(middle) for middle in middles.tolist()]
+
+
+def _joined(sketches: Sequence[Sketch]) -> tuple[Integers, Integers]:
+    bins = np.frombuffer(b"".join([sketch.bins for sketch in sketches]), _BIN_TYPE)
+    counts = np.frombuffer(b"".join([sketch.counts for sketch in sketches]), _COUNT_TYPE)
+    return bins.astype(np.int64), counts.astype(np.int64)
