@@ -60,6 +60,9 @@ def summary_document(record: Record, now_ns: int = 0) -> Document:
         "start_ns": record.wall_ns,
         "duration_ns": (record.end_ns or now_ns) - record.start_ns,
         "responses": record.steps[0].response_count if record.steps else 0,
+        "server": record.server,
+        "client": record.client,
+        "caller": record.caller,
     }
 
 

@@ -1,39 +1,57 @@
 """`clearspan findings`: everything that has gone wrong, grouped and counted."""
 
+from typing import Annotated, Any
+
+import typer
+
 from . import options
-from .output import show, show_json
+from .output import remark, show, show_json
 
 
 def findings(
     model: options.Model = "",
     code: options.Code = "",
     since: options.Since = None,
+    local: Annotated[
+        bool, typer.Option("--local", help="Only this server's, though it shares a Redis.")
+    ] = False,
     url: options.Url = None,
     token: options.Token = None,
     state_dir: options.StateDir = None,
     as_json: options.AsJson = False,
 ) -> None:
-    """List what has gone wrong, grouped and counted."""
+    """List what has gone wrong, grouped and counted.
+
+    If servers share a Redis, this covers all of them.
+    """
     from ..render.terminal.listings import render_findings
     from .open_reader import open_reader
 
     with open_reader(url, token, state_dir) as reader:
-        document = reader.get("findings")
+        document = reader.get("findings", local=local or None)
+    for gap in document.get("incomplete", ()):
+        remark(f"This list may be incomplete, because {gap}.")
     wanted = [
         finding
         for finding in document["findings"]
-        if model in ("", finding["context"].get("model"), *_callers(finding["context"]))
+        if model in ("", *_models_of(finding))
         and code in ("", finding["code"])
         and finding["last_ns"] >= (since or 0)
     ]
     if as_json:
         show_json(document | {"findings": wanted})
     elif wanted:
-        show(render_findings(wanted, reader.flags))
+        show(render_findings(wanted, reader.flags, document.get("servers", ())))
+    elif document["findings"]:
+        show("No finding matches.")
+    elif "incomplete" in document:
+        show("Nothing has gone wrong on the servers that answered.")
     else:
-        show("No finding matches." if document["findings"] else "Nothing has gone wrong.")
+        show("Nothing has gone wrong.")
 
 
-def _callers(context: dict[str, object]) -> list[object]:
-    path = context.get("call_path")
-    return path if isinstance(path, list) else []
+def _models_of(finding: dict[str, Any]) -> list[object]:
+    """List the model at fault and those that called it, on its own server and on gateways."""
+    path = finding["context"].get("call_path")
+    relaying = [model for relay in finding.get("relayed_by", ()) for model in relay["models"]]
+    return [finding["context"].get("model"), *(path if isinstance(path, list) else ()), *relaying]

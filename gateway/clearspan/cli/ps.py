@@ -3,7 +3,7 @@
 import time
 from collections import deque
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -26,6 +26,9 @@ def ps(
         bool, typer.Option("--watch", "-w", help="Keep it live, with each model's rates.")
     ] = False,
     limit: options.Limit = 20,
+    local: Annotated[
+        bool, typer.Option("--local", help="Only this server's, though it shares a Redis.")
+    ] = False,
     url: options.Url = None,
     token: options.Token = None,
     as_json: options.AsJson = False,
@@ -33,16 +36,18 @@ def ps(
     """Show the running requests, and the line that each is on.
 
     The oldest come first. SENT counts a step's responses, and SILENT is the time since its last.
+    If servers share a Redis, this covers all of them.
     With --watch, --json prints a line each second.
     """
     from ..render.terminal.activity import add_running
     from ..render.terminal.page import TextPage
     from .open_reader import open_reader
 
+    query = {"limit": limit, "local": local or None}
     with open_reader(url, token) as reader:
         if watch:
-            _show_live(_readings(reader, limit), terminal(), as_json)
-        running = reader.get("running", limit=limit)
+            _show_live(_readings(reader, query), terminal(), as_json)
+        running = reader.get("running", **query)
     if as_json:
         show_json(running)
     else:
@@ -51,15 +56,18 @@ def ps(
         show(page)
 
 
-def _readings(reader: "Reader", limit: int) -> Iterator["Document | None"]:
+def _readings(reader: "Reader", query: dict[str, Any]) -> Iterator["Document | None"]:
     """Poll /debug/running forever, adding recent `rates`. Yield None while the server is down."""
     from ..render.terminal.activity import rates_between
 
-    recent = deque([reader.get("running", limit=limit)], maxlen=_READINGS_PER_RATE)
+    asked_at = time.monotonic()
+    recent = deque([reader.get("running", **query)], maxlen=_READINGS_PER_RATE)
     while True:
         yield recent[-1] | {"rates": rates_between(recent[0], recent[-1])} if recent else None
-        time.sleep(_WATCH_SECS)
-        if running := reader.poll("running", limit=limit):
+        # A fleet takes a moment to answer, which counts towards the interval.
+        time.sleep(max(0, asked_at + _WATCH_SECS - time.monotonic()))
+        asked_at = time.monotonic()
+        if running := reader.poll("running", **query):
             recent.append(running)
         else:
             recent.clear()

@@ -50,6 +50,7 @@ def traces(
 ) -> None:
     """List the latest requests, the newest last.
 
+    A request that went through a remote model is listed once.
     With --follow, --json prints one request on each line.
     """
     from ..render.terminal.listings import TraceTable
@@ -66,27 +67,34 @@ def traces(
     width = table_width(terminal())
     with open_reader(url, token, state_dir) as reader:
         if follow:
+            first = reader.get("traces", **query, limit=max(limit, _MAX_PER_POLL))
             table = None
-            for fresh in _follow(reader, query, limit):
+            sized_for: list[Document] = []
+            for fresh in _follow(reader, query, first["traces"], limit):
                 if as_json:
                     for trace in fresh:
                         show_json(trace, one_line=True)
-                    continue
-                heading, table = table is None, table or TraceTable(fresh, width)
-                show(table.render(fresh, heading=heading))
+                elif table is not None and table.has_columns_for(fresh):
+                    show(table.render(fresh, heading=False))
+                else:
+                    sized_for += fresh
+                    table = TraceTable(sized_for, width, "shared" in first)
+                    show(table.render(fresh))
         document = reader.get("traces", **query, limit=limit)
     for gap in document.get("incomplete", ()):
         remark(f"This list may be incomplete, because {gap}.")
     if as_json:
         show_json(document)
     elif listed := document["traces"][::-1]:
-        show(TraceTable(listed, width).render(listed))
+        show(TraceTable(listed, width, "shared" in document).render(listed))
     elif "incomplete" not in document:
         show("No recorded request matches." if any(query.values()) else "Nothing is recorded yet.")
 
 
-def _follow(reader: "Reader", query: dict[str, Any], limit: int) -> Iterator[list["Document"]]:
-    """Yield the latest `limit` requests, and then each poll's new ones, oldest first.
+def _follow(
+    reader: "Reader", query: dict[str, Any], found: list["Document"], limit: int
+) -> Iterator[list["Document"]]:
+    """Yield the latest `limit` of `found`, and then each poll's new ones, oldest first.
 
     It goes on through a restart of the server.
     """
@@ -94,13 +102,13 @@ def _follow(reader: "Reader", query: dict[str, Any], limit: int) -> Iterator[lis
     def is_listable(trace: "Document") -> bool:
         return bool(query["status"] == "running" or trace["status"] != "running")
 
-    found = reader.get("traces", **query, limit=max(limit, _MAX_PER_POLL))["traces"]
     found = list(filter(is_listable, _drop_before_clock_step(found)))
     yield found[:limit][::-1]
     seen = {trace["span_id"]: _end_ns(trace) for trace in found}
     # Requests that ended before this time are never listed, even if they have not been seen.
     floor_ns = min(seen.values(), default=0)
     is_down = False
+    held: set[str] = set()
     while True:
         time.sleep(_POLL_SECS)
         floor_ns = max(floor_ns, max(seen.values(), default=0) - _LATE_NS, query["since_ns"] or 0)
@@ -111,9 +119,13 @@ def _follow(reader: "Reader", query: dict[str, Any], limit: int) -> Iterator[lis
         is_down = answer is None
         found = _drop_before_clock_step(answer["traces"]) if answer else []
         listable = list(filter(is_listable, found))
-        fresh = [trace for trace in listable if trace["span_id"] not in seen]
-        seen |= {trace["span_id"]: _end_ns(trace) for trace in listable}
-        if len(found) == _MAX_PER_POLL and len(fresh) == len(listable):
+        unseen = [trace for trace in listable if trace["span_id"] not in seen]
+        # A node's part can reach the store just before its caller, which then replaces it in the
+        # list. So a part is shown only if it is still listed at the next poll.
+        held = {trace["span_id"] for trace in unseen if trace.get("caller")} - held
+        fresh = [trace for trace in unseen if trace["span_id"] not in held]
+        seen |= {trace["span_id"]: _end_ns(trace) for trace in fresh}
+        if len(found) == _MAX_PER_POLL and len(unseen) == len(listable):
             remark("Requests are ending faster than they can be listed, so some are left out.")
         if fresh:
             yield fresh[::-1]

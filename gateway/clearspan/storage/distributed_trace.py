@@ -32,7 +32,7 @@ def distributed_trace(store: Store, record: Record, running: Sequence[Record] = 
     tree = callers[:1]
     seen = {callers[0].span_id}
     for caller in tree:  # The list grows as callees are found, so this is breadth first.
-        for span_id in _execute_ids(caller) if len(tree) < _MAX_RECORDS else ():
+        for span_id in execute_ids(caller) if len(tree) < _MAX_RECORDS else ():
             found = [callee for callee in callees.below(span_id) if callee.span_id not in seen]
             seen.update(callee.span_id for callee in found)
             tree += found[:_MAX_RECORDS]
@@ -71,7 +71,7 @@ class _Callees:
 
 def _caller_of(store: Store, callee: Record, running: Sequence[Record]) -> Record | None:
     def is_caller(record: Record) -> bool:
-        return record.trace_id == callee.trace_id and callee.parent_id in _execute_ids(record)
+        return record.trace_id == callee.trace_id and callee.parent_id in execute_ids(record)
 
     hits = [hit._replace(keys=b"") for hit in store.scan(_around(callee, []))]
     hits.sort(key=lambda hit: abs(hit.last_wall_ns - callee.end_wall_ns))
@@ -89,5 +89,6 @@ def _around(record: Record, labels: list[bytes]) -> BlockFilter:
     )
 
 
-def _execute_ids(record: Record) -> list[str]:
+def execute_ids(record: Record) -> list[str]:
+    """List the span IDs that this record's callees on other servers can have as their parent."""
     return [inner_span_id(record.span_id, step.number, "execute") for step in record.walk()]

@@ -11,11 +11,12 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
+from clearspan_engines.findings.catalogue.tensors import NAN_OUTPUT
 from clearspan_engines.findings.finding import Finding
 
 from .records import Record
 
-_MAX_ENTRIES = 1000
+MAX_ENTRIES = 1000
 _MAX_CAUSES_PER_GROUP = 16
 # A cause that has been quiet for this long gives up its entry when its group is full. That bounds
 # the rate of log lines, without hiding new causes for good after one flood.
@@ -39,13 +40,27 @@ def cause_of(finding: Finding) -> Cause:
         # One line that raises one type of exception is one fault, whatever values it quotes.
         root_type = str(context.get("root_cause", "")).partition(":")[0]
         return (*finding.key, str(context["exception"]), root_type)
-    message = finding.message[:_MAX_COMPARED_CHARS]
-    return (*finding.key, _NAME_OR_FIGURES.sub(lambda match: match[1] or "#", message))
+    return (*finding.key, mask_figures(finding.message))
+
+
+def mask_figures(message: str) -> str:
+    """Return the part of a message that repeats of one fault have in common."""
+    return _NAME_OR_FIGURES.sub(lambda match: match[1] or "#", message[:_MAX_COMPARED_CHARS])
+
+
+def is_relayed(finding: Finding) -> bool:
+    """Say whether a gateway has this finding from a remote model, whose server may count it too."""
+    if finding.code == NAN_OUTPUT.name:
+        return "endpoint" in finding.context
+    return "remote_span_id" in finding.context
 
 
 @dataclass(slots=True)
 class FindingCount:
-    """How often one cause has occurred, and its latest occurrence."""
+    """How often one cause has occurred, and its latest occurrence.
+
+    Servers exchange these through Redis, so a new field needs a default.
+    """
 
     finding: Finding  # This is the latest one, and the IDs below are its request's.
     first_wall_ns: int
@@ -59,6 +74,7 @@ class FindingCounts:
     """A bounded table of the causes seen so far, which `clearspan findings` lists."""
 
     def __init__(self) -> None:
+        self.revision = 0  # This rises with every change, so a copy can be known to be current.
         # Both tables are in order of last use, the oldest first.
         self._entries: OrderedDict[tuple[Group, Cause], FindingCount] = OrderedDict()
         self._causes: dict[Group, dict[Cause, FindingCount]] = {}
@@ -73,11 +89,12 @@ class FindingCounts:
         is_new = key not in self._entries
         entry = self._entry(group, cause, finding, wall_ns)
         entry.count += 1
+        self.revision += 1
         if record is not None:
             entry.trace_id, entry.span_id = record.trace_id, record.span_id
         if len(self._causes.get(group, ())) > _MAX_CAUSES_PER_GROUP:
             self._retire_quietest(group)
-        while len(self._entries) > _MAX_ENTRIES:
+        while len(self._entries) > MAX_ENTRIES:
             self._remove(*next(iter(self._entries)))
         return is_new
 
@@ -87,9 +104,17 @@ class FindingCounts:
         entry = self._entries.get((group, cause_of(finding)))
         if entry := entry or self._entries.get((group, _OTHER_CAUSES)):
             entry.count = max(0, entry.count - 1)
+            self.revision += 1
 
     def newest_first(self) -> list[FindingCount]:
         return [entry for entry in reversed(self._entries.values()) if entry.count]
+
+    def snapshot(self) -> list[FindingCount]:
+        """Copy the entries, newest first, so that a thread can read them while counting goes on."""
+        return [
+            FindingCount(e.finding, e.first_wall_ns, e.last_wall_ns, e.trace_id, e.span_id, e.count)
+            for e in self.newest_first()
+        ]
 
     def _key_for(self, finding: Finding, wall_ns: int) -> tuple[Group, Cause]:
         group, cause = _group_of(finding), cause_of(finding)

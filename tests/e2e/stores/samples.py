@@ -81,4 +81,6 @@ def stored(state_dir, *ids):
 
 
 def times_found(server, code):
-    return sum(finding["count"] for finding in server.findings(code))
+    """This counts the server's own findings, and not those of its fleet."""
+    findings = server.debug("findings", local=True)["findings"]
+    return sum(finding["count"] for finding in findings if finding["code"] == code)

@@ -1,5 +1,6 @@
 """The debug API's routes for traces, findings, baselines and running requests."""
 
+import asyncio
 from time import monotonic_ns
 from typing import Annotated
 
@@ -10,30 +11,34 @@ from clearspan_engines.findings.finding import Fault
 from ...analysis import documents
 from ...analysis.baseline import baseline_document
 from ...repository.registry import Registry
-from ...storage.queries import Match, TraceFilter, find, search, search_incomplete, unknown_id
+from ...storage.listing import list_requests
+from ...storage.queries import Match, TraceFilter, find, search_incomplete, unknown_id
 from ...storage.trace_store import TraceStore
 from ...tracing.recorder import Recorder
-from ...tracing.records import Kind, Outcome, Record
+from ...tracing.records import Kind, Outcome
+from ...tracing.schema import Document
 from ..kserve_http.routes import json_response
 from .access import DebugAccess, guarded_router, has_token
-from .running import running_document
+from .fleet import Fleet, Reply, Survey
+from .fleet_documents import merged_findings, merged_running
+from .running import running_document, running_records
 
 Nanoseconds = Annotated[int, Query(ge=0, lt=2**63)]
 Limit = Annotated[int, Query(ge=1, le=10_000)]
 
 
 def debug_routes(
-    access: DebugAccess, registry: Registry, recorder: Recorder, store: TraceStore
+    access: DebugAccess,
+    registry: Registry,
+    recorder: Recorder,
+    store: TraceStore,
+    fleet: Fleet | None,
 ) -> APIRouter:
     router = guarded_router(access)
-
-    def running_records() -> list[Record]:
-        for model in registry.models():
-            model.refresh()
-        return list(recorder.running.values())
+    own_id = fleet.id if fleet else ""
 
     async def find_request(id: str, start_ns: int = 0) -> Match:
-        running = running_records()
+        running = running_records(registry, recorder)
         match, gaps = await store.read(
             lambda stores: (find(stores, id, running, start_ns), stores.gaps)
         )
@@ -42,10 +47,12 @@ def debug_routes(
         return match
 
     @router.get("/findings")
-    async def findings(request: Request) -> Response:
+    async def findings(request: Request, local: bool = False) -> Response:
         private = has_token(access, request)
-        entries = recorder.finding_counts.newest_first()
-        return json_response(documents.finding_counts_document(entries, private=private))
+        others, gaps = await fleet.findings() if fleet and not local else Survey([], [])
+        own = Reply(own_id, recorder.server, recorder.finding_counts.snapshot())
+        document = await asyncio.to_thread(merged_findings, [own, *others], private=private)
+        return _response(document, gaps)
 
     @router.get("/traces")
     async def traces(
@@ -59,11 +66,13 @@ def debug_routes(
         limit: Limit = 20,
     ) -> Response:
         wanted = TraceFilter(model, status, code, kind, min_duration_ns, since_ns, until_ns, limit)
-        stored, gaps = await store.read(lambda stores: (search(stores, wanted), stores.gaps))
         now_ns = monotonic_ns()
-        running = [r for r in reversed(running_records()) if wanted.admits(r, now_ns)]
-        document = documents.list_document([*running, *stored][:limit], now_ns)
-        return json_response(document | {"incomplete": gaps} if gaps else document)
+        running = [r for r in running_records(registry, recorder) if wanted.admits(r, now_ns)]
+        listed, gaps = await store.read(
+            lambda stores: (list_requests(stores, wanted, running[::-1]), stores.gaps)
+        )
+        document = documents.list_document(listed, monotonic_ns())
+        return _response(document | {"shared": True} if fleet else document, gaps)
 
     @router.get("/traces/{id:path}")
     async def trace(id: str, request: Request) -> Response:
@@ -74,13 +83,19 @@ def debug_routes(
 
     @router.get("/surroundings/{id:path}")
     async def surroundings(id: str, start_ns: Nanoseconds = 0) -> Response:
-        match, running = await find_request(id, start_ns), running_records()
+        match = await find_request(id, start_ns)
+        running = running_records(registry, recorder)
         document = await store.read(lambda stores: baseline_document(stores, match, running))
         return json_response(document)
 
     @router.get("/running")
-    async def running(limit: Limit = 20) -> Response:
-        models = list(registry.models())
-        return json_response(await running_document(models, running_records, limit))
+    async def running(limit: Limit = 20, local: bool = False) -> Response:
+        others, gaps = await fleet.running(limit) if fleet and not local else Survey([], [])
+        own = Reply(own_id, recorder.server, await running_document(registry, recorder, limit))
+        return _response(merged_running([own, *others], limit), gaps)
 
     return router
+
+
+def _response(document: Document, gaps: list[str]) -> Response:
+    return json_response(document | {"incomplete": gaps} if gaps else document)

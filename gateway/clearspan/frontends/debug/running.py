@@ -1,7 +1,6 @@
 """What the server is doing now, down to the line that each model is on."""
 
 import asyncio
-from collections.abc import Callable, Sequence
 from time import monotonic_ns
 from typing import NamedTuple
 
@@ -11,6 +10,8 @@ from clearspan_engines.protocol import queries
 from ...analysis.documents import summary_document
 from ...models.local import LocalModel
 from ...models.model import Model
+from ...repository.registry import Registry
+from ...tracing.recorder import Recorder
 from ...tracing.records import Record, Step
 from ...tracing.schema import SCHEMA, Document
 from ...workers.worker import Worker
@@ -27,15 +28,22 @@ class _CallLocation(NamedTuple):
     paused: bool
 
 
-async def running_document(
-    models: Sequence[Model], running: Callable[[], Sequence[Record]], limit: int
-) -> Document:
-    """Describe the models, and the first `limit` requests. `running` lists the oldest first."""
+def running_records(registry: Registry, recorder: Recorder) -> list[Record]:
+    """List this server's running requests, oldest first, with their steps brought up to date."""
+    for model in registry.models():
+        model.refresh()
+    return list(recorder.running.values())
+
+
+async def running_document(registry: Registry, recorder: Recorder, limit: int) -> Document:
+    """Describe this server's models, and its oldest `limit` requests."""
+    models = list(registry.models())
     workers = [w for model in models if isinstance(model, LocalModel) for w in model.pool.live()]
     locations: dict[int, _CallLocation] = {}
     for found in await asyncio.gather(*map(_locate_calls, workers)):
         locations |= found
-    records = running()  # These are read last, since the workers took time to answer.
+    # The records are read last, since the workers took time to answer.
+    records = running_records(registry, recorder)
     now_ns = monotonic_ns()
     return {
         "schema": SCHEMA,

@@ -6,6 +6,7 @@ from rich.cells import cell_len
 
 from ...tracing.schema import Document
 from .. import wording
+from .name_column import NameColumn
 from .page import ID_STYLE, Piece, TextPage, cell, styled
 
 _STATE_STYLES = {"executing": "green", "queued": "yellow", "paused": "magenta"}
@@ -19,8 +20,22 @@ _RATE_COLUMNS = 54
 def rates_between(earlier: Document, later: Document) -> list[Document]:
     """Compute each model's rates from two readings of /debug/running.
 
-    The times are means over the requests that succeeded.
+    Each server has rows of its own. The times are means over the requests that succeeded.
     """
+    before = {server.get("id"): server for server in _servers(earlier)}
+    return [
+        rate | {"server": server.get("server", "")}
+        for server in _servers(later)
+        for rate in _server_rates(before.get(server.get("id"), server), server)
+    ]
+
+
+def _servers(running: Document) -> list[Document]:
+    """List each server's clock and counters. An earlier release gives only its own, at the top."""
+    return list(running.get("servers", [running]))
+
+
+def _server_rates(earlier: Document, later: Document) -> list[Document]:
     secs = (later["clock_ns"] - earlier["clock_ns"]) / 1e9
     before = {(model["model"], model["version"]): model for model in earlier["models"]}
     rates = []
@@ -47,15 +62,19 @@ def add_rates(page: TextPage, rates: Sequence[Document], width: int | None, limi
     if len(rates) > limit:
         rates = sorted(rates, key=lambda rate: (-rate["running"], -(rate["requests_per_s"] or 0)))
     names = [f"{rate['model']} v{rate['version']}" for rate in rates[:limit]]
-    columns = _name_columns(names, width and width - _RATE_COLUMNS)
+    servers = {rate["server"] for rate in rates}
+    server_column = NameColumn(servers if len(servers) > 1 else (), width)
+    columns = _name_columns(names, width and width - _RATE_COLUMNS - server_column.room)
 
-    def add_row(name: Piece, *figures: Piece) -> None:
-        page.row(cell(name, columns), *(cell(figure, 9, right=True) for figure in figures))
+    def add_row(server: Piece, name: Piece, *figures: Piece) -> None:
+        left = styled("  ").join([*server_column.cells(server), cell(name, columns)])
+        page.row(left, *(cell(figure, 9, right=True) for figure in figures))
 
-    titles = ("MODEL", "REQ/S", "FAIL/S", "LATENCY", "QUEUE", "RUNNING", "QUEUED")
+    titles = ("SERVER", "MODEL", "REQ/S", "FAIL/S", "LATENCY", "QUEUE", "RUNNING", "QUEUED")
     add_row(*((title, "dim") for title in titles))
     for name, rate in zip(names, rates, strict=False):
         add_row(
+            rate["server"],
             name,
             _per_second(rate["requests_per_s"]),
             (_per_second(rate["failures_per_s"]), "red" if rate["failures_per_s"] else ""),
@@ -74,30 +93,39 @@ def _per_second(rate: float | None) -> str:
 
 def add_running(page: TextPage, running: Document, width: int | None) -> None:
     """Add a table of the requests in /debug/running, with a row for each of their steps."""
+    for gap in running.get("incomplete", ()):
+        page.paragraph((f"This list may be incomplete, because {gap}.", "yellow"))
     requests = running["requests"]
     if not requests:
         page.paragraph("Nothing is running.")
         return
     names = [_step_name(request, step) for request in requests for step in request["steps"] or [{}]]
-    columns = _name_columns(names, width and width - _REQUEST_COLUMNS)
+    is_fleet = len(_servers(running)) > 1
+    server_column = NameColumn([request["server"] for request in requests if is_fleet], width)
+    columns = _name_columns(names, width and width - _REQUEST_COLUMNS - server_column.room)
 
-    def add_row(id: Piece, age: Piece, name: Piece, state: Piece, *figures: Piece) -> None:
-        left = [cell(id, 8), cell(age, 7, right=True), cell(name, columns), cell(state, 9)]
+    def add_row(
+        id: Piece, age: Piece, server: Piece, name: Piece, state: Piece, *figures: Piece
+    ) -> None:
+        left = [cell(id, 8), cell(age, 7, right=True), *server_column.cells(server)]
+        left += [cell(name, columns), cell(state, 9)]
         right = (cell(f, room, right=True) for f, room in zip(figures, (6, 9, 9), strict=False))
         page.row(styled("  ").join(left), *right)
 
-    titles = ("ID", "AGE", "STEP", "STATE", "SENT", "SILENT", "FUTURES")
+    titles = ("ID", "AGE", "SERVER", "STEP", "STATE", "SENT", "SILENT", "FUTURES")
     add_row(*((title, "dim") for title in titles))
     for request in requests:
         id: Piece = (wording.short_id(request["span_id"]), ID_STYLE)
         age = wording.duration(request["duration_ns"])
+        server = request.get("server", "")
         if not request["steps"]:
-            add_row(id, age, request["model"] or "-", _state_without_steps(request))
+            add_row(id, age, server, request["model"] or "-", _state_without_steps(request))
             _add_aside(page, request["where"] and f"at {request['where']}")
         for step in request["steps"]:
             add_row(
                 id,
                 age,
+                server,
                 _truncate_start(_step_name(request, step), columns),
                 (step["state"], _STATE_STYLES.get(step["state"], "")),
                 str(step["responses"]),
@@ -105,7 +133,7 @@ def add_running(page: TextPage, running: Document, width: int | None) -> None:
                 str(step["open_futures"]),
             )
             _add_aside(page, step["where"] and f"at {step['where']}")
-            id = age = ""
+            id = age = server = ""
         if request["more_steps"]:
             _add_aside(page, f"… and {wording.counted(request['more_steps'], 'more step')}")
         if request["codes"]:
