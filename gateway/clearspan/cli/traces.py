@@ -31,6 +31,9 @@ def traces(
         StatusFilter | None, typer.Option(help="Only those with this outcome.")
     ] = None,
     code: options.Code = "",
+    client: Annotated[
+        str, typer.Option(metavar="NAME", help="Only from this client.", show_default=False)
+    ] = "",
     min_duration: Annotated[
         int | None,
         typer.Option(metavar="TIME", parser=parse_duration, help="Only this slow: 250ms, 2s."),
@@ -60,6 +63,7 @@ def traces(
         "model": model,
         "status": status and status.value,
         "code": code,
+        "client": client,
         "min_duration_ns": min_duration,
         "since_ns": since,
         "until_ns": until,

@@ -20,9 +20,9 @@ def name_of(server):
     return f"{socket.gethostname()}:{server.ports['http']}"
 
 
-def infer(server, model, **parameters):
+def infer(server, model, headers=None, **parameters):
     body = {"inputs": [json_tensor("IN", ints([1]))], "parameters": parameters}
-    return server.http.post(f"/v2/models/{model}/infer", json=body)
+    return server.http.post(f"/v2/models/{model}/infer", json=body, headers=headers)
 
 
 def answering(server):
@@ -40,7 +40,8 @@ def fleet(tmp_path_factory):
             return stack.enter_context(server)
 
         node = start("node", [probe("deep"), probe("both")])
-        gateway = start("gateway", [probe("both"), remote("far", [node], remote_model="deep")])
+        models = [probe("both"), remote("far", [node], remote_model="deep")]
+        gateway = start("gateway", models, "--client-header=x-team")
         yield SimpleNamespace(redis=redis, node=node, gateway=gateway, start=start)
 
 
@@ -106,6 +107,16 @@ def test_traces_lists_a_remote_request_once_with_its_server(fleet):
     heading, *rows = fleet.node.cli("traces", "--limit=3").stdout.splitlines()
     assert "SERVER" in heading and "CLIENT" not in heading
     assert [name_of(fleet.gateway) in row for row in rows] == [True] * 3
+
+
+def test_traces_filters_by_client_and_shows_the_column(fleet):
+    id = infer(fleet.gateway, "far", {"x-team": "[red]search"}).headers["x-span-id"]
+    infer(fleet.gateway, "far", {"x-team": "ads"})
+
+    heading, row = fleet.gateway.cli("traces", "--client", "[red]search").stdout.splitlines()
+
+    assert "CLIENT" in heading
+    assert row.startswith(id) and "[red]search" in row
 
 
 def test_a_redacting_server_posts_no_values_and_leaves_without_a_gap(fleet):

@@ -59,13 +59,16 @@ def debug_routes(
         model: str = "",
         status: Outcome | None = None,
         code: str = "",
+        client: str = "",
         kind: Kind | None = None,
         min_duration_ns: Nanoseconds = 0,
         since_ns: Nanoseconds = 0,
         until_ns: Nanoseconds = 2**63 - 1,
         limit: Limit = 20,
     ) -> Response:
-        wanted = TraceFilter(model, status, code, kind, min_duration_ns, since_ns, until_ns, limit)
+        wanted = TraceFilter(
+            model, status, code, kind, min_duration_ns, since_ns, until_ns, limit, client
+        )
         now_ns = monotonic_ns()
         running = [r for r in running_records(registry, recorder) if wanted.admits(r, now_ns)]
         listed, gaps = await store.read(
