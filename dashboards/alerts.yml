@@ -35,6 +35,39 @@ groups:
           panel: /d/clearspan-overview?viewPanel=4
           runbook: dashboards/runbook.md#clearspanrequestsfailing
 
+      # A percentile is interpolated in buckets that are up to 2.5 times apart, so it must grow by
+      # more than that. The mean is exact. The usual value is what the past week stayed under for
+      # 90% of the time, which allows for daily peaks.
+      - alert: ClearspanLatencyHigh
+        expr: |
+          max by (job, model) (
+            (
+              job_model:clearspan_request_duration_seconds:5m{statistic="mean"}
+                / job_model:clearspan_request_duration_seconds:usual > 2
+              or
+              job_model:clearspan_request_duration_seconds:5m{statistic="p99"}
+                / job_model:clearspan_request_duration_seconds:usual > 3
+            )
+            and job_model:clearspan_request_duration_seconds:5m
+              - job_model:clearspan_request_duration_seconds:usual > 0.01
+          )
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: 'Requests to {{ $labels.model }} take {{ $value | printf "%.1f" }} times as long as usual.'
+          panel: /d/clearspan-overview?viewPanel=3
+          runbook: dashboards/runbook.md#clearspanlatencyhigh
+
+      # The wait lets a repository that is polled while its files are being copied try again.
+      - alert: ClearspanLoadFailed
+        expr: sum by (job, model) (clearspan_model_load_failed) > 0
+        for: 3m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.model }} failed to load on {{ $value }} of its servers."
+          panel: /d/clearspan-overview?viewPanel=14
+          runbook: dashboards/runbook.md#clearspanloadfailed
+
       - alert: ClearspanQueueing
         expr: |
           sum by (job, model) (rate(clearspan_queue_duration_seconds_sum[5m]))
@@ -124,3 +157,25 @@ groups:
           summary: "Traces do not reach the {{ $labels.sink }} sink: {{ $labels.reason }}."
           panel: /d/clearspan-overview?viewPanel=9
           runbook: dashboards/runbook.md#clearspantraceslost
+
+  # ClearspanLatencyHigh reads these, since a week of raw buckets would be slow to query.
+  # A statistic is left out while it rests on too few requests.
+  - name: clearspan-latency
+    interval: 1m
+    rules:
+      - record: job_model:clearspan_request_duration_seconds:5m
+        labels: {statistic: mean}
+        expr: |
+          sum by (job, model) (increase(clearspan_request_duration_seconds_sum{outcome="ok"}[5m]))
+            / (sum by (job, model) (increase(clearspan_request_duration_seconds_count{outcome="ok"}[5m])) >= 50)
+
+      - record: job_model:clearspan_request_duration_seconds:5m
+        labels: {statistic: p99}
+        expr: |
+          histogram_quantile(0.99, sum by (job, model, le) (rate(clearspan_request_duration_seconds_bucket{outcome="ok"}[5m])))
+          and sum by (job, model) (increase(clearspan_request_duration_seconds_count{outcome="ok"}[5m])) >= 1000
+
+      - record: job_model:clearspan_request_duration_seconds:usual
+        expr: |
+          quantile_over_time(0.9, job_model:clearspan_request_duration_seconds:5m[7d] offset 1h)
+          and count_over_time(job_model:clearspan_request_duration_seconds:5m[7d] offset 1h) >= 60

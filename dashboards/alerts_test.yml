@@ -249,3 +249,100 @@ tests:
               summary: "Traces do not reach the otlp sink: send_failed."
               panel: /d/clearspan-overview?viewPanel=9
               runbook: dashboards/runbook.md#clearspantraceslost
+
+  - name: a lasting rise in latency, but not a spike, a tiny rise, a quiet model or a daily peak
+    interval: 1m
+    input_series:
+      - series: clearspan_request_duration_seconds_count{job="j", model="slower", outcome="ok"}
+        values: 0+100x260
+      - series: clearspan_request_duration_seconds_sum{job="j", model="slower", outcome="ok"}
+        values: 0+10x180 1840+40x79
+      - series: clearspan_request_duration_seconds_count{job="j", model="spike", outcome="ok"}
+        values: 0+100x260
+      - series: clearspan_request_duration_seconds_sum{job="j", model="spike", outcome="ok"}
+        values: 0+10x180 1900+100x4 2310+10x74
+      - series: clearspan_request_duration_seconds_count{job="j", model="tiny", outcome="ok"}
+        values: 0+100x260
+      - series: clearspan_request_duration_seconds_sum{job="j", model="tiny", outcome="ok"}
+        values: 0+0.1x180 18.4+0.4x79
+      - series: clearspan_request_duration_seconds_count{job="j", model="quiet", outcome="ok"}
+        values: 0+2x260
+      - series: clearspan_request_duration_seconds_sum{job="j", model="quiet", outcome="ok"}
+        values: 0+1x180 190+10x79
+      - series: clearspan_request_duration_seconds_count{job="j", model="peaks", outcome="ok"}
+        values: 0+100x260
+      - series: clearspan_request_duration_seconds_sum{job="j", model="peaks", outcome="ok"}
+        values: 0+10x60 640+40x39 2210+10x79 3040+40x79
+      - series: clearspan_request_duration_seconds_count{job="j", model="young", outcome="ok"}
+        values: _x150 0+100x110
+      - series: clearspan_request_duration_seconds_sum{job="j", model="young", outcome="ok"}
+        values: _x150 0+10x30 340+40x79
+    alert_rule_test:
+      - {alertname: ClearspanLatencyHigh, eval_time: 190m, exp_alerts: []}
+      - alertname: ClearspanLatencyHigh
+        eval_time: 205m
+        exp_alerts:
+          - exp_labels: {job: j, model: slower, severity: warning}
+            exp_annotations:
+              summary: "Requests to slower take 4.0 times as long as usual."
+              panel: /d/clearspan-overview?viewPanel=3
+              runbook: dashboards/runbook.md#clearspanlatencyhigh
+
+  - name: a slow tail, but not a small step over a bucket's bound
+    interval: 1m
+    input_series:
+      - series: clearspan_request_duration_seconds_count{job="j", model="tail", outcome="ok"}
+        values: 0+1000x260
+      - series: clearspan_request_duration_seconds_sum{job="j", model="tail", outcome="ok"}
+        values: 0+90x260
+      - series: clearspan_request_duration_seconds_bucket{job="j", model="tail", outcome="ok", le="0.05"}
+        values: 0x260
+      - series: clearspan_request_duration_seconds_bucket{job="j", model="tail", outcome="ok", le="0.1"}
+        values: 0+1000x180 180980+980x79
+      - series: clearspan_request_duration_seconds_bucket{job="j", model="tail", outcome="ok", le="0.5"}
+        values: 0+1000x180 180980+980x79
+      - series: clearspan_request_duration_seconds_bucket{job="j", model="tail", outcome="ok", le="1.0"}
+        values: 0+1000x260
+      - series: clearspan_request_duration_seconds_bucket{job="j", model="tail", outcome="ok", le="+Inf"}
+        values: 0+1000x260
+      - series: clearspan_request_duration_seconds_count{job="j", model="edge", outcome="ok"}
+        values: 0+1000x260
+      - series: clearspan_request_duration_seconds_sum{job="j", model="edge", outcome="ok"}
+        values: 0+99x180 17921+101x79
+      - series: clearspan_request_duration_seconds_bucket{job="j", model="edge", outcome="ok", le="0.05"}
+        values: 0x260
+      - series: clearspan_request_duration_seconds_bucket{job="j", model="edge", outcome="ok", le="0.1"}
+        values: 0+1000x180 180000x79
+      - series: clearspan_request_duration_seconds_bucket{job="j", model="edge", outcome="ok", le="0.25"}
+        values: 0+1000x260
+      - series: clearspan_request_duration_seconds_bucket{job="j", model="edge", outcome="ok", le="+Inf"}
+        values: 0+1000x260
+    alert_rule_test:
+      - alertname: ClearspanLatencyHigh
+        eval_time: 205m
+        exp_alerts:
+          - exp_labels: {job: j, model: tail, severity: warning}
+            exp_annotations:
+              summary: "Requests to tail take 7.5 times as long as usual."
+              panel: /d/clearspan-overview?viewPanel=3
+              runbook: dashboards/runbook.md#clearspanlatencyhigh
+
+  - name: a load that stays failed, but not one that the next poll mends
+    interval: 1m
+    input_series:
+      - series: clearspan_model_load_failed{job="j", model="broken", instance="a"}
+        values: 1x10
+      - series: clearspan_model_load_failed{job="j", model="broken", instance="b"}
+        values: 0x10
+      - series: clearspan_model_load_failed{job="j", model="copying", instance="a"}
+        values: 0x3 1 1 0x5
+    alert_rule_test:
+      - {alertname: ClearspanLoadFailed, eval_time: 2m, exp_alerts: []}
+      - alertname: ClearspanLoadFailed
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: {job: j, model: broken, severity: warning}
+            exp_annotations:
+              summary: "broken failed to load on 1 of its servers."
+              panel: /d/clearspan-overview?viewPanel=14
+              runbook: dashboards/runbook.md#clearspanloadfailed

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-JOB = 'job=~"$job"'
-MODEL = f'{JOB}, model=~"$model"'
+from promql import MODEL, SERVERS, WHOLE_RANGE, count_in_range, mean, quantile, rate, total
+
 TRACED = " Each dot is a request: open its trace, or give its span_id to `clearspan why`."
 
 
@@ -21,31 +21,30 @@ class Panel:
 
 
 @dataclass
+class Figure:
+    """One number in the row at the top of a dashboard."""
+
+    title: str
+    unit: str
+    description: str
+    query: str
+    is_fault: bool = False  # Any value above 0 is shown in red.
+
+
+@dataclass
 class Board:
     name: str
     title: str
     description: str
+    figures: list[Figure]
     panels: list[Panel]
 
 
-def rate(metric: str, by: str = "model", where: str = MODEL) -> str:
-    return f"sum by ({by}) (rate({metric}{{{where}}}[$__rate_interval]))"
-
-
-def total(metric: str, by: str = "model", where: str = MODEL) -> str:
-    return f"sum by ({by}) ({metric}{{{where}}})"
-
-
-def mean(metric: str, by: str = "model", where: str = MODEL) -> str:
-    return f"{rate(f'{metric}_sum', by, where)} / {rate(f'{metric}_count', by, where)}"
-
-
-def quantile(share: float, metric: str, by: str = "model", where: str = MODEL) -> str:
-    return f"histogram_quantile({share}, {rate(f'{metric}_bucket', f'{by}, le', where)})"
-
-
-def percentiles(metric: str, where: str = MODEL) -> dict[str, str]:
-    return {f"{{{{model}}}} p{p}": quantile(p / 100, metric, where=where) for p in (99, 50)}
+def percentiles(metric: str, where: str = MODEL, *, from_zero: bool = False) -> dict[str, str]:
+    return {
+        f"{{{{model}}}} p{p}": quantile(p / 100, metric, where=where, from_zero=from_zero)
+        for p in (99, 50)
+    }
 
 
 def by_model(expression: str) -> dict[str, str]:
@@ -57,14 +56,73 @@ def by_gpu(expression: str) -> dict[str, str]:
 
 
 SUCCEEDED = f'{MODEL}, outcome="ok"'
+FAILED = f'{MODEL}, outcome="error"'
 REQUESTS = "clearspan_requests_total"
+LATENCY = "clearspan_request_duration_seconds"
+VERSION = "model, version"
+CALLS_BY_VERSION = rate("clearspan_step_duration_seconds_count", VERSION, from_zero=True)
+
+
+def overall_rate(metric: str, where: str = MODEL) -> str:
+    return rate(metric, "", where, window=WHOLE_RANGE, from_zero=True)
+
+
+def overall_quantile(share: float, metric: str, where: str = MODEL) -> str:
+    return quantile(share, metric, "", where, window=WHOLE_RANGE)
+
+
+OVERVIEW_FIGURES = [
+    Figure("Request rate", "reqps", "The mean over the time range.", overall_rate(REQUESTS)),
+    Figure(
+        "Failed requests",
+        "short",
+        "Requests in the time range that failed by the server's or the model's fault.",
+        count_in_range(REQUESTS, FAILED),
+        is_fault=True,
+    ),
+    Figure(
+        "Error rate",
+        "percentunit",
+        "Their share of all the requests in the time range.",
+        f"{overall_rate(REQUESTS, FAILED)} / {overall_rate(REQUESTS)}",
+    ),
+    *(
+        Figure(
+            f"Latency p{p}",
+            "s",
+            "Of the requests that succeeded in the time range.",
+            overall_quantile(p / 100, LATENCY, SUCCEEDED),
+        )
+        for p in (50, 99)
+    ),
+    Figure(
+        "Servers",
+        "short",
+        "Servers that answered their last scrape.",
+        f"count(clearspan_process_start_time_seconds{{{SERVERS}}})",
+    ),
+    Figure(
+        "Models down",
+        "short",
+        "Loaded models that no server can serve now.",
+        f"sum(max by (model) (clearspan_model_up{{{MODEL}}}) == bool 0)",
+        is_fault=True,
+    ),
+    Figure(
+        "Failed loads",
+        "short",
+        "Models whose last load failed on some server.",
+        f"sum(max by (model) (clearspan_model_load_failed{{{MODEL}}}))",
+        is_fault=True,
+    ),
+]
 
 OVERVIEW = [
     Panel(
         "Requests",
         "reqps",
         "Clients' requests. Those for a name that is not a model have an empty model.",
-        by_model(rate(REQUESTS)),
+        by_model(rate(REQUESTS, from_zero=True)),
     ),
     Panel(
         "Share that failed",
@@ -72,22 +130,24 @@ OVERVIEW = [
         "`error` is the server's or the model's fault, `invalid` is the client's, and `cancelled` "
         "means that the client left or its deadline passed.",
         {
-            "{{model}} {{outcome}}": rate(REQUESTS, "model, outcome", f'{MODEL}, outcome!="ok"')
-            + f" / on (model) group_left {rate(REQUESTS)} > 0"
+            "{{model}} {{outcome}}": rate(
+                REQUESTS, "model, outcome", f'{MODEL}, outcome!="ok"', from_zero=True
+            )
+            + f" / on (model) group_left {rate(REQUESTS, from_zero=True)} > 0"
         },
     ),
     Panel(
         "Request latency",
         "s",
         "From arrival to the last response, of requests that succeeded.",
-        percentiles("clearspan_request_duration_seconds", SUCCEEDED),
+        percentiles(LATENCY, SUCCEEDED),
         exemplars=True,
     ),
     Panel(
         "Time to failure",
         "s",
         "How long the requests that ended in `error` or `cancelled` took.",
-        percentiles("clearspan_request_duration_seconds", f'{MODEL}, outcome=~"error|cancelled"'),
+        percentiles(LATENCY, f'{MODEL}, outcome=~"error|cancelled"', from_zero=True),
         exemplars=True,
     ),
     Panel(
@@ -108,21 +168,21 @@ OVERVIEW = [
         "Gateway CPU",
         "percentunit",
         "A gateway uses about one core at most. Near 100%, add replicas.",
-        {"{{instance}}": rate("clearspan_process_cpu_seconds_total", "instance", JOB)},
+        {"{{instance}}": rate("clearspan_process_cpu_seconds_total", "instance", SERVERS)},
     ),
     Panel(
         "Event loop lag",
         "s",
         "How late the gateway's timers run, at p99. Every request waits as long.",
-        {"{{instance}}": quantile(0.99, "clearspan_loop_lag_seconds", "instance", JOB)},
+        {"{{instance}}": quantile(0.99, "clearspan_loop_lag_seconds", "instance", SERVERS)},
     ),
     Panel(
         "Traces exported and dropped",
         "ops",
         "`store_full` and `redis_full` are old traces making room. The other drops are losses.",
         {
-            "exported": rate("clearspan_traces_exported_total", "job", JOB),
-            "{{sink}} {{reason}}": rate("clearspan_traces_dropped_total", "sink, reason", JOB),
+            "exported": rate("clearspan_traces_exported_total", "job", SERVERS),
+            "{{sink}} {{reason}}": rate("clearspan_traces_dropped_total", "sink, reason", SERVERS),
         },
     ),
     Panel(
@@ -133,6 +193,66 @@ OVERVIEW = [
             "{{model}} ready": f"min by (model) (clearspan_endpoints_up{{{MODEL}}})",
             "{{model}} known": f"max by (model) (clearspan_endpoints_known{{{MODEL}}})",
         },
+    ),
+    Panel(
+        "Calls by version",
+        "ops",
+        "Every call of each version, by a client, an ensemble or another model.",
+        {"{{model}} v{{version}}": CALLS_BY_VERSION},
+    ),
+    Panel(
+        "Failures by version",
+        "percentunit",
+        "The share of each version's calls that failed, for any reason.",
+        {
+            "{{model}} v{{version}}": rate("nv_inference_request_failure", VERSION, from_zero=True)
+            + f" / {CALLS_BY_VERSION}"
+        },
+    ),
+    Panel(
+        "Latency by version",
+        "s",
+        "A line that is higher than the one that it replaced points to the deploy.",
+        {
+            f"{{{{model}}}} v{{{{version}}}} p{p}": quantile(
+                p / 100, "clearspan_step_duration_seconds", VERSION
+            )
+            for p in (99, 50)
+        },
+        exemplars=True,
+    ),
+    Panel(
+        "Servers with a failed load",
+        "short",
+        "After a failed reload, the earlier version goes on serving.",
+        by_model(total("clearspan_model_load_failed")),
+    ),
+]
+
+STEPS_FIGURES = [
+    Figure(
+        "Call rate",
+        "ops",
+        "The mean over the time range, with ensembles and their steps.",
+        overall_rate("clearspan_step_duration_seconds_count"),
+    ),
+    Figure(
+        "Waiting now",
+        "short",
+        "Calls that no instance has begun.",
+        total("nv_inference_pending_request_count", ""),
+    ),
+    Figure(
+        "Queue time p99",
+        "s",
+        "Over the time range.",
+        overall_quantile(0.99, "clearspan_queue_duration_seconds"),
+    ),
+    Figure(
+        "Rows per batch",
+        "short",
+        "The mean over the time range.",
+        mean("clearspan_batch_size", "", window=WHOLE_RANGE),
     ),
 ]
 
@@ -173,7 +293,10 @@ STEPS = [
         "A step that follows a stream is called once for each of its responses.",
         {
             "{{model}}": rate("nv_inference_request_success"),
-            "{{model}} {{reason}}": rate("nv_inference_request_failure", "model, reason") + " > 0",
+            "{{model}} {{reason}}": rate(
+                "nv_inference_request_failure", "model, reason", from_zero=True
+            )
+            + " > 0",
         },
     ),
     Panel(
@@ -203,6 +326,24 @@ STEPS = [
             f"{rate('nv_cache_num_hits_per_model')} / ({rate('nv_cache_num_hits_per_model')}"
             f" + {rate('nv_cache_num_misses_per_model')})"
         ),
+    ),
+]
+
+STREAMS_FIGURES = [
+    Figure(
+        "Streams now", "short", "Streams that have not ended.", total("clearspan_open_streams", "")
+    ),
+    Figure(
+        "First response p99",
+        "s",
+        "A stream's wait to begin, over the time range.",
+        overall_quantile(0.99, "clearspan_time_to_first_response_seconds"),
+    ),
+    Figure(
+        "Response gap p99",
+        "s",
+        "The time between two responses, over the time range.",
+        overall_quantile(0.99, "clearspan_response_gap_seconds"),
     ),
 ]
 
@@ -287,8 +428,35 @@ STREAMS = [
 
 def findings(severity: str) -> dict[str, str]:
     where = f'{MODEL}, severity="{severity}"'
-    return {"{{code}} {{model}}": rate("clearspan_findings_total", "code, model", where)}
+    return {
+        "{{code}} {{model}}": rate("clearspan_findings_total", "code, model", where, from_zero=True)
+    }
 
+
+def finding_count(severity: str) -> str:
+    """A code has no series before its first finding, so any live server makes the count 0."""
+    count = count_in_range("clearspan_findings_total", f'{MODEL}, severity="{severity}"')
+    return f"{count} or 0 * count(clearspan_process_start_time_seconds{{{SERVERS}}})"
+
+
+HEALTH_FIGURES = [
+    Figure("Errors", "short", "Findings in the time range.", finding_count("error"), is_fault=True),
+    Figure("Warnings", "short", "Findings in the time range.", finding_count("warning")),
+    Figure(
+        "Restarts",
+        "short",
+        "Attempts to replace a worker in the time range.",
+        count_in_range("clearspan_worker_restarts_total"),
+        is_fault=True,
+    ),
+    Figure(
+        "Workers missing",
+        "short",
+        "Instances that have no live worker now.",
+        f"{total('clearspan_workers_wanted', '')} - {total('clearspan_workers_up', '')}",
+        is_fault=True,
+    ),
+]
 
 HEALTH = [
     Panel(
@@ -332,32 +500,50 @@ HEALTH = [
         "Resident memory of each model's largest worker, and of the largest gateway.",
         {
             "{{model}}": f"max by (model) (clearspan_worker_memory_bytes{{{MODEL}}})",
-            "gateway": f"max(clearspan_process_resident_memory_bytes{{{JOB}}})",
+            "gateway": f"max(clearspan_process_resident_memory_bytes{{{SERVERS}}})",
         },
     ),
     Panel(
         "GPU utilization",
         "percentunit",
         "The share of time in which a kernel ran. Low, with a queue, means a model bound by CPU.",
-        by_gpu(f"nv_gpu_utilization{{{JOB}}}"),
+        by_gpu(f"nv_gpu_utilization{{{SERVERS}}}"),
     ),
     Panel(
         "GPU memory",
         "percentunit",
         "In use by any process. vLLM takes its whole share when it loads.",
-        by_gpu(f"nv_gpu_memory_used_bytes{{{JOB}}} / nv_gpu_memory_total_bytes{{{JOB}}}"),
+        by_gpu(f"nv_gpu_memory_used_bytes{{{SERVERS}}} / nv_gpu_memory_total_bytes{{{SERVERS}}}"),
     ),
     Panel(
         "GPU power",
         "percentunit",
         "Of the limit. At 100% the GPU slows its clock.",
-        by_gpu(f"nv_gpu_power_usage{{{JOB}}} / nv_gpu_power_limit{{{JOB}}}"),
+        by_gpu(f"nv_gpu_power_usage{{{SERVERS}}} / nv_gpu_power_limit{{{SERVERS}}}"),
     ),
 ]
 
 BOARDS = [
-    Board("overview", "service overview", "Traffic, failures, latency and gateways.", OVERVIEW),
-    Board("steps", "ensemble steps and batching", "Where requests spend their time.", STEPS),
-    Board("streams", "streams and LLMs", "Decoupled models, and vLLM.", STREAMS),
-    Board("health", "findings, futures, workers and GPUs", "What is going wrong.", HEALTH),
+    Board(
+        "overview",
+        "service overview",
+        "Traffic, failures, latency and gateways.",
+        OVERVIEW_FIGURES,
+        OVERVIEW,
+    ),
+    Board(
+        "steps",
+        "ensemble steps and batching",
+        "Where requests spend their time.",
+        STEPS_FIGURES,
+        STEPS,
+    ),
+    Board("streams", "streams and LLMs", "Decoupled models, and vLLM.", STREAMS_FIGURES, STREAMS),
+    Board(
+        "health",
+        "findings, futures, workers and GPUs",
+        "What is going wrong.",
+        HEALTH_FIGURES,
+        HEALTH,
+    ),
 ]

@@ -4,22 +4,27 @@ import sys
 from pathlib import Path
 from string import ascii_uppercase
 
-from boards import BOARDS, Board, Panel
-from grafana_foundation_sdk.builders import common, dashboard, heatmap, prometheus, timeseries
+from boards import BOARDS, Board, Figure, Panel
+from grafana_foundation_sdk.builders import common, dashboard, heatmap, prometheus, stat, timeseries
 from grafana_foundation_sdk.cog.encoder import JSONEncoder
 from grafana_foundation_sdk.models import common as choices
 from grafana_foundation_sdk.models.dashboard import (
     DashboardCursorSync,
     DashboardLinkType,
+    Threshold,
+    ThresholdsMode,
     VariableOption,
     VariableRefresh,
     VariableSort,
 )
 from grafana_foundation_sdk.models.heatmap import HeatmapColorMode
 from grafana_foundation_sdk.models.prometheus import PromQueryFormat
+from promql import SERVERS, deploys
 
 FOLDER = Path(__file__).parent / "grafana"
 SOURCE = choices.DataSourceRef("prometheus", "${datasource}")
+GRID_COLUMNS = 24
+FIRST_FIGURE_ID = 101  # Alerts link to the panels by their IDs, which count from 1.
 
 
 def build_board(board: Board) -> dashboard.Dashboard:
@@ -37,8 +42,12 @@ def build_board(board: Board) -> dashboard.Dashboard:
             dashboard.DatasourceVariable("datasource").label("Data source").type("prometheus")
         )
         .with_variable(_variable("job", "clearspan_model_up"))
-        .with_variable(_variable("model", 'clearspan_model_up{job=~"$job"}'))
+        .with_variable(_variable("instance", 'clearspan_process_start_time_seconds{job=~"$job"}'))
+        .with_variable(_variable("model", f"clearspan_model_up{{{SERVERS}}}"))
+        .annotation(_deploy_annotation())
     )
+    for number, figure in enumerate(board.figures, FIRST_FIGURE_ID):
+        builder.with_panel(_build_figure(number, figure).span(GRID_COLUMNS // len(board.figures)))
     for number, panel in enumerate(board.panels, 1):
         builder.with_panel(_build_panel(number, panel))
     return builder
@@ -56,6 +65,39 @@ def _variable(label: str, series: str) -> dashboard.QueryVariable:
         .include_all(True)
         .all_value(".*")
         .current(VariableOption(selected=True, text="All", value="$__all"))
+    )
+
+
+def _deploy_annotation() -> dashboard.AnnotationQuery:
+    return (
+        dashboard.AnnotationQuery()
+        .name("Deploys")
+        .datasource(SOURCE)
+        .enable(True)
+        .icon_color("purple")
+        .expr(deploys())
+        .use_value_for_time(True)
+        .title_format("{{model}} v{{version}} began to serve")
+        .text_format("Its config and code have the hash {{digest}}.")
+    )
+
+
+def _build_figure(number: int, figure: Figure) -> stat.Panel:
+    steps = [Threshold(None, "text"), *([Threshold(1, "red")] if figure.is_fault else [])]
+    query = prometheus.Dataquery().ref_id("A").datasource(SOURCE).instant()
+    return (
+        stat.Panel()
+        .id(number)
+        .title(figure.title)
+        .description(figure.description)
+        .datasource(SOURCE)
+        .height(4)
+        .unit(figure.unit)
+        .graph_mode(choices.BigValueGraphMode.NONE)
+        .color_mode(choices.BigValueColorMode.VALUE)
+        .reduce_options(common.ReduceDataOptions().calcs(["lastNotNull"]))
+        .thresholds(dashboard.ThresholdsConfig().mode(ThresholdsMode.ABSOLUTE).steps(steps))
+        .with_target(query.expr(figure.query).legend_format(figure.title).exemplar(False))
     )
 
 

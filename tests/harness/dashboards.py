@@ -20,13 +20,31 @@ BOARDS = [json.loads(path.read_text()) for path in sorted(FOLDER.glob("grafana/*
 PANELS = [panel for board in BOARDS for panel in board["panels"]]
 
 
+def query_of(title):
+    """The first query of the panel with this title."""
+    (panel,) = [panel for panel in PANELS if panel["title"] == title]
+    return panel["targets"][0]["expr"]
+
+
+def with_variables(query, *, interval_secs=60, **selected):
+    """Fill in the variables, as Grafana does. Those that are not `selected` are set to All."""
+    values = {
+        "__rate_interval_ms": interval_secs * 1000,
+        "__rate_interval": f"{interval_secs}s",
+        "__range_s": 3600,
+        "__range": "3600s",
+    } | dict.fromkeys(("job", "instance", "model"), ".*")
+    for variable, value in (values | selected).items():
+        query = query.replace(f"${variable}", str(value))
+    return query
+
+
 class Prometheus:
     def __init__(self, url):
         self._url = url
 
     def get(self, path, query):
-        for variable, value in {"$__rate_interval": "1m", "$job": ".*", "$model": ".*"}.items():
-            query = query.replace(variable, value)
+        query = with_variables(query)
         url = f"{self._url}/api/v1/{path}"
         reply = httpx.get(url, params={"query": query}, trust_env=False, timeout=TIMEOUT).json()
         assert reply["status"] == "success", reply

@@ -17,8 +17,10 @@ from clearspan_engines.protocol import queries
 from ..metrics.clients import ClientMeter
 from ..metrics.custom import CustomMetrics
 from ..metrics.gpu import GpuMetrics
+from ..metrics.loads import Deployment, ModelKind, load_families
 from ..metrics.loop_lag import LoopLag
 from ..metrics.models import ModelState, Workers, state_families
+from ..metrics.relays import RelaySplitter
 from ..metrics.requests import RequestMeter
 from ..metrics.text import TextFamily, render
 from ..metrics.triton import MetricsConfig, ModelReading, cpu_families, model_families
@@ -58,7 +60,7 @@ class Scraper:
         self._store = store
         self._budget = budget
         self._recorder = recorder
-        self._requests = recorder.meter = _request_meter(settings, registry)
+        self._requests = recorder.meter = RelaySplitter(lambda: _request_meter(settings, registry))
         for entry in recorder.finding_counts.newest_first():  # These came before the meter existed.
             self._requests.found(entry.finding, None)
         self._gpus = GpuMetrics() if settings.allow_metrics and settings.allow_gpu_metrics else None
@@ -94,6 +96,8 @@ class Scraper:
                     timings[step.model, step.version].add_exemplar(step, record)
         yield from self._requests.families({model.name for model in models})
         yield from state_families([self._state(model) for model in models])
+        deployed = [self._deployment(model) for model in models]
+        yield from load_families(deployed, self._registry.load_failures())
         held = "What open requests and unread answers hold of --max-inflight-bytes"
         held_bytes = self._budget.in_flight.total + self._budget.slot_waits.total
         yield GaugeMetricFamily("clearspan_inflight_bytes", held, held_bytes)
@@ -125,6 +129,15 @@ class Scraper:
             self._workers(model) if isinstance(model, LocalModel) else None,
             model.endpoint_counts() if isinstance(model, RemoteModel) else None,
         )
+
+    def _deployment(self, model: Model) -> Deployment:
+        kind: ModelKind = "ensemble" if isinstance(model, Ensemble) else "local"
+        target = model.name
+        if isinstance(model, RemoteModel):
+            given = model.config.parameters.get("remote_model")
+            kind, target = "remote", (given and given.string_value) or model.name
+        loaded_at = self._registry.entries[model.name].loaded_at[model.version]
+        return Deployment(model.name, model.version, kind, target, model.digest, loaded_at)
 
     def _workers(self, model: LocalModel) -> Workers:
         live = _live_workers(model)

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from time import time
 
 from clearspan_engines.findings.catalogue.configs import FILE_INVALID
 from clearspan_engines.findings.catalogue.requests import MODEL_UNAVAILABLE, UNKNOWN_MODEL
@@ -22,6 +23,7 @@ class ModelEntry:
 
     - `directories` has the folders of this name. More than one is a mistake.
     - `models` has the serving versions, and the latest once more under the empty version.
+    - `loaded_at` has the time since which each version has served with its present digest.
     - `stamps` has the state of each version's files when it loaded, and under None the folder's.
     - `failure` says why the last load failed.
     - `wanted` means that it should be serving, and `asked_for` that this is not just as a step.
@@ -35,6 +37,7 @@ class ModelEntry:
     name: str
     directories: list[Path] = field(default_factory=list)
     models: dict[str, Model] = field(default_factory=dict)
+    loaded_at: dict[str, float] = field(default_factory=dict)
     source: ModelSource | None = None
     stamps: dict[int | None, Stamp] = field(default_factory=dict)
     failure: Finding | None = None
@@ -62,6 +65,8 @@ class ModelEntry:
     def serve(self, models: list[Model]) -> None:
         """Replace the serving versions. The last in the list is the latest."""
         self.unloaded = [model.version for model in self.versions()] or self.unloaded
+        since = {(old.version, old.digest): self.loaded_at[old.version] for old in self.versions()}
+        self.loaded_at = {m.version: since.get((m.version, m.digest), time()) for m in models}
         self.models = {model.version: model for model in models}
         if models:
             self.models[""] = models[-1]
@@ -128,6 +133,14 @@ class Registry:
             all(model.is_up() for model in entry.versions()) if entry.models else entry.loading
             for entry in wanted
         )
+
+    def load_failures(self) -> dict[str, bool]:
+        """Say of each model that should be serving whether its last load failed."""
+        return {
+            entry.name: entry.failure is not None and not entry.waits_for_step()
+            for entry in self.entries.values()
+            if entry.wanted
+        }
 
     def ensembles_over(self, name: str) -> list[ModelEntry]:
         """List the ensembles that should be serving, and have this model as a step."""

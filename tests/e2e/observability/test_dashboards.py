@@ -33,7 +33,8 @@ from harness.dashboards import BOARDS, FOLDER, PANELS, check_panel, is_llm, pane
 from harness.gpus import fake_gpus
 from harness.remotes import remote
 
-RULES = yaml.safe_load((FOLDER / "alerts.yml").read_text())["groups"][0]["rules"]
+GROUPS = yaml.safe_load((FOLDER / "alerts.yml").read_text())["groups"]
+RULES = [rule for group in GROUPS for rule in group["rules"]]
 # Exempt from real traffic: their numbers come from a stand-in for NVIDIA's driver.
 GPU_ONLY = {"GPU utilization", "GPU memory", "GPU power"}
 
@@ -131,6 +132,7 @@ def test_the_variables_have_values(fleet):
         assert [datasource["name"], *(v["name"] for v in variables)] == [
             "datasource",
             "job",
+            "instance",
             "model",
         ]
         for variable in variables:
@@ -142,9 +144,9 @@ def test_the_alerts_read_metrics_that_exist_and_see_the_nan(fleet):
     """promtool's tests make up their series, so they would pass with a misspelt name."""
     _, prometheus = fleet
     for rule in RULES:
-        for name in re.findall(r"clearspan_\w+", rule["expr"]):
+        for name in re.findall(r"(?<!:)clearspan_\w+", rule["expr"]):
             prometheus.wait_for(name)
-    (silent,) = [rule for rule in RULES if rule["alert"] == "ClearspanSilentFault"]
+    (silent,) = [rule for rule in RULES if rule.get("alert") == "ClearspanSilentFault"]
     (firing,) = prometheus.wait_for(silent["expr"])
     assert firing["metric"] == {"job": "test", "model": "careless", "code": "nan_output"}
 
