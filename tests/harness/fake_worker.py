@@ -28,10 +28,10 @@ class FakeLink:
 class FakeWorker(WorkerContext):
     """Serves the model `m`, whose output is INT32 `OUT`. Files in `directory` are the model's."""
 
-    def __init__(self, *, decoupled=True, directory="/m", **limits):
+    def __init__(self, *, decoupled=True, directory="/m", clocks=None, **limits):
         limits = frames.Limits(**limits)
         load = frames.Load("python", "m", "1", directory, "m", "m_0", "CPU", 0, {}, False, limits)
-        super().__init__(FakeLink(), load)
+        super().__init__(FakeLink(), load, clocks)
         outputs = {"OUT": TensorSpec("OUT", "INT32", (-1,))}
         self.state.signature = Signature("m", "1", {}, outputs, 0, decoupled)
         self.state.loading = False

@@ -45,6 +45,14 @@ class Clocks:
         self._schedstat_fds: dict[int, int] = {}
         self._read = _file_reader()
 
+    def wake_promptly(self) -> None:
+        """Let the calling thread interrupt others when it wakes, which a worker's threads cannot.
+
+        Otherwise it would often get a core only once the model blocks, and never see it compute.
+        """
+        with suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
+
     def own_sleeps(self) -> int:
         """Return how often the calling thread has blocked, which includes waiting for the GIL."""
         return resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw

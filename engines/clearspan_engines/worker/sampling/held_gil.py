@@ -22,6 +22,8 @@ _OPERATORS = (
     *("STORE_SUBSCR", "STORE_SLICE", "DELETE_", "FORMAT_", "FOR_ITER", "UNPACK_EX"),
     *("LIST_EXTEND", "SET_UPDATE", "DICT_UPDATE", "DICT_MERGE"),
 )
+# C functions of these names release the GIL at once, so a thread that is in one held it earlier.
+_BLOCKING_CALLS = ("sleep", "acquire", "recv", "recv_into", "sendall", "select", "poll", "waitpid")
 _NO_FALL_THROUGH = ("JUMP_FORWARD", "JUMP_ABSOLUTE", "JUMP_BACKWARD", "RETURN_", "RAISE", "RERAISE")
 
 
@@ -46,20 +48,26 @@ def suspects(code: CodeType, offset: int, *, has_run: bool) -> Suspects:
     """
     instructions = list(dis.get_instructions(code))
     stop = next(each for each in reversed(instructions) if each.offset <= offset)
-    operators, calls = _since_last_check(instructions, stop)
+    earlier = _since_last_check(instructions, stop)
+    operators = [each for each in earlier if each.opname.startswith(_OPERATORS)]
+    calls = list(filter(_is_call, earlier))
+    stop_line = _line_at(code, stop.offset) or code.co_firstlineno
+    named = (each for each in earlier if each.opcode in dis.hasname)
+    if any(e.argval in _BLOCKING_CALLS and _line_at(code, e.offset) == stop_line for e in named):
+        has_run = False
     # Python 3.11 makes some calls in PRECALL.
     may_be_cause = _is_call(stop) or stop.opname.startswith(("PRECALL", *_OPERATORS))
     # An earlier call is a suspect too, because there is no check when a Python function returns.
     ranked = [*([stop] if has_run and may_be_cause else []), *operators, *calls]
     lines = [line for each in ranked if (line := _line_at(code, each.offset))]
-    lines = lines or [_line_at(code, stop.offset) or code.co_firstlineno]
+    lines = lines or [stop_line]
     return Suspects(lines[0], min(lines), max(lines))
 
 
 def _since_last_check(
     instructions: list[dis.Instruction], stop: dis.Instruction
-) -> tuple[list[dis.Instruction], list[dis.Instruction]]:
-    """Walk back along every path to `stop`. Return its operators, and the calls that end it."""
+) -> list[dis.Instruction]:
+    """List the instructions on every path to `stop`, nearest first, back to and with a call."""
     before = defaultdict(list)
     for earlier, later in pairwise(instructions):
         if not earlier.opname.startswith(_NO_FALL_THROUGH):
@@ -67,20 +75,15 @@ def _since_last_check(
         jumps = earlier.opcode in dis.hasjrel or earlier.opcode in dis.hasjabs
         if jumps and earlier.argval > earlier.offset:  # A backward jump is itself a check.
             before[earlier.argval].append(earlier)
-    operators, calls = [], []
-    pending, seen = deque(before[stop.offset]), set()
+    found: dict[int, dis.Instruction] = {}
+    pending = deque(before[stop.offset])
     while pending:
         instruction = pending.popleft()
-        if instruction.offset in seen:
-            continue
-        seen.add(instruction.offset)
-        if _is_call(instruction):
-            calls.append(instruction)
-            continue
-        if instruction.opname.startswith(_OPERATORS):
-            operators.append(instruction)
-        pending += before[instruction.offset]
-    return operators, calls
+        if instruction.offset not in found:
+            found[instruction.offset] = instruction
+            if not _is_call(instruction):
+                pending += before[instruction.offset]
+    return list(found.values())
 
 
 def _is_call(instruction: dis.Instruction) -> bool:

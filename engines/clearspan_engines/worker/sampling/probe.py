@@ -19,7 +19,7 @@ _MIN_RUNNING_SHARE = 0.2
 # The sampler waits one switch interval for the GIL. If the model releases the GIL meanwhile, as it
 # does in `send`, the sample lands on that line. A short interval keeps this bias small.
 _DEFAULT_SWITCH_SECS, _SHORT_SWITCH_SECS = 0.005, 0.001
-_MIN_LONE_THREAD_SHARE = 0.7
+_MAX_OTHERS_SHARE = 0.15
 
 
 class Probe:
@@ -40,6 +40,9 @@ class Probe:
             else:
                 self._forget(thread)
         self._read_ns, self._process_cpu_ns = now_ns, clocks.process_cpu_ns()
+
+    def restore_switch_interval(self) -> None:
+        """Undo the change that `sample` may have made to the GIL's switch interval."""
         self._use_short_switch(False)
 
     def sample(
@@ -72,7 +75,7 @@ class Probe:
         # A short interval would slow down several threads that take turns with the GIL.
         busiest_ns = max((meter.used_ns for meter in meters.values()), default=0)
         others_ns = used_ns - busiest_ns
-        self._use_short_switch(others_ns < (1 - _MIN_LONE_THREAD_SHARE) * elapsed_ns)
+        self._use_short_switch(others_ns < _MAX_OTHERS_SHARE * elapsed_ns)
         return samples
 
     def _read_strands(

@@ -22,9 +22,8 @@ from .strands import StrandReader
 
 NEVER = sys.maxsize
 _MIN_INTERVAL_NS = 10_000_000
+_USUAL_INTERVAL_NS = 25_000_000
 _MAX_INTERVAL_NS = 250_000_000
-# The interval grows with a call's age, so that a long stream is sampled rarely.
-_SAMPLES_PER_AGE = 50
 # The interval is at least this many times what a sample costs, however many streams there are.
 _INTERVAL_PER_COST = 70
 # One ordinary sample says too little to be worth storing.
@@ -32,6 +31,16 @@ _MIN_PUBLISHED_NS = 18_000_000
 # A running call's profile is sent at this size and then as it grows, in case the worker crashes.
 _FIRST_INTERIM_NS = 500_000_000
 _INTERIM_GROWTH = 1.5
+
+
+def _interval_ns(age_ns: int) -> int:
+    """Return the time until the next sample of a call that has run for `age_ns`.
+
+    The first samples come sooner, so that a short call gets several. A long stream gets few.
+    """
+    if age_ns < 2 * _USUAL_INTERVAL_NS:
+        return age_ns // 2
+    return min(max(_USUAL_INTERVAL_NS, age_ns // 50), _MAX_INTERVAL_NS)
 
 
 class Sampler:
@@ -47,6 +56,7 @@ class Sampler:
         self.due_ns = NEVER
         self._link, self._state, self._reporter, self._clocks = link, state, reporter, clocks
         self._after_ns = reporter.limits.profile_after_ms * 1_000_000
+        self._poll_ns = max(self._after_ns, _MIN_INTERVAL_NS)
         self._probe = Probe(StrandReader(state, ledger, reporter.places), clocks)
         self._random = Random()  # The model may have seeded the shared generator.
         self._turn = threading.Lock()
@@ -59,6 +69,7 @@ class Sampler:
         if self._after_ns:
             self._probe.rest(monotonic_ns())
             self.needs_waking = True
+            self._reporter.soon(self._clocks.wake_promptly)
 
     def wake(self) -> None:
         """Ask for a turn at once, because a batch has begun that the sampler does not expect."""
@@ -111,14 +122,21 @@ class Sampler:
             try:
                 batches = self._state.open_batches()
                 old = [batch for batch in batches if now_ns - batch.begun_ns >= self._after_ns]
-                if not old:
-                    self._probe.rest(now_ns)
-                elif now_ns >= min(map(self._next_sample_ns, old)):
+                if old and now_ns >= min(map(self._next_sample_ns, old)):
                     self._sample(old, now_ns, sleeps)
+                elif not old:
+                    self._probe.restore_switch_interval()
+                    # Between quick batches a reading is of no use, since another turn follows.
+                    if batches or not self._has_traffic(now_ns):
+                        self._probe.rest(now_ns)
                 self._plan(now_ns)
             except Exception as error:  # A bug here must not cost the watchdog or the side thread.
                 self.due_ns, self.needs_waking = NEVER, False
                 self._reporter.report_bug(error)
+
+    def _has_traffic(self, now_ns: int) -> bool:
+        last_begun_ns: int = self._link.memory.begun[1]
+        return now_ns - last_begun_ns < self._poll_ns
 
     def _next_sample_ns(self, batch: WorkerBatch) -> int:
         ripe_ns = batch.begun_ns + self._after_ns
@@ -126,13 +144,14 @@ class Sampler:
 
     def _plan(self, now_ns: int) -> None:
         """Set `due_ns`, and set `needs_waking` if a new batch could not wait until then."""
-        poll_ns = max(self._after_ns, _MIN_INTERVAL_NS)
+        # A batch that begins now is not sampled before this, so it need not be seen sooner.
+        horizon_ns = max(now_ns + self._poll_ns, self._allowed_ns)
         # This is set before the batches are read, so that none can begin unnoticed.
         self.needs_waking = True
         due_ns = min(map(self._next_sample_ns, self._state.open_batches()), default=NEVER)
-        if now_ns - self._link.memory.begun[1] < poll_ns:
-            due_ns = min(due_ns, now_ns + poll_ns)  # This costs less than a wake for each batch.
-        if due_ns <= now_ns + poll_ns:
+        if self._has_traffic(now_ns):
+            due_ns = min(due_ns, horizon_ns)  # This costs less than a wake for each batch.
+        if due_ns <= horizon_ns:
             self.needs_waking = False
         self.due_ns = due_ns
 
@@ -148,7 +167,7 @@ class Sampler:
         last_cost_ns, self._cost_ns = self._cost_ns, self._clocks.own_cpu_ns() - cpu_ns
         shortest_ns = max(_MIN_INTERVAL_NS, _INTERVAL_PER_COST * min(last_cost_ns, self._cost_ns))
         age_ns = now_ns - max(batch.begun_ns for batch in batches)
-        interval_ns = max(shortest_ns, min(age_ns // _SAMPLES_PER_AGE, _MAX_INTERVAL_NS))
+        interval_ns = max(shortest_ns, _interval_ns(age_ns))
         self._sampled_ns, self._allowed_ns = now_ns, now_ns + shortest_ns
         # The jitter keeps the samples from falling into step with a loop of the model's.
         self._planned_ns = now_ns + int(interval_ns * self._random.uniform(1, 1.4))

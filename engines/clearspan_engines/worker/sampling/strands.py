@@ -79,7 +79,7 @@ def best_strands(strands: list[Strand], is_running: Callable[[int], bool]) -> li
 
 
 class StrandReader:
-    """Reads strands from the threads' frames at one moment. It keeps no frame afterwards."""
+    """Reads strands from the threads' frames at one moment, and keeps none of the frames."""
 
     def __init__(self, state: WorkerState, ledger: Ledger, places: Places) -> None:
         self._state, self._ledger, self._is_models = state, ledger, places.is_models
@@ -187,10 +187,8 @@ def _rank_of(stack: Stack) -> Rank:
     if not stack:
         return Rank.OUTSIDE_MODEL
     last = stack[-1]
+    if last.is_models:
+        return Rank.WAITS
     is_idle_loop = last.file.endswith("/selectors.py") and "/asyncio/" in stack[-2].file
     synchronizes = last.file.endswith(_SYNCHRONIZATION_FILES) and last.function != "sleep"
-    return (
-        Rank.WAITS_FOR_OTHERS
-        if is_idle_loop or (synchronizes and not last.is_models)
-        else Rank.WAITS
-    )
+    return Rank.WAITS_FOR_OTHERS if is_idle_loop or synchronizes else Rank.WAITS
