@@ -23,6 +23,7 @@ from clearspan_engines.findings.finding import Fault, Finding
 from clearspan_engines.protocol.signature import Signature
 
 from ..calls import Call
+from ..tracing.waits import SHAPE_SPLIT_EVENT, begin_wait
 from .policy import BatchPolicy, Take, Waiting, layout_of, plan_batch
 from .scheduler import Dispatch, Refusals, Scheduler
 
@@ -114,9 +115,7 @@ class DynamicBatcher(Scheduler):
     def take(self, instance: int, now_ns: int, *, ahead: bool = False) -> Dispatch | None:
         if not self.size:
             return None
-        resume = self.resume
-        startable = (entry for entry in self._in_order() if not entry.call.must_wait(resume))
-        plan = plan_batch(startable, now_ns, self._policy)
+        plan = plan_batch(self._startable(now_ns), now_ns, self._policy)
         if not isinstance(plan, Take):
             self._due_ns = plan.due_ns
             return None
@@ -124,6 +123,8 @@ class DynamicBatcher(Scheduler):
             return None
         for call in plan.calls:
             self.remove(call)
+        if self.size and plan.reason == "delay_elapsed":
+            self._note_shape_split(plan.calls, now_ns)
         return Dispatch(*plan)
 
     def put_back(self, calls: Sequence[Call]) -> Refusals:
@@ -160,6 +161,22 @@ class DynamicBatcher(Scheduler):
         if self._due_ns is not None and self._due_ns > now_ns:
             deadlines.append(self._due_ns)
         return min(deadlines, default=None)
+
+    def _startable(self, now_ns: int) -> Iterator[Waiting]:
+        """Yield the queued calls that backpressure does not hold, in order."""
+        resume = self.resume
+        for entry in self._in_order():
+            if entry.call.must_wait(resume):
+                begin_wait(entry.call.step, "backpressure", now_ns)
+            else:
+                yield entry
+
+    def _note_shape_split(self, batch: list[Call], now_ns: int) -> None:
+        """Note if shapes cut a late batch short, since its dispatch reason does not say so."""
+        first, following = batch[0], next(self._in_order())
+        has_room = sum(call.rows for call in batch) + following.rows <= self._policy.max_rows
+        if has_room and following.layout != layout_of(first.input_facts, self._ragged):
+            first.note(SHAPE_SPLIT_EVENT, now_ns)
 
     def _enqueue(self, level: _PriorityLevel, call: Call) -> None:
         layout = layout_of(call.input_facts, self._ragged)

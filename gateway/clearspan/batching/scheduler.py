@@ -26,6 +26,7 @@ from clearspan_engines.findings.finding import Finding
 from clearspan_engines.protocol.frames import Request, Response
 
 from ..calls import Call, Resume
+from ..tracing.waits import begin_wait
 from .policy import DispatchReason
 
 UNBATCHED: DispatchReason = "unbatched"
@@ -89,6 +90,7 @@ class Scheduler:
                 del self._queue[call]
                 self.size -= 1
                 return Dispatch([call], UNBATCHED)
+            begin_wait(call.step, "backpressure", now_ns)
         return None
 
     def put_back(self, calls: Sequence[Call]) -> Refusals:

@@ -41,6 +41,7 @@ from clearspan_engines.protocol.signature import Signature
 from clearspan_engines.protocol.tensors import Tensor
 
 from ..calls import Account, Call
+from ..tracing.waits import SHAPE_SPLIT_EVENT, begin_wait, end_wait
 from .controls import Controls, zeros
 from .policy import BatchPolicy, Take, Waiting, layout_of, plan_batch
 from .scheduler import Dispatch, Refusals, Scheduler
@@ -70,6 +71,7 @@ class _SequenceState:
     - `has_state` means that the call has answered, though `preserve_ordering` may hold the
       response.
     - `slot_waits` has the account of each request that is counted as waiting for a slot.
+    - `was_backlogged` means that the traces of its queued requests show a wait for a slot.
     """
 
     id: int | str
@@ -81,6 +83,7 @@ class _SequenceState:
     has_state: bool = False
     state: dict[str, Tensor] = field(default_factory=dict)
     slot_waits: list[Account] = field(default_factory=list)
+    was_backlogged: bool = False
 
 
 class SequenceBatcher(Scheduler):
@@ -123,6 +126,8 @@ class SequenceBatcher(Scheduler):
         self._dropped: OrderedDict[int | str, _DropReason] = OrderedDict()
         # These are the queued calls of sequences that were dropped. The next `expire` returns them.
         self._refusals: Refusals = []
+        # These calls have just got a slot. The next `expire`, which is told the time, records that.
+        self._given_slots: list[Call] = []
         self._due_ns: dict[int, int] = {}
         self.size = 0
         self._generated_ids = itertools.count(_FIRST_GENERATED_ID)
@@ -145,6 +150,11 @@ class SequenceBatcher(Scheduler):
             self._backlog[sequence] = None
         starts, ends = bool(flags & SEQUENCE_START), bool(flags & SEQUENCE_END)
         call.note("sequence", now_ns, id=clip(str(id), 128), start=starts, end=ends)
+        if sequence.slot is None and not self._free_slots:
+            sequence.was_backlogged = True
+            begin_wait(call.step, "sequence_slot", now_ns)
+        if sequence.running or sequence.queue:
+            begin_wait(call.step, "sequence_order", now_ns)
         sequence.is_open = not ends
         sequence.queue.append(call)
         self._sequence_of[call] = sequence
@@ -161,16 +171,24 @@ class SequenceBatcher(Scheduler):
 
     def take(self, instance: int, now_ns: int, *, ahead: bool = False) -> Dispatch | None:
         runnable = self._runnable[instance]
-        oldest_first = [w for w in runnable.values() if not w.call.must_wait(self.resume)]
+        oldest_first = []
+        for waiting in runnable.values():
+            if waiting.call.must_wait(self.resume):
+                begin_wait(waiting.call.step, "backpressure", now_ns)
+            else:
+                oldest_first.append(waiting)
         if not oldest_first:
             return None
         oldest_first.sort(key=lambda waiting: waiting.arrived_ns)
+        startable = len(oldest_first)
         if self._is_direct:  # Requests of another shape wait, and do not hold up the rest.
             oldest_first = [w for w in oldest_first if w.layout == oldest_first[0].layout]
         plan = plan_batch(oldest_first, now_ns, self._policy)
         if not isinstance(plan, Take):
             self._due_ns[instance] = plan.due_ns
             return None
+        if len(oldest_first) < startable:
+            plan.calls[0].note(SHAPE_SPLIT_EVENT, now_ns)
         sequences = [self._sequence_of[call] for call in plan.calls]
         if self._is_direct:
             sequences.sort(key=lambda sequence: sequence.slot or (0, 0))
@@ -211,6 +229,8 @@ class SequenceBatcher(Scheduler):
             if now_ns - since_ns < self._idle_us * 1000:
                 break
             self._drop(sequence, _DropReason.IDLE)
+        while self._given_slots:
+            end_wait(self._given_slots.pop().step, "sequence_slot", now_ns)
         refusals, self._refusals = self._refusals, []
         return refusals
 
@@ -331,6 +351,8 @@ class SequenceBatcher(Scheduler):
     def _finish_call(self, sequence: _SequenceState, call: Call, now_ns: int) -> None:
         sequence.running = None
         del self._sequence_of[call]
+        if sequence.queue:
+            end_wait(sequence.queue[0].step, "sequence_order", now_ns)
         self._advance(sequence, now_ns)
 
     def _advance(self, sequence: _SequenceState, now_ns: int) -> None:
@@ -355,6 +377,8 @@ class SequenceBatcher(Scheduler):
             sequence, _ = self._backlog.popitem(last=False)
             sequence.slot = heapq.heappop(self._free_slots)
             self._end_slot_waits(sequence)
+            if sequence.was_backlogged:
+                self._given_slots += sequence.queue
             self._advance(sequence, 0)
 
     def _forget(self, sequence: _SequenceState) -> None:

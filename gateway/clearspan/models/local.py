@@ -26,6 +26,7 @@ from ..batching.scheduler import Refusals, Scheduler
 from ..calls import Call, Receiver
 from ..tasks import reporting_exceptions
 from ..tracing.recorder import Recorder
+from ..tracing.waits import WaitReason, begin_wait, end_wait
 from ..workers.instance import Instance, InstanceOwner, SentBatch
 from ..workers.pool import Pool, QueuedCall, Respawn
 from ..workers.worker import Worker
@@ -50,7 +51,7 @@ class LocalModel(Model, InstanceOwner):
         super().__init__(signature, config, digest, recorder)
         self.pool = Pool(self, recorder, abandon_secs, self._on_restart)
         self._scheduler = scheduler
-        scheduler.resume = self._wake
+        scheduler.resume = self._resume
         self._in_order = InOrder() if preserve_ordering else None
         self.routes_responses = preserve_ordering or scheduler.follows_calls
         self._sends_ahead = self._needs_no_queue = False
@@ -101,6 +102,8 @@ class LocalModel(Model, InstanceOwner):
         else:
             self._in_order.add(call, response)
             self._release_in_order()
+            if response.final and not call.ended:
+                begin_wait(call.step, "response_order", monotonic_ns())
 
     def cancelled(self, call: Call) -> None:
         self._refuse(self._scheduler.remove(call))
@@ -147,6 +150,9 @@ class LocalModel(Model, InstanceOwner):
         with reporting_exceptions():
             refusals += self._scheduler.instance_lost(index)
             self._scheduler.avoid(self.pool.vacancies())
+            now_ns = monotonic_ns()
+            for call in self._scheduler.waiting():
+                begin_wait(call.step, "instance_restart", now_ns)
         self._refuse([(call, cause) for call in failed] + refusals)
         if not (failed or is_closing):
             self.recorder.report_alone(cause)
@@ -175,9 +181,21 @@ class LocalModel(Model, InstanceOwner):
             call.fail(fault.finding)
             return
         call.execution, call.step.queued = QueuedCall(self.pool, call), True
+        if self.pool.restarting:
+            begin_wait(call.step, "instance_restart", now_ns)
         if first is not None and first.bls.holding and is_deadlocked(self.pool):
             self._refuse(scheduler.remove(call))
             call.fail(explain_deadlock(call))
+
+    def _resume(self) -> None:
+        """Look at the queue again, because backpressure has eased."""
+        self._end_waits("backpressure")
+        self._wake()
+
+    def _end_waits(self, reason: WaitReason) -> None:
+        now_ns = monotonic_ns()
+        for call in self._scheduler.waiting():
+            end_wait(call.step, reason, now_ns)
 
     def _wake(self) -> None:
         """Dispatch after this turn of the loop, so that what arrives together leaves together."""
@@ -239,6 +257,8 @@ class LocalModel(Model, InstanceOwner):
     def _on_restart(self) -> None:
         """React to an attempt to restart a worker, whether it worked or not."""
         self._scheduler.avoid(self.pool.vacancies())
+        if not self.pool.restarting:
+            self._end_waits("instance_restart")
         if self.pool.failure is not None and not self.is_up():
             self._refuse_waiting(self._unavailable(self.pool.failure.message))
         self._wake()

@@ -30,12 +30,15 @@ from ..storage.capture_recorder import CaptureRecorder
 from ..tracing import folding
 from ..tracing.recorder import Recorder
 from ..tracing.records import Origin, ResponseFact, Source, Step
+from ..tracing.waits import begin_wait, end_wait
 from .cache import MAX_ENTRY_BYTES, ResponseCache, find_key
 from .validate_inputs import validate_inputs
 
 _MAX_REMEMBERED_LAYOUTS = 1024
 # A larger answer waits to be encoded off the loop, so the budget must count it meanwhile.
 _LARGE_ANSWER_BYTES = 64 << 10
+# A quicker cache miss is not worth an event, so it counts as part of the wait in the queue.
+_NOTABLE_LOOK_UP_NS = 500_000
 # Steps are numbered across records, because a batch's BLS call appears in each member's record.
 _step_numbers = itertools.count(1)
 _serials = itertools.count(1)
@@ -248,14 +251,20 @@ class Model:
             call.cache_key, call.step.cache = key, "miss"
             statistics.cache_misses += 1
             statistics.cache_miss_ns += now_ns - call.arrived_ns
+            if now_ns - call.arrived_ns > _NOTABLE_LOOK_UP_NS:
+                begin_wait(call.step, "response_cache", call.arrived_ns)
+                end_wait(call.step, "response_cache", now_ns)
             self._start(call, now_ns)
             return
 
         def look_up_again() -> None:
+            end_wait(call.step, "backpressure", monotonic_ns())
             asyncio.get_running_loop().call_soon(self._look_up, cache, call, key)
 
         # A hit that backpressure holds back is looked up again, since it may have been evicted.
-        if not call.must_wait(look_up_again):
+        if call.must_wait(look_up_again):
+            begin_wait(call.step, "backpressure", now_ns)
+        else:
             call.step.cache, call.rows = "hit", 0  # Triton counts no rows as inferred for a hit.
             statistics.cache_hits += 1
             statistics.cache_hit_ns += now_ns - call.arrived_ns

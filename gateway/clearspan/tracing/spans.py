@@ -7,6 +7,7 @@ from msgspec.structs import asdict
 
 from clearspan_engines.protocol.events import Event
 
+from . import waits
 from .ids import inner_span_id, parse_traceparent
 from .records import BatchFact, Record, Source, Step, TensorFact
 
@@ -14,6 +15,8 @@ Span = dict[str, Any]
 _SPAN_ID_CHARS = 16
 # These show what a model printed and how its code is built, so they need the debug token.
 _PRIVATE_EVENTS = ("log", "profile")
+# These become spans or attributes, and so are not shown as events too.
+_CONVERTED_EVENTS = ("span", waits.WAIT_EVENT, waits.FIRST_USE_EVENT, waits.SHAPE_SPLIT_EVENT)
 
 
 def spans_of(record: Record, *, private: bool) -> list[Span]:
@@ -107,13 +110,15 @@ class _SpanBuilder:
     def _stages(self, step: Step, parent_id: str) -> Iterator[Span]:
         """Yield a step's `queue` span and, if it began to run, its `execute` span."""
         waited_until_ns = step.begun_ns or step.end_ns
-        waits = {"clearspan.span.kind": "queue", "clearspan.queue.batching_ns": step.batching_ns}
+        shares, batching_ns = waits.queue_waits(step)
+        queue = {"clearspan.span.kind": "queue", "clearspan.queue.batching_ns": batching_ns}
+        queue |= {f"clearspan.queue.{reason}_ns": ns for reason, ns in shares.items()}
         if waited_until_ns:
-            busy_ns = waited_until_ns - step.start_ns - step.batching_ns
-            waits["clearspan.queue.busy_ns"] = max(0, busy_ns)
+            busy_ns = waited_until_ns - step.start_ns - batching_ns - sum(shares.values())
+            queue["clearspan.queue.busy_ns"] = max(0, busy_ns)
         ids = (self._id(step, "queue"), parent_id)
         error = "" if step.begun_ns else step.error
-        yield self._span(ids, "queue", (step.start_ns, waited_until_ns), error, waits)
+        yield self._span(ids, "queue", (step.start_ns, waited_until_ns), error, queue)
         if not step.begun_ns or step.batch is None:
             return
         # A decoupled model works on after `execute` has returned.
@@ -134,6 +139,7 @@ class _SpanBuilder:
                 "clearspan.batch.reason": step.batch.reason,
                 "clearspan.execute.input_ns": max(0, step.called_ns - step.begun_ns),
                 "clearspan.execute.output_ns": step.output_ns,
+                "clearspan.execute.first_use": waits.has_event(step, waits.FIRST_USE_EVENT) or None,
             },
             links=[{"span_id": id} for id in batch_mates(step.batch, self._record.span_id)],
         )
@@ -164,7 +170,8 @@ class _SpanBuilder:
                 "attributes": event.attributes | ({"shared": True} if event.shared else {}),
             }
             for event in events or ()
-            if event.name != "span" and (self._private or event.name not in _PRIVATE_EVENTS)
+            if event.name not in _CONVERTED_EVENTS
+            and (self._private or event.name not in _PRIVATE_EVENTS)
         ]
 
     def _id(self, step: Step, role: str) -> str:
@@ -216,10 +223,13 @@ def _model_attributes(step: Step) -> dict[str, Any]:
         "clearspan.responses.bytes": step.response_bytes,
         "clearspan.responses.longest_gap_ns": step.longest_gap_ns or None,
         "clearspan.responses.paused_ns": step.paused_ns or None,
+        "clearspan.responses.held_ns": waits.response_order_ns(step) or None,
         "clearspan.events.dropped": step.dropped_events or None,
         "clearspan.cache": step.cache,
         "clearspan.lineage": list(step.lineage) or None,
     }
+    if step.cache and not step.queued:  # A cache hit has no queue span to show its wait.
+        attributes["clearspan.backpressure_ns"] = waits.queue_waits(step)[0].get("backpressure")
     if step.responses:
         last = next((fact for fact in reversed(step.responses) if fact.outputs), step.responses[0])
         attributes["clearspan.outputs"] = [tensor_document(fact) for fact in last.outputs]

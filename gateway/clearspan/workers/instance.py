@@ -29,6 +29,7 @@ from ..calls import Call, Receiver
 from ..tasks import reporting_exceptions
 from ..tracing.recorder import Recorder
 from ..tracing.records import BatchFact
+from ..tracing.waits import FIRST_USE_EVENT
 from .bls import BlsDispatcher
 from .process import WorkerProcess
 
@@ -127,6 +128,9 @@ class Instance:
         if len(calls) > 1:
             fact.members = "".join([call.record.span_id for call in calls[:_MAX_LINKED_MEMBERS]])
         was_free = not self.batches and dispatch.reason != UNBATCHED
+        if not self.calls_sent:
+            for call in calls:
+                call.note(FIRST_USE_EVENT, now_ns)
         members = []
         for call in calls:
             fact.rows += call.rows
@@ -155,6 +159,8 @@ class Instance:
     def run_alone(self, call: Call) -> bool:
         """Add a batch of one call that needs no scheduler. Returns whether it awaits a `flush`."""
         fact = BatchFact(next(_batch_ids), 1, call.rows, UNBATCHED)
+        if not self.calls_sent:
+            call.note(FIRST_USE_EVENT, call.arrived_ns)
         sent = self._take(call, fact)
         inputs = self.process.sender.outbound(call.inputs)
         request = Request(sent.id, inputs, call.outputs, call.options)

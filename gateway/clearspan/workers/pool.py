@@ -44,7 +44,8 @@ _READY_TIMEOUT_SECS = 5  # Triton waits this long too.
 class Pool:
     """The workers of one version of a local model.
 
-    `failure` says why the latest restart failed, and is None if it worked.
+    `failure` says why the latest restart failed, and is None if it worked. `restarting` has the
+    indices whose replacements have yet to load.
     """
 
     def __init__(
@@ -67,7 +68,7 @@ class Pool:
         self._tasks = Tasks()
         # This has, by index, the wait before the next restart and the time of the last one.
         self._back_off: dict[int, tuple[float, int]] = {}
-        self._restarting: set[int] = set()
+        self.restarting: set[int] = set()
         self._readiness: asyncio.Task[bool] | None = None
 
     def adopt(self, workers: list[Worker], passive: list[Worker], respawn: Respawn) -> None:
@@ -101,12 +102,12 @@ class Pool:
         """Start a new worker in place of one that is gone. A repeated call does nothing."""
         if self.workers[index] is lost:
             self.workers[index] = None
-        if self.is_closing or self.workers[index] is not None or index in self._restarting:
+        if self.is_closing or self.workers[index] is not None or index in self.restarting:
             return
         wait_secs, started_ns = self._back_off.get(index, (0, 0))
         if lost.instance.calls_sent > _STABLE_CALLS or monotonic_ns() - started_ns > _STABLE_NS:
             wait_secs = 0
-        self._restarting.add(index)
+        self.restarting.add(index)
         self._tasks.spawn(self._restart(index, wait_secs))
         self._recorder.log.write(
             "warning",
@@ -156,7 +157,7 @@ class Pool:
                     self.failure = self._recorder.report_bug(error)
             else:
                 self._back_off[index], self.failure = (wait_secs, monotonic_ns()), None
-                self._restarting.remove(index)
+                self.restarting.remove(index)
                 self._install(index, worker)
             with reporting_exceptions():
                 self._on_restart()

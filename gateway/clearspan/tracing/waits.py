@@ -1,0 +1,106 @@
+"""Records why a step waited, when the reason was not a busy instance or a batch that had to fill.
+
+Each reason gets at most one `wait` event on a step, from the first time that it held the step back
+to the last. A step that does not wait gets none. The events never reach a span as events: `spans`
+shows their totals as attributes.
+"""
+
+from time import monotonic_ns
+from typing import Literal
+
+from clearspan_engines.protocol.events import Event
+
+from .folding import add_event
+from .records import Step
+
+WAIT_EVENT = "wait"
+# A step has this event if its batch was the first that its worker ran.
+FIRST_USE_EVENT = "first_use"
+# A step has this event if its batch had room for a queued request, but that one's shapes differed.
+SHAPE_SPLIT_EVENT = "shape_split"
+
+# These words name span attributes and stages of the critical path, so traces promise them.
+WaitReason = Literal[
+    "backpressure",
+    "response_cache",
+    "instance_restart",
+    "sequence_slot",
+    "sequence_order",
+    "response_order",
+]
+# A step may wait for several of these at once. The time then goes to the one that is listed first.
+QUEUE_WAITS: tuple[WaitReason, ...] = (
+    "backpressure",
+    "response_cache",
+    "instance_restart",
+    "sequence_slot",
+    "sequence_order",
+)
+
+
+def begin_wait(step: Step, reason: WaitReason, now_ns: int) -> None:
+    """Note that a step waits for this reason, until `end_wait` or until it moves on."""
+    if event := find_wait(step, reason):
+        event.attributes["end_ns"] = 0
+    else:
+        add_event(step, Event(now_ns, WAIT_EVENT, {"reason": reason, "end_ns": 0}))
+
+
+def end_wait(step: Step, reason: WaitReason, now_ns: int) -> None:
+    """Note that a reason no longer holds a step back. It does nothing if it never did."""
+    if (event := find_wait(step, reason)) and not event.attributes["end_ns"]:
+        event.attributes["end_ns"] = now_ns
+
+
+def find_wait(step: Step, reason: WaitReason) -> Event | None:
+    for event in step.events or ():
+        if event.name == WAIT_EVENT and event.attributes["reason"] == reason:
+            return event
+    return None
+
+
+def has_event(step: Step, name: str) -> bool:
+    return any(event.name == name for event in step.events or ())
+
+
+def queue_waits(step: Step) -> tuple[dict[WaitReason, int], int]:
+    """Divide the time before a step began. Returns each reason's share, and the batching delay.
+
+    No time is counted twice, and what is left over was spent waiting for a busy instance.
+    """
+    if not step.events:
+        return {}, step.batching_ns
+    until_ns = step.begun_ns or step.end_ns or monotonic_ns()
+    batching_since_ns = until_ns - step.batching_ns
+    unclaimed = [(step.start_ns, until_ns)]
+    shares: dict[WaitReason, int] = {}
+    for reason in QUEUE_WAITS:
+        if event := find_wait(step, reason):
+            end_ns = event.attributes["end_ns"] or until_ns
+            if (
+                reason == "instance_restart"
+            ):  # During the batching delay, another instance was free.
+                end_ns = min(end_ns, batching_since_ns)
+            if ns := _claim(unclaimed, event.at_ns, end_ns):
+                shares[reason] = ns
+    return shares, _claim(unclaimed, batching_since_ns, until_ns) if shares else step.batching_ns
+
+
+def response_order_ns(step: Step) -> int:
+    """Return how long `preserve_ordering` held a step's last response back."""
+    event = find_wait(step, "response_order")
+    return max(0, (step.end_ns or monotonic_ns()) - event.at_ns) if event else 0
+
+
+def _claim(intervals: list[tuple[int, int]], start_ns: int, end_ns: int) -> int:
+    """Remove one interval from a list of others, and return how much time that removed."""
+    if end_ns <= start_ns:
+        return 0
+    taken_ns = sum(max(0, min(end, end_ns) - max(start, start_ns)) for start, end in intervals)
+    intervals[:] = [
+        (left, right)
+        for start, end in intervals
+        for left, right in ((start, min(end, start_ns)), (max(start, end_ns), end))
+        if left < right
+    ]
+    return taken_ns
