@@ -1,212 +1,148 @@
 """Builds a request's baseline from the store, which /debug/surroundings/ID serves.
 
-A trace alone cannot say whether it is unusual. The baseline adds what is `usual` for its model,
-from a sample of healthy requests. For its failed and longest steps it also adds their neighbours:
-the other requests in the same batch (`mates`), and those that held the instance (`ahead`).
+A trace alone cannot say whether it is unusual. The baseline adds what is `usual` for it, and any
+`change` since the time from which that comes. For its failed and longest steps it also adds their
+neighbours: the other requests in the same batch (`mates`), and those that held the instance
+(`ahead`).
+
+probe_store.py and probe_history.py sample the model's past, peers.py chooses from that sample, and
+usual.py sums it up.
 """
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import replace
-from statistics import median_low
 from time import monotonic_ns
 
+from msgspec.structs import replace
+
 from ..storage.blocks import Store
+from ..storage.history.source import HistorySource
 from ..storage.queries import Match, TraceFilter, search
+from ..storage.trace_store import StoreView
 from ..tracing.ids import inner_span_id
-from ..tracing.records import Record, Step
+from ..tracing.records import Record
 from ..tracing.schema import SCHEMA, Document
-from ..tracing.spans import spans_of, tensor_document
-from .critical_path import critical_path
-from .tree import SpanNode, input_bytes, span_tree
+from .neighbours import neighbour_documents
+from .observations import Builds, Component, Observation, median_ns, observe_record
+from .peers import MIN_SAMPLE, Peers, choose_peers
+from .probe_history import probe_history
+from .probe_store import probe_store
+from .releases import Window
+from .usual import size_document, usual_document
 
-# These bound the work, which a server does beside its requests.
-_SAMPLE_SIZE = 100
-_MAX_SAMPLED_STEPS = 1000
-_MAX_NEIGHBOURS = 2000
-_MAX_STEPS_EXAMINED = 4
-_MAX_AHEAD = 3
-_MAX_CLOCK_DRIFT_NS = 10**9
+_MIN_TRACED_PEERS = 20  # With this many traces, the coarser samples of the history are not needed.
+_MAX_REMOTE_MODELS = 4
+_MAX_REMOTE_PARTS = 1000
 
 
-def baseline_document(store: Store, match: Match, running: Sequence[Record] = ()) -> Document:
-    """Build the baseline of a request. `running` has the requests that are not yet in the store."""
+def baseline_document(
+    store: Store, match: Match, running: Sequence[Record] = (), history: HistorySource | None = None
+) -> Document:
+    """Build the baseline of a request. `running` has the requests that are not yet in the store.
+
+    The `history` stands in for traces that have been dropped. A server's view brings its own.
+    """
     record = match.record
-    usual = _summarize(_healthy_sample(store, record))
-    callees = {part.model: part for part in match.tree if part.span_id != record.span_id}
-    for callee in list(callees.values())[:_MAX_STEPS_EXAMINED]:
-        if usual and (theirs := _summarize(_healthy_sample(store, callee))):
-            usual = _with_callee(usual, theirs)
+    usual = change = None
+    if record.steps and record.kind != "load":
+        own = observe_record(record if record.end_ns else replace(record, end_ns=monotonic_ns()))
+        others = probe_store(store, record)
+        if history := history or (store.history if isinstance(store, StoreView) else None):
+            others = [*probe_history(history, record, others), *others]
+        if peers := choose_peers(own, others):
+            usual, change = _usual(store, match, own, peers), _change_document(own, peers)
     return {
         "schema": SCHEMA,
         "span_id": record.span_id,
         "usual": usual,
-        "steps": [
-            _neighbours(store, part, step, running) for part, step in _steps_to_examine(match)
-        ],
+        "change": change,
+        "steps": neighbour_documents(store, match, running),
     }
 
 
-def _healthy_sample(store: Store, record: Record) -> list[Record]:
-    """Pick healthy requests for the same model: those just before this one, and then the latest."""
-    if not record.steps or record.kind == "load":
-        return []
-    healthy = TraceFilter(record.model, "ok", limit=2 * _SAMPLE_SIZE)
-    sample: dict[str, Record] = {}
-    steps = 0
-    for until_ns in (record.wall_ns, TraceFilter.until_wall_ns):
-        for other in search(store, replace(healthy, until_wall_ns=until_ns)):
-            # Those that ran beside it may have been slowed by the same cause.
-            apart = other.end_wall_ns < record.wall_ns or other.wall_ns > record.end_wall_ns
-            if apart and _are_comparable(record, other) and other.span_id not in sample:
-                sample[other.span_id] = other
-                steps += sum(1 for _ in other.walk())
-                if len(sample) == _SAMPLE_SIZE or steps >= _MAX_SAMPLED_STEPS:
-                    return list(sample.values())
-    return list(sample.values())
-
-
-def _are_comparable(record: Record, other: Record) -> bool:
-    if other.model != record.model or other.kind == "load" or not other.steps:
-        return False
-    return _is_relayed(other) == _is_relayed(record)
-
-
-def _is_relayed(record: Record) -> bool:
-    """Whether a request was passed on to a remote server.
-
-    A remote model often has the same name in both servers, and their times are not comparable.
-    """
-    batch = record.steps[0].batch
-    return batch is not None and batch.reason == "remote"
-
-
-def _with_callee(usual: Document, callee: Document) -> Document:
-    """Replace the one time that a caller has for a remote step with the callee's own stages."""
-    names = {model["model"] for model in callee["models"]}
+def _usual(store: Store, match: Match, own: Observation, peers: Peers) -> Document:
+    """Summarize the peers, with their remote parts if the request's own are known."""
+    traced = [each for each in peers.requests if isinstance(each.source, Record)]
+    chosen = traced if len(traced) >= _MIN_TRACED_PEERS else peers.requests
+    callees = _callees([match.record], match.tree).get(match.record.span_id, [])
+    parts = _remote_parts(store, chosen, callees)
+    is_joined = len(parts) >= min(MIN_SAMPLE, len(chosen))
+    if is_joined:
+        chosen = [each for each in chosen if each.span_id in parts]
+    usual = usual_document(chosen, parts if is_joined else {})
+    if callees and not is_joined:
+        # The peers have one time for a whole remote step, which matches none of the request's.
+        remote = {s.model for s in match.record.walk() if s.batch and s.batch.reason == "remote"}
+        usual["stages"] = [stage for stage in usual["stages"] if stage["model"] not in remote]
     return usual | {
-        key: [entry for entry in usual[key] if entry["model"] not in names]
-        + [entry for entry in callee[key] if entry["model"] in names]
-        for key in ("stages", "models")
+        "like_size": all(map(own.has_like_input, chosen)),
+        "any_size": size_document(peers.any_size or chosen),
     }
 
 
-def _summarize(sample: list[Record]) -> Document | None:
-    """Reduce a sample to its median times, its 90th percentile, and each model's typical call."""
-    if not sample:
+def _remote_parts(store: Store, peers: Window, like: list[Record]) -> dict[str, list[Record]]:
+    """Find the records that the peers left in other servers, for the models that `like` names."""
+    callers = [each.source for each in peers if isinstance(each.source, Record)]
+    if not callers:
+        return {}
+    found: dict[str, Record] = {}
+    for model in list(dict.fromkeys(part.model for part in like))[:_MAX_REMOTE_MODELS]:
+        meanwhile = TraceFilter(
+            model,
+            since_wall_ns=min(caller.wall_ns for caller in callers),
+            until_wall_ns=max(caller.end_wall_ns for caller in callers),
+            limit=_MAX_REMOTE_PARTS,
+        )
+        found |= {record.span_id: record for record in search(store, meanwhile)}
+    return _callees(callers, list(found.values()))
+
+
+def _callees(callers: Sequence[Record], candidates: Sequence[Record]) -> dict[str, list[Record]]:
+    """Map the span ID of each caller that has any to the candidates below it, at any depth."""
+    by_parent = defaultdict(list)
+    for candidate in candidates:
+        by_parent[candidate.parent_id].append(candidate)
+    callees = {}
+    for caller in callers if candidates else ():
+        tree = [caller]
+        for part in tree:  # The list grows as callees are found.
+            for step in part.walk():
+                tree += by_parent.pop(inner_span_id(part.span_id, step.number, "execute"), ())
+        if tree[1:]:
+            callees[caller.span_id] = tree[1:]
+    return callees
+
+
+def _change_document(own: Observation, peers: Peers) -> Document | None:
+    """Describe what lies between the peers and the request: a deploy, or only a slowdown."""
+    deploy = peers.deploy
+    if not (deploy or peers.now):
         return None
-    trees = [span_tree(spans_of(r, private=False), r.end_wall_ns, r.span_id) for r in sample]
-    durations = sorted(tree.duration_ns for tree in trees)
-    stages: dict[str, list[dict[str, int]]] = defaultdict(list)
-    steps: dict[str, list[SpanNode]] = defaultdict(list)
-    for tree in trees:
-        for model, times in _stage_times(tree).items():
-            stages[model].append(times)
-        for step in tree.steps():
-            steps[step.name].append(step)
-    return {
-        "requests": len(sample),
-        "median_ns": median_low(durations),
-        "p90_ns": durations[(len(durations) - 1) * 9 // 10],
-        "stages": [
-            {"model": model, "stage": stage, "ns": median_low(run.get(stage, 0) for run in runs)}
-            for model, runs in stages.items()
-            for stage in dict.fromkeys(stage for run in runs for stage in run)
-        ],
-        "models": [_summarize_step(calls) for calls in steps.values()],
+    traced = (each for each in reversed(peers.requests) if isinstance(each.source, Record))
+    document: Document = {
+        "kind": "shift",
+        "at_ns": peers.requests[-1].wall_ns,
+        "models": [],
+        "slowed": None,
+        "requests": len(peers.now),
+        "median_ns": median_ns(peers.now) if peers.now else None,
+        "example_id": next((each.span_id for each in traced), None),
     }
+    if deploy is None:
+        return document
+    sides = {"before": deploy.old.builds, "after": deploy.new.builds, "now": own.builds}
+    models = [
+        {"model": component.model, "via": component.via or None}
+        | {side: _build_document(builds, component) for side, builds in sides.items()}
+        for component in deploy.changed
+    ]
+    document |= {"kind": "deploy", "at_ns": deploy.wall_ns, "models": models}
+    if deploy.slowed:
+        times = {"before_ns": deploy.before_ns, "after_ns": deploy.after_ns}
+        document["slowed"] = {"model": deploy.slowed, "lost_capacity": deploy.lost_capacity} | times
+    return document
 
 
-def _stage_times(tree: SpanNode) -> dict[str, dict[str, int]]:
-    """Return the times by model and stage.
-
-    A step off the critical path counts too, since it may be on that of another request.
-    """
-    times: dict[str, dict[str, int]] = defaultdict(dict)
-    for node in (tree, *tree.steps()):
-        if node.model not in times:
-            known = set(times)
-            for part in critical_path(node):
-                if part.model not in known:
-                    times[part.model][part.stage] = part.ns
-    return times
-
-
-def _summarize_step(calls: list[SpanNode]) -> Document:
-    by_size = sorted(calls, key=lambda call: input_bytes(call.get("inputs", ())))
-    return {
-        "model": calls[0].name,
-        "inputs": by_size[(len(calls) - 1) // 2].get("inputs", []),
-        "responses": median_low(call.get("responses.count", 0) for call in calls),
-        "hashes": list(dict.fromkeys(call.get("model.hash", "") for call in calls)),
-    }
-
-
-def _steps_to_examine(match: Match) -> list[tuple[Record, Step]]:
-    """Pick the few steps whose neighbours are looked up: the failed, and then the longest."""
-    now_ns = monotonic_ns()
-    steps = [(r, step) for r in match.tree or [match.record] for step in r.walk() if step.queued]
-    steps.sort(key=lambda pair: (not pair[1].error, pair[1].start_ns - (pair[1].end_ns or now_ns)))
-    return steps[:_MAX_STEPS_EXAMINED]
-
-
-def _neighbours(store: Store, record: Record, step: Step, running: Sequence[Record]) -> Document:
-    """Find the other members of a step's batch, and what its model ran while the step waited."""
-    now_ns = monotonic_ns()
-    waited_until_ns = step.begun_ns or step.end_ns or now_ns
-    to_wall_ns = record.wall_ns - record.start_ns
-    meanwhile = TraceFilter(
-        step.model,
-        since_wall_ns=step.start_ns + to_wall_ns,
-        until_wall_ns=waited_until_ns + to_wall_ns,
-        limit=_MAX_NEIGHBOURS,
-    )
-    others = {other.span_id: other for other in (*search(store, meanwhile), *running)}
-    others.pop(record.span_id, None)
-    mates, ahead = [], []
-    for other in others.values():
-        for theirs in other.walk():
-            if (theirs.model, theirs.version) != (step.model, step.version):
-                continue
-            if step.batch and step.batch.size > 1 and theirs.batch == step.batch:
-                mates.append(_neighbour_document(other, theirs))
-            elif _share_a_clock(record, other) and (held_ns := _blocked_ns(step, theirs, now_ns)):
-                ahead.append(_neighbour_document(other, theirs) | {"held_ns": held_ns})
-    ahead.sort(key=lambda member: -member["held_ns"])
-    return {
-        "span_id": inner_span_id(record.span_id, step.number),
-        "model": step.model,
-        "mates": mates,
-        "ahead": ahead[:_MAX_AHEAD],
-        "ahead_count": len(ahead),
-    }
-
-
-def _share_a_clock(one: Record, other: Record) -> bool:
-    """Whether two records come from one machine, judged by the offset between their two clocks.
-
-    A shared store also holds other machines' records, whose instances have the same names.
-    """
-    drift_ns = (one.wall_ns - one.start_ns) - (other.wall_ns - other.start_ns)
-    return abs(drift_ns) < _MAX_CLOCK_DRIFT_NS
-
-
-def _blocked_ns(step: Step, other: Step, now_ns: int) -> int:
-    """Return how much of `step`'s wait `other` held the instance for."""
-    if not other.begun_ns or step.instance not in ("", other.instance):
-        return 0
-    # They overlapped, so `other` ran on another replica.
-    if step.begun_ns and other.returned_ns > step.begun_ns:
-        return 0
-    freed_ns = other.returned_ns or other.end_ns or now_ns
-    waited_until_ns = step.begun_ns or step.end_ns or now_ns
-    return max(0, min(waited_until_ns, freed_ns) - max(step.start_ns, other.begun_ns))
-
-
-def _neighbour_document(record: Record, step: Step) -> Document:
-    return {
-        "span_id": record.span_id,
-        "request_id": record.request_id,
-        "code": step.error or None,
-        "inputs": [tensor_document(fact) for fact in step.inputs],
-    }
+def _build_document(builds: Builds, component: Component) -> Document | None:
+    build = max(builds.get(component, ()), default=None)
+    return {"version": build.version, "hash": build.digest} if build else None

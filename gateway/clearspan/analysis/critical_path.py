@@ -2,7 +2,9 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import pairwise
 
+from ..tracing.waits import QUEUE_WAITS
 from .tree import SpanNode
 
 # These are the stages. A span that an engine or a model records is one too, under its own name.
@@ -13,7 +15,34 @@ EXECUTE = "execute"
 TRANSFER = "transfer"
 SLOW_READER = "slow_reader"
 REPLY = "reply"
-GATEWAY = "gateway"  # This is all the time of a load, or of a request that reached no model.
+# This is the server's own work: between an ensemble's steps, or for a request that ran no model.
+GATEWAY = "gateway"
+REMOTE = (
+    "remote_call"  # This is all the time of a remote step that the remote's spans do not cover.
+)
+# These are spelled as in tracing/waits.py, which records them.
+BACKPRESSURE = "backpressure"
+CACHE = "response_cache"
+RESTART = "instance_restart"
+SEQUENCE_SLOT = "sequence_slot"
+SEQUENCE_ORDER = "sequence_order"
+RESPONSE_ORDER = "response_order"
+# In these stages, a step waits for something other than the work on its own request.
+WAITS = frozenset(
+    (
+        BATCHING,
+        BUSY,
+        SLOW_READER,
+        BACKPRESSURE,
+        RESTART,
+        SEQUENCE_SLOT,
+        SEQUENCE_ORDER,
+        RESPONSE_ORDER,
+    )
+)
+STAGES = WAITS | {RECEIVE, EXECUTE, TRANSFER, REPLY, GATEWAY, REMOTE, CACHE}
+
+_Share = tuple[str, str, int]  # This is a model, one of its stages, and a time.
 
 
 @dataclass
@@ -26,11 +55,18 @@ class StageTime:
     node: SpanNode  # This is the span that contributed the most.
 
 
+def is_execution(stage: str) -> bool:
+    """Whether a stage is a model's own code, which includes the spans that the code records."""
+    return stage == EXECUTE or stage not in STAGES
+
+
 def critical_path(root: SpanNode) -> list[StageTime]:
     """Return the total for each stage of each model, in the order in which they first ran."""
     parts: dict[tuple[str, str], StageTime] = {}
     most_ns: dict[tuple[str, str], int] = {}
-    for piece in _stage_times(root, root.start_ns, root.end_ns):
+    is_request = root.kind == "request"
+    pieces = _request_times(root) if is_request else _stage_times(root, root.start_ns, root.end_ns)
+    for piece in pieces:
         if piece.ns <= 0:
             continue
         key = (piece.model, piece.stage)
@@ -41,17 +77,26 @@ def critical_path(root: SpanNode) -> list[StageTime]:
     return list(parts.values())
 
 
+def _request_times(request: SpanNode) -> Iterator[StageTime]:
+    """Divide the time of the request that is being explained, even if another server sent it."""
+    chain = _awaited_children(request, request.start_ns, request.end_ns)
+    if not chain:
+        yield StageTime("", GATEWAY, request.duration_ns, request)
+        return
+    yield StageTime("", RECEIVE, chain[0][1] - request.start_ns, request)
+    for link in chain:
+        yield from _stage_times(*link)
+    gaps_ns = sum(later[1] - earlier[2] for earlier, later in pairwise(chain))
+    yield StageTime("", GATEWAY, gaps_ns, request)
+    yield StageTime("", REPLY, request.end_ns - chain[-1][2], request)
+
+
 def _stage_times(node: SpanNode, start_ns: int, end_ns: int) -> Iterator[StageTime]:
     """Divide an interval of a span between the span itself and the children that it awaited."""
     chain = _awaited_children(node, start_ns, end_ns)
     own_ns = end_ns - start_ns - sum(end - start for _, start, end in chain)
     below = (piece for link in chain for piece in _stage_times(*link))
-    if node.kind == "request" and node.parent is None and chain:
-        received_ns = chain[0][1] - start_ns
-        yield StageTime("", RECEIVE, received_ns, node)
-        yield from below
-        yield StageTime("", REPLY, own_ns - received_ns, node)
-    elif node.kind == "model":
+    if node.kind == "model":
         yield from below
         yield from _own_times(node, own_ns)
     else:
@@ -85,25 +130,46 @@ def _own_times(node: SpanNode, own_ns: int) -> Iterator[StageTime]:
     yield StageTime(node.model, rest, own_ns, node)
 
 
-def _measured_stages(node: SpanNode) -> tuple[list[tuple[str, str, int]], str]:
+def _measured_stages(node: SpanNode) -> tuple[list[_Share], str]:
     """Return the separately measured shares of a span's own time, and the stage of the rest."""
-    model = node.model
+    model, step = node.model, node.parent or node
     match node.kind:
         case "queue":
-            return [(model, BATCHING, node.get("queue.batching_ns", 0))], BUSY
-        case "execute" if node.stage("request"):  # Another server did the work.
-            return _measured_waits(node.parent or node), TRANSFER
+            waits: list[_Share] = [
+                (model, wait, node.get(f"queue.{wait}_ns", 0)) for wait in QUEUE_WAITS
+            ]
+            batching = (model, BATCHING, node.get("queue.batching_ns", 0))
+            if step.events("retry"):  # The time went on endpoints that did not take the call.
+                return waits, REMOTE
+            return [*waits, batching], GATEWAY if step.is_remote else BUSY
+        case "execute" if step.is_remote:
+            encoding = (model, GATEWAY, node.get("execute.input_ns", 0))
+            return [*_measured_waits(step), encoding], REMOTE
         case "execute":
             copying_ns = node.get("execute.input_ns", 0) + node.get("execute.output_ns", 0)
-            return [*_measured_waits(node.parent or node), (model, TRANSFER, copying_ns)], EXECUTE
+            return [*_measured_waits(step), (model, TRANSFER, copying_ns)], EXECUTE
         case "model":
-            return [] if node.stage("execute") else _measured_waits(node), TRANSFER
+            return _stages_of_step(node)
         case "request":
-            return [], TRANSFER if node.parent else GATEWAY
+            return [], REMOTE
     return [], node.name
 
 
-def _measured_waits(step: SpanNode) -> list[tuple[str, str, int]]:
+def _stages_of_step(step: SpanNode) -> tuple[list[_Share], str]:
+    """Like `_measured_stages`, for the time that a step spent neither queued nor executing."""
+    if step.is_remote:
+        return [], GATEWAY
+    if step.stage("execute"):  # What is left is the response's way back from the worker.
+        return [(step.model, RESPONSE_ORDER, step.get("responses.held_ns", 0))], TRANSFER
+    if step.get("cache") in ("hit", "pending"):
+        return [(step.model, BACKPRESSURE, step.get("backpressure_ns", 0))], CACHE
+    # An ensemble that missed the cache spent the time before its first step on the look-up.
+    missed = step.get("cache") == "miss" and step.children
+    look_up_ns = max(0, step.children[0].start_ns - step.start_ns) if missed else 0
+    return [(step.model, CACHE, look_up_ns), *_measured_waits(step)], GATEWAY
+
+
+def _measured_waits(step: SpanNode) -> list[_Share]:
     """Return a step's waits that have no span: for its reader, and for folded repeats of calls."""
     folds = [(fold["model"], EXECUTE, fold["total_ns"]) for fold in step.get("folded", ())]
     return [(step.model, SLOW_READER, step.get("responses.paused_ns", 0)), *folds]

@@ -1,17 +1,24 @@
-"""Finds where two requests differ, for `clearspan diff`, in the order in which data flowed."""
+"""Finds where two requests differ, for `clearspan diff`.
+
+A different model, version, code or config comes first, wherever it is. The other differences follow
+in the order in which data flowed. Last come the `minor` ones, such as a length of 8 against 9,
+which any two requests may have.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 from ..tracing.schema import SCHEMA, Document
-from .critical_path import critical_path
+from .critical_path import REMOTE, critical_path
+from .peers import MIN_EXCESS_NS
 from .tree import SpanNode, tree_of
-from .verdict import MIN_EXCESS_NS, ODD_SIZE_FACTOR
+from .verdict import ODD_SIZE_FACTOR
 
 # A stage's time differs if one side is this many times the other, and MIN_EXCESS_NS longer.
 _STAGE_TIME_FACTOR = 2
 _SUMMARY_KEYS = ("span_id", "trace_id", "model", "status", "code", "start_ns", "duration_ns")
 _IDENTITY = {"version": "model.version", "hash": "model.hash", "cache": "cache"}
+_DEPLOY_ASPECTS = ("version", "hash")
 _Place = tuple[str, int | None]  # A place is a model's name and its position in the ensemble.
 
 
@@ -29,6 +36,11 @@ def diff_document(a: Document, b: Document) -> Document:
     if a["code"] != b["code"] and not any(d["aspect"] == "outcome" for d in differences):
         differences.append(_difference(roots[1], "outcome", a["code"] or "ok", b["code"] or "ok"))
     differences += _diff_times(*roots, "")
+    # Even the smallest difference may be why one request has a fault that the other has not.
+    may_be_noise = not any(d["aspect"] == "outcome" for d in differences)
+    for difference in differences:
+        difference["minor"] = may_be_noise and _is_small(difference)
+    differences = _ranked(differences)
     return {
         "schema": SCHEMA,
         "a": {key: a[key] for key in _SUMMARY_KEYS},
@@ -36,6 +48,37 @@ def diff_document(a: Document, b: Document) -> Document:
         "first": next(iter(differences), None),
         "differences": differences,
     }
+
+
+def _is_small(difference: Document) -> bool:
+    """Whether only a size or a count differs, and by less than is worth pointing out."""
+    a, b = difference["a"], difference["b"]
+    if difference["aspect"] in ("input", "output") and a and b:
+        if (a["datatype"], len(a["shape"])) != (b["datatype"], len(b["shape"])):
+            return False
+        pairs = [(a["bytes"], b["bytes"]), *zip(a["shape"], b["shape"], strict=True)]
+    elif difference["aspect"] in ("batch", "responses", "calls"):
+        pairs = [(a or 0, b or 0)]
+    else:
+        return False
+    return all(max(pair) <= ODD_SIZE_FACTOR * min(pair) for pair in pairs)
+
+
+def _ranked(differences: list[Document]) -> list[Document]:
+    """Order the differences. Of several changed models, one whose results or time differ leads."""
+    effects: Counter[tuple[str, ...]] = Counter()
+    faulty = {tuple(d["call_path"]) for d in differences if d["aspect"] == "outcome"}
+    for difference in differences:
+        if difference["aspect"] == "time":
+            effects[tuple(difference["call_path"])] += abs(difference["a"] - difference["b"])
+
+    def rank(difference: Document) -> tuple[int, ...]:
+        path = tuple(difference["call_path"])
+        if difference["aspect"] in _DEPLOY_ASPECTS:
+            return 1, path not in faulty, -effects[path]
+        return (0 if difference["aspect"] == "model" else 3 if difference["minor"] else 2,)
+
+    return sorted(differences, key=rank)
 
 
 def _difference(step: SpanNode, aspect: str, a: object, b: object, subject: str = "") -> Document:
@@ -49,15 +92,34 @@ def _diff_step(a: SpanNode, b: SpanNode) -> Iterator[Document]:
     for aspect, attribute in _IDENTITY.items():
         if a.get(attribute) != b.get(attribute):
             yield _difference(b, aspect, a.get(attribute), b.get(attribute))
+    has_remote_spans = bool(_child_steps(a) and _child_steps(b))
+    if not has_remote_spans:
+        yield from _diff_remote_builds(a, b)
     yield from _diff_tensors(b, "input", a.get("inputs", []), b.get("inputs", []))
     one, other = a.stage("execute"), b.stage("execute")
     if one and other and one.get("batch.size") != other.get("batch.size"):
         yield _difference(b, "batch", one.get("batch.size"), other.get("batch.size"), "size")
+    # If only one has the remote server's spans, that is a difference in what was stored.
+    is_lopsided = a.is_remote and b.is_remote and bool(_child_steps(a)) != bool(_child_steps(b))
+    if is_lopsided:
+        yield from _diff_results(a, b)
+        if _differ_in_time(a.duration_ns, b.duration_ns):
+            yield _difference(b, "time", a.duration_ns, b.duration_ns, REMOTE)
+        return
     yield from _diff_children(a, b)
     # An ensemble's results are its steps', which have been compared.
     if a.stage("queue") or b.stage("queue") or not (_child_steps(a) or _child_steps(b)):
         yield from _diff_results(a, b)
         yield from _diff_times(a, b, b.name)
+
+
+def _diff_remote_builds(a: SpanNode, b: SpanNode) -> Iterator[Document]:
+    """Compare the versions and hashes that another server reported for the models that it ran."""
+    ours, theirs = ({m["model"]: m for m in step.get("served_by", ())} for step in (a, b))
+    for model in filter(ours.__contains__, theirs):
+        for aspect in _DEPLOY_ASPECTS:
+            if ours[model][aspect] != theirs[model][aspect]:
+                yield _difference(b, aspect, ours[model][aspect], theirs[model][aspect], model)
 
 
 def _diff_results(a: SpanNode, b: SpanNode) -> Iterator[Document]:
@@ -111,8 +173,12 @@ def _diff_times(a: SpanNode, b: SpanNode, model: str) -> Iterator[Document]:
     )
     for stage in ours | theirs:
         times = ours.get(stage, 0), theirs.get(stage, 0)
-        if max(times) > max(_STAGE_TIME_FACTOR * min(times), min(times) + MIN_EXCESS_NS):
+        if _differ_in_time(*times):
             yield _difference(b, "time", *times, stage)
+
+
+def _differ_in_time(*times_ns: int) -> bool:
+    return max(times_ns) > max(_STAGE_TIME_FACTOR * min(times_ns), min(times_ns) + MIN_EXCESS_NS)
 
 
 def _child_steps(node: SpanNode) -> list[SpanNode]:

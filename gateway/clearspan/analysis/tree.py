@@ -53,6 +53,14 @@ class SpanNode:
         return bool(self.span["status"] == "running")
 
     @property
+    def is_remote(self) -> bool:
+        """Whether this is a step that was sent to another server."""
+        execute = self.stage("execute")
+        return bool(
+            execute and (execute.get("batch.reason") == "remote" or execute.stage("request"))
+        )
+
+    @property
     def model(self) -> str:
         """The model that this span is part of. The request itself is part of none."""
         return next((node.name for node in self.ancestry() if node.kind == "model"), "")

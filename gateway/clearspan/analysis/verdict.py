@@ -2,6 +2,8 @@
 
 The `cause` is the finding that ended the request, or else its first fault. The `bottleneck` is the
 longest stage of its critical path or, if the request was slow, the stage most above its usual time.
+Its `reason` says what lies behind that stage (reasons.py).
+
 Here, slow means slower than the baseline. The trace store and the OTLP exporter must decide as each
 request ends, so they look for a latency spike instead (tracing/durations.py).
 """
@@ -11,48 +13,60 @@ from collections import Counter
 from statistics import median_low
 
 from ..tracing.schema import SCHEMA, Document
-from .critical_path import critical_path
+from .critical_path import critical_path, is_execution
+from .peers import MIN_EXCESS_NS, MIN_SAMPLE
 from .profile import profile_summary
+from .reasons import reason_for
 from .tree import SpanNode, input_bytes, tree_of
 
-# A request must exceed its baseline by both of these, or noise would be blamed on something.
+# A request must exceed its baseline by this and by MIN_EXCESS_NS, or noise would be blamed.
 BASELINE_FACTOR = 2
-MIN_EXCESS_NS = 5_000_000
-_MIN_SAMPLE = 5
 _SMALL_SAMPLE_FACTOR = 10
 ODD_SIZE_FACTOR = 2  # Sizes that differ by more than this factor are worth pointing out.
 _VERDICTS = {"error": "failed", "cancelled": "cancelled", "running": "running"}
+_USUAL_KEYS = ("requests", "median_ns", "p90_ns", "source", "like_size", "any_size")
 _SUMMARY_KEYS = ("span_id", "trace_id", "request_id", "model", "status", "start_ns", "duration_ns")
 
 
 def verdict_document(trace: Document, baseline: Document | None = None) -> Document:
     """Explain a trace document. Without a baseline, no request is called slow."""
     root = tree_of(trace)
+    # The request may be the remote part of another, whose time is not the one in question.
+    request = next((node for node in root.walk() if node.span["span_id"] == trace["span_id"]), root)
     usual = baseline and baseline["usual"]
-    slow = bool(usual and _is_slower_than_baseline(root.duration_ns, usual))
+    slow = bool(usual and _is_slower_than_baseline(request.duration_ns, usual))
     faults = [finding for finding in trace["findings"] if finding["severity"] != "info"]
     cause = trace["findings"][0] if trace["code"] else next(iter(faults), None)
-    path = _compared_path(root, usual)
+    path = _compared_path(request, usual)
     bottleneck = max(
         path, key=lambda part: part["ns"] - ((slow and part["usual_ns"]) or 0), default=None
     )
+    slowest = _step_of(root, bottleneck)
     step = blamed_step(root, cause) if cause else None
     if bottleneck and not trace["code"]:
-        step = next((s for s in root.steps() if s.span["span_id"] == bottleneck["span_id"]), None)
+        step = slowest
     otherwise = "flagged" if faults else "slow" if slow else "ok"
-    return {
+    verdict = {
         "schema": SCHEMA,
         **{key: trace[key] for key in _SUMMARY_KEYS},
         "more_matches": trace["more_matches"],
         "verdict": _VERDICTS.get(trace["status"], otherwise),
         "slow": slow,
+        "large": bool(usual and _is_large(request, usual)),
         "cause": cause,
         "findings": trace["findings"],
-        "usual": usual and {key: usual[key] for key in ("requests", "median_ns", "p90_ns")},
+        # A server of an earlier release sends only some of these.
+        "usual": usual and {key: usual.get(key) for key in _USUAL_KEYS},
+        "change": baseline and baseline.get("change"),
         "critical_path": path,
         "bottleneck": bottleneck,
         "step": step and _step_document(step, trace, baseline),
+        "bottleneck_step": slowest and _step_document(slowest, trace, baseline),
+        "profile": _execution_profile(root, path, bottleneck),
+        "inputs": next((node.get("inputs", []) for node in request.steps()), []),
     }
+    held_by = _neighbours_of(slowest, baseline).get("held_by") if slowest else None
+    return verdict | {"reason": reason_for(verdict, slowest, held_by)}
 
 
 def blamed_step(root: SpanNode, finding: Document) -> SpanNode | None:
@@ -87,36 +101,71 @@ def _may_feed(producer: SpanNode, consumer: SpanNode) -> bool:
 
 def _is_slower_than_baseline(took_ns: int, usual: Document) -> bool:
     """Whether a time is above the usual 90th percentile, and far above the usual median."""
-    factor = BASELINE_FACTOR if usual["requests"] >= _MIN_SAMPLE else _SMALL_SAMPLE_FACTOR
+    factor = BASELINE_FACTOR if usual["requests"] >= MIN_SAMPLE else _SMALL_SAMPLE_FACTOR
     return bool(
         took_ns > max(factor * usual["median_ns"], usual["p90_ns"])
         and took_ns - usual["median_ns"] > MIN_EXCESS_NS
     )
 
 
+def _is_large(request: SpanNode, usual: Document) -> bool:
+    """Whether a request has far more input or responses than most, and took far longer."""
+    most, step = usual.get("any_size"), request.stage("model")
+    if not (most and step):
+        return False
+    has_more = input_bytes(step.get("inputs", ())) > ODD_SIZE_FACTOR * input_bytes(most["inputs"])
+    made_more = 0 < ODD_SIZE_FACTOR * most["responses"] < step.get("responses.count", 0)
+    # If requests of its own size are about as quick as the rest, then size explains nothing.
+    took_ns = usual["median_ns"] if usual["like_size"] and has_more else request.duration_ns
+    long_ns = max(BASELINE_FACTOR * most["median_ns"], most["median_ns"] + MIN_EXCESS_NS)
+    return bool((has_more or made_more) and took_ns > long_ns)
+
+
+def _step_of(root: SpanNode, part: Document | None) -> SpanNode | None:
+    return next((s for s in root.steps() if part and s.span["span_id"] == part["span_id"]), None)
+
+
+def _execution_profile(
+    root: SpanNode, path: list[Document], bottleneck: Document | None
+) -> Document | None:
+    """Return the profile of the bottleneck, or else of the longest stage, if that ran a model."""
+    for part in filter(None, (bottleneck, max(path, key=lambda part: part["ns"], default=None))):
+        step = _step_of(root, part)
+        if step and is_execution(part["stage"]) and (profile := profile_summary(step)):
+            return profile
+    return None
+
+
 def _compared_path(root: SpanNode, usual: Document | None) -> list[Document]:
     """Return the critical path, with the usual time beside each stage's."""
     usual_ns = {(s["model"], s["stage"]): s["ns"] for s in usual["stages"]} if usual else {}
     known_models = {model for model, _ in usual_ns}
+    # The history has only a few stages, so one that it lacks is unknown, and not zero.
+    absent_ns = None if usual and usual.get("source") == "history" else 0
     path = []
     for part in critical_path(root):
-        step = next((node for node in part.node.ancestry() if node.kind == "model"), root)
+        above = part.node.ancestry() if part.model else ()
+        step = next((node for node in above if node.kind == "model"), root)
         known = part.model in known_models
         path.append(
             {
                 "model": part.model or None,
                 "stage": part.stage,
                 "ns": part.ns,
-                "usual_ns": usual_ns.get((part.model, part.stage), 0) if known else None,
+                "usual_ns": usual_ns.get((part.model, part.stage), absent_ns) if known else None,
                 "span_id": step.span["span_id"],
             }
         )
     return path
 
 
-def _step_document(step: SpanNode, trace: Document, baseline: Document | None) -> Document:
+def _neighbours_of(step: SpanNode, baseline: Document | None) -> Document:
     steps = baseline["steps"] if baseline else []
-    neighbours: Document = next((s for s in steps if s["span_id"] == step.span["span_id"]), {})
+    return next((entry for entry in steps if entry["span_id"] == step.span["span_id"]), {})
+
+
+def _step_document(step: SpanNode, trace: Document, baseline: Document | None) -> Document:
+    neighbours = _neighbours_of(step, baseline)
     models = baseline["usual"]["models"] if baseline and baseline["usual"] else []
     usual = next((model for model in models if model["model"] == step.name), None)
     inputs = step.get("inputs", [])
@@ -127,7 +176,7 @@ def _step_document(step: SpanNode, trace: Document, baseline: Document | None) -
         own = {"span_id": trace["span_id"], "request_id": trace["request_id"], "inputs": inputs}
         members = [own | {"code": step.error or None}, *mates]
         batch = {key: execute.get(f"batch.{key}") for key in ("id", "size", "rows", "reason")}
-        batch["mates"] = mates
+        batch |= {"mates": mates, "own_mates": neighbours.get("own_mates", 0)}
         batch["suspect"] = _outlier(members, usual) if step.error else _oversized(members)
     return {
         "span_id": step.span["span_id"],
@@ -144,7 +193,12 @@ def _step_document(step: SpanNode, trace: Document, baseline: Document | None) -
         "profile": profile_summary(step),
         "ahead": neighbours.get("ahead", []),
         "ahead_count": neighbours.get("ahead_count", 0),
+        "remote_span_id": None if execute and execute.stage("request") else _remote_span_id(step),
     }
+
+
+def _remote_span_id(step: SpanNode) -> str | None:
+    return next((event["attributes"]["span_id"] for event in reversed(step.events("remote"))), None)
 
 
 def _oversized(members: list[Document]) -> Document | None:

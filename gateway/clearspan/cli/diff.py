@@ -18,7 +18,8 @@ def diff(
 ) -> None:
     """Find the first step at which two requests differ.
 
-    It compares shapes, versions, code hashes, batches, outcomes and times, but not tensor values.
+    Versions, code and config come first, then shapes, batches, outcomes and times. Tensor values
+    are not compared.
     """
     from ..analysis.divergence import diff_document
     from ..render.terminal.diff import render_diff

@@ -68,7 +68,7 @@ def test_of_parallel_steps_only_the_one_that_was_waited_for_is_on_the_path():
         span("join", "both", "model", 90, 100),
     )
 
-    assert path == {("slow", "transfer"): 90, ("join", "transfer"): 10}
+    assert path == {("slow", "gateway"): 90, ("join", "gateway"): 10}
 
 
 def test_a_step_is_split_into_its_waits_its_work_and_an_engines_own_spans():
@@ -102,6 +102,44 @@ def test_a_remote_process_with_a_clock_that_is_ahead_is_part_of_the_tree():
 
     assert path_ms(*spans)["far", "busy_instance"] == 70
     assert "\n    └ far " in printed(render_trace(trace(*spans), 80))
+
+
+def test_time_in_a_remote_step_is_not_transfer_with_or_without_the_remotes_spans():
+    near = (
+        span("near", "root", "model", 0, 100),
+        span("call", "near", "execute", 0, 98, batch__reason="remote", execute__input_ns=MS),
+    )
+    far = (
+        span("rpc", "call", "request", 10, 90),
+        span("far", "rpc", "model", 20, 80),
+        span("e", "far", "execute", 20, 80),
+    )
+
+    assert path_ms(*near) == {("near", "gateway"): 3, ("near", "remote_call"): 97}
+    assert path_ms(*near, *far) == {
+        ("near", "gateway"): 3,
+        ("near", "remote_call"): 37,
+        ("far", "execute"): 60,
+    }
+
+
+def test_the_cache_and_the_time_between_steps_have_their_own_names():
+    path = path_ms(
+        span("chain", "root", "model", 0, 100, cache="miss"),
+        span("hit", "chain", "model", 10, 40, cache="hit", backpressure_ns=20 * MS),
+        span("miss", "chain", "model", 45, 100, cache="miss"),
+        span("q", "miss", "queue", 45, 60, queue__response_cache_ns=15 * MS),
+        span("e", "miss", "execute", 60, 100),
+    )
+
+    assert path == {
+        ("chain", "response_cache"): 10,
+        ("hit", "backpressure"): 20,
+        ("hit", "response_cache"): 10,
+        ("chain", "gateway"): 5,
+        ("miss", "response_cache"): 15,
+        ("miss", "execute"): 40,
+    }
 
 
 def test_a_models_own_spans_may_nest_without_end():

@@ -26,6 +26,8 @@ def render_diff(diff: Document, width: int) -> TextPage:
         (f": at {place}, {label}: {one} in A, {other} in B", "bold"),
         hang="  ",
     )
+    if diff["first"]["minor"]:
+        page.faint("Only sizes differ, and by little. Versions, code and config are the same.")
     page.blank_line()
     _add_table(page, diff["differences"], width)
     return page
@@ -69,7 +71,10 @@ def _describe(difference: Document) -> tuple[str, str, str]:
             return "never called"
         return "absent" if value is None else str(value)
 
-    label = "code hash" if aspect == "hash" else f"{aspect} {subject}".strip()
-    if aspect == "time":
+    label = f"{aspect} {subject}".strip()
+    if aspect in ("version", "hash"):
+        label = "config or code hash" if aspect == "hash" else aspect
+        label += f" of remote `{subject}`" if subject else ""
+    elif aspect == "time":
         label = f"time: {stage_label(subject)}"
     return label, side(difference["a"]), side(difference["b"])

@@ -9,21 +9,44 @@ from ...tracing.schema import Document
 from .. import wording
 
 _MATES_NAMED = 4
+_BUSY_NOTES = {
+    "restart": "an instance of `{model}` had restarted, and the backlog was not yet clear",
+    "first_use": "the instance was busy with its first use since it loaded, which took far longer",
+    "shapes": "the batches ahead had room, but requests of different shapes cannot share a batch",
+    "own_calls": "it made several calls to `{model}`, which took turns on the instance",
+}
 
 
 def slowness_notes(verdict: Document) -> Iterator[str]:
     """Yield what explains the bottleneck: who held the instance, the batch, or a large input."""
-    step, stage = verdict["step"], verdict["bottleneck"]["stage"]
+    step, stage = verdict["bottleneck_step"], verdict["bottleneck"]["stage"]
     if stage == stages.BUSY:
+        if note := _BUSY_NOTES.get(verdict["reason"]):
+            yield note.format(model=step["model"])
         yield from _queue_notes(step)
     elif stage == stages.BATCHING:
         if batch := step["batch"]:
             reason = batch["reason"].replace("_", " ")
             yield f"the batch left with {wording.counted(batch['size'], 'request')}: {reason}"
-    elif stage != stages.SLOW_READER:
+    elif stage not in stages.WAITS:
+        if verdict["reason"] == "first_use":
+            yield f"this was the first use of instance {step['instance']} since it loaded"
         yield from _batch_notes(verdict)
         if verdict["slow"] and step["usual"]:
-            yield from _unusual_notes(step)
+            yield from _unusual_notes(verdict)
+
+
+def size_notes(verdict: Document) -> Iterator[str]:
+    """If a request is large, and is compared with others that are, say how it differs from most."""
+    if not (verdict["large"] and verdict["usual"]["like_size"]):
+        return
+    most = verdict["usual"]["any_size"]
+    typical = f"most requests take {wording.duration(most['median_ns'])}"
+    if input_bytes(verdict["inputs"]) > ODD_SIZE_FACTOR * input_bytes(most["inputs"]):
+        contrast = _contrast(verdict["inputs"], most["inputs"], "usually")
+        yield f"{typical}, but its input is large: {contrast}"
+    else:
+        yield f"{typical}, but they send far fewer responses, usually {most['responses']:,}"
 
 
 def batch_failure_notes(verdict: Document) -> Iterator[str]:
@@ -63,11 +86,12 @@ def _queue_notes(step: Document) -> Iterator[str]:
 
 
 def _batch_notes(verdict: Document) -> Iterator[str]:
-    step = verdict["step"]
+    step = verdict["bottleneck_step"]
     batch = step["batch"]
-    if not batch or batch["size"] == 1:
+    others = batch["size"] - 1 - batch["own_mates"] if batch else 0
+    if not others:
         return
-    shared = f"it shared a batch with {wording.counted(batch['size'] - 1, 'other request')}"
+    shared = f"it shared a batch with {wording.counted(others, 'other request')}"
     suspect = batch["suspect"]
     if suspect is None:
         yield shared
@@ -80,13 +104,14 @@ def _batch_notes(verdict: Document) -> Iterator[str]:
         yield _contrast(step["inputs"], suspect["inputs"], "largest")
 
 
-def _unusual_notes(step: Document) -> Iterator[str]:
+def _unusual_notes(verdict: Document) -> Iterator[str]:
+    step = verdict["bottleneck_step"]
     usual = step["usual"]
     if input_bytes(step["inputs"]) > ODD_SIZE_FACTOR * input_bytes(usual["inputs"]):
         yield f"its input is large: {_contrast(step['inputs'], usual['inputs'], 'usually')}"
-    if step["responses"] > ODD_SIZE_FACTOR * max(1, usual["responses"]):
+    if 0 < ODD_SIZE_FACTOR * usual["responses"] < step["responses"]:
         yield f"it sent {step['responses']:,} responses, and usually sends {usual['responses']:,}"
-    if step["hash"] not in usual["hashes"]:
+    if step["hash"] not in usual["hashes"] and not verdict["change"]:
         yield f"the model's config or code differs: hash {step['hash']}, not {usual['hashes'][0]}"
 
 

@@ -1,20 +1,19 @@
 """The page that `clearspan why` prints: the cause, the evidence, and what to do next."""
 
 import re
+import shlex
 from collections.abc import Iterator
 
-from ...analysis.critical_path import BATCHING, BUSY
 from ...analysis.tree import SpanNode, tree_of
 from ...analysis.verdict import blamed_step, verdict_document
 from ...tracing.schema import Document
 from .. import wording
 from ..outline import finding_of
-from .finding import add_finding, add_remark
+from .finding import add_finding
 from .headers import add_header, add_next_steps
-from .neighbours import batch_failure_notes, slowness_notes
+from .neighbours import batch_failure_notes
 from .page import TextPage, cell, styled
-from .profile import profile_notes
-from .stages import add_critical_path, stage_advice, stage_phrase
+from .timing import add_timing, time_matters
 
 _SHOWN_AS_EVIDENCE = ("call_path", "version", "instance")
 _TRACEBACK_LINES = 12
@@ -22,8 +21,6 @@ _WORKER_FRAMES = re.compile(r'\A(  File "[^"\n]*/clearspan_engines/.*\n(    .*\n
 _LOG_LINES = 5
 _LABEL_COLUMNS = 9
 _MAX_OTHER_FINDINGS = 3
-# A failure's time is worth a table only when waiting may have been what ended it.
-_LONG_FAILURE_NS = 10**9
 
 
 def render_why(trace: Document, baseline: Document | None = None, flags: str = "") -> TextPage:
@@ -38,8 +35,8 @@ def render_why(trace: Document, baseline: Document | None = None, flags: str = "
         add_finding(page, finding_of(cause | {"context": remaining}))
         _add_evidence(page, trace, verdict)
     _add_other_findings(page, [f for f in trace["findings"] if f is not cause])
-    if _time_matters(trace, verdict):
-        _add_timing(page, verdict)
+    if time_matters(trace, verdict):
+        add_timing(page, verdict)
     add_next_steps(page, _next_steps(trace, verdict), flags)
     remote_id = cause and cause["context"].get("remote_span_id")
     if remote_id and all(span["span_id"] != remote_id for span in trace["spans"]):
@@ -47,18 +44,6 @@ def render_why(trace: Document, baseline: Document | None = None, flags: str = "
         page.paragraph("The server that ran that step has its own trace, with any traceback:")
         page.row(f"  clearspan why {remote_id} --url ITS_HTTP_ADDRESS")
     return page
-
-
-def _time_matters(trace: Document, verdict: Document) -> bool:
-    """Whether the page should say where the time went."""
-    part = verdict["bottleneck"]
-    if part is None or trace["kind"] in ("load", "event"):
-        return False
-    if verdict["verdict"] == "failed":
-        never_ran = verdict["step"] and not verdict["step"]["batch"]
-        failed_in_queue = never_ran and part["stage"] in (BATCHING, BUSY)
-        return bool(failed_in_queue or trace["duration_ns"] > _LONG_FAILURE_NS)
-    return bool(verdict["verdict"] != "flagged" or verdict["slow"])
 
 
 def _add_evidence(page: TextPage, trace: Document, verdict: Document) -> None:
@@ -142,28 +127,6 @@ def _add_other_findings(page: TextPage, findings: list[Document]) -> None:
         page.paragraph(f"The trace has {wording.counted(len(rest), 'more finding')}: {codes}.")
 
 
-def _add_timing(page: TextPage, verdict: Document) -> None:
-    usual, part = verdict["usual"], verdict["bottleneck"]
-    spent = f"{wording.duration(part['ns'])} went on {stage_phrase(part)}"
-    page.blank_line()
-    if verdict["slow"]:
-        ratio = wording.times(verdict["duration_ns"] / max(1, usual["median_ns"]))
-        comparison = f"{ratio} the usual {wording.duration(usual['median_ns'])}"
-        page.paragraph(("slow", "bold yellow"), (f": {comparison}; {spent}", "bold"), hang="  ")
-    elif usual:
-        typical = wording.duration(usual["median_ns"])
-        page.paragraph(f"The usual time is {typical}. Here, {spent}.")
-    else:
-        page.paragraph(f"There is no healthy request to compare it with. Here, {spent}.")
-    if verdict["step"] and verdict["step"]["span_id"] == part["span_id"]:
-        for note in (*profile_notes(verdict["step"]["profile"]), *slowness_notes(verdict)):
-            add_remark(page, "note", note)
-    if verdict["slow"] and (advice := stage_advice(part)):
-        add_remark(page, "help", advice)
-    page.blank_line()
-    add_critical_path(page, verdict)
-
-
 def _next_steps(trace: Document, verdict: Document) -> dict[str, str]:
     """Map each command that is worth running next to its purpose."""
     id = wording.short_id(trace["span_id"])
@@ -172,6 +135,10 @@ def _next_steps(trace: Document, verdict: Document) -> dict[str, str]:
     suspect = batch.get("suspect")
     if suspect and suspect["span_id"] != trace["span_id"] and verdict["verdict"] != "ok":
         purposes[f"trace {wording.short_id(suspect['span_id'])}"] = "the batch mate"
+    if (change := verdict["change"]) and verdict["slow"]:
+        if before := change["example_id"]:
+            purposes[f"diff {wording.short_id(before)} {id}"] = "compare it with an earlier request"
+        purposes[f"why --model {shlex.quote(trace['model'])}"] = "diagnose the whole service"
     if any(span["attributes"].get("clearspan.request.captured") for span in trace["spans"]):
         purposes[f"replay {id}"] = "send it again"
         if batch.get("size", 1) > 1:
