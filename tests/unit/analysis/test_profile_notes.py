@@ -77,6 +77,10 @@ def test_an_inferred_line_comes_with_its_doubt():
     assert "GIL was held" in caveat and "lines 5 to 7" in caveat
 
 
+def test_a_profile_that_is_longer_than_its_cancelled_step_says_so():
+    assert "ran on after the request had ended" in notes(stack(7), step_ms=40)[-1]
+
+
 def test_nothing_is_said_without_enough_evidence():
     assert notes() == []
     assert notes(stack(7), samples=2) == []

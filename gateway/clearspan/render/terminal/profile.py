@@ -32,6 +32,8 @@ def profile_notes(profile: Document | None) -> Iterator[str]:
             f"{percent(line['share'])} of {total}; it {activity(line)}{innermost_call(line)}"
         )
         yield from _caveats(line)
+    if profile["sampled_ns"] > profile["step_ns"]:
+        yield "the model ran on after the request had ended, and the samples include that time"
 
 
 def _explains_step(profile: Document) -> bool:
