@@ -34,6 +34,15 @@ COMPUTES = python_model(
 )
 
 
+def process_seconds(pid):
+    """The CPU time of all of a process's threads, read from Linux's clock of that id."""
+    return time.clock_gettime(~pid << 3 | 2)
+
+
+def main_thread_seconds(pid):
+    return int(Path(f"/proc/{pid}/schedstat").read_text().split()[0]) / 1e9
+
+
 class Clocks:
     """A server's CPU time to the nanosecond, where psutil counts in ticks of 10 ms."""
 
@@ -41,17 +50,11 @@ class Clocks:
         self.pids = [process.pid for process in processes(server)]
 
     def total(self):
-        # This is Linux's id for the CPU clock of a process.
-        return sum(time.clock_gettime(~pid << 3 | 2) for pid in self.pids)
+        return sum(map(process_seconds, self.pids))
 
     def background(self):
         """The seconds of the workers' threads, apart from the main ones, which run the models."""
-        return sum(
-            int((task / "schedstat").read_text().split()[0]) / 1e9
-            for pid in self.pids[1:]
-            for task in Path(f"/proc/{pid}/task").iterdir()
-            if task.name != str(pid)
-        )
+        return sum(process_seconds(pid) - main_thread_seconds(pid) for pid in self.pids[1:])
 
 
 def small_round(server, seconds):
