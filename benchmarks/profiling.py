@@ -1,14 +1,19 @@
 """What stack sampling costs: a server's CPU with --profile-after-ms at its default, over that at 0.
 
-The two servers take turns, and the ratio is the median over the rounds. It may be at most 1.03 for
-http-small, and 1.02 for a model that computes in pure Python for 100 ms. `sampler µs` is the extra
-CPU of the workers' background threads for each request, which is far less noisy than the ratio.
+The two servers take turns, and the ratio is the median over the turns. It may be at most 1.03 for
+http-small, and 1.02 for a model that computes in pure Python for 100 ms. Each round starts new
+servers, because one can be a few percent slower than its twin for as long as it runs.
+
+`sampler µs` is the extra CPU of the workers' background threads for each request. It is most of the
+cost, and far less noisy than the ratio.
 """
 
 import argparse
 import statistics
 import sys
 import time
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 from loads import HTTP_SMALL, measure, processes, serving, timing_options
@@ -17,17 +22,21 @@ from harness import NUMBERS, ints, json_tensor, python_model
 
 COMPUTE_SECS = 0.1
 TRIAL_STEPS = 500_000
+# The loop uses only small integers, which Python does not allocate. The speed of one that allocates
+# depends by 10% and more on the state of the heap, which would hide what is being measured.
 COMPUTES = python_model(
     "computes",
     NUMBERS,
     """
+    import itertools
+
     def mix(total, number):
-        return (total * 31 + number) % 1_000_003
+        return (total * 3 + number) % 61
 
     class TritonPythonModel:
         def execute(self, requests):
-            total = 0
-            for number in range(pb_utils.get_input_tensor_by_name(requests[0], "IN").as_numpy()[0]):
+            total, (steps,) = 0, pb_utils.get_input_tensor_by_name(requests[0], "IN").as_numpy()
+            for number in itertools.repeat(7, steps):
                 total = mix(total, number)
             return [pb_utils.InferenceResponse([pb_utils.Tensor("OUT", np.int32([total]))])]
     """,
@@ -75,9 +84,15 @@ def computing_round(server, steps):
     return (clocks.total() - total) * 1e6, (clocks.background() - background) * 1e6
 
 
-def restart_worker(server):
-    for action in ("unload", "load"):
-        server.http.post(f"/v2/repository/models/computes/{action}", json={}).raise_for_status()
+@contextmanager
+def new_servers(model):
+    """A server that samples and one that does not, each with only this model."""
+    flags = ["--model-control-mode=explicit", f"--load-model={model}"]
+    with (
+        serving(written=[COMPUTES], flags=flags) as on,
+        serving(written=[COMPUTES], flags=[*flags, "--profile-after-ms=0"]) as off,
+    ):
+        yield on, off
 
 
 def in_both_orders(one_round, on, off):
@@ -86,21 +101,19 @@ def in_both_orders(one_round, on, off):
     return [(first_on, first_off), (second_on, second_off)]
 
 
-def small_pairs(on, off, arguments):
+def small_pairs(arguments):
     for _ in range(arguments.rounds):
-        yield from in_both_orders(lambda server: small_round(server, arguments.seconds), on, off)
+        with new_servers(HTTP_SMALL.model) as servers:
+            yield from in_both_orders(partial(small_round, seconds=arguments.seconds), *servers)
 
 
-def computing_pairs(on, off, arguments):
-    trial_micros = min(computing_round(off, TRIAL_STEPS)[0] for _ in range(5))
-    steps = int(TRIAL_STEPS * COMPUTE_SECS * 1e6 / trial_micros)
-    # A process can be a few percent slower than its twin for life, so many workers are measured.
-    for _ in range(arguments.workers):
-        for server in (on, off):
-            restart_worker(server)
-            computing_round(server, steps)
-        for _ in range(2):
-            yield from in_both_orders(lambda server: computing_round(server, steps), on, off)
+def computing_pairs(arguments):
+    for _ in range(arguments.computing_rounds):
+        with new_servers(COMPUTES.name) as servers:
+            trials = [computing_round(server, TRIAL_STEPS)[0] for server in 2 * servers]
+            steps = int(TRIAL_STEPS * COMPUTE_SECS * 1e6 / min(trials))
+            for _ in range(3):
+                yield from in_both_orders(partial(computing_round, steps=steps), *servers)
 
 
 def report(name, limit, pairs):
@@ -118,20 +131,13 @@ WORKLOADS = (("http-small", 1.03, small_pairs), ("computes-100ms", 1.02, computi
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--workers", type=int, default=40, help="rounds of the 100 ms model")
-    arguments = timing_options(parser, rounds=5)
-    flags = ["--model-control-mode=explicit", "--load-model=echo", "--load-model=computes"]
-    with (
-        serving(written=[COMPUTES], flags=flags) as on,
-        serving(written=[COMPUTES], flags=[*flags, "--profile-after-ms=0"]) as off,
-    ):
-        columns = ("on µs", "off µs", "sampler µs", "CPU", "limit")
-        print(f"{'workload':16}" + "".join(f"{column:>12}" for column in columns))
-        missed = [
-            name
-            for name, limit, pairs in WORKLOADS
-            if not report(name, limit, list(pairs(on, off, arguments)))
-        ]
+    parser.add_argument("--computing-rounds", type=int, default=40, help="of the 100 ms model")
+    arguments = timing_options(parser, rounds=9, seconds=2)
+    columns = ("on µs", "off µs", "sampler µs", "CPU", "limit")
+    print(f"{'workload':16}" + "".join(f"{column:>12}" for column in columns))
+    missed = [
+        name for name, limit, pairs in WORKLOADS if not report(name, limit, list(pairs(arguments)))
+    ]
     print(f"{len(WORKLOADS) - len(missed)}/{len(WORKLOADS)} within the limit", *missed, sep="; ")
     return 1 if missed else 0
 

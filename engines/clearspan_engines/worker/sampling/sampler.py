@@ -22,7 +22,7 @@ from .strands import StrandReader
 
 NEVER = sys.maxsize
 _MIN_INTERVAL_NS = 10_000_000
-_USUAL_INTERVAL_NS = 25_000_000
+_USUAL_INTERVAL_NS = 30_000_000
 _MAX_INTERVAL_NS = 250_000_000
 # The interval is at least this many times what a sample costs, however many streams there are.
 _INTERVAL_PER_COST = 70
@@ -38,9 +38,7 @@ def _interval_ns(age_ns: int) -> int:
 
     The first samples come sooner, so that a short call gets several. A long stream gets few.
     """
-    if age_ns < 2 * _USUAL_INTERVAL_NS:
-        return age_ns // 2
-    return min(max(_USUAL_INTERVAL_NS, age_ns // 50), _MAX_INTERVAL_NS)
+    return min(age_ns * 2 // 3, max(_USUAL_INTERVAL_NS, age_ns // 50), _MAX_INTERVAL_NS)
 
 
 class Sampler:
