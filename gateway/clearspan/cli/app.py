@@ -12,6 +12,7 @@ from .findings import findings
 from .ps import ps
 from .replay import replay
 from .serve import serve
+from .stats import stats
 from .trace import trace
 from .traces import traces
 from .why import why
@@ -50,5 +51,5 @@ app.command(
     add_help_option=False,
     context_settings={"allow_extra_args": True, "ignore_unknown_options": True},
 )(serve)
-for command in (demo, check, why, trace, traces, ps, findings, diff, replay, explain):
+for command in (demo, check, why, stats, trace, traces, ps, findings, diff, replay, explain):
     app.command()(command)

@@ -8,7 +8,7 @@ import typer
 from .time_arguments import parse_time
 
 DEFAULT_URL = "http://127.0.0.1:8000"
-ID_HELP = "A span id or a trace id, the first few characters of one, or the client's request id."
+ID_HELP = "A span or trace id, the first few characters of one, a request id or an X-Request-Id."
 
 
 def complete_code(incomplete: str) -> list[str]:
@@ -55,6 +55,21 @@ Since = Annotated[
     int | None,
     typer.Option(
         metavar="WHEN", parser=parse_time, help="Only from then on: 10m, 14:05, 2026-03-01T14:05."
+    ),
+]
+WindowSince = Annotated[
+    int | None,
+    typer.Option(
+        "--since",
+        metavar="WHEN",
+        parser=parse_time,
+        help="The window's start: 10m, 14:05, 2026-03-01T14:05. [default: an hour before its end]",
+    ),
+]
+WindowUntil = Annotated[
+    int | None,
+    typer.Option(
+        "--until", metavar="WHEN", parser=parse_time, help="The window's end. [default: now]"
     ),
 ]
 Limit = Annotated[

@@ -4,6 +4,8 @@ import shlex
 from pathlib import Path
 from typing import Any
 
+from clearspan_engines.findings.finding import Fault
+
 from ..analysis import documents
 from ..analysis.baseline import baseline_document
 from ..storage.blocks import StoreError
@@ -23,6 +25,7 @@ class StoredReader(Reader):
 
     def __init__(self, state_dir: Path) -> None:
         self.flags = f" --state-dir {shlex.quote(str(state_dir))}"
+        self._state_dir = state_dir
         self._found: dict[str, Match] = {}
         try:
             self._store = SqliteStore.open_to_read(state_dir)
@@ -37,6 +40,8 @@ class StoredReader(Reader):
             return self._answer(path, query)
         except StoreError as error:
             raise self._unreadable(error) from None
+        except Fault as fault:
+            raise refusal(fault.finding.message, fault.finding.hint, fault.finding.code) from None
 
     def _answer(self, path: str, query: dict[str, Any]) -> Document:
         match path.split("/", 1):
@@ -47,9 +52,24 @@ class StoredReader(Reader):
                 return documents.trace_document(self._find(id), private=True)
             case ["surroundings", id]:
                 return baseline_document(self._store, self._find(id))
+            case ["stats" | "diagnosis" as name]:
+                return self._from_history(name, query)
             case ["findings"]:
                 return documents.finding_counts_document(self._count_findings(), private=True)
         raise CommandError("Only a running server can answer that. Give its address with --url.")
+
+    def _from_history(self, name: str, query: dict[str, Any]) -> Document:
+        # These load numpy, which the other commands need not wait for.
+        from ..analysis.service.diagnosis import diagnosis_document
+        from ..analysis.service.stats import stats_document
+        from ..analysis.service.window import window_of
+        from ..storage.history.source import HistorySource
+
+        history, model = HistorySource(self._state_dir), query["model"]
+        window = window_of(query["since_ns"], query["until_ns"])
+        if name == "stats":
+            return stats_document(history, model, query["by"], window, private=True)
+        return diagnosis_document(history, model, window, private=True)
 
     def _find(self, id: str) -> Match:
         id = id.encode(errors="replace").decode()

@@ -41,6 +41,17 @@ def times(ratio: float) -> str:
     return f"{_rounded(ratio)} times"
 
 
+def percent(share: float) -> str:
+    """Format a share. One that is not quite nothing or everything is not rounded to either."""
+    if 0 < share < 0.0005:
+        return "<0.1%"
+    return f"{share:.1%}" if 0 < share < 0.0095 or 0.995 <= share < 0.9995 else f"{share:.0%}"
+
+
+def rate(per_second: float) -> str:
+    return f"{per_second:,.0f}" if per_second >= 9.95 else f"{per_second:.2g}"
+
+
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 

@@ -1,11 +1,53 @@
-"""The debug API's routes for statistics and diagnoses, which are read from the history."""
+"""The debug API's routes for statistics and diagnoses, which are read from the history.
 
-from fastapi import APIRouter
+Each answer is made in a helper process, which reads the stores itself. On a thread it would hold
+the GIL for long enough to delay inference.
+"""
 
+from functools import partial
+from typing import Annotated
+
+from fastapi import APIRouter, Query, Request, Response
+
+from ...analysis.service.diagnosis import diagnosis_document
+from ...analysis.service.stats import check_field, stats_document
+from ...analysis.service.window import window_of
 from ...storage.trace_store import TraceStore
+from ..kserve_http.routes import json_response
 from ..offload import Offloader
-from .access import DebugAccess, guarded_router
+from .access import DebugAccess, guarded_router, has_token
+
+Nanoseconds = Annotated[int | None, Query(ge=0, lt=2**63)]
+_OFFLOAD_KEY = "history"
 
 
 def history_routes(access: DebugAccess, store: TraceStore, offloader: Offloader) -> APIRouter:
-    return guarded_router(access)
+    router = guarded_router(access)
+
+    @router.get("/stats")
+    async def stats(
+        request: Request,
+        model: str = "",
+        by: str = "model",
+        since_ns: Nanoseconds = None,
+        until_ns: Nanoseconds = None,
+    ) -> Response:
+        check_field(by)
+        window, private = window_of(since_ns, until_ns), has_token(access, request)
+        history = await store.history_source()
+        work = partial(stats_document, history, model, by, window, private=private)
+        return json_response(await offloader.run_in_helper(_OFFLOAD_KEY, work))
+
+    @router.get("/diagnosis")
+    async def diagnosis(
+        request: Request,
+        model: Annotated[str, Query(min_length=1)],
+        since_ns: Nanoseconds = None,
+        until_ns: Nanoseconds = None,
+    ) -> Response:
+        window, private = window_of(since_ns, until_ns), has_token(access, request)
+        history = await store.history_source()
+        work = partial(diagnosis_document, history, model, window, private=private)
+        return json_response(await offloader.run_in_helper(_OFFLOAD_KEY, work))
+
+    return router

@@ -115,7 +115,7 @@ class HelperPool:
 def _unavailable(problem: str) -> Fault:
     return Fault(
         OVERLOADED(
-            f"the helper process that converts large requests and responses {problem}",
+            f"the helper process for large requests, responses and queries {problem}",
             "check the server's free memory; binary tensors need far less than JSON",
         )
     )

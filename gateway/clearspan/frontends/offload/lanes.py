@@ -120,6 +120,10 @@ class Offloader:
             await asyncio.wait([future])
             raise
 
+    async def run_in_helper(self, key: Hashable, work: Callable[[], T]) -> T:
+        """Do picklable work in a helper process, in its turn. Raises Fault."""
+        return unwrap(await asyncio.shield(self.submit(key, partial(self._helpers.call, work))))
+
     def _start(self, key: Hashable) -> None:
         job = self._queues[key][0]
         running = job.future.get_loop().run_in_executor(self._threads, _perform, job)

@@ -21,7 +21,7 @@ STATUS_STYLES = {
     "running": "blue",
 }
 SEVERITY_STYLES = {"error": "bold red", "warning": "bold yellow", "info": "bold cyan"}
-_TO_ASCII = str.maketrans("│├└─█░▏…·×", "||`-#.|~-x")  # noqa: RUF001
+_TO_ASCII = str.maketrans("│├└─█░▏…·×▁▂▃▄▅▆▇", "||`-#.|~-x_.:-=+*")  # noqa: RUF001
 _MIN_BODY_COLUMNS = 20
 _BEFORE_UNIT = re.compile(r"(?<=\d) (?=(?:m?s|[KMG]iB|B)\b)")
 # This stands in for a space that must not break a line. Rich breaks even at U+00A0.

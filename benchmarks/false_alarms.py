@@ -1,0 +1,44 @@
+"""Counts how often `why --model` finds a cause in simulated traffic that has nothing wrong.
+
+    .venv/bin/python benchmarks/false_alarms.py [--windows N] [--first-seed N]
+
+The traffic is that of tests/harness/healthy_traffic.py. Each window has its own seed.
+"""
+
+import argparse
+import random
+import sys
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
+
+from harness.healthy_traffic import KINDS, MODEL
+from harness.simulated_service import SimulatedHistory
+
+GOAL = 0.01
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("--windows", type=int, default=300, help="for each kind of traffic")
+    parser.add_argument("--first-seed", type=int, default=10_000)
+    arguments = parser.parse_args()
+    worst = 0
+    for kind in KINDS:
+        alarms = ended = 0
+        for seed in range(arguments.first_seed, arguments.first_seed + arguments.windows):
+            records = kind(random.Random(seed))
+            diagnosis = SimulatedHistory(records, period_secs=10).diagnose(MODEL)
+            alarms += bool(diagnosis["causes"])
+            ended += bool(diagnosis["ended"])
+            for cause in (diagnosis["causes"] + diagnosis["ended"])[:1]:
+                print(f"  seed {seed}, {cause['kind']}: {cause['message']}")
+        print(
+            f"{kind.__name__:18} {alarms} of {arguments.windows} have a cause, {ended} a past one"
+        )
+        worst = max(worst, alarms / arguments.windows)
+    return int(worst > GOAL)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,136 @@
+"""What a finder is given, what it yields, and the measures that finders share."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import numpy as np
+from msgspec import to_builtins
+
+from ....tracing.changes import Change
+from ....tracing.schema import Document
+from ..shifts import MIN_GROUP
+from ..traffic import Calls, Traffic, mean, pick
+
+CauseKind = Literal[
+    "deploy",
+    "input",
+    "client",
+    "instance",
+    "server",
+    "saturation",
+    "batching",
+    "errors",
+    "decay",
+    "slowdown",
+]
+
+MILLISECOND_NS = 10**6
+# A cause must add this much to the mean request, or it is not worth anyone's attention.
+_MIN_SHARE = 0.1
+# A burst is over within this time, and overload is not.
+MIN_OVERLOAD_NS = 1500 * MILLISECOND_NS
+_IDLE_GAP_NS = 5000 * MILLISECOND_NS
+# In the ranking, one request in ten failing weighs as much as all the time that requests take.
+_ERROR_WEIGHT = 10
+_EXAMPLES = 3
+
+
+@dataclass
+class Cause:
+    """One reason why a service is slow, or fails."""
+
+    kind: CauseKind
+    model: str
+    message: str
+    hint: str
+    # These are the calls since it began, and those of them that show it best.
+    during: Calls
+    examples: Calls
+    size_ns: float = 0.0  # It adds this much to the mean request.
+    error_share: float = 0.0
+    has_onset: bool = True  # This is false if it has been so for as long as there are samples.
+    evidence: list[str] = field(default_factory=list)
+    context: dict[str, Any] = field(default_factory=dict)
+    also_explains: list[str] = field(default_factory=list)  # These are other models that it slows.
+
+    @property
+    def share(self) -> float:
+        """Its part in the time of the requests since it began."""
+        return min(1.0, self.size_ns / max(1, mean(self.during, self.during.request_ns)))
+
+    @property
+    def rank(self) -> float:
+        return self.share + _ERROR_WEIGHT * self.error_share
+
+    def document(self) -> Document:
+        document = {
+            "kind": self.kind,
+            "model": self.model,
+            "message": self.message,
+            "hint": self.hint,
+            "size_ns": round(self.size_ns),
+            "share": self.error_share or self.share,
+            "since_ns": int(self.during.wall_ns[0]) if self.has_onset else None,
+            "evidence": self.evidence,
+            "context": self.context,
+            # The newest are the likeliest to be in the trace store still.
+            "example_ids": [sample.span_id for sample in self.examples.sample[::-1][:_EXAMPLES]],
+        }
+        return dict(to_builtins(document, enc_hook=lambda number: number.item()))
+
+
+@dataclass
+class Case:
+    """A service's traffic and changes, and the causes that have been found so far."""
+
+    traffic: Traffic
+    changes: Sequence[Change]
+    private: bool  # The reader may see configs and lines of source.
+    causes: list[Cause] = field(default_factory=list)
+
+    def unexplained(self) -> Iterator[tuple[str, Calls]]:
+        """Yield each model that has calls in the window and no cause yet, callees first."""
+        for model, calls in reversed(self.traffic.succeeded.items()):
+            if model not in self._explained() and len(self.traffic.in_window(calls)) >= MIN_GROUP:
+                yield model, calls
+
+    def is_explained_below(self, model: str) -> bool:
+        return not self._explained().isdisjoint(self.traffic.called_by(model))
+
+    def _explained(self) -> set[str]:
+        return {model for cause in self.causes for model in (cause.model, *cause.also_explains)}
+
+
+def added_ns(before: Calls, after: Calls, excess_ns: float) -> float:
+    """Estimate what a model adds to a request by taking `excess_ns` longer for each call.
+
+    That is less if it runs beside a longer step, and more if a queue has formed behind it.
+    """
+    on_path = mean(after, after.path_ns) / max(1, mean(after, after.own_ns))
+    direct_ns = excess_ns * mean(after, after.calls) * (on_path if after.own_ns.any() else 1)
+    return max(direct_ns, mean(after, after.path_ns) - mean(before, before.path_ns))
+
+
+def matters(size_ns: float, before: Calls) -> bool:
+    return size_ns >= _MIN_SHARE * mean(before, before.request_ns)
+
+
+def waited_on_path_ns(calls: Calls, waits_ns: Any) -> float:
+    """Return the mean of a wait, as far as the requests had nothing else to wait for."""
+    return mean(calls, waits_ns * np.minimum(1, calls.path_ns / np.maximum(1, calls.own_ns)))
+
+
+def latest_run(calls: Calls, holds: Any) -> Calls:
+    """Return the latest calls among which a condition mostly holds, with no long pause in them."""
+    gaps = np.diff(calls.wall_ns)
+    pauses = np.flatnonzero(gaps > max(_IDLE_GAP_NS, 20 * np.quantile(gaps, 0.9)))
+    first = pauses[-1] + 1 if len(pauses) else 0
+    # Each call for which it fails cancels two for which it holds.
+    scores = np.cumsum(np.where(holds[first:], 1, -2)[::-1])
+    length = scores.argmax() + 1 if scores.max() > 0 else 0
+    return pick(calls, slice(len(calls) - length, None))
+
+
+def slowest_half(calls: Calls, values: Any) -> Calls:
+    return pick(calls, values >= np.median(values))

@@ -1,0 +1,156 @@
+"""Finds one client whose large or many requests keep other clients waiting."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+import numpy as np
+
+from ....render import wording
+from ..change_points import latest_rise_in_mean
+from ..shifts import MIN_GROUP, find_shift
+from ..traffic import Calls, mean, pick, rate, span_ns, utilization
+from . import evidence
+from .base import (
+    MILLISECOND_NS,
+    MIN_OVERLOAD_NS,
+    Case,
+    Cause,
+    matters,
+    slowest_half,
+    waited_on_path_ns,
+)
+
+_FACTOR = 1.5
+_MIN_WAIT_NS = 2 * MILLISECOND_NS
+_MIN_BUSY_SHARE = 0.4
+# A client stands out if its requests cost, or number, this many times the others' or its old ones.
+_HEAVY_FACTOR = 3
+_GROWTH_FACTOR = 2
+# With no better past to compare with, the others must wait this many times as long as they run.
+_STANDING_WAIT_FACTOR = 2
+_SATURATED = 0.85
+_ONSET_FACTOR = 1.3
+_MIN_RECENT = 100
+_MAX_BASELINE = 1000
+_VICTIMS_NAMED = 4
+
+
+def find_heavy_clients(case: Case) -> Iterator[Cause]:
+    for model, calls in case.unexplained():
+        if len(set(calls.client)) > 1 and (cause := _cause(case, model, calls)):
+            yield cause
+
+
+def _cause(case: Case, model: str, calls: Calls) -> Cause | None:
+    recent = case.traffic.in_window(calls)
+    recent = pick(recent, slice(-max(_MIN_RECENT, len(recent) // 10), None))
+    busy = _sum_by_client(recent, recent.busy_ns)
+    client = max(busy, key=busy.__getitem__)
+    # Waits rise and fall in long runs even when nothing changes, so they cannot tell the onset.
+    onset = latest_rise_in_mean(calls.busy_ns * (calls.client == client), _ONSET_FACTOR)
+    before = pick(calls, slice(max(0, onset - _MAX_BASELINE), onset))
+    during = pick(calls, slice(onset, None))
+    present = case.traffic.in_window(during)
+    if not client or span_ns(present) < MIN_OVERLOAD_NS:
+        return None
+    busy = _sum_by_client(present, present.busy_ns)
+    busy_share = busy.get(client, 0) / max(1, sum(busy.values()))
+    theirs, others = (
+        pick(present, present.client == client),
+        pick(present, present.client != client),
+    )
+    if busy_share < _MIN_BUSY_SHARE or len(others) < MIN_GROUP:
+        return None
+    earlier_others = pick(before, before.client != client)
+    size_ns = _harm_ns(earlier_others, others)
+    how = _by_size(client, theirs, others, before) or _by_rate(client, present, before)
+    if not size_ns or how is None:
+        return None
+    message = (
+        f"client `{client}` {how[0]}, and takes {wording.percent(busy_share)} of the time of "
+        f"`{model}`; other clients wait {wording.duration(mean(others, others.queue_ns))} behind it"
+    )
+    cause = Cause("client", model, message, how[1], during, slowest_half(theirs, theirs.busy_ns))
+    cause.size_ns, cause.has_onset = size_ns, bool(onset)
+    waits = _sum_by_client(others, others.queue_ns)
+    victims = sorted(waits, key=lambda name: -waits[name])[:_VICTIMS_NAMED]
+    request_share = theirs.weight.sum() / present.weight.sum()
+    cause.evidence += [
+        f"it sends {wording.percent(request_share)} of the requests",
+        "those who waited: " + ", ".join(f"`{name}`" if name else "(unnamed)" for name in victims),
+    ]
+    if len(earlier_others) >= MIN_GROUP:
+        cause.evidence.append(f"their {next(evidence.before_and_after(earlier_others, others))}")
+    longest_waits = pick(others, others.queue_ns >= np.quantile(others.queue_ns, 0.9))
+    cause.context = {
+        "client": client,
+        "request_share": float(request_share),
+        "busy_share": busy_share,
+        "waiting_clients": victims,
+        "waiting_ids": [sample.span_id for sample in longest_waits.sample[::-1][:3]],
+    }
+    return cause
+
+
+def _harm_ns(before: Calls, others: Calls) -> float:
+    """Return the wait that the other clients have gained, or 0 if it is too small to matter."""
+    waits_ns = waited_on_path_ns(others, others.queue_ns)
+    if len(before) >= MIN_GROUP:
+        gained_ns = waits_ns - waited_on_path_ns(before, before.queue_ns)
+        is_worse = find_shift(before.own_ns, others.own_ns, _FACTOR, _MIN_WAIT_NS)
+        return gained_ns if is_worse and matters(gained_ns / 3, before) else 0
+    work_ns = mean(others, others.work_ns * others.calls)
+    is_long = waits_ns > max(_STANDING_WAIT_FACTOR * work_ns, _MIN_WAIT_NS)
+    return waits_ns if is_long and matters(waits_ns / 3, others) else 0
+
+
+def _by_size(client: str, theirs: Calls, others: Calls, before: Calls) -> tuple[str, str] | None:
+    """Say how a client's requests are heavier than the others', and what to do, if they are."""
+    cost_ns = mean(theirs, theirs.busy_ns)
+    if cost_ns < _HEAVY_FACTOR * mean(others, others.busy_ns):
+        return None
+    if not (shift := find_shift(others.busy_ns, theirs.busy_ns, _HEAVY_FACTOR, MILLISECOND_NS)):
+        return None
+    if len(before) and _growth(theirs, pick(before, before.client == client)) < _GROWTH_FACTOR:
+        return None  # It was as heavy when all was well.
+    usual = evidence.typical_step(others)
+    large = evidence.typical_step(pick(theirs, theirs.busy_ns > shift.line))
+    hint = f"give `{client}` a lower priority or a copy of the model, or limit its requests' size"
+    if large.input_bytes < _GROWTH_FACTOR * max(1, usual.input_bytes):
+        return f"sends requests that take {evidence.took(shift, 'of the others')}", hint
+    name = evidence.most_grown_input(usual, large)
+    sizes = (evidence.tensor_of(step, name) for step in (large, usual))
+    return "sends `{}` as {} where others send {}".format(name, *sizes), hint
+
+
+def _by_rate(client: str, present: Calls, before: Calls) -> tuple[str, str] | None:
+    """Say how a client's rate stands out, and what to do, if it does."""
+    counts = _sum_by_client(present, 1)
+    now = rate(present) * counts[client] / sum(counts.values())
+    hint = f"limit the rate of `{client}` or give it a lower priority, or add instances for it"
+    sends = f"sends {wording.rate(now)} requests a second"
+    if len(before):
+        earlier = _sum_by_client(before, 1)
+        share, old_share = (of.get(client, 0) / sum(of.values()) for of in (counts, earlier))
+        then = rate(before) * old_share
+        # If everyone sends more, the cause is the load and not one client.
+        odds_grew = share * (1 - old_share) >= _HEAVY_FACTOR * old_share * (1 - share)
+        if odds_grew and now >= _GROWTH_FACTOR * then:
+            return f"{sends}, up from {wording.rate(then) if then else 'none'}", hint
+        return None
+    runner_up = max(count for name, count in counts.items() if name != client)
+    is_dominant = counts[client] >= _HEAVY_FACTOR * runner_up
+    return (sends, hint) if is_dominant and utilization(present) >= _SATURATED else None
+
+
+def _growth(now: Calls, then: Calls) -> float:
+    """Return the factor by which the instance time that a client uses each second has grown."""
+    used, uses = (rate(calls) * mean(calls, calls.busy_ns) for calls in (then, now))
+    return uses / used if len(then) >= MIN_GROUP and used else float("inf")
+
+
+def _sum_by_client(calls: Calls, values: object) -> dict[str, float]:
+    sums: Counter[str] = Counter()
+    for client, value in zip(calls.client, calls.weight * values, strict=True):
+        sums[client] += value
+    return {client: float(total) for client, total in sums.items()}

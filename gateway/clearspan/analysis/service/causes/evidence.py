@@ -1,0 +1,87 @@
+"""Sentences that several kinds of cause give as their evidence."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+import numpy as np
+
+from ....render import wording
+from ....storage.history.samples import StepSample
+from ..shifts import Shift
+from ..traffic import Calls, mean
+from .base import MILLISECOND_NS, Case
+
+_MIN_LINE_SHARE = 0.3
+# A change may be this long before the first slow sample, and still be what began it.
+_NEARBY_NS = 60 * 10**9
+_CHANGE_WORDS = {
+    "server_start": "server {change.server} started",
+    "load": "`{change.model}` version {change.version} was loaded",
+    "load_failed": "a load of `{change.model}` failed",
+    "restart": "instance {change.detail} restarted",
+}
+
+
+def took(shift: Shift, earlier: str) -> str:
+    """Say what a percentile is now, and was. `earlier` introduces the old value."""
+    which = "" if shift.percentile == 0.5 else f" at p{100 * shift.percentile:.0f}"
+    now, then = wording.duration(shift.after), wording.duration(shift.before)
+    return f"{now}{which}, {wording.times(shift.factor)} the {then} {earlier}"
+
+
+def tensor_of(step: StepSample, name: str) -> str:
+    """Give an input's shape or, since the shape of text says little, its size."""
+    for known, datatype, shape, size in step.inputs:
+        if known == name:
+            return wording.size(size) if datatype == "BYTES" else wording.shape(shape)
+    return "absent"
+
+
+def typical_step(calls: Calls) -> StepSample:
+    """Return the call whose input is of the median size."""
+    step: StepSample = calls.step[np.argsort(calls["size"])[len(calls) // 2]]
+    return step
+
+
+def most_grown_input(small: StepSample, large: StepSample) -> str:
+    sizes = {fact[0]: fact[3] for fact in small.inputs}
+    return max(large.inputs, key=lambda fact: fact[3] - sizes.get(fact[0], 0))[0]
+
+
+def before_and_after(before: Calls, after: Calls) -> Iterator[str]:
+    """Say what became of whole requests, and whether a queue has formed as well."""
+    old, new = (np.quantile(calls.request_ns, [0.5, 0.99]) for calls in (before, after))
+    p50, p99 = (" to ".join(map(wording.duration, pair)) for pair in zip(old, new, strict=True))
+    yield f"requests went from {p50} at p50, and from {p99} at p99"
+    waited_ns, waits_ns = mean(before, before.queue_ns), mean(after, after.queue_ns)
+    if waits_ns > max(2 * waited_ns, mean(after, after.work_ns) / 2, MILLISECOND_NS):
+        waits = " to ".join(map(wording.duration, (waited_ns, waits_ns)))
+        yield f"as a result, the mean wait for an instance went from {waits}"
+
+
+def hottest_line(case: Case, calls: Calls) -> Iterator[str]:
+    """Name the line on which the workers found these calls most often, if one stands out."""
+    wall_ns: Counter[str] = Counter()
+    cpu_ns: Counter[str] = Counter()
+    for step in calls.step if case.private else ():
+        wall_ns[step.line] += step.line_ns
+        cpu_ns[step.line] += step.line_cpu_ns
+    for line, line_ns in wall_ns.most_common(1):
+        share = min(1, line_ns / max(1, calls.work_ns.sum()))
+        if line and share >= _MIN_LINE_SHARE:
+            doing = "computing" if cpu_ns[line] > line_ns / 2 else "waiting"
+            yield f"the slow calls spent {wording.percent(share)} of their time {doing} at {line}"
+
+
+def changes_at_onset(case: Case, before: Calls, after: Calls) -> Iterator[str]:
+    """Name what changed between the last call that was well and the first that was not."""
+    onset_ns = after.wall_ns[min(len(after) - 1, 2)]
+    earliest_ns = max(before.wall_ns[-min(len(before), 3)], onset_ns - _NEARBY_NS)
+    nearby = (
+        _CHANGE_WORDS[change.kind].format(change=change)
+        for change in case.changes
+        if earliest_ns <= change.wall_ns <= onset_ns
+        and change.model in ("", *case.traffic.succeeded)
+    )
+    if words := list(dict.fromkeys(nearby)):
+        yield f"it began when {', and '.join(words[:3])}"

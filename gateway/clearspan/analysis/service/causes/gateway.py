@@ -1,0 +1,53 @@
+"""Finds a gateway whose one core, and not any model, limits throughput."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from ....render import wording
+from ..traffic import Calls, mean, pick, rate, since, span_ns, utilization
+from .base import MIN_OVERLOAD_NS, Case, Cause, latest_run, slowest_half
+
+_BUSY_PERCENT = 85
+_MIN_REQUESTS = 30
+_SATURATED = 0.85
+
+
+def find_busy_gateway(case: Case) -> Iterator[Cause]:
+    requests = case.traffic.in_window(case.traffic.requests)
+    for server in dict.fromkeys(requests.server[len(requests) * 9 // 10 :]):
+        own = pick(requests, requests.server == server)
+        if len(own) < _MIN_REQUESTS:
+            continue
+        run = latest_run(own, _percents(own) >= _BUSY_PERCENT)
+        if len(run) < _MIN_REQUESTS or span_ns(run) < MIN_OVERLOAD_NS:
+            continue
+        tables = (pick(calls, calls.server == server) for calls in case.traffic.succeeded.values())
+        meanwhile = [since(calls, run.wall_ns[0]) for calls in tables]
+        busiest = max(utilization(calls) for calls in meanwhile if len(calls))
+        if busiest >= _SATURATED:
+            continue
+        share = mean(run, _percents(run)) / 100
+        model, name = case.traffic.model, f" of {server}" if len(set(requests.server)) > 1 else ""
+        message = (
+            f"the gateway{name} limits throughput: its one core is busy {wording.percent(share)} "
+            f"of the time, and no model of `{model}` more than {wording.percent(busiest)}"
+        )
+        hint = "add replicas, or send fewer and larger requests, with binary tensors and not JSON"
+        cause = Cause("saturation", model, message, hint, run, slowest_half(run, run.request_ns))
+        worked_ns = sum(calls.weight @ (calls.work_ns * calls.calls) for calls in meanwhile)
+        cause.size_ns = max(0, mean(run, run.request_ns) - worked_ns / run.weight.sum())
+        cause.has_onset = len(run) < len(own) * 0.9
+        cause.evidence += [
+            f"`{model}` gets {wording.rate(rate(run))} requests a second from it",
+            "clients wait longer than traces show, since a request is timed from when it is read",
+        ]
+        cause.context = {"gateway_busy": share, "server": server, "rate": rate(run)}
+        cause.also_explains = list(case.traffic.succeeded)
+        yield cause
+        return
+
+
+def _percents(calls: Calls) -> Any:
+    return np.array([sample.gateway_percent for sample in calls.sample])

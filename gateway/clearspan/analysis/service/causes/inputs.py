@@ -1,0 +1,106 @@
+"""Finds inputs that have grown, and that take longer for it."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+import numpy as np
+
+from ....render import wording
+from ..change_points import latest_rise
+from ..shifts import MIN_GROUP, find_shift, is_more_common
+from ..sizes import expected_ns, of_like_size
+from ..traffic import Calls, mean, pick, since
+from . import evidence
+from .base import MILLISECOND_NS, Case, Cause, added_ns, matters
+
+_SIZE_FACTOR = 1.5
+_TIME_FACTOR = 1.4
+_MIN_EXCESS_NS = 2 * MILLISECOND_NS
+_MIN_CLIENT_SHARE = 0.8
+
+
+def find_grown_inputs(case: Case) -> Iterator[Cause]:
+    """Yield one cause, even if the larger input slows each step that it passes through."""
+    if any(cause.kind == "client" for cause in case.causes):
+        return
+    causes = list(filter(None, (_cause(case, model, calls) for model, calls in case.unexplained())))
+    if causes:
+        largest = max(causes, key=lambda cause: cause.size_ns)
+        if others := [cause.model for cause in causes if cause is not largest]:
+            largest.size_ns = sum(cause.size_ns for cause in causes)
+            largest.evidence.append(f"it slows {', '.join(f'`{name}`' for name in others)} too")
+        largest.also_explains = others
+        yield largest
+
+
+def _cause(case: Case, model: str, calls: Calls) -> Cause | None:
+    rise = latest_rise(calls.wall_ns, calls["size"], _SIZE_FACTOR, 1)
+    if rise is None:
+        return None
+    before, during = pick(calls, rise.baseline), pick(calls, rise.since)
+    present = case.traffic.in_window(pick(calls, rise.present))
+    shift = find_shift(before.service_ns, present.service_ns, _TIME_FACTOR, _MIN_EXCESS_NS)
+    if shift is None:
+        return None
+    excess_ns = mean(present, present.service_ns) - mean(before, before.service_ns)
+    size_ns = added_ns(before, present, excess_ns)
+    large = pick(present, present["size"] > rise.shift.line)
+    if not len(large) or not matters(size_ns, before) or _small_ones_slowed_too(before, present):
+        return None
+    grew = _growth_in_words(before, large)
+    message = f"{grew}, so `{model}` takes {evidence.took(shift, 'of before')}"
+    if from_client := _growth_at_the_entrance(case, model, before, large):
+        message += f"; in the requests to `{case.traffic.model}`, {from_client}"
+    hint = f"find out why callers send more; limit or split the input, or size `{model}` for it"
+    cause = Cause("input", model, message, hint, during, large, size_ns)
+    share = large.weight.sum() / present.weight.sum()
+    cause.evidence += [
+        f"{wording.percent(share)} of the calls have the larger input",
+        *evidence.before_and_after(before, present),
+        *evidence.changes_at_onset(case, before, during),
+    ]
+    usual, larger = evidence.typical_step(before), evidence.typical_step(large)
+    cause.context = {
+        "input": evidence.most_grown_input(usual, larger),
+        "before_bytes": usual.input_bytes,
+        "after_bytes": larger.input_bytes,
+    }
+    if client := _sender(large, pick(calls, calls["size"] <= rise.shift.line)):
+        cause.message += f"; the large ones come from client `{client}`"
+        cause.context["client"] = client
+    return cause
+
+
+def _small_ones_slowed_too(before: Calls, present: Calls) -> bool:
+    """Say whether calls of the old sizes have slowed about as much, so that size is not why."""
+    alike = of_like_size(before, present)
+    if len(alike) < 2 * MIN_GROUP:
+        return False
+    factor = np.median(alike.service_ns / expected_ns(before, alike, "service_ns"))
+    overall = present.service_ns.mean() / max(1, before.service_ns.mean())
+    return bool(factor**2 > overall)
+
+
+def _growth_in_words(before: Calls, large: Calls) -> str:
+    usual, larger = evidence.typical_step(before), evidence.typical_step(large)
+    name = evidence.most_grown_input(usual, larger)
+    sizes = (evidence.tensor_of(step, name) for step in (usual, larger))
+    return "input `{}` grew from {} to {}".format(name, *sizes)
+
+
+def _growth_at_the_entrance(case: Case, model: str, before: Calls, large: Calls) -> str:
+    """Describe the growth in the clients' own terms, if a step's input grew because theirs did."""
+    if model == case.traffic.model:
+        return ""
+    requests = since(case.traffic.requests, before.wall_ns[0])
+    then, now = (pick(requests, np.isin(requests.wall_ns, c.wall_ns)) for c in (before, large))
+    has_grown = np.median(now["size"]) >= _SIZE_FACTOR * max(1, np.median(then["size"]))
+    words = _growth_in_words(then, now) if has_grown else ""
+    return "" if words == _growth_in_words(before, large) else words
+
+
+def _sender(large: Calls, small: Calls) -> str:
+    """Name the client that sends the large inputs, if one sends most of them and little else."""
+    client, count = Counter(large.client).most_common(1)[0]
+    stands_out = is_more_common(large.client == client, small.client == client)
+    return str(client) if count >= _MIN_CLIENT_SHARE * len(large) and stands_out else ""

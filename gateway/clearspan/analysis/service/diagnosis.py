@@ -1,0 +1,110 @@
+"""Builds /debug/diagnosis: what is wrong with a service, the largest cause first.
+
+A cause is something that is still so at the end of the window. Its baseline may be up to a week
+older than the window, so a regression does not become the norm by lasting.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from ...storage.history.source import HistorySource
+from ...storage.history.summaries import Summary
+from ...tracing.changes import Change
+from ...tracing.schema import SCHEMA, Document
+from .breakdown import time_breakdown
+from .causes import FINDERS
+from .causes.base import Case, Cause
+from .change_points import regimes
+from .relays import split_relayed
+from .stats import changes_in, check_model, totals_document
+from .traffic import Traffic, is_remote, traffic_of
+from .window import Window
+
+LOOKBACK_NS = 7 * 24 * 3600 * 10**9
+# With fewer requests than this, finding no cause says little.
+MIN_REQUESTS = 30
+_MAX_CAUSES = 5
+_MAX_REMOTE_MODELS = 4
+# A past stretch is examined if its requests took this many times as long as they do now.
+_EPISODE_FACTOR = 1.3
+
+
+def diagnosis_document(
+    history: HistorySource, model: str, window: Window, *, private: bool
+) -> Document:
+    """Diagnose a model's requests. `private` adds the diffs of configs and lines of source."""
+    reach = Window(max(0, window.since_ns - LOOKBACK_NS), window.until_ns)
+    summaries = split_relayed(history.summaries(model, *reach))[0]
+    if not summaries:
+        check_model(history, model)
+    changes = history.changes(until_ns=window.until_ns)
+    traffic = traffic_of(model, summaries, window.since_ns).until(window.until_ns)
+    causes = find_causes(traffic, changes, private=private)
+    for step, remote in _remote_traffic(history, traffic, reach).items():
+        # The other server's samples tell more than the one time that a caller sees.
+        if theirs := find_causes(remote, changes, private=private):
+            causes = [c for c in causes if c.model != step or c.kind == "errors"]
+            causes += [cause for cause in theirs if cause.kind != "errors"]
+    causes.sort(key=lambda cause: -cause.rank)
+    totals = totals_document([s for s in summaries if s.last_ns >= window.since_ns], model)
+    otherwise = "healthy" if totals["count"] >= MIN_REQUESTS else "too_few"
+    return {
+        "schema": SCHEMA,
+        "model": model,
+        **window._asdict(),
+        "verdict": "problem" if causes else otherwise,
+        "causes": [cause.document() for cause in causes[:_MAX_CAUSES]],
+        "ended": [] if causes else _ended(traffic, changes, private),
+        "requests": totals,
+        "time": time_breakdown(traffic),
+        "changes": changes_in(history, window, {*traffic.succeeded, *traffic.failed}, private),
+        "last_request_ns": max((summary.last_ns for summary in summaries), default=None),
+        "private": private,
+        "incomplete": history.gaps,
+    }
+
+
+def find_causes(traffic: Traffic, changes: Sequence[Change], *, private: bool) -> list[Cause]:
+    """Run every finder, and return what they found, the largest first."""
+    case = Case(traffic, changes, private)
+    for finder in FINDERS:
+        for cause in finder(case):
+            case.causes.append(cause)
+    return sorted(case.causes, key=lambda cause: -cause.rank)
+
+
+def _remote_traffic(history: HistorySource, traffic: Traffic, reach: Window) -> dict[str, Traffic]:
+    """Return, for each remote step, the traffic that its servers have recorded in this history."""
+    found = {}
+    remotes = [(step, calls) for step, calls in traffic.succeeded.items() if is_remote(calls)]
+    for step, calls in remotes[:_MAX_REMOTE_MODELS]:
+        name = calls.step[-1].served_by[0][0] if calls.step[-1].served_by else step
+        callers = set(calls.server) - {""}
+        summaries: list[Summary] = [
+            summary
+            for summary in history.summaries(name, *reach)
+            if summary.series.caller in callers
+        ]
+        found[step] = traffic_of(name, summaries, traffic.since_ns).until(reach.until_ns)
+    return found
+
+
+def _ended(traffic: Traffic, changes: Sequence[Change], private: bool) -> list[Document]:
+    """Diagnose the window's slowest stretch, and its last failure, as if each were the present."""
+    requests = traffic.in_window(traffic.requests)
+    ends_ns = list(traffic.in_window(traffic.failed[traffic.model]).wall_ns[-1:])
+    if len(requests):
+        *earlier, present = regimes(requests.request_ns)
+        worst = max(earlier, key=lambda rows: np.mean(requests.request_ns[rows]), default=present)
+        if (
+            requests.request_ns[worst].mean()
+            > _EPISODE_FACTOR * requests.request_ns[present].mean()
+        ):
+            ends_ns.append(requests.wall_ns[worst.stop - 1])
+    found = {
+        (cause.kind, cause.model): cause.document() | {"until_ns": int(end_ns)}
+        for end_ns in ends_ns
+        for cause in find_causes(traffic.until(end_ns), changes, private=private)
+    }
+    return list(found.values())[:_MAX_CAUSES]

@@ -1,0 +1,245 @@
+"""Builds /debug/stats: the rate, errors and percentiles of a service, for each value of a field."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+from clearspan_engines.findings.catalogue.requests import MALFORMED_REQUEST, UNKNOWN_MODEL
+from clearspan_engines.findings.finding import Fault, clip, near_match
+
+from ...storage.history.sketch import percentiles
+from ...storage.history.source import HistorySource
+from ...storage.history.summaries import (
+    INPUT_PREFIX,
+    TOTAL,
+    Summary,
+    Tallies,
+    Tally,
+    bounded_keys,
+)
+from ...tracing.schema import SCHEMA, Document
+from .breakdown import path_shares
+from .changes import change_documents
+from .relays import split_relayed
+from .window import Window
+
+_REQUEST_FIELDS = ("model", "client", "server", "status", "code")
+_CALL_FIELDS = ("version", "instance", "batch_size", "stage")
+FIELDS = (*_REQUEST_FIELDS, "step", *_CALL_FIELDS, f"{INPUT_PREFIX}NAME")
+_PERCENTILES = {"p50_ns": 0.5, "p90_ns": 0.9, "p99_ns": 0.99}
+_TREND_BINS = 20
+_MAX_GROUPS = 1000
+_MAX_CHANGES = 200
+_SECOND_NS = 10**9
+
+
+class _Part(NamedTuple):
+    """The tallies of one model in one summary."""
+
+    summary: Summary
+    model: str
+    tallies: Tallies
+
+
+class _Member(NamedTuple):
+    part: _Part
+    tally: Tally
+
+
+def check_field(field: str) -> None:
+    """Raise Fault unless statistics can be grouped by this field."""
+    if field not in FIELDS and not (field.startswith(INPUT_PREFIX) and field != INPUT_PREFIX):
+        message = f"statistics cannot be grouped by `{clip(field, 100)}`"
+        raise Fault(MALFORMED_REQUEST(message, f"choose one of {', '.join(FIELDS)}"))
+
+
+def check_model(history: HistorySource, model: str) -> None:
+    """Raise Fault if no server has ever loaded a model, so that a typo is not taken for quiet."""
+    known = {change.model for change in history.changes()} - {""}
+    if known and model not in known and not history.gaps:
+        near = near_match(model, known)
+        hint = f"did you mean `{near}`?" if near else "`clearspan stats` lists those in use"
+        raise Fault(UNKNOWN_MODEL(f"the history has no model `{clip(model, 200)}`", hint))
+
+
+def stats_document(
+    history: HistorySource, model: str, field: str, window: Window, *, private: bool
+) -> Document:
+    """Group the requests in a window, of one model or of all. Raises Fault for an unknown field."""
+    check_field(field)
+    summaries = history.summaries(model, *window, with_samples=False)
+    if model and not summaries:
+        check_model(history, model)
+    first_ns = min((summary.first_ns for summary in summaries), default=window.since_ns)
+    last_ns = max((summary.last_ns for summary in summaries), default=window.until_ns)
+    lasted = Window(first_ns, last_ns)
+    members = _group(summaries, model, field)
+    groups = [_group_document(key, of_key, lasted) for key, of_key in members.items()]
+    if field == "step":
+        shares = path_shares(history, summaries, model, window)
+        for group in groups:
+            group["critical_path_share"] = shares.get(group["key"], 0.0)
+    if field in ("step", "instance"):
+        for group in groups:
+            group |= _utilization(members[group["key"]], field, lasted)
+    groups.sort(key=_order(field))
+    models = {name for s in summaries for name in (s.series.model, *s.counts.calls)}
+    return {
+        "schema": SCHEMA,
+        "model": model or None,
+        "by": field,
+        **window._asdict(),
+        "first_ns": first_ns if summaries else None,
+        "last_ns": last_ns if summaries else None,
+        "groups": groups,
+        "changes": changes_in(history, window, {model, *models} if model else None, private),
+        "incomplete": history.gaps,
+    }
+
+
+def totals_document(summaries: Sequence[Summary], model: str) -> Document:
+    """Return the count, errors, rate and percentiles of all the calls to a model."""
+    members = _group(summaries, model, "model").get(model, [])
+    first_ns = min((member.part.summary.first_ns for member in members), default=0)
+    last_ns = max((member.part.summary.last_ns for member in members), default=0)
+    document = _group_document(model, members, Window(first_ns, last_ns))
+    return document | {"first_ns": first_ns or None, "last_ns": last_ns or None}
+
+
+def changes_in(
+    history: HistorySource, window: Window, models: set[str] | None, private: bool
+) -> list[Document]:
+    """List the latest changes in a window, of these models or of all."""
+    # The earlier ones are read too, since a load is described by how it differs from the last.
+    changes = history.changes(until_ns=window.until_ns)
+    wanted = [c for c in changes if models is None or c.model in models or not c.model]
+    documents = change_documents(wanted, private=private)
+    return [each for each in documents if each["time_ns"] >= window.since_ns][-_MAX_CHANGES:]
+
+
+def _group(summaries: Sequence[Summary], model: str, field: str) -> dict[str, list[_Member]]:
+    parts = _parts(summaries, model, field)
+    name_of = _key_namer(parts, field)
+    stored_field = TOTAL if field in ("model", "server", "step") else field
+    groups: dict[str, list[_Member]] = defaultdict(list)
+    for part in parts:
+        for key, tally in part.tallies.get(stored_field, {}).items():
+            groups[name_of(part, key)].append(_Member(part, tally))
+    tallies = {key: [member.tally for member in members] for key, members in groups.items()}
+    bounded: dict[str, list[_Member]] = defaultdict(list)
+    for key, shown in bounded_keys(field, tallies, _MAX_GROUPS).items():
+        bounded[shown] += groups[key]
+    return bounded
+
+
+def _parts(summaries: Sequence[Summary], model: str, field: str) -> list[_Part]:
+    """Choose the tallies that a question is about, so that no request counts twice."""
+    direct, relayed = split_relayed(summaries)
+    if field == "server":
+        direct += relayed
+    everything = list(_all_parts(direct))
+    if field in _CALL_FIELDS:
+        # The server that ran a remote model knows these better than the one that relayed to it.
+        relays = {(summary.series.caller, summary.series.model) for summary in relayed}
+        everything = [p for p in everything if (p.summary.series.server, p.model) not in relays]
+        everything += _all_parts(relayed)
+    if not model:
+        if field == "step":  # A model with no steps is its own one step.
+            return [p for p in everything if not (_is_request(p) and _only_delegates(p))]
+        return everything if field in _CALL_FIELDS else list(filter(_is_request, everything))
+    own = [part for part in everything if part.model == model]
+    steps = [p for p in everything if p.summary.series.model == model and not _is_request(p)]
+    if field == "step":
+        return [part for part in own if not (steps and _only_delegates(part))] + steps
+    has_field = field in _REQUEST_FIELDS or any(field in part.tallies for part in own)
+    return own if has_field else steps
+
+
+def _all_parts(summaries: Sequence[Summary]) -> Iterator[_Part]:
+    for summary in summaries:
+        yield _Part(summary, summary.series.model, summary.counts.requests)
+        for model, tallies in summary.counts.calls.items():
+            yield _Part(summary, model, tallies)
+
+
+def _is_request(part: _Part) -> bool:
+    return part.tallies is part.summary.counts.requests
+
+
+def _only_delegates(part: _Part) -> bool:
+    """Say whether a model ran on no instance of its own, as an ensemble does."""
+    return "instance" not in part.tallies
+
+
+def _key_namer(parts: Sequence[_Part], field: str) -> Callable[[_Part, str], str]:
+    """Make the function that names a group. An ambiguous key gets its model or its server."""
+    if field in ("model", "step"):
+        return lambda part, key: part.model
+    if field == "server":
+        return lambda part, key: part.summary.series.server
+    having = [part for part in parts if field in part.tallies]
+    if field == "instance" and len({part.summary.series.server for part in having}) > 1:
+        return lambda part, key: f"{key} on {part.summary.series.server}"
+    if field in _CALL_FIELDS and field != "instance" and len({p.model for p in having}) > 1:
+        return lambda part, key: f"{part.model}: {key}"
+    return lambda part, key: key
+
+
+def _group_document(key: str, members: Sequence[_Member], lasted: Window) -> Document:
+    bin_ns = max(_SECOND_NS, -(-lasted.length_ns // _TREND_BINS))
+    bins: list[list[Tally]] = [[] for _ in range(max(1, -(-lasted.length_ns // bin_ns)))]
+    for part, tally in members:
+        middle_ns = (part.summary.first_ns + part.summary.last_ns) // 2
+        bins[min(len(bins) - 1, (middle_ns - lasted.since_ns) // bin_ns)].append(tally)
+    tallies = [member.tally for member in members]
+    figures = _figures(tallies)
+    return {
+        "key": key,
+        **figures,
+        "rate": figures["count"] * _SECOND_NS / max(_SECOND_NS, lasted.length_ns),
+        "mean_ns": sum(tally.total_ns for tally in tallies) // max(1, figures["count"]),
+        "busy_ns": sum(tally.busy_ns for tally in tallies),
+        "trend": [
+            {"start_ns": lasted.since_ns + index * bin_ns, **_figures(of_bin)}
+            for index, of_bin in enumerate(bins)
+        ],
+    }
+
+
+def _figures(tallies: Sequence[Tally]) -> Document:
+    values = percentiles([tally.sketch for tally in tallies], [*_PERCENTILES.values()])
+    return {
+        "count": sum([tally.count for tally in tallies]),
+        "errors": sum([tally.errors for tally in tallies]),
+        **dict(zip(_PERCENTILES, values, strict=True)),
+    }
+
+
+def _utilization(members: Sequence[_Member], field: str, lasted: Window) -> Document:
+    """Say how many instances a group had, and for what share of the time they were busy."""
+    # Each instance counts from its server's first request to its last, since servers come and go.
+    lives: dict[tuple[str, str], Window] = {}
+    for part, _ in members:
+        summary = part.summary
+        for instance in part.tallies.get("instance", ()) if field == "step" else ("",):
+            known = lives.get((summary.series.server, instance), Window(summary.first_ns, 0))
+            life = Window(known.since_ns, max(known.until_ns, summary.last_ns))
+            lives[summary.series.server, instance] = life
+    if len({server for server, _ in lives}) == 1:
+        lives = dict.fromkeys(lives, lasted)
+    available_ns = sum(max(_SECOND_NS, life.length_ns) for life in lives.values())
+    busy_ns = sum(member.tally.busy_ns for member in members)
+    return {"instances": len(lives), "busy": min(1.0, busy_ns / available_ns) if lives else None}
+
+
+def _order(field: str) -> Callable[[Document], tuple[float, str]]:
+    if field == "step":
+        return lambda group: (-group["critical_path_share"], group["key"])
+    if field in ("version", "batch_size", "instance", "server"):
+        return lambda group: (0, _with_padded_number(group["key"]))
+    return lambda group: (-group["count"], group["key"])
+
+
+def _with_padded_number(key: str) -> str:
+    stem = key.rstrip("0123456789")
+    return stem + key[len(stem) :].zfill(20)

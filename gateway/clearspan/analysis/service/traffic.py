@@ -1,0 +1,229 @@
+"""The history's samples of one service, as a table of calls for each model that it uses."""
+
+import math
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from operator import itemgetter
+from typing import Any
+
+import numpy as np
+
+from ...storage.history.samples import Sample, StepSample
+from ...storage.history.summaries import Reservoir, Summary
+from ...tracing.records import ServedModel
+
+# A table has a row for each sampled request that called the model, in the order of their arrival.
+Calls = np.recarray[Any, Any]
+_COLUMNS = np.dtype(
+    [
+        ("wall_ns", np.int64),
+        ("weight", float),  # The row stands for this many requests.
+        ("request_ns", float),  # This is the time of the whole request.
+        ("size", float),  # This counts the bytes of the call's inputs.
+        ("batch_size", float),
+        # These are the times of `StepSample`, where each is described.
+        *((f"{name}_ns", float) for name in ("total", "own", "path", "queue", "batching", "busy")),
+        ("work_ns", float),  # Unlike the others, this is for one call and not for all of them.
+        # This is `work_ns` and, for the service's own model, the request's time in the gateway.
+        ("service_ns", float),
+        ("calls", float),
+        ("code", object),  # This is equal for calls that ran the same version, code and config.
+        ("client", object),
+        ("server", object),
+        ("instance", object),
+        ("step", object),
+        ("sample", object),
+    ]
+)
+# These bound the work, whatever the rate and the length of the window.
+_WINDOW_SAMPLES = 6000
+_EARLIER_SAMPLES = 4000
+_SECOND_NS = 10**9
+_NOT_REACHED = StepSample("", "", "", "", "", (), 0, "")
+
+
+@dataclass(frozen=True)
+class Traffic:
+    """The requests to `model`. Those from before `since_ns` serve only as a baseline."""
+
+    model: str
+    since_ns: int
+    succeeded: dict[str, Calls]  # The key is a model. The first is `model` itself.
+    failed: dict[str, Calls]
+
+    @property
+    def requests(self) -> Calls:
+        return self.succeeded[self.model]
+
+    def in_window(self, calls: Calls) -> Calls:
+        return since(calls, self.since_ns)
+
+    def until(self, wall_ns: int) -> "Traffic":
+        """Return the traffic as it was at an earlier time."""
+        succeeded, failed = (
+            {model: pick(calls, calls.wall_ns <= wall_ns) for model, calls in tables.items()}
+            for tables in (self.succeeded, self.failed)
+        )
+        return replace(self, succeeded=succeeded, failed=failed)
+
+    def called_by(self, model: str) -> set[str]:
+        """Name the models below a model, at any depth."""
+        below = {model}
+        for _ in self.succeeded:
+            found = {name for name in self.succeeded if self.parent_of(name) in below}
+            if found <= below:
+                break
+            below |= found
+        return below - {model}
+
+    def parent_of(self, model: str) -> str:
+        calls = self.succeeded[model]
+        return str(calls.step[-1].parent) if len(calls) and model != self.model else ""
+
+
+def traffic_of(model: str, summaries: Sequence[Summary], since_ns: int) -> Traffic:
+    """Build the tables. For a model that others call, each of those calls counts as a request."""
+
+    def tables(reservoirs: list[Reservoir]) -> dict[str, Calls]:
+        rows: dict[str, list[tuple[Any, ...]]] = defaultdict(list, {model: []})
+        for is_in_window, budget in ((True, _WINDOW_SAMPLES), (False, _EARLIER_SAMPLES)):
+            pairs = zip(summaries, reservoirs, strict=True)
+            chosen = [pair for pair in pairs if (pair[0].last_ns >= since_ns) == is_in_window]
+            for server, weight, sample in _thinned(chosen, budget):
+                for name, row in _rows_of(model, sample, server, weight):
+                    rows[name].append(row)
+        return {name: _table(of_model) for name, of_model in rows.items()}
+
+    succeeded = tables([summary.samples.succeeded for summary in summaries])
+    return Traffic(model, since_ns, succeeded, tables([s.samples.failed for s in summaries]))
+
+
+def pick(calls: Calls, rows: Any) -> Calls:
+    """Return the rows that a mask or a slice selects."""
+    chosen: Calls = calls[rows]
+    return chosen
+
+
+def since(calls: Calls, wall_ns: int) -> Calls:
+    return pick(calls, calls.wall_ns >= wall_ns)
+
+
+def span_ns(calls: Calls) -> float:
+    """Return the time from the first arrival to the last."""
+    return float(calls.wall_ns[-1] - calls.wall_ns[0]) if len(calls) else 0.0
+
+
+def rate(calls: Calls) -> float:
+    """Return the requests a second."""
+    return float(calls.weight.sum()) * _SECOND_NS / max(span_ns(calls), _SECOND_NS / 10)
+
+
+def mean(calls: Calls, values: Any) -> float:
+    """Return the mean of a column over the requests that the rows stand for."""
+    return float(np.average(values, weights=calls.weight)) if len(calls) else 0.0
+
+
+def instance_count(calls: Calls) -> int:
+    return len(set(zip(calls.server, calls.instance, strict=True)))
+
+
+def utilization(calls: Calls) -> float:
+    """Return the share of the time for which a model's instances were busy with these calls."""
+    lasted_ns = (calls.wall_ns - calls.wall_ns[0] + calls.total_ns).max()
+    return min(1.0, float(calls.weight @ calls.busy_ns / max(1, lasted_ns * instance_count(calls))))
+
+
+def is_remote(calls: Calls) -> bool:
+    return bool(len(calls)) and calls.step[-1].dispatch == "remote"
+
+
+def _table(rows: list[tuple[Any, ...]]) -> Calls:
+    calls: Calls = np.array(sorted(rows, key=itemgetter(0)), _COLUMNS).view(np.recarray)
+    if any(step.served_by for step in calls.step):
+        calls.code += np.array(list(_remote_builds(calls)), object)
+    return calls
+
+
+def _remote_builds(calls: Calls) -> Iterator[str]:
+    """Yield, for each call of a remote model, the builds that its server was known to have.
+
+    A call lists only the models that it reached, so its own list may differ with no deploy.
+    """
+    first_seen = {build[0]: build for step in calls.step[::-1] for build in step.served_by}
+    by_endpoint: dict[str, dict[str, ServedModel]] = defaultdict(first_seen.copy)
+    for step in calls.step:
+        by_endpoint[step.instance] |= {build[0]: build for build in step.served_by}
+        yield str(list(by_endpoint[step.instance].values()))
+
+
+def _thinned(
+    reservoirs: list[tuple[Summary, Reservoir]], budget: int
+) -> Iterator[tuple[str, float, Sample]]:
+    """Yield about `budget` samples, each with its server and its weight.
+
+    A period's share grows as the root of its length, which favours the short periods of the recent
+    past without leaving out the long ones.
+    """
+    shares = [math.sqrt(max(1, (s.last_ns - s.first_ns) / _SECOND_NS)) for s, _ in reservoirs]
+    held = np.array([len(reservoir.samples) for _, reservoir in reservoirs])
+
+    def quotas(scale: int) -> Any:
+        return np.minimum(held, np.ceil(np.multiply(shares, scale)))
+
+    scale = 1 + bisect_left(range(1, budget), budget, key=lambda scale: quotas(scale).sum())
+    for (summary, reservoir), quota in zip(reservoirs, quotas(scale), strict=True):
+        # The samples are in the order of random IDs, so the first few are uniform too.
+        for sample in reservoir.samples[: int(quota)]:
+            yield summary.series.server, reservoir.population / quota, sample
+
+
+def _rows_of(
+    model: str, sample: Sample, server: str, weight: float
+) -> Iterator[tuple[str, tuple[Any, ...]]]:
+    steps = _steps_from(model, sample)
+    if not steps:
+        return
+    top = steps[0]
+    request_ns, gateway_ns = top.total_ns, 0.0
+    if not top.parent:
+        request_ns, gateway_ns = sample.total_ns, time_in_gateway(sample)
+    for step in steps:
+        work_ns = step.work_ns / max(1, step.calls)
+        yield (
+            step.model or model,
+            (
+                *(sample.wall_ns, weight, request_ns, step.input_bytes, step.batch_size or 1),
+                *(step.total_ns, step.own_ns, step.path_ns, step.queue_ns, step.batching_ns),
+                *(step.busy_ns, work_ns, work_ns + (gateway_ns if step is top else 0), step.calls),
+                f"{step.version} {step.digest}",
+                *(sample.client, server, step.instance, step, sample),
+            ),
+        )
+
+
+def _steps_from(model: str, sample: Sample) -> list[StepSample]:
+    """Return a model's step and those below it, or nothing if the request says nothing of it."""
+    if not sample.steps:  # The request was refused before it reached its model.
+        return [_NOT_REACHED] if sample.blamed in ("", model) else []
+    if sample.steps[0].model == model:
+        return sample.steps
+    steps: list[StepSample] = []
+    for step in sample.steps:
+        if step.model == model or any(step.parent == above.model for above in steps):
+            steps.append(step)
+    is_to_blame = not sample.code or any(step.model == sample.blamed for step in steps)
+    return steps if is_to_blame else []
+
+
+def time_in_gateway(sample: Sample) -> float:
+    """Return the part of a request's time in which it neither waited for a model nor ran on one."""
+    in_models_ns = sum(
+        [
+            step.path_ns * min(1, (step.queue_ns + step.batching_ns + step.work_ns) / step.own_ns)
+            for step in sample.steps
+            if step.own_ns
+        ]
+    )
+    return max(0.0, sample.total_ns - in_models_ns)

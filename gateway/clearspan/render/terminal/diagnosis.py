@@ -1,0 +1,118 @@
+"""The page that `clearspan why --model` prints: the causes, and where the time goes."""
+
+import shlex
+
+from ...tracing.schema import Document
+from .. import wording
+from .history import add_changes, add_config_diff, add_gaps, period
+from .finding import add_remark
+from .headers import add_next_steps
+from .page import ID_STYLE, TextPage, cell
+from .stages import stage_label
+
+_VERDICTS = {
+    "healthy": ("is healthy", "bold green"),
+    "problem": ("has a problem", "bold red"),
+    "too_few": ("has had too few requests to judge", "bold yellow"),
+}
+# `stats` shows each kind of cause best by this field.
+_FIELDS = {"deploy": "version", "batching": "batch_size", "errors": "code", "saturation": "step"}
+_FIELDS |= {kind: kind for kind in ("client", "instance", "server")}
+_MIN_SHARE = 0.02
+_MODEL_COLUMNS = 30
+_STAGE_COLUMNS = 16
+_BAR_COLUMNS = 16
+
+
+def render_diagnosis(diagnosis: Document, flags: str = "") -> TextPage:
+    """Render a diagnosis. `flags` goes on each suggested command."""
+    page = TextPage()
+    _add_header(page, diagnosis)
+    for number, cause in enumerate(diagnosis["causes"], 1):
+        _add_cause(page, cause, f"{number}. ", "bold red")
+    if diagnosis["ended"]:
+        page.heading("Earlier in the window, and over now")
+    for cause in diagnosis["ended"]:
+        _add_cause(page, cause, "", "bold yellow")
+    _add_time(page, diagnosis["time"])
+    add_changes(page, diagnosis["changes"])
+    if diagnosis["causes"] and not diagnosis["private"]:
+        page.blank_line()
+        page.faint("Config diffs and lines of source need the debug token: give --token.")
+    add_gaps(page, diagnosis)
+    if diagnosis["requests"]["count"]:
+        add_next_steps(page, _next_steps(diagnosis), flags)
+    return page
+
+
+def _add_header(page: TextPage, diagnosis: Document) -> None:
+    requests = diagnosis["requests"]
+    page.paragraph((diagnosis["model"], "bold"), " ", _VERDICTS[diagnosis["verdict"]], ".")
+    if not requests["count"]:
+        last_ns = diagnosis["last_request_ns"]
+        last = f" The last was at {wording.clock(last_ns)}." if last_ns else ""
+        since = wording.clock(diagnosis["since_ns"])
+        page.faint(f"It has had none since {since}.{last} --since looks further back.")
+        return
+    facts = [
+        f"{wording.counted(requests['count'], 'request')} "
+        + period(requests["first_ns"], requests["last_ns"]),
+        f"{requests['errors']:,} failed",
+        *(f"p{share} {wording.duration(requests[f'p{share}_ns'])}" for share in (50, 99)),
+    ]
+    page.faint(" · ".join(facts))
+
+
+def _add_cause(page: TextPage, cause: Document, number: str, style: str) -> None:
+    page.blank_line()
+    message = (f": {cause['message']}", "bold")
+    page.paragraph((cause["kind"], style), message, lead=number, hang="   ")
+    since = cause["since_ns"] and wording.clock(cause["since_ns"])
+    when = f"since {since}" if since else "for as long as there are samples"
+    if "until_ns" in cause:
+        when = f"{f'from {since} ' if since else ''}until {wording.clock(cause['until_ns'])}"
+    if cause["size_ns"]:
+        size = f"{wording.duration(cause['size_ns'])} a request"
+        when = f"it costs {size}, or {wording.percent(cause['share'])} of the time, {when}"
+    for note in (when, *cause["evidence"]):
+        add_remark(page, "note", note)
+    if diff := cause["context"].get("config_diff"):
+        add_remark(page, "note", "its config changed:")
+        add_config_diff(page, diff, " " * 11)
+    add_remark(page, "help", cause["hint"])
+    ids = " ".join(map(wording.short_id, cause["example_ids"]))
+    page.paragraph((ids, ID_STYLE), lead=("   examples: ", "dim"))
+
+
+def _add_time(page: TextPage, parts: list[Document]) -> None:
+    shown = [part for part in parts if part["share"] >= _MIN_SHARE]
+    if not shown:
+        return
+    page.heading("Where the mean request's time goes")
+    names = [part["model"] or "(request)" for part in shown]
+    columns = min(_MODEL_COLUMNS, max(map(len, names)))
+    for name, part in zip(names, shown, strict=True):
+        page.row(
+            "  ",
+            cell(name, columns),
+            "  ",
+            cell(stage_label(part["stage"]), _STAGE_COLUMNS),
+            cell(wording.duration(part["ns"]), 8, right=True),
+            cell(wording.percent(part["share"]), 6, right=True),
+            "  ",
+            ("█" * round(_BAR_COLUMNS * part["share"]), "blue"),
+        )
+
+
+def _next_steps(diagnosis: Document) -> dict[str, str]:
+    """Map each command that is worth running next to its purpose."""
+    model, field, purposes = diagnosis["model"], "step", {}
+    for cause in diagnosis["causes"][:1]:
+        purposes[f"why {wording.short_id(cause['example_ids'][0])}"] = "one of these requests"
+        field = _FIELDS.get(cause["kind"], field)
+        if "input" in cause["context"]:
+            field = f"input:{cause['context']['input']}"
+        if field not in ("step", "code"):
+            model = cause["model"]
+    purposes[f"stats --model {shlex.quote(model)} --by {shlex.quote(field)}"] = "the figures"
+    return purposes

@@ -1,0 +1,88 @@
+"""The table that `clearspan stats` prints."""
+
+from collections.abc import Sequence
+
+from rich.cells import cell_len
+
+from ...text import printable
+from ...tracing.schema import Document
+from .. import wording
+from .history import add_changes, add_gaps, period
+from .page import Piece, TextPage, cell, styled
+
+_BARS = "▁▂▃▄▅▆▇█"
+_MIN_KEY_COLUMNS = 12
+_MIN_TREND_COLUMNS = 5
+_GAP = "  "
+
+
+def render_stats(document: Document, width: int | None) -> TextPage:
+    """Lay the groups out in `width` columns. With no width, as in a pipe, nothing is cut short."""
+    page = TextPage()
+    subject = f" to `{document['model']}`" if document["model"] else ""
+    if document["groups"]:
+        page.faint(f"Requests{subject} {period(document['first_ns'], document['last_ns'])}")
+        _add_table(page, document, width)
+    elif document["first_ns"]:
+        page.paragraph(f"No request{subject} in the window has the field `{document['by']}`.")
+    else:
+        since = wording.clock(document["since_ns"])
+        page.paragraph(f"There is no request{subject} since {since}. --since looks further back.")
+    add_changes(page, document["changes"])
+    add_gaps(page, document)
+    return page
+
+
+def sparkline(trend: Sequence[Document], columns: int) -> str:
+    """Draw the 90th percentile over time, from zero up. A stretch with no request is blank."""
+    stride = -(-len(trend) // columns)
+    stretches = (trend[start : start + stride] for start in range(0, len(trend), stride))
+    values = [max(each["p90_ns"] for each in stretch) for stretch in stretches]
+    highest = max([1, *values])
+    return "".join(_BARS[round((len(_BARS) - 1) * ns / highest)] if ns else " " for ns in values)
+
+
+def _add_table(page: TextPage, document: Document, width: int | None) -> None:
+    groups = document["groups"]
+    keys = [printable(group["key"]) or "-" for group in groups]
+    title = document["by"] if ":" in document["by"] else document["by"].upper()
+    figures = [_figures(group) for group in groups]
+    widths = {name: max(len(name), *(len(row[name]) for row in figures)) for name in figures[0]}
+    room = (width or 1000) - sum(len(_GAP) + columns for columns in widths.values()) - len(_GAP)
+    longest = max(map(cell_len, [title, *keys]))
+    key_columns = min(longest, max(_MIN_KEY_COLUMNS, room - _MIN_TREND_COLUMNS))
+    trend_columns = max(_MIN_TREND_COLUMNS, room - key_columns)
+
+    def add_row(key: Piece, cells: dict[str, Piece], trend: Piece) -> None:
+        aligned = (cell(cells[name], columns, right=True) for name, columns in widths.items())
+        page.row(styled(_GAP).join([cell(key, key_columns), *aligned, styled(trend)]))
+
+    trend_title = "P90 TREND" if trend_columns >= len("P90 TREND") else "TREND"
+    add_row((title, "dim"), {name: (name, "dim") for name in widths}, (trend_title, "dim"))
+    for key, group, row in zip(keys, groups, figures, strict=True):
+        errors = (row["ERRORS"], "red" if group["errors"] else "")
+        trend = (sparkline(group["trend"], trend_columns), "blue")
+        add_row(_without_middle(key, key_columns), {**row, "ERRORS": errors}, trend)
+    if "critical_path_share" in groups[0]:
+        page.faint("PATH is its share of the critical path. BUSY is that of its instances' time.")
+
+
+def _figures(group: Document) -> dict[str, str]:
+    figures = {
+        "COUNT": f"{group['count']:,}",
+        "PER S": wording.rate(group["rate"]),
+        "ERRORS": wording.percent(group["errors"] / group["count"]) if group["errors"] else "0",
+        **{f"P{share}": wording.duration(group[f"p{share}_ns"]) for share in (50, 90, 99)},
+    }
+    if "critical_path_share" in group:
+        figures["PATH"] = wording.percent(group["critical_path_share"])
+    if "busy" in group:
+        figures["BUSY"] = "-" if group["busy"] is None else wording.percent(group["busy"])
+    return figures
+
+
+def _without_middle(key: str, columns: int) -> str:
+    """Shorten a key in its middle, since names often differ only at one end."""
+    if len(key) <= columns:
+        return key
+    return f"{key[: (columns - 1) // 2]}…{key[-(columns // 2) :]}"

@@ -1,0 +1,321 @@
+"""Each planted cause is named first, in simulated traffic, and nothing else is blamed."""
+
+import random
+
+import pytest
+
+from clearspan.render.terminal.diagnosis import render_diagnosis
+from clearspan.tracing.changes import Change
+from harness.healthy_traffic import KINDS, MODEL
+from harness.simulated_service import (
+    EPOCH_NS,
+    SECOND_NS,
+    Request,
+    SimulatedHistory,
+    Stage,
+    arrivals,
+    simulate,
+)
+
+
+@pytest.fixture(params=range(3))
+def rng(request):
+    return random.Random(request.param)
+
+
+def takes(secs):
+    return lambda request, instance: secs
+
+
+def by_size(request, instance):
+    return 0.002 + request.length / 20_000
+
+
+def versions(*starts):
+    """Version 1 serves from the start, and the next from each of these times."""
+    return lambda request: str(1 + sum(request.at >= start for start in starts))
+
+
+def load(at, version, digest, config, **fields):
+    wall_ns = EPOCH_NS + at * SECOND_NS
+    return Change("load", wall_ns, "a:8000", "rank", version, digest, config, **fields)
+
+
+def only_cause(records, model, kind, *words, changes=(), **options):
+    diagnosis = SimulatedHistory(records, changes, period_secs=5).diagnose(model, **options)
+    assert [cause["kind"] for cause in diagnosis["causes"]] == [kind], diagnosis["causes"]
+    (cause,) = diagnosis["causes"]
+    for word in words:
+        assert word in f"{cause['message']} {cause['hint']}"
+    assert {*cause["example_ids"]} <= {record.span_id for record in records}
+    assert cause["message"] in render_diagnosis(diagnosis).unwrapped().plain
+    return cause
+
+
+def began_secs(cause):
+    return (cause["since_ns"] - EPOCH_NS) / SECOND_NS
+
+
+def test_a_steps_bad_deploy_is_blamed_and_not_the_queue_behind_it(rng):
+    rank = Stage("rank", lambda r, _: 0.008 if r.at < 20 else 0.06, version=versions(20))
+    requests = arrivals(rng, 0, 40, 25)
+    records = simulate(rng, requests, Stage("tokenize", takes(0.002)), rank, model="search")
+
+    for asked in ("search", "rank"):
+        cause = only_cause(records, asked, "deploy", "`rank` version 2", "back to version 1")
+        assert (cause["model"], began_secs(cause)) == ("rank", pytest.approx(20, abs=0.5))
+        assert "`count`" not in cause["hint"]
+
+
+def test_a_deploy_days_before_the_window_is_still_the_cause(rng):
+    day = 86_400
+    rank = Stage("rank", lambda r, _: 0.01 if r.at < day else 0.02, version=versions(day))
+    requests = [*arrivals(rng, 0, 10, 10), *arrivals(rng, day, day + 10, 10)]
+    records = simulate(rng, requests + arrivals(rng, 4 * day, 4 * day + 10, 10), rank)
+
+    assert began_secs(only_cause(records, "rank", "deploy")) == pytest.approx(day, abs=2)
+
+
+def test_a_harmless_deploy_does_not_hide_the_bad_one_before_it(rng):
+    rank = Stage("rank", lambda r, _: 0.01 if r.at < 10 else 0.03, version=versions(10, 20))
+    records = simulate(rng, arrivals(rng, 0, 30, 15), rank)
+
+    only_cause(records, "rank", "deploy", "version 2 takes", "back to version 1")
+
+
+def test_a_deploy_that_slows_only_the_tail_is_found(rng):
+    def secs(request, _):
+        return 0.15 if request.at > 40 and rng.random() < 0.04 else 0.01
+
+    records = simulate(rng, arrivals(rng, 0, 80, 20), Stage("rank", secs, version=versions(40)))
+
+    only_cause(records, "rank", "deploy", "at p9")
+
+
+def test_a_slow_canary_is_found(rng):
+    requests = arrivals(rng, 0, 40, 20)
+    canary = {id(request) for request in requests if request.at > 10 and rng.random() < 0.1}
+    rank = Stage("rank", lambda r, _: 0.05 if id(r) in canary else 0.01)
+    rank.version = lambda request: "2" if id(request) in canary else "1"
+
+    only_cause(simulate(rng, requests, rank), "rank", "deploy", "version 2")
+
+
+def test_a_deploy_is_judged_on_inputs_of_like_size(rng):
+    """The inputs shrink as the code slows, so the median is no higher than it was."""
+    requests = arrivals(
+        rng, 0, 60, 15, length=lambda at: rng.choices((20, 600), (1, 2) if at < 30 else (4, 1))[0]
+    )
+    rank = Stage("rank", lambda r, _: by_size(r, 0) * (1 if r.at < 30 else 3), version=versions(30))
+
+    only_cause(simulate(rng, requests, rank), "rank", "deploy")
+
+
+def test_a_new_config_is_shown_as_a_diff_but_only_with_the_token(rng):
+    rank = Stage("rank", takes(0.005), dispatch="delay_elapsed")
+    rank.digest = lambda request: "old" if request.at < 10 else "new"
+    rank.batching_secs = lambda request: 0 if request.at < 10 else 0.05
+    records = simulate(rng, arrivals(rng, 0, 20, 10), rank)
+    changes = [load(0, "1", "old", "a\ndelay: 0\n"), load(10, "1", "new", "a\r\ndelay: 50000\r\n")]
+
+    cause = only_cause(records, "rank", "deploy", "new config of `rank`", changes=changes)
+
+    assert cause["context"]["config_diff"].split("\n")[1:] == [" a", "-delay: 0", "+delay: 50000"]
+    public = SimulatedHistory(records, changes).diagnose("rank", private=False)
+    assert "delay: 50000" not in str(public)
+
+
+def test_a_deploy_on_another_server_is_found_from_the_callers_side(rng):
+    def served_by(request):
+        inner = (("encoder", "1" if request.at < 10 else "2", ""),)
+        return (("embed", "1", "x"), *inner * (rng.random() < 0.9))
+
+    proxy = Stage("proxy", lambda r, _: 0.01 if r.at < 10 else 0.04, served_by=served_by)
+    proxy.dispatch = "remote"
+    requests = arrivals(rng, 0, 20, 10)
+
+    only_cause(
+        simulate(rng, requests, proxy), "proxy", "deploy", "remote model `encoder` version 2"
+    )
+
+
+def test_a_rolled_back_deploy_is_over(rng):
+    rank = Stage("rank", lambda request, _: 0.04 if 10 < request.at < 20 else 0.01)
+    rank.version = lambda request: "2" if 10 < request.at < 20 else "1"
+
+    diagnosis = SimulatedHistory(simulate(rng, arrivals(rng, 0, 30, 10), rank)).diagnose("rank")
+
+    assert (diagnosis["verdict"], diagnosis["causes"]) == ("healthy", [])
+    assert [cause["kind"] for cause in diagnosis["ended"]] == ["deploy"]
+    assert "over now" in render_diagnosis(diagnosis).unwrapped().plain
+
+
+@pytest.mark.parametrize("deploys", [(), (20,)])
+def test_inputs_that_grew_are_not_put_down_to_a_deploy(rng, deploys):
+    requests = arrivals(rng, 0, 40, 10, length=lambda at: 100 if at < 20 else 900)
+    stages = Stage("tokenize", by_size), Stage("embed", by_size, version=versions(*deploys))
+
+    records = simulate(rng, requests, *stages, model="search")
+
+    cause = only_cause(records, "search", "input", "`X` grew from [1,100] to [1,900]")
+    assert began_secs(cause) == pytest.approx(20, abs=1)
+
+
+def test_one_clients_large_inputs_and_those_who_waited_are_named(rng):
+    requests = arrivals(rng, 0, 60, 20, client=lambda at: rng.choice(("shop", "news")))
+    requests += arrivals(rng, 30, 60, 3, client="archive", length=4000)
+    records = simulate(rng, requests, Stage("embed", by_size))
+
+    cause = only_cause(records, "embed", "client", "`archive` sends `X` as [1,4000]")
+
+    assert {*cause["context"]["waiting_clients"]} == {"shop", "news"}
+    by_id = {record.span_id: record.client for record in records}
+    assert {by_id[id] for id in cause["example_ids"]} == {"archive"}
+    assert "archive" not in {by_id[id] for id in cause["context"]["waiting_ids"]}
+
+
+def test_a_client_that_was_always_heavy_is_named(rng):
+    requests = arrivals(rng, 0, 30, 20, client="shop")
+    requests += arrivals(rng, 0, 30, 3, client="archive", length=4000)
+
+    cause = only_cause(simulate(rng, requests, Stage("embed", by_size)), "embed", "client")
+
+    assert cause["context"]["client"] == "archive"
+
+
+def test_one_clients_rate_is_named(rng):
+    requests = arrivals(rng, 0, 30, 20, client=lambda at: rng.choice(("shop", "news", "crawler")))
+    requests += arrivals(rng, 20, 30, 80, client="crawler")
+    records = simulate(rng, requests, Stage("embed", takes(0.01)))
+
+    only_cause(records, "embed", "client", "`crawler` sends", "requests a second, up from")
+
+
+def test_load_from_everyone_is_saturation_of_the_step_that_has_no_room(rng):
+    requests = arrivals(
+        rng, 0, 30, lambda at: 15 if at < 20 else 58, client=lambda at: rng.choice("aaab")
+    )
+    stages = Stage("decode", takes(0.02)), Stage("detect", takes(0.04), instances=4)
+
+    records = simulate(rng, requests, *stages, model="photos")
+
+    cause = only_cause(records, "photos", "saturation", "`decode`", "`count`")
+    assert began_secs(cause) == pytest.approx(20, abs=3)
+
+
+@pytest.mark.parametrize("start", [0, 45])
+def test_a_slow_instance_is_named(rng, start):
+    score = Stage("score", lambda r, instance: 0.07 if instance == 1 and r.at > start else 0.01, 3)
+
+    only_cause(simulate(rng, arrivals(rng, 0, 50, 25), score), "score", "instance", "score_0_1")
+
+
+def test_a_slow_server_is_named(rng):
+    requests = arrivals(rng, 0, 20, 30, server=lambda at: rng.choice(("a:1", "b:1", "c:1")))
+    score = Stage("score", lambda request, _: 0.04 if request.server == "b:1" else 0.01, 2)
+
+    only_cause(simulate(rng, requests, score), "score", "server", "b:1")
+
+
+def test_a_delay_that_gathers_nothing_is_named(rng):
+    rank = Stage("rank", takes(0.004), batching_secs=lambda _: 0.02, dispatch="delay_elapsed")
+    records = simulate(rng, arrivals(rng, 0, 20, 5), rank)
+
+    only_cause(records, "rank", "batching", "max_queue_delay_microseconds")
+
+
+def test_a_queue_at_a_model_that_could_batch_leads_to_dynamic_batching(rng):
+    records = simulate(rng, arrivals(rng, 0, 5, 120), Stage("rank", takes(0.01)))
+    changes = [load(0, "1", "hash1", "", max_batch_size=16)]
+
+    only_cause(records, "rank", "batching", "dynamic_batching", changes=changes)
+
+
+def test_shapes_that_keep_batches_from_forming_are_named(rng):
+    requests = arrivals(rng, 0, 5, 120, length=lambda at: rng.randrange(10, 60))
+    records = simulate(rng, requests, Stage("rank", takes(0.01), dispatch="next_has_other_shape"))
+
+    only_cause(records, "rank", "batching", "`X` comes in", "pad")
+
+
+@pytest.mark.parametrize(
+    ("fails", "words"),
+    [
+        (lambda request: request.length == 7, "have `X` as [1,7]"),
+        (lambda request: request.length >= 9, "have `X` as [1,9] or larger"),
+        (lambda request: request.client == "b", "come from client `b`"),
+        (lambda request: request.at > 20 and request.at % 0.1 < 0.03, "`rank` version 2"),
+    ],
+)
+def test_what_failures_share_is_named(rng, fails, words):
+    fields = {"length": lambda at: rng.randrange(1, 13), "client": lambda at: rng.choice("aaaab")}
+    rank = Stage("rank", takes(0.005), version=versions(20), fails=fails)
+    records = simulate(rng, arrivals(rng, 0, 40, 15, **fields), rank)
+
+    cause = only_cause(records, "rank", "errors", "`execute_raised`", words)
+
+    assert len(cause["context"]["shared"]) == 1
+
+
+def test_a_service_that_only_fails_has_a_problem(rng):
+    rank = Stage("rank", takes(0.005), fails=lambda _: True)
+
+    only_cause(simulate(rng, arrivals(rng, 0, 5, 10), rank), "rank", "errors", "100%")
+
+
+def test_gradual_decay_is_told_from_a_sudden_slowdown(rng):
+    requests = arrivals(rng, 0, 60, 10)
+    decaying = Stage("rank", lambda request, _: 0.005 + request.at / 2000)
+    sudden = Stage("rank", lambda request, _: 0.005 if request.at < 40 else 0.03)
+
+    only_cause(simulate(rng, requests, decaying), "rank", "decay", "gradually")
+    cause = only_cause(simulate(rng, requests, sudden), "rank", "slowdown", "same code and sizes")
+
+    assert began_secs(cause) == pytest.approx(40, abs=1)
+
+
+def test_a_slowdown_long_after_a_harmless_deploy_is_not_put_down_to_it(rng):
+    rank = Stage("rank", lambda r, _: 0.005 if r.at < 40 else 0.03, version=versions(20))
+
+    only_cause(simulate(rng, arrivals(rng, 0, 60, 10), rank), "rank", "slowdown")
+
+
+def test_the_larger_of_two_causes_comes_first(rng):
+    first = Stage("first", lambda r, _: 0.01 if r.at < 20 else 0.02, version=versions(20))
+    second = Stage("second", lambda r, instance: 0.2 if instance else 0.01, instances=2)
+    records = simulate(rng, arrivals(rng, 0, 60, 5), first, second, model="both")
+
+    causes = SimulatedHistory(records).diagnose("both")["causes"]
+
+    assert [(c["kind"], c["model"]) for c in causes] == [
+        ("instance", "second"),
+        ("deploy", "first"),
+    ]
+
+
+def test_a_slower_step_beside_a_longer_one_costs_nothing(rng):
+    side = Stage("side", lambda r, _: 0.002 if r.at < 10 else 0.008, version=versions(10))
+    requests = arrivals(rng, 0, 20, 10)
+    records = simulate(rng, requests, Stage("main", takes(0.04), 4), model="both")
+    for record, beside in zip(records, simulate(rng, requests, side), strict=True):
+        record.steps[0].children += beside.steps
+
+    assert SimulatedHistory(records).diagnose("both")["causes"] == []
+
+
+def test_a_few_requests_are_not_called_healthy(rng):
+    records = simulate(rng, [Request(at) for at in range(5)], Stage("rank", takes(0.01)))
+
+    diagnosis = SimulatedHistory(records).diagnose("rank")
+
+    assert (diagnosis["verdict"], diagnosis["causes"]) == ("too_few", [])
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_healthy_traffic_has_no_cause_and_its_time_is_accounted_for(kind):
+    """benchmarks/false_alarms.py tries thousands of seeds."""
+    for seed in range(8):
+        diagnosis = SimulatedHistory(kind(random.Random(seed)), period_secs=10).diagnose(MODEL)
+
+        assert diagnosis["causes"] == []
+        assert sum(part["share"] for part in diagnosis["time"]) == pytest.approx(1, abs=0.01)
