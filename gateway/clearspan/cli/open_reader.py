@@ -1,7 +1,7 @@
 """Chooses where a command reads from: a running server, or a stopped one's state folder."""
 
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 
 from .output import CommandError, errors_as_sentences
@@ -21,5 +21,4 @@ def open_reader(
             raise CommandError("Give --url or --state-dir, not both.")
         from .stored import StoredReader
 
-        with closing(StoredReader(state_dir)) as reader:
-            yield reader
+        yield StoredReader(state_dir)

@@ -1,6 +1,7 @@
 """Answers the debug API's questions from a state folder, with no server."""
 
 import shlex
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ from clearspan_engines.findings.finding import Fault
 from ..analysis import documents
 from ..analysis.baseline import baseline_document
 from ..storage.blocks import StoreError
+from ..storage.listing import list_requests
 from ..storage.queries import Match, TraceFilter, find, search, unknown_id
 from ..storage.sqlite_store import SqliteStore
 from ..tracing.finding_counts import FindingCount, FindingCounts
@@ -27,27 +29,24 @@ class StoredReader(Reader):
         self.flags = f" --state-dir {shlex.quote(str(state_dir))}"
         self._state_dir = state_dir
         self._found: dict[str, Match] = {}
-        try:
-            self._store = SqliteStore.open_to_read(state_dir)
-        except (StoreError, OSError) as error:
-            raise self._unreadable(error) from None
-
-    def close(self) -> None:
-        self._store.close()
 
     def get(self, path: str, **query: Any) -> Document:
         try:
             return self._answer(path, query)
-        except StoreError as error:
+        except (StoreError, OSError) as error:
             raise self._unreadable(error) from None
         except Fault as fault:
             raise refusal(fault.finding.message, fault.finding.hint, fault.finding.code) from None
+
+    @cached_property
+    def _store(self) -> SqliteStore:
+        return SqliteStore.open_to_read(self._state_dir)
 
     def _answer(self, path: str, query: dict[str, Any]) -> Document:
         match path.split("/", 1):
             case ["traces"]:
                 wanted = {_FILTER_FIELDS.get(key, key): v for key, v in query.items() if v}
-                return documents.list_document(search(self._store, TraceFilter(**wanted)))
+                return documents.list_document(list_requests(self._store, TraceFilter(**wanted)))
             case ["traces", id]:
                 return documents.trace_document(self._find(id), private=True)
             case ["surroundings", id]:
@@ -64,7 +63,10 @@ class StoredReader(Reader):
         from ..analysis.service.stats import stats_document
         from ..analysis.service.window import window_of
         from ..storage.history.source import HistorySource
+        from ..storage.history.sqlite_history import SqliteHistory
 
+        if not SqliteHistory(self._state_dir, None).exists():
+            SqliteStore.open_to_read(self._state_dir)  # This explains a folder with neither.
         history, model = HistorySource(self._state_dir), query["model"]
         window = window_of(query["since_ns"], query["until_ns"])
         if name == "stats":

@@ -61,7 +61,7 @@ class Sample(Struct, array_like=True, gc=False, omit_defaults=True):
     total_ns: int
     client: str
     steps: list[StepSample]
-    gateway_percent: int = 0  # The gateway's loop used this much of a core at the time.
+    gateway_percent: int = 0  # The gateway's loop was busy for this share of the time.
     code: str = ""  # This is the code of the error that ended the request.
     blamed: str = ""  # This is the model that the error blames.
     is_cancelled: bool = False

@@ -8,7 +8,7 @@ import asyncio
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from time import monotonic_ns, thread_time_ns, time_ns
+from time import monotonic_ns, time_ns
 
 from clearspan_engines.findings.catalogue.workers import STORE_DEGRADED, STORE_RECOVERED
 from clearspan_engines.findings.finding import Finding
@@ -19,6 +19,7 @@ from ...tracing.changes import Change
 from ...tracing.records import Record
 from ..blocks import StoreError
 from .collector import Collector
+from .loop_load import LoopLoad
 from .rows import Row, change_row, summary_row
 from .source import HistorySource
 from .sqlite_history import SqliteHistory
@@ -41,7 +42,7 @@ class History:
         self._summarizer = ThreadPoolExecutor(1, "clearspan-summarizer")
         self._collector: Collector | None = None
         self._timer: asyncio.TimerHandle | None = None
-        self._period_began_ns = self._cpu_then_ns = 0
+        self._load = LoopLoad()
         self._models: set[str] = set()
         local = SqliteHistory(settings.state_dir, settings.max_history_bytes)
         self._local = HistoryWriter("history", local, lambda why: report(_finding(settings, why)))
@@ -59,7 +60,7 @@ class History:
         """Count finished records, each of which must come only once."""
         if self._collector is None:
             self._collector = Collector(self._settings.server_name, self._models.__contains__)
-            self._period_began_ns, self._cpu_then_ns = monotonic_ns(), thread_time_ns()
+            self._load = LoopLoad()
             self._timer = self._loop.call_later(_MIN_PERIOD_SECS, self._end_period_if_due)
         self._collector.add(records)
 
@@ -89,7 +90,7 @@ class History:
     def _end_period_if_due(self) -> None:
         series_count = self._collector.series_count if self._collector else 0
         period_secs = min(_MAX_PERIOD_SECS, _PERIOD_SECS_PER_SERIES * series_count)
-        left_secs = period_secs - (monotonic_ns() - self._period_began_ns) / 1e9
+        left_secs = period_secs - (monotonic_ns() - self._load.began_ns) / 1e9
         if left_secs > _PERIOD_SECS_PER_SERIES:
             self._timer = self._loop.call_later(left_secs, self._end_period_if_due)
         else:
@@ -101,8 +102,7 @@ class History:
             return
         if self._timer is not None:
             self._timer.cancel()
-        cpu_ns = thread_time_ns() - self._cpu_then_ns
-        percent = min(100, 100 * cpu_ns // max(1, monotonic_ns() - self._period_began_ns))
+        percent = self._load.percent()
         self._summarizer.submit(
             self._store, lambda: [summary_row(each) for each in collector.summaries(percent)]
         )

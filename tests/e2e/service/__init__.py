@@ -1,0 +1,1 @@
+"""`stats` and `why --model`, on real servers with planted faults."""
