@@ -22,13 +22,15 @@ SIGHTS = {
         "word_counter made 0 bytes; mood_scorer needs 16",
     ],
     5: ["voice's AUDIO: flagged at response"],
+    6: ["its step ranker takes", "in version 2"],
 }
 # The commands that are suggested, in order, and something that each must print.
 ANSWERS = [
-    ("traces", "voice"),
+    ("stats", "voice"),
     ("trace", "subtitler"),
     ("why", "GLOSSARY[word]"),
     ("why", "runaway_growth"),
+    ("why", "waiting at models/ranker/2/model.py:"),
     ("replay", "byte_size_mismatch"),
 ]
 

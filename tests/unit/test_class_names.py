@@ -6,7 +6,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 # Triton chose the names of its Python API, and of the class that every Python model defines.
-TRITONS_NAMES = ("/python/pb_utils/_tensor.py", "/demo/models/")
+TRITONS_NAMES = ("/python/pb_utils/_tensor.py", "/demo/models/", "/demo/deployable/")
 
 
 def test_no_class_name_is_used_for_two_things():

@@ -78,6 +78,7 @@ def trace_document(match: Match, *, private: bool, now_ns: int = 0) -> Document:
     return {
         "schema": SCHEMA,
         **summary_document(record, now_ns),
+        "tracestate": record.tracestate,
         "more_matches": match.more,
         "private": private,
         "findings": [finding_document(finding, private=private) for finding in findings],

@@ -27,12 +27,13 @@ def demo(
         ),
     ] = Path(".clearspan"),
 ) -> None:
-    """Serve bundled models on loopback, and tour five faults.
+    """Serve bundled models on loopback, and tour six faults.
 
     With --once, exits with 1 if a step of the tour did not go as it should.
     """
     from rich.console import Console
 
+    from ..demo.deploys import deployable_repository
     from ..demo.server_settings import demo_settings
     from ..demo.tour import WIDTH, Tour
 
@@ -40,7 +41,9 @@ def demo(
     console.width = min(console.width, WIDTH)
     console.print("Loading the demo's models. Some are faulty on purpose.")
     tour = Tour(console, once)
-    run_server(demo_settings(state_dir, http_port, grpc_port, metrics_port), companion=tour.run)
+    with deployable_repository() as deployable:
+        settings = demo_settings(deployable, state_dir, http_port, grpc_port, metrics_port)
+        run_server(settings, companion=tour.run)
     if once and not tour.finished:
         raise typer.Exit(_INTERRUPTED_STATUS)
     if once and tour.failures:

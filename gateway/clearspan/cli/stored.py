@@ -9,7 +9,12 @@ from clearspan_engines.findings.finding import Fault
 
 from ..analysis import documents
 from ..analysis.baseline import baseline_document
+from ..analysis.service.diagnosis import diagnosis_document
+from ..analysis.service.stats import stats_document
+from ..analysis.service.window import window_of
 from ..storage.blocks import StoreError
+from ..storage.history.source import HistorySource
+from ..storage.history.sqlite_history import SqliteHistory
 from ..storage.listing import list_requests
 from ..storage.queries import Match, TraceFilter, find, search, unknown_id
 from ..storage.sqlite_store import SqliteStore
@@ -28,6 +33,7 @@ class StoredReader(Reader):
     def __init__(self, state_dir: Path) -> None:
         self.flags = f" --state-dir {shlex.quote(str(state_dir))}"
         self._state_dir = state_dir
+        self._history = HistorySource(state_dir)
         self._found: dict[str, Match] = {}
 
     def get(self, path: str, **query: Any) -> Document:
@@ -50,7 +56,7 @@ class StoredReader(Reader):
             case ["traces", id]:
                 return documents.trace_document(self._find(id), private=True)
             case ["surroundings", id]:
-                return baseline_document(self._store, self._find(id))
+                return baseline_document(self._store, self._find(id), history=self._history)
             case ["stats" | "diagnosis" as name]:
                 return self._from_history(name, query)
             case ["findings"]:
@@ -58,16 +64,9 @@ class StoredReader(Reader):
         raise CommandError("Only a running server can answer that. Give its address with --url.")
 
     def _from_history(self, name: str, query: dict[str, Any]) -> Document:
-        # These load numpy, which the other commands need not wait for.
-        from ..analysis.service.diagnosis import diagnosis_document
-        from ..analysis.service.stats import stats_document
-        from ..analysis.service.window import window_of
-        from ..storage.history.source import HistorySource
-        from ..storage.history.sqlite_history import SqliteHistory
-
         if not SqliteHistory(self._state_dir, None).exists():
             SqliteStore.open_to_read(self._state_dir)  # This explains a folder with neither.
-        history, model = HistorySource(self._state_dir), query["model"]
+        history, model = self._history, query["model"]
         window = window_of(query["since_ns"], query["until_ns"])
         if name == "stats":
             return stats_document(history, model, query["by"], window, private=True)

@@ -2,7 +2,7 @@
 
 import asyncio
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 from http.client import HTTPConnection
@@ -35,7 +35,11 @@ class DemoResult:
 class DemoClient:
     """Sends text to the demo's models, and reads the debug API."""
 
-    def __init__(self, http_port: int, grpc_port: int, token: str) -> None:
+    def __init__(
+        self, http_port: int, grpc_port: int, token: str, deploy: Callable[[], Awaitable[None]]
+    ) -> None:
+        """`deploy` puts the next version of the `ranker` model into service."""
+        self.deploy = deploy
         self._http_port = http_port
         self._token = token
         self._channel = grpc.aio.insecure_channel(f"{HOST}:{grpc_port}", CHANNEL_OPTIONS)

@@ -4,10 +4,12 @@ from collections.abc import Awaitable, Callable
 from pathlib import PurePath
 from typing import NamedTuple
 
+from ..render import wording
 from ..tracing.schema import Document
 from .client import DemoClient, DemoResult
 
 _BURST_SIZE = 100
+_SEARCHES = 40
 
 
 class ScenarioError(Exception):
@@ -123,6 +125,24 @@ async def doubling_stream(client: DemoClient) -> ScenarioReport:
     return ScenarioReport(text, result)
 
 
+async def bad_deploy(client: DemoClient) -> ScenarioReport:
+    async def search() -> DemoResult:
+        for _ in range(_SEARCHES):
+            result = await client.http("search", TEXT="a great film with an awful end")
+            _expect(not result.errors, " ".join(result.errors))
+        return result
+
+    await search()
+    await client.deploy()
+    result = await search()
+    causes = (await client.debug("diagnosis?model=search"))["causes"]
+    _expect(bool(causes) and causes[0]["kind"] == "deploy", f"no deploy was blamed: {causes}")
+    model, context = causes[0]["model"], causes[0]["context"]
+    factor = wording.times(context["after_ns"] / context["before_ns"])
+    text = f"search: its step {model} takes {factor} as long in version {context['version']}"
+    return ScenarioReport(text, result)
+
+
 CHAPTERS: dict[str, list[Scenario]] = {
     "Healthy traffic": [ensemble_over_http, ensemble_over_grpc, streamed_words],
     "1. An async model loses track of its futures": [burst_of_futures, dead_task],
@@ -134,6 +154,7 @@ CHAPTERS: dict[str, list[Scenario]] = {
         empty_tensor,
     ],
     "5. A streamed tensor doubles with each response": [doubling_stream],
+    "6. A deploy makes a service slow, and nothing fails": [bad_deploy],
 }
 
 

@@ -11,11 +11,15 @@ MODELS = Path(__file__).parent / "models"
 
 
 def demo_settings(
-    state_dir: Path, http_port: int | None, grpc_port: int | None, metrics_port: int | None
+    deployable: Path,
+    state_dir: Path,
+    http_port: int | None,
+    grpc_port: int | None,
+    metrics_port: int | None,
 ) -> Settings:
     """Make the settings. For a port that is None, use the default if it is free, or else any."""
     return Settings(
-        model_repository=(MODELS,),
+        model_repository=(MODELS, deployable),
         http_address=HOST,
         grpc_address=HOST,
         http_port=_choose_port(http_port, Settings().http_port),

@@ -19,10 +19,11 @@ def suggestions(
 ) -> Iterator[Text]:
     """Yield the lines to print. With no port, the commands read the stopped server's folder."""
     purposes = {
-        "traces": "the latest requests",
+        "stats": "how each model is doing",
         f"trace {ids[scenarios.stream_joined_with_input]}": "a streaming ensemble, step by step",
         f"why {ids[scenarios.dead_task]}": "why the task died",
         f"why {ids[scenarios.doubling_stream]}": "where the stream began to double",
+        "why --model search": "why the whole service is slow",
     }
     if http_port is None:
         source = f" --state-dir {shlex.quote(str(state_dir))}"

@@ -1,6 +1,7 @@
 """Runs the scenarios, and then shows one diagnosis and what to try next."""
 
 from dataclasses import dataclass
+from functools import partial
 from http.client import HTTPException
 
 import grpc
@@ -15,6 +16,7 @@ from ..server.lifecycle import Ports
 from ..text import printable
 from . import scenarios
 from .client import HOST, DemoClient
+from .deploys import deploy_next_version
 from .suggestions import suggestions
 
 WIDTH = 80
@@ -38,7 +40,8 @@ class Tour:
         )
         self.console.print(f"Serving on {HOST}: {listening}.")
         self.console.print("Each line below is a real request. On the right is its ID.")
-        client = DemoClient(ports["http"], ports["grpc"], gateway.debug_token)
+        deploy = partial(deploy_next_version, gateway)
+        client = DemoClient(ports["http"], ports["grpc"], gateway.debug_token, deploy)
         try:
             ids = await self._run_scenarios(client)
             if failed_id := ids.get(scenarios.empty_tensor):

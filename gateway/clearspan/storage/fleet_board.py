@@ -96,7 +96,7 @@ class Questions(NamedTuple):
     has_findings: bool  # This is false until they are posted, and after Redis has lost them.
 
 
-class Answer(NamedTuple):
+class ServerAnswer(NamedTuple):
     """An encoded document. Its ticket is 0 if it is posted without having been asked for."""
 
     ticket: int
@@ -112,7 +112,9 @@ class FleetBoard:
         self._connection = connection
         self.server = server
 
-    def check_in(self, answers: Mapping[Topic, Answer] = {}, *, leaving: bool = False) -> Questions:
+    def check_in(
+        self, answers: Mapping[Topic, ServerAnswer] = {}, *, leaving: bool = False
+    ) -> Questions:
         """Show that this member is alive, post its answers, and return the open questions."""
         fields: list[bytes | str | int] = ["format", FORMAT_VERSION, "server", self.server]
         if leaving:

@@ -63,6 +63,7 @@ class _SpanBuilder:
             "clearspan.request.kind": record.kind,
             "clearspan.request.model": record.model,
             "clearspan.request.id": record.request_id,
+            "clearspan.request.header_id": record.header_id,
             "clearspan.request.client": record.client,
             "clearspan.request.caller": record.caller,
             "clearspan.server": record.server,

@@ -77,9 +77,8 @@ def queue_waits(step: Step) -> tuple[dict[WaitReason, int], int]:
     for reason in QUEUE_WAITS:
         if event := find_wait(step, reason):
             end_ns = event.attributes["end_ns"] or until_ns
-            if (
-                reason == "instance_restart"
-            ):  # During the batching delay, another instance was free.
+            # During the batching delay, another instance was free.
+            if reason == "instance_restart":
                 end_ns = min(end_ns, batching_since_ns)
             if ns := _claim(unclaimed, event.at_ns, end_ns):
                 shares[reason] = ns

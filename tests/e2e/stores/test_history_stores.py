@@ -9,7 +9,7 @@ from clearspan.storage.blocks import StoreError
 from clearspan.storage.history import redis_history
 from clearspan.storage.history.compaction import compact
 from clearspan.storage.history.redis_history import RedisHistory
-from clearspan.storage.history.rows import Level, RowFilter, change_row, summary_in, summary_row
+from clearspan.storage.history.rows import RowFilter, RowLevel, change_row, summary_in, summary_row
 from clearspan.storage.history.source import HistorySource
 from clearspan.storage.history.sqlite_history import FILE_NAME, SqliteHistory
 from clearspan.tracing.changes import Change
@@ -65,7 +65,7 @@ def test_rows_are_found_by_model_and_time_across_pages(open_store):
     assert total(store.read(RowFilter(model="ran"))) == 700
     assert total(store.read(RowFilter(model="%' OR 1 --", since_ns=at(10), until_ns=at(20)))) == 10
     assert {row.samples for row in store.read(RowFilter(with_samples=False))} == {b""}
-    assert len(store.read(RowFilter([Level.CHANGE]))) == 1
+    assert len(store.read(RowFilter([RowLevel.CHANGE]))) == 1
 
 
 def test_compaction_loses_no_request_and_leaves_few_rows(open_store):
@@ -77,7 +77,7 @@ def test_compaction_loses_no_request_and_leaves_few_rows(open_store):
 
     rows = store.read(RowFilter())
     assert total(rows) == len(requests) > 10 * len(rows)
-    assert {row.head.level for row in rows} >= {Level.MINUTE, Level.HOUR, Level.FOUR_HOURS}
+    assert {row.head.level for row in rows} >= {RowLevel.MINUTE, RowLevel.HOUR, RowLevel.FOUR_HOURS}
     assert not list(compact(store, at(4 * DAY_SECS)))
 
 

@@ -10,7 +10,7 @@ from ...storage.history.summaries import Summary
 from ...tracing.schema import Document
 from .. import critical_path as stages
 from .relays import split_relayed
-from .traffic import Traffic, traffic_of
+from .traffic import Traffic, is_remote, traffic_of
 from .window import Window
 
 # Without a model, shares are of the services that take the most time.
@@ -29,8 +29,10 @@ def time_breakdown(traffic: Traffic) -> list[Document]:
         times = {
             stages.BUSY: calls.queue_ns,
             stages.BATCHING: calls.batching_ns,
-            stages.EXECUTE: calls.work_ns * calls.calls,
+            stages.REMOTE if is_remote(calls) else stages.EXECUTE: calls.work_ns * calls.calls,
         }
+        for reason in {step.held_for for step in calls.step} - {""}:
+            times[reason] = np.array([s.held_ns * (s.held_for == reason) for s in calls.step])
         on_path = calls.path_ns / np.maximum(1, np.maximum(calls.own_ns, sum(times.values())))
         sums |= {(model, stage): calls.weight @ (ns * on_path) for stage, ns in times.items()}
     sums[None, stages.GATEWAY] = total_ns - sum(sums.values())

@@ -41,7 +41,7 @@ class _Part(NamedTuple):
     tallies: Tallies
 
 
-class _Member(NamedTuple):
+class _Entry(NamedTuple):
     part: _Part
     tally: Tally
 
@@ -117,16 +117,16 @@ def changes_in(
     return [each for each in documents if each["time_ns"] >= window.since_ns][-_MAX_CHANGES:]
 
 
-def _group(summaries: Sequence[Summary], model: str, field: str) -> dict[str, list[_Member]]:
+def _group(summaries: Sequence[Summary], model: str, field: str) -> dict[str, list[_Entry]]:
     parts = _parts(summaries, model, field)
     name_of = _key_namer(parts, field)
     stored_field = TOTAL if field in ("model", "server", "step") else field
-    groups: dict[str, list[_Member]] = defaultdict(list)
+    groups: dict[str, list[_Entry]] = defaultdict(list)
     for part in parts:
         for key, tally in part.tallies.get(stored_field, {}).items():
-            groups[name_of(part, key)].append(_Member(part, tally))
+            groups[name_of(part, key)].append(_Entry(part, tally))
     tallies = {key: [member.tally for member in members] for key, members in groups.items()}
-    bounded: dict[str, list[_Member]] = defaultdict(list)
+    bounded: dict[str, list[_Entry]] = defaultdict(list)
     for key, shown in bounded_keys(field, tallies, _MAX_GROUPS).items():
         bounded[shown] += groups[key]
     return bounded
@@ -185,7 +185,7 @@ def _key_namer(parts: Sequence[_Part], field: str) -> Callable[[_Part, str], str
     return lambda part, key: key
 
 
-def _group_document(key: str, members: Sequence[_Member], lasted: Window) -> Document:
+def _group_document(key: str, members: Sequence[_Entry], lasted: Window) -> Document:
     bin_ns = max(_SECOND_NS, -(-lasted.length_ns // _TREND_BINS))
     bins: list[list[Tally]] = [[] for _ in range(max(1, -(-lasted.length_ns // bin_ns)))]
     for part, tally in members:
@@ -215,7 +215,7 @@ def _figures(tallies: Sequence[Tally]) -> Document:
     }
 
 
-def _utilization(members: Sequence[_Member], field: str, lasted: Window) -> Document:
+def _utilization(members: Sequence[_Entry], field: str, lasted: Window) -> Document:
     """Say how many instances a group had, and for what share of the time they were busy."""
     # Each instance counts from its server's first request to its last, since servers come and go.
     lives: dict[tuple[str, str], Window] = {}

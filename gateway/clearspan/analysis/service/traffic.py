@@ -221,7 +221,7 @@ def time_in_gateway(sample: Sample) -> float:
     """Return the part of a request's time in which it neither waited for a model nor ran on one."""
     in_models_ns = sum(
         [
-            step.path_ns * min(1, (step.queue_ns + step.batching_ns + step.work_ns) / step.own_ns)
+            step.path_ns * min(1, step.staged_ns / step.own_ns)
             for step in sample.steps
             if step.own_ns
         ]

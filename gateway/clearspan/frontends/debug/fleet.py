@@ -15,7 +15,14 @@ from typing import Any, Generic, NamedTuple, TypeVar
 from msgspec import DecodeError, msgpack
 
 from ...storage.blocks import StoreError
-from ...storage.fleet_board import FORMAT_VERSION, Answer, FleetBoard, Member, Questions, Topic
+from ...storage.fleet_board import (
+    FORMAT_VERSION,
+    FleetBoard,
+    Member,
+    Questions,
+    ServerAnswer,
+    Topic,
+)
 from ...storage.packing import pack
 from ...tasks import Tasks, rerun_on_error
 from ...tracing.finding_counts import FindingCount, FindingCounts
@@ -43,7 +50,7 @@ class Reply(NamedTuple, Generic[T]):
     is_current: bool = True
 
 
-class Survey(NamedTuple, Generic[T]):
+class FleetSurvey(NamedTuple, Generic[T]):
     """The other servers' replies, and a sentence for each part of the fleet that is missing."""
 
     replies: list[Reply[T]]
@@ -86,10 +93,10 @@ class Fleet:
     def start(self) -> None:
         self._tasks.spawn(rerun_on_error(self._keep_answering))
 
-    async def findings(self) -> Survey[list[FindingCount]]:
+    async def findings(self) -> FleetSurvey[list[FindingCount]]:
         return await self._survey("findings", list[FindingCount])
 
-    async def running(self, limit: int) -> Survey[Document]:
+    async def running(self, limit: int) -> FleetSurvey[Document]:
         return await self._survey("running", Document, limit)
 
     async def close(self) -> None:
@@ -128,14 +135,14 @@ class Fleet:
     ) -> Questions:
         def post() -> Questions:
             encoded = {
-                topic: Answer(ticket, pack(msgpack.encode(body)))
+                topic: ServerAnswer(ticket, pack(msgpack.encode(body)))
                 for topic, (ticket, body) in answers.items()
             }
             return self._board.check_in(encoded, leaving=leaving)
 
         return await asyncio.get_running_loop().run_in_executor(self._poster, post)
 
-    async def _survey(self, topic: Topic, kind: Any, limit: int = 0) -> Survey[Any]:
+    async def _survey(self, topic: Topic, kind: Any, limit: int = 0) -> FleetSurvey[Any]:
         problem = self._problem
         try:
             if not problem:
@@ -144,7 +151,7 @@ class Fleet:
                 return await self._on_thread(self._collect, topic, kind, members, late)
         except StoreError as error:
             problem = str(error)
-        return Survey([], [f"Redis cannot be read: {problem}"])
+        return FleetSurvey([], [f"Redis cannot be read: {problem}"])
 
     async def _wait_for(self, topic: Topic, waiting: list[Member]) -> list[Member]:
         """Wait for these members to answer, and return those that did not in time."""
@@ -156,7 +163,7 @@ class Fleet:
 
     def _collect(
         self, topic: Topic, kind: Any, members: list[Member], late: list[Member]
-    ) -> Survey[Any]:
+    ) -> FleetSurvey[Any]:
         current = [member for member in members if member.ticket and member not in late]
         # A server that has restarted starts afresh, as it does without Redis.
         replaced = {self._board.server, *(member.server for member in current)}
@@ -172,7 +179,7 @@ class Fleet:
                     replies.append(Reply(member.id, member.server, body, member in current))
             except (zlib.error, DecodeError):
                 gaps.append(f"the answer of server {member.server} cannot be read")
-        return Survey(replies, list(dict.fromkeys(gaps)))
+        return FleetSurvey(replies, list(dict.fromkeys(gaps)))
 
     async def _on_thread(self, work: Callable[..., T], *arguments: object) -> T:
         # The socket's time-out covers neither a name lookup nor the wait for a free thread.

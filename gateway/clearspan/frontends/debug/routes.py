@@ -19,7 +19,7 @@ from ...tracing.records import Kind, Outcome
 from ...tracing.schema import Document
 from ..kserve_http.routes import json_response
 from .access import DebugAccess, guarded_router, has_token
-from .fleet import Fleet, Reply, Survey
+from .fleet import Fleet, FleetSurvey, Reply
 from .fleet_documents import merged_findings, merged_running
 from .running import running_document, running_records
 
@@ -49,7 +49,7 @@ def debug_routes(
     @router.get("/findings")
     async def findings(request: Request, local: bool = False) -> Response:
         private = has_token(access, request)
-        others, gaps = await fleet.findings() if fleet and not local else Survey([], [])
+        others, gaps = await fleet.findings() if fleet and not local else FleetSurvey([], [])
         own = Reply(own_id, recorder.server, recorder.finding_counts.snapshot())
         document = await asyncio.to_thread(merged_findings, [own, *others], private=private)
         return _response(document, gaps)
@@ -93,7 +93,7 @@ def debug_routes(
 
     @router.get("/running")
     async def running(limit: Limit = 20, local: bool = False) -> Response:
-        others, gaps = await fleet.running(limit) if fleet and not local else Survey([], [])
+        others, gaps = await fleet.running(limit) if fleet and not local else FleetSurvey([], [])
         own = Reply(own_id, recorder.server, await running_document(registry, recorder, limit))
         return _response(merged_running([own, *others], limit), gaps)
 

@@ -34,6 +34,7 @@ from ...tasks import start_task
 from ...tracing import relay
 from ...tracing.recorder import Recorder, internal_error
 from ...tracing.records import BatchFact, ServedModel
+from ...tracing.waits import begin_wait, end_wait
 from ..model import Model
 from .endpoints import Endpoint, Endpoints, Target
 from .errors import read_failure
@@ -126,8 +127,10 @@ class RemoteModel(Model):
     ) -> None:
         options = call.options
         try:
-            if earlier is not None:
+            if earlier is not None and not earlier.done():
+                begin_wait(call.step, "sequence_order", monotonic_ns())
                 await asyncio.wait([earlier])
+                end_wait(call.step, "sequence_order", monotonic_ns())
             await _wait_out_backpressure(call)
             await self._try_endpoints(call, sequence, may_read)
         except Exception as error:
@@ -275,7 +278,9 @@ def _named_in(response: Any) -> tuple[ServedModel, ...]:
 async def _wait_out_backpressure(call: Call) -> None:
     resumed = asyncio.Event()
     while call.must_wait(resumed.set):
+        begin_wait(call.step, "backpressure", monotonic_ns())
         await resumed.wait()
+        end_wait(call.step, "backpressure", monotonic_ns())
         resumed.clear()
 
 

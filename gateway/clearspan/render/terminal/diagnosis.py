@@ -4,9 +4,9 @@ import shlex
 
 from ...tracing.schema import Document
 from .. import wording
-from .history import add_changes, add_config_diff, add_gaps, period
 from .finding import add_remark
 from .headers import add_next_steps
+from .history import add_changes, add_config_diff, add_gaps, period
 from .page import ID_STYLE, TextPage, cell
 from .stages import stage_label
 

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from .rows import HistoryStore, Level, Row, RowFilter, summary_in, summary_row
+from .rows import HistoryStore, Row, RowFilter, RowLevel, summary_in, summary_row
 from .summaries import Series, merge_summaries
 
 _MINUTE_NS = 60 * 10**9
@@ -16,17 +16,17 @@ _ROWS_PER_PASS = 2000
 class Resolution(NamedTuple):
     """Rows older than `age_ns` are merged into one for each period, with a sample of this size."""
 
-    level: Level
+    level: RowLevel
     age_ns: int
     period_ns: int
     sample_size: int
 
 
 RESOLUTIONS = (
-    Resolution(Level.MINUTE, 5 * _MINUTE_NS, _MINUTE_NS, 128),
-    Resolution(Level.TEN_MINUTES, 70 * _MINUTE_NS, 10 * _MINUTE_NS, 96),
-    Resolution(Level.HOUR, 8 * _HOUR_NS, _HOUR_NS, 64),
-    Resolution(Level.FOUR_HOURS, 48 * _HOUR_NS, 4 * _HOUR_NS, 64),
+    Resolution(RowLevel.MINUTE, 5 * _MINUTE_NS, _MINUTE_NS, 128),
+    Resolution(RowLevel.TEN_MINUTES, 70 * _MINUTE_NS, 10 * _MINUTE_NS, 96),
+    Resolution(RowLevel.HOUR, 8 * _HOUR_NS, _HOUR_NS, 64),
+    Resolution(RowLevel.FOUR_HOURS, 48 * _HOUR_NS, 4 * _HOUR_NS, 64),
 )
 
 
@@ -38,7 +38,7 @@ def compact(store: HistoryStore, now_ns: int) -> Iterator[None]:
     for resolution in RESOLUTIONS:
         # Only whole periods are merged, so that each gets one row.
         cutoff_ns = (now_ns - resolution.age_ns) // resolution.period_ns * resolution.period_ns
-        finer = Level(resolution.level - 1)
+        finer = RowLevel(resolution.level - 1)
         due = RowFilter([finer], until_ns=cutoff_ns - 1, limit=_ROWS_PER_PASS)
         while rows := store.read(due):
             periods: dict[tuple[Series, int], list[Row]] = defaultdict(list)

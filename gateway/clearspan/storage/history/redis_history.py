@@ -12,11 +12,11 @@ from msgspec import msgpack
 
 from ..blocks import newer_format
 from ..redis_connection import RedisConnection
-from .rows import FORMAT_VERSION, Head, Level, Row, RowFilter
+from .rows import FORMAT_VERSION, Head, Row, RowFilter, RowLevel
 from .summaries import Series
 
 PREFIX = "{clearspan:history}"
-_KEYS = [f"{PREFIX}:format", f"{PREFIX}:rows", *(f"{PREFIX}:level:{level:d}" for level in Level)]
+_KEYS = [f"{PREFIX}:format", f"{PREFIX}:rows", *(f"{PREFIX}:level:{level:d}" for level in RowLevel)]
 _OVERHEAD_BYTES = 512  # Redis spends about this much on a row, beside its data.
 _ROWS_PER_PAGE = 500
 _NS_PER_MS = 10**6
@@ -58,7 +58,7 @@ end
 local size = tonumber(redis.call('HGET', rows, 'size') or 0)
 while size > ARGV[1] + 0 do
   local oldest = nil
-  for level = 0, {len(Level) - 1} do
+  for level = 0, {len(RowLevel) - 1} do
     local first = redis.call('ZRANGE', ids_of(level), 0, 0, 'WITHSCORES')
     if first[1] and (not oldest or first[2] + 0 < oldest.last) then
       oldest = {{level = level, id = first[1], last = first[2] + 0}}
@@ -90,12 +90,12 @@ return found
 """
 # A row that began within an interval ended at most this long after it, in milliseconds.
 _LONGEST_ROW_MS = {
-    Level.SECONDS: 60_000,
-    Level.MINUTE: 120_000,
-    Level.TEN_MINUTES: 720_000,
-    Level.HOUR: 3_720_000,
-    Level.FOUR_HOURS: 14_520_000,
-    Level.CHANGE: 0,
+    RowLevel.SECONDS: 60_000,
+    RowLevel.MINUTE: 120_000,
+    RowLevel.TEN_MINUTES: 720_000,
+    RowLevel.HOUR: 3_720_000,
+    RowLevel.FOUR_HOURS: 14_520_000,
+    RowLevel.CHANGE: 0,
 }
 
 
@@ -124,7 +124,7 @@ class RedisHistory:
     def close(self) -> None:
         self._connection.close()
 
-    def _read_level(self, level: Level, wanted: RowFilter) -> list[Row]:
+    def _read_level(self, level: RowLevel, wanted: RowFilter) -> list[Row]:
         rows: list[Row] = []
         after = b"%d" % (wanted.since_ns // _NS_PER_MS)
         tests = (wanted.until_ns // _NS_PER_MS + _LONGEST_ROW_MS[level], wanted.label)
@@ -146,13 +146,13 @@ class RedisHistory:
 
 def _without_merged(rows: list[Row]) -> list[Row]:
     """Leave out the rows that were merged into another one while the levels were being read."""
-    ends: dict[tuple[Series, Level], int] = defaultdict(int)
+    ends: dict[tuple[Series, RowLevel], int] = defaultdict(int)
     for row in rows:
         head = row.head
         ends[head.series, head.level] = max(ends[head.series, head.level], head.last_ns)
 
     def is_merged(head: Head) -> bool:
-        coarser = range(head.level + 1, Level.CHANGE)
-        return any(head.last_ns <= ends.get((head.series, Level(up)), 0) for up in coarser)
+        coarser = range(head.level + 1, RowLevel.CHANGE)
+        return any(head.last_ns <= ends.get((head.series, RowLevel(up)), 0) for up in coarser)
 
     return [row for row in rows if not is_merged(row.head)]

@@ -23,7 +23,7 @@ _CHANGE = msgpack.Decoder(Change)
 _NO_SAMPLES = Samples(Reservoir(0, []), Reservoir(0, []))
 
 
-class Level(IntEnum):
+class RowLevel(IntEnum):
     """How long a period a row covers. Changes are rows too, at a level of their own."""
 
     SECONDS = 0
@@ -34,14 +34,14 @@ class Level(IntEnum):
     CHANGE = 5
 
 
-SUMMARY_LEVELS = tuple(level for level in Level if level is not Level.CHANGE)
+SUMMARY_LEVELS = tuple(level for level in RowLevel if level is not RowLevel.CHANGE)
 
 
 class Head(Struct, array_like=True, gc=False, frozen=True):
     """What a store knows of a row without decoding it."""
 
     id: str  # This is random, so that writing a row again after a failure adds nothing.
-    level: Level
+    level: RowLevel
     series: Series
     first_ns: int
     last_ns: int
@@ -64,7 +64,7 @@ class Row(Struct, gc=False):
 class RowFilter:
     """Which rows to read. A row that overlaps the interval is read whole."""
 
-    levels: Sequence[Level] = SUMMARY_LEVELS
+    levels: Sequence[RowLevel] = SUMMARY_LEVELS
     since_ns: int = 0
     until_ns: int = END_OF_TIME_NS
     model: str = ""
@@ -103,7 +103,7 @@ def model_label(model: str) -> str:
     return f"/{model}/".encode(errors="replace").decode()
 
 
-def summary_row(summary: Summary, level: Level = Level.SECONDS) -> Row:
+def summary_row(summary: Summary, level: RowLevel = RowLevel.SECONDS) -> Row:
     models = "".join(map(model_label, (summary.series.model, *summary.counts.calls)))
     head = Head(_new_id(), level, summary.series, summary.first_ns, summary.last_ns, models)
     return Row(head, _pack(summary.counts), _pack(summary.samples))
@@ -111,7 +111,7 @@ def summary_row(summary: Summary, level: Level = Level.SECONDS) -> Row:
 
 def change_row(change: Change) -> Row:
     series, at_ns = Series(change.server, change.model), change.wall_ns
-    head = Head(_new_id(), Level.CHANGE, series, at_ns, at_ns, model_label(change.model))
+    head = Head(_new_id(), RowLevel.CHANGE, series, at_ns, at_ns, model_label(change.model))
     return Row(head, _pack(change))
 
 

@@ -12,6 +12,7 @@ from msgspec import Struct
 from clearspan_engines.findings.finding import clip
 
 from ...tracing.records import Record, ServedModel, Step, TensorFact
+from ...tracing.waits import queue_waits
 
 MAX_NAME_CHARS = 128
 _MAX_INPUTS = 4
@@ -23,7 +24,7 @@ class StepSample(Struct, array_like=True, gc=False, omit_defaults=True):
     """One request's calls to one model. Times are sums over the calls, the rest is the longest's.
 
     A call waits (`queue_ns`, then `batching_ns`) and then works (`work_ns`). What remains of
-    `own_ns` is spent between the gateway and the worker.
+    `own_ns`, after any `held_ns`, is spent between the gateway and the worker.
     """
 
     model: str
@@ -42,11 +43,19 @@ class StepSample(Struct, array_like=True, gc=False, omit_defaults=True):
     batching_ns: int = 0
     work_ns: int = 0
     busy_ns: int = 0  # This is its share of the time for which its batch held an instance.
+    # It waited this long for something other than a busy instance or a batch, and mostly for this.
+    held_ns: int = 0
+    held_for: str = ""
     served_by: tuple[ServedModel, ...] = ()
     # If the worker sampled its stack, this is the line on which it spent the most time.
     line: str = ""
     line_ns: int = 0
     line_cpu_ns: int = 0
+
+    @property
+    def staged_ns(self) -> int:
+        """The time that has a stage of its own, which is all but the gateway's."""
+        return self.queue_ns + self.batching_ns + self.held_ns + self.work_ns
 
     @property
     def input_bytes(self) -> int:
@@ -132,7 +141,7 @@ class _StepReducer:
         """Return the sums. A repeat that was folded away counts as one of average length."""
         for model, count in self._folded.items():
             if sample := self._by_model.get(model):
-                for name in ("total", "own", "queue", "batching", "work", "busy"):
+                for name in ("total", "own", "queue", "batching", "work", "busy", "held"):
                     summed_ns = getattr(sample, f"{name}_ns")
                     setattr(sample, f"{name}_ns", summed_ns + summed_ns * count // sample.calls)
                 sample.calls += count
@@ -170,8 +179,16 @@ class _StepReducer:
 
     def _add_stages(self, sample: StepSample, step: Step, below_ns: int) -> None:
         end_ns = self.end_of(step)
-        sample.batching_ns += step.batching_ns
-        sample.queue_ns += max(0, (step.begun_ns or end_ns) - step.start_ns - step.batching_ns)
+        holds, batching_ns = queue_waits(step)
+        waited_ns, held_ns = (step.begun_ns or end_ns) - step.start_ns, sum(holds.values())
+        sample.batching_ns += batching_ns
+        sample.queue_ns += max(0, waited_ns - batching_ns - held_ns)
+        if holds:
+            sample.held_ns += held_ns
+            sample.held_for = max(holds, key=holds.__getitem__)
+        if step.paused_ns > sample.held_ns:
+            sample.held_for = "slow_reader"
+        sample.held_ns += step.paused_ns
         if not step.begun_ns:
             return
         freed_ns = step.returned_ns + step.output_ns if step.returned_ns else end_ns

@@ -10,7 +10,7 @@ from ...tracing.changes import Change
 from ..blocks import END_OF_TIME_NS, StoreError
 from ..sqlite_store import SqliteStore
 from .from_traces import MAX_RECORDS, summarize_traces
-from .rows import Level, Row, RowFilter, change_in, summary_in
+from .rows import Row, RowFilter, RowLevel, change_in, summary_in
 from .sqlite_history import SqliteHistory
 from .summaries import Summary
 
@@ -47,7 +47,7 @@ class HistorySource:
 
     def changes(self, since_ns: int = 0, until_ns: int = END_OF_TIME_NS) -> list[Change]:
         """Return the changes of every model and server, the oldest first."""
-        rows = self._rows(RowFilter([Level.CHANGE], since_ns, until_ns))
+        rows = self._rows(RowFilter([RowLevel.CHANGE], since_ns, until_ns))
         return sorted(filter(None, map(change_in, rows)), key=lambda change: change.wall_ns)
 
     def _rows(self, wanted: RowFilter) -> list[Row]:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ..sqlite_file import PAGE_BYTES, FileFormat, SqliteFile, pragma, used_bytes
-from .rows import FORMAT_VERSION, Head, Level, Row, RowFilter
+from .rows import FORMAT_VERSION, Head, Row, RowFilter, RowLevel
 from .summaries import Series
 
 FILE_NAME = "history.sqlite"
@@ -79,7 +79,7 @@ class SqliteHistory:
 
     def _make_room(self, db: sqlite3.Connection) -> None:
         while used_bytes(db) > self._max_file_bytes:
-            oldest = [row for level in Level for row in db.execute(_OLDEST, (level,))]
+            oldest = [row for level in RowLevel for row in db.execute(_OLDEST, (level,))]
             if not oldest:
                 return
             db.execute("DELETE FROM rows WHERE rowid = ?", min(oldest)[1:])

@@ -15,6 +15,7 @@ from .errors import find_errors
 from .gateway import find_busy_gateway
 from .inputs import find_grown_inputs
 from .saturation import find_saturation
+from .sequence_slots import find_full_sequence_slots
 from .slowdowns import find_slowdowns
 from .stragglers import find_slow_instances, find_slow_servers
 
@@ -28,5 +29,6 @@ FINDERS: list[Callable[[Case], Iterable[Cause]]] = [
     find_slowdowns,
     find_batching_faults,
     find_saturation,
+    find_full_sequence_slots,
     find_errors,
 ]

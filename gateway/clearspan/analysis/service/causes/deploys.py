@@ -24,7 +24,7 @@ _WARM_UP = 20
 _MAX_RATE_GROWTH = 1.25
 
 
-class _Deploy(NamedTuple):
+class _BuildPair(NamedTuple):
     """A model's build before and after. For a remote step, it is the other server's model."""
 
     old: ServedModel
@@ -102,18 +102,24 @@ def _began_later(before: Calls, deployed: Calls, column: str) -> bool:
     return len(excesses) > 1 and bool(3 * excesses[0] < excesses[-1])
 
 
-def _deploy_between(before: Calls, after: Calls) -> _Deploy:
+def _deploy_between(before: Calls, after: Calls) -> _BuildPair:
     old, new = ({b[0]: b for step in of.step for b in step.served_by} for of in (before, after))
     # The innermost model that differs is the one that was deployed.
     for name, build in reversed(new.items()):
         if old.get(name, build) != build:
-            return _Deploy(old[name], build, is_remote=True)
+            return _BuildPair(old[name], build, is_remote=True)
     builds = [(step.model, step.version, step.digest) for step in (before.step[0], after.step[0])]
-    return _Deploy(builds[0], builds[1], is_remote=False)
+    return _BuildPair(builds[0], builds[1], is_remote=False)
 
 
 def _describe(
-    case: Case, model: str, deploy: _Deploy, diff: str, before: Calls, after: Calls, how: Slowdown
+    case: Case,
+    model: str,
+    deploy: _BuildPair,
+    diff: str,
+    before: Calls,
+    after: Calls,
+    how: Slowdown,
 ) -> Cause:
     (name, old_version, old_digest), (_, version, digest) = deploy.old, deploy.new
     subject = f"remote model `{name}`" if deploy.is_remote else f"`{name}`"
