@@ -125,12 +125,12 @@ def size(folder):
     busy.instances = 2
     # A period's row differs from another's only in its numbers, so one of each length will do.
     lengths_ns = [10 * SECOND_NS, *(resolution.period_ns for resolution in RESOLUTIONS)]
-    sizes = [RESOLUTIONS[0].sample_size, *(resolution.sample_size for resolution in RESOLUTIONS)]
+    sizes = [RESOLUTIONS[0].sample_sizes, *(resolution.sample_sizes for resolution in RESOLUTIONS)]
     ages_ns = [0, *(resolution.age_ns for resolution in RESOLUTIONS), DAYS * 86_400 * SECOND_NS]
     for level, period_ns in enumerate(lengths_ns):
         secs = period_ns // SECOND_NS
         records = simulate(rng, traffic(rng, 0, secs, 20), busy)
-        summary = merge_summaries(summarize(records, secs), sizes[level])
+        summary = merge_summaries(summarize(records, secs), *sizes[level])
         # A row stays until the longer period that will take it is over.
         oldest_ns = ages_ns[level + 1] + [*lengths_ns[1:], 0][level]
         for model in range(MODELS):

@@ -77,7 +77,7 @@ def test_compaction_loses_no_request_and_leaves_few_rows(open_store):
 
     rows = store.read(RowFilter())
     assert total(rows) == len(requests) > 10 * len(rows)
-    assert {row.head.level for row in rows} >= {RowLevel.MINUTE, RowLevel.HOUR, RowLevel.FOUR_HOURS}
+    assert {row.head.level for row in rows} >= {RowLevel.MINUTE, RowLevel.HOUR, RowLevel.SIX_HOURS}
     assert not list(compact(store, at(4 * DAY_SECS)))
 
 

@@ -167,15 +167,14 @@ def _thinned(
     past without leaving out the long ones.
     """
     shares = [math.sqrt(max(1, (s.last_ns - s.first_ns) / _SECOND_NS)) for s, _ in reservoirs]
-    held = np.array([len(reservoir.samples) for _, reservoir in reservoirs])
+    held = np.array([len(reservoir.encoded) for _, reservoir in reservoirs])
 
     def quotas(scale: int) -> Any:
         return np.minimum(held, np.ceil(np.multiply(shares, scale)))
 
     scale = 1 + bisect_left(range(1, budget), budget, key=lambda scale: quotas(scale).sum())
     for (summary, reservoir), quota in zip(reservoirs, quotas(scale), strict=True):
-        # The samples are in the order of random IDs, so the first few are uniform too.
-        for sample in reservoir.samples[: int(quota)]:
+        for sample in reservoir.samples(int(quota)):
             yield summary.series.server, reservoir.population / quota, sample
 
 

@@ -212,7 +212,8 @@ def _summary(series: Series, cells: _SeriesCells, gateway_percent: int) -> Summa
     succeeded = counts.requests[TOTAL][""].count - failed
 
     def reservoir(population: int, candidates: _Candidates) -> Reservoir:
-        return Reservoir(population, [sample_of(r, gateway_percent) for r in candidates.lowest()])
+        samples = (sample_of(record, gateway_percent) for record in candidates.lowest())
+        return Reservoir.of(population, samples)
 
     samples = Samples(reservoir(succeeded, cells.succeeded), reservoir(failed, cells.failed))
     ends = requests.end_wall_ns

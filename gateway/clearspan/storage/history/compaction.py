@@ -14,19 +14,19 @@ _ROWS_PER_PASS = 2000
 
 
 class Resolution(NamedTuple):
-    """Rows older than `age_ns` are merged into one for each period, with a sample of this size."""
+    """Rows older than `age_ns` are merged into one for each period."""
 
     level: RowLevel
     age_ns: int
     period_ns: int
-    sample_size: int
+    sample_sizes: tuple[int, int]  # These are for the successes and the failures.
 
 
 RESOLUTIONS = (
-    Resolution(RowLevel.MINUTE, 5 * _MINUTE_NS, _MINUTE_NS, 128),
-    Resolution(RowLevel.TEN_MINUTES, 70 * _MINUTE_NS, 10 * _MINUTE_NS, 96),
-    Resolution(RowLevel.HOUR, 8 * _HOUR_NS, _HOUR_NS, 64),
-    Resolution(RowLevel.FOUR_HOURS, 48 * _HOUR_NS, 4 * _HOUR_NS, 64),
+    Resolution(RowLevel.MINUTE, 5 * _MINUTE_NS, _MINUTE_NS, (128, 64)),
+    Resolution(RowLevel.TEN_MINUTES, 70 * _MINUTE_NS, 10 * _MINUTE_NS, (96, 32)),
+    Resolution(RowLevel.HOUR, 8 * _HOUR_NS, _HOUR_NS, (64, 16)),
+    Resolution(RowLevel.SIX_HOURS, 24 * _HOUR_NS, 6 * _HOUR_NS, (64, 16)),
 )
 
 
@@ -55,4 +55,4 @@ def _merged(rows: list[Row], resolution: Resolution) -> list[Row]:
     summaries = list(filter(None, map(summary_in, rows)))
     if not summaries:
         return []
-    return [summary_row(merge_summaries(summaries, resolution.sample_size), resolution.level)]
+    return [summary_row(merge_summaries(summaries, *resolution.sample_sizes), resolution.level)]

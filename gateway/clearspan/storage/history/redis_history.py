@@ -12,6 +12,7 @@ from msgspec import msgpack
 
 from ..blocks import newer_format
 from ..redis_connection import RedisConnection
+from .compaction import RESOLUTIONS
 from .rows import FORMAT_VERSION, Head, Row, RowFilter, RowLevel
 from .summaries import Series
 
@@ -88,15 +89,9 @@ for _, id in ipairs(redis.call('ZRANGEBYSCORE', ids, from, last[2] or to)) do
 end
 return found
 """
-# A row that began within an interval ended at most this long after it, in milliseconds.
-_LONGEST_ROW_MS = {
-    RowLevel.SECONDS: 60_000,
-    RowLevel.MINUTE: 120_000,
-    RowLevel.TEN_MINUTES: 720_000,
-    RowLevel.HOUR: 3_720_000,
-    RowLevel.FOUR_HOURS: 14_520_000,
-    RowLevel.CHANGE: 0,
-}
+# A row that began within an interval has ended by its period's length, and this much, after it.
+_OVERHANG_NS = 120 * 10**9
+_PERIODS_NS = {resolution.level: resolution.period_ns for resolution in RESOLUTIONS}
 
 
 class RedisHistory:
@@ -127,7 +122,8 @@ class RedisHistory:
     def _read_level(self, level: RowLevel, wanted: RowFilter) -> list[Row]:
         rows: list[Row] = []
         after = b"%d" % (wanted.since_ns // _NS_PER_MS)
-        tests = (wanted.until_ns // _NS_PER_MS + _LONGEST_ROW_MS[level], wanted.label)
+        latest_end_ns = wanted.until_ns + _PERIODS_NS.get(level, 0) + _OVERHANG_NS
+        tests = (latest_end_ns // _NS_PER_MS, wanted.label)
         while len(rows) < wanted.limit:
             last, *found = self._run(_READ, [int(level), after, *tests, int(wanted.with_samples)])
             page = map(Row, map(_decode_head, found[::3]), found[1::3], found[2::3])

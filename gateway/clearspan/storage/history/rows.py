@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import Protocol, TypeVar
 
-from isal import isal_zlib
 from msgspec import DecodeError, Struct, msgpack
 
 from ...tracing.changes import Change
@@ -30,7 +29,7 @@ class RowLevel(IntEnum):
     MINUTE = 1
     TEN_MINUTES = 2
     HOUR = 3
-    FOUR_HOURS = 4
+    SIX_HOURS = 4
     CHANGE = 5
 
 
@@ -133,7 +132,7 @@ def _new_id() -> str:
 
 
 def _pack(value: Struct) -> bytes:
-    return isal_zlib.compress(msgpack.encode(value), 2)
+    return zlib.compress(msgpack.encode(value))
 
 
 def _unpack(decoder: "msgpack.Decoder[T]", packed: bytes) -> T | None:

@@ -12,16 +12,16 @@ from numpy.typing import NDArray
 
 Integers = NDArray[np.int64]
 
-# The ratio and the two types are part of the stored format.
+# These are part of the stored format.
 _RATIO = 1.02
-_BIN_TYPE, _COUNT_TYPE = np.dtype("<u2"), np.dtype("<u4")
+_COUNT_TYPE = np.dtype("<u4")
 
 
 class Sketch(Struct, array_like=True, gc=False, frozen=True):
-    """The bins that are in use, and how many durations fell into each."""
+    """How many durations fell into each bin, from the lowest that is in use to the highest."""
 
-    bins: bytes = b""
-    counts: bytes = b""
+    first_bin: int
+    counts: bytes
 
 
 def bins_of(durations_ns: Integers) -> Integers:
@@ -31,10 +31,9 @@ def bins_of(durations_ns: Integers) -> Integers:
 
 def sketch_of(bins: Integers, counts: Integers) -> Sketch:
     """Make a sketch in which each of `bins` occurs as often as `counts` says."""
-    totals = np.bincount(bins, counts)
-    used = np.flatnonzero(totals)
-    counted = np.minimum(totals[used], np.iinfo(_COUNT_TYPE).max)
-    return Sketch(used.astype(_BIN_TYPE).tobytes(), counted.astype(_COUNT_TYPE).tobytes())
+    first_bin = int(bins.min())
+    totals = np.minimum(np.bincount(bins - first_bin, counts), np.iinfo(_COUNT_TYPE).max)
+    return Sketch(first_bin, totals.astype(_COUNT_TYPE).tobytes())
 
 
 def merge_sketches(sketches: Sequence[Sketch]) -> Sketch:
@@ -43,9 +42,9 @@ def merge_sketches(sketches: Sequence[Sketch]) -> Sketch:
 
 def percentiles(sketches: Sequence[Sketch], shares: Sequence[float]) -> list[int]:
     """Return, for each share, the least duration that so much of all the durations stay within."""
-    running = np.bincount(*_joined(sketches), minlength=1).cumsum()
-    if not running[-1]:
+    if not sketches:
         return [0] * len(shares)
+    running = np.bincount(*_joined(sketches)).cumsum()
     # Rounding first keeps 0.9 * 100 from being taken for a little more than 90.
     ranks = np.maximum(1, np.ceil(np.round(np.multiply(shares, running[-1]), 6)))
     middles = 2 * _RATIO ** np.searchsorted(running, ranks) / (_RATIO + 1)
@@ -53,6 +52,8 @@ def percentiles(sketches: Sequence[Sketch], shares: Sequence[float]) -> list[int
 
 
 def _joined(sketches: Sequence[Sketch]) -> tuple[Integers, Integers]:
-    bins = np.frombuffer(b"".join([sketch.bins for sketch in sketches]), _BIN_TYPE)
+    """Return the bins and the counts of all the sketches, one sketch after another."""
     counts = np.frombuffer(b"".join([sketch.counts for sketch in sketches]), _COUNT_TYPE)
-    return bins.astype(np.int64), counts.astype(np.int64)
+    lengths = np.array([len(sketch.counts) for sketch in sketches]) // _COUNT_TYPE.itemsize
+    offsets = np.array([sketch.first_bin for sketch in sketches]) - (lengths.cumsum() - lengths)
+    return np.arange(len(counts)) + np.repeat(offsets, lengths), counts.astype(np.int64)

@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from operator import attrgetter
 
-from msgspec import Struct
+from msgspec import Raw, Struct, msgpack
 
 from ...tracing.records import TensorFact
 from .samples import Sample
@@ -24,6 +24,7 @@ MAX_KEYS = 64
 _MAX_SHAPES = 16
 _BYTE_UNITS = ("B", "KiB", "MiB", "GiB", "TiB")
 _SPAN_ID = attrgetter("span_id")
+_decode_sample = msgpack.Decoder(Sample).decode
 
 
 class Tally(Struct, array_like=True, gc=False):
@@ -52,7 +53,16 @@ class Reservoir(Struct, array_like=True, gc=False):
     """A uniform sample of `population` requests, in the order of their span IDs."""
 
     population: int
-    samples: list[Sample]
+    # A reader seldom needs all the samples, and decoding them would be most of its work.
+    encoded: list[Raw]
+
+    @classmethod
+    def of(cls, population: int, samples: Iterable[Sample]) -> "Reservoir":
+        return cls(population, [Raw(msgpack.encode(sample)) for sample in samples])
+
+    def samples(self, limit: int | None = None) -> list[Sample]:
+        """Return the samples, or the first few. Their IDs are random, so those are uniform too."""
+        return list(map(_decode_sample, self.encoded[:limit]))
 
 
 class Samples(Struct, array_like=True, gc=False):
@@ -80,8 +90,8 @@ class Summary(Struct, gc=False):
     samples: Samples
 
 
-def merge_summaries(summaries: Sequence[Summary], sample_size: int) -> Summary:
-    """Join summaries of one series. `sample_size` must be no larger than theirs."""
+def merge_summaries(summaries: Sequence[Summary], successes: int, failures: int) -> Summary:
+    """Join summaries of one series. The sizes of the two samples must be no larger than theirs."""
     calls: dict[str, list[Tallies]] = defaultdict(list)
     for summary in summaries:
         for model, tallies in summary.counts.calls.items():
@@ -95,8 +105,8 @@ def merge_summaries(summaries: Sequence[Summary], sample_size: int) -> Summary:
             {model: merge_tallies(tallies) for model, tallies in calls.items()},
         ),
         Samples(
-            _merge_reservoirs([each.samples.succeeded for each in summaries], sample_size),
-            _merge_reservoirs([each.samples.failed for each in summaries], sample_size),
+            _merge_reservoirs([each.samples.succeeded for each in summaries], successes),
+            _merge_reservoirs([each.samples.failed for each in summaries], failures),
         ),
     )
 
@@ -166,6 +176,6 @@ def _size_range(size: int) -> str:
 
 
 def _merge_reservoirs(reservoirs: Sequence[Reservoir], size: int) -> Reservoir:
-    samples = [sample for reservoir in reservoirs for sample in reservoir.samples[:size]]
+    samples = [sample for reservoir in reservoirs for sample in reservoir.samples(size)]
     samples.sort(key=_SPAN_ID)
-    return Reservoir(sum(reservoir.population for reservoir in reservoirs), samples[:size])
+    return Reservoir.of(sum(reservoir.population for reservoir in reservoirs), samples[:size])

@@ -48,7 +48,7 @@ def test_merging_periods_gives_what_one_long_period_would():
     first = Stage("first", lambda r, _: 0.001, fails=lambda r: r.length == 3)
     records = simulate(rng, arrivals(rng, 0, 20, 100, **fields), first, QUICK, model="both")
 
-    assert merge_summaries(summarize(records), SAMPLE_SIZE) == collected(records)[0]
+    assert merge_summaries(summarize(records), SAMPLE_SIZE, SAMPLE_SIZE) == collected(records)[0]
 
 
 def test_the_sample_is_of_the_lowest_ids_and_failures_have_their_own():
@@ -58,8 +58,8 @@ def test_the_sample_is_of_the_lowest_ids_and_failures_have_their_own():
 
     succeeded, failed = summary.samples.succeeded, summary.samples.failed
     lowest = sorted(record.span_id for record in records if not record.error)[:SAMPLE_SIZE]
-    assert [sample.span_id for sample in succeeded.samples] == lowest
-    assert (succeeded.population, failed.population, len(failed.samples)) == (2995, 5, 5)
+    assert [sample.span_id for sample in succeeded.samples()] == lowest
+    assert (succeeded.population, failed.population, len(failed.samples())) == (2995, 5, 5)
 
 
 def test_many_clients_and_shapes_are_bounded_and_still_counted():
