@@ -44,7 +44,10 @@ def test_the_page_has_a_section_for_each_route_and_for_no_other():
 @pytest.mark.parametrize("route", ROUTES)
 def test_the_top_level_fields_are_described(server, span_id, route):
     path = re.sub(r"\{\w+\}", span_id, route)
-    response = server.http.get(path, headers={"Authorization": f"Bearer {server.token}"})
+    query = {"model": "double_then_divide"} if route == "/debug/diagnosis" else {}
+    response = server.http.get(
+        path, params=query, headers={"Authorization": f"Bearer {server.token}"}
+    )
     assert response.status_code == 200, response.text
 
     is_json = "json" in response.headers["content-type"]
@@ -86,3 +89,10 @@ def test_the_fields_of_a_running_request_are_described(server):
     assert not undocumented(request, "Summary", "GET /debug/running")
     for part in (request["steps"][0], server.debug("running")["models"][0]):
         assert not undocumented(part, "GET /debug/running")
+
+
+@pytest.mark.usefixtures("span_id")
+def test_the_fields_of_groups_and_changes_are_described(server):
+    document = server.debug("stats", by="step")
+    assert not undocumented(document["groups"][0], "Group")
+    assert not undocumented(document["changes"][-1], "Change")

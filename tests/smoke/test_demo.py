@@ -30,7 +30,7 @@ ANSWERS = [
     ("trace", "subtitler"),
     ("why", "GLOSSARY[word]"),
     ("why", "runaway_growth"),
-    ("why", "waiting at models/ranker/2/model.py:"),
+    ("why", "models/ranker/2/model.py:"),
     ("replay", "byte_size_mismatch"),
 ]
 

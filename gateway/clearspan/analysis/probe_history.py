@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from itertools import pairwise
 
-from ..storage.history.samples import Sample
 from ..storage.history.source import HistorySource
+from ..storage.history.summaries import Reservoir
 from ..tracing.records import Record
 from .observations import Observation, observe_sample
 from .probe_store import is_relayed
@@ -23,22 +23,19 @@ def probe_history(
     # A request with a finding is kept longer, so it does not show how far back the traces go.
     plain = [e for e in traced if isinstance(e.source, Record) and not e.source.findings]
     until_ns = min((each.wall_ns for each in plain or traced), default=record.end_wall_ns)
-    periods: list[list[Sample]] = []
+    periods: list[Reservoir] = []
     for newer_ns, older_ns in pairwise(_AGES_NS):
         if len(periods) < _ENOUGH_SUMMARIES and newer_ns < until_ns:
             found = history.summaries(
                 record.model, max(0, until_ns - older_ns), until_ns - newer_ns
             )
-            periods += [
-                s.samples.succeeded.samples for s in found if s.series.model == record.model
-            ]
-    # A period's samples are in random order, so its first few are a fair sample too.
+            periods += [s.samples.succeeded for s in found if s.series.model == record.model]
     each_period = max(1, _MAX_SAMPLES // max(1, len(periods)))
     known = {record.span_id, *(each.span_id for each in traced)}
     samples = {
         sample.span_id: sample
         for period in periods
-        for sample in period[:each_period]
+        for sample in period.samples(each_period)
         if sample.wall_ns < until_ns
         and sample.span_id not in known
         and sample.steps

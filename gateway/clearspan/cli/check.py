@@ -112,7 +112,7 @@ def _print_text(survey: "Survey", graph: bool) -> None:
 def _summary(survey: "Survey") -> str:
     from clearspan_engines.findings.finding import name_list
 
-    from ..render.wording import counted
+    from ..wording import counted
 
     severities = [finding.severity for finding in survey.findings]
     counts = [

@@ -35,7 +35,7 @@ Token = Annotated[
     ),
 ]
 StateDir = Annotated[
-    Path | None, typer.Option(metavar="DIR", help="Read a stopped server's traces from DIR.")
+    Path | None, typer.Option(metavar="DIR", help="Read a stopped server's state folder.")
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Model = Annotated[

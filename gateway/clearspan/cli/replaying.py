@@ -15,8 +15,8 @@ from clearspan_engines.findings.catalogue.workers import WORKER_CRASHED
 from clearspan_engines.findings.finding import Fault, name_list
 from clearspan_engines.protocol.frames import SEQUENCE_END, SEQUENCE_START
 
+from .. import wording
 from ..analysis.documents import finding_document
-from ..render import wording
 from ..render.terminal.comparison import render_comparison
 from ..render.terminal.finding import add_finding, render_finding
 from ..render.terminal.page import TextPage

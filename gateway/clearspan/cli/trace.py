@@ -22,7 +22,7 @@ def trace(
     ] = None,
     otlp: Annotated[bool, typer.Option("--otlp", help="Print the spans as OTLP JSON.")] = False,
     logs: Annotated[
-        bool, typer.Option("--logs", help="With --otlp, include what models printed or logged.")
+        bool, typer.Option("--logs", help="With --otlp, include what models logged, and profiles.")
     ] = False,
     url: options.Url = None,
     token: options.Token = None,

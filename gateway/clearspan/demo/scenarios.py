@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable
 from pathlib import PurePath
 from typing import NamedTuple
 
-from ..render import wording
+from .. import wording
 from ..tracing.schema import Document
 from .client import DemoClient, DemoResult
 

@@ -10,10 +10,10 @@ from rich.padding import Padding
 from rich.text import Text
 
 from ..render.terminal.why import render_why
-from ..render.wording import SHORT_ID_CHARS, short_id
 from ..server.gateway import Gateway
 from ..server.lifecycle import Ports
 from ..text import printable
+from ..wording import SHORT_ID_CHARS, short_id
 from . import scenarios
 from .client import HOST, DemoClient
 from .deploys import deploy_next_version

@@ -13,6 +13,7 @@ from opentelemetry.sdk.trace import ReadableSpan, SpanLimits
 from opentelemetry.trace import SpanContext, format_span_id, format_trace_id
 
 from ..tracing.schema import Document
+from ..tracing.spans import PRIVATE_EVENTS
 from .conversion import SpanConverter, Value
 
 _NO_LIMITS = SpanLimits(*[SpanLimits.UNSET] * 8)
@@ -34,7 +35,7 @@ def otlp_document(trace: Mapping[str, Any], version: str, *, logs: bool = False)
     spans = []
     for span in trace["spans"]:
         running = {"clearspan.running": True} if span["status"] == "running" else {}
-        events = [event for event in span["events"] if logs or event["name"] != "log"]
+        events = [event for event in span["events"] if logs or event["name"] not in PRIVATE_EVENTS]
         shown = span | {"attributes": span["attributes"] | running, "events": events}
         spans.append(
             _span(converter.convert(shown, trace["trace_id"], end_ns, messages, tracestate))

@@ -4,6 +4,7 @@ The recorder passes both through here before it keeps them, so the store, /debug
 exporter never see the values. The caller's error is made from the original finding.
 
 Every rule lists what is kept, so a new code, context key or event is masked until it is listed.
+A profile does not pass through here, because it holds only places in code and times.
 """
 
 import re

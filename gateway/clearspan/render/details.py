@@ -4,10 +4,11 @@ import json
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
+from .. import wording
 from ..analysis.profile import profile_summary
 from ..analysis.tree import SpanNode
 from ..tracing.schema import Document
-from . import wording
+from ..tracing.waits import QUEUE_WAITS
 from .profile_wording import activity, innermost_call, is_notable, percent, suspect_lines
 
 T = TypeVar("T")
@@ -83,9 +84,12 @@ def _step(step: SpanNode, origin_ns: int, ends: int) -> Iterator[Detail]:
 
 def _stages(step: SpanNode) -> Iterator[str]:
     if queue := step.stage("queue"):
-        batching_ns = queue.get("queue.batching_ns", 0)
-        batching = f" ({wording.duration(batching_ns)} batching)" if batching_ns else ""
-        yield f"queue {wording.duration(queue.duration_ns)}{batching}"
+        waits = ", ".join(
+            f"{wording.duration(ns)} {reason.replace('_', ' ')}"
+            for reason in (*QUEUE_WAITS, "batching")
+            if (ns := queue.get(f"queue.{reason}_ns"))
+        )
+        yield f"queue {wording.duration(queue.duration_ns)}" + (f" ({waits})" if waits else "")
     if execute := step.stage("execute"):
         instance = f" on {name}" if (name := step.get("model.instance")) else ""
         yield f"execute {wording.duration(execute.duration_ns)}{instance}"
@@ -93,6 +97,8 @@ def _stages(step: SpanNode) -> Iterator[str]:
             yield f"batch of {size} ({execute.get('batch.reason', '').replace('_', ' ')})"
     if paused_ns := step.get("responses.paused_ns"):
         yield f"slow reader {wording.duration(paused_ns)}"
+    if execute and not step.is_running:
+        yield f"return {wording.duration(max(0, step.end_ns - execute.end_ns))}"
 
 
 def stream_summary(step: SpanNode) -> str:

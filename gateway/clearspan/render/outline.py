@@ -8,9 +8,9 @@ from typing import Any
 from clearspan_engines.findings.catalogue.requests import REQUEST_CANCELLED
 from clearspan_engines.findings.finding import Finding
 
+from .. import wording
 from ..analysis.tree import SpanNode
 from ..tracing.schema import Document
-from . import wording
 
 _PROTOCOLS = {"http": "HTTP", "grpc": "gRPC", "grpc_stream": "gRPC stream"}
 _SHOWN_ELSEWHERE = {"where", "line", "column"}

@@ -1,8 +1,8 @@
 """Words for one line of a profile's summary, which `why` and `trace` share."""
 
+from .. import wording
 from ..analysis import profile
 from ..tracing.schema import Document
-from . import wording
 
 # A detail of a line is mentioned only if it concerns this much of the line's time.
 _NOTABLE_SHARE = 0.3

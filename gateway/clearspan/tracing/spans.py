@@ -14,7 +14,7 @@ from .records import BatchFact, Record, Source, Step, TensorFact
 Span = dict[str, Any]
 _SPAN_ID_CHARS = 16
 # These show what a model printed and how its code is built, so they need the debug token.
-_PRIVATE_EVENTS = ("log", "profile")
+PRIVATE_EVENTS = ("log", "profile")
 # These become spans or attributes, and so are not shown as events too.
 _CONVERTED_EVENTS = ("span", waits.WAIT_EVENT, waits.FIRST_USE_EVENT, waits.SHAPE_SPLIT_EVENT)
 
@@ -172,7 +172,7 @@ class _SpanBuilder:
             }
             for event in events or ()
             if event.name not in _CONVERTED_EVENTS
-            and (self._private or event.name not in _PRIVATE_EVENTS)
+            and (self._private or event.name not in PRIVATE_EVENTS)
         ]
 
     def _id(self, step: Step, role: str) -> str:

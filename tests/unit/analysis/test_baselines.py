@@ -18,6 +18,7 @@ from clearspan.render.terminal.diff import render_diff
 from clearspan.render.terminal.why import render_why
 from clearspan.storage.blocks import Hit, Tier
 from clearspan.storage.history.samples import sample_of
+from clearspan.storage.history.summaries import Reservoir
 from clearspan.storage.packing import decode_records, make_blocks
 from clearspan.storage.queries import Match
 from clearspan.tracing.durations import RecentMean
@@ -100,7 +101,7 @@ class Traffic:
         random.Random(0).shuffle(samples)
         summary = SimpleNamespace(
             series=SimpleNamespace(model="search"),
-            samples=SimpleNamespace(succeeded=SimpleNamespace(samples=samples[:100])),
+            samples=SimpleNamespace(succeeded=Reservoir.of(len(samples), samples[:100])),
         )
         if keep_history:
             self.history = SimpleNamespace(summaries=lambda *_: [summary])

@@ -186,7 +186,10 @@ def _key_namer(parts: Sequence[_Part], field: str) -> Callable[[_Part, str], str
 
 
 def _group_document(key: str, members: Sequence[_Entry], lasted: Window) -> Document:
-    bin_ns = max(_SECOND_NS, -(-lasted.length_ns // _TREND_BINS))
+    # A bin shorter than a summary's period could be left empty amid steady traffic.
+    periods_ns = (part.summary.last_ns - part.summary.first_ns for part, _ in members)
+    bin_ns = max(_SECOND_NS, *periods_ns, 0) * 5 // 4
+    bin_ns = max(bin_ns, -(-lasted.length_ns // _TREND_BINS))
     bins: list[list[Tally]] = [[] for _ in range(max(1, -(-lasted.length_ns // bin_ns)))]
     for part, tally in members:
         middle_ns = (part.summary.first_ns + part.summary.last_ns) // 2

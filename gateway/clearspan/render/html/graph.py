@@ -4,8 +4,8 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from xml.etree.ElementTree import Element
 
+from ... import wording
 from ...analysis.tree import SpanNode, input_bytes
-from .. import wording
 from ..outline import outcome_of
 from .elements import element
 

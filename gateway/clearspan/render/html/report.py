@@ -5,9 +5,9 @@ from datetime import UTC, datetime
 from importlib.resources import files
 from xml.etree.ElementTree import Element, tostring
 
+from ... import wording
 from ...analysis.tree import SpanNode, tree_of
 from ...tracing.schema import Document
-from .. import wording
 from ..details import Detail, details_of, stream_summary
 from ..outline import finding_notes, finding_of, header_facts, outcome_of, rows_below, title_of
 from .elements import element, preformatted

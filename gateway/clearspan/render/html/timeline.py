@@ -3,9 +3,9 @@
 from itertools import pairwise
 from xml.etree.ElementTree import Element
 
+from ... import wording
 from ...analysis.tree import SpanNode
 from ...tracing.schema import Document
-from .. import wording
 from .elements import element
 
 _WIDTH, _HEIGHT = 1000, 74

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from rich.cells import cell_len
 
+from ... import wording
 from ...tracing.schema import Document
-from .. import wording
 from .name_column import NameColumn
 from .page import ID_STYLE, Piece, TextPage, cell, styled
 

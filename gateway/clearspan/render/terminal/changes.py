@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
+from ... import wording
 from ...tracing.schema import Document
-from .. import wording
 
 _MODELS_NAMED = 3
 

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 from clearspan_engines.findings.finding import name_list
 
+from ... import wording
 from ...tracing.schema import Document
-from .. import wording
 from .finding import add_remark
 from .page import TextPage, cell
 

@@ -2,8 +2,8 @@
 
 import shlex
 
+from ... import wording
 from ...tracing.schema import Document
-from .. import wording
 from .finding import add_remark
 from .headers import add_next_steps
 from .history import add_changes, add_config_diff, add_gaps, period

@@ -4,8 +4,8 @@ from itertools import groupby
 
 from rich.cells import cell_len
 
+from ... import wording
 from ...tracing.schema import Document
-from .. import wording
 from .page import ID_STYLE, STATUS_STYLES, TextPage, cell, styled
 from .stages import stage_label
 

@@ -1,7 +1,7 @@
 """The lines that say which request a page is about."""
 
+from ... import wording
 from ...tracing.schema import Document
-from .. import wording
 from ..outline import header_facts
 from .page import ID_STYLE, STATUS_STYLES, Piece, TextPage
 

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from itertools import groupby
 
+from ... import wording
 from ...tracing.schema import Document
-from .. import wording
 from .page import TextPage
 
 _MAX_LISTED = 8

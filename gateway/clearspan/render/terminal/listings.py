@@ -6,8 +6,8 @@ from rich.cells import cell_len
 
 from clearspan_engines.findings.finding import clip
 
+from ... import wording
 from ...tracing.schema import Document
-from .. import wording
 from .name_column import NameColumn
 from .page import ID_STYLE, SEVERITY_STYLES, STATUS_STYLES, Piece, TextPage, cell, styled
 

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
+from ... import wording
 from ...analysis import critical_path as stages
 from ...analysis.tree import input_bytes
 from ...analysis.verdict import ODD_SIZE_FACTOR
 from ...tracing.schema import Document
-from .. import wording
 
 _MATES_NAMED = 4
 _BUSY_NOTES = {

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
+from ... import wording
 from ...tracing.schema import Document
-from .. import wording
 from ..profile_wording import activity, innermost_call, is_notable, percent, suspect_lines
 
 # Lines that cover less of a step than this do not explain it, as when it mostly sat in a queue.

@@ -1,8 +1,8 @@
 """Words and a table for the stages of a critical path."""
 
+from ... import wording
 from ...analysis import critical_path as stages
 from ...tracing.schema import Document
-from .. import wording
 from .page import TextPage, cell
 
 _PHRASES = {

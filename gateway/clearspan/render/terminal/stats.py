@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from rich.cells import cell_len
 
+from ... import wording
 from ...text import printable
 from ...tracing.schema import Document
-from .. import wording
 from .history import add_changes, add_gaps, period
 from .page import Piece, TextPage, cell, styled
 

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
+from ... import wording
 from ...analysis.critical_path import BATCHING, REMOTE, WAITS
 from ...analysis.peers import MIN_EXCESS_NS
 from ...tracing.schema import Document
-from .. import wording
 from .changes import change_advice, change_notes
 from .finding import add_remark
 from .neighbours import size_notes, slowness_notes

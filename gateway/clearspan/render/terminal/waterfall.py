@@ -5,9 +5,9 @@ from collections.abc import Iterator
 
 from rich.text import Text
 
+from ... import wording
 from ...analysis.tree import SpanNode, tree_of
 from ...tracing.schema import Document
-from .. import wording
 from ..details import abridged, details_of
 from ..outline import finding_of, outcome_of, rows_below, title_of
 from .finding import add_headline

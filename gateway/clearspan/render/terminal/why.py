@@ -4,10 +4,10 @@ import re
 import shlex
 from collections.abc import Iterator
 
+from ... import wording
 from ...analysis.tree import SpanNode, tree_of
 from ...analysis.verdict import blamed_step, verdict_document
 from ...tracing.schema import Document
-from .. import wording
 from ..outline import finding_of
 from .finding import add_finding
 from .headers import add_header, add_next_steps

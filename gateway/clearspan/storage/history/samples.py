@@ -51,6 +51,7 @@ class StepSample(Struct, array_like=True, gc=False, omit_defaults=True):
     line: str = ""
     line_ns: int = 0
     line_cpu_ns: int = 0
+    profiled_ns: int = 0  # The stacks cover this much of the call, which leaves out its start.
 
     @property
     def staged_ns(self) -> int:
@@ -199,11 +200,7 @@ class _StepReducer:
 
 
 def _note_hottest_line(sample: StepSample, step: Step) -> None:
-    wall_ns: Counter[str] = Counter()
-    cpu_ns: Counter[str] = Counter()
     for event in step.events or ():
-        if event.name == "profile" and (line := event.attributes.get("where")):
-            wall_ns[line] += event.attributes.get("where_ns", 0)
-            cpu_ns[line] += event.attributes.get("where_cpu_ns", 0)
-    for line, line_ns in wall_ns.most_common(1):
-        sample.line, sample.line_ns, sample.line_cpu_ns = line, line_ns, cpu_ns[line]
+        if event.name == "profile" and (line := (profile := event.attributes).get("where")):
+            sample.line, sample.profiled_ns = line, profile["wall_ns"]
+            sample.line_ns, sample.line_cpu_ns = profile["where_ns"], profile["where_cpu_ns"]

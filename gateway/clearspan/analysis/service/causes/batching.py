@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ....render import wording
+from .... import wording
 from ....storage.history.samples import StepSample
 from ..changes import load_of
 from ..epochs import of_serving_build

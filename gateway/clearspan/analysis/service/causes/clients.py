@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ....render import wording
+from .... import wording
 from ..change_points import latest_rise_in_mean
 from ..shifts import MIN_GROUP, find_shift
 from ..traffic import Calls, mean, pick, rate, span_ns, utilization

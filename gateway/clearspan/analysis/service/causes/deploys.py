@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ....render import wording
+from .... import wording
 from ....tracing.records import ServedModel
 from ..change_points import regimes
 from ..changes import config_diff, load_of
@@ -134,9 +134,8 @@ def _describe(
         message += evidence.took(how.shift, "of the old")
         hint = f"undo the change to the {what} of {subject}, or make it faster"
     cause = Cause("deploy", model, message, hint, after, how.affected)
-    counts = (wording.counted(len(calls), "sampled call") for calls in (after, before))
     cause.evidence += [
-        "this compares {} with {} of like size from before".format(*counts),
+        f"this compares {len(after):,} calls with {len(before):,} earlier ones of like size",
         *evidence.before_and_after(before, after),
         *_batching_delay(before, after),
         *evidence.hottest_line(case, how.affected),

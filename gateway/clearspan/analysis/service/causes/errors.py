@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ....render import wording
+from .... import wording
 from ....storage.history.samples import Sample
 from ....storage.history.summaries import input_key
 from ..shifts import MIN_GROUP, is_more_common

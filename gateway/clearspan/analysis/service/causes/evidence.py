@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ....render import wording
+from .... import wording
 from ....storage.history.samples import StepSample
 from ..shifts import Shift
 from ..traffic import Calls, mean
@@ -67,10 +67,10 @@ def hottest_line(case: Case, calls: Calls) -> Iterator[str]:
         wall_ns[step.line] += step.line_ns
         cpu_ns[step.line] += step.line_cpu_ns
     for line, line_ns in wall_ns.most_common(1):
-        share = min(1, line_ns / max(1, calls.work_ns.sum()))
-        if line and share >= _MIN_LINE_SHARE:
+        share = min(1, line_ns / max(1, sum(step.profiled_ns for step in calls.step)))
+        if line and line_ns >= _MIN_LINE_SHARE * calls.work_ns.sum():
             doing = "computing" if cpu_ns[line] > line_ns / 2 else "waiting"
-            yield f"the slow calls spent {wording.percent(share)} of their time {doing} at {line}"
+            yield f"{wording.percent(share)} of the slow calls' stack samples are {doing} at {line}"
 
 
 def changes_at_onset(case: Case, before: Calls, after: Calls) -> Iterator[str]:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ....render import wording
+from .... import wording
 from ..traffic import Calls, mean, pick, rate, since, span_ns, utilization
 from .base import MIN_OVERLOAD_NS, Case, Cause, latest_run, slowest_half
 
@@ -43,7 +43,7 @@ def find_busy_gateway(case: Case) -> Iterator[Cause]:
             f"`{model}` gets {wording.rate(rate(run))} requests a second from it",
             "clients wait longer than traces show, since a request is timed from when it is read",
         ]
-        cause.context = {"gateway_busy": share, "server": server, "rate": rate(run)}
+        cause.context = {"limit": "gateway", "busy": share, "server": server, "rate": rate(run)}
         cause.also_explains = list(case.traffic.succeeded)
         yield cause
         return

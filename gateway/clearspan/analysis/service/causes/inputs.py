@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ....render import wording
+from .... import wording
 from ..change_points import latest_rise
 from ..shifts import MIN_GROUP, find_shift, is_more_common
 from ..sizes import expected_ns, of_like_size

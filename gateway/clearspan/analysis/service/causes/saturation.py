@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ....render import wording
+from .... import wording
 from ..shifts import MIN_GROUP
 from ..traffic import Calls, instance_count, mean, pick, rate, span_ns, utilization
 from . import evidence
@@ -71,7 +71,7 @@ def _cause(case: Case, model: str, run: Calls, earlier: Calls) -> Cause:
         *_spare_capacity(case, model, run),
         *evidence.hottest_line(case, run),
     ]
-    cause.context = {"instances": count, "busy": busy, "rate": rate(run)}
+    cause.context = {"limit": "instances", "instances": count, "busy": busy, "rate": rate(run)}
     return cause
 
 

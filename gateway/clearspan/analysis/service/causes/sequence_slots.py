@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ....render import wording
+from .... import wording
 from ..traffic import mean, pick, span_ns
 from .base import MILLISECOND_NS, MIN_OVERLOAD_NS, Case, Cause, waited_on_path_ns
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ....render import wording
+from .... import wording
 from ..change_points import regimes
 from ..epochs import of_serving_build
 from ..shifts import MIN_GROUP
