@@ -23,11 +23,10 @@ from ..tracing.ids import inner_span_id
 from ..tracing.records import Record
 from ..tracing.schema import SCHEMA, Document
 from .neighbours import neighbour_documents
-from .observations import Builds, Component, Observation, median_ns, observe_record
+from .observations import Builds, Component, Observation, Observations, median_ns, observe_record
 from .peers import MIN_SAMPLE, Peers, choose_peers
 from .probe_history import probe_history
 from .probe_store import probe_store
-from .releases import Window
 from .usual import size_document, usual_document
 
 _MIN_TRACED_PEERS = 20  # With this many traces, the coarser samples of the history are not needed.
@@ -80,13 +79,15 @@ def _usual(store: Store, match: Match, own: Observation, peers: Peers) -> Docume
     }
 
 
-def _remote_parts(store: Store, peers: Window, like: list[Record]) -> dict[str, list[Record]]:
-    """Find the records that the peers left in other servers, for the models that `like` names."""
+def _remote_parts(
+    store: Store, peers: Observations, own_parts: list[Record]
+) -> dict[str, list[Record]]:
+    """Find the records that the peers left in other servers, for the models of `own_parts`."""
     callers = [each.source for each in peers if isinstance(each.source, Record)]
     if not callers:
         return {}
     found: dict[str, Record] = {}
-    for model in list(dict.fromkeys(part.model for part in like))[:_MAX_REMOTE_MODELS]:
+    for model in list(dict.fromkeys(part.model for part in own_parts))[:_MAX_REMOTE_MODELS]:
         meanwhile = TraceFilter(
             model,
             since_wall_ns=min(caller.wall_ns for caller in callers),

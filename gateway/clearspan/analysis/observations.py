@@ -72,6 +72,9 @@ class Observation:
         return _within(self.responses, other.responses, _LIKE_RESPONSES_FACTOR)
 
 
+Observations = Sequence[Observation]
+
+
 def observe_record(record: Record) -> Observation:
     """Reduce a record, which must have a step and an end."""
     steps = list(record.walk())
@@ -113,7 +116,7 @@ def median_ns(observations: Iterable[Observation]) -> int:
     return median_low(observation.duration_ns for observation in observations)
 
 
-def p90_ns(observations: Sequence[Observation]) -> int:
+def p90_ns(observations: Observations) -> int:
     durations = sorted(observation.duration_ns for observation in observations)
     return durations[(len(durations) - 1) * 9 // 10]
 

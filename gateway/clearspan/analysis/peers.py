@@ -10,8 +10,8 @@ they would make a regression look usual. So they are first compared with earlier
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from .observations import Observation, conflict, median_ns, p90_ns
-from .releases import WINDOW_SIZE, Deploy, Release, Window, find_bad_deploy, releases_up_to
+from .observations import Observation, Observations, conflict, median_ns, p90_ns
+from .releases import MAX_COMPARED, Deploy, Release, find_bad_deploy, releases_up_to
 
 MIN_SAMPLE = 5
 MIN_EXCESS_NS = 5_000_000  # A smaller difference in time is noise, however large its ratio.
@@ -30,11 +30,21 @@ _Likeness = Callable[[Observation], bool]
 class Peers:
     """The requests to compare with, and why they were chosen."""
 
-    requests: Window
-    any_size: Window  # These show what size is usual, and what that takes.
+    requests: Observations
+    any_size: Observations  # These show what size is usual, and what that takes.
     deploy: Deploy | None = None
     # If the peers are from before a slowdown, this has the requests around the one in question.
-    now: Window = ()
+    now: Observations = ()
+
+
+@dataclass(frozen=True)
+class _Slowdown:
+    """An earlier release that served one kind of request faster than the current one does."""
+
+    release: Release
+    ratio: float  # The current release takes this many times as long.
+    is_like: _Likeness  # This selects the kind of request.
+    now: Observations  # These are the current release's requests of that kind.
 
 
 def choose_peers(own: Observation, others: Sequence[Observation]) -> Peers | None:
@@ -44,16 +54,16 @@ def choose_peers(own: Observation, others: Sequence[Observation]) -> Peers | Non
     # Those that ran beside it may have been slowed by the same cause.
     apart = [each for each in current.requests if not each.overlaps(own)]
     sizeable = next((r for r in releases if len(r.requests) >= MIN_SAMPLE), current)
-    any_size = [each for each in sizeable.requests if each is not own][:WINDOW_SIZE]
-    if found := _before_a_deploy(own, releases):
-        return Peers(found[0], any_size, *found[1:])
+    any_size = [each for each in sizeable.requests if each is not own][:MAX_COMPARED]
+    if peers := _before_a_deploy(own, releases, any_size):
+        return peers
     if len(apart) >= MIN_SAMPLE:
         is_like = _strictest(_likenesses(own, current, current), apart)
         nearby = _nearest(own, list(filter(is_like, apart)))
         if start := _before_a_shift(own, releases, nearby, is_like):
             return Peers(start, any_size, now=nearby)
         return Peers(nearby, any_size)
-    # Its own release has hardly run, so the one before it stands in.
+    # The current release has too few requests for a baseline, so the previous release gives it.
     previous = next((r for r in reversed(earlier) if len(r.requests) >= MIN_SAMPLE), None)
     pool = [e for e in (previous.requests if previous else others) if not e.overlaps(own)]
     if not pool:
@@ -66,47 +76,55 @@ def choose_peers(own: Observation, others: Sequence[Observation]) -> Peers | Non
 
 
 def _before_a_deploy(
-    own: Observation, releases: list[Release]
-) -> tuple[Window, Deploy, Window] | None:
-    """Return the peers from before a bad deploy, that deploy, and the requests that confirm it."""
-    *earlier, current = releases
-    slowdowns = []
-    for index, release in enumerate(earlier):
-        if is_like := _shared_likeness(own, current, release):
-            now = _nearest(own, list(filter(is_like, current.requests)))
-            before = list(filter(is_like, release.requests))[-WINDOW_SIZE:]
-            if _is_slower(now, before, _DEPLOY_FACTOR):
-                slowdowns.append((median_ns(now) / max(1, median_ns(before)), index, is_like, now))
-    # Each pass takes the fastest release that is left, or a later one that is about as fast.
-    while slowdowns:
-        worst = max(ratio for ratio, *_ in slowdowns)
-        chosen = [each for each in slowdowns if each[0] * _AS_FAST_FACTOR >= worst][-1]
-        slowdowns.remove(chosen)
-        _, index, is_like, now = chosen
-        series = [(r, list(filter(is_like, r.requests))) for r in releases[index:]]
-        series = [(release, like) for release, like in series if len(like) >= _MIN_CONFIRMING]
-        if deploy := find_bad_deploy(series, now):
-            pool = [each for each in earlier[index].requests if not each.overlaps(own)]
+    own: Observation, releases: list[Release], any_size: Observations
+) -> Peers | None:
+    """Return the peers from before a bad deploy, or None if no deploy is to blame."""
+    current = releases[-1]
+    for slowdown in _slowdowns(own, releases):
+        since = releases[releases.index(slowdown.release) :]
+        series = [(r, list(filter(slowdown.is_like, r.requests))) for r in since]
+        series = [(r, similar) for r, similar in series if len(similar) >= _MIN_CONFIRMING]
+        if deploy := find_bad_deploy(series, slowdown.now):
+            pool = [each for each in slowdown.release.requests if not each.overlaps(own)]
             # After a rollback, the earlier release also has requests from after the deploy.
             preceding = [each for each in pool if each.wall_ns < deploy.wall_ns]
             pool = preceding if len(preceding) >= MIN_SAMPLE else pool
-            is_peer = _strictest(_likenesses(own, current, earlier[index]), pool)
-            if peers := list(filter(is_peer, pool))[-WINDOW_SIZE:]:
-                return peers, deploy, now
+            is_peer = _strictest(_likenesses(own, current, slowdown.release), pool)
+            if peers := list(filter(is_peer, pool))[-MAX_COMPARED:]:
+                return Peers(peers, any_size, deploy, slowdown.now)
     return None
 
 
+def _slowdowns(own: Observation, releases: list[Release]) -> Iterator[_Slowdown]:
+    """Yield the releases that were clearly faster than the last, the best baseline first."""
+    *earlier, current = releases
+    found = []
+    for release in earlier:
+        if is_like := _shared_likeness(own, current, release):
+            now = _nearest(own, list(filter(is_like, current.requests)))
+            before = list(filter(is_like, release.requests))[-MAX_COMPARED:]
+            if _is_slower(now, before, _DEPLOY_FACTOR):
+                ratio = median_ns(now) / max(1, median_ns(before))
+                found.append(_Slowdown(release, ratio, is_like, now))
+    # Each pass takes the fastest release that is left, or a later one that is about as fast.
+    while found:
+        worst = max(each.ratio for each in found)
+        chosen = [each for each in found if each.ratio * _AS_FAST_FACTOR >= worst][-1]
+        found.remove(chosen)
+        yield chosen
+
+
 def _before_a_shift(
-    own: Observation, releases: list[Release], nearby: Window, is_like: _Likeness
-) -> Window:
+    own: Observation, releases: list[Release], nearby: Observations, is_like: _Likeness
+) -> Observations:
     """Return the first requests of a release, if they were far quicker than those `nearby`."""
     # Otherwise a change in the mix of sizes would pass for a slowdown.
     if len(nearby) < _MIN_SHIFT_SAMPLE or not all(map(own.has_like_input, nearby)):
         return ()
     for release in reversed(releases):
-        like = [e for e in release.requests if is_like(e) and e.wall_ns < own.wall_ns]
-        for count in (WINDOW_SIZE, _MIN_SHIFT_SAMPLE):
-            start = like[:count]
+        similar = [e for e in release.requests if is_like(e) and e.wall_ns < own.wall_ns]
+        for count in (MAX_COMPARED, _MIN_SHIFT_SAMPLE):
+            start = similar[:count]
             if (
                 len(start) >= _MIN_SHIFT_SAMPLE
                 and _is_slower(nearby, start, _SHIFT_FACTOR)
@@ -130,7 +148,7 @@ def _likenesses(own: Observation, one: Release, other: Release) -> Iterator[_Lik
     yield own.has_like_input
 
 
-def _strictest(likenesses: Iterator[_Likeness], pool: Window) -> _Likeness:
+def _strictest(likenesses: Iterator[_Likeness], pool: Observations) -> _Likeness:
     """Return the first test that enough of a pool pass, or else one that all pass."""
     enough = (is_like for is_like in likenesses if sum(map(is_like, pool)) >= MIN_SAMPLE)
     return next(enough, lambda _: True)
@@ -151,13 +169,13 @@ def _shared_likeness(own: Observation, current: Release, earlier: Release) -> _L
     return None
 
 
-def _nearest(own: Observation, pool: Window) -> Window:
+def _nearest(own: Observation, pool: Observations) -> Observations:
     """Take the requests just before one, and if those are too few, the ones just after it."""
-    before = [each for each in pool if each.wall_ns <= own.wall_ns][-WINDOW_SIZE:]
+    before = [each for each in pool if each.wall_ns <= own.wall_ns][-MAX_COMPARED:]
     after = [each for each in pool if each.wall_ns > own.wall_ns]
-    return before + after[: WINDOW_SIZE - len(before)]
+    return before + after[: MAX_COMPARED - len(before)]
 
 
-def _is_slower(now: Window, before: Window, factor: float) -> bool:
+def _is_slower(now: Observations, before: Observations, factor: float) -> bool:
     before_ns = median_ns(before)
     return median_ns(now) > max(factor * before_ns, before_ns + MIN_EXCESS_NS)

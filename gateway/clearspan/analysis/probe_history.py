@@ -7,7 +7,7 @@ from ..storage.history.source import HistorySource
 from ..storage.history.summaries import Reservoir
 from ..tracing.records import Record
 from .observations import Observation, observe_sample
-from .probe_store import is_relayed
+from .probe_store import ran_remotely
 
 _HOUR_NS = 3600 * 10**9
 # The history is read backwards in these stretches, until it has given `_ENOUGH_SUMMARIES`.
@@ -39,6 +39,6 @@ def probe_history(
         if sample.wall_ns < until_ns
         and sample.span_id not in known
         and sample.steps
-        and (sample.steps[0].dispatch == "remote") == is_relayed(record)
+        and (sample.steps[0].dispatch == "remote") == ran_remotely(record)
     }
     return sorted(map(observe_sample, samples.values()), key=lambda each: each.wall_ns)

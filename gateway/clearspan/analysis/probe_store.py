@@ -51,7 +51,7 @@ def probe_store(store: Store, record: Record) -> list[Observation]:
     return sorted(found.values(), key=lambda each: each.wall_ns)
 
 
-def is_relayed(record: Record) -> bool:
+def ran_remotely(record: Record) -> bool:
     """Whether a request was passed on to a remote server.
 
     A remote model often has the same name in both servers, and their times are not comparable.
@@ -159,7 +159,7 @@ class _TierProbe:
             and other.kind != "load"
             and other.outcome in ("ok", "flagged")
             and bool(other.steps)
-            and is_relayed(other) == is_relayed(self._record)
+            and ran_remotely(other) == ran_remotely(self._record)
         )
 
 

@@ -10,10 +10,9 @@ from itertools import pairwise
 from statistics import median_low
 
 from ..storage.history.samples import StepSample
-from .observations import Build, Builds, Component, Observation, conflict, median_ns
+from .observations import Build, Builds, Component, Observation, Observations, conflict, median_ns
 
-Window = Sequence[Observation]
-WINDOW_SIZE = 100
+MAX_COMPARED = 100  # A comparison takes at most this many requests for each side.
 # A model has become slower if its median time rose by both of these.
 _GROWTH_FACTOR = 1.5
 _MIN_GROWTH_NS = 1_000_000
@@ -97,14 +96,16 @@ def releases_up_to(own: Observation, others: Sequence[Observation]) -> list[Rele
     return [*sorted(earlier, key=lambda release: release.first_wall_ns)[-_MAX_RELEASES:], current]
 
 
-def find_bad_deploy(series: Sequence[tuple[Release, Window]], now: Window) -> Deploy | None:
+def find_bad_deploy(
+    series: Sequence[tuple[Release, Observations]], now: Observations
+) -> Deploy | None:
     """Find the deploy that made requests slower `now` than they were in the first of `series`.
 
     Each release comes with those of its requests that are to be compared. More traffic after a
     harmless deploy makes requests slower too, but only by making them wait. So a deploy is blamed
     only if some model's own work rose with it, or if it left a model less capacity.
     """
-    before = series[0][1][-WINDOW_SIZE:]
+    before = series[0][1][-MAX_COMPARED:]
     lost_ns = median_ns(now) - median_ns(before)
     growth = {
         model: _median(now, model, _all_ns) - _median(before, model, _all_ns)
@@ -119,12 +120,12 @@ def find_bad_deploy(series: Sequence[tuple[Release, Window]], now: Window) -> De
 
 
 def _deploy_that_slowed(
-    model: str, series: Sequence[tuple[Release, Window]], now: Window
+    model: str, series: Sequence[tuple[Release, Observations]], now: Observations
 ) -> Deploy | None:
-    overall = _work_on_like_batches(series[0][1][-WINDOW_SIZE:], now, model)
+    overall = _work_on_like_batches(series[0][1][-MAX_COMPARED:], now, model)
     suspects = []
     for (old, earlier), (new, later) in pairwise(series):
-        before, after = earlier[-WINDOW_SIZE:], later[:WINDOW_SIZE]
+        before, after = earlier[-MAX_COMPARED:], later[:MAX_COMPARED]
         changed = conflict(new.builds, old.builds)
         own = [component for component in changed if component.step == model]
         work = _work_on_like_batches(before, after, model)
@@ -143,8 +144,8 @@ def _deploy_that_slowed(
     return max(suspects, key=lambda deploy: deploy.after_ns - deploy.before_ns, default=None)
 
 
-def _work_on_like_batches(before: Window, after: Window, model: str) -> tuple[int, int]:
-    """Return a model's median work in two windows, allowing for batches that have grown.
+def _work_on_like_batches(before: Observations, after: Observations, model: str) -> tuple[int, int]:
+    """Return a model's median work in two groups of requests, allowing for batches that have grown.
 
     More traffic makes batches larger, and a larger batch takes longer.
     """
@@ -163,7 +164,7 @@ def _work_on_like_batches(before: Window, after: Window, model: str) -> tuple[in
     return before_ns * new_size // old_size, after_ns
 
 
-def _delay_was_raised(before: Window, after: Window, model: str) -> bool:
+def _delay_was_raised(before: Observations, after: Observations, model: str) -> bool:
     """Whether batches now wait far longer to fill than the earlier config can have allowed.
 
     Lighter traffic makes them wait longer too. So the evidence is a batch that left unfilled.
@@ -177,9 +178,9 @@ def _delay_was_raised(before: Window, after: Window, model: str) -> bool:
     return bool(limits_ns) and _rose(max(limits_ns), delay_ns, _SIDE_EFFECT_FACTOR)
 
 
-def _capacity(window: Window, model: str) -> int:
+def _capacity(requests: Observations, model: str) -> int:
     """Return how many requests a model was seen to take at once. A queue shows all that it can."""
-    steps = _steps(window, model)
+    steps = _steps(requests, model)
     return len({step.instance for step in steps}) * max((s.batch_size for s in steps), default=0)
 
 
@@ -187,13 +188,13 @@ def _rose(before_ns: int, after_ns: int, factor: float) -> bool:
     return after_ns > max(factor * before_ns, before_ns + _MIN_GROWTH_NS)
 
 
-def _steps(window: Window, model: str) -> list[StepSample]:
-    return [each.steps[model] for each in window if model in each.steps]
+def _steps(requests: Observations, model: str) -> list[StepSample]:
+    return [each.steps[model] for each in requests if model in each.steps]
 
 
-def _median(window: Window, model: str, measure: Callable[[StepSample], int]) -> int:
+def _median(requests: Observations, model: str, measure: Callable[[StepSample], int]) -> int:
     """Return the median of one of a model's times. It is 0 for a request that did not call it."""
-    return median_low(measure(each.steps[model]) if model in each.steps else 0 for each in window)
+    return median_low(measure(each.steps[model]) if model in each.steps else 0 for each in requests)
 
 
 def _all_ns(step: StepSample) -> int:

@@ -9,15 +9,14 @@ from ..tracing.records import Record
 from ..tracing.schema import Document
 from ..tracing.spans import spans_of, tensor_document
 from . import critical_path as stages
-from .observations import Observation, median_ns, p90_ns
-from .releases import Window
+from .observations import Observation, Observations, median_ns, p90_ns
 from .tree import SpanNode, input_bytes, span_tree
 
 _MAX_SUMMARIZED_STEPS = 1000
 _StageTimes = dict[str, dict[str, int]]  # The keys are a model, and then a stage.
 
 
-def usual_document(peers: Window, remote_parts: Mapping[str, Sequence[Record]]) -> Document:
+def usual_document(peers: Observations, remote_parts: Mapping[str, Sequence[Record]]) -> Document:
     """Summarize peers. `remote_parts` has other servers' records, by their caller's span ID."""
     peers = _affordable(peers)
     records = [each.source for each in peers if isinstance(each.source, Record)]
@@ -38,7 +37,7 @@ def usual_document(peers: Window, remote_parts: Mapping[str, Sequence[Record]]) 
     }
 
 
-def size_document(requests: Window) -> Document:
+def size_document(requests: Observations) -> Document:
     """Describe the median-sized of some requests, and give their median time."""
     middle = sorted(requests, key=lambda each: each.input_bytes)[(len(requests) - 1) // 2]
     return {
@@ -48,7 +47,7 @@ def size_document(requests: Window) -> Document:
     }
 
 
-def _affordable(peers: Window) -> Window:
+def _affordable(peers: Observations) -> Observations:
     """Leave the earliest peers out if the traces are too long to turn them all into spans."""
     steps = 0
     for count, each in enumerate(reversed(peers), 1):

@@ -35,7 +35,7 @@ from .classification import classify
 from .errors import ErrorFormat
 from .inference import RequestedOutput
 from .offload import INLINE_COPY_BYTES, Offloader, TooHeavyError, leave_loop
-from .senders import Sender, SenderReader
+from .senders import RequestOrigin, SenderReader
 from .server_state import ServerState
 from .shared_memory import SharedMemoryRegions
 
@@ -82,14 +82,14 @@ class Exchange:
     signature: Signature
 
     def __init__(
-        self, context: FrontendContext, record: Record, sender: Sender | None = None
+        self, context: FrontendContext, record: Record, origin: RequestOrigin | None = None
     ) -> None:
         self.context = context
         self.record = record
         self._baggage = ""
-        if sender is not None:
-            sender.write_to(record)
-            self._baggage = sender.baggage
+        if origin is not None:
+            origin.write_to(record)
+            self._baggage = origin.baggage
         self.reservation = Reservation(context.budget, record.model)
         # This stays empty if the client wants every output, as it is.
         self.requested: dict[str, RequestedOutput] = {}

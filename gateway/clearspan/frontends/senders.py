@@ -30,7 +30,7 @@ _CALLER, _RELAYED_CLIENT = relay.CALLER.encode(), relay.CLIENT.encode()
 _PUNCTUATION = "\"'`()[]<>,.:;"
 
 
-class Sender(Struct, frozen=True, gc=False):
+class RequestOrigin(Struct, frozen=True, gc=False):
     """What a request's headers say of its origin. Requests with equal headers may share one."""
 
     client: str
@@ -48,7 +48,7 @@ class Sender(Struct, frozen=True, gc=False):
 
 
 class SenderReader:
-    """Makes the `Sender` of an HTTP request or a gRPC call."""
+    """Makes the `RequestOrigin` of an HTTP request or a gRPC call."""
 
     def __init__(self, settings: Settings, access: Access, other_secrets: Iterable[str]) -> None:
         """Raises SettingError if --client-header names a header that carries a secret."""
@@ -67,7 +67,7 @@ class SenderReader:
         known = (b"x-request-id", b"tracestate", b"baggage", _CALLER, self._header, key_header)
         self._relevant_headers = frozenset(filter(None, known))
 
-    def read(self, headers: Mapping[bytes, bytes], *, is_grpc: bool) -> Sender | None:
+    def read(self, headers: Mapping[bytes, bytes], *, is_grpc: bool) -> RequestOrigin | None:
         """Return None if no header says anything, which spares most requests any further work."""
         if self._relevant_headers.isdisjoint(headers):
             return None
@@ -76,7 +76,7 @@ class SenderReader:
             caller = self._decoded_name(unquote_to_bytes(headers[_CALLER]))
             client = self._decoded_name(unquote_to_bytes(headers.get(_RELAYED_CLIENT, b"")))
         tracestate, baggage = headers.get(b"tracestate"), headers.get(b"baggage")
-        return Sender(
+        return RequestOrigin(
             client or self._client(headers),
             caller,
             headers.get(b"x-request-id", b"").decode(errors="replace")[:_MAX_ID_CHARS].strip(),

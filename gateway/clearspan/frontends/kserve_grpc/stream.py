@@ -61,7 +61,7 @@ class _StreamExchange(GrpcExchange):
     def __init__(self, stream: "ModelStreamInfer") -> None:
         record = stream.context.core.begin("grpc_stream", ROUTE, "", stream.parent)
         record.link, record.deadline_ns = stream.link, stream.deadline_ns
-        super().__init__(stream.context, record, stream.sender)
+        super().__init__(stream.context, record, stream.origin)
         self._stream = stream
         self._layout: object = None
         self._head = b""
@@ -156,7 +156,7 @@ class ModelStreamInfer(Rpc):
         self.parent = parent if ONE_TRACE.encode() in metadata else None
         is_link = parent and not self.parent
         self.link = metadata[b"traceparent"].decode("latin-1").strip()[:55] if is_link else ""
-        self.sender = context.senders.read(metadata, is_grpc=True)
+        self.origin = context.senders.read(metadata, is_grpc=True)
         # This is an ordered set of the models that ran for a gateway, which the trailers list.
         self._served_by: dict[ServedModel, None] = {}
         self.ends_on_error = metadata.get(b"triton_grpc_error") == b"true"
@@ -176,8 +176,8 @@ class ModelStreamInfer(Rpc):
 
     def refuse(self, finding: Finding) -> None:
         record = self.context.core.begin("grpc_stream", ROUTE, "")
-        if self.sender is not None:
-            self.sender.write_to(record)
+        if self.origin is not None:
+            self.origin.write_to(record)
         self.context.core.end(record, status.GRPC_STATUS[finding.status].name, finding)
         self.fail(finding, record)
         self._abandon("its stream was refused", "CANCELLED")

@@ -38,7 +38,7 @@ from ..offload import (
     leave_loop,
     unwrap,
 )
-from ..senders import Sender, SenderReader
+from ..senders import RequestOrigin, SenderReader
 from . import generate_format, infer_format
 from .content_coding import choose_coding, compress, unpack
 from .infer_format import HEADER_LENGTH, DecodedRequest, InferReply
@@ -70,7 +70,7 @@ class RequestHeaders(msgspec.Struct, frozen=True, gc=False):
     route: HttpRoute
     raw: Headers
     parent: Parent | None
-    sender: Sender | None
+    origin: RequestOrigin | None
     json_length: bytes | None
     is_compressed: bool
     response_coding: bytes | None
@@ -101,7 +101,7 @@ class HttpExchange(Exchange):
     ) -> None:
         route = headers.route
         record = context.core.begin("http", route.template, route.model, headers.parent)
-        Exchange.__init__(self, context, record, headers.sender)
+        Exchange.__init__(self, context, record, headers.origin)
         self._connection = connection
         self._headers = headers
 
