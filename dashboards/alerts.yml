@@ -13,8 +13,15 @@ groups:
           panel: /d/clearspan-overview?viewPanel=6
           runbook: dashboards/runbook.md#clearspandown
 
+      # Gateways are judged apart from nodes, since a healthy node may be out of their reach.
       - alert: ClearspanModelDown
-        expr: max by (job, model) (clearspan_model_up) == 0
+        expr: |
+          max by (job, model) (
+            clearspan_model_up and on (job, instance, model) clearspan_model_info{kind="remote"}
+          ) == 0
+          or max by (job, model) (
+            clearspan_model_up unless on (job, instance, model) clearspan_model_info{kind="remote"}
+          ) == 0
         for: 2m
         labels: {severity: critical}
         annotations:

@@ -46,6 +46,27 @@ tests:
               panel: /d/clearspan-overview?viewPanel=6
               runbook: dashboards/runbook.md#clearspanmodeldown
 
+  - name: a healthy node that no gateway can reach, but not one that some gateway can
+    interval: 1m
+    input_series:
+      - {series: 'clearspan_model_up{job="j", model="cut_off", instance="node"}', values: 1x30}
+      - {series: 'clearspan_model_up{job="j", model="cut_off", instance="a"}', values: 0x30}
+      - {series: 'clearspan_model_info{job="j", model="cut_off", instance="a", kind="remote"}', values: 1x30}
+      - {series: 'clearspan_model_up{job="j", model="reached", instance="node"}', values: 1x30}
+      - {series: 'clearspan_model_up{job="j", model="reached", instance="a"}', values: 0x30}
+      - {series: 'clearspan_model_up{job="j", model="reached", instance="b"}', values: 1x30}
+      - {series: 'clearspan_model_info{job="j", model="reached", instance="a", kind="remote"}', values: 1x30}
+      - {series: 'clearspan_model_info{job="j", model="reached", instance="b", kind="remote"}', values: 1x30}
+    alert_rule_test:
+      - alertname: ClearspanModelDown
+        eval_time: 10m
+        exp_alerts:
+          - exp_labels: {job: j, model: cut_off, severity: critical}
+            exp_annotations:
+              summary: "No server can serve cut_off."
+              panel: /d/clearspan-overview?viewPanel=6
+              runbook: dashboards/runbook.md#clearspanmodeldown
+
   - name: the server's errors, but not clients' faults or a rare failure
     interval: 1m
     input_series:

@@ -2,7 +2,17 @@
 
 from dataclasses import dataclass
 
-from promql import MODEL, SERVERS, WHOLE_RANGE, count_in_range, mean, quantile, rate, total
+from promql import (
+    MODEL,
+    SERVERS,
+    WHOLE_RANGE,
+    count_in_range,
+    mean,
+    quantile,
+    rate,
+    servers_up,
+    total,
+)
 
 TRACED = " Each dot is a request: open its trace, or give its span_id to `clearspan why`."
 
@@ -60,7 +70,7 @@ FAILED = f'{MODEL}, outcome="error"'
 REQUESTS = "clearspan_requests_total"
 LATENCY = "clearspan_request_duration_seconds"
 VERSION = "model, version"
-CALLS_BY_VERSION = rate("clearspan_step_duration_seconds_count", VERSION, from_zero=True)
+CALLS = "clearspan_step_duration_seconds_count"
 
 
 def overall_rate(metric: str, where: str = MODEL) -> str:
@@ -104,8 +114,8 @@ OVERVIEW_FIGURES = [
     Figure(
         "Models down",
         "short",
-        "Loaded models that no server can serve now.",
-        f"sum(max by (model) (clearspan_model_up{{{MODEL}}}) == bool 0)",
+        "Loaded models that no server can serve now, or that no gateway can reach.",
+        f"sum(min by (model) ({servers_up()}) == bool 0)",
         is_fault=True,
     ),
     Figure(
@@ -162,7 +172,7 @@ OVERVIEW = [
         "Servers that can serve each model",
         "short",
         "A server drops out while a model has no live worker, or no ready endpoint.",
-        by_model(total("clearspan_model_up")),
+        {"{{model}} {{side}}": servers_up()},
     ),
     Panel(
         "Gateway CPU",
@@ -198,15 +208,18 @@ OVERVIEW = [
         "Calls by version",
         "ops",
         "Every call of each version, by a client, an ensemble or another model.",
-        {"{{model}} v{{version}}": CALLS_BY_VERSION},
+        {"{{model}} v{{version}}": rate(CALLS, VERSION, from_zero=True)},
     ),
     Panel(
         "Failures by version",
         "percentunit",
-        "The share of each version's calls that failed, for any reason.",
+        "The share of each version's calls that failed, for any reason. A line `via gateway` "
+        "includes the calls that never reached a node.",
         {
-            "{{model}} v{{version}}": rate("nv_inference_request_failure", VERSION, from_zero=True)
-            + f" / {CALLS_BY_VERSION}"
+            "{{model}} v{{version}} {{side}}": " / ".join(
+                rate(metric, VERSION, from_zero=True, by_side=True)
+                for metric in ("nv_inference_request_failure", CALLS)
+            )
         },
     ),
     Panel(
@@ -234,7 +247,7 @@ STEPS_FIGURES = [
         "Call rate",
         "ops",
         "The mean over the time range, with ensembles and their steps.",
-        overall_rate("clearspan_step_duration_seconds_count"),
+        overall_rate(CALLS),
     ),
     Figure(
         "Waiting now",
@@ -290,11 +303,12 @@ STEPS = [
     Panel(
         "Calls",
         "ops",
-        "A step that follows a stream is called once for each of its responses.",
+        "A step that follows a stream is called once for each of its responses. Failures `via "
+        "gateway` are the node's, and also the calls that never reached it.",
         {
             "{{model}}": rate("nv_inference_request_success"),
-            "{{model}} {{reason}}": rate(
-                "nv_inference_request_failure", "model, reason", from_zero=True
+            "{{model}} {{reason}} {{side}}": rate(
+                "nv_inference_request_failure", "model, reason", from_zero=True, by_side=True
             )
             + " > 0",
         },

@@ -4,6 +4,9 @@
 select both, a request counts where its client sent it, and a call or a finding counts where the
 model ran. If they select only one of the two, that one's series are shown in full.
 
+**A gateway's own trouble shows.** A node knows nothing of the calls that never reached it. So for
+failures and availability, `by_side` keeps the gateway's series too, and gives it a `side` label.
+
 **A first event counts.** `rate` and `increase` see no growth in a counter that first appears at 1.
 With `from_zero`, a series that appeared during the window counts with its whole value.
 """
@@ -22,9 +25,9 @@ _CALL_METRICS = (
     "clearspan_time_to_first_",
     "clearspan_response_gap_",
     "clearspan_open_streams",
-    "clearspan_model_up",
     "nv_inference_",
 )
+_REMOTES = f'clearspan_model_info{{{MODEL}, kind="remote"}}'
 _STARTED = f"clearspan_process_start_time_seconds{{{SERVERS}}}"
 
 
@@ -46,11 +49,14 @@ def rate(
     *,
     window: Window = RECENT,
     from_zero: bool = False,
+    by_side: bool = False,
 ) -> str:
     series = f"{metric}{{{where}}}"
     rates = f"rate({series}[{window.duration}])"
     if from_zero:
         rates = f"({_new_series(series, window)} / {window.secs} or {rates})"
+    if by_side:
+        return _sum(f"{by}, side", _with_side(rates, window))
     return _sum(by, rates + _without_copies(metric, window))
 
 
@@ -62,6 +68,11 @@ def count_in_range(metric: str, where: str = MODEL) -> str:
 
 def total(metric: str, by: str = "model", where: str = MODEL) -> str:
     return _sum(by, f"{metric}{{{where}}}{_without_copies(metric, None)}")
+
+
+def servers_up() -> str:
+    """Count the servers that can serve each model, with a remote model's gateways apart."""
+    return _sum("model, side", _with_side(f"clearspan_model_up{{{MODEL}}}", None))
 
 
 def mean(metric: str, by: str = "model", where: str = MODEL, *, window: Window = RECENT) -> str:
@@ -113,19 +124,26 @@ def _new_series(series: str, window: Window) -> str:
     )
 
 
+def _seen(series: str, window: Window | None) -> str:
+    return f"last_over_time({series}[{window.duration}])" if window else series
+
+
+def _with_side(vector: str, window: Window | None) -> str:
+    """Add the label `side` to the series that a gateway exports for its remote models."""
+    matching = f"on (job, instance, model) {_seen(_REMOTES, window)}"
+    remote = f'label_replace({vector} and {matching}, "side", "via gateway", "", "")'
+    return f"{remote} or ({vector} unless {matching})"
+
+
 def _without_copies(metric: str, window: Window | None) -> str:
     """Return the clause that drops what another selected server counts too, if there can be any."""
-
-    def seen(series: str) -> str:
-        return f"last_over_time({series}[{window.duration}])" if window else series
-
-    remotes = seen(f'clearspan_model_info{{{MODEL}, kind="remote"}}')
+    remotes = _seen(_REMOTES, window)
     if metric.startswith(_REQUEST_METRICS):
         targets = _copy_label(f"group by (target) ({remotes})", "target", "model")
         return f" unless on (model, relayed) {_as_relayed(targets)}"
-    hosts = seen(f'clearspan_model_info{{{MODEL}, kind!="remote"}}')
+    hosts = _seen(f'clearspan_model_info{{{MODEL}, kind!="remote"}}', window)
     if metric.startswith("nv_"):  # A node may be a Triton, which exports only these.
-        served = seen(f"nv_inference_count{{{MODEL}}}")
+        served = _seen(f"nv_inference_count{{{MODEL}}}", window)
         hosts = f"group by (model) ({served} unless on (job, instance, model) {remotes})"
         hosts = _copy_label(hosts, "model", "target")
     proxies = f"({remotes} and on (target) {hosts})"

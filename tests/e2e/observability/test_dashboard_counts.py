@@ -20,6 +20,7 @@ from harness import (
     wait_until,
 )
 from harness.dashboards import BOARDS, query_of, watched, with_variables
+from harness.launch import free_port
 from harness.remotes import remote
 
 DEPLOYS = BOARDS[0]["annotations"]["list"][0]["expr"]
@@ -74,7 +75,10 @@ def test_a_request_counts_where_its_client_sent_it(fleet):
 def test_a_call_and_an_error_count_where_the_model_ran(fleet):
     assert counts(fleet, "Calls by version") == {"double": 3, "chain": 1, "deep": 2}
     assert counts(fleet, "Errors by code") == {"deep": 1}
-    assert values(fleet, query_of("Failures by version")) == {"double": 0, "chain": 0, "deep": 0.5}
+    gateways = 'label_replace(vector(1), "side", "via gateway", "", "")'
+    at_nodes = f"{query_of('Failures by version')} unless on (side) {gateways}"
+    assert values(fleet, at_nodes) == {"double": 0, "chain": 0, "deep": 0.5}
+    assert values(fleet, query_of("Models down")) == {None: 0}
     assert values(fleet, query_of("Servers that can serve each model"))["double"] == 1
 
 
@@ -114,6 +118,27 @@ def test_a_failed_reload_shows_until_it_is_mended_and_only_a_change_is_a_deploy(
     assert loaded_at() > first
     mark_ms = pytest.approx(loaded_at() * 1000, abs=1)
     wait_until(lambda: values(fleet, DEPLOYS).get("chain") == mark_ms, "the deploy is marked")
+
+
+def test_a_gateway_that_cannot_reach_its_healthy_node_shows(tmp_path):
+    needs.program("prometheus")
+    unreachable = remote("double", [f"127.0.0.1:{free_port()}"], NUMBERS)
+    flags = ["--strict-readiness=false", "--exit-on-error=false"]
+    with (
+        Server(tmp_path / "node", [scale("double", 2)]) as node,
+        Server(tmp_path / "gateway", [unreachable], flags) as gateway,
+        watched(tmp_path, [gateway, node], lambda: None) as prometheus,
+    ):
+        fleet = SimpleNamespace(prometheus=prometheus)
+        prometheus.wait_for("count(clearspan_process_start_time_seconds) == 2")
+        assert [infer(server, "double") for server in (gateway, node)] == [503, 200]
+        prometheus.wait_for("sum(clearspan_requests_total) == 2")
+
+        assert values(fleet, query_of("Models down")) == {None: 1}
+        servers = values(fleet, query_of("Servers that can serve each model"), by="side")
+        assert servers == {None: 1, "via gateway": 0}
+        failures = values(fleet, query_of("Failures by version"), by="side")
+        assert failures == {None: 0, "via gateway": pytest.approx(1)}
 
 
 def check_with_promtool(directory, series, query, expected):

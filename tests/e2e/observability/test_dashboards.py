@@ -71,11 +71,13 @@ def fleet(tmp_path_factory):
     directory = tmp_path_factory.mktemp("fleet")
     with ExitStack() as stack:
         collector = stack.enter_context(Collector())
-        node = Server(directory / "node", [scale("far", 2)], env=fake_gpus(directory))
+        node = Server(
+            directory / "node", [scale("far", 2), probe("far_probe")], env=fake_gpus(directory)
+        )
         stack.enter_context(node)
         gateway = Server(
             directory / "gateway",
-            [*MODELS, remote("far", [node])],
+            [*MODELS, remote("far", [node]), remote("far_probe", [node])],
             ["--cache-config=local,size=1048576"],
             env={"OTEL_EXPORTER_OTLP_ENDPOINT": collector.http_url},
         )
@@ -86,7 +88,9 @@ def fleet(tmp_path_factory):
             gateway.http.post("/v2/models/chain/generate_stream", json={"IN": [1, 2, 3]})
             for model in ("cached", "careless", "probe"):
                 gateway.http.post(f"/v2/models/{model}/infer", json=body)
-            gateway.http.post("/v2/models/probe/infer", json=body | {"parameters": {"raise": "no"}})
+            failing = body | {"parameters": {"raise": "no"}}
+            for model in ("probe", "far_probe"):
+                gateway.http.post(f"/v2/models/{model}/infer", json=failing)
 
         yield gateway, stack.enter_context(watched(directory, [gateway, node], send_traffic))
 
