@@ -150,9 +150,7 @@ class LocalModel(Model, InstanceOwner):
         with reporting_exceptions():
             refusals += self._scheduler.instance_lost(index)
             self._scheduler.avoid(self.pool.vacancies())
-            now_ns = monotonic_ns()
-            for call in self._scheduler.waiting():
-                begin_wait(call.step, "instance_restart", now_ns)
+            self._note_restarts()
         self._refuse([(call, cause) for call in failed] + refusals)
         if not (failed or is_closing):
             self.recorder.report_alone(cause)
@@ -182,7 +180,7 @@ class LocalModel(Model, InstanceOwner):
             return
         call.execution, call.step.queued = QueuedCall(self.pool, call), True
         if self.pool.restarting:
-            begin_wait(call.step, "instance_restart", now_ns)
+            begin_wait(call.step, "instance_restart", now_ns, self._share_restarting())
         if first is not None and first.bls.holding and is_deadlocked(self.pool):
             self._refuse(scheduler.remove(call))
             call.fail(explain_deadlock(call))
@@ -196,6 +194,18 @@ class LocalModel(Model, InstanceOwner):
         now_ns = monotonic_ns()
         for call in self._scheduler.waiting():
             end_wait(call.step, reason, now_ns)
+
+    def _note_restarts(self) -> None:
+        """Record on each queued call how much of its wait is due to restarts from now on."""
+        if share := self._share_restarting():
+            now_ns = monotonic_ns()
+            for call in self._scheduler.waiting():
+                begin_wait(call.step, "instance_restart", now_ns, share)
+        else:
+            self._end_waits("instance_restart")
+
+    def _share_restarting(self) -> float:
+        return len(self.pool.restarting) / len(self.pool.workers)
 
     def _wake(self) -> None:
         """Dispatch after this turn of the loop, so that what arrives together leaves together."""
@@ -257,8 +267,7 @@ class LocalModel(Model, InstanceOwner):
     def _on_restart(self) -> None:
         """React to an attempt to restart a worker, whether it worked or not."""
         self._scheduler.avoid(self.pool.vacancies())
-        if not self.pool.restarting:
-            self._end_waits("instance_restart")
+        self._note_restarts()
         if self.pool.failure is not None and not self.is_up():
             self._refuse_waiting(self._unavailable(self.pool.failure.message))
         self._wake()

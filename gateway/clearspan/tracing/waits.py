@@ -1,8 +1,7 @@
 """Records why a step waited, when the reason was not a busy instance or a batch that had to fill.
 
-Each reason gets at most one `wait` event on a step, from the first time that it held the step back
-to the last. A step that does not wait gets none. The events never reach a span as events: `spans`
-shows their totals as attributes.
+A step gets one `wait` event for each interval in which a reason held it back. A step that does not
+wait gets none. The events never reach a span as events: `spans` shows their totals as attributes.
 """
 
 from time import monotonic_ns
@@ -36,14 +35,30 @@ QUEUE_WAITS: tuple[WaitReason, ...] = (
     "sequence_slot",
     "sequence_order",
 )
+# A step has at most this many events for one reason, since a client may pause without end.
+_MAX_INTERVALS = 16
 
 
-def begin_wait(step: Step, reason: WaitReason, now_ns: int) -> None:
-    """Note that a step waits for this reason, until `end_wait` or until it moves on."""
-    if event := find_wait(step, reason):
-        event.attributes["end_ns"] = 0
-    else:
-        add_event(step, Event(now_ns, WAIT_EVENT, {"reason": reason, "end_ns": 0}))
+def begin_wait(step: Step, reason: WaitReason, now_ns: int, share: float = 1) -> None:
+    """Note that a step waits for this reason, until `end_wait` or until it moves on.
+
+    `share` is the part of the time that is due to the reason. While one instance of four restarts,
+    it is a quarter, because the other three still work through the queue.
+    """
+    if latest := find_wait(step, reason):
+        facts = latest.attributes
+        if not facts["end_ns"] and facts.get("share", 1) == share:
+            return
+        end_wait(step, reason, now_ns)
+        if len(_intervals(step, reason)) >= _MAX_INTERVALS:
+            # Moving the last interval up to the present keeps the total without another event.
+            latest.at_ns += now_ns - facts["end_ns"]
+            facts["end_ns"] = 0
+            return
+    event = Event(now_ns, WAIT_EVENT, {"reason": reason, "end_ns": 0})
+    if share < 1:
+        event.attributes["share"] = share
+    add_event(step, event)
 
 
 def end_wait(step: Step, reason: WaitReason, now_ns: int) -> None:
@@ -53,7 +68,8 @@ def end_wait(step: Step, reason: WaitReason, now_ns: int) -> None:
 
 
 def find_wait(step: Step, reason: WaitReason) -> Event | None:
-    for event in step.events or ():
+    """Return the event of the latest interval in which a reason held a step back."""
+    for event in reversed(step.events or ()):
         if event.name == WAIT_EVENT and event.attributes["reason"] == reason:
             return event
     return None
@@ -75,13 +91,14 @@ def queue_waits(step: Step) -> tuple[dict[WaitReason, int], int]:
     unclaimed = [(step.start_ns, until_ns)]
     shares: dict[WaitReason, int] = {}
     for reason in QUEUE_WAITS:
-        if event := find_wait(step, reason):
-            end_ns = event.attributes["end_ns"] or until_ns
+        for event in _intervals(step, reason):
+            end_ns = min(event.attributes["end_ns"] or until_ns, until_ns)
             # During the batching delay, another instance was free.
             if reason == "instance_restart":
                 end_ns = min(end_ns, batching_since_ns)
-            if ns := _claim(unclaimed, event.at_ns, end_ns):
-                shares[reason] = ns
+            due_ns = round((end_ns - event.at_ns) * event.attributes.get("share", 1))
+            if ns := _claim(unclaimed, event.at_ns, event.at_ns + due_ns):
+                shares[reason] = shares.get(reason, 0) + ns
     return shares, _claim(unclaimed, batching_since_ns, until_ns) if shares else step.batching_ns
 
 
@@ -89,6 +106,11 @@ def response_order_ns(step: Step) -> int:
     """Return how long `preserve_ordering` held a step's last response back."""
     event = find_wait(step, "response_order")
     return max(0, (step.end_ns or monotonic_ns()) - event.at_ns) if event else 0
+
+
+def _intervals(step: Step, reason: WaitReason) -> list[Event]:
+    events = step.events or ()
+    return [e for e in events if e.name == WAIT_EVENT and e.attributes["reason"] == reason]
 
 
 def _claim(intervals: list[tuple[int, int]], start_ns: int, end_ns: int) -> int:
