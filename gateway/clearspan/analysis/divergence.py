@@ -11,8 +11,7 @@ from collections.abc import Iterator
 from ..tracing.schema import SCHEMA, Document
 from .critical_path import REMOTE, critical_path
 from .peers import MIN_EXCESS_NS
-from .tree import SpanNode, tree_of
-from .verdict import ODD_SIZE_FACTOR
+from .tree import ODD_SIZE_FACTOR, SpanNode, tree_of
 
 # A stage's time differs if one side is this many times the other, and MIN_EXCESS_NS longer.
 _STAGE_TIME_FACTOR = 2

@@ -65,6 +65,10 @@ def _neighbours(
     own_numbers = {call.number for _, call in own}
     for held_ns, members in batches.values():
         held.update(dict.fromkeys(_traits(members, own_numbers), held_ns))
+    if "restart_backlog" in held:
+        # A restart set the queue back by no more than it lasted, so any further backlog is load.
+        outage_ns = max(_restart_ns(call) for _, members in batches.values() for call in members)
+        held["restart_backlog"] = min(held["restart_backlog"], outage_ns - _restart_ns(step))
     return {
         "span_id": inner_span_id(record.span_id, step.number),
         "model": step.model,
@@ -73,7 +77,7 @@ def _neighbours(
         "ahead": sorted(ahead.values(), key=lambda entry: -entry["held_ns"])[:_MAX_AHEAD],
         "ahead_count": len(ahead),
         # If the search was cut short, these sums would make the instance look idle.
-        "held_by": dict(held) if len(candidates) < _MAX_NEIGHBOURS else None,
+        "held_by": dict(+held) if len(candidates) < _MAX_NEIGHBOURS else None,
     }
 
 
@@ -112,6 +116,10 @@ def _traits(batch: list[Step], own_numbers: set[int]) -> Iterator[str]:
     was_split = any(waits.has_event(member, waits.SHAPE_SPLIT_EVENT) for member in batch)
     if was_split or reason == "next_has_other_shape":
         yield "other_shapes"
+
+
+def _restart_ns(step: Step) -> int:
+    return waits.queue_waits(step)[0].get("instance_restart", 0)
 
 
 def _share_a_server(one: Record, other: Record) -> bool:

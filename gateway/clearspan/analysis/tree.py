@@ -8,6 +8,8 @@ from ..tracing.schema import Document
 
 _MAX_DEPTH = 100  # A model can nest its own spans without end, so deeper ones are shown flat.
 
+ODD_SIZE_FACTOR = 2  # Sizes that differ by more than this factor are worth pointing out.
+
 
 @dataclass(eq=False)
 class SpanNode:
@@ -22,6 +24,11 @@ class SpanNode:
     parent: "SpanNode | None" = field(default=None, repr=False)
     children: list["SpanNode"] = field(default_factory=list, repr=False)
     depth: int = 0
+    # This is request, model, queue, execute, or inner for a span that a worker recorded.
+    kind: str = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.kind = self.get("span.kind", "inner")
 
     def get(self, name: str, default: Any = None) -> Any:
         """Return the span's attribute `clearspan.NAME`."""
@@ -30,11 +37,6 @@ class SpanNode:
     @property
     def name(self) -> str:
         return str(self.span["name"])
-
-    @property
-    def kind(self) -> str:
-        """One of request, model, queue, execute, or inner for a span that a worker recorded."""
-        return str(self.get("span.kind", "inner"))
 
     @property
     def start_ns(self) -> int:
@@ -63,7 +65,9 @@ class SpanNode:
     @property
     def model(self) -> str:
         """The model that this span is part of. The request itself is part of none."""
-        return next((node.name for node in self.ancestry() if node.kind == "model"), "")
+        if self.kind == "model":
+            return self.name
+        return self.parent.model if self.parent else ""
 
     def ancestry(self) -> Iterator["SpanNode"]:
         """Yield this span, and then each one above it."""

@@ -17,12 +17,11 @@ from .critical_path import critical_path, is_execution
 from .peers import MIN_EXCESS_NS, MIN_SAMPLE
 from .profile import profile_summary
 from .reasons import reason_for
-from .tree import SpanNode, input_bytes, tree_of
+from .tree import ODD_SIZE_FACTOR, SpanNode, input_bytes, tree_of
 
 # A request must exceed its baseline by this and by MIN_EXCESS_NS, or noise would be blamed.
 BASELINE_FACTOR = 2
 _SMALL_SAMPLE_FACTOR = 10
-ODD_SIZE_FACTOR = 2  # Sizes that differ by more than this factor are worth pointing out.
 _VERDICTS = {"error": "failed", "cancelled": "cancelled", "running": "running"}
 _USUAL_KEYS = ("requests", "median_ns", "p90_ns", "source", "like_size", "any_size")
 _SUMMARY_KEYS = ("span_id", "trace_id", "request_id", "model", "status", "start_ns", "duration_ns")
@@ -66,7 +65,7 @@ def verdict_document(trace: Document, baseline: Document | None = None) -> Docum
         "inputs": next((node.get("inputs", []) for node in request.steps()), []),
     }
     held_by = _neighbours_of(slowest, baseline).get("held_by") if slowest else None
-    return verdict | {"reason": reason_for(verdict, slowest, held_by)}
+    return verdict | {"reason": reason_for(verdict, request, slowest, held_by)}
 
 
 def blamed_step(root: SpanNode, finding: Document) -> SpanNode | None:

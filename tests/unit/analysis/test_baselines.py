@@ -23,7 +23,9 @@ from clearspan.storage.packing import decode_records, make_blocks
 from clearspan.storage.queries import Match
 from clearspan.tracing.durations import RecentMean
 from clearspan.tracing.records import BatchFact, Record, Step
+from clearspan.tracing.waits import FIRST_USE_EVENT
 from clearspan_engines.findings.catalogue.tensors import NAN_OUTPUT
+from clearspan_engines.protocol.events import Event
 
 MS = 10**6
 EPOCH_NS = 1_700_000_000 * 10**9
@@ -351,6 +353,58 @@ def test_the_only_request_since_a_deploy_names_it_without_blaming_it(traffic):
     text = traffic.why()["text"]
 
     assert re.search(r"slow: .* `rank` version 2 replaced version 1, at .* too few requests", text)
+
+
+@pytest.mark.parametrize(
+    ("length", "stages", "reason"),
+    [
+        pytest.param(1500, {"tokenize": Stage(1500)}, "large_input", id="large in another step"),
+        pytest.param(1500, {"rank": replace(SLOW_RANK, ms=1500)}, "large_input", id="large in it"),
+        pytest.param(8, {"tokenize": Stage(1500)}, None, id="another step stalls"),
+        pytest.param(8, {"rank": replace(SLOW_RANK, ms=1500)}, None, id="it stalls"),
+        pytest.param(8, {"tokenize": Stage(2, queue_ms=1500)}, None, id="another step's queue"),
+        pytest.param(8, {"rank": replace(SLOW_RANK, queue_ms=1500)}, "deploy", id="its queue"),
+    ],
+)
+def test_a_bad_deploy_is_blamed_only_for_the_time_that_it_cost(traffic, length, stages, reason):
+    traffic.send(150, rank=SLOW_RANK)
+    traffic.send(1, lambda: length, **{"rank": SLOW_RANK} | stages)
+
+    verdict = traffic.why()
+
+    assert (verdict["slow"], verdict["reason"]) == (True, reason)
+    assert ("go back to its version 1" in verdict["text"]) == (reason == "deploy")
+    assert ("not the main reason" in verdict["text"]) == (reason != "deploy")
+
+
+@pytest.mark.parametrize(
+    ("length", "stages", "reason"),
+    [
+        pytest.param(2000, {"rank": Stage(400, "2")}, "large_input", id="large"),
+        pytest.param(8, {"tokenize": Stage(400)}, None, id="in another step"),
+        pytest.param(8, {"rank": Stage(400, "2")}, "deploy", id="in the new version"),
+    ],
+)
+def test_an_untested_deploy_is_suspected_only_if_it_fits(traffic, length, stages, reason):
+    traffic.send(1, rank=Stage(8, "2"))
+    traffic.send(1, lambda: length, **{"rank": Stage(8, "2")} | stages)
+
+    assert traffic.why()["reason"] == reason
+
+
+@pytest.mark.parametrize(
+    ("length", "ms", "reason"),
+    [(2000, 400, "large_input"), (8, 400, "first_use"), (24, 3000, "first_use")],
+)
+def test_a_first_call_is_cold_only_if_its_size_does_not_explain_it(traffic, length, ms, reason):
+    (record,) = traffic.send(1, lambda: length, rank=Stage(ms))
+    rank = record.steps[0].children[-1]
+    rank.events = [Event(rank.begun_ns, FIRST_USE_EVENT, {})]
+
+    verdict = traffic.why()
+
+    assert verdict["reason"] == reason
+    assert ("model_warmup" in verdict["text"]) == (reason == "first_use")
 
 
 @pytest.fixture

@@ -14,6 +14,8 @@ from clearspan.analysis.tree import tree_of
 from clearspan.render.terminal import timing
 from clearspan.render.terminal.why import render_why
 from clearspan.storage.queries import Match
+from clearspan.tracing import waits
+from clearspan.tracing.records import Step
 from clearspan_engines.findings.catalogue.tensors import NAN_OUTPUT
 from clearspan_engines.protocol.frames import SEQUENCE_END, SEQUENCE_START
 from harness import ensemble, inp, out, step
@@ -81,8 +83,8 @@ def test_a_wait_behind_other_requests_is_load(gateway):
     assert "raise `count`" in found["text"]
 
 
-def test_a_wait_for_a_restart_and_for_its_backlog_never_mentions_count(gateway, monkeypatch):
-    (worker,) = warm(gateway)
+def delay_restarts(gateway, monkeypatch):
+    """Return a future, until whose result no replacement of a worker of `m` loads."""
     pool = gateway.model("m").pool
     respawn, may_load = pool._respawn, gateway.loop.create_future()
 
@@ -91,6 +93,12 @@ def test_a_wait_for_a_restart_and_for_its_backlog_never_mentions_count(gateway, 
         return await respawn(index)
 
     monkeypatch.setattr(pool, "_respawn", respawn_later)
+    return may_load
+
+
+def test_a_wait_for_a_restart_and_for_its_backlog_never_mentions_count(gateway, monkeypatch):
+    (worker,) = warm(gateway)
+    may_load = delay_restarts(gateway, monkeypatch)
     send(gateway, "m", 0)
     queued = send(gateway, "m", 1)
     worker.begin()
@@ -114,6 +122,66 @@ def test_a_wait_for_a_restart_and_for_its_backlog_never_mentions_count(gateway, 
     for each in found:
         assert each["reason"] == "restart"
         assert "restart" in each["text"] and "count" not in each["text"]
+
+
+@pytest.mark.parametrize(("restart_secs", "reason"), [(0.4, "load"), (2.5, "restart")])
+def test_a_backlog_is_blamed_on_a_restart_only_if_that_was_long(
+    gateway, monkeypatch, restart_secs, reason
+):
+    (worker,) = warm(gateway)
+    may_load = delay_restarts(gateway, monkeypatch)
+    *_, before = (send(gateway, "m", value) for value in range(32))
+    worker.begin()
+    worker.crash()
+    gateway.loop.advance(restart_secs)
+    may_load.set_result(None)
+    gateway.loop.run_ready()
+    after = send(gateway, "m", 0)
+    for _ in range(32):
+        gateway.processes["m"][-1].finish(secs=0.1)
+
+    assert [explain(gateway, caller)["reason"] for caller in (before, after)] == [reason] * 2
+
+
+def test_a_restart_takes_only_its_share_of_a_wait_while_other_instances_serve(gateway, monkeypatch):
+    lost, *others = warm(gateway, instances=4)
+    delay_restarts(gateway, monkeypatch)
+    lost.crash()
+    gateway.loop.run_ready()
+    *_, last = (send(gateway, "m", value) for value in range(4))
+    for worker in others:
+        worker.begin()
+    gateway.loop.advance(4)
+    for worker in others:
+        while worker.batches:
+            worker.finish(secs=0)
+
+    found = explain(gateway, last)
+
+    assert found["ms"] == {"instance_restart": 1000, "busy_instance": 3000}
+    assert found["reason"] == "load"
+
+
+@pytest.mark.parametrize("pauses", [2, 100])
+def test_the_time_between_two_pauses_is_not_backpressure(pauses):
+    step = Step(0, "m", "1", "", MS, (), [])
+    for pause in range(1, pauses + 1):
+        waits.begin_wait(step, "backpressure", 10 * pause * MS)
+        waits.begin_wait(step, "backpressure", (10 * pause + 1) * MS)
+        waits.end_wait(step, "backpressure", (10 * pause + 2) * MS)
+    step.begun_ns = 2000 * MS
+
+    assert waits.queue_waits(step) == ({"backpressure": 2 * pauses * MS}, 0)
+    assert len(step.events) <= 16
+
+
+def test_a_wait_behind_a_first_call_that_was_large_is_load(gateway):
+    (worker,) = gateway.load("m", io=ANY_LENGTH)
+    _, last = (send(gateway, "m", tensors((1,), IN=[1] * length)) for length in (250, 1))
+    for secs in (3, 0.1):
+        worker.finish(secs=secs)
+
+    assert explain(gateway, last)["reason"] == "load"
 
 
 def test_a_wait_for_a_sequence_slot_is_told_from_one_for_its_own_sequence(gateway):

@@ -4,8 +4,7 @@ from collections.abc import Iterator
 
 from ... import wording
 from ...analysis import critical_path as stages
-from ...analysis.tree import input_bytes
-from ...analysis.verdict import ODD_SIZE_FACTOR
+from ...analysis.tree import ODD_SIZE_FACTOR, input_bytes
 from ...tracing.schema import Document
 
 _MATES_NAMED = 4

@@ -65,6 +65,8 @@ def _notes(verdict: Document) -> Iterator[str]:
     change = verdict["change"]
     if change and (verdict["slow"] or verdict["reason"] == "deploy"):
         yield from change_notes(change)
+        if change["slowed"] and verdict["reason"] != "deploy":
+            yield "that deploy is not the main reason why this request was slow"
     yield from profile_notes(verdict["profile"])
     yield from size_notes(verdict)
     if step := verdict["bottleneck_step"]:
