@@ -38,7 +38,7 @@ class Peers:
 
 
 @dataclass(frozen=True)
-class _Slowdown:
+class _FasterRelease:
     """An earlier release that served one kind of request faster than the current one does."""
 
     release: Release
@@ -80,22 +80,22 @@ def _before_a_deploy(
 ) -> Peers | None:
     """Return the peers from before a bad deploy, or None if no deploy is to blame."""
     current = releases[-1]
-    for slowdown in _slowdowns(own, releases):
-        since = releases[releases.index(slowdown.release) :]
-        series = [(r, list(filter(slowdown.is_like, r.requests))) for r in since]
+    for faster in _faster_releases(own, releases):
+        since = releases[releases.index(faster.release) :]
+        series = [(r, list(filter(faster.is_like, r.requests))) for r in since]
         series = [(r, similar) for r, similar in series if len(similar) >= _MIN_CONFIRMING]
-        if deploy := find_bad_deploy(series, slowdown.now):
-            pool = [each for each in slowdown.release.requests if not each.overlaps(own)]
+        if deploy := find_bad_deploy(series, faster.now):
+            pool = [each for each in faster.release.requests if not each.overlaps(own)]
             # After a rollback, the earlier release also has requests from after the deploy.
             preceding = [each for each in pool if each.wall_ns < deploy.wall_ns]
             pool = preceding if len(preceding) >= MIN_SAMPLE else pool
-            is_peer = _strictest(_likenesses(own, current, slowdown.release), pool)
+            is_peer = _strictest(_likenesses(own, current, faster.release), pool)
             if peers := list(filter(is_peer, pool))[-MAX_COMPARED:]:
-                return Peers(peers, any_size, deploy, slowdown.now)
+                return Peers(peers, any_size, deploy, faster.now)
     return None
 
 
-def _slowdowns(own: Observation, releases: list[Release]) -> Iterator[_Slowdown]:
+def _faster_releases(own: Observation, releases: list[Release]) -> Iterator[_FasterRelease]:
     """Yield the releases that were clearly faster than the last, the best baseline first."""
     *earlier, current = releases
     found = []
@@ -105,7 +105,7 @@ def _slowdowns(own: Observation, releases: list[Release]) -> Iterator[_Slowdown]
             before = list(filter(is_like, release.requests))[-MAX_COMPARED:]
             if _is_slower(now, before, _DEPLOY_FACTOR):
                 ratio = median_ns(now) / max(1, median_ns(before))
-                found.append(_Slowdown(release, ratio, is_like, now))
+                found.append(_FasterRelease(release, ratio, is_like, now))
     # Each pass takes the fastest release that is left, or a later one that is about as fast.
     while found:
         worst = max(each.ratio for each in found)
