@@ -22,6 +22,8 @@ from harness import NUMBERS, ints, json_tensor, python_model
 
 COMPUTE_SECS = 0.1
 TRIAL_STEPS = 500_000
+# Linux forms the id of a process's CPU clock from the complement of its pid and these flags.
+CPUCLOCK_FLAG_BITS, CPUCLOCK_SCHED = 3, 2
 # The loop uses only small integers, which Python does not allocate. The speed of one that allocates
 # depends by 10% and more on the state of the heap, which would hide what is being measured.
 COMPUTES = python_model(
@@ -45,7 +47,7 @@ COMPUTES = python_model(
 
 def process_seconds(pid):
     """The CPU time of all of a process's threads, read from Linux's clock of that id."""
-    return time.clock_gettime(~pid << 3 | 2)
+    return time.clock_gettime(~pid << CPUCLOCK_FLAG_BITS | CPUCLOCK_SCHED)
 
 
 def main_thread_seconds(pid):
@@ -80,7 +82,7 @@ def computing_round(server, steps):
     total, background = clocks.total(), clocks.background()
     body = {"inputs": [json_tensor("IN", ints([steps]))]}
     server.http.post("/v2/models/computes/infer", json=body).raise_for_status()
-    time.sleep(0.03)  # The sampler's last turn comes after the reply.
+    time.sleep(0.03)  # The sampler's last poll comes after the reply.
     return (clocks.total() - total) * 1e6, (clocks.background() - background) * 1e6
 
 

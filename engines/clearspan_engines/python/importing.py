@@ -7,12 +7,16 @@ from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any
 
+from ..sdk import remember_source
+
 
 class _UncachedLoader(machinery.SourceFileLoader):
     """Leaves no __pycache__ in the repository, where it could also outlive a quick edit."""
 
     def get_code(self, fullname: str) -> CodeType:
-        return self.source_to_code(self.get_data(self.path), self.path)
+        source = self.get_data(self.path)
+        remember_source(self.path, source)
+        return self.source_to_code(source, self.path)
 
 
 def import_model(file: Path, model_directory: Path, version: str) -> ModuleType:

@@ -42,6 +42,7 @@ from ..worker.bls import BlsCall, BlsClient, response_cost
 from ..worker.context import WorkerContext
 from ..worker.engine import Engine
 from ..worker.instrument.failures import CallHolder
+from ..worker.loaded_source import remember_source
 from ..worker.places import root_cause, summarize
 from ..worker.reporter import Reporter
 from ..worker.responder import Responder, SendRefused
@@ -54,6 +55,6 @@ __all__ = [
     "Parameters", "QueryToGateway", "Reporter", "Responder", "Response", "SendRefused", "Shape",
     "Signature", "TensorSpec", "WorkerCall", "WorkerContext", "WorkerState", "active_batch",
     "clip", "current_batch", "datatype_of", "describe", "fits", "name_list",
-    "near_match", "python_source", "queries", "response_cost", "root_cause", "span_event",
-    "start_own_thread", "summarize", "to_array", "to_bytes", "unpack_elements",
+    "near_match", "python_source", "queries", "remember_source", "response_cost", "root_cause",
+    "span_event", "start_own_thread", "summarize", "to_array", "to_bytes", "unpack_elements",
 ]  # fmt: skip

@@ -1,21 +1,19 @@
-"""Finds the model's own line in a stack, a coroutine or an exception."""
+"""Finds the model's own line in a stack or an exception."""
 
 import dis
 import functools
-import gc
-import inspect
 import linecache
 import sys
 import traceback
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 from types import FrameType
-from typing import Any
 
 from msgspec.structs import replace
 
 from ..findings.finding import Finding, clip
 from ..findings.places import Place, is_models_file, show_file, show_place
+from .snapshots import StackSnapshot
 
 _MAX_TRACEBACK_CHARS = 16_000
 
@@ -26,7 +24,7 @@ class Places:
     def __init__(self, directory: str, label: str) -> None:
         self._directory = directory
         self._label = label
-        self.is_models = functools.cache(lambda file: is_models_file(file, directory))
+        self.is_model_file = functools.cache(lambda file: is_models_file(file, directory))
 
     def show(self, place: Place | None) -> str:
         """Return a place as `file:line`, or "" if there is none."""
@@ -56,7 +54,7 @@ class Places:
 
     def raised_at(self, error: BaseException) -> Place | None:
         """Return the model's innermost line in an exception's traceback."""
-        if isinstance(error, SyntaxError) and self.is_models(error.filename or ""):
+        if isinstance(error, SyntaxError) and self.is_model_file(error.filename or ""):
             return (error.filename or "", error.lineno or 1)
         return self._innermost(reversed(list(traceback.walk_tb(error.__traceback__))))
 
@@ -66,32 +64,21 @@ class Places:
 
     def in_stack(self, frame: FrameType | None) -> Place | None:
         while frame is not None:
-            if self.is_models(frame.f_code.co_filename):
+            if self.is_model_file(frame.f_code.co_filename):
                 return (frame.f_code.co_filename, frame.f_lineno)
             frame = frame.f_back
         return None
 
-    def in_coroutine(self, coroutine: Any) -> Place | None:
-        return self._innermost(reversed(list(awaiting_frames(coroutine))))
+    def in_snapshot(self, stack: StackSnapshot) -> Place | None:
+        """Return the model's innermost line in the stack of another thread or of a task."""
+        places = ((frame.code.co_filename, frame.line) for frame in reversed(stack))
+        return next((place for place in places if self.is_model_file(place[0])), None)
 
     def _innermost(self, frames: Iterable[tuple[FrameType, int]]) -> Place | None:
         for frame, line in frames:
-            if self.is_models(frame.f_code.co_filename):
+            if self.is_model_file(frame.f_code.co_filename):
                 return (frame.f_code.co_filename, line)
         return None
-
-
-def awaiting_frames(coroutine: Any) -> Iterator[tuple[FrameType, int]]:
-    """Yield the frame and line of a suspended coroutine, and of each one that it awaits."""
-    while True:
-        if type(coroutine).__name__ == "async_generator_asend":  # It does not expose its generator.
-            coroutine = next(filter(inspect.isasyncgen, gc.get_referents(coroutine)), None)
-        prefix = "ag" if inspect.isasyncgen(coroutine) else "cr"
-        frame = getattr(coroutine, f"{prefix}_frame", None)
-        if frame is None:
-            return
-        yield frame, frame.f_lineno
-        coroutine = getattr(coroutine, f"{prefix}_await")
 
 
 def is_our_own(frame: FrameType) -> bool:

@@ -7,7 +7,6 @@ the time of each line stays right. docs/profiles.md describes the event.
 
 from __future__ import annotations
 
-import linecache
 import re
 from collections import defaultdict
 from copy import copy
@@ -18,6 +17,7 @@ from msgspec.structs import asdict
 
 from ..findings.finding import clip
 from ..protocol.events import Event
+from .loaded_source import loaded_line
 from .places import Places
 
 _MAX_KEPT_STACKS = 256
@@ -35,7 +35,7 @@ class StackFrame(NamedTuple):
     file: str
     line: int
     function: str
-    is_models: bool
+    is_model_file: bool
 
 
 Stack = tuple[StackFrame, ...]  # The outermost frame is first.
@@ -71,7 +71,8 @@ class Times(Struct, gc=False):
             self.last_line = max(self.last_line, other.last_line)
 
 
-Sample = list[tuple[Stack, Times]]
+# One sample of a batch has an entry for each thread or task that shares its time.
+StackSample = list[tuple[Stack, Times]]
 
 
 class Profile:
@@ -85,11 +86,11 @@ class Profile:
         self.is_shared = False
         self._stacks: defaultdict[Stack, Times] = defaultdict(Times)
 
-    def add(self, sample: Sample) -> None:
-        """Add one sample, which has a stack for each thread or task that shares its time."""
+    def add(self, sample: StackSample) -> None:
+        """Add the times of one sample to the totals of its stacks."""
         for stack, times in sample:
             if len(self._stacks) >= _MAX_KEPT_STACKS and stack not in self._stacks:
-                stack = _models_line(stack)
+                stack = _innermost_model_frame(stack)
             self._stacks[stack].add(times)
             self.wall_ns += times.wall_ns
         self.samples += 1
@@ -105,7 +106,7 @@ class Profile:
         stacks = _hottest_first(self._stacks.copy())
         lines: defaultdict[tuple[str, int], Times] = defaultdict(Times)
         for stack, times in stacks:
-            for frame in _models_line(stack):
+            for frame in _innermost_model_frame(stack):
                 lines[frame.file, frame.line].add(times)
         if not lines:
             return None
@@ -124,9 +125,9 @@ class Profile:
         return Event(self.start_ns, "profile", attributes, self.is_shared)
 
 
-def _models_line(stack: Stack) -> Stack:
+def _innermost_model_frame(stack: Stack) -> Stack:
     """Cut a stack down to the model's innermost frame, or to nothing if it has none."""
-    return next(((frame,) for frame in reversed(stack) if frame.is_models), ())
+    return next(((frame,) for frame in reversed(stack) if frame.is_model_file), ())
 
 
 def _hottest_first(stacks: dict[Stack, Times]) -> list[tuple[Stack, Times]]:
@@ -143,7 +144,7 @@ def _bounded(stacks: list[tuple[Stack, Times]]) -> list[tuple[Stack, Times]]:
             frames.update(stack)
             kept[stack].add(times)
         else:
-            cut[_models_line(stack)].add(times)
+            cut[_innermost_model_frame(stack)].add(times)
     for rank, (stack, times) in enumerate(_hottest_first(cut)):
         kept[stack if rank < _MAX_SENT_LINES else ()].add(times)
     return _hottest_first(kept)
@@ -169,7 +170,7 @@ def _is_bls_call(frame: StackFrame) -> bool:
 
 def _frame_document(frame: StackFrame, places: Places) -> dict[str, Any]:
     function = clip(frame.function.removeprefix("TritonPythonModel."), _MAX_TEXT_CHARS)
-    if not frame.is_models:
+    if not frame.is_model_file:
         file = clip(_INSTALL_FOLDER.sub("", frame.file)[-_MAX_TEXT_CHARS:], _MAX_TEXT_CHARS)
         return {"file": file, "line": frame.line, "function": function}
     return {
@@ -177,5 +178,5 @@ def _frame_document(frame: StackFrame, places: Places) -> dict[str, Any]:
         "line": frame.line,
         "function": function,
         "own": True,
-        "source": clip(linecache.getline(frame.file, frame.line).strip(), _MAX_TEXT_CHARS),
+        "source": clip(loaded_line(frame.file, frame.line), _MAX_TEXT_CHARS),
     }

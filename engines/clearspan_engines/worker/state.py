@@ -193,10 +193,6 @@ class TrackedFuture(Struct, eq=False):
     thread_id: int = 0
     served: tuple[int, ...] = ()
 
-    def coroutine(self) -> Any:
-        task = self.task() if self.task else None
-        return task.get_coro() if task else None
-
 
 class FutureFailure(Struct, eq=False):
     """An exception that ended a future, and what is known of whether the model handled it.
@@ -214,7 +210,7 @@ class FutureFailure(Struct, eq=False):
     reported: bool
     unread: bool = False
 
-    def is_models(self) -> bool:
+    def concerns_model(self) -> bool:
         """Return whether it concerns the model, and not only some library's background work."""
         return bool(self.calls) or "where" in self.finding.context
 

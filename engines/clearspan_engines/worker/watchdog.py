@@ -1,8 +1,8 @@
 """The worker's housekeeping thread.
 
 Four times a second it reviews failed futures, looks for dropped senders, ticks the worker detectors
-and flushes the link. Between ticks it runs what was passed to `Reporter.soon`, and gives the
-sampler its turns.
+and flushes the link. Between ticks it runs what was passed to `Reporter.soon`, and polls the
+stack sampler.
 """
 
 import faulthandler

@@ -14,7 +14,7 @@ from clearspan.analysis.tree import tree_of
 from harness import DECOUPLED, NUMBERS, Server, Stream, ints, json_tensor, python_model, wait_until
 
 HEAD = """\
-import asyncio, concurrent.futures, hashlib, os, queue, subprocess, threading, time
+import asyncio, concurrent.futures, hashlib, mmap, os, queue, subprocess, threading, time
 
 def answer():
     return pb_utils.InferenceResponse([pb_utils.Tensor("OUT", np.int32([1]))])
@@ -44,6 +44,15 @@ SOURCES = {
         total = sum(range(30_000_000))  # slow
         time.sleep(0.001)
         return [answer()]""",
+    "holds_gil_then_returns": """
+    def execute(self, requests):
+        self.total()
+        return [answer()]
+
+    def total(self):
+        count = 30_000_000
+        total = sum(range(count))  # slow
+        return total""",
     "holds_gil_in_operator": """
     def execute(self, requests):
         power = 1_500_000 + given(requests[0])
@@ -222,7 +231,7 @@ def test_a_line_that_computes_is_named(server, name):
     assert ready_share(line) > 0.5
 
 
-@pytest.mark.parametrize("name", ["holds_gil_in_call", "holds_gil_in_operator"])
+@pytest.mark.parametrize("name", [name for name in SOURCES if name.startswith("holds_gil")])
 def test_time_with_the_gil_held_does_not_go_to_the_next_line(server, name):
     line = hottest(server, call(server, name))
 
@@ -317,6 +326,50 @@ def test_a_profile_needs_the_debug_token_and_holds_no_values(server):
 
     assert "model.py" in private and "model.py" not in public
     assert "hunter2" not in private
+
+
+# Closing an mmap fails while an array views it, so this fails if `view` outlives its function.
+CLOSES_MMAP = """
+    {kind}def execute(self, requests):
+        end = time.monotonic() + 1.5
+        while time.monotonic() < end:
+            with mmap.mmap(-1, 4096) as memory:
+                {wait}self.score(memory, 200)
+        return [answer()]
+
+    {kind}def score(self, memory, depth):
+        view = np.frombuffer(memory, np.uint8)
+        if depth:
+            return {wait}self.score(memory, depth - 1)
+        {pause}
+        return int(view[0])
+"""
+
+
+@pytest.mark.parametrize(
+    "parts",
+    [
+        {"kind": "", "wait": "", "pause": "sum(range(2_000_000))"},
+        {"kind": "async ", "wait": "await ", "pause": "await asyncio.sleep(0)"},
+    ],
+    ids=["function", "coroutine"],
+)
+def test_sampling_does_not_keep_a_returned_functions_locals_alive(tmp_path, parts):
+    """The deep stack and the short switch interval make the model run in the middle of a sample."""
+    source = "import sys; sys.setswitchinterval(1e-5)\n" + HEAD + CLOSES_MMAP.format(**parts)
+    with Server(tmp_path, [python_model("closes", NUMBERS, source)]) as server:
+        step = step_of(server, call(server, "closes"))
+
+    assert not step.error
+    assert step.events("profile")
+
+
+def test_a_profile_quotes_the_loaded_code_after_its_file_is_edited(tmp_path):
+    with Server(tmp_path, [model("raises")]) as server:
+        (file,) = tmp_path.glob("**/raises/1/model.py")
+        file.write_text("edited = True\n" * 100)
+
+        assert hottest(server, call(server, "raises"))["source"] == "time.sleep(0.4)  # slow"
 
 
 def test_redaction_keeps_the_profile(tmp_path):

@@ -6,18 +6,16 @@ reader, or in a queue behind batches that do make progress, is not a stall.
 
 import linecache
 import re
-import sys
 import traceback
 from operator import attrgetter
-from types import FrameType
 
 from msgspec.structs import replace
 
 from ...findings.catalogue.workers import STALL
 from ...findings.finding import clip
 from ...findings.places import Place
-from ..places import awaiting_frames
 from ..reporter import Reporter
+from ..snapshots import snapshot_task, snapshot_threads
 from ..stacks import StackInspector, WaitSite
 from ..state import WorkerBatch, WorkerState
 from .base import WorkerDetector
@@ -40,12 +38,11 @@ class StallDetector(WorkerDetector):
 
     def tick(self, now_ns: int) -> None:
         batches = self.state.open_batches()
-        frames = sys._current_frames() if len(batches) > 1 else {}
         # This is the latest progress of an older batch, even of one that has just ended.
         ahead_ns = 0
         for batch in sorted(batches | self._last_batches, key=attrgetter("id")):
             if batch in batches:
-                if ahead_ns > batch.progress_ns and _waits_its_turn(batch, frames):
+                if ahead_ns > batch.progress_ns and _waits_its_turn(batch):
                     batch.progress_ns = ahead_ns
                 self._check_batch(batch, now_ns)
             ahead_ns = max(ahead_ns, batch.progress_ns)
@@ -81,7 +78,7 @@ class StallDetector(WorkerDetector):
             self._report(found or [main], silent_ns, ())
 
     def _report(self, found: list[WaitSite], silent_ns: int, calls: tuple[int, ...]) -> None:
-        doing, place, frame, blocks_loop = found[0]
+        doing, place, stack, blocks_loop = found[0]
         others = dict.fromkeys(site.place for site in found if site.place != place)
         finding = self.reporter.finding(
             STALL,
@@ -94,13 +91,13 @@ class StallDetector(WorkerDetector):
             instance=self.reporter.load.instance,
             also_waiting_at=list(map(self.reporter.places.show, others))[:_MAX_OTHER_LINES] or None,
         )
-        if frame is not None:
-            stack = "".join(traceback.format_stack(frame, limit=20))
-            finding = replace(finding, traceback=clip(stack, 8000))
+        if stack:
+            rows = [(code.co_filename, line, code.co_name, None) for code, line, _ in stack[-20:]]
+            finding = replace(finding, traceback=clip("".join(traceback.format_list(rows)), 8000))
         self.reporter.report(self.reporter.places.point(finding, place), calls)
 
 
-def _waits_its_turn(batch: WorkerBatch, frames: dict[int, FrameType]) -> bool:
+def _waits_its_turn(batch: WorkerBatch) -> bool:
     """Return whether a batch has yet to answer, and waits for something that others may hold."""
     futures = list(batch.live.copy().values())
     if batch.executing or not futures or any(call.response_count for call in batch.calls.copy()):
@@ -108,12 +105,12 @@ def _waits_its_turn(batch: WorkerBatch, frames: dict[int, FrameType]) -> bool:
     newest = futures[-1]
     if newest.state == "created":
         return True
-    if awaiting := [frame.f_code for frame, _ in awaiting_frames(newest.coroutine())]:
+    if awaiting := snapshot_task(newest.task).stack:
         # No other request can be holding up a timer or a socket.
-        return awaiting[-1].co_name not in ("sleep", "_wait_for_data")
-    frame = frames.get(newest.thread_id)
-    if frame is None:
+        return awaiting[-1].code.co_name not in ("sleep", "_wait_for_data")
+    stack = snapshot_threads([newest.thread_id])[newest.thread_id]
+    if not stack:
         return False
-    file = frame.f_code.co_filename
-    line = linecache.getline(file, frame.f_lineno)
+    file = stack[-1].code.co_filename
+    line = linecache.getline(file, stack[-1].line)
     return file.endswith(_WAITS_FOR_THREADS) or bool(_TAKES_A_LOCK.match(line))

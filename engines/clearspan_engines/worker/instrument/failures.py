@@ -125,7 +125,7 @@ class FailureTracker:
         idle = batch is None or batch.is_idle()
         nothing_runs = not self._ledger.live and not self._state.executing
         left_unread = failure.unread and age_ns > _UNREAD_GRACE_NS
-        ignored = failure.is_models() and (failure.is_unseen() or left_unread)
+        ignored = failure.concerns_model() and (failure.is_unseen() or left_unread)
         if ignored and failure.future.kind in ("task", "thread"):
             self._last_dead = failure
         stranded = [call for call in failure.calls if not call.ended]
@@ -140,7 +140,7 @@ class FailureTracker:
         elif failure.is_unseen():
             if not (idle or failure.unhandled):
                 return False
-            if failure.is_models() and not failure.reported:
+            if failure.concerns_model() and not failure.reported:
                 failure.reported = True
                 self._reporter.report(failure.finding, failure.future.calls)
         # Its batch may have more to do, and a concurrent future may be about to take the exception.

@@ -91,7 +91,7 @@ def _hook_tasks(ledger: Ledger, failures: FailureTracker, reporter: Reporter) ->
         task = context.get("future") or context.get("task")
         if failure := getattr(task, "_clearspan_failure", None):
             failures.confirm_unhandled(failure)
-            if failure.is_models() and loop.get_exception_handler() is None:
+            if failure.concerns_model() and loop.get_exception_handler() is None:
                 return  # The finding replaces asyncio's log message.
         elif task is not None and hasattr(task, "_clearspan_future") and not task.done():
             ledger.close(task._clearspan_future, "leaked", "collected before it finished")
@@ -127,7 +127,10 @@ def _hook_threads(ledger: Ledger, failures: FailureTracker, reporter: Reporter) 
                 raise
             except BaseException as error:
                 failure = failures.add(future, error, unhandled=True)
-                if not failure.is_models() or threading.excepthook is not threading.__excepthook__:
+                if (
+                    not failure.concerns_model()
+                    or threading.excepthook is not threading.__excepthook__
+                ):
                     raise
             finally:
                 ledger.close(future, "done")

@@ -10,10 +10,16 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-# A thread that alternates between computing and waiting carries this much CPU time forward.
+# This bounds the CPU time that a `ThreadMeter` carries over to later samples.
 _MAX_CARRIED_NS = 50_000_000
+# A thread that ran or was runnable for this share of an interval counts as running at its end.
 _BUSY_SHARE = 0.8
 _MAX_OPEN_FILES = 32
+# Linux forms the id of a CPU clock from the complement of a thread's id, followed by three bits of
+# flags. The flags have the names that they have in the kernel.
+_CPUCLOCK_FLAG_BITS = 3
+_CPUCLOCK_PERTHREAD_MASK = 4
+_CPUCLOCK_SCHED = 2
 
 
 def _file_reader() -> Callable[[int], bytes]:
@@ -45,39 +51,40 @@ class Clocks:
         self._schedstat_fds: dict[int, int] = {}
         self._read = _file_reader()
 
-    def wake_promptly(self) -> None:
-        """Let the calling thread interrupt others when it wakes, which a worker's threads cannot.
+    def allow_preemption(self) -> None:
+        """Move the calling thread out of the worker's SCHED_BATCH, so that it preempts on waking.
 
         Otherwise it would often get a core only once the model blocks, and never see it compute.
         """
         with suppress(OSError):
             os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
 
-    def own_sleeps(self) -> int:
-        """Return how often the calling thread has blocked, which includes waiting for the GIL."""
+    def voluntary_context_switches(self) -> int:
+        """Return how often the calling thread has blocked, for the GIL or for anything else."""
         return resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw
 
-    def cpu_ns(self, thread: int) -> int:
+    def cpu_ns(self, native_id: int) -> int:
         """Return a thread's CPU time, or 0 once it has ended."""
+        # `pthread_getcpuclockid` would give the same id, but it crashes on a thread that has ended.
+        clock_id = ~native_id << _CPUCLOCK_FLAG_BITS | _CPUCLOCK_PERTHREAD_MASK | _CPUCLOCK_SCHED
         try:
-            # This is Linux's id for the clock. `pthread_getcpuclockid` crashes on a dead thread.
-            return time.clock_gettime_ns(~thread << 3 | 6)
+            return time.clock_gettime_ns(clock_id)
         except OSError:
             return 0
 
-    def runnable_ns(self, thread: int) -> int:
+    def runnable_ns(self, native_id: int) -> int:
         """Return how long a thread has waited for a core, or 0 if the kernel does not say."""
         fds = self._schedstat_fds
-        if thread not in fds and len(fds) < _MAX_OPEN_FILES:
-            fds[thread] = -1
+        if native_id not in fds and len(fds) < _MAX_OPEN_FILES:
+            fds[native_id] = -1
             with suppress(OSError):
-                fds[thread] = os.open(f"/proc/self/task/{thread}/schedstat", os.O_RDONLY)
-        fields = self._read(fds.get(thread, -1)).split()
+                fds[native_id] = os.open(f"/proc/self/task/{native_id}/schedstat", os.O_RDONLY)
+        fields = self._read(fds.get(native_id, -1)).split()
         return int(fields[1]) if len(fields) > 1 else 0
 
-    def forget(self, thread: int) -> None:
-        """Release what is held for a thread that has ended."""
-        if (fd := self._schedstat_fds.pop(thread, -1)) >= 0:
+    def forget(self, native_id: int) -> None:
+        """Close the schedstat file of a thread that has ended."""
+        if (fd := self._schedstat_fds.pop(native_id, -1)) >= 0:
             os.close(fd)
 
 

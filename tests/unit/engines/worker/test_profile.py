@@ -2,6 +2,7 @@
 
 import msgspec
 
+from clearspan_engines.worker.loaded_source import remember_source
 from clearspan_engines.worker.places import Places
 from clearspan_engines.worker.profile import Profile, StackFrame, Times
 
@@ -31,6 +32,20 @@ def test_a_line_counts_all_that_it_called():
     assert (facts["where_ns"], facts["where_cpu_ns"], facts["wall_ns"]) == (50, 35, 90)
     assert [stack["frames"] for stack in facts["stacks"]] == [[0], [1, 2], [1]]
     assert facts["frames"][2] == {"file": "torch/nn.py", "line": 1, "function": "forward"}
+
+
+def test_a_line_is_quoted_only_if_the_text_that_was_loaded_is_certain(tmp_path):
+    file = tmp_path / "helper.py"
+    file.write_text("on_disk()")
+
+    def quoted():
+        return facts_of(((StackFrame(str(file), 1, "f", True),), 10, 0))["frames"][0]["source"]
+
+    assert quoted() == ""
+    remember_source(str(file), b"  loaded()\r\n")
+    assert quoted() == "loaded()"
+    remember_source(str(file), b"loaded_again()")
+    assert quoted() == ""
 
 
 def test_time_outside_the_model_makes_no_event():

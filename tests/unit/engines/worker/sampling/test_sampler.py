@@ -3,7 +3,6 @@
 The test's own thread plays the model, which is this file, and the clocks are fake.
 """
 
-import sys
 import threading
 from pathlib import Path
 
@@ -20,7 +19,7 @@ class FakeClocks:
     """Gives every thread the same clocks, which move only when a test says so."""
 
     def __init__(self):
-        self.cpu = self.runnable = self.others = self.sleeps = self.own_cpu = self.sample_cost = 0
+        self.cpu = self.runnable = self.others = self.switches = self.own_cpu = self.sample_cost = 0
 
     def cpu_ns(self, thread):
         return self.cpu + 1
@@ -35,10 +34,10 @@ class FakeClocks:
         self.own_cpu += self.sample_cost
         return self.own_cpu
 
-    def own_sleeps(self):
-        return self.sleeps
+    def voluntary_context_switches(self):
+        return self.switches
 
-    def wake_promptly(self):
+    def allow_preemption(self):
         pass
 
     def forget(self, thread):
@@ -46,10 +45,10 @@ class FakeClocks:
 
 
 class Rig:
-    """A worker whose sampler gets its turns, on another thread, while the model lets time pass."""
+    """A worker whose sampler is polled, on another thread, while the model lets time pass."""
 
     def __init__(self, clock, **limits):
-        self.clock, self.clocks, self.turns = clock, FakeClocks(), 0
+        self.clock, self.clocks, self.polls = clock, FakeClocks(), 0
         self.worker = FakeWorker(directory=str(Path(__file__).parent), clocks=self.clocks, **limits)
         self.sampler = self.worker.sampler
         self.sampler.enable()
@@ -65,8 +64,8 @@ class Rig:
             self.clocks.runnable += int(runnable * step_ns)
             self.clocks.others += int(others * step_ns)
             if self.clock.now_ns >= self.sampler.due_ns:
-                self.turns += 1
-                self.clocks.sleeps += 1
+                self.polls += 1
+                self.clocks.switches += 1
                 watchdog = threading.Thread(target=self.sampler.run_if_due)
                 watchdog.start()
                 watchdog.join()
@@ -91,9 +90,7 @@ class Rig:
 
 @pytest.fixture
 def rig(clock):
-    before = sys.getswitchinterval()
-    yield Rig(clock)
-    sys.setswitchinterval(before)
+    return Rig(clock)
 
 
 def test_a_quick_call_has_no_profile(rig):
@@ -102,7 +99,7 @@ def test_a_quick_call_has_no_profile(rig):
     assert not rig.profiles()
 
 
-def test_an_idle_worker_gives_the_sampler_no_turns(rig):
+def test_an_idle_worker_does_not_poll_the_sampler(rig):
     assert rig.sampler.due_ns == NEVER
     rig.call(100)
     rig.spend(100)
@@ -115,7 +112,7 @@ def test_quick_batches_wake_the_sampler_once_and_it_then_polls(rig):
         rig.call(1, id)
 
     assert rig.worker.reporter.deferred.qsize() == 1
-    assert rig.turns <= 200 / 15
+    assert rig.polls <= 200 / 15
 
 
 def test_a_slow_call_among_quick_ones_is_not_charged_with_their_cpu_time(rig):
@@ -131,7 +128,7 @@ def test_the_flag_at_0_asks_for_nothing(clock):
     rig = Rig(clock, profile_after_ms=0)
     rig.call(500)
 
-    assert (rig.turns, rig.profiles(), rig.worker.reporter.deferred.qsize()) == (0, [], 0)
+    assert (rig.polls, rig.profiles(), rig.worker.reporter.deferred.qsize()) == (0, [], 0)
 
 
 def test_a_batchs_profile_is_sent_once_and_before_its_responses(rig):
@@ -164,17 +161,17 @@ def test_the_clocks_tell_computing_from_waiting(rig, shares, expected):
 
 
 @pytest.mark.parametrize(
-    ("sleeps", "cpu_ms", "is_inferred"),
+    ("switches", "cpu_ms", "is_inferred"),
     [(60, 300, True), (1, 300, False), (60, 1, False)],
     ids=["the GIL was held", "the sampler had no core", "this thread did not hold it"],
 )
 def test_a_late_sample_is_inferred_only_if_the_thread_held_the_gil(
-    rig, sleeps, cpu_ms, is_inferred
+    rig, switches, cpu_ms, is_inferred
 ):
     def execute(calls):
         rig.clock.advance(0.3)
         rig.clocks.cpu += cpu_ms * MS
-        rig.clocks.sleeps += sleeps - 1
+        rig.clocks.switches += switches - 1
         rig.spend(1)
         rig.worker.send(calls[0], final=True)
 
@@ -187,7 +184,7 @@ def test_a_late_sample_is_inferred_only_if_the_thread_held_the_gil(
 def test_a_long_call_is_sampled_ever_more_rarely_and_sent_a_few_times(rig):
     rig.call(120_000)
 
-    assert rig.turns < 120 * 6
+    assert rig.polls < 120 * 6
     assert 2 < len(rig.profiles()) < 20
     assert rig.total("wall_ns") > 119_000 * MS
 
@@ -235,11 +232,12 @@ def test_a_call_that_runs_none_of_the_models_code_has_no_profile(rig):
     assert not rig.profiles()
 
 
-@pytest.mark.parametrize(("chosen", "while_sampling"), [(0.005, 0.001), (0.02, 0.02)])
-def test_the_switch_interval_is_restored_and_a_models_own_is_left(rig, chosen, while_sampling):
-    sys.setswitchinterval(chosen)
-    rig.call(100, cpu=1)
-    during = sys.getswitchinterval()
-    rig.spend(100)
+def test_sampling_resumes_after_an_error_which_is_reported_once(rig):
+    rig.clocks.process_cpu_ns = lambda: 1 // 0
+    rig.call(3500, 1)
+    del rig.clocks.process_cpu_ns
+    rig.spend(1000)
+    rig.call(200, 2)
 
-    assert (during, sys.getswitchinterval()) == pytest.approx((while_sampling, chosen))
+    assert len(rig.worker.reported()) == 1
+    assert [profile.calls for profile in rig.worker.sent(frames.Profiled)] == [(2,)]

@@ -2,14 +2,14 @@
 
 from clearspan_engines.worker.profile import StackFrame
 from clearspan_engines.worker.sampling.clocks import ThreadMeter
-from clearspan_engines.worker.sampling.strands import Rank, Strand, best_strands
+from clearspan_engines.worker.sampling.stack_reader import ObservedStack, Rank, best_stacks
 
 STACK = (StackFrame("/m/1/model.py", 1, "execute", True),)
 
 
 def chosen(*ranks, running=()):
-    strands = [Strand(STACK, rank, thread) for thread, rank in enumerate(ranks, 1)]
-    return [strand.thread for strand in best_strands(strands, running.__contains__)]
+    observed = [ObservedStack(STACK, rank, thread) for thread, rank in enumerate(ranks, 1)]
+    return [each.thread_id for each in best_stacks(observed, running.__contains__)]
 
 
 def test_threads_that_compute_come_before_those_that_wait():
