@@ -376,7 +376,10 @@ class Settings:
         256 << 20, size, "The most that all captured requests may hold."
     )
     redis_url: str = _TRACES.own(
-        "", redis_url, "The URL of a Redis in which replicas share their traces.", secret=True
+        "",
+        redis_url,
+        "The URL of a Redis in which replicas share their traces, history and findings.",
+        secret=True,
     )
 
     allow_metrics: bool = _METRICS.triton(True, boolean, "Serve Prometheus metrics.")

@@ -128,8 +128,8 @@ class ServerReader(Reader):
 
 def refusal(message: str, hint: str, code: str) -> CommandError:
     """Make a CommandError from a finding's message and hint, as two sentences."""
-    sentences = (f"{text[0].upper()}{text[1:]}." for text in (message, hint) if text)
-    return CommandError(" ".join(sentences), code)
+    sentences = (f"{text[0].upper()}{text[1:]}" for text in (message, hint) if text)
+    return CommandError(" ".join(s if s.endswith("?") else f"{s}." for s in sentences), code)
 
 
 def _is_local(connected: socket.socket) -> bool:

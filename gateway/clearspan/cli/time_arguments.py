@@ -6,8 +6,8 @@ from time import time_ns
 
 import typer
 
-_UNIT_NS = {"us": 1e3, "ms": 1e6, "s": 1e9, "m": 60e9, "h": 3600e9, "d": 86_400e9}
-_TERM = r"(\d{1,12}(?:\.\d+)?) ?(us|ms|s|m|h|d)"
+_UNIT_NS = {"us": 1e3, "ms": 1e6, "s": 1e9, "m": 60e9, "h": 3600e9, "d": 86_400e9, "w": 604_800e9}
+_TERM = r"(\d{1,12}(?:\.\d+)?) ?(us|ms|s|m|h|d|w)"
 _MAX_NS = 2**63 - 1
 
 
@@ -39,3 +39,8 @@ def parse_time(text: str) -> int:
             f"{text!r} is not an age like 10m, or a time like 14:05 or 2026-03-01T14:05"
         ) from None
     return max(1, min(_MAX_NS, at_ns))
+
+
+def format_time(wall_ns: int) -> str:
+    """Spell a time, to the second, so that `parse_time` reads it back."""
+    return datetime.fromtimestamp(wall_ns // 10**9).isoformat()

@@ -6,6 +6,7 @@ import typer
 
 from . import options
 from .output import CommandError, show, show_json
+from .time_arguments import format_time
 
 if TYPE_CHECKING:
     from .reader import Reader
@@ -52,7 +53,9 @@ def _diagnose(
     if as_json:
         show_json(diagnosis)
     else:
-        show(render_diagnosis(diagnosis, reader.flags))
+        ends = {"--since": since, "--until": until}
+        window = "".join(f" {flag} {format_time(ns)}" for flag, ns in ends.items() if ns)
+        show(render_diagnosis(diagnosis, reader.flags, window))
 
 
 def _explain_request(reader: "Reader", id: str | None, as_json: bool) -> None:

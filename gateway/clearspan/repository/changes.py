@@ -14,6 +14,7 @@ def loaded(model: Model, source: ModelSource, record: Record) -> Change:
     """Describe a version that has begun to serve. `record` is that of its load."""
     change = _change("load", record)
     change.version, change.digest = model.version, model.digest
+    change.serving = tuple(map(str, source.versions))
     change.max_batch_size = model.signature.max_batch_size
     # A diff is easiest to read in the user's own words, but a load request's config has no file.
     change.config = clip("\n".join(source.text.lines) or str(source.config), _MAX_CONFIG_CHARS)

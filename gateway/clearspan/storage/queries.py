@@ -18,6 +18,7 @@ from .distributed_trace import distributed_trace, latest_copies
 from .packing import duration_fact, key_text, label
 
 _HEX_ID = re.compile(r"[0-9a-f]{4,32}")
+_HEX = re.compile(r"[0-9a-fA-F]+")
 _SPAN_ID = re.compile(r"[0-9a-fA-F]{16}")
 # A span ID names one request, and most lookups are for a recent one, so these ages are tried first.
 _RECENT_NS = (60 * 10**9, 15 * 60 * 10**9)
@@ -161,7 +162,9 @@ def _find(
 def unknown_id(id: str) -> Finding:
     return UNKNOWN_TRACE(
         f"no recorded request has the ID `{id[:200]}`",
-        "list recent ones with `clearspan traces`; a prefix needs at least 4 characters",
+        "list recent ones with `clearspan traces`; a prefix needs at least 4 characters"
+        if not id or _HEX.fullmatch(id)
+        else "list recent ones with `clearspan traces`, or give a model's name with `why --model`",
     )
 
 

@@ -274,4 +274,4 @@ def test_no_tensor_value_is_stored_unless_capture_is_on(server):
         (packed,) = wait_until(lambda: db.execute(query, [span_id.encode()]).fetchone(), "stored")
     stored = msgspec.msgpack.encode(unpack(packed))
     assert span_id.encode() in stored and ints([value]).tobytes() not in stored
-    assert all(file.name.startswith("traces.sqlite") for file in state.iterdir())
+    assert {file.name.partition(".")[0] for file in state.iterdir()} == {"traces", "history"}

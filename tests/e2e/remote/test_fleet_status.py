@@ -116,7 +116,7 @@ def test_traces_filters_by_client_and_shows_the_column(fleet):
     heading, row = fleet.gateway.cli("traces", "--client", "[red]search").stdout.splitlines()
 
     assert "CLIENT" in heading
-    assert row.startswith(id) and "[red]search" in row
+    assert row.startswith(id[:8]) and "[red]search" in row
 
 
 def test_a_redacting_server_posts_no_values_and_leaves_without_a_gap(fleet):

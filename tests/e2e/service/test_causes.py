@@ -3,10 +3,12 @@
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
+import httpx
 import pytest
 
-from harness import Server, wait_until
+from harness import Server, floats, json_tensor, wait_until
 from harness.launch import HOST
 from harness.remotes import remote
 
@@ -30,6 +32,7 @@ for _ in range({times}):
     inputs = [pb_utils.Tensor("X", x)]
     pb_utils.InferenceRequest(model_name="lookup", requested_output_names=[], inputs=inputs).exec()
 """
+DELAY = "dynamic_batching {{ max_queue_delay_microseconds: {} }}"
 MODELS = [
     sleeper("tokenize", 0.002),
     sleeper("rank", 0.008),
@@ -52,11 +55,17 @@ MODELS = [
     ),
     sleeper("ragged", 0.015, "max_batch_size: 16\ndynamic_batching {}\n"),
     sleeper("unbatched", 0.015, "max_batch_size: 16\n"),
+    sleeper("gathered", 0.01, f"max_batch_size: 32\n{DELAY.format(80_000)}"),
+    sleeper("batcher", 0.008, "max_batch_size: 32\ndynamic_batching {}\n"),
+    sleeper("impatient", 0.04),
+    model("crashing", "x.size == 1 and os._exit(1)"),
+    model("hanging", "while x.size == 1 and not os.path.exists('released'):\n    time.sleep(0.05)"),
+    sleeper("stateful", 0.002, "max_batch_size: 1\nsequence_batching {}\n"),
     model("picky", "assert x.size != 5"),
     sleeper("leaky", "0.002 + self.calls / 10_000"),
     sleeper("dependent", "0.03 if self.calls > 100 else 0.003"),
 ]
-FLAGS = [*EXPLICIT, *TENANTS]
+FLAGS = [*EXPLICIT, *TENANTS, "--stall-secs=1"]
 
 
 def test_a_steps_new_version(server):
@@ -173,6 +182,71 @@ def test_a_model_that_could_batch_and_does_not(server):
     send(server, "unbatched", 180, at_once=8, shape=lambda n: [1, 8])
 
     first_cause(server, "unbatched", "batching", "dynamic_batching")
+
+
+def test_a_delay_that_gathers_all_the_clients_and_still_waits(server):
+    send(server, "gathered", 160, at_once=8, shape=lambda n: [1, 8])
+
+    first_cause(server, "gathered", "batching", "max_queue_delay_microseconds")
+
+
+def test_a_deploy_is_not_excused_by_the_larger_batches_that_follow(server):
+    config = "max_batch_size: 32\ndynamic_batching {}\n"
+    send(server, "batcher", 60, shape=lambda n: [1, 8])
+    deploy(server, sleeper("batcher", 0.04, config), version=2)
+    for at_once in (4, 12):
+        send(server, "batcher", 100, at_once=at_once, shape=lambda n: [1, 8])
+
+    first_cause(server, "batcher", "deploy", "version 2")
+
+
+def test_overload_whose_clients_time_out(server):
+    body = {"inputs": [json_tensor("X", floats([1]))]}
+
+    def ask(number):
+        time.sleep(max(0, started + number / 40 - time.monotonic()))
+        with suppress(httpx.TimeoutException):
+            server.http.post("/v2/models/impatient/infer", json=body, timeout=0.5)
+
+    started = time.monotonic()
+    with ThreadPoolExecutor(32) as pool:
+        list(pool.map(ask, range(160)))
+
+    first_cause(server, "impatient", "saturation", "`impatient` limits throughput")
+    assert " cancelled · " in server.cli("why", "--model", "impatient").stdout
+
+
+def test_a_worker_that_keeps_crashing(server):
+    send(server, "crashing", 120, shape=lambda n: [8 if n % 30 else 1], ok=False)
+
+    first_cause(server, "crashing", "restarts", "lost 4 times")
+
+
+def test_a_model_that_is_stuck_now(server):
+    with ThreadPoolExecutor() as pool:
+        pool.submit(send, server, "hanging", 1, shape=lambda n: [1])
+        try:
+            wait_until(lambda: server.findings("stall", "hanging"), "it has stalled")
+            cause = first_cause(server, "hanging", "stall", "clearspan ps")
+        finally:
+            (server.directory / "released").touch()
+
+    assert "hanging/1/model.py" in cause["context"]["where"]
+    assert server.debug("diagnosis", model="hanging")["causes"] == []
+
+
+def test_sequences_that_wait_for_a_slot(server):
+    def converse(id):
+        for flag in ("sequence_start", "sequence_end"):
+            body = {"inputs": [json_tensor("X", floats([[1]]))]}
+            body["parameters"] = {"sequence_id": id, flag: True}
+            server.http.post("/v2/models/stateful/infer", json=body).raise_for_status()
+            time.sleep(0.05 * (flag == "sequence_start"))
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(converse, range(1, 45)))
+
+    first_cause(server, "stateful", "saturation", "too few sequence slots")
 
 
 def test_errors_that_share_a_shape(server):

@@ -39,8 +39,8 @@ def test_steady_traffic_and_a_harmless_deploy(server):
 
     assert verdict(server, "search") == "healthy"
     page = server.cli("why", "--model", "search").stdout
-    assert page.startswith("search is healthy.")
-    assert page.partition("time goes\n")[2].split()[:2] == ["rank", "execute"]
+    assert page.startswith("search looks healthy")
+    assert page.partition("whole window\n")[2].split()[:2] == ["rank", "execute"]
 
 
 def test_bursts(server):

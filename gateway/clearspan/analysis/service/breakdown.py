@@ -18,7 +18,7 @@ _MAX_SERVICES = 10
 
 
 def time_breakdown(traffic: Traffic) -> list[Document]:
-    """Divide the mean successful request among the stages of its models, the largest first."""
+    """Divide the mean request among its models' stages, largest first. Failures are left out."""
     requests = traffic.in_window(traffic.requests)
     if not len(requests):
         return []

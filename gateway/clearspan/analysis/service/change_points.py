@@ -11,8 +11,8 @@ from .shifts import MIN_GROUP, MIN_SIGMAS, Shift, find_shift
 _MAX_DEPTH = 5
 _MIN_PRESENT = 20
 _MIN_BASELINE = 20
-# A tail is made of the values that are this many times the median.
-_TAIL_FACTOR = 3
+# A tail is made of the values that are so many times the median.
+_TAIL_FACTORS = (2, 4, 10)
 # A climb is followed back for as long as each regime is this much lower than the next.
 _CLIMB_FACTOR = 1.05
 # A level that was usual for this long before a rise is part of a cycle, and so it is not news.
@@ -32,6 +32,12 @@ class Rise(NamedTuple):
 def regimes(values: Any) -> list[slice]:
     """Split a series into stretches within which it does not change, in order."""
     return _regimes(np.maximum(1, values), _level_and_tail)
+
+
+def steady_stretches(values: Any) -> list[slice]:
+    """Return the regimes that are long enough to judge by. A warm-up or a hiccup is not."""
+    lasting = [rows for rows in regimes(values) if rows.stop - rows.start >= _MIN_BASELINE]
+    return lasting or [slice(0, len(values))]
 
 
 def latest_rise_in_mean(values: Any, factor: float) -> int:
@@ -56,16 +62,18 @@ def latest_rise(wall_ns: Any, values: Any, factor: float, min_excess: float) -> 
         earlier.pop()
     if not earlier:
         return None
-    foot = earlier.pop()
-    while earlier and _CLIMB_FACTOR * _level(values[earlier[-1]]) < _level(values[foot]):
-        foot = earlier.pop()
-    baseline = slice(max(0, min(foot.start, foot.stop - _MIN_BASELINE)), foot.stop)
-    cycle = slice(int(np.searchsorted(wall_ns, wall_ns[foot.stop - 1] - _CYCLE_NS)), foot.stop)
+    lowest = earlier.pop()
+    while earlier and _CLIMB_FACTOR * _level(values[earlier[-1]]) < _level(values[lowest]):
+        lowest = earlier.pop()
+    baseline = slice(max(0, min(lowest.start, lowest.stop - _MIN_BASELINE)), lowest.stop)
+    cycle = slice(int(np.searchsorted(wall_ns, wall_ns[lowest.stop - 1] - _CYCLE_NS)), lowest.stop)
     shift = shift_from(baseline)
     if shift is None or not shift_from(cycle):
         return None
-    is_gradual = _is_gradual(values[baseline.start :], baseline.stop - baseline.start)
-    return Rise(baseline, slice(foot.stop, len(values)), present, shift, is_gradual)
+    # A tail has too few members to show the shape of its rise.
+    flat_count = baseline.stop - baseline.start
+    is_gradual = shift.percentile == 0.5 and _is_gradual(values[baseline.start :], flat_count)
+    return Rise(baseline, slice(lowest.stop, len(values)), present, shift, is_gradual)
 
 
 def _regimes(values: Any, views_of: Callable[[Any], list[Any]]) -> list[slice]:
@@ -85,18 +93,28 @@ def _regimes(values: Any, views_of: Callable[[Any], list[Any]]) -> list[slice]:
 
 
 def _level_and_tail(values: Any) -> list[Any]:
-    tail = values > _TAIL_FACTOR * np.median(values)
-    return [np.log(values), *([tail.astype(float)] if tail.sum() >= MIN_GROUP else [])]
+    tails = (values > factor * np.median(values) for factor in _TAIL_FACTORS)
+    return [np.log(values), *(tail for tail in tails if tail.sum() >= MIN_GROUP)]
 
 
 def _best_cut(values: Any) -> tuple[float, int]:
     """Return how far the means on the two sides of the best cut differ, as a z-score, and where."""
     count = len(values)
     before = np.arange(MIN_GROUP, count - MIN_GROUP + 1)
-    sums = np.cumsum(values - values.mean())[before - 1]
-    # The floor keeps rounding errors in a constant series from passing for a change.
-    sigmas = np.abs(sums) * np.sqrt(count / (before * (count - before))) / max(values.std(), 1e-3)
+    if values.dtype == bool:  # The normal distribution fits rare events badly, so this is a G-test.
+        hits, total = np.cumsum(values)[before - 1], values.sum()
+        apart = _log_likelihood(hits, before) + _log_likelihood(total - hits, count - before)
+        sigmas = np.sqrt(2 * (apart - _log_likelihood(total, count)).clip(0))
+    else:
+        sums = np.cumsum(values - values.mean())[before - 1]
+        # The floor keeps rounding errors in a constant series from passing for a change.
+        spread = max(values.std(), 1e-3)
+        sigmas = np.abs(sums) * np.sqrt(count / (before * (count - before))) / spread
     return float(sigmas.max()), int(before[sigmas.argmax()])
+
+
+def _log_likelihood(hits: Any, count: Any) -> Any:
+    return sum(part * np.log(np.maximum(part, 1) / count) for part in (hits, count - hits))
 
 
 def _level(values: Any) -> float:

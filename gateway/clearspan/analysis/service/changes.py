@@ -31,7 +31,7 @@ def config_diff(old: Change | None, new: Change | None) -> str:
 
 def change_documents(changes: Iterable[Change], *, private: bool) -> list[Document]:
     """Describe changes, which come oldest first. `private` adds the diffs of configs."""
-    latest_loads: dict[tuple[str, str], Change] = {}
+    builds = _Builds()
     documents = []
     for change in changes:
         document: Document = {
@@ -46,9 +46,7 @@ def change_documents(changes: Iterable[Change], *, private: bool) -> list[Docume
             "changed": [],
         }
         if change.kind == "load":
-            keys = [(change.model, change.version), (change.model, "")]
-            old = latest_loads.get(keys[0]) or latest_loads.get(keys[1])
-            latest_loads |= dict.fromkeys(keys, change)
+            old = builds.replace(change)
             if old is not None:
                 diff = config_diff(old, change)
                 document["changed"] = _differences(old, change, bool(diff))
@@ -56,6 +54,27 @@ def change_documents(changes: Iterable[Change], *, private: bool) -> list[Docume
                     document["config_diff"] = diff
         documents.append(document)
     return documents
+
+
+class _Builds:
+    """Follows the loads, to tell which build each one took the place of."""
+
+    def __init__(self) -> None:
+        self._of_version: dict[tuple[str, str], Change] = {}
+        self._latest: dict[str, Change] = {}
+        self._previous: dict[str, Change | None] = {}
+
+    def replace(self, load: Change) -> Change | None:
+        """Note a load, and return that of the same version if it was serving, or else the last."""
+        latest = self._latest.get(load.model)
+        # The versions of one load share its trace, and none of them replaces another.
+        if latest is None or not load.span_id or latest.span_id != load.span_id:
+            self._previous[load.model] = latest
+        old = self._previous[load.model]
+        if old is not None and load.version in old.serving:
+            old = self._of_version.get((load.model, load.version))
+        self._latest[load.model] = self._of_version[load.model, load.version] = load
+        return old
 
 
 def _differences(old: Change, new: Change, has_new_config: bool) -> list[str]:

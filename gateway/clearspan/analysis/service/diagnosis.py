@@ -4,6 +4,7 @@ A cause is something that is still so at the end of the window. Its baseline may
 older than the window, so a regression does not become the norm by lasting.
 """
 
+from collections import defaultdict
 from collections.abc import Sequence
 
 import numpy as np
@@ -14,7 +15,8 @@ from ...tracing.changes import Change
 from ...tracing.schema import SCHEMA, Document
 from .breakdown import time_breakdown
 from .causes import FINDERS
-from .causes.base import Case, Cause
+from .causes.base import Cause, Inquiry
+from .causes.stalls import Stall, stall_causes
 from .change_points import regimes
 from .relays import split_relayed
 from .stats import changes_in, check_model, totals_document
@@ -25,15 +27,24 @@ LOOKBACK_NS = 7 * 24 * 3600 * 10**9
 # With fewer requests than this, finding no cause says little.
 MIN_REQUESTS = 30
 _MAX_CAUSES = 5
+_MAX_ENDED_CODES = 2
 _MAX_REMOTE_MODELS = 4
 # A past stretch is examined if its requests took this many times as long as they do now.
 _EPISODE_FACTOR = 1.3
 
 
 def diagnosis_document(
-    history: HistorySource, model: str, window: Window, *, private: bool
+    history: HistorySource,
+    model: str,
+    window: Window,
+    stalls: Sequence[Stall] = (),
+    *,
+    private: bool,
 ) -> Document:
-    """Diagnose a model's requests. `private` adds the diffs of configs and lines of source."""
+    """Diagnose a model's requests. `private` adds the diffs of configs and lines of source.
+
+    The history has only requests that have ended, so a server passes in those that are stuck.
+    """
     reach = Window(max(0, window.since_ns - LOOKBACK_NS), window.until_ns)
     summaries = split_relayed(history.summaries(model, *reach))[0]
     if not summaries:
@@ -48,15 +59,17 @@ def diagnosis_document(
             causes += [cause for cause in theirs if cause.kind != "errors"]
     causes.sort(key=lambda cause: -cause.rank)
     totals = totals_document([s for s in summaries if s.last_ns >= window.since_ns], model)
+    found = [*stall_causes(stalls), *(cause.document() for cause in causes)][:_MAX_CAUSES]
     otherwise = "healthy" if totals["count"] >= MIN_REQUESTS else "too_few"
     return {
         "schema": SCHEMA,
         "model": model,
         **window._asdict(),
-        "verdict": "problem" if causes else otherwise,
-        "causes": [cause.document() for cause in causes[:_MAX_CAUSES]],
-        "ended": [] if causes else _ended(traffic, changes, private),
+        "verdict": "problem" if found else otherwise,
+        "causes": found,
+        "ended": [] if found else _ended(traffic, changes, private),
         "requests": totals,
+        "slowest": _slowest(traffic),
         "time": time_breakdown(traffic),
         "changes": changes_in(history, window, {*traffic.succeeded, *traffic.failed}, private),
         "last_request_ns": max((summary.last_ns for summary in summaries), default=None),
@@ -67,11 +80,19 @@ def diagnosis_document(
 
 def find_causes(traffic: Traffic, changes: Sequence[Change], *, private: bool) -> list[Cause]:
     """Run every finder, and return what they found, the largest first."""
-    case = Case(traffic, changes, private)
+    inquiry = Inquiry(traffic, changes, private)
     for finder in FINDERS:
-        for cause in finder(case):
-            case.causes.append(cause)
-    return sorted(case.causes, key=lambda cause: -cause.rank)
+        for cause in finder(inquiry):
+            inquiry.causes.append(cause)
+    return sorted(inquiry.causes, key=lambda cause: -cause.rank)
+
+
+def _slowest(traffic: Traffic) -> Document | None:
+    requests = traffic.in_window(traffic.requests)
+    if not len(requests):
+        return None
+    row = requests.request_ns.argmax()
+    return {"span_id": requests.sample[row].span_id, "duration_ns": int(requests.request_ns[row])}
 
 
 def _remote_traffic(history: HistorySource, traffic: Traffic, reach: Window) -> dict[str, Traffic]:
@@ -91,9 +112,15 @@ def _remote_traffic(history: HistorySource, traffic: Traffic, reach: Window) -> 
 
 
 def _ended(traffic: Traffic, changes: Sequence[Change], private: bool) -> list[Document]:
-    """Diagnose the window's slowest stretch, and its last failure, as if each were the present."""
+    """Diagnose the window as it was at the end of its slowest stretch, and of its failures."""
     requests = traffic.in_window(traffic.requests)
-    ends_ns = list(traffic.in_window(traffic.failed[traffic.model]).wall_ns[-1:])
+    failures = traffic.in_window(traffic.failed[traffic.model])
+    times_ns: dict[str, list[int]] = defaultdict(list)
+    for sample in failures.sample:
+        times_ns[sample.code].append(sample.wall_ns)
+    # A stray failure may come long after the rest, so the last few are passed over.
+    commonest = sorted(times_ns.values(), key=len)[-_MAX_ENDED_CODES:]
+    ends_ns = [of_code[len(of_code) * 19 // 20] for of_code in commonest]
     if len(requests):
         *earlier, present = regimes(requests.request_ns)
         worst = max(earlier, key=lambda rows: np.mean(requests.request_ns[rows]), default=present)
@@ -103,7 +130,8 @@ def _ended(traffic: Traffic, changes: Sequence[Change], private: bool) -> list[D
         ):
             ends_ns.append(requests.wall_ns[worst.stop - 1])
     found = {
-        (cause.kind, cause.model): cause.document() | {"until_ns": int(end_ns)}
+        (cause.kind, cause.model, cause.context.get("code")): cause.document()
+        | {"until_ns": int(end_ns)}
         for end_ns in ends_ns
         for cause in find_causes(traffic.until(end_ns), changes, private=private)
     }

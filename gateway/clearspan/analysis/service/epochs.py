@@ -6,8 +6,8 @@ import numpy as np
 
 from .traffic import Calls, pick
 
-# Code has stopped serving once it has missed this many of its turns.
-_MISSED_TURNS = 10
+# A build has stopped serving if the gap after its last call is this many times its usual gap.
+_GAP_FACTOR = 10
 
 
 class Epoch(NamedTuple):
@@ -20,12 +20,12 @@ class Epoch(NamedTuple):
 def epochs_of(calls: Calls) -> list[Epoch]:
     """List the epochs in the order in which they began."""
     found = []
-    for code in dict.fromkeys(calls.code):
-        rows = np.flatnonzero(calls.code == code)
+    for build in dict.fromkeys(calls.build):
+        rows = np.flatnonzero(calls.build == build)
         gaps = np.diff(rows)
         # The few gaps between a build's epochs would distort the mean of the rest.
         usual_gap = np.minimum(gaps, np.quantile(gaps, 0.9)).mean() if len(gaps) else 1
-        longest_gap = _MISSED_TURNS * usual_gap
+        longest_gap = _GAP_FACTOR * usual_gap
         for stretch in np.split(rows, 1 + np.flatnonzero(gaps > longest_gap)):
             epoch = Epoch(pick(calls, stretch), len(calls) - stretch[-1] <= longest_gap)
             # Of the builds that were there from the start, the lower version is the older.

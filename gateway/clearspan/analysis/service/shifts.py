@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 # Each percentile must rise by this factor. Those of the tail are noisier, so they must rise more.
-_FACTORS = {0.5: 1.0, 0.75: 2.0, 0.9: 2.5, 0.95: 3.0, 0.99: 4.0}
+_FACTORS = {0.5: 1.0, 0.75: 1.7, 0.9: 2.0, 0.95: 2.0, 0.98: 2.0, 0.99: 2.0}
 # A hiccup of the machine adds some milliseconds to a few calls, so a tail must gain this many
 # times the least excess that counts for the median.
 _TAIL_EXCESS = 6
@@ -19,6 +19,9 @@ MIN_SIGMAS = 4.5
 _MIN_ABOVE = 6
 _MIN_ODDS_RATIO = 4
 MIN_GROUP = 8
+# A group as small as this can stand out, if each of its values is this many times the usual one.
+MIN_OUTLIERS = 4
+_OUTLIER_FACTOR = 10
 
 
 class Shift(NamedTuple):
@@ -56,13 +59,26 @@ def find_shift(before: Any, after: Any, factor: float, min_excess: float) -> Shi
     return None
 
 
-def is_more_common(among: Any, than: Any) -> bool:
+def find_outliers(usual: Any, few: Any, min_excess: float) -> Shift | None:
+    """Compare a group that may be too small for `find_shift`, such as a very slow instance's.
+
+    This does not suit a comparison over time, where a few slow calls in a row are a warm-up.
+    """
+    if len(few) < MIN_OUTLIERS or len(usual) < MIN_GROUP:
+        return None
+    shift = Shift(0.5, float(np.median(usual)), float(np.median(few)))
+    is_far = few.min() >= max(_OUTLIER_FACTOR * shift.before, _TAIL_EXCESS * min_excess)
+    stands_out = is_more_common(few > shift.line, usual > shift.line, MIN_OUTLIERS)
+    return shift if is_far and stands_out else None
+
+
+def is_more_common(among: Any, than: Any, min_hits: int = _MIN_ABOVE) -> bool:
     """Say whether the first of two masks is true far more often, and not by chance."""
     hits, misses, other_hits, other_misses = (
         int(count) for mask in (among, than) for count in (mask.sum(), len(mask) - mask.sum())
     )
     return (
-        hits >= _MIN_ABOVE
+        hits >= min_hits
         and hits * other_misses > _MIN_ODDS_RATIO * misses * other_hits
         and _sigmas(np.array([[hits, misses], [other_hits, other_misses]])) >= MIN_SIGMAS
     )

@@ -4,13 +4,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .shifts import MIN_GROUP, Shift, find_shift
+from .shifts import MIN_GROUP, MIN_OUTLIERS, Shift, find_outliers, find_shift
 from .traffic import Calls, pick
 
 _BINS_PER_DOUBLING = 3
 _MIN_PER_BIN = 4
 # A call may be this much larger than any in the baseline, and still count as being of like size.
 _LIKE_SIZE_FACTOR = 1.5
+# Time may grow as the square of the size, as that of attention does.
+_MAX_EXPONENT = 2
+_MIN_DOUBLINGS_TO_FIT = 0.6
 
 
 class Slowdown(NamedTuple):
@@ -22,43 +25,75 @@ class Slowdown(NamedTuple):
 
 
 def slower_for_size(
-    before: Calls, after: Calls, column: str, factor: float, min_excess_ns: float
+    before: Calls,
+    after: Calls,
+    column: str,
+    factor: float,
+    min_excess_ns: float,
+    *,
+    may_be_few: bool = False,
 ) -> Slowdown | None:
     """Compare a column of times, once the sizes of inputs and batches are allowed for."""
-    if min(len(before), len(after)) < MIN_GROUP:
+    if len(before) < MIN_GROUP or len(after) < (MIN_OUTLIERS if may_be_few else MIN_GROUP):
         return None
-    if len(alike := of_like_size(before, after)) >= 2 * MIN_GROUP:
+    if len(alike := of_like_size(before, after)) >= MIN_GROUP:
         after = alike
     usual_ns = expected_ns(before, after, column)
     typical_ns = np.median(usual_ns)
     scaled_before = before[column] / expected_ns(before, before, column) * typical_ns
     scaled_after = after[column] / usual_ns * typical_ns
     shift = find_shift(scaled_before, scaled_after, factor, min_excess_ns)
+    if shift is None and may_be_few:
+        shift = find_outliers(scaled_before, scaled_after, min_excess_ns)
     if shift is None:
         return None
     excess_ns = float((after[column] - usual_ns * scaled_before.mean() / typical_ns).mean())
     return Slowdown(shift, excess_ns, pick(after, scaled_after > shift.line))
 
 
+def times_for_size(calls: Calls, column: str) -> Any:
+    """Return the time that each call would have taken if all had been of the typical size."""
+    return calls[column] / expected_ns(calls, calls, column) * np.median(calls[column])
+
+
 def of_like_size(before: Calls, after: Calls) -> Calls:
     """Return the calls of `after` that are no larger than `before` has seen."""
-    return pick(after, _loads(after) <= _LIKE_SIZE_FACTOR * np.quantile(_loads(before), 0.99))
+    return pick(
+        after, _batch_bytes(after) <= _LIKE_SIZE_FACTOR * np.quantile(_batch_bytes(before), 0.99)
+    )
 
 
 def expected_ns(baseline: Calls, calls: Calls, column: str) -> Any:
-    """Return the time that the baseline would have taken for each of the calls.
+    """Return the time that the baseline would have taken for each of the calls."""
+    known_sizes, known_times = _curve(baseline, column)
+    sizes = np.log2(_batch_bytes(calls))
+    beyond = (sizes - known_sizes[-1]).clip(0)
+    larger = pick(calls, beyond > 0)
+    exponent = _growth_exponent(baseline, larger, column) if len(larger) else 0
+    return 2 ** (np.interp(sizes, known_sizes, known_times) + exponent * beyond)
 
-    Past the baseline's largest size, time is assumed to grow in proportion, which excuses the most.
+
+def _growth_exponent(baseline: Calls, larger: Calls, column: str) -> float:
+    """Estimate the power of the size to which time grows, past the sizes that the baseline had.
+
+    If the larger calls do not show that themselves, the guess is the one that excuses the most.
     """
-    loads, times = np.log2(_loads(baseline)), np.log2(np.maximum(1, baseline[column]))
-    bins = np.floor(loads * _BINS_PER_DOUBLING)
+    sizes, times = _curve(larger, column)
+    if sizes[-1] - sizes[0] >= _MIN_DOUBLINGS_TO_FIT:
+        return float(np.clip(np.polyfit(sizes, times, 1)[0], 0, _MAX_EXPONENT))
+    has_larger_inputs = np.median(larger["size"]) > _LIKE_SIZE_FACTOR * baseline["size"].max()
+    return _MAX_EXPONENT if has_larger_inputs else 1
+
+
+def _curve(calls: Calls, column: str) -> tuple[list[float], list[float]]:
+    """Return the median size and time of each group of like sizes, as logarithms, in order."""
+    sizes, times = np.log2(_batch_bytes(calls)), np.log2(np.maximum(1, calls[column]))
+    bins = np.floor(sizes * _BINS_PER_DOUBLING)
     values, counts = np.unique(bins, return_counts=True)
-    groups = [bins == value for value in values[counts >= _MIN_PER_BIN]] or [bins == bins]
-    known_loads, known_times = ([np.median(of[rows]) for rows in groups] for of in (loads, times))
-    wanted = np.log2(_loads(calls))
-    return 2 ** (np.interp(wanted, known_loads, known_times) + (wanted - known_loads[-1]).clip(0))
+    groups = [bins == value for value in values[counts >= _MIN_PER_BIN]] or [slice(None)]
+    return [np.median(sizes[rows]) for rows in groups], [np.median(times[rows]) for rows in groups]
 
 
-def _loads(calls: Calls) -> Any:
+def _batch_bytes(calls: Calls) -> Any:
     """Estimate the bytes in each call's batch, since its members all take as long as the batch."""
     return np.maximum(1, calls["size"]) * calls.batch_size

@@ -33,7 +33,7 @@ _MAX_CHANGES = 200
 _SECOND_NS = 10**9
 
 
-class _Part(NamedTuple):
+class _ModelTallies(NamedTuple):
     """The tallies of one model in one summary."""
 
     summary: Summary
@@ -41,8 +41,8 @@ class _Part(NamedTuple):
     tallies: Tallies
 
 
-class _Entry(NamedTuple):
-    part: _Part
+class _GroupMember(NamedTuple):
+    part: _ModelTallies
     tally: Tally
 
 
@@ -72,16 +72,16 @@ def stats_document(
         check_model(history, model)
     first_ns = min((summary.first_ns for summary in summaries), default=window.since_ns)
     last_ns = max((summary.last_ns for summary in summaries), default=window.until_ns)
-    lasted = Window(first_ns, last_ns)
+    span = Window(first_ns, last_ns)
     members = _group(summaries, model, field)
-    groups = [_group_document(key, of_key, lasted) for key, of_key in members.items()]
+    groups = [_group_document(key, of_key, span) for key, of_key in members.items()]
     if field == "step":
         shares = path_shares(history, summaries, model, window)
         for group in groups:
-            group["critical_path_share"] = shares.get(group["key"], 0.0)
+            group["critical_path_share"] = shares.get(group["key"])
     if field in ("step", "instance"):
         for group in groups:
-            group |= _utilization(members[group["key"]], field, lasted)
+            group |= _utilization(members[group["key"]], field, span)
     groups.sort(key=_order(field))
     models = {name for s in summaries for name in (s.series.model, *s.counts.calls)}
     return {
@@ -92,6 +92,7 @@ def stats_document(
         "first_ns": first_ns if summaries else None,
         "last_ns": last_ns if summaries else None,
         "groups": groups,
+        "inputs": _input_names(summaries, model),
         "changes": changes_in(history, window, {model, *models} if model else None, private),
         "incomplete": history.gaps,
     }
@@ -103,6 +104,8 @@ def totals_document(summaries: Sequence[Summary], model: str) -> Document:
     first_ns = min((member.part.summary.first_ns for member in members), default=0)
     last_ns = max((member.part.summary.last_ns for member in members), default=0)
     document = _group_document(model, members, Window(first_ns, last_ns))
+    cancelled = _group(summaries, model, "status").get("cancelled", [])
+    document["cancelled"] = sum(member.tally.count for member in cancelled)
     return document | {"first_ns": first_ns or None, "last_ns": last_ns or None}
 
 
@@ -117,22 +120,27 @@ def changes_in(
     return [each for each in documents if each["time_ns"] >= window.since_ns][-_MAX_CHANGES:]
 
 
-def _group(summaries: Sequence[Summary], model: str, field: str) -> dict[str, list[_Entry]]:
+def _input_names(summaries: Sequence[Summary], model: str) -> list[str]:
+    fields = {field for part in _parts(summaries, model, "model") for field in part.tallies}
+    return sorted(f.removeprefix(INPUT_PREFIX) for f in fields if f.startswith(INPUT_PREFIX))
+
+
+def _group(summaries: Sequence[Summary], model: str, field: str) -> dict[str, list[_GroupMember]]:
     parts = _parts(summaries, model, field)
     name_of = _key_namer(parts, field)
     stored_field = TOTAL if field in ("model", "server", "step") else field
-    groups: dict[str, list[_Entry]] = defaultdict(list)
+    groups: dict[str, list[_GroupMember]] = defaultdict(list)
     for part in parts:
         for key, tally in part.tallies.get(stored_field, {}).items():
-            groups[name_of(part, key)].append(_Entry(part, tally))
+            groups[name_of(part, key)].append(_GroupMember(part, tally))
     tallies = {key: [member.tally for member in members] for key, members in groups.items()}
-    bounded: dict[str, list[_Entry]] = defaultdict(list)
+    bounded: dict[str, list[_GroupMember]] = defaultdict(list)
     for key, shown in bounded_keys(field, tallies, _MAX_GROUPS).items():
         bounded[shown] += groups[key]
     return bounded
 
 
-def _parts(summaries: Sequence[Summary], model: str, field: str) -> list[_Part]:
+def _parts(summaries: Sequence[Summary], model: str, field: str) -> list[_ModelTallies]:
     """Choose the tallies that a question is about, so that no request counts twice."""
     direct, relayed = split_relayed(summaries)
     if field == "server":
@@ -148,30 +156,38 @@ def _parts(summaries: Sequence[Summary], model: str, field: str) -> list[_Part]:
             return [p for p in everything if not (_is_request(p) and _only_delegates(p))]
         return everything if field in _CALL_FIELDS else list(filter(_is_request, everything))
     own = [part for part in everything if part.model == model]
-    steps = [p for p in everything if p.summary.series.model == model and not _is_request(p)]
+    steps = [p for p in everything if not _is_request(p) and _is_below(p, model)]
     if field == "step":
         return [part for part in own if not (steps and _only_delegates(part))] + steps
     has_field = field in _REQUEST_FIELDS or any(field in part.tallies for part in own)
     return own if has_field else steps
 
 
-def _all_parts(summaries: Sequence[Summary]) -> Iterator[_Part]:
+def _all_parts(summaries: Sequence[Summary]) -> Iterator[_ModelTallies]:
     for summary in summaries:
-        yield _Part(summary, summary.series.model, summary.counts.requests)
+        yield _ModelTallies(summary, summary.series.model, summary.counts.requests)
         for model, tallies in summary.counts.calls.items():
-            yield _Part(summary, model, tallies)
+            yield _ModelTallies(summary, model, tallies)
 
 
-def _is_request(part: _Part) -> bool:
+def _is_request(part: _ModelTallies) -> bool:
     return part.tallies is part.summary.counts.requests
 
 
-def _only_delegates(part: _Part) -> bool:
+def _is_below(part: _ModelTallies, model: str) -> bool:
+    """Say whether a model's calls were made by `model`, at any depth."""
+    parents, above = part.summary.counts.parents, [part.model]
+    while (parent := parents.get(above[-1])) and parent not in above:
+        above.append(parent)
+    return model in above[1:] or model == part.summary.series.model
+
+
+def _only_delegates(part: _ModelTallies) -> bool:
     """Say whether a model ran on no instance of its own, as an ensemble does."""
     return "instance" not in part.tallies
 
 
-def _key_namer(parts: Sequence[_Part], field: str) -> Callable[[_Part, str], str]:
+def _key_namer(parts: Sequence[_ModelTallies], field: str) -> Callable[[_ModelTallies, str], str]:
     """Make the function that names a group. An ambiguous key gets its model or its server."""
     if field in ("model", "step"):
         return lambda part, key: part.model
@@ -185,25 +201,25 @@ def _key_namer(parts: Sequence[_Part], field: str) -> Callable[[_Part, str], str
     return lambda part, key: key
 
 
-def _group_document(key: str, members: Sequence[_Entry], lasted: Window) -> Document:
+def _group_document(key: str, members: Sequence[_GroupMember], span: Window) -> Document:
     # A bin shorter than a summary's period could be left empty amid steady traffic.
     periods_ns = (part.summary.last_ns - part.summary.first_ns for part, _ in members)
     bin_ns = max(_SECOND_NS, *periods_ns, 0) * 5 // 4
-    bin_ns = max(bin_ns, -(-lasted.length_ns // _TREND_BINS))
-    bins: list[list[Tally]] = [[] for _ in range(max(1, -(-lasted.length_ns // bin_ns)))]
+    bin_ns = max(bin_ns, -(-span.length_ns // _TREND_BINS))
+    bins: list[list[Tally]] = [[] for _ in range(max(1, -(-span.length_ns // bin_ns)))]
     for part, tally in members:
         middle_ns = (part.summary.first_ns + part.summary.last_ns) // 2
-        bins[min(len(bins) - 1, (middle_ns - lasted.since_ns) // bin_ns)].append(tally)
+        bins[min(len(bins) - 1, (middle_ns - span.since_ns) // bin_ns)].append(tally)
     tallies = [member.tally for member in members]
     figures = _figures(tallies)
     return {
         "key": key,
         **figures,
-        "rate": figures["count"] * _SECOND_NS / max(_SECOND_NS, lasted.length_ns),
+        "rate": figures["count"] * _SECOND_NS / max(_SECOND_NS, span.length_ns),
         "mean_ns": sum(tally.total_ns for tally in tallies) // max(1, figures["count"]),
         "busy_ns": sum(tally.busy_ns for tally in tallies),
         "trend": [
-            {"start_ns": lasted.since_ns + index * bin_ns, **_figures(of_bin)}
+            {"start_ns": span.since_ns + index * bin_ns, **_figures(of_bin)}
             for index, of_bin in enumerate(bins)
         ],
     }
@@ -218,7 +234,7 @@ def _figures(tallies: Sequence[Tally]) -> Document:
     }
 
 
-def _utilization(members: Sequence[_Entry], field: str, lasted: Window) -> Document:
+def _utilization(members: Sequence[_GroupMember], field: str, span: Window) -> Document:
     """Say how many instances a group had, and for what share of the time they were busy."""
     # Each instance counts from its server's first request to its last, since servers come and go.
     lives: dict[tuple[str, str], Window] = {}
@@ -229,7 +245,7 @@ def _utilization(members: Sequence[_Entry], field: str, lasted: Window) -> Docum
             life = Window(known.since_ns, max(known.until_ns, summary.last_ns))
             lives[summary.series.server, instance] = life
     if len({server for server, _ in lives}) == 1:
-        lives = dict.fromkeys(lives, lasted)
+        lives = dict.fromkeys(lives, span)
     available_ns = sum(max(_SECOND_NS, life.length_ns) for life in lives.values())
     busy_ns = sum(member.tally.busy_ns for member in members)
     return {"instances": len(lives), "busy": min(1.0, busy_ns / available_ns) if lives else None}
@@ -237,7 +253,7 @@ def _utilization(members: Sequence[_Entry], field: str, lasted: Window) -> Docum
 
 def _order(field: str) -> Callable[[Document], tuple[float, str]]:
     if field == "step":
-        return lambda group: (-group["critical_path_share"], group["key"])
+        return lambda group: (-(group["critical_path_share"] or 0), group["key"])
     if field in ("version", "batch_size", "instance", "server"):
         return lambda group: (0, _with_padded_number(group["key"]))
     return lambda group: (-group["count"], group["key"])

@@ -29,7 +29,7 @@ _COLUMNS = np.dtype(
         # This is `work_ns` and, for the service's own model, the request's time in the gateway.
         ("service_ns", float),
         ("calls", float),
-        ("code", object),  # This is equal for calls that ran the same version, code and config.
+        ("build", object),  # This is equal for calls that ran the same version, code and config.
         ("client", object),
         ("server", object),
         ("instance", object),
@@ -50,7 +50,9 @@ class Traffic:
 
     model: str
     since_ns: int
-    succeeded: dict[str, Calls]  # The key is a model. The first is `model` itself.
+    # The key is a model, and the first is `model` itself. Cancelled requests are in both, because
+    # clients that time out would otherwise hide the slowest calls.
+    succeeded: dict[str, Calls]
     failed: dict[str, Calls]
 
     @property
@@ -86,7 +88,7 @@ class Traffic:
 def traffic_of(model: str, summaries: Sequence[Summary], since_ns: int) -> Traffic:
     """Build the tables. For a model that others call, each of those calls counts as a request."""
 
-    def tables(reservoirs: list[Reservoir]) -> dict[str, Calls]:
+    def tables(reservoirs: list[Reservoir]) -> dict[str, list[tuple[Any, ...]]]:
         rows: dict[str, list[tuple[Any, ...]]] = defaultdict(list, {model: []})
         for is_in_window, budget in ((True, _WINDOW_SAMPLES), (False, _EARLIER_SAMPLES)):
             pairs = zip(summaries, reservoirs, strict=True)
@@ -94,10 +96,14 @@ def traffic_of(model: str, summaries: Sequence[Summary], since_ns: int) -> Traff
             for server, weight, sample in _thinned(chosen, budget):
                 for name, row in _rows_of(model, sample, server, weight):
                     rows[name].append(row)
-        return {name: _table(of_model) for name, of_model in rows.items()}
+        return rows
 
     succeeded = tables([summary.samples.succeeded for summary in summaries])
-    return Traffic(model, since_ns, succeeded, tables([s.samples.failed for s in summaries]))
+    failed = tables([summary.samples.failed for summary in summaries])
+    for name, rows in failed.items():
+        succeeded[name] += [row for row in rows if row[-1].is_cancelled]
+    served, failures = ({name: _table(r) for name, r in of.items()} for of in (succeeded, failed))
+    return Traffic(model, since_ns, served, failures)
 
 
 def pick(calls: Calls, rows: Any) -> Calls:
@@ -126,7 +132,13 @@ def mean(calls: Calls, values: Any) -> float:
 
 
 def instance_count(calls: Calls) -> int:
-    return len(set(zip(calls.server, calls.instance, strict=True)))
+    return max(1, len({pair for pair in zip(calls.server, calls.instance, strict=True) if pair[1]}))
+
+
+def that_ran(calls: Calls) -> Calls:
+    """Leave out the calls that reached no instance, such as cache hits. An ensemble keeps all."""
+    has_run = calls.instance != ""
+    return pick(calls, has_run) if has_run.any() else calls
 
 
 def utilization(calls: Calls) -> float:
@@ -136,13 +148,13 @@ def utilization(calls: Calls) -> float:
 
 
 def is_remote(calls: Calls) -> bool:
-    return bool(len(calls)) and calls.step[-1].dispatch == "remote"
+    return bool(len(calls)) and that_ran(calls).step[-1].dispatch == "remote"
 
 
 def _table(rows: list[tuple[Any, ...]]) -> Calls:
     calls: Calls = np.array(sorted(rows, key=itemgetter(0)), _COLUMNS).view(np.recarray)
     if any(step.served_by for step in calls.step):
-        calls.code += np.array(list(_remote_builds(calls)), object)
+        calls.build += np.array(list(_remote_builds(calls)), object)
     return calls
 
 
@@ -188,18 +200,20 @@ def _rows_of(
     request_ns, gateway_ns = top.total_ns, 0.0
     if not top.parent:
         request_ns, gateway_ns = sample.total_ns, time_in_gateway(sample)
+    # A request may call an inner model many times, and then its row stands for each of those calls.
+    repeats = max(1, top.calls) if top.parent else 1
     for step in steps:
         work_ns = step.work_ns / max(1, step.calls)
-        yield (
-            step.model or model,
-            (
-                *(sample.wall_ns, weight, request_ns, step.input_bytes, step.batch_size or 1),
-                *(step.total_ns, step.own_ns, step.path_ns, step.queue_ns, step.batching_ns),
-                *(step.busy_ns, work_ns, work_ns + (gateway_ns if step is top else 0), step.calls),
-                f"{step.version} {step.digest}",
-                *(sample.client, server, step.instance, step, sample),
-            ),
+        sums = (step.total_ns, step.own_ns, step.path_ns, step.queue_ns, step.batching_ns)
+        row = (
+            *(sample.wall_ns, weight * repeats, request_ns / repeats),
+            *(step.input_bytes, step.batch_size or 1),
+            *(ns / repeats for ns in (*sums, step.busy_ns)),
+            *(work_ns, work_ns + (gateway_ns if step is top else 0), step.calls / repeats),
+            f"{step.version} {step.digest}",
+            *(sample.client, server, step.instance, step, sample),
         )
+        yield step.model or model, row
 
 
 def _steps_from(model: str, sample: Sample) -> list[StepSample]:
@@ -212,8 +226,8 @@ def _steps_from(model: str, sample: Sample) -> list[StepSample]:
     for step in sample.steps:
         if step.model == model or any(step.parent == above.model for above in steps):
             steps.append(step)
-    is_to_blame = not sample.code or any(step.model == sample.blamed for step in steps)
-    return steps if is_to_blame else []
+    is_blamed = any(step.model == sample.blamed for step in steps)
+    return steps if is_blamed or sample.is_cancelled or not sample.code else []
 
 
 def time_in_gateway(sample: Sample) -> float:

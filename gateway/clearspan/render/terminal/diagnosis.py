@@ -11,7 +11,7 @@ from .page import ID_STYLE, TextPage, cell
 from .stages import stage_label
 
 _VERDICTS = {
-    "healthy": ("is healthy", "bold green"),
+    "healthy": ("looks healthy: no cause of slowness or failure was found", "bold green"),
     "problem": ("has a problem", "bold red"),
     "too_few": ("has had too few requests to judge", "bold yellow"),
 }
@@ -24,9 +24,10 @@ _STAGE_COLUMNS = 16
 _BAR_COLUMNS = 16
 
 
-def render_diagnosis(diagnosis: Document, flags: str = "") -> TextPage:
-    """Render a diagnosis. `flags` goes on each suggested command."""
+def render_diagnosis(diagnosis: Document, flags: str = "", window: str = "") -> TextPage:
+    """Render a diagnosis. `flags` goes on each suggested command, and `window` on a `stats`."""
     page = TextPage()
+    add_gaps(page, diagnosis)
     _add_header(page, diagnosis)
     for number, cause in enumerate(diagnosis["causes"], 1):
         _add_cause(page, cause, f"{number}. ", "bold red")
@@ -39,9 +40,8 @@ def render_diagnosis(diagnosis: Document, flags: str = "") -> TextPage:
     if diagnosis["causes"] and not diagnosis["private"]:
         page.blank_line()
         page.faint("Config diffs and lines of source need the debug token: give --token.")
-    add_gaps(page, diagnosis)
     if diagnosis["requests"]["count"]:
-        add_next_steps(page, _next_steps(diagnosis), flags)
+        add_next_steps(page, _next_steps(diagnosis, window), flags)
     return page
 
 
@@ -58,6 +58,7 @@ def _add_header(page: TextPage, diagnosis: Document) -> None:
         f"{wording.counted(requests['count'], 'request')} "
         + period(requests["first_ns"], requests["last_ns"]),
         f"{requests['errors']:,} failed",
+        *([f"{requests['cancelled']:,} cancelled"] if requests["cancelled"] else []),
         *(f"p{share} {wording.duration(requests[f'p{share}_ns'])}" for share in (50, 99)),
     ]
     page.faint(" · ".join(facts))
@@ -79,7 +80,8 @@ def _add_cause(page: TextPage, cause: Document, number: str, style: str) -> None
     if diff := cause["context"].get("config_diff"):
         add_remark(page, "note", "its config changed:")
         add_config_diff(page, diff, " " * 11)
-    add_remark(page, "help", cause["hint"])
+    if "until_ns" not in cause:
+        add_remark(page, "help", cause["hint"])
     ids = " ".join(map(wording.short_id, cause["example_ids"]))
     page.paragraph((ids, ID_STYLE), lead=("   examples: ", "dim"))
 
@@ -88,7 +90,7 @@ def _add_time(page: TextPage, parts: list[Document]) -> None:
     shown = [part for part in parts if part["share"] >= _MIN_SHARE]
     if not shown:
         return
-    page.heading("Where the mean request's time goes")
+    page.heading("Where the time went, for the mean request of the whole window")
     names = [part["model"] or "(request)" for part in shown]
     columns = min(_MODEL_COLUMNS, max(map(len, names)))
     for name, part in zip(names, shown, strict=True):
@@ -104,15 +106,22 @@ def _add_time(page: TextPage, parts: list[Document]) -> None:
         )
 
 
-def _next_steps(diagnosis: Document) -> dict[str, str]:
+def _next_steps(diagnosis: Document, window: str) -> dict[str, str]:
     """Map each command that is worth running next to its purpose."""
     model, field, purposes = diagnosis["model"], "step", {}
-    for cause in diagnosis["causes"][:1]:
-        purposes[f"why {wording.short_id(cause['example_ids'][0])}"] = "one of these requests"
-        field = _FIELDS.get(cause["kind"], field)
-        if "input" in cause["context"]:
-            field = f"input:{cause['context']['input']}"
-        if field not in ("step", "code"):
-            model = cause["model"]
-    purposes[f"stats --model {shlex.quote(model)} --by {shlex.quote(field)}"] = "the figures"
-    return purposes
+    if diagnosis["causes"]:
+        cause = diagnosis["causes"][0]
+        context = cause["context"]
+        example = (context.get("waiting_ids") or cause["example_ids"])[0]
+        purposes[f"why {wording.short_id(example)}"] = "one of the requests that it affects"
+        field = (
+            f"input:{context['input']}" if "input" in context else _FIELDS.get(cause["kind"], field)
+        )
+        if field == "version" and context["version"] == context["previous_version"]:
+            field = "stage"
+        model = model if field in ("step", "code") else cause["model"]
+    elif slowest := diagnosis["slowest"]:
+        took = wording.duration(slowest["duration_ns"])
+        purposes[f"why {wording.short_id(slowest['span_id'])}"] = f"a slow request, of {took}"
+    stats = f"stats --model {shlex.quote(model)} --by {shlex.quote(field)}{window}"
+    return purposes | {stats: "the figures"}

@@ -17,11 +17,13 @@ def add_changes(page: TextPage, changes: Sequence[Document]) -> None:
     several_servers = len({change["server"] for change in changes}) > 1
     lines = []
     for (server, what), run in groupby(changes, lambda c: (c["server"], _what_happened(c))):
-        members = list(run)
+        members, where = list(run), f" (on {server})" if several_servers else ""
+        if what and members[0]["kind"] == "load":  # The time of each deploy matters.
+            lines += [(wording.clock(load["time_ns"]), what + where) for load in members]
+            continue
         text = what or _plain_loads(members)
         text += f", {len(members):,} times" if what and len(members) > 1 else ""
-        text += f" (on {server})" if several_servers else ""
-        lines.append((wording.clock(members[-1]["time_ns"]), text))
+        lines.append((wording.clock(members[-1]["time_ns"]), text + where))
     if lines:
         cut = f" (the last {_MAX_LISTED} of {len(lines)})" if len(lines) > _MAX_LISTED else ""
         page.heading(f"Changes{cut}")
@@ -36,8 +38,8 @@ def add_config_diff(page: TextPage, diff: str, lead: str) -> None:
 
 def add_gaps(page: TextPage, document: Document) -> None:
     for gap in document["incomplete"]:
-        page.blank_line()
         page.paragraph((f"This may be incomplete, because {gap}.", "yellow"))
+        page.blank_line()
 
 
 def period(first_ns: int, last_ns: int) -> str:
@@ -54,7 +56,7 @@ def _what_happened(change: Document) -> str:
         case "restart":
             return f"instance {change['detail']} of {model} restarted"
         case "load_failed":
-            return f"{model} failed to load, with {change['detail']}"
+            return f"{model} failed to load"
     if "version" in change["changed"]:
         also = ", with a new config" if "config" in change["changed"] else ""
         return f"{model} version {change['version']} was deployed{also}"

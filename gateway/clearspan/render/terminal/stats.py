@@ -4,6 +4,8 @@ from collections.abc import Sequence
 
 from rich.cells import cell_len
 
+from clearspan_engines.findings.finding import name_list
+
 from ... import wording
 from ...text import printable
 from ...tracing.schema import Document
@@ -19,17 +21,19 @@ _GAP = "  "
 def render_stats(document: Document, width: int | None) -> TextPage:
     """Lay the groups out in `width` columns. With no width, as in a pipe, nothing is cut short."""
     page = TextPage()
+    add_gaps(page, document)
     subject = f" to `{document['model']}`" if document["model"] else ""
     if document["groups"]:
         page.faint(f"Requests{subject} {period(document['first_ns'], document['last_ns'])}")
         _add_table(page, document, width)
     elif document["first_ns"]:
         page.paragraph(f"No request{subject} in the window has the field `{document['by']}`.")
+        if document["by"].startswith("input:") and document["inputs"]:
+            page.paragraph(f"Their inputs are {name_list(document['inputs'])}.")
     else:
         since = wording.clock(document["since_ns"])
         page.paragraph(f"There is no request{subject} since {since}. --since looks further back.")
     add_changes(page, document["changes"])
-    add_gaps(page, document)
     return page
 
 
@@ -74,10 +78,9 @@ def _figures(group: Document) -> dict[str, str]:
         "ERRORS": wording.percent(group["errors"] / group["count"]) if group["errors"] else "0",
         **{f"P{share}": wording.duration(group[f"p{share}_ns"]) for share in (50, 90, 99)},
     }
-    if "critical_path_share" in group:
-        figures["PATH"] = wording.percent(group["critical_path_share"])
-    if "busy" in group:
-        figures["BUSY"] = "-" if group["busy"] is None else wording.percent(group["busy"])
+    for title, name in (("PATH", "critical_path_share"), ("BUSY", "busy")):
+        if name in group:
+            figures[title] = "-" if group[name] is None else wording.percent(group[name])
     return figures
 
 

@@ -21,6 +21,7 @@ from .sketch import Integers, bins_of, sketch_of
 from .summaries import (
     INPUT_PREFIX,
     MAX_INPUT_FIELDS,
+    OTHER,
     TOTAL,
     Counts,
     Reservoir,
@@ -34,6 +35,8 @@ from .summaries import (
 )
 
 SAMPLE_SIZE = 128
+# Any gRPC client can claim to be a gateway, and each name would get a summary of its own.
+_MAX_CALLERS = 64
 _REQUEST_KINDS = frozenset(("http", "grpc", "grpc_stream"))
 _TIME_COLUMNS = 7
 _pack_times = struct.Struct(f"{_TIME_COLUMNS}q").pack
@@ -87,6 +90,7 @@ class _SeriesCells:
 
     def __init__(self) -> None:
         self.by_step: dict[str, list[_Cell]] = defaultdict(list)
+        self.parents: dict[str, str] = {}
         self.succeeded, self.failed = _Candidates(), _Candidates()
 
 
@@ -97,6 +101,7 @@ class Collector:
         """A name that `is_model` denies, such as a client's typo, gets no series of its own."""
         self._server = server
         self._is_model = is_model
+        self._callers = {""}
         self._cells: dict[tuple[Any, ...], _Cell] = {}
         self._series: dict[Series, _SeriesCells] = defaultdict(_SeriesCells)
 
@@ -154,7 +159,7 @@ class Collector:
                 step.inputs,
                 step.model,
             )
-            cell = self._cells.get(key) or self._new_cell(key, record)
+            cell = self._cells.get(key) or self._new_cell(key, record, parent.model)
             start_ns, freed_ns = step.start_ns, step.returned_ns + step.output_ns
             cell.times += _pack_times(
                 0, start_ns, end_ns, start_ns, step.begun_ns, freed_ns, end_ns
@@ -179,12 +184,17 @@ class Collector:
                 key = (record.model, record.caller, record.client, ending, *shared, fold.model)
                 if repeats:
                     cell = self._cells.get((*key, repeats))
-                    (cell or self._new_cell((*key, repeats), record)).times += times
+                    (cell or self._new_cell((*key, repeats), record, parent.model)).times += times
 
-    def _new_cell(self, key: tuple[Any, ...], record: Record) -> _Cell:
+    def _new_cell(self, key: tuple[Any, ...], record: Record, parent: str = "") -> _Cell:
         fields = _Fields(*key)
         model = fields.model if record.steps or self._is_model(fields.model) else ""
-        series = self._series[Series(self._server, model, fields.caller)]
+        if fields.caller and len(self._callers) < _MAX_CALLERS:
+            self._callers.add(fields.caller)
+        caller = fields.caller if fields.caller in self._callers else OTHER
+        series = self._series[Series(self._server, model, caller)]
+        if parent:
+            series.parents[fields.step] = parent
         cell = _Cell(fields, series.succeeded if record.error is None else series.failed)
         series.by_step[fields.step].append(cell)
         self._cells[key] = cell
@@ -206,7 +216,8 @@ def _step_ending(step: Step) -> tuple[str, str]:
 def _summary(series: Series, cells: _SeriesCells, gateway_percent: int) -> Summary:
     tables = {step: _Table(of_step) for step, of_step in cells.by_step.items()}
     requests = tables.pop("")
-    counts = Counts(requests.tallies(), {step: table.tallies() for step, table in tables.items()})
+    calls = {step: table.tallies() for step, table in tables.items()}
+    counts = Counts(requests.tallies(), calls, cells.parents)
     statuses = counts.requests["status"]
     failed = sum(statuses[key].count for key in ("error", "cancelled") if key in statuses)
     succeeded = counts.requests[TOTAL][""].count - failed

@@ -24,7 +24,7 @@ def summarize_traces(
     wanted = BlockFilter(labels=[label("", model)], since_wall_ns=since_ns, until_wall_ns=until_ns)
     for hit in store.scan(wanted):
         if len(found) >= MAX_RECORDS:
-            # Earlier requests are left out alike, or those of the rarer tiers would be too many.
+            # Blocks of failures reach further back than the rest, so all are cut at one time.
             since_ns, is_whole = hit.last_wall_ns + 1, False
             break
         found += hit.read()

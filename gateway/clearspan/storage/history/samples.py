@@ -12,9 +12,10 @@ from msgspec import Struct
 from clearspan_engines.findings.finding import clip
 
 from ...tracing.records import Record, ServedModel, Step, TensorFact
-from ...tracing.waits import queue_waits
+from ...tracing.waits import SHAPE_SPLIT_EVENT, has_event, queue_waits
 
 MAX_NAME_CHARS = 128
+SPLIT_BY_SHAPE = "next_has_other_shape"
 _MAX_INPUTS = 4
 _MAX_DIMENSIONS = 8
 _MAX_LENGTH = 2**63 - 1
@@ -34,8 +35,9 @@ class StepSample(Struct, array_like=True, gc=False, omit_defaults=True):
     instance: str
     inputs: tuple[TensorFact, ...]  # These are the largest few, in order of size.
     batch_size: int
-    dispatch: str  # This is the batch's reason, such as "unbatched" or "remote".
+    dispatch: str  # This is the batch's reason, such as "remote". It is empty if it never ran.
     calls: int = 0
+    responses: int = 0
     total_ns: int = 0  # This includes the models that it called, and `own_ns` does not.
     own_ns: int = 0
     path_ns: int = 0  # This much of `own_ns` was on the request's critical path.
@@ -161,6 +163,9 @@ class _StepReducer:
             sample.inputs = largest_inputs(step.inputs, _MAX_INPUTS)
             if step.batch is not None:
                 sample.batch_size, sample.dispatch = step.batch.size, step.batch.reason
+            if has_event(step, SHAPE_SPLIT_EVENT):  # Another reason may have hidden this one.
+                sample.dispatch = SPLIT_BY_SHAPE
+            sample.responses = step.response_count
             if step.events:
                 _note_hottest_line(sample, step)
         return sample

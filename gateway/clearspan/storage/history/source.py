@@ -81,8 +81,8 @@ class HistorySource:
         found = self._attempt(_TRACES, lambda: summarize_traces(store, wanted.model, *interval))
         summaries, is_whole = found or ([], True)
         if began_ns != END_OF_TIME_NS:
-            # A record that names its server had a summary, which the cap has dropped. The traces
-            # that are left of that time are mostly failures, and would mislead.
+            # Only the first release's records lack a server's name. The others had summaries, which
+            # the cap has dropped, and what is left of their traces is mostly failures.
             summaries = [summary for summary in summaries if not summary.series.server]
         if summaries and not is_whole:
             self._gaps[_TRACES] = (
@@ -96,7 +96,7 @@ class HistorySource:
             try:
                 return read()
             except StoreError as error:
-                self._gaps[store] = f"{store} cannot be read: {error}"
+                self._gaps[store] = f"{store} cannot be read: {str(error).rstrip('.')}"
         return None
 
 

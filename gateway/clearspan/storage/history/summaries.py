@@ -47,6 +47,7 @@ class Counts(Struct, array_like=True, gc=False):
 
     requests: Tallies
     calls: dict[str, Tallies]  # The key is the name of a step, or of a model that was called.
+    parents: dict[str, str]  # This names the model that called each of those.
 
 
 class Reservoir(Struct, array_like=True, gc=False):
@@ -103,6 +104,7 @@ def merge_summaries(summaries: Sequence[Summary], successes: int, failures: int)
         Counts(
             merge_tallies([summary.counts.requests for summary in summaries]),
             {model: merge_tallies(tallies) for model, tallies in calls.items()},
+            {model: by for each in summaries for model, by in each.counts.parents.items()},
         ),
         Samples(
             _merge_reservoirs([each.samples.succeeded for each in summaries], successes),

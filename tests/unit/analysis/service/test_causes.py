@@ -243,6 +243,8 @@ def test_shapes_that_keep_batches_from_forming_are_named(rng):
     [
         (lambda request: request.length == 7, "have `X` as [1,7]"),
         (lambda request: request.length >= 9, "have `X` as [1,9] or larger"),
+        (lambda request: request.length <= 3, "have `X` as [1,3] or smaller"),
+        (lambda request: request.length in (5, 8), "have `X` as [1,5] or [1,8]"),
         (lambda request: request.client == "b", "come from client `b`"),
         (lambda request: request.at > 20 and request.at % 0.1 < 0.03, "`rank` version 2"),
     ],
@@ -301,6 +303,134 @@ def test_a_slower_step_beside_a_longer_one_costs_nothing(rng):
         record.steps[0].children += beside.steps
 
     assert SimulatedHistory(records).diagnose("both")["causes"] == []
+
+
+def test_cache_hits_are_not_a_fast_twin(rng):
+    records = simulate(rng, arrivals(rng, 0, 30, 10), Stage("rank", takes(0.01)))
+    for record in records:
+        if rng.random() < (0.8 if record.wall_ns < EPOCH_NS + 15 * SECOND_NS else 0.2):
+            (step,) = record.steps
+            step.queued, step.instance, step.batch, step.begun_ns = False, "", None, 0
+            step.end_ns = record.end_ns = step.start_ns + 50_000
+
+    assert SimulatedHistory(records).diagnose("rank")["causes"] == []
+
+
+def test_a_stray_failure_does_not_dilute_an_outage(rng):
+    rank = Stage("rank", takes(0.005), fails=lambda request: not 1 < request.at < 595)
+    requests = [Request(0), *arrivals(rng, 1, 600, 5)]
+
+    cause = only_cause(simulate(rng, requests, rank), "rank", "errors", "100%")
+
+    assert began_secs(cause) == pytest.approx(595, abs=2)
+
+
+def test_a_stray_failure_does_not_revive_an_outage(rng):
+    rank = Stage(
+        "rank", takes(0.005), fails=lambda request: 20 < request.at < 30 or request.at > 90
+    )
+    records = simulate(rng, [*arrivals(rng, 0, 90, 10), Request(91)], rank)
+
+    diagnosis = SimulatedHistory(records).diagnose("rank")
+
+    assert (diagnosis["causes"], [cause["kind"] for cause in diagnosis["ended"]]) == (
+        [],
+        ["errors"],
+    )
+
+
+def test_a_slowdown_before_a_harmless_deploy_is_not_put_down_to_it(rng):
+    rank = Stage("rank", lambda r, _: 0.005 if r.at < 30 else 0.03, version=versions(40))
+
+    only_cause(simulate(rng, arrivals(rng, 0, 60, 10), rank), "rank", "slowdown")
+
+
+def test_one_slow_instance_after_a_harmless_deploy_is_the_instance(rng):
+    def secs(request, instance):
+        return 0.06 if instance == 1 and request.at > 20 else 0.01
+
+    rank = Stage("rank", secs, 3, versions(20))
+
+    only_cause(simulate(rng, arrivals(rng, 0, 40, 15), rank), "rank", "instance", "rank_0_1")
+
+
+def test_inputs_whose_cost_is_quadratic_are_not_put_down_to_a_deploy(rng):
+    requests = arrivals(rng, 0, 40, 5, length=lambda at: 60 if at < 20 else 180)
+    rank = Stage("rank", lambda request, _: request.length**2 / 720_000, version=versions(20))
+
+    only_cause(simulate(rng, requests, rank), "rank", "input")
+
+
+def test_load_after_a_harmless_change_of_config_is_saturation(rng):
+    rank = Stage("rank", takes(0.02), digest=lambda request: "old" if request.at < 20 else "new")
+    records = simulate(rng, arrivals(rng, 0, 30, lambda at: 40 if at < 20 else 60), rank)
+    changes = [load(0, "1", "old", "a"), load(20, "1", "new", "a\nparameters {}")]
+
+    only_cause(records, "rank", "saturation", changes=changes)
+
+
+def test_one_overloaded_server_among_idle_ones_is_named(rng):
+    requests = arrivals(rng, 0, 10, 60, server="a:1") + arrivals(rng, 0, 10, 10, server="b:1")
+
+    cause = only_cause(simulate(rng, requests, Stage("rank", takes(0.02))), "rank", "saturation")
+
+    assert "a:1; 1 of 2 servers" in cause["evidence"][0]
+
+
+@pytest.mark.parametrize("slow", ["a:1", "b:1"])
+def test_servers_that_take_traffic_in_turn_are_compared(rng, slow):
+    requests = arrivals(rng, 0, 10, 10, server="a:1") + arrivals(rng, 10, 20, 10, server="b:1")
+    rank = Stage("rank", lambda request, _: 0.03 if request.server == slow else 0.005)
+    starts = [Change("server_start", EPOCH_NS, server) for server in ("a:1", "b:1")]
+
+    only_cause(simulate(rng, requests, rank), "rank", "server", slow, changes=starts)
+
+
+def test_a_server_that_was_replaced_is_no_longer_a_cause(rng):
+    requests = arrivals(rng, 0, 10, 10, server="a:1") + arrivals(rng, 11, 20, 30, server="b:1")
+    rank = Stage("rank", lambda request, _: 0.03 if request.server == "a:1" else 0.005)
+    start = Change("server_start", EPOCH_NS + 11 * SECOND_NS, "b:1")
+
+    assert SimulatedHistory(simulate(rng, requests, rank), [start]).diagnose("rank")["causes"] == []
+
+
+def test_a_few_huge_requests_from_one_client_are_named(rng):
+    requests = arrivals(rng, 0, 40, 20, client="shop")
+    requests += [Request(at, 20_000, "archive") for at in range(22, 40, 3)]
+    records = simulate(rng, requests, Stage("embed", by_size))
+
+    (cause,) = SimulatedHistory(records).diagnose("embed")["causes"]
+
+    assert (cause["kind"], cause["context"]["client"]) == ("client", "archive")
+
+
+def test_a_tail_that_has_grown_with_no_deploy_is_found(rng):
+    def secs(request, _):
+        return 0.115 if request.at > 60 and rng.random() < 0.04 else 0.015
+
+    records = simulate(rng, arrivals(rng, 0, 150, 12), Stage("rank", secs, 2))
+
+    only_cause(records, "rank", "slowdown", "at p9")
+
+
+def test_more_calls_for_each_request_are_named(rng):
+    lookup = Stage("lookup", takes(0.005), 4)
+    records = simulate(rng, arrivals(rng, 0, 10, 10), lookup, model="fraud")
+    records += simulate(rng, arrivals(rng, 10, 20, 10), *[lookup] * 4, model="fraud")
+
+    only_cause(records, "fraud", "fanout", "`fraud` calls `lookup` 4 times", "up from 1")
+
+    (part, *_) = SimulatedHistory(records).diagnose("lookup")["time"]
+    assert (part["stage"], part["ns"]) == ("execute", pytest.approx(5e6, rel=0.1))
+
+
+def test_longer_streams_are_named(rng):
+    chat = Stage("chat", lambda request, _: 0.06 if request.at < 20 else 0.18, 8)
+    records = simulate(rng, arrivals(rng, 0, 40, 5), chat)
+    for record in records:
+        record.steps[0].response_count = 8 if record.wall_ns < EPOCH_NS + 20 * SECOND_NS else 24
+
+    only_cause(records, "chat", "fanout", "streams 24 responses, up from 8")
 
 
 def test_a_few_requests_are_not_called_healthy(rng):

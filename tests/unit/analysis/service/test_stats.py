@@ -5,7 +5,9 @@ from collections import Counter
 
 import numpy as np
 import pytest
+from msgspec.structs import replace
 
+from clearspan.analysis.service.changes import change_documents
 from clearspan.analysis.service.stats import stats_document
 from clearspan.analysis.service.window import window_of
 from clearspan.render.terminal.stats import render_stats
@@ -77,6 +79,32 @@ def test_steps_have_their_share_of_the_critical_path_and_their_load():
     assert rank["critical_path_share"] == pytest.approx(0.88, abs=0.03)
     assert rank["busy"] == pytest.approx(20 * 0.02 / 2, rel=0.1)
     assert set(counts("step")) == {"rank", "tokenize"}
+
+
+def test_an_inner_ensemble_has_the_steps_below_it():
+    rng = random.Random(0)
+    stages = [Stage(name, lambda request, _: 0.001) for name in ("a", "b", "beside")]
+    records = simulate(rng, arrivals(rng, 0, 5, 10), *stages, model="outer")
+    for record in records:
+        (outer,) = record.steps
+        *inner, beside = outer.children
+        outer.children = [replace(outer, model="inner", children=inner), beside]
+
+    assert counts("step", "inner", SimulatedHistory(records)) == dict.fromkeys("ab", len(records))
+
+
+def test_a_rollback_is_a_deploy_and_versions_loaded_together_are_not():
+    def load(at, version, serving):
+        span_id = f"load-{at}"
+        return Change("load", at, "a", "rank", version, version, serving=serving, span_id=span_id)
+
+    both = ("1", "2")
+    loads = [load(1, "1", both), load(1, "2", both), load(2, "1", both), load(2, "2", both)]
+    loads += [load(3, "3", ("3",)), load(4, "2", ("2",))]
+
+    changed = [change["changed"] for change in change_documents(loads, private=False)]
+
+    assert changed == [[]] * 4 + [["version", "code"]] * 2
 
 
 def test_the_trend_shows_when_it_changed():

@@ -73,6 +73,17 @@ def test_many_clients_and_shapes_are_bounded_and_still_counted():
         assert sum(tally.count for tally in tallies[field].values()) == 1000
 
 
+def test_clients_that_claim_to_be_gateways_make_a_bounded_number_of_summaries():
+    records = records_of(1000)
+    for number, record in enumerate(records):
+        record.caller = f"gateway-{number}"
+
+    summaries = collected(records)
+
+    assert len(summaries) < 100
+    assert sum(summary.counts.requests[""][""].count for summary in summaries) == 1000
+
+
 def test_whatever_a_refused_request_names_can_be_stored():
     records = records_of(100, client=lambda n: "\ud800" * 1000)
     for number, record in enumerate(records):

@@ -1,30 +1,34 @@
 """The finders of causes, one in each file. To add one, write it and put it in the list.
 
-A finder takes a `Case` and yields causes. The order matters: each sees what the earlier ones found,
-and passes over a model whose slowness is explained. So a queue behind a bad deploy is put down to
-the deploy, and not to a lack of instances.
+A finder takes an `Inquiry` and yields causes. The order matters: each sees what the earlier ones
+found, and passes over a model whose slowness is explained. So a queue behind a bad deploy is put
+down to the deploy, and not to a lack of instances.
 """
 
 from collections.abc import Callable, Iterable
 
-from .base import Case, Cause
+from .base import Cause, Inquiry
 from .batching import find_batching_faults
 from .clients import find_heavy_clients
 from .deploys import find_deploys
 from .errors import find_errors
+from .fanout import find_fanout
 from .gateway import find_busy_gateway
 from .inputs import find_grown_inputs
+from .restarts import find_restarts
 from .saturation import find_saturation
 from .sequence_slots import find_full_sequence_slots
 from .slowdowns import find_slowdowns
 from .stragglers import find_slow_instances, find_slow_servers
 
-FINDERS: list[Callable[[Case], Iterable[Cause]]] = [
+FINDERS: list[Callable[[Inquiry], Iterable[Cause]]] = [
     find_deploys,
     find_slow_servers,
     find_slow_instances,
     find_heavy_clients,
     find_grown_inputs,
+    find_fanout,
+    find_restarts,
     find_busy_gateway,
     find_slowdowns,
     find_batching_faults,

@@ -10,7 +10,7 @@ from msgspec import to_builtins
 from ....tracing.changes import Change
 from ....tracing.schema import Document
 from ..shifts import MIN_GROUP
-from ..traffic import Calls, Traffic, mean, pick
+from ..traffic import Calls, Traffic, mean, pick, that_ran
 
 CauseKind = Literal[
     "deploy",
@@ -23,6 +23,8 @@ CauseKind = Literal[
     "errors",
     "decay",
     "slowdown",
+    "fanout",
+    "restarts",
 ]
 
 MILLISECOND_NS = 10**6
@@ -44,7 +46,7 @@ class Cause:
     model: str
     message: str
     hint: str
-    # These are the calls since it began, and those of them that show it best.
+    # `during` has the calls since the cause began, and `examples` those that show it best.
     during: Calls
     examples: Calls
     size_ns: float = 0.0  # It adds this much to the mean request.
@@ -81,7 +83,7 @@ class Cause:
 
 
 @dataclass
-class Case:
+class Inquiry:
     """A service's traffic and changes, and the causes that have been found so far."""
 
     traffic: Traffic
@@ -91,7 +93,8 @@ class Case:
 
     def unexplained(self) -> Iterator[tuple[str, Calls]]:
         """Yield each model that has calls in the window and no cause yet, callees first."""
-        for model, calls in reversed(self.traffic.succeeded.items()):
+        for model, every_call in reversed(self.traffic.succeeded.items()):
+            calls = that_ran(every_call)
             if model not in self._explained() and len(self.traffic.in_window(calls)) >= MIN_GROUP:
                 yield model, calls
 
@@ -112,8 +115,9 @@ def added_ns(before: Calls, after: Calls, excess_ns: float) -> float:
     return max(direct_ns, mean(after, after.path_ns) - mean(before, before.path_ns))
 
 
-def matters(size_ns: float, before: Calls) -> bool:
-    return size_ns >= _MIN_SHARE * mean(before, before.request_ns)
+def is_material(size_ns: float, before: Calls, least_share: float = _MIN_SHARE) -> bool:
+    """Say whether a time is a large enough part of what requests used to take."""
+    return size_ns >= least_share * mean(before, before.request_ns)
 
 
 def waited_on_path_ns(calls: Calls, waits_ns: Any) -> float:

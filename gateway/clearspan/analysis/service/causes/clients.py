@@ -7,15 +7,15 @@ import numpy as np
 
 from .... import wording
 from ..change_points import latest_rise_in_mean
-from ..shifts import MIN_GROUP, find_shift
+from ..shifts import MIN_GROUP, find_outliers, find_shift
 from ..traffic import Calls, mean, pick, rate, span_ns, utilization
 from . import evidence
 from .base import (
     MILLISECOND_NS,
     MIN_OVERLOAD_NS,
-    Case,
     Cause,
-    matters,
+    Inquiry,
+    is_material,
     slowest_half,
     waited_on_path_ns,
 )
@@ -23,6 +23,7 @@ from .base import (
 _FACTOR = 1.5
 _MIN_WAIT_NS = 2 * MILLISECOND_NS
 _MIN_BUSY_SHARE = 0.4
+_MIN_WAIT_SHARE = 0.3  # The others must lose this much of the time that their requests took.
 # A client stands out if its requests cost, or number, this many times the others' or its old ones.
 _HEAVY_FACTOR = 3
 _GROWTH_FACTOR = 2
@@ -35,14 +36,14 @@ _MAX_BASELINE = 1000
 _VICTIMS_NAMED = 4
 
 
-def find_heavy_clients(case: Case) -> Iterator[Cause]:
-    for model, calls in case.unexplained():
-        if len(set(calls.client)) > 1 and (cause := _cause(case, model, calls)):
+def find_heavy_clients(inquiry: Inquiry) -> Iterator[Cause]:
+    for model, calls in inquiry.unexplained():
+        if len(set(calls.client)) > 1 and (cause := _cause(inquiry, model, calls)):
             yield cause
 
 
-def _cause(case: Case, model: str, calls: Calls) -> Cause | None:
-    recent = case.traffic.in_window(calls)
+def _cause(inquiry: Inquiry, model: str, calls: Calls) -> Cause | None:
+    recent = inquiry.traffic.in_window(calls)
     recent = pick(recent, slice(-max(_MIN_RECENT, len(recent) // 10), None))
     busy = _sum_by_client(recent, recent.busy_ns)
     client = max(busy, key=busy.__getitem__)
@@ -50,7 +51,7 @@ def _cause(case: Case, model: str, calls: Calls) -> Cause | None:
     onset = latest_rise_in_mean(calls.busy_ns * (calls.client == client), _ONSET_FACTOR)
     before = pick(calls, slice(max(0, onset - _MAX_BASELINE), onset))
     during = pick(calls, slice(onset, None))
-    present = case.traffic.in_window(during)
+    present = inquiry.traffic.in_window(during)
     if not client or span_ns(present) < MIN_OVERLOAD_NS:
         return None
     busy = _sum_by_client(present, present.busy_ns)
@@ -66,11 +67,12 @@ def _cause(case: Case, model: str, calls: Calls) -> Cause | None:
     how = _by_size(client, theirs, others, before) or _by_rate(client, present, before)
     if not size_ns or how is None:
         return None
+    behaviour, hint = how
     message = (
-        f"client `{client}` {how[0]}, and takes {wording.percent(busy_share)} of the time of "
+        f"client `{client}` {behaviour}, and takes {wording.percent(busy_share)} of the time of "
         f"`{model}`; other clients wait {wording.duration(mean(others, others.queue_ns))} behind it"
     )
-    cause = Cause("client", model, message, how[1], during, slowest_half(theirs, theirs.busy_ns))
+    cause = Cause("client", model, message, hint, during, slowest_half(theirs, theirs.busy_ns))
     cause.size_ns, cause.has_onset = size_ns, bool(onset)
     waits = _sum_by_client(others, others.queue_ns)
     victims = sorted(waits, key=lambda name: -waits[name])[:_VICTIMS_NAMED]
@@ -97,11 +99,14 @@ def _harm_ns(before: Calls, others: Calls) -> float:
     waits_ns = waited_on_path_ns(others, others.queue_ns)
     if len(before) >= MIN_GROUP:
         gained_ns = waits_ns - waited_on_path_ns(before, before.queue_ns)
-        is_worse = find_shift(before.own_ns, others.own_ns, _FACTOR, _MIN_WAIT_NS)
-        return gained_ns if is_worse and matters(gained_ns / 3, before) else 0
+        # Too few of them may wait behind a rare request for a percentile to show it.
+        is_worse = gained_ns > mean(before, before.own_ns) or find_shift(
+            before.own_ns, others.own_ns, _FACTOR, _MIN_WAIT_NS
+        )
+        return gained_ns if is_worse and is_material(gained_ns, before, _MIN_WAIT_SHARE) else 0
     work_ns = mean(others, others.work_ns * others.calls)
     is_long = waits_ns > max(_STANDING_WAIT_FACTOR * work_ns, _MIN_WAIT_NS)
-    return waits_ns if is_long and matters(waits_ns / 3, others) else 0
+    return waits_ns if is_long and is_material(waits_ns, others, _MIN_WAIT_SHARE) else 0
 
 
 def _by_size(client: str, theirs: Calls, others: Calls, before: Calls) -> tuple[str, str] | None:
@@ -109,7 +114,11 @@ def _by_size(client: str, theirs: Calls, others: Calls, before: Calls) -> tuple[
     cost_ns = mean(theirs, theirs.busy_ns)
     if cost_ns < _HEAVY_FACTOR * mean(others, others.busy_ns):
         return None
-    if not (shift := find_shift(others.busy_ns, theirs.busy_ns, _HEAVY_FACTOR, MILLISECOND_NS)):
+    costs = (others.busy_ns, theirs.busy_ns)
+    shift = find_shift(*costs, _HEAVY_FACTOR, MILLISECOND_NS) or find_outliers(
+        *costs, MILLISECOND_NS
+    )
+    if shift is None:
         return None
     if len(before) and _growth(theirs, pick(before, before.client == client)) < _GROWTH_FACTOR:
         return None  # It was as heavy when all was well.

@@ -9,7 +9,7 @@ from .... import wording
 from ....storage.history.samples import StepSample
 from ..shifts import Shift
 from ..traffic import Calls, mean
-from .base import MILLISECOND_NS, Case
+from .base import MILLISECOND_NS, Inquiry
 
 _MIN_LINE_SHARE = 0.3
 # A change may be this long before the first slow sample, and still be what began it.
@@ -59,11 +59,11 @@ def before_and_after(before: Calls, after: Calls) -> Iterator[str]:
         yield f"as a result, the mean wait for an instance went from {waits}"
 
 
-def hottest_line(case: Case, calls: Calls) -> Iterator[str]:
+def hottest_line(inquiry: Inquiry, calls: Calls) -> Iterator[str]:
     """Name the line on which the workers found these calls most often, if one stands out."""
     wall_ns: Counter[str] = Counter()
     cpu_ns: Counter[str] = Counter()
-    for step in calls.step if case.private else ():
+    for step in calls.step if inquiry.private else ():
         wall_ns[step.line] += step.line_ns
         cpu_ns[step.line] += step.line_cpu_ns
     for line, line_ns in wall_ns.most_common(1):
@@ -73,15 +73,15 @@ def hottest_line(case: Case, calls: Calls) -> Iterator[str]:
             yield f"{wording.percent(share)} of the slow calls' stack samples are {doing} at {line}"
 
 
-def changes_at_onset(case: Case, before: Calls, after: Calls) -> Iterator[str]:
+def changes_at_onset(inquiry: Inquiry, before: Calls, after: Calls) -> Iterator[str]:
     """Name what changed between the last call that was well and the first that was not."""
     onset_ns = after.wall_ns[min(len(after) - 1, 2)]
     earliest_ns = max(before.wall_ns[-min(len(before), 3)], onset_ns - _NEARBY_NS)
     nearby = (
         _CHANGE_WORDS[change.kind].format(change=change)
-        for change in case.changes
+        for change in inquiry.changes
         if earliest_ns <= change.wall_ns <= onset_ns
-        and change.model in ("", *case.traffic.succeeded)
+        and change.model in ("", *inquiry.traffic.succeeded)
     )
     if words := list(dict.fromkeys(nearby)):
         yield f"it began when {', and '.join(words[:3])}"

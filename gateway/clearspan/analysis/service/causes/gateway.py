@@ -7,15 +7,15 @@ import numpy as np
 
 from .... import wording
 from ..traffic import Calls, mean, pick, rate, since, span_ns, utilization
-from .base import MIN_OVERLOAD_NS, Case, Cause, latest_run, slowest_half
+from .base import MIN_OVERLOAD_NS, Cause, Inquiry, latest_run, slowest_half
 
 _BUSY_PERCENT = 85
 _MIN_REQUESTS = 30
 _SATURATED = 0.85
 
 
-def find_busy_gateway(case: Case) -> Iterator[Cause]:
-    requests = case.traffic.in_window(case.traffic.requests)
+def find_busy_gateway(inquiry: Inquiry) -> Iterator[Cause]:
+    requests = inquiry.traffic.in_window(inquiry.traffic.requests)
     for server in dict.fromkeys(requests.server[len(requests) * 9 // 10 :]):
         own = pick(requests, requests.server == server)
         if len(own) < _MIN_REQUESTS:
@@ -23,13 +23,18 @@ def find_busy_gateway(case: Case) -> Iterator[Cause]:
         run = latest_run(own, _percents(own) >= _BUSY_PERCENT)
         if len(run) < _MIN_REQUESTS or span_ns(run) < MIN_OVERLOAD_NS:
             continue
-        tables = (pick(calls, calls.server == server) for calls in case.traffic.succeeded.values())
+        tables = (
+            pick(calls, calls.server == server) for calls in inquiry.traffic.succeeded.values()
+        )
         meanwhile = [since(calls, run.wall_ns[0]) for calls in tables]
         busiest = max(utilization(calls) for calls in meanwhile if len(calls))
         if busiest >= _SATURATED:
             continue
         share = mean(run, _percents(run)) / 100
-        model, name = case.traffic.model, f" of {server}" if len(set(requests.server)) > 1 else ""
+        model, name = (
+            inquiry.traffic.model,
+            f" of {server}" if len(set(requests.server)) > 1 else "",
+        )
         message = (
             f"the gateway{name} limits throughput: its one core is busy {wording.percent(share)} "
             f"of the time, and no model of `{model}` more than {wording.percent(busiest)}"
@@ -44,7 +49,7 @@ def find_busy_gateway(case: Case) -> Iterator[Cause]:
             "clients wait longer than traces show, since a request is timed from when it is read",
         ]
         cause.context = {"limit": "gateway", "busy": share, "server": server, "rate": rate(run)}
-        cause.also_explains = list(case.traffic.succeeded)
+        cause.also_explains = list(inquiry.traffic.succeeded)
         yield cause
         return
 

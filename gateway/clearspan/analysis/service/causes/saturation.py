@@ -6,13 +6,13 @@ import numpy as np
 
 from .... import wording
 from ..shifts import MIN_GROUP
-from ..traffic import Calls, instance_count, mean, pick, rate, span_ns, utilization
+from ..traffic import Calls, instance_count, mean, pick, rate, since, span_ns, utilization
 from . import evidence
 from .base import (
     MILLISECOND_NS,
     MIN_OVERLOAD_NS,
-    Case,
     Cause,
+    Inquiry,
     latest_run,
     slowest_half,
     waited_on_path_ns,
@@ -24,34 +24,61 @@ _MIN_QUEUE_LENGTH = 2
 _MIN_WAIT_SHARE = 0.35
 _MIN_WAIT_NS = 2 * MILLISECOND_NS
 _MIN_CALLS = 30
+# Instances also pause between calls, so they count as saturated from this much on if the model is
+# never without a call.
+_BUSY_BETWEEN_PAUSES = 0.5
+_NEVER_EMPTY = 0.95
+# This many calls show overload even if a quick model gets through them in half the usual time.
+_MANY_CALLS = 150
 
 
-def overloaded_calls(case: Case, calls: Calls, *, queue_length: float = _MIN_QUEUE_LENGTH) -> Calls:
-    """Return a model's calls since its queue last formed, or none if it keeps up with them."""
-    calls = case.traffic.in_window(calls)
-    run = latest_run(calls, calls.queue_ns > calls.work_ns * calls.calls / 4)
-    if len(run) < _MIN_CALLS or span_ns(run) < MIN_OVERLOAD_NS:
-        return pick(calls, slice(0))
-    waits_ns = waited_on_path_ns(run, run.queue_ns)
-    turn_ns = mean(run, run.work_ns * run.calls) / instance_count(run)
-    is_overloaded = (
-        utilization(run) >= _SATURATED
-        and mean(run, run.queue_ns) >= queue_length * turn_ns
-        and waits_ns >= max(_MIN_WAIT_NS, _MIN_WAIT_SHARE * mean(run, run.request_ns))
-    )
-    return run if is_overloaded else pick(calls, slice(0))
-
-
-def find_saturation(case: Case) -> Iterator[Cause]:
-    for model, calls in case.unexplained():
-        # A caller's instance is held for as long as the models that it calls take.
-        if case.is_explained_below(model):
+def queueing_calls(inquiry: Inquiry, calls: Calls) -> Iterator[Calls]:
+    """Yield, for each server at which calls have long been queueing, its calls since that began."""
+    calls = inquiry.traffic.in_window(calls)
+    for server in dict.fromkeys(calls.server[len(calls) * 3 // 4 :]):
+        own = pick(calls, calls.server == server)
+        if len(own) < _MIN_CALLS:
             continue
-        if len(run := overloaded_calls(case, calls)):
-            yield _cause(case, model, run, pick(calls, calls.wall_ns < run.wall_ns[0]))
+        run = latest_run(own, own.queue_ns > own.work_ns * own.calls / 4)
+        is_all = len(run) >= max(_MANY_CALLS, 0.9 * len(own))
+        if len(run) < _MIN_CALLS or span_ns(run) < MIN_OVERLOAD_NS / (2 if is_all else 1):
+            continue
+        least_ns = max(_MIN_WAIT_NS, _MIN_WAIT_SHARE * mean(run, run.request_ns))
+        if waited_on_path_ns(run, run.queue_ns) >= least_ns:
+            yield run
 
 
-def _cause(case: Case, model: str, run: Calls, earlier: Calls) -> Cause:
+def is_overloaded(run: Calls) -> bool:
+    busy = utilization(run)
+    turn_ns = mean(run, run.work_ns * run.calls) / instance_count(run)
+    return mean(run, run.queue_ns) >= _MIN_QUEUE_LENGTH * turn_ns and (
+        busy >= _SATURATED or (busy >= _BUSY_BETWEEN_PAUSES and _occupancy(run) >= _NEVER_EMPTY)
+    )
+
+
+def _occupancy(calls: Calls) -> float:
+    """Return the share of the time in which at least one of these requests was in the server."""
+    starts = calls.wall_ns - calls.wall_ns[0]
+    ends = np.maximum.accumulate(starts + calls.request_ns)
+    return float(1 - (starts[1:] - ends[:-1]).clip(0).sum() / ends[-1])
+
+
+def find_saturation(inquiry: Inquiry) -> Iterator[Cause]:
+    for model, calls in inquiry.unexplained():
+        # A caller's instance is held for as long as the models that it calls take.
+        if inquiry.is_explained_below(model):
+            continue
+        if runs := list(filter(is_overloaded, queueing_calls(inquiry, calls))):
+            run = max(runs, key=lambda run: mean(run, run.queue_ns))
+            own = pick(calls, calls.server == run.server[0])
+            cause = _cause(inquiry, model, run, pick(own, own.wall_ns < run.wall_ns[0]))
+            if (servers := len(set(since(calls, run.wall_ns[0]).server))) > 1:
+                which = f"{len(runs)} of {servers} servers are overloaded"
+                cause.evidence.insert(0, f"these figures are of {run.server[0]}; {which}")
+            yield cause
+
+
+def _cause(inquiry: Inquiry, model: str, run: Calls, earlier: Calls) -> Cause:
     count, busy = instance_count(run), utilization(run)
     instances = "its one instance is" if count == 1 else f"its {count} instances are"
     message = (
@@ -68,18 +95,18 @@ def _cause(case: Case, model: str, run: Calls, earlier: Calls) -> Cause:
         serves += f", against {wording.rate(rate(earlier))} before the queue formed"
     cause.evidence += [
         serves,
-        *_spare_capacity(case, model, run),
-        *evidence.hottest_line(case, run),
+        *_spare_capacity(inquiry, model, run),
+        *evidence.hottest_line(inquiry, run),
     ]
     cause.context = {"limit": "instances", "instances": count, "busy": busy, "rate": rate(run)}
     return cause
 
 
-def _spare_capacity(case: Case, model: str, run: Calls) -> Iterator[str]:
+def _spare_capacity(inquiry: Inquiry, model: str, run: Calls) -> Iterator[str]:
     """Name the next busiest step, since that would be the next limit."""
     others = {
         name: utilization(meanwhile)
-        for name, calls in case.traffic.succeeded.items()
+        for name, calls in inquiry.traffic.succeeded.items()
         if name != model
         and (meanwhile := pick(calls, calls.wall_ns >= run.wall_ns[0])).busy_ns.any()
     }

@@ -6,16 +6,16 @@ import numpy as np
 
 from .... import wording
 from ..traffic import mean, pick, span_ns
-from .base import MILLISECOND_NS, MIN_OVERLOAD_NS, Case, Cause, waited_on_path_ns
+from .base import MILLISECOND_NS, MIN_OVERLOAD_NS, Cause, Inquiry, waited_on_path_ns
 
 _MIN_WAITS = 8
 _MIN_WAIT_NS = 2 * MILLISECOND_NS
 _MIN_WAIT_SHARE = 0.35
 
 
-def find_full_sequence_slots(case: Case) -> Iterator[Cause]:
-    for model, calls in case.unexplained():
-        calls = case.traffic.in_window(calls)
+def find_full_sequence_slots(inquiry: Inquiry) -> Iterator[Cause]:
+    for model, calls in inquiry.unexplained():
+        calls = inquiry.traffic.in_window(calls)
         waits_ns = np.array([s.held_ns * (s.held_for == "sequence_slot") for s in calls.step])
         rows = np.flatnonzero(waits_ns > _MIN_WAIT_NS)
         # Only a sequence's first call waits for a slot, so the latest calls need not have.
