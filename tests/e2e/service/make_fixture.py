@@ -50,8 +50,8 @@ def main():
     changes = [
         Change("server_start", EPOCH_NS, "a:8000"),
         Change("load", EPOCH_NS, "a:8000", "search", "1", "hash1"),
-        Change("load", EPOCH_NS, "a:8000", "rank", "1", "hash1", "max_batch_size: 4", 4),
-        Change("load", deployed_ns, "a:8000", "rank", "2", "hash2", "max_batch_size: 1", 1),
+        Change("load", EPOCH_NS, "a:8000", "rank", "1", "hash1", "max_batch_size: 4", ("1",), 4),
+        Change("load", deployed_ns, "a:8000", "rank", "2", "hash2", "max_batch_size: 1", ("2",), 1),
     ]
     history, store = SimulatedHistory(records, changes), SqliteHistory(folder, 1 << 20)
     store.write(history.rows)

@@ -23,7 +23,9 @@ _SATURATED = 0.85
 _MIN_QUEUE_LENGTH = 2
 _MIN_WAIT_SHARE = 0.35
 _MIN_WAIT_NS = 2 * MILLISECOND_NS
-_MIN_CALLS = 30
+_MIN_CALLS = 40
+# Random arrivals alone keep a half-loaded model busy for dozens of calls now and then.
+_MIN_CALLS_AFTER_CALM = 100
 # Instances also pause between calls, so they count as saturated from this much on if the model is
 # never without a call.
 _BUSY_BETWEEN_PAUSES = 0.5
@@ -40,8 +42,12 @@ def queueing_calls(inquiry: Inquiry, calls: Calls) -> Iterator[Calls]:
         if len(own) < _MIN_CALLS:
             continue
         run = latest_run(own, own.queue_ns > own.work_ns * own.calls / 4)
-        is_all = len(run) >= max(_MANY_CALLS, 0.9 * len(own))
-        if len(run) < _MIN_CALLS or span_ns(run) < MIN_OVERLOAD_NS / (2 if is_all else 1):
+        is_all = len(run) >= 0.9 * len(own)
+        least_span_ns = MIN_OVERLOAD_NS / (2 if is_all and len(run) >= _MANY_CALLS else 1)
+        if (
+            len(run) < (_MIN_CALLS if is_all else _MIN_CALLS_AFTER_CALM)
+            or span_ns(run) < least_span_ns
+        ):
             continue
         least_ns = max(_MIN_WAIT_NS, _MIN_WAIT_SHARE * mean(run, run.request_ns))
         if waited_on_path_ns(run, run.queue_ns) >= least_ns:
