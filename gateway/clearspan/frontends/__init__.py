@@ -11,7 +11,7 @@ The rest is shared between protocols:
 - `exchange.py` follows one inference request from start to end. Read it first.
 - `inference.py` validates the parts of a request that every format has.
 - `admission.py` limits the bytes in flight, and `access.py` and `certificates.py` say who may call.
-- `senders.py` reads from the headers who a request's client is, and its trace context.
+- `origins.py` reads from the headers who a request's client is, and its trace context.
 - `errors.py` words a finding for a client.
 - `management.py`, `runtime_settings.py` and `server_state.py` answer all that is not inference.
 - `classification.py` and `shared_memory.py` are Triton's extensions of those names.

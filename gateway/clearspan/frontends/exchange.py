@@ -35,7 +35,7 @@ from .classification import classify
 from .errors import ErrorFormat
 from .inference import RequestedOutput
 from .offload import INLINE_COPY_BYTES, Offloader, TooHeavyError, leave_loop
-from .senders import RequestOrigin, SenderReader
+from .origins import OriginReader, RequestOrigin
 from .server_state import ServerState
 from .shared_memory import SharedMemoryRegions
 
@@ -52,7 +52,7 @@ class FrontendContext:
     core: Core
     state: ServerState
     access: Access
-    senders: SenderReader
+    origins: OriginReader
     budget: Budget
     errors: ErrorFormat
     regions: SharedMemoryRegions

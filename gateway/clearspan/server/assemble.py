@@ -16,9 +16,9 @@ from ..frontends.errors import ErrorFormat
 from ..frontends.exchange import FrontendContext
 from ..frontends.management import Management
 from ..frontends.offload import Offloader
+from ..frontends.origins import OriginReader
 from ..frontends.runtime_settings import LogSettings, TraceSettings
 from ..frontends.scrape import Scraper
-from ..frontends.senders import SenderReader
 from ..frontends.server_state import ServerState
 from ..frontends.shared_memory import SharedMemoryRegions
 from ..metrics.triton import MetricsConfig
@@ -93,7 +93,7 @@ def assemble(settings: Settings) -> Gateway:
     regions = SharedMemoryRegions(is_allowed=settings.allow_client_shm)
     core, custom_metrics = Core(registry, recorder), repository.custom_metrics
     access = Access(settings)
-    senders = SenderReader(settings, access, other_secrets=[token])
+    origins = OriginReader(settings, access, other_secrets=[token])
     gateway = Gateway(
         settings,
         state,
@@ -101,7 +101,7 @@ def assemble(settings: Settings) -> Gateway:
         trace_store,
         capture_recorder,
         repository,
-        FrontendContext(settings, core, state, access, senders, budget, errors, regions, offloader),
+        FrontendContext(settings, core, state, access, origins, budget, errors, regions, offloader),
         Management(
             settings,
             state,

@@ -23,7 +23,7 @@ from ..kserve_http.exchanges import (
     read_headers,
 )
 from ..openai.exchanges import ROUTES as OPENAI_ROUTES
-from ..senders import SenderReader
+from ..origins import OriginReader
 from .asgi import Application, AsgiHandler
 
 _INFERENCE = re.compile(
@@ -45,10 +45,10 @@ def _route(target: bytes) -> HttpRoute | None:
     return HttpRoute(_EXCHANGES[action], template, model_name[:256], version_name)
 
 
-def _read_head(senders: SenderReader, head: RequestHead) -> RequestHeaders | None:
+def _read_head(origins: OriginReader, head: RequestHead) -> RequestHeaders | None:
     """Read what the head of a POST says about inference. Other routes give None."""
     route = (_cached_route if len(head.target) < _MAX_CACHED_TARGET_BYTES else _route)(head.target)
-    return read_headers(route, head.headers, senders) if route else None
+    return read_headers(route, head.headers, origins) if route else None
 
 
 _cached_route = lru_cache(maxsize=4096)(_route)
@@ -71,7 +71,7 @@ class HttpListener(Listener):
         self._application = application
         self._serves_inference = inference
         self._is_guarded = inference and context.access.is_guarded
-        self._read_head = partial(_read_head, context.senders)
+        self._read_head = partial(_read_head, context.origins)
         self._read_shared_head = lru_cache(maxsize=2048)(self._read_head)
         self._shared = SharedByConnections(
             context.settings.connection_limits,

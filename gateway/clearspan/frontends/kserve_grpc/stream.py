@@ -156,7 +156,7 @@ class ModelStreamInfer(Rpc):
         self.parent = parent if ONE_TRACE.encode() in metadata else None
         is_link = parent and not self.parent
         self.link = metadata[b"traceparent"].decode("latin-1").strip()[:55] if is_link else ""
-        self.origin = context.senders.read(metadata, is_grpc=True)
+        self.origin = context.origins.read(metadata, is_grpc=True)
         # This is an ordered set of the models that ran for a gateway, which the trailers list.
         self._served_by: dict[ServedModel, None] = {}
         self.ends_on_error = metadata.get(b"triton_grpc_error") == b"true"

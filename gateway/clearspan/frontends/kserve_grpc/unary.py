@@ -28,7 +28,7 @@ class _UnaryExchange(GrpcExchange):
     def __init__(self, rpc: "ModelInfer") -> None:
         context, metadata = rpc.context, rpc.metadata
         record = context.core.begin("grpc", ROUTE, "", read_parent(metadata))
-        super().__init__(context, record, context.senders.read(metadata, is_grpc=True))
+        super().__init__(context, record, context.origins.read(metadata, is_grpc=True))
         self.record.deadline_ns = rpc.deadline_ns
         self._rpc = rpc
 

@@ -38,7 +38,7 @@ from ..offload import (
     leave_loop,
     unwrap,
 )
-from ..senders import RequestOrigin, SenderReader
+from ..origins import OriginReader, RequestOrigin
 from . import generate_format, infer_format
 from .content_coding import choose_coding, compress, unpack
 from .infer_format import HEADER_LENGTH, DecodedRequest, InferReply
@@ -76,13 +76,13 @@ class RequestHeaders(msgspec.Struct, frozen=True, gc=False):
     response_coding: bytes | None
 
 
-def read_headers(route: HttpRoute, headers: Headers, senders: SenderReader) -> RequestHeaders:
+def read_headers(route: HttpRoute, headers: Headers, origins: OriginReader) -> RequestHeaders:
     accepted = headers.get(b"accept-encoding")
     return RequestHeaders(
         route,
         headers,
         read_parent(headers),
-        senders.read(headers, is_grpc=False),
+        origins.read(headers, is_grpc=False),
         headers.get(HEADER_LENGTH),
         b"content-encoding" in headers,
         choose_coding(accepted) if accepted else None,

@@ -43,7 +43,7 @@ class _OpenAiExchange(GenerateStream):
             len(body), requests.read_body, body, self.read_request, settings.max_json_depth
         )
         if settings.client_openai_user and not self.record.client:
-            self.record.client = self.context.senders.name(user)
+            self.record.client = self.context.origins.name(user)
         # The reply's id is also the request's, so `clearspan why` takes it.
         self._find_model(name, f"{self.reply_type.id_prefix}-{self.record.span_id}")
         request = unwrap(read)

@@ -10,7 +10,7 @@ from msgspec import to_builtins
 from ....tracing.changes import Change
 from ....tracing.schema import Document
 from ..shifts import MIN_GROUP
-from ..traffic import Calls, Traffic, mean, pick, that_ran
+from ..traffic import Calls, Traffic, mean, pick, span_ns, that_ran
 
 CauseKind = Literal[
     "deploy",
@@ -30,8 +30,9 @@ CauseKind = Literal[
 MILLISECOND_NS = 10**6
 # A cause must add this much to the mean request, or it is not worth anyone's attention.
 _MIN_SHARE = 0.1
-# A burst is over within this time, and overload is not.
-MIN_OVERLOAD_NS = 1500 * MILLISECOND_NS
+# A burst is over within this time, and overload is not. With so many calls, half the time will do.
+_SUSTAINED_NS = 1500 * MILLISECOND_NS
+_MANY_CALLS = 200
 _IDLE_GAP_NS = 5000 * MILLISECOND_NS
 # In the ranking, one request in ten failing weighs as much as all the time that requests take.
 _ERROR_WEIGHT = 10
@@ -134,6 +135,11 @@ def latest_run(calls: Calls, holds: Any) -> Calls:
     scores = np.cumsum(np.where(holds[first:], 1, -2)[::-1])
     length = scores.argmax() + 1 if scores.max() > 0 else 0
     return pick(calls, slice(len(calls) - length, None))
+
+
+def is_sustained(calls: Calls) -> bool:
+    """Say whether these calls have gone on for longer than a burst would."""
+    return span_ns(calls) >= _SUSTAINED_NS / (2 if calls.weight.sum() >= _MANY_CALLS else 1)
 
 
 def slowest_half(calls: Calls, values: Any) -> Calls:

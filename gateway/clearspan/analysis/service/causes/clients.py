@@ -8,14 +8,14 @@ import numpy as np
 from .... import wording
 from ..change_points import latest_rise_in_mean
 from ..shifts import MIN_GROUP, find_outliers, find_shift
-from ..traffic import Calls, mean, pick, rate, span_ns, utilization
+from ..traffic import Calls, mean, pick, rate, utilization
 from . import evidence
 from .base import (
     MILLISECOND_NS,
-    MIN_OVERLOAD_NS,
     Cause,
     Inquiry,
     is_material,
+    is_sustained,
     slowest_half,
     waited_on_path_ns,
 )
@@ -52,7 +52,7 @@ def _cause(inquiry: Inquiry, model: str, calls: Calls) -> Cause | None:
     before = pick(calls, slice(max(0, onset - _MAX_BASELINE), onset))
     during = pick(calls, slice(onset, None))
     present = inquiry.traffic.in_window(during)
-    if not client or span_ns(present) < MIN_OVERLOAD_NS:
+    if not client or not is_sustained(present):
         return None
     busy = _sum_by_client(present, present.busy_ns)
     busy_share = busy.get(client, 0) / max(1, sum(busy.values()))

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from .... import wording
-from ..traffic import Calls, mean, pick, rate, since, span_ns, utilization
-from .base import MIN_OVERLOAD_NS, Cause, Inquiry, latest_run, slowest_half
+from ..traffic import Calls, mean, pick, rate, since, utilization
+from .base import Cause, Inquiry, is_sustained, latest_run, slowest_half
 
 _BUSY_PERCENT = 85
 _MIN_REQUESTS = 30
@@ -21,7 +21,7 @@ def find_busy_gateway(inquiry: Inquiry) -> Iterator[Cause]:
         if len(own) < _MIN_REQUESTS:
             continue
         run = latest_run(own, _percents(own) >= _BUSY_PERCENT)
-        if len(run) < _MIN_REQUESTS or span_ns(run) < MIN_OVERLOAD_NS:
+        if len(run) < _MIN_REQUESTS or not is_sustained(run):
             continue
         tables = (
             pick(calls, calls.server == server) for calls in inquiry.traffic.succeeded.values()

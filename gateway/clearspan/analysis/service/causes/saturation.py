@@ -6,13 +6,13 @@ import numpy as np
 
 from .... import wording
 from ..shifts import MIN_GROUP
-from ..traffic import Calls, instance_count, mean, pick, rate, since, span_ns, utilization
+from ..traffic import Calls, instance_count, mean, pick, rate, since, utilization
 from . import evidence
 from .base import (
     MILLISECOND_NS,
-    MIN_OVERLOAD_NS,
     Cause,
     Inquiry,
+    is_sustained,
     latest_run,
     slowest_half,
     waited_on_path_ns,
@@ -30,8 +30,6 @@ _MIN_CALLS_AFTER_CALM = 100
 # never without a call.
 _BUSY_BETWEEN_PAUSES = 0.5
 _NEVER_EMPTY = 0.95
-# This many calls show overload even if a quick model gets through them in half the usual time.
-_MANY_CALLS = 150
 
 
 def queueing_calls(inquiry: Inquiry, calls: Calls) -> Iterator[Calls]:
@@ -42,12 +40,8 @@ def queueing_calls(inquiry: Inquiry, calls: Calls) -> Iterator[Calls]:
         if len(own) < _MIN_CALLS:
             continue
         run = latest_run(own, own.queue_ns > own.work_ns * own.calls / 4)
-        is_all = len(run) >= 0.9 * len(own)
-        least_span_ns = MIN_OVERLOAD_NS / (2 if is_all and len(run) >= _MANY_CALLS else 1)
-        if (
-            len(run) < (_MIN_CALLS if is_all else _MIN_CALLS_AFTER_CALM)
-            or span_ns(run) < least_span_ns
-        ):
+        least_calls = _MIN_CALLS if len(run) >= 0.9 * len(own) else _MIN_CALLS_AFTER_CALM
+        if len(run) < least_calls or not is_sustained(run):
             continue
         least_ns = max(_MIN_WAIT_NS, _MIN_WAIT_SHARE * mean(run, run.request_ns))
         if waited_on_path_ns(run, run.queue_ns) >= least_ns:

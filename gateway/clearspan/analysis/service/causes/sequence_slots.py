@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from .... import wording
-from ..traffic import mean, pick, span_ns
-from .base import MILLISECOND_NS, MIN_OVERLOAD_NS, Cause, Inquiry, waited_on_path_ns
+from ..traffic import mean, pick
+from .base import MILLISECOND_NS, Cause, Inquiry, is_sustained, waited_on_path_ns
 
 _MIN_WAITS = 8
 _MIN_WAIT_NS = 2 * MILLISECOND_NS
@@ -24,7 +24,7 @@ def find_full_sequence_slots(inquiry: Inquiry) -> Iterator[Cause]:
         during, waited = pick(calls, slice(rows[0], None)), pick(calls, rows)
         size_ns = waited_on_path_ns(during, waits_ns[rows[0] :])
         is_costly = size_ns >= _MIN_WAIT_SHARE * mean(during, during.request_ns)
-        if is_costly and span_ns(waited) >= MIN_OVERLOAD_NS:
+        if is_costly and is_sustained(waited):
             wait = wording.duration(np.median(waits_ns[rows]))
             message = f"`{model}` has too few sequence slots: new sequences wait {wait} for one"
             hint = f"end sequences promptly, or raise `max_batch_size` or `count` in `{model}`"

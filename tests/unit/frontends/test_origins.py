@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from clearspan.cli.flags import read_flags
 from clearspan.frontends.access import Access
-from clearspan.frontends.senders import MAX_NAME_CHARS, SenderReader
+from clearspan.frontends.origins import MAX_NAME_CHARS, OriginReader
 from clearspan.settings import SettingError
 from clearspan.tracing.records import Record
 from clearspan.tracing.relay import request_metadata
@@ -18,11 +18,11 @@ RELAYED = {b"clearspan-caller": b"edge:8000", b"clearspan-client": b"Zo%C3%AB"}
 
 def reader(*flags):
     given, _ = read_flags(["--model-repository=models", *flags], {})
-    return SenderReader(given, Access(given), ["debug-token"])
+    return OriginReader(given, Access(given), ["debug-token"])
 
 
-def client(senders, headers, *, is_grpc=True):
-    sender = senders.read(headers, is_grpc=is_grpc)
+def client(origins, headers, *, is_grpc=True):
+    sender = origins.read(headers, is_grpc=is_grpc)
     return sender.client if sender else ""
 
 
@@ -31,7 +31,7 @@ def new_record(**fields):
 
 
 @pytest.fixture
-def senders(tmp_path):
+def origins(tmp_path):
     (tmp_path / "keys").write_text(KEYS)
     return reader(
         f"--api-key-file={tmp_path}/keys",
@@ -41,7 +41,7 @@ def senders(tmp_path):
     )
 
 
-def test_each_source_of_a_name_yields_to_those_before_it(senders):
+def test_each_source_of_a_name_yields_to_those_before_it(origins):
     headers = RELAYED | {
         b"x-tenant": b"header",
         b"authorization": b"Bearer s3cret",
@@ -49,15 +49,15 @@ def test_each_source_of_a_name_yields_to_those_before_it(senders):
     }
     names = []
     for source in (b"clearspan-client", b"x-tenant", b"authorization", b"baggage"):
-        names.append(client(senders, headers))
+        names.append(client(origins, headers))
         del headers[source]
 
     assert names == ["Zoë", "header", "shop", "two words"]
-    assert client(senders, headers) == ""
+    assert client(origins, headers) == ""
 
 
-def test_a_blank_header_names_nobody(senders):
-    assert client(senders, {b"x-tenant": b" ", b"authorization": b"Bearer s3cret"}) == "shop"
+def test_a_blank_header_names_nobody(origins):
+    assert client(origins, {b"x-tenant": b" ", b"authorization": b"Bearer s3cret"}) == "shop"
 
 
 def test_with_no_flags_ordinary_headers_are_not_read():
@@ -67,14 +67,14 @@ def test_with_no_flags_ordinary_headers_are_not_read():
 
 
 @pytest.mark.parametrize("key", [b"unnamed", b"wrong", b"new"])
-def test_a_key_without_a_usable_name_gives_none(senders, key):
-    assert client(senders, {b"authorization": b"Bearer " + key}) == ""
+def test_a_key_without_a_usable_name_gives_none(origins, key):
+    assert client(origins, {b"authorization": b"Bearer " + key}) == ""
 
 
 @pytest.mark.parametrize("form", ["{}", "Bearer {}", '"{}"'])
 @pytest.mark.parametrize("secret", ["s3cret", LONG_KEY, "admin-value", "debug-token"])
-def test_a_secret_that_is_sent_as_a_name_is_dropped(senders, form, secret):
-    assert client(senders, {b"x-tenant": form.format(secret).encode()}) == ""
+def test_a_secret_that_is_sent_as_a_name_is_dropped(origins, form, secret):
+    assert client(origins, {b"x-tenant": form.format(secret).encode()}) == ""
 
 
 @pytest.mark.parametrize("flag", ["--client-header", "--client-baggage-key"])
@@ -109,8 +109,8 @@ def test_a_header_line_is_not_a_name(capsys):
     ("sent", "name"),
     [("Zoë 🙂".encode(), "Zoë 🙂"), (b"Zo\xeb", r"Zo\xeb"), (b"a\x1b[2J\tb", r"a\x1b[2J\tb")],
 )
-def test_odd_text_stays_readable(senders, sent, name):
-    assert client(senders, {b"x-tenant": sent}) == name
+def test_odd_text_stays_readable(origins, sent, name):
+    assert client(origins, {b"x-tenant": sent}) == name
 
 
 @pytest.mark.parametrize(("flags", "is_grpc"), [([], False), (["--trust-gateways=false"], True)])
@@ -120,8 +120,8 @@ def test_a_gateway_is_believed_only_over_grpc_and_if_trusted(flags, is_grpc):
     assert (sender.caller, sender.client) == ("", "")
 
 
-def test_a_relayed_name_needs_a_gateway(senders):
-    assert client(senders, {b"clearspan-client": b"other", b"x-tenant": b"own"}) == "own"
+def test_a_relayed_name_needs_a_gateway(origins):
+    assert client(origins, {b"clearspan-client": b"other", b"x-tenant": b"own"}) == "own"
 
 
 def test_baggage_is_not_recorded_and_tracestate_needs_a_parent():

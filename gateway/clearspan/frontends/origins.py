@@ -47,7 +47,7 @@ class RequestOrigin(Struct, frozen=True, gc=False):
             record.tracestate = self.tracestate
 
 
-class SenderReader:
+class OriginReader:
     """Makes the `RequestOrigin` of an HTTP request or a gRPC call."""
 
     def __init__(self, settings: Settings, access: Access, other_secrets: Iterable[str]) -> None:
