@@ -17,7 +17,7 @@ import time
 from pathlib import Path
 
 import numpy as np
-from loads import HERE, HTTP_SMALL, in_turns, serving
+from loads import HERE, HTTP_SMALL, measure, serving
 from msgspec.structs import replace
 
 from clearspan.storage.history.compaction import RESOLUTIONS, compact
@@ -30,6 +30,7 @@ from harness.simulated_service import SECOND_NS, Stage, arrivals, simulate, summ
 
 REQUESTS, SECONDS = 1_000_000, 1000
 RUNS = 5
+COST_ROUNDS = 20
 MODELS, DAYS = 100, 14
 CLIENTS = [f"tenant-{number}" for number in range(8)]
 
@@ -148,10 +149,20 @@ def size(folder):
 
 
 def cost(_):
-    bare = {"PYTHONPATH": str(HERE / "peers/no_history")}
-    with serving() as default, serving(flags=["--profile-after-ms=0"], env=bare) as without:
-        timing = argparse.Namespace(rounds=41, seconds=1)
-        added = in_turns([(HTTP_SMALL, default), (HTTP_SMALL, without)], timing)[0].cpu_ratio - 1
+    """Each round starts new servers, because one can stay a few percent slower than its twin."""
+    flags = ["--model-control-mode=explicit", f"--load-model={HTTP_SMALL.model}"]
+    bare, ratios = {"PYTHONPATH": str(HERE / "peers/no_history")}, []
+    for _ in range(COST_ROUNDS):
+        with (
+            serving(flags=flags) as default,
+            serving(flags=[*flags, "--profile-after-ms=0"], env=bare) as without,
+        ):
+            # A turn lasts two seconds, so that it pays for the summaries of its requests.
+            order = (default, without, without, default)
+            first, second, third, fourth = (measure(HTTP_SMALL, each, 2)[1] for each in order)
+            ratios += [first / second, fourth / third]
+    low, added, high = (ratio - 1 for ratio in statistics.quantiles(ratios, n=4))
+    print(f"The quartiles of {len(ratios)} pairs of turns are {low:+.1%} and {high:+.1%}")
     print(f"History and stack sampling add {added:+.1%} to http-small's CPU")
     return added <= 0.03
 
