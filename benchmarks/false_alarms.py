@@ -21,7 +21,7 @@ GOAL = 0.01
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--windows", type=int, default=300, help="for each kind of traffic")
-    parser.add_argument("--first-seed", type=int, default=10_000)
+    parser.add_argument("--first-seed", type=int, default=20_000)
     arguments = parser.parse_args()
     worst = 0
     for kind in KINDS:

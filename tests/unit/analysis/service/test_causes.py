@@ -369,6 +369,13 @@ def test_load_after_a_harmless_change_of_config_is_saturation(rng):
     only_cause(records, "rank", "saturation", changes=changes)
 
 
+def test_a_backlog_that_is_being_worked_off_is_not_saturation(rng):
+    rank = Stage("rank", lambda request, _: 0.02 if request.at else 3, noise=0)
+    records = simulate(rng, [Request(number / 25) for number in range(140)], rank)
+
+    assert SimulatedHistory(records).diagnose("rank")["causes"] == []
+
+
 def test_one_overloaded_server_among_idle_ones_is_named(rng):
     requests = arrivals(rng, 0, 10, 60, server="a:1") + arrivals(rng, 0, 10, 10, server="b:1")
 

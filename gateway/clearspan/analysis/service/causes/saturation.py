@@ -30,6 +30,7 @@ _MIN_CALLS_AFTER_CALM = 100
 # never without a call.
 _BUSY_BETWEEN_PAUSES = 0.5
 _NEVER_EMPTY = 0.95
+_DRAINED_SHARE = 0.4
 
 
 def queueing_calls(inquiry: Inquiry, calls: Calls) -> Iterator[Calls]:
@@ -44,8 +45,14 @@ def queueing_calls(inquiry: Inquiry, calls: Calls) -> Iterator[Calls]:
         if len(run) < least_calls or not is_sustained(run):
             continue
         least_ns = max(_MIN_WAIT_NS, _MIN_WAIT_SHARE * mean(run, run.request_ns))
-        if waited_on_path_ns(run, run.queue_ns) >= least_ns:
+        if waited_on_path_ns(run, run.queue_ns) >= least_ns and not _is_draining(run):
             yield run
+
+
+def _is_draining(run: Calls) -> bool:
+    """Say whether the queue is a backlog that the model is working off, as after a cold start."""
+    latest_ns = np.median(run.queue_ns[len(run) * 3 // 4 :])
+    return bool(latest_ns < _DRAINED_SHARE * np.quantile(run.queue_ns, 0.75))
 
 
 def is_overloaded(run: Calls) -> bool:
