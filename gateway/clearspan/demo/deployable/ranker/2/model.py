@@ -5,7 +5,7 @@ import time
 import numpy as np
 import triton_python_backend_utils as pb_utils
 
-FILMS = [f"film {number}" for number in range(12)]
+FILMS = [f"film {number}" for number in range(22)]
 
 
 def fetch_features(films: list[str]) -> np.ndarray:
