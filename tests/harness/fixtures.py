@@ -2,7 +2,9 @@
 
 import pytest
 
+from .browser import chromium, watched_page
 from .clients import Client, Stream
+from .console import console_of
 from .server import Server
 from .util import TIMEOUT, Gate
 
@@ -52,6 +54,27 @@ def grpc_client(server):
 def stream(server):
     with Stream(server) as stream:
         yield stream
+
+
+@pytest.fixture(scope="module")
+def console(server):
+    with console_of(server) as console:
+        yield console
+
+
+# Playwright keeps an event loop running, which must be gone before another module starts one.
+@pytest.fixture(scope="module")
+def browser():
+    with chromium() as browser:
+        yield browser
+
+
+@pytest.fixture
+def page(browser):
+    """A tab. The test fails if it logs an error, or sends a request to another host."""
+    with watched_page(browser) as page:
+        yield page
+        assert page.complaints == []
 
 
 @pytest.fixture

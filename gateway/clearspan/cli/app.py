@@ -15,6 +15,7 @@ from .serve import serve
 from .stats import stats
 from .trace import trace
 from .traces import traces
+from .ui import ui
 from .why import why
 
 app = typer.Typer(
@@ -51,5 +52,5 @@ app.command(
     add_help_option=False,
     context_settings={"allow_extra_args": True, "ignore_unknown_options": True},
 )(serve)
-for command in (demo, check, why, stats, trace, traces, ps, findings, diff, replay, explain):
+for command in (demo, check, ui, why, stats, trace, traces, ps, findings, diff, replay, explain):
     app.command()(command)

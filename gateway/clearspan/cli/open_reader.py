@@ -4,21 +4,26 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from ..readers.base import Reader
+from ..readers.server import ServerReader
 from .output import CommandError, errors_as_sentences
-from .reader import Reader, ServerReader
+
+
+def reader_for(url: str | None, token: str | None, state_dir: Path | None = None) -> Reader:
+    """Make the reader that the flags ask for."""
+    if state_dir is None:
+        return ServerReader(url, token)
+    if url is not None:
+        raise CommandError("Give --url or --state-dir, not both.")
+    from ..readers.folder import FolderReader
+
+    return FolderReader(state_dir)
 
 
 @contextmanager
 def open_reader(
     url: str | None, token: str | None, state_dir: Path | None = None
 ) -> Iterator[Reader]:
-    """Open the reader that the flags ask for. Inside, a CommandError ends the command."""
+    """Open the reader that the flags ask for. Inside, a failure ends the command in a sentence."""
     with errors_as_sentences():
-        if state_dir is None:
-            yield ServerReader(url, token)
-            return
-        if url is not None:
-            raise CommandError("Give --url or --state-dir, not both.")
-        from .stored import StoredReader
-
-        yield StoredReader(state_dir)
+        yield reader_for(url, token, state_dir)

@@ -1,14 +1,31 @@
 """The arguments that several commands share. Importing this module must stay cheap."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from .time_arguments import parse_time
+from .. import time_arguments
+from ..readers.base import DEFAULT_URL
 
-DEFAULT_URL = "http://127.0.0.1:8000"
 ID_HELP = "A span or trace id, the first few characters of one, a request id or an X-Request-Id."
+
+
+def _option_parser(parse: Callable[[str], int]) -> Callable[[str], int]:
+    """Keep a parser's reason for a refusal, which Typer drops from a ValueError."""
+
+    def parser(text: str) -> int:
+        try:
+            return parse(text)
+        except ValueError as error:
+            raise typer.BadParameter(str(error)) from None
+
+    return parser
+
+
+parse_time = _option_parser(time_arguments.parse_time)
+parse_duration = _option_parser(time_arguments.parse_duration)
 
 
 def complete_code(incomplete: str) -> list[str]:

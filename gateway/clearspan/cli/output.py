@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import typer
 
+from ..readers.base import ReadError
 from ..text import printable
 
 if TYPE_CHECKING:
@@ -21,19 +22,15 @@ _PIPE_COLUMNS = 80
 
 
 class CommandError(Exception):
-    """Ends a command with a sentence. `code` is the finding's, if the server gave one."""
-
-    def __init__(self, sentence: str, code: str = "") -> None:
-        super().__init__(sentence)
-        self.code = code
+    """Ends a command with a sentence."""
 
 
 @contextmanager
 def errors_as_sentences() -> Iterator[None]:
-    """Turn a CommandError into a line on stderr and exit status 1."""
+    """Turn a CommandError or a ReadError into a line on stderr and exit status 1."""
     try:
         yield
-    except CommandError as error:
+    except (CommandError, ReadError) as error:
         remark(f"error: {error}")
         raise typer.Exit(1) from None
 

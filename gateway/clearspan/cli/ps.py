@@ -13,9 +13,9 @@ from .output import show, show_json, table_width, terminal
 if TYPE_CHECKING:
     from rich.console import Console
 
+    from ..readers.base import Reader
     from ..render.terminal.page import TextPage
     from ..tracing.schema import Document
-    from .reader import Reader
 
 _WATCH_SECS = 1.0
 _READINGS_PER_RATE = 6

@@ -45,9 +45,9 @@ def replay(
     as_json: options.AsJson = False,
 ) -> None:
     """Send a captured request again, and compare the outcome."""
+    from ..readers.server import ServerReader
     from ..replay.resend import ReplayError
     from .open_reader import open_reader
-    from .reader import ServerReader
     from .replaying import Replayer
 
     with open_reader(None if state_dir else url, token, state_dir) as reader:

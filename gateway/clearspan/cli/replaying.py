@@ -17,6 +17,8 @@ from clearspan_engines.protocol.frames import SEQUENCE_END, SEQUENCE_START
 
 from .. import wording
 from ..analysis.documents import finding_document
+from ..readers.base import Reader, ReadError, refusal
+from ..readers.server import ServerReader
 from ..render.terminal.comparison import render_comparison
 from ..render.terminal.finding import add_finding, render_finding
 from ..render.terminal.page import TextPage
@@ -34,7 +36,6 @@ from ..storage.captures import (
 from ..tracing.schema import SCHEMA, Document
 from ..tracing.spans import tensor_document
 from .output import CommandError, remark, show, show_json
-from .reader import Reader, ServerReader, refusal
 
 _TRACE_END_WAIT_SECS = 5
 
@@ -53,7 +54,7 @@ class Replayer:
         def find_grpc() -> str:
             try:
                 port = self.server.get("ports")["ports"].get("grpc")
-            except CommandError as error:
+            except ReadError as error:
                 raise ReplayError(str(error)) from None
             if port is None:
                 raise ReplayError("A stream is replayed over gRPC, which this server has off.")
@@ -185,7 +186,7 @@ class Replayer:
         for span_id in call.mates:
             try:
                 yield self._capture(span_id)
-            except CommandError as error:
+            except ReadError as error:
                 if error.code != "unknown_trace":
                     raise
                 notes.append(f"its batch mate {span_id} was not captured, and is left out")

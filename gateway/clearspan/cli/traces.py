@@ -10,11 +10,10 @@ import typer
 
 from . import options
 from .output import remark, show, show_json, table_width, terminal
-from .time_arguments import parse_duration, parse_time
 
 if TYPE_CHECKING:
+    from ..readers.base import Reader
     from ..tracing.schema import Document
-    from .reader import Reader
 
 _POLL_SECS = 0.5
 _MAX_PER_POLL = 1000
@@ -36,11 +35,13 @@ def traces(
     ] = "",
     min_duration: Annotated[
         int | None,
-        typer.Option(metavar="TIME", parser=parse_duration, help="Only this slow: 250ms, 2s."),
+        typer.Option(
+            metavar="TIME", parser=options.parse_duration, help="Only this slow: 250ms, 2s."
+        ),
     ] = None,
     since: options.Since = None,
     until: Annotated[
-        int | None, typer.Option(metavar="WHEN", parser=parse_time, help="Only up to then.")
+        int | None, typer.Option(metavar="WHEN", parser=options.parse_time, help="Only up to then.")
     ] = None,
     limit: options.Limit = 20,
     follow: Annotated[

@@ -4,12 +4,12 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from ..time_arguments import format_time
 from . import options
 from .output import CommandError, show, show_json
-from .time_arguments import format_time
 
 if TYPE_CHECKING:
-    from .reader import Reader
+    from ..readers.base import Reader
 
 
 def why(

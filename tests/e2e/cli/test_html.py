@@ -1,79 +1,10 @@
 """`clearspan trace --html`, as headless Chromium shows it."""
 
-import os
-import subprocess
-
-import httpx
 import pytest
 
 from e2e.cli.shelf import TALKER, embed, place_of, speak
-from harness import TIMEOUT, needs, wait_until
-from harness.launch import HOST, free_port
 
-CHROMIUM_FLAGS = [
-    "--headless",
-    "--disable-gpu",
-    "--disable-quic",
-    "--no-first-run",
-    "--disable-background-networking",
-    "--disable-component-update",
-    "--disable-sync",
-    "--host-resolver-rules=MAP * ~NOTFOUND , EXCLUDE localhost , EXCLUDE 127.0.0.1",
-    "--window-size=1100,900",
-    *(["--no-sandbox"] if os.geteuid() == 0 else []),
-]
 HOSTILE = "</pre></title><script>document.title='x'</script><img src=x onerror=alert(1)>&amp;"
-
-
-class Browser:
-    """The little of WebDriver that these tests need."""
-
-    def __init__(self, driver, binary):
-        self._driver, self._session = driver, ""
-        wanted = {"goog:chromeOptions": {"binary": binary, "args": CHROMIUM_FLAGS}}
-        self._session = "/" + self.post("", capabilities={"alwaysMatch": wanted})["sessionId"]
-
-    def post(self, path, **body):
-        response = self._driver.post(f"/session{self._session}{path}", json=body)
-        assert response.status_code == 200, response.text
-        return response.json()["value"]
-
-    def each(self, selector, expression="e.innerText"):
-        script = f"return [...document.querySelectorAll(arguments[0])].map(e => {expression})"
-        return self.post("/execute/sync", script=script, args=[selector])
-
-    def boxes(self, selector):
-        return self.each(selector, "e.getBoundingClientRect().toJSON()")
-
-    def click(self, xpath):
-        (element,) = self.post("/element", using="xpath", value=xpath).values()
-        self.post(f"/element/{element}/click")
-
-    def quit(self):
-        self._driver.delete(f"/session{self._session}")
-
-
-@pytest.fixture(scope="module")
-def browser():
-    binary, port = needs.program("chromium"), free_port()
-    process = subprocess.Popen([needs.program("chromedriver"), f"--port={port}", "--silent"])
-
-    def is_ready():
-        try:
-            return driver.get("/status").is_success
-        except httpx.TransportError:
-            return False
-
-    try:
-        address = f"http://{HOST}:{port}"
-        with httpx.Client(base_url=address, timeout=2 * TIMEOUT, trust_env=False) as driver:
-            wait_until(is_ready, "chromedriver is ready")
-            browser = Browser(driver, binary)
-            yield browser
-            browser.quit()
-    finally:
-        process.terminate()
-        process.wait()
 
 
 @pytest.fixture
@@ -81,7 +12,7 @@ def open_trace(server, browser, tmp_path):
     def open_trace(id):
         file = tmp_path / "trace.html"
         assert server.cli("trace", id, "--html", str(file)).returncode == 0
-        browser.post("/url", url=file.as_uri())
+        browser.open(file.as_uri())
 
     return open_trace
 

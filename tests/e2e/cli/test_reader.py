@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from clearspan.cli.reader import _is_local
+from clearspan.readers.server import _is_local
 from e2e.cli.shelf import EMBED, ENCODER, TOKENIZER, clearspan, embed, run, watching
 from harness import Server, wait_until
 

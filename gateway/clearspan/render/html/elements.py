@@ -1,17 +1,25 @@
 """Builds a page as a tree, so that no text is ever pasted into markup."""
 
-from xml.etree.ElementTree import Element
+from collections.abc import Iterable
+from xml.etree.ElementTree import Element, tostring
 
 from ...text import printable
 
+Content = Element | str | None
 
-def element(tag: str, *content: Element | str | None, **attributes: object) -> Element:
+
+def element(tag: str, *content: Content, **attributes: object) -> Element:
     """Make an element. `tag` may carry classes, as in "div.row.error".
 
-    In an attribute's name, _ stands for -. Content that is None is skipped.
+    In an attribute's name, _ stands for -, and a final _ is dropped, as in `for_`. Content that is
+    None is skipped, and so is an attribute that is None or False.
     """
     name, *classes = tag.split(".")
-    made = Element(name, {key.replace("_", "-"): str(v) for key, v in attributes.items()})
+    made = Element(name)
+    for key, value in attributes.items():
+        if value is not None and value is not False:
+            text = "" if value is True else printable(str(value))
+            made.set(key.removesuffix("_").replace("_", "-"), text)
     if names := " ".join(filter(None, classes)):
         made.set("class", names)
     for item in content:
@@ -25,6 +33,24 @@ def element(tag: str, *content: Element | str | None, **attributes: object) -> E
 
 
 def preformatted(text: str) -> Element:
-    block = element("pre")
+    # A block that scrolls must take the focus, or a keyboard could not scroll it.
+    block = element("pre", tabindex=0)
     block.text = "\n".join(printable(line.expandtabs(4)) for line in text.rstrip().split("\n"))
     return block
+
+
+def html_document(title: str, head: Iterable[Content], body: Iterable[Content]) -> str:
+    """Write out a whole page."""
+    page = element(
+        "html",
+        element(
+            "head",
+            element("meta", charset="utf-8"),
+            element("meta", name="viewport", content="width=device-width, initial-scale=1"),
+            element("title", f"{title} · clearspan"),
+            *head,
+        ),
+        element("body", *body),
+        lang="en",
+    )
+    return f"<!doctype html>\n{tostring(page, encoding='unicode', method='html')}\n"

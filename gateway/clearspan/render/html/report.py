@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from datetime import UTC, datetime
-from importlib.resources import files
 from xml.etree.ElementTree import Element, tostring
 
 from ... import wording
@@ -12,6 +11,7 @@ from ..details import Detail, details_of, stream_summary
 from ..outline import finding_notes, finding_of, header_facts, outcome_of, rows_below, title_of
 from .elements import element, preformatted
 from .graph import draw_graph, ensemble_steps
+from .stylesheet import shared_css
 from .timeline import draw_timeline
 
 _CONTENT_SECURITY_POLICY = "default-src 'none'; style-src 'unsafe-inline'"
@@ -22,7 +22,7 @@ _MAX_INDENT = 12
 def render_html(trace: Document) -> str:
     root = tree_of(trace)
     style = element("style")
-    style.text = files(__package__).joinpath("report.css").read_text()
+    style.text = shared_css()
     head = element(
         "head",
         element("meta", charset="utf-8"),

@@ -4,11 +4,11 @@ import shlex
 
 from ... import wording
 from ...tracing.schema import Document
+from ..stage_wording import stage_label
 from .finding import add_remark
 from .headers import add_next_steps
 from .history import add_changes, add_config_diff, add_gaps, period
 from .page import ID_STYLE, TextPage, cell
-from .stages import stage_label
 
 _VERDICTS = {
     "healthy": ("looks healthy: no cause of slowness or failure was found", "bold green"),

@@ -6,8 +6,8 @@ from rich.cells import cell_len
 
 from ... import wording
 from ...tracing.schema import Document
+from ..stage_wording import stage_label
 from .page import ID_STYLE, STATUS_STYLES, TextPage, cell, styled
-from .stages import stage_label
 
 
 def render_diff(diff: Document, width: int) -> TextPage:

@@ -6,12 +6,13 @@ from ... import wording
 from ...analysis.critical_path import BATCHING, REMOTE, WAITS
 from ...analysis.peers import MIN_EXCESS_NS
 from ...tracing.schema import Document
+from ..stage_wording import RESTART_ADVICE, stage_advice, stage_phrase
 from .changes import change_advice, change_notes
 from .finding import add_remark
 from .neighbours import size_notes, slowness_notes
 from .page import TextPage
 from .profile import profile_notes
-from .stages import RESTART_ADVICE, add_critical_path, stage_advice, stage_phrase
+from .stages import add_critical_path
 
 _REASON_ADVICE = {
     "load": "raise `count` in the `instance_group` of `{model}`, or batch its requests",

@@ -1,4 +1,4 @@
-"""Reader, which gets the debug API's documents, and its implementation for a running server."""
+"""Gets the debug API's documents from a running server."""
 
 import http.client
 import ipaddress
@@ -6,43 +6,16 @@ import json
 import os
 import shlex
 import socket
-from abc import ABC, abstractmethod
 from contextlib import closing, suppress
 from typing import Any
 from urllib.parse import quote, urlencode, urlsplit
 
 from ..storage.debug_token import read_token
 from ..tracing.schema import Document
-from .options import DEFAULT_URL
-from .output import CommandError
+from .base import DEFAULT_URL, UNREACHABLE, Reader, ReadError, refusal
 
-_UNREACHABLE = "unreachable"
 _CONNECT_SECS = 5
 _ANSWER_SECS = 30
-
-
-class Reader(ABC):
-    """A source of the debug API's documents: a running server, or a state folder."""
-
-    flags = ""  # A suggested command needs these flags in order to read from the same place.
-
-    @abstractmethod
-    def get(self, path: str, **query: Any) -> Document:
-        """Return the document at /debug/PATH, with `path` not yet quoted. Raises CommandError."""
-
-    def poll(self, path: str, **query: Any) -> Document | None:
-        """Like `get`, but return None while the server is down, so as to outlast a restart."""
-        try:
-            return self.get(path, **query)
-        except CommandError as error:
-            if error.code != _UNREACHABLE:
-                raise
-            return None
-
-    def trace(self, id: str) -> Document:
-        if not id.strip():
-            raise CommandError("The ID is empty. `clearspan traces` lists recent ones.")
-        return self.get(f"traces/{id.strip()}")
 
 
 class ServerReader(Reader):
@@ -51,18 +24,21 @@ class ServerReader(Reader):
     It follows no redirect and uses no proxy, so the token goes only to the address given.
     """
 
+    is_live = True
+
     def __init__(self, url: str | None, token: str | None) -> None:
         given = url or os.environ.get("CLEARSPAN_URL") or DEFAULT_URL
         self.url = (given if "://" in given else f"http://{given}").rstrip("/")
         self.flags = f" --url {shlex.quote(url)}" if url and self.url != DEFAULT_URL else ""
         self._token = (token or os.environ.get("CLEARSPAN_DEBUG_TOKEN", "")).strip()
         if not (self._token.isascii() and self._token.isprintable()):
-            raise CommandError("The debug token holds characters that a header cannot carry.")
+            raise ReadError("The debug token holds characters that a header cannot carry.")
         try:
             self._parts = urlsplit(self.url)
             self._connection().close()
+            self.place = self._parts.netloc.rpartition("@")[2]
         except (ValueError, http.client.InvalidURL):
-            raise CommandError(f"`{given}` is not an address like {DEFAULT_URL}.") from None
+            raise ReadError(f"`{given}` is not an address like {DEFAULT_URL}.") from None
 
     def get(self, path: str, **query: Any) -> Document:
         try:
@@ -103,33 +79,27 @@ class ServerReader(Reader):
             return http.client.HTTPConnection(host, port or 80, timeout=_CONNECT_SECS)
         raise ValueError(self.url)
 
-    def _unreachable(self, error: Exception) -> CommandError:
+    def _unreachable(self, error: Exception) -> ReadError:
         reason = getattr(error, "strerror", None) or str(error)
-        return CommandError(
+        return ReadError(
             f"No server answers at {self.url} ({reason}). Give its HTTP address with --url, or "
             "read a stopped server's traces with --state-dir.",
-            _UNREACHABLE,
+            UNREACHABLE,
         )
 
-    def _not_clearspan(self, what: str) -> CommandError:
-        return CommandError(
+    def _not_clearspan(self, what: str) -> ReadError:
+        return ReadError(
             f"{self.url} does not answer as clearspan's debug API does: it sent {what}. "
             "Give clearspan's HTTP port with --url."
         )
 
-    def _refusal(self, status: int, body: bytes) -> CommandError:
+    def _refusal(self, status: int, body: bytes) -> ReadError:
         with suppress(ValueError, LookupError, TypeError):
             document = json.loads(body)
             # The metrics port would answer with `unknown_route`.
             if document["code"] != "unknown_route":
                 return refusal(document["error"], document["hint"], document["code"])
         return self._not_clearspan(f"HTTP status {status}")
-
-
-def refusal(message: str, hint: str, code: str) -> CommandError:
-    """Make a CommandError from a finding's message and hint, as two sentences."""
-    sentences = (f"{text[0].upper()}{text[1:]}" for text in (message, hint) if text)
-    return CommandError(" ".join(s if s.endswith("?") else f"{s}." for s in sentences), code)
 
 
 def _is_local(connected: socket.socket) -> bool:

@@ -20,18 +20,18 @@ from ..storage.queries import Match, TraceFilter, find, search, unknown_id
 from ..storage.sqlite_store import SqliteStore
 from ..tracing.finding_counts import FindingCount, FindingCounts
 from ..tracing.schema import Document
-from .output import CommandError
-from .reader import Reader, refusal
+from .base import NEEDS_SERVER, Reader, ReadError, refusal
 
 _MAX_COUNTED = 5000  # Findings are counted over this many requests of each outcome.
 _FILTER_FIELDS = {"status": "outcome", "since_ns": "since_wall_ns", "until_ns": "until_wall_ns"}
 
 
-class StoredReader(Reader):
+class FolderReader(Reader):
     """Reads a state folder's trace store, and builds the documents that a server would."""
 
     def __init__(self, state_dir: Path) -> None:
         self.flags = f" --state-dir {shlex.quote(str(state_dir))}"
+        self.place = str(state_dir)
         self._state_dir = state_dir
         self._history = HistorySource(state_dir)
         self._found: dict[str, Match] = {}
@@ -61,7 +61,9 @@ class StoredReader(Reader):
                 return self._from_history(name, query)
             case ["findings"]:
                 return documents.finding_counts_document(self._count_findings(), private=True)
-        raise CommandError("Only a running server can answer that. Give its address with --url.")
+        raise ReadError(
+            "Only a running server can answer that. Give its address with --url.", NEEDS_SERVER
+        )
 
     def _from_history(self, name: str, query: dict[str, Any]) -> Document:
         if not SqliteHistory(self._state_dir, None).exists():
@@ -94,8 +96,8 @@ class StoredReader(Reader):
                 counts.add(finding, record, record.end_wall_ns)
         return counts.newest_first()
 
-    def _unreadable(self, error: Exception) -> CommandError:
-        return CommandError(
+    def _unreadable(self, error: Exception) -> ReadError:
+        return ReadError(
             f"The traces cannot be read: {error}. A server keeps them in its --state-dir, "
             "which is ./.clearspan unless it was given another."
         )

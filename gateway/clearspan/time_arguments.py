@@ -1,10 +1,8 @@
-"""Reads the durations and times that people type."""
+"""Reads the durations and times that people type. Each parser raises ValueError for bad text."""
 
 import re
 from datetime import date, datetime, time, timedelta
 from time import time_ns
-
-import typer
 
 _UNIT_NS = {"us": 1e3, "ms": 1e6, "s": 1e9, "m": 60e9, "h": 3600e9, "d": 86_400e9, "w": 604_800e9}
 _TERM = r"(\d{1,12}(?:\.\d+)?) ?(us|ms|s|m|h|d|w)"
@@ -14,7 +12,7 @@ _MAX_NS = 2**63 - 1
 def parse_duration(text: str) -> int:
     """Convert a duration such as 250ms or 1h30m to nanoseconds."""
     if not re.fullmatch(f"(?:{_TERM})+", text):
-        raise typer.BadParameter(f"{text!r} is not a duration like 250ms, 1.5s, 10m or 2h")
+        raise ValueError(f"{text!r} is not a duration like 250ms, 1.5s, 10m or 2h")
     terms = re.findall(_TERM, text)
     return min(_MAX_NS, round(sum(float(number) * _UNIT_NS[unit] for number, unit in terms)))
 
@@ -35,7 +33,7 @@ def parse_time(text: str) -> int:
         else:
             at_ns = round(datetime.fromisoformat(text).timestamp() * 1e9)
     except (ValueError, OverflowError):
-        raise typer.BadParameter(
+        raise ValueError(
             f"{text!r} is not an age like 10m, or a time like 14:05 or 2026-03-01T14:05"
         ) from None
     return max(1, min(_MAX_NS, at_ns))

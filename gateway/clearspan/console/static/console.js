@@ -1,0 +1,94 @@
+// What every page does: keep its live regions fresh, show that it is loading, and take shortcuts.
+"use strict";
+
+// The token has left its cookie, and must not be in a URL that someone copies.
+{
+  const url = new URL(location);
+  if (url.searchParams.has("token")) {
+    url.searchParams.delete("token");
+    history.replaceState(null, "", url);
+  }
+}
+
+// A region is an element that `refreshing` in layout.py has marked. Its successor may be one too.
+function refreshLater(region) {
+  if (region.dataset.refreshUrl) {
+    setTimeout(refresh, 1000 * region.dataset.refreshSecs, region);
+  }
+}
+
+async function refresh(region) {
+  if (!region.isConnected) return;
+  if (document.hidden || isInUse(region)) return refreshLater(region);
+  let response, page;
+  try {
+    response = await fetch(region.dataset.refreshUrl);
+    page = new DOMParser().parseFromString(await response.text(), "text/html");
+  } catch {
+    showStale("The console has stopped. Start it again with clearspan ui");
+    return refreshLater(region);
+  }
+  const fresh = page.getElementById(region.id);
+  if (fresh) {
+    showStale("");
+    refreshLater(isInUse(region) ? region : replace(region, fresh));
+  } else if (response.status < 500) {
+    location.reload(); // The server is back, or the visitor has been signed out.
+  } else {
+    showStale(page.querySelector("h1")?.textContent ?? "The console failed");
+    refreshLater(region);
+  }
+}
+
+// Replacing a region would lose a selection of its text, or move a link from under a click.
+function isInUse(region) {
+  const selection = getSelection();
+  const isSelected = !selection.isCollapsed && region.contains(selection.anchorNode);
+  return isSelected || region.querySelector("a:hover, :active") !== null;
+}
+
+function replace(region, fresh) {
+  const links = (root) => [...root.querySelectorAll("a")];
+  const focused = links(region).indexOf(document.activeElement);
+  const href = document.activeElement?.getAttribute("href");
+  region.replaceWith(fresh);
+  if (focused >= 0) {
+    const successors = links(fresh);
+    const same = successors.find((link) => link.getAttribute("href") === href);
+    (same ?? successors[focused] ?? successors.at(-1))?.focus({ preventScroll: true });
+  }
+  return fresh;
+}
+
+function showStale(reason) {
+  const banner = document.getElementById("stale");
+  const text = reason && `${reason}. This page is out of date, and keeps trying.`;
+  if (banner.textContent !== text) banner.textContent = text;
+  banner.hidden = !reason;
+}
+
+document.querySelectorAll("[data-refresh-url]").forEach(refreshLater);
+
+addEventListener("beforeunload", () => document.body.classList.add("loading"));
+addEventListener("pageshow", () => document.body.classList.remove("loading"));
+
+// An empty field would only lengthen the URL.
+addEventListener("formdata", ({ formData }) => {
+  for (const [name, value] of [...formData]) {
+    if (value === "") formData.delete(name);
+  }
+}, true);
+
+const rangeMenu = document.getElementById("range");
+addEventListener("click", (event) => {
+  if (rangeMenu && !rangeMenu.contains(event.target)) rangeMenu.open = false;
+});
+addEventListener("keydown", (event) => {
+  if (event.key === "Escape" && rangeMenu?.open) {
+    rangeMenu.open = false;
+    rangeMenu.querySelector("summary").focus();
+  } else if (event.key === "/" && !event.target.matches("input, select")) {
+    event.preventDefault();
+    document.getElementById("search")?.focus();
+  }
+});
