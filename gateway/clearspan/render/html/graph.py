@@ -1,125 +1,176 @@
-"""Draws an ensemble's steps as they ran, with the tensors that passed between them."""
+"""Draws a directed graph as SVG: boxes, with labelled arrows between them.
 
-from collections import Counter, defaultdict
-from dataclasses import dataclass, field
+A graph flows from left to right, unless it is a long one that would fit the page better from top to
+bottom. It is never scaled, so one that is too wide scrolls. graph_layout.py has the geometry.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from math import ceil, copysign
+from typing import NamedTuple
 from xml.etree.ElementTree import Element
 
-from ... import wording
-from ...analysis.tree import SpanNode, input_bytes
-from ..outline import outcome_of
 from .elements import element
+from .graph_layout import EdgeRoute, Extent, GraphLayout, LayerSlot, LayoutEdge, lay_out
+from .svg_text import text_width, wrap
 
-_BOX_WIDTH, _BOX_HEIGHT = 150, 46
-_COLUMN_GAP, _ROW_GAP, _MARGIN = 130, 34, 8
-_NAME_CHARS, _LABEL_CHARS = 17, 19
-_OUTCOMES_WORST_FIRST = ("error", "flagged", "running", "cancelled", "ok")
+_PAGE_WIDTH = 1230
+_MAX_SHORT_CHAIN = 4
+_NAME_COLUMNS, _LINE_COLUMNS, _LABEL_COLUMNS = 24, 32, 24
+_MAX_LABELS = 4
+# These font sizes are the ones in styles/graph.css.
+_NAME_PX, _LINE_PX, _LABEL_PX = 13, 12, 11.5
+_LINE_HEIGHT, _LABEL_HEIGHT = 17, 15
+_PADDING_X, _PADDING_Y, _LABEL_OFFSET = 12, 8, 5
+_MIN_BOX_WIDTH = 88
+_ARROW = 7
 
 
-@dataclass(eq=False)
-class _GraphBox:
-    """The box for all the calls of one step. The request's inputs have a box with no calls."""
+@dataclass(frozen=True)
+class GraphNode:
+    """A box. Its `tag` is a short word, such as "bottleneck", that says what its tone means."""
 
+    key: str
     name: str
-    calls: list[SpanNode] = field(default_factory=list)
-    # This maps each box that feeds this one to the labels of its tensors.
-    sources: dict["_GraphBox", list[str]] = field(default_factory=dict)
-    column: int = 0
-    row: int = 0
-
-    @property
-    def corner(self) -> tuple[int, int]:
-        x, y = self.column * (_BOX_WIDTH + _COLUMN_GAP), self.row * (_BOX_HEIGHT + _ROW_GAP)
-        return x + _MARGIN, y + _MARGIN
+    lines: Sequence[str] = ()
+    tone: str = "plain"
+    href: str = ""
+    tag: str = ""
 
 
-def ensemble_steps(node: SpanNode) -> list[SpanNode]:
-    return [child for child in node.children if child.get("origin") == "step"]
+@dataclass(frozen=True)
+class GraphEdge:
+    """An arrow between the nodes with these keys."""
+
+    source: str
+    target: str
+    labels: Sequence[str] = ()
 
 
-def draw_graph(ensemble: SpanNode) -> Element:
-    """Draw one run of an ensemble as SVG, with data flowing from left to right."""
-    boxes = _boxes(ensemble)
-    _place(boxes)
-    width = max(box.corner[0] for box in boxes) + _BOX_WIDTH + _MARGIN
-    height = max(box.corner[1] for box in boxes) + _BOX_HEIGHT + _MARGIN
+class _BoxText(NamedTuple):
+    name: list[str]
+    lines: list[str]
+    width: float
+    height: float
+
+
+def draw_graph(nodes: Sequence[GraphNode], edges: Sequence[GraphEdge], description: str) -> Element:
+    """Draw a graph. An edge whose end is not among the nodes is left out."""
+    frame = element("div.graph", tabindex=0, role="group", aria_label=description)
+    if not nodes:
+        return frame
+    index = {node.key: position for position, node in enumerate(nodes)}
+    edges = [edge for edge in edges if edge.source in index and edge.target in index]
+    texts = [_box_text(node) for node in nodes]
+    labels = [_label_lines(edge) for edge in edges]
+    ends = [(index[edge.source], index[edge.target]) for edge in edges]
+
+    layout, is_upright = _layout(texts, ends, labels, is_upright=False), False
+    is_deep = len({box.layer for box in layout.boxes}) > _MAX_SHORT_CHAIN
+    if is_deep and layout.size.along > _PAGE_WIDTH:
+        upright = _layout(texts, ends, labels, is_upright=True)
+        if upright.size.across < layout.size.along:
+            layout, is_upright = upright, True
+
+    drawing = element("svg")
+    for edge, (source, target), lines, route in zip(
+        edges, ends, labels, layout.routes, strict=True
+    ):
+        title = f"{nodes[source].name} to {nodes[target].name}"
+        title += f": {', '.join(edge.labels)}" if edge.labels else ""
+        drawing.append(_edge(title, lines, route, is_upright))
+    # The keyboard visits the boxes in the order of the flow.
+    boxes = zip(nodes, texts, layout.boxes, strict=True)
+    for node, text, slot in sorted(boxes, key=lambda box: (box[2].layer, box[2].axis)):
+        drawing.append(_box(node, text, slot, is_upright))
+    width, height = _turned(*layout.size, is_upright)
+    drawing.attrib |= {"width": str(ceil(width)), "height": str(ceil(height))}
+    frame.append(drawing)
+    return frame
+
+
+def _turned(one: float, other: float, is_upright: bool) -> tuple[float, float]:
+    """Convert (along, across) to (x, y), or back."""
+    one, other = round(one, 1), round(other, 1)
+    return (other, one) if is_upright else (one, other)
+
+
+def _box_text(node: GraphNode) -> _BoxText:
+    name = wrap(node.name, _NAME_COLUMNS)
+    lines = [part for line in node.lines for part in wrap(line, _LINE_COLUMNS)]
+    widest = max(
+        *(text_width(part, _NAME_PX, monospace=True) for part in name),
+        *(text_width(part, _LINE_PX) for part in (*lines, node.tag.upper())),
+    )
+    height = _LINE_HEIGHT * (len(name) + len(lines) + bool(node.tag)) + 2 * _PADDING_Y
+    return _BoxText(name, lines, max(_MIN_BOX_WIDTH, ceil(widest) + 2 * _PADDING_X), height)
+
+
+def _label_lines(edge: GraphEdge) -> list[str]:
+    labels = list(edge.labels)
+    if len(labels) > _MAX_LABELS:
+        labels[_MAX_LABELS - 1 :] = [f"and {len(labels) - _MAX_LABELS + 1:,} more"]
+    return [part for label in labels for part in wrap(label, _LABEL_COLUMNS)]
+
+
+def _layout(
+    texts: list[_BoxText], ends: list[tuple[int, int]], labels: list[list[str]], *, is_upright: bool
+) -> GraphLayout:
+    def label_extent(lines: list[str]) -> Extent:
+        width = max((text_width(line, _LABEL_PX, monospace=True) for line in lines), default=0)
+        along, across = _turned(width, _LABEL_HEIGHT * len(lines), is_upright)
+        return Extent(along, across + _LABEL_OFFSET if lines else 0)
+
+    sizes = [Extent(*_turned(text.width, text.height, is_upright)) for text in texts]
+    edges = [LayoutEdge(*end, label_extent(lines)) for end, lines in zip(ends, labels, strict=True)]
+    return lay_out(sizes, edges, labels_before=not is_upright)
+
+
+def _box(node: GraphNode, text: _BoxText, slot: LayerSlot, is_upright: bool) -> Element:
+    x, y = _turned(slot.start, slot.axis - slot.before, is_upright)
+    width, height = _turned(slot.length, slot.before + slot.after, is_upright)
+    rows = [("node-name", part) for part in text.name] + [("", line) for line in text.lines]
+    rows += [("node-tag", node.tag)] if node.tag else []
+    baseline = y + (height - text.height) / 2 + _PADDING_Y + _NAME_PX
     return element(
-        "svg.graph",
-        *(_edge(source, box) for box in boxes for source in box.sources),
-        *(_draw_box(box, ensemble) for box in boxes),
-        viewBox=f"0 0 {width} {height}",
-        width=width,
-        role="img",
+        f"{'a' if node.href else 'g'}.node.{node.tone}",
+        element("title", node.name),
+        element("rect", x=x, y=y, width=width, height=height, rx=7),
+        *(
+            element(f"text.{kind}", row, x=x + _PADDING_X, y=round(baseline + n * _LINE_HEIGHT))
+            for n, (kind, row) in enumerate(rows)
+        ),
+        href=node.href or None,
     )
 
 
-def _boxes(ensemble: SpanNode) -> list[_GraphBox]:
-    """Make the boxes in the order in which they first ran, so each follows those that feed it."""
-    request = _GraphBox("inputs")
-    boxes: dict[int, _GraphBox] = {}
-    for call in ensemble_steps(ensemble):
-        position = call.get("step.position")
-        if position not in boxes:
-            box = _GraphBox(call.name)
-            for tensor in call.get("inputs", ()):
-                name = tensor.get("producer_tensor") or tensor["name"]
-                earlier = [b for b in boxes.values() if b.name == tensor.get("producer")]
-                label = f"{name} {wording.shape(tensor['shape'])}"
-                box.sources.setdefault(earlier[-1] if earlier else request, []).append(label)
-            boxes[position] = box
-        boxes[position].calls.append(call)
-    return [request, *boxes.values()]
+def _edge(title: str, lines: list[str], route: EdgeRoute, is_upright: bool) -> Element:
+    def point(along: float, across: float) -> str:
+        return "{},{}".format(*_turned(along, across, is_upright))
 
+    *points, (tip, axis) = route.points
+    base = tip - copysign(_ARROW, tip - points[-1][0])
+    path = [f"M{point(*points[0])}"]
+    turn = points.pop()[0] + _ARROW if len(points) == 2 else None
+    for (along, across), end in pairwise([*points, (base, axis)]):
+        middle = turn or (along + end[0]) / 2
+        path.append(f"C{point(middle, across)} {point(middle, end[1])} {point(*end)}")
+    arrow = (point(tip, axis), point(base, axis - _ARROW / 2), point(base, axis + _ARROW / 2))
 
-def _place(boxes: list[_GraphBox]) -> None:
-    """Give each box its column and row."""
-    taken: dict[int, set[int]] = defaultdict(set)  # These are the rows in use in each column.
-    for box in boxes[1:]:
-        box.column = 1 + max((source.column for source in box.sources), default=0)
-    for box in boxes[1:]:
-        # An edge that skips a column runs along its source's row, so that row is kept clear.
-        crossing = {s.row for b in boxes for s in b.sources if s.column < box.column < b.column}
-        box.row = min(set(range(2 * len(boxes))) - taken[box.column] - crossing)
-        taken[box.column].add(box.row)
-
-
-def _edge(source: _GraphBox, target: _GraphBox) -> Element:
-    x1, y1 = source.corner[0] + _BOX_WIDTH, source.corner[1] + _BOX_HEIGHT // 2
-    x2, y2 = target.corner[0], target.corner[1] + _BOX_HEIGHT // 2
-    turn, middle = x2 - _COLUMN_GAP, x2 - _COLUMN_GAP // 2
-    tensors = target.sources[source]
-    label = _truncate(tensors[0] if len(tensors) == 1 else f"{len(tensors)} tensors", _LABEL_CHARS)
+    slot, height = route.label, _LABEL_HEIGHT * len(lines)
+    if is_upright:
+        x, top = slot.axis + _LABEL_OFFSET, slot.start + (slot.length - height) / 2
+    else:
+        x, top = slot.start + slot.length / 2, slot.axis - slot.before + _LABEL_OFFSET / 2
     return element(
         "g.edge",
-        element("title", ", ".join(tensors)),
-        element("path", d=f"M{x1},{y1} H{turn} C{middle},{y1} {middle},{y2} {x2 - 6},{y2}"),
-        element("polygon", points=f"{x2},{y2} {x2 - 7},{y2 - 4} {x2 - 7},{y2 + 4}"),
-        element("text", label, x=middle, y=(y1 + y2) // 2 - 6),
+        element("title", title),
+        element("path", d=" ".join(path)),
+        element("polygon", points=" ".join(arrow)),
+        *(
+            element("text", line, x=round(x), y=round(top + _LABEL_PX + n * _LABEL_HEIGHT))
+            for n, line in enumerate(lines)
+        ),
+        text_anchor="start" if is_upright else "middle",
     )
-
-
-def _draw_box(box: _GraphBox, ensemble: SpanNode) -> Element:
-    x, y = box.corner
-    outcomes = Counter(map(outcome_of, box.calls))
-    outcome = next((outcome for outcome in _OUTCOMES_WORST_FIRST if outcomes[outcome]), "plain")
-    return element(
-        f"g.box.{outcome}",
-        element("title", box.name),
-        element("rect", x=x, y=y, width=_BOX_WIDTH, height=_BOX_HEIGHT, rx=6),
-        element("text.name", _truncate(box.name, _NAME_CHARS), x=x + _BOX_WIDTH // 2, y=y + 20),
-        element("text", _caption(box, ensemble), x=x + _BOX_WIDTH // 2, y=y + 36),
-    )
-
-
-def _caption(box: _GraphBox, ensemble: SpanNode) -> str:
-    if not box.calls:
-        return wording.size(input_bytes(ensemble.get("inputs", ())))
-    if error := next((call.error for call in box.calls if call.error), ""):
-        return _truncate(error, _LABEL_CHARS + 3)
-    position = box.calls[0].get("step.position")
-    folded = sum(f["count"] for f in ensemble.get("folded", ()) if f["position"] == position)
-    count = len(box.calls) + folded
-    return f"{count:,} calls" if count > 1 else wording.duration(box.calls[0].duration_ns)
-
-
-def _truncate(text: str, chars: int) -> str:
-    return text if len(text) <= chars else f"{text[: chars - 1]}…"

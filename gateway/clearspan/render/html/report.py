@@ -10,7 +10,7 @@ from ...tracing.schema import Document
 from ..details import Detail, details_of, stream_summary
 from ..outline import finding_notes, finding_of, header_facts, outcome_of, rows_below, title_of
 from .elements import element, preformatted
-from .graph import draw_graph, ensemble_steps
+from .request.ensembles import draw_ensemble, ensemble_steps
 from .stylesheet import shared_css
 from .timeline import draw_timeline
 
@@ -132,7 +132,7 @@ def _graphs(root: SpanNode) -> list[Element]:
     for step in sorted(filter(ensemble_steps, root.steps()), key=lambda step: not step.error):
         ensembles.setdefault(step.name, step)
     return [
-        element("figure", element("figcaption", element("b", name)), draw_graph(step))
+        element("figure", element("figcaption", element("b", name)), draw_ensemble(step))
         for name, step in list(ensembles.items())[:_MAX_FIGURES]
     ]
 
