@@ -1,6 +1,6 @@
 """`clearspan findings`: everything that has gone wrong, grouped and counted."""
 
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -24,6 +24,7 @@ def findings(
 
     If servers share a Redis, this covers all of them.
     """
+    from ..analysis.finding_groups import models_of
     from ..render.terminal.listings import render_findings
     from .open_reader import open_reader
 
@@ -34,7 +35,7 @@ def findings(
     wanted = [
         finding
         for finding in document["findings"]
-        if model in ("", *_models_of(finding))
+        if model in ("", *models_of(finding))
         and code in ("", finding["code"])
         and finding["last_ns"] >= (since or 0)
     ]
@@ -48,10 +49,3 @@ def findings(
         show("Nothing has gone wrong on the servers that answered.")
     else:
         show("Nothing has gone wrong.")
-
-
-def _models_of(finding: dict[str, Any]) -> list[object]:
-    """List the model at fault and those that called it, on its own server and on gateways."""
-    path = finding["context"].get("call_path")
-    relaying = [model for relay in finding.get("relayed_by", ()) for model in relay["models"]]
-    return [finding["context"].get("model"), *(path if isinstance(path, list) else ()), *relaying]

@@ -58,7 +58,7 @@ def ps(
 
 def _readings(reader: "Reader", query: dict[str, Any]) -> Iterator["Document | None"]:
     """Poll /debug/running forever, adding recent `rates`. Yield None while the server is down."""
-    from ..render.terminal.activity import rates_between
+    from ..analysis.running import rates_between
 
     asked_at = time.monotonic()
     recent = deque([reader.get("running", **query)], maxlen=_READINGS_PER_RATE)

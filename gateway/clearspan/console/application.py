@@ -1,5 +1,6 @@
 """The console's routes, and the checks and headers that they all get."""
 
+from collections import deque
 from collections.abc import Awaitable, Callable
 from functools import partial
 from http import HTTPStatus
@@ -14,7 +15,13 @@ from ..render.html.stylesheet import shared_css
 from .access import ConsoleAccess
 from .layout import bare_page, console_page
 from .pages import problems
+from .pages.findings import findings_page
+from .pages.model import model_page
+from .pages.overview import overview_page
 from .pages.request import request_page
+from .pages.requests import requests_page
+from .pages.running import KEPT_READINGS, running_page
+from .recent_answers import RecentAnswers
 from .visit import ParameterError, View, Visit
 
 _HEADERS = {
@@ -32,10 +39,13 @@ _READS = ["GET", "HEAD"]
 def console_application(open_reader: Callable[[], Reader], access: ConsoleAccess) -> FastAPI:
     """Make the application. Each visit gets a reader of its own, since a reader keeps state."""
     app = FastAPI(openapi_url=None)
+    answers = RecentAnswers()
 
     def visit_of(request: Request) -> Visit:
-        parameters = {name: v for name, v in request.query_params.items() if name != "token"}
-        return Visit(open_reader(), request.scope["path"], parameters)
+        parameters = dict(request.query_params)
+        parameters.pop("token", None)  # No link may pass it on.
+        part = parameters.pop("part", "")
+        return Visit(open_reader(), request.scope["path"], parameters, part)
 
     def add_page(path: str, page: Callable[..., View]) -> None:
         def show(request: Request) -> Response:
@@ -85,6 +95,11 @@ def console_application(open_reader: Callable[[], Reader], access: ConsoleAccess
         return Response(shared_css(), media_type="text/css")
 
     app.mount("/static", StaticFiles(directory=Path(__file__).with_name("static")))
+    add_page("/", partial(overview_page, answers=answers))
+    add_page("/models/{model}", partial(model_page, answers=answers))
+    add_page("/findings", findings_page)
+    add_page("/running", partial(running_page, readings=deque(maxlen=KEPT_READINGS)))
+    add_page("/traces", requests_page)
     add_page("/traces/{id:path}", request_page)
     add_page("/{path:path}", lambda visit, path: problems.no_such_page(visit))
     return app

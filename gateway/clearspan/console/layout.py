@@ -48,6 +48,7 @@ def _page(view: View, top: Element, footer: Content) -> str:
         element("link", rel="icon", href="/static/icon.svg"),
         element("link", rel="stylesheet", href="/static/shared.css"),
         element("link", rel="stylesheet", href="/static/console.css"),
+        element("link", rel="stylesheet", href="/static/pages.css"),
         # This one blocks, so that the page is never painted in the other theme.
         element("script", src="/static/theme.js"),
         element("script", src="/static/console.js", defer=True),

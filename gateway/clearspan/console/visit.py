@@ -1,9 +1,10 @@
 """What a page is given, and what it returns."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from functools import cached_property
+from time import monotonic
 from typing import NamedTuple
 from urllib.parse import quote, urlencode
 
@@ -40,6 +41,12 @@ class Visit:
     reader: Reader
     path: str
     parameters: Mapping[str, str]
+    part: str = ""  # If this is set, only the section with this ID is wanted.
+    began: float = field(default_factory=monotonic)
+
+    @property
+    def elapsed_secs(self) -> float:
+        return monotonic() - self.began
 
     def text(self, name: str) -> str:
         return self.parameters.get(name, "").strip()
@@ -96,3 +103,7 @@ def _url(path: str, parameters: Mapping[str, object]) -> str:
     given = {name: value for name, value in parameters.items() if value not in (None, "")}
     query = urlencode(given, safe=":", errors="replace")
     return quote(path, errors="replace") + (f"?{query}" if query else "")
+
+
+def duration_parameter(ns: int) -> str:
+    return f"{ns / 1e6:f}".rstrip("0").rstrip(".") + "ms"

@@ -10,7 +10,9 @@ from clearspan_engines.findings.finding import Fault
 from ..analysis import documents
 from ..analysis.baseline import baseline_document
 from ..analysis.service.diagnosis import diagnosis_document
-from ..analysis.service.stats import stats_document
+from ..analysis.service.heat_map import heat_map_document
+from ..analysis.service.selection import Region, selection_document
+from ..analysis.service.stats import overview_document, stats_document
 from ..analysis.service.window import window_of
 from ..storage.blocks import StoreError
 from ..storage.history.source import HistorySource
@@ -21,6 +23,7 @@ from ..storage.sqlite_store import SqliteStore
 from ..tracing.finding_counts import FindingCount, FindingCounts
 from ..tracing.schema import Document
 from .base import NEEDS_SERVER, Reader, ReadError, refusal
+from .recorded_models import recorded_models_document
 
 _MAX_COUNTED = 5000  # Findings are counted over this many requests of each outcome.
 _FILTER_FIELDS = {"status": "outcome", "since_ns": "since_wall_ns", "until_ns": "until_wall_ns"}
@@ -57,7 +60,7 @@ class FolderReader(Reader):
                 return documents.trace_document(self._find(id), private=True)
             case ["surroundings", id]:
                 return baseline_document(self._store, self._find(id), history=self._history)
-            case ["stats" | "diagnosis" as name]:
+            case ["stats" | "overview" | "diagnosis" | "heatmap" | "selection" | "models" as name]:
                 return self._from_history(name, query)
             case ["findings"]:
                 return documents.finding_counts_document(self._count_findings(), private=True)
@@ -68,10 +71,20 @@ class FolderReader(Reader):
     def _from_history(self, name: str, query: dict[str, Any]) -> Document:
         if not SqliteHistory(self._state_dir, None).exists():
             SqliteStore.open_to_read(self._state_dir)  # This explains a folder with neither.
-        history, model = self._history, query["model"]
-        window = window_of(query["since_ns"], query["until_ns"])
-        if name == "stats":
-            return stats_document(history, model, query["by"], window, private=True)
+        history, model = self._history, query.get("model", "")
+        window = window_of(query.get("since_ns"), query.get("until_ns"))
+        match name:
+            case "models":
+                return recorded_models_document(history.changes(), model)
+            case "overview":
+                return overview_document(history, window)
+            case "stats":
+                return stats_document(history, model, query["by"], window, private=True)
+            case "heatmap":
+                return heat_map_document(history, model, window, private=True)
+            case "selection":
+                region = Region(**{name: query[name] for name in Region._fields if name in query})
+                return selection_document(history, model, window, region)
         return diagnosis_document(history, model, window, private=True)
 
     def _find(self, id: str) -> Match:

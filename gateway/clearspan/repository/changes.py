@@ -16,9 +16,13 @@ def loaded(model: Model, source: ModelSource, record: Record) -> Change:
     change.version, change.digest = model.version, model.digest
     change.serving = tuple(map(str, source.versions))
     change.max_batch_size = model.signature.max_batch_size
-    # A diff is easiest to read in the user's own words, but a load request's config has no file.
-    change.config = clip("\n".join(source.text.lines) or str(source.config), _MAX_CONFIG_CHARS)
+    change.config = config_text(source)
     return change
+
+
+def config_text(source: ModelSource) -> str:
+    # A config is easiest to read in the user's own words, but a load request's config has no file.
+    return clip("\n".join(source.text.lines) or str(source.config), _MAX_CONFIG_CHARS)
 
 
 def load_failed(record: Record) -> Change:

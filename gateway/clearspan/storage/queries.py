@@ -58,13 +58,15 @@ class TraceFilter:
     until_wall_ns: int = END_OF_TIME_NS  # The request started at or before this time.
     limit: int = 20
     client: str = ""
+    max_duration_ns: int = END_OF_TIME_NS
 
     def admits(self, record: Record, now_ns: int = 0) -> bool:
+        took_ns = (record.end_ns or now_ns) - record.start_ns
         return (
             self.outcome in (None, record.outcome)
             and self.kind in (None, record.kind)
             and self.client in ("", record.client)
-            and (record.end_ns or now_ns) - record.start_ns >= self.min_duration_ns
+            and self.min_duration_ns <= took_ns <= self.max_duration_ns
             and (not record.end_ns or record.end_wall_ns >= self.since_wall_ns)
             and record.wall_ns <= self.until_wall_ns
             and (not self.code or any(f.code == self.code for f in record.findings or ()))

@@ -7,13 +7,14 @@ only so many, and counts the rest together under a message that names none of th
 
 import re
 from collections import OrderedDict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
 from clearspan_engines.findings.catalogue.tensors import NAN_OUTPUT
 from clearspan_engines.findings.finding import Finding
 
+from .occurrences import Burst, add_occurrence, joined_bursts, remove_occurrence
 from .records import Record
 
 MAX_ENTRIES = 1000
@@ -68,6 +69,7 @@ class FindingCount:
     trace_id: str = ""
     span_id: str = ""
     count: int = 0
+    bursts: list[Burst] = field(default_factory=list)
 
 
 class FindingCounts:
@@ -89,6 +91,7 @@ class FindingCounts:
         is_new = key not in self._entries
         entry = self._entry(group, cause, finding, wall_ns)
         entry.count += 1
+        add_occurrence(entry.bursts, wall_ns)
         self.revision += 1
         if record is not None:
             entry.trace_id, entry.span_id = record.trace_id, record.span_id
@@ -104,6 +107,7 @@ class FindingCounts:
         entry = self._entries.get((group, cause_of(finding)))
         if entry := entry or self._entries.get((group, _OTHER_CAUSES)):
             entry.count = max(0, entry.count - 1)
+            remove_occurrence(entry.bursts)
             self.revision += 1
 
     def newest_first(self) -> list[FindingCount]:
@@ -112,7 +116,15 @@ class FindingCounts:
     def snapshot(self) -> list[FindingCount]:
         """Copy the entries, newest first, so that a thread can read them while counting goes on."""
         return [
-            FindingCount(e.finding, e.first_wall_ns, e.last_wall_ns, e.trace_id, e.span_id, e.count)
+            FindingCount(
+                e.finding,
+                e.first_wall_ns,
+                e.last_wall_ns,
+                e.trace_id,
+                e.span_id,
+                e.count,
+                [*e.bursts],
+            )
             for e in self.newest_first()
         ]
 
@@ -143,6 +155,7 @@ class FindingCounts:
         self._remove(group, cause)
         if others := self._entries.get((group, _OTHER_CAUSES)):
             others.count += retired.count
+            others.bursts = joined_bursts(others.bursts, retired.bursts)
             others.first_wall_ns = min(others.first_wall_ns, retired.first_wall_ns)
         else:
             retired.finding = _without_cause(retired.finding)

@@ -104,7 +104,7 @@ class Recorder:
         if self.running.pop(record.span_id, None) is None:
             return
         if error is not None:
-            record.error = self._recordable(error)
+            record.error = self.recordable(error)
             self._attach(record.error, record, None, is_final=True)
         record.status = status
         record.end_ns = monotonic_ns()
@@ -135,11 +135,11 @@ class Recorder:
         """Attach a finding. One that rises through steps, or recurs in a stream, counts once."""
         if step is not None and finding.severity != "info":
             step.flagged = True
-        self._attach(self._recordable(finding), record, step)
+        self._attach(self.recordable(finding), record, step)
 
     def report_alone(self, finding: Finding) -> None:
         """Report a finding that has no request. The first of its kind gets a record, for `why`."""
-        kept = self._recordable(finding)
+        kept = self.recordable(finding)
         if not self.finding_counts.is_new(kept, time_ns()):
             self._count(kept, None)
             return
@@ -153,7 +153,7 @@ class Recorder:
         self.report_alone(finding)
         return finding
 
-    def _recordable(self, finding: Finding) -> Finding:
+    def recordable(self, finding: Finding) -> Finding:
         """Return the finding without the parts that are meant for its caller alone."""
         if self._redact:
             return redact_finding(finding)

@@ -1,8 +1,8 @@
 """Several servers' findings and running requests, joined into one answer."""
 
+from clearspan.analysis.running import rates_between
 from clearspan.frontends.debug.fleet import Reply
 from clearspan.frontends.debug.fleet_documents import merged_findings, merged_running
-from clearspan.render.terminal.activity import rates_between
 from clearspan.tracing.finding_counts import FindingCount
 from clearspan_engines.findings.catalogue.lifecycles import MODEL_ERROR
 from clearspan_engines.findings.catalogue.tensors import NAN_OUTPUT

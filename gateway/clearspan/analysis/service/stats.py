@@ -1,4 +1,4 @@
-"""Builds /debug/stats: the rate, errors and percentiles of a service, for each value of a field."""
+"""The rate, errors and percentiles of a service, for each value of a field or for each model."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -77,8 +77,11 @@ def stats_document(
     groups = [_group_document(key, of_key, span) for key, of_key in members.items()]
     if field == "step":
         shares = path_shares(history, summaries, model, window)
+        callers = {step: by for each in summaries for step, by in each.counts.parents.items()}
         for group in groups:
             group["critical_path_share"] = shares.get(group["key"])
+            group["caller"] = callers.get(group["key"])
+            group["queue_ns"] = _mean_queue_ns(members[group["key"]])
     if field in ("step", "instance"):
         for group in groups:
             group |= _utilization(members[group["key"]], field, span)
@@ -98,9 +101,34 @@ def stats_document(
     }
 
 
+def overview_document(history: HistorySource, window: Window) -> Document:
+    """Build /debug/overview: every model's figures, whether clients call it or other models do."""
+    summaries = history.summaries("", *window, with_samples=False)
+    first_ns = min((summary.first_ns for summary in summaries), default=None)
+    last_ns = max((summary.last_ns for summary in summaries), default=None)
+    span = Window(first_ns or 0, last_ns or 0)
+    by_model: dict[str, list[Summary]] = defaultdict(list)
+    for summary in summaries:
+        for model in {summary.series.model, *summary.counts.calls} - {""}:
+            by_model[model].append(summary)
+    groups = []
+    for model, own in sorted(by_model.items()):
+        members = _members_of(model, split_relayed(own)[0])
+        direct = sum(member.tally.count for member in members if _is_request(member.part))
+        groups.append(_group_document(model, members, span) | {"direct": direct})
+    return {
+        "schema": SCHEMA,
+        **window._asdict(),
+        "first_ns": first_ns,
+        "last_ns": last_ns,
+        "groups": groups,
+        "incomplete": history.gaps,
+    }
+
+
 def totals_document(summaries: Sequence[Summary], model: str) -> Document:
     """Return the count, errors, rate and percentiles of all the calls to a model."""
-    members = _group(summaries, model, "model").get(model, [])
+    members = _members_of(model, split_relayed(summaries)[0])
     first_ns = min((member.part.summary.first_ns for member in members), default=0)
     last_ns = max((member.part.summary.last_ns for member in members), default=0)
     document = _group_document(model, members, Window(first_ns, last_ns))
@@ -118,6 +146,11 @@ def changes_in(
     wanted = [c for c in changes if models is None or c.model in models or not c.model]
     documents = change_documents(wanted, private=private)
     return [each for each in documents if each["time_ns"] >= window.since_ns][-_MAX_CHANGES:]
+
+
+def _members_of(model: str, summaries: Sequence[Summary]) -> list[_GroupMember]:
+    parts = (part for part in _all_parts(summaries) if part.model == model)
+    return [_GroupMember(part, part.tallies[TOTAL][""]) for part in parts]
 
 
 def _input_names(summaries: Sequence[Summary], model: str) -> list[str]:
@@ -232,6 +265,12 @@ def _figures(tallies: Sequence[Tally]) -> Document:
         "errors": sum([tally.errors for tally in tallies]),
         **dict(zip(_PERCENTILES, values, strict=True)),
     }
+
+
+def _mean_queue_ns(members: Sequence[_GroupMember]) -> int | None:
+    waits = [part.tallies["stage"]["queue"] for part, _ in members if "stage" in part.tallies]
+    count = sum(tally.count for tally in waits)
+    return sum(tally.total_ns for tally in waits) // count if count else None
 
 
 def _utilization(members: Sequence[_GroupMember], field: str, span: Window) -> Document:

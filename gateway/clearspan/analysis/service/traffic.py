@@ -3,7 +3,7 @@
 import math
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from operator import itemgetter
 from typing import Any
@@ -93,7 +93,7 @@ def traffic_of(model: str, summaries: Sequence[Summary], since_ns: int) -> Traff
         for is_in_window, budget in ((True, _WINDOW_SAMPLES), (False, _EARLIER_SAMPLES)):
             pairs = zip(summaries, reservoirs, strict=True)
             chosen = [pair for pair in pairs if (pair[0].last_ns >= since_ns) == is_in_window]
-            for server, weight, sample in _thinned(chosen, budget):
+            for server, weight, sample in thinned(chosen, budget):
                 for name, row in _rows_of(model, sample, server, weight):
                     rows[name].append(row)
         return rows
@@ -104,6 +104,15 @@ def traffic_of(model: str, summaries: Sequence[Summary], since_ns: int) -> Traff
         succeeded[name] += [row for row in rows if row[-1].is_cancelled]
     served, failures = ({name: _table(r) for name, r in of.items()} for of in (succeeded, failed))
     return Traffic(model, since_ns, served, failures)
+
+
+def traffic_from(model: str, samples: Iterable[tuple[str, float, Sample]]) -> Traffic:
+    """Build tables in which all the samples count as successes. Each has a server and a weight."""
+    rows: dict[str, list[tuple[Any, ...]]] = defaultdict(list, {model: []})
+    for server, weight, sample in samples:
+        for name, row in _rows_of(model, sample, server, weight):
+            rows[name].append(row)
+    return Traffic(model, 0, {name: _table(of_model) for name, of_model in rows.items()}, {})
 
 
 def pick(calls: Calls, rows: Any) -> Calls:
@@ -170,7 +179,7 @@ def _remote_builds(calls: Calls) -> Iterator[str]:
         yield str(list(by_endpoint[step.instance].values()))
 
 
-def _thinned(
+def thinned(
     reservoirs: list[tuple[Summary, Reservoir]], budget: int
 ) -> Iterator[tuple[str, float, Sample]]:
     """Yield about `budget` samples, each with its server and its weight.
@@ -193,7 +202,7 @@ def _thinned(
 def _rows_of(
     model: str, sample: Sample, server: str, weight: float
 ) -> Iterator[tuple[str, tuple[Any, ...]]]:
-    steps = _steps_from(model, sample)
+    steps = steps_from(model, sample)
     if not steps:
         return
     top = steps[0]
@@ -216,7 +225,7 @@ def _rows_of(
         yield step.model or model, row
 
 
-def _steps_from(model: str, sample: Sample) -> list[StepSample]:
+def steps_from(model: str, sample: Sample) -> list[StepSample]:
     """Return a model's step and those below it, or nothing if the request says nothing of it."""
     if not sample.steps:  # The request was refused before it reached its model.
         return [_NOT_REACHED] if sample.blamed in ("", model) else []

@@ -1,6 +1,9 @@
 // What every page does: keep its live regions fresh, show that it is loading, and take shortcuts.
 "use strict";
 
+const WAIT_SECS = 0.5;
+const RETRY_SECS = 2;
+
 // The token has left its cookie, and must not be in a URL that someone copies.
 {
   const url = new URL(location);
@@ -11,22 +14,22 @@
 }
 
 // A region is an element that `refreshing` in layout.py has marked. Its successor may be one too.
-function refreshLater(region) {
+function refreshLater(region, leastSecs = 0) {
   if (region.dataset.refreshUrl) {
-    setTimeout(refresh, 1000 * region.dataset.refreshSecs, region);
+    setTimeout(refresh, 1000 * Math.max(leastSecs, region.dataset.refreshSecs), region);
   }
 }
 
 async function refresh(region) {
   if (!region.isConnected) return;
-  if (document.hidden || isInUse(region)) return refreshLater(region);
+  if (document.hidden || isInUse(region)) return refreshLater(region, WAIT_SECS);
   let response, page;
   try {
     response = await fetch(region.dataset.refreshUrl);
     page = new DOMParser().parseFromString(await response.text(), "text/html");
   } catch {
     showStale("The console has stopped. Start it again with clearspan ui");
-    return refreshLater(region);
+    return refreshLater(region, RETRY_SECS);
   }
   const fresh = page.getElementById(region.id);
   if (fresh) {
@@ -36,7 +39,7 @@ async function refresh(region) {
     location.reload(); // The server is back, or the visitor has been signed out.
   } else {
     showStale(page.querySelector("h1")?.textContent ?? "The console failed");
-    refreshLater(region);
+    refreshLater(region, RETRY_SECS);
   }
 }
 
@@ -67,7 +70,7 @@ function showStale(reason) {
   banner.hidden = !reason;
 }
 
-document.querySelectorAll("[data-refresh-url]").forEach(refreshLater);
+document.querySelectorAll("[data-refresh-url]").forEach((region) => refreshLater(region));
 
 addEventListener("beforeunload", () => document.body.classList.add("loading"));
 addEventListener("pageshow", () => document.body.classList.remove("loading"));

@@ -1,6 +1,7 @@
-"""The read-only debug API, which the CLI is a client of.
+"""The read-only debug API, which the CLI and the console are clients of.
 
-`routes.py` serves traces and findings, `running.py` describes the requests in progress, and
-`captures.py` serves what `replay` needs. `access.py` guards them all. With Redis,
-`fleet.py` asks the other servers, and `fleet_documents.py` joins their answers.
+`routes.py` serves traces and findings, `history.py` statistics and diagnoses, and `captures.py`
+what `replay` needs. `running.py` describes the requests in progress, and `inventory.py` the models.
+`access.py` guards them all. With Redis, `fleet.py` asks the other servers, and `fleet_documents.py`
+joins their answers.
 """

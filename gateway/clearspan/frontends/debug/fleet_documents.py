@@ -8,6 +8,7 @@ from clearspan_engines.findings.finding import Finding
 
 from ...analysis.documents import finding_counts_document
 from ...tracing.finding_counts import MAX_ENTRIES, FindingCount, cause_of, is_relayed, mask_figures
+from ...tracing.occurrences import joined_bursts
 from ...tracing.schema import Document
 from .fleet import Reply
 
@@ -22,12 +23,14 @@ class _FleetCount:
     relays: list["_FleetCount"] = field(default_factory=list)
 
     def add(self, server: str, entry: FindingCount) -> None:
+        bursts = joined_bursts(self.total.bursts if self.servers else [], entry.bursts)
         self.servers[server] += entry.count
         self.span_ids.add(entry.span_id)
         self.total = replace(
             max(self.total, entry, key=lambda each: each.last_wall_ns),
             count=self.servers.total(),
             first_wall_ns=min(self.total.first_wall_ns, entry.first_wall_ns),
+            bursts=bursts,
         )
 
 

@@ -1,9 +1,10 @@
-"""The debug API's routes for statistics and diagnoses, which are read from the history.
+"""The debug API's routes for statistics, heat maps and diagnoses, which are read from the history.
 
 Each answer is made in a helper process, which reads the stores itself. On a thread it would hold
 the GIL for long enough to delay inference.
 """
 
+from collections.abc import Callable
 from functools import partial
 from time import monotonic_ns
 from typing import Annotated
@@ -12,15 +13,19 @@ from fastapi import APIRouter, Query, Request, Response
 
 from ...analysis.service.causes.stalls import stalls_among
 from ...analysis.service.diagnosis import diagnosis_document
-from ...analysis.service.stats import check_field, stats_document
+from ...analysis.service.heat_map import heat_map_document
+from ...analysis.service.selection import Region, selection_document
+from ...analysis.service.stats import check_field, overview_document, stats_document
 from ...analysis.service.window import window_of
 from ...storage.trace_store import TraceStore
 from ...tracing.recorder import Recorder
+from ...tracing.schema import Document
 from ..kserve_http.routes import json_response
 from ..offload import Offloader
 from .access import DebugAccess, guarded_router, has_token
 
 Nanoseconds = Annotated[int | None, Query(ge=0, lt=2**63)]
+ModelName = Annotated[str, Query(min_length=1)]
 _OFFLOAD_KEY = "history"
 
 
@@ -28,6 +33,16 @@ def history_routes(
     access: DebugAccess, recorder: Recorder, store: TraceStore, offloader: Offloader
 ) -> APIRouter:
     router = guarded_router(access)
+
+    async def answer(
+        build: Callable[..., Document], *arguments: object, **options: bool
+    ) -> Response:
+        work = partial(build, await store.history_source(), *arguments, **options)
+        return json_response(await offloader.run_in_helper(_OFFLOAD_KEY, work))
+
+    @router.get("/overview")
+    async def overview(since_ns: Nanoseconds = None, until_ns: Nanoseconds = None) -> Response:
+        return await answer(overview_document, window_of(since_ns, until_ns))
 
     @router.get("/stats")
     async def stats(
@@ -39,21 +54,41 @@ def history_routes(
     ) -> Response:
         check_field(by)
         window, private = window_of(since_ns, until_ns), has_token(access, request)
-        history = await store.history_source()
-        work = partial(stats_document, history, model, by, window, private=private)
-        return json_response(await offloader.run_in_helper(_OFFLOAD_KEY, work))
+        return await answer(stats_document, model, by, window, private=private)
 
     @router.get("/diagnosis")
     async def diagnosis(
         request: Request,
-        model: Annotated[str, Query(min_length=1)],
+        model: ModelName,
         since_ns: Nanoseconds = None,
         until_ns: Nanoseconds = None,
     ) -> Response:
         window, private = window_of(since_ns, until_ns), has_token(access, request)
-        history = await store.history_source()
         stalls = [] if until_ns else stalls_among(recorder.running.values(), model, monotonic_ns())
-        work = partial(diagnosis_document, history, model, window, stalls, private=private)
-        return json_response(await offloader.run_in_helper(_OFFLOAD_KEY, work))
+        return await answer(diagnosis_document, model, window, stalls, private=private)
+
+    @router.get("/heatmap")
+    async def heat_map(
+        request: Request,
+        model: ModelName,
+        since_ns: Nanoseconds = None,
+        until_ns: Nanoseconds = None,
+    ) -> Response:
+        window, private = window_of(since_ns, until_ns), has_token(access, request)
+        return await answer(heat_map_document, model, window, private=private)
+
+    @router.get("/selection")
+    async def selection(
+        model: ModelName,
+        since_ns: Nanoseconds = None,
+        until_ns: Nanoseconds = None,
+        from_ns: Nanoseconds = None,
+        to_ns: Nanoseconds = None,
+        min_duration_ns: Nanoseconds = None,
+        max_duration_ns: Nanoseconds = None,
+        failed: bool = False,
+    ) -> Response:
+        region = Region(from_ns, to_ns, min_duration_ns, max_duration_ns, failed)
+        return await answer(selection_document, model, window_of(since_ns, until_ns), region)
 
     return router

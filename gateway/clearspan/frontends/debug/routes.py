@@ -1,4 +1,4 @@
-"""The debug API's routes for traces, findings, baselines and running requests."""
+"""The debug API's routes for traces, findings, baselines, models and running requests."""
 
 import asyncio
 from time import monotonic_ns
@@ -21,6 +21,7 @@ from ..kserve_http.routes import json_response
 from .access import DebugAccess, guarded_router, has_token
 from .fleet import Fleet, FleetSurvey, Reply
 from .fleet_documents import merged_findings, merged_running
+from .inventory import inventory_document
 from .running import running_document, running_records
 
 Nanoseconds = Annotated[int, Query(ge=0, lt=2**63)]
@@ -62,12 +63,22 @@ def debug_routes(
         client: str = "",
         kind: Kind | None = None,
         min_duration_ns: Nanoseconds = 0,
+        max_duration_ns: Nanoseconds = 2**63 - 1,
         since_ns: Nanoseconds = 0,
         until_ns: Nanoseconds = 2**63 - 1,
         limit: Limit = 20,
     ) -> Response:
         wanted = TraceFilter(
-            model, status, code, kind, min_duration_ns, since_ns, until_ns, limit, client
+            model,
+            status,
+            code,
+            kind,
+            min_duration_ns,
+            since_ns,
+            until_ns,
+            limit,
+            client,
+            max_duration_ns,
         )
         now_ns = monotonic_ns()
         running = [r for r in running_records(registry, recorder) if wanted.admits(r, now_ns)]
@@ -90,6 +101,13 @@ def debug_routes(
         running = running_records(registry, recorder)
         document = await store.read(lambda stores: baseline_document(stores, match, running))
         return json_response(document)
+
+    @router.get("/models")
+    async def models(request: Request, model: str = "") -> Response:
+        private = has_token(access, request)
+        return json_response(
+            inventory_document(registry, model, recorder.recordable, private=private)
+        )
 
     @router.get("/running")
     async def running(limit: Limit = 20, local: bool = False) -> Response:

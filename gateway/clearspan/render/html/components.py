@@ -22,6 +22,8 @@ class TableColumn(NamedTuple):
 
     title: str
     kind: str = ""
+    href: str = ""  # This link sorts the table by the column.
+    is_sorted: bool = False
 
 
 def prose(text: str) -> list[Content]:
@@ -93,7 +95,12 @@ def share_with_meter(share: float, tone: str = "info") -> Element:
 
 def table(columns: Sequence[TableColumn], rows: Iterable[Sequence[Content]]) -> Element:
     """Make a table. On a narrow screen each row becomes a block, whose cells have labels."""
-    heads = (element(f"th.{column.kind}", column.title, scope="col") for column in columns)
+    heads = (
+        element(
+            f"th.{c.kind}", link(c.href, c.title), scope="col", aria_sort=c.is_sorted and "other"
+        )
+        for c in columns
+    )
 
     def row(cells: Sequence[Content]) -> Element:
         pairs = zip(columns, cells, strict=True)

@@ -5,56 +5,16 @@ from collections.abc import Sequence
 from rich.cells import cell_len
 
 from ... import wording
+from ...analysis.running import servers_of, state_without_steps
 from ...tracing.schema import Document
 from .name_column import NameColumn
 from .page import ID_STYLE, Piece, TextPage, cell, styled
 
 _STATE_STYLES = {"executing": "green", "queued": "yellow", "paused": "magenta"}
-_COUNTERS = ("successes", "failures", "success_ns", "queue_ns")
 _MIN_NAME_COLUMNS = 12
 # These are the widths of all columns but the name, with the gaps between them.
 _REQUEST_COLUMNS = 54
 _RATE_COLUMNS = 54
-
-
-def rates_between(earlier: Document, later: Document) -> list[Document]:
-    """Compute each model's rates from two readings of /debug/running.
-
-    Each server has rows of its own. The times are means over the requests that succeeded.
-    """
-    before = {server.get("id"): server for server in _servers(earlier)}
-    return [
-        rate | {"server": server.get("server", "")}
-        for server in _servers(later)
-        for rate in _server_rates(before.get(server.get("id"), server), server)
-    ]
-
-
-def _servers(running: Document) -> list[Document]:
-    """List each server's clock and counters. An earlier release gives only its own, at the top."""
-    return list(running.get("servers", [running]))
-
-
-def _server_rates(earlier: Document, later: Document) -> list[Document]:
-    secs = (later["clock_ns"] - earlier["clock_ns"]) / 1e9
-    before = {(model["model"], model["version"]): model for model in earlier["models"]}
-    rates = []
-    for model in later["models"]:
-        old = before.get((model["model"], model["version"]), {})
-        gains = {key: model[key] - old.get(key, 0) for key in _COUNTERS}
-        if min(gains.values()) < 0:  # The model was loaded again, and counts from zero.
-            gains = {key: model[key] for key in _COUNTERS}
-        done = gains["successes"]
-        rates.append(
-            {key: model[key] for key in ("model", "version", "running", "queued")}
-            | {
-                "requests_per_s": (done + gains["failures"]) / secs if secs > 0 else None,
-                "failures_per_s": gains["failures"] / secs if secs > 0 else None,
-                "mean_ns": gains["success_ns"] // done if done else None,
-                "mean_queue_ns": gains["queue_ns"] // done if done else None,
-            }
-        )
-    return rates
 
 
 def add_rates(page: TextPage, rates: Sequence[Document], width: int | None, limit: int) -> None:
@@ -100,7 +60,7 @@ def add_running(page: TextPage, running: Document, width: int | None) -> None:
         page.paragraph("Nothing is running.")
         return
     names = [_step_name(request, step) for request in requests for step in request["steps"] or [{}]]
-    is_fleet = len(_servers(running)) > 1
+    is_fleet = len(servers_of(running)) > 1
     server_column = NameColumn([request["server"] for request in requests if is_fleet], width)
     columns = _name_columns(names, width and width - _REQUEST_COLUMNS - server_column.room)
 
@@ -119,7 +79,7 @@ def add_running(page: TextPage, running: Document, width: int | None) -> None:
         age = wording.duration(request["duration_ns"])
         server = request.get("server", "")
         if not request["steps"]:
-            add_row(id, age, server, request["model"] or "-", _state_without_steps(request))
+            add_row(id, age, server, request["model"] or "-", state_without_steps(request))
             _add_aside(page, request["where"] and f"at {request['where']}")
         for step in request["steps"]:
             add_row(
@@ -140,12 +100,6 @@ def add_running(page: TextPage, running: Document, width: int | None) -> None:
             _add_aside(page, f"findings: {', '.join(request['codes'])}", "yellow")
     if more := running["more_requests"]:
         page.faint(f"… and {wording.counted(more, 'newer request')}")
-
-
-def _state_without_steps(request: Document) -> str:
-    if request["kind"] == "load":
-        return "loading"
-    return "replying" if request["responses"] else "receiving"
 
 
 def _step_name(request: Document, step: Document) -> str:

@@ -4,10 +4,11 @@ import shlex
 
 from ... import wording
 from ...tracing.schema import Document
+from ..history_wording import cause_extent, period
 from ..stage_wording import stage_label
 from .finding import add_remark
 from .headers import add_next_steps
-from .history import add_changes, add_config_diff, add_gaps, period
+from .history import add_changes, add_config_diff, add_gaps
 from .page import ID_STYLE, TextPage, cell
 
 _VERDICTS = {
@@ -68,14 +69,7 @@ def _add_cause(page: TextPage, cause: Document, number: str, style: str) -> None
     page.blank_line()
     message = (f": {cause['message']}", "bold")
     page.paragraph((cause["kind"], style), message, lead=number, hang="   ")
-    since = cause["since_ns"] and wording.clock(cause["since_ns"])
-    when = f"since {since}" if since else "for as long as there are samples"
-    if "until_ns" in cause:
-        when = f"{f'from {since} ' if since else ''}until {wording.clock(cause['until_ns'])}"
-    if cause["size_ns"]:
-        size = f"{wording.duration(cause['size_ns'])} a request"
-        when = f"it costs {size}, or {wording.percent(cause['share'])} of the time, {when}"
-    for note in (when, *cause["evidence"]):
+    for note in (cause_extent(cause), *cause["evidence"]):
         add_remark(page, "note", note)
     if diff := cause["context"].get("config_diff"):
         add_remark(page, "note", "its config changed:")

@@ -7,6 +7,7 @@ from rich.cells import cell_len
 from clearspan_engines.findings.finding import clip
 
 from ... import wording
+from ...analysis.finding_groups import finding_groups
 from ...tracing.schema import Document
 from .name_column import NameColumn
 from .page import ID_STYLE, SEVERITY_STYLES, STATUS_STYLES, Piece, TextPage, cell, styled
@@ -115,18 +116,12 @@ def render_findings(
     If they come from several `servers`, each says which have it.
     """
     gone = {server["server"] for server in servers if not server["answered"]}
-    groups: dict[tuple[str, str], list[Document]] = {}
-    for finding in sorted(findings, key=lambda finding: -finding["count"]):
-        groups.setdefault((finding["severity"], finding["code"]), []).append(finding)
-    totals = {key: sum(finding["count"] for finding in group) for key, group in groups.items()}
-    ranks = list(SEVERITY_STYLES)
     page = TextPage()
-    for key in sorted(groups, key=lambda key: (ranks.index(key[0]), -totals[key])):
-        severity, code = key
+    for group in finding_groups(findings):
         page.blank_line()
-        label = (f"{severity}[{code}]", SEVERITY_STYLES[severity])
-        page.paragraph(label, f" {_how_often(totals[key])}")
-        for finding in groups[key]:
+        label = (f"{group.severity}[{group.code}]", SEVERITY_STYLES[group.severity])
+        page.paragraph(label, f" {_how_often(group.total)}")
+        for finding in group.entries:
             _add_entry(page, finding)
             if len(servers) > 1:
                 page.faint(_servers_line(finding, gone), lead=" " * _ENTRY_INDENT)

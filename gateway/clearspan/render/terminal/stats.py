@@ -9,7 +9,8 @@ from clearspan_engines.findings.finding import name_list
 from ... import wording
 from ...text import printable
 from ...tracing.schema import Document
-from .history import add_changes, add_gaps, period
+from ..history_wording import period
+from .history import add_changes, add_gaps
 from .page import Piece, TextPage, cell, styled
 
 _BARS = "▁▂▃▄▅▆▇█"

@@ -37,7 +37,7 @@ from .summaries import (
 SAMPLE_SIZE = 128
 # Any gRPC client can claim to be a gateway, and each name would get a summary of its own.
 _MAX_CALLERS = 64
-_REQUEST_KINDS = frozenset(("http", "grpc", "grpc_stream"))
+REQUEST_KINDS = frozenset(("http", "grpc", "grpc_stream"))
 _TIME_COLUMNS = 7
 _pack_times = struct.Struct(f"{_TIME_COLUMNS}q").pack
 _NO_STEP = Step(0, "", "", "", 0, (), [])
@@ -113,7 +113,7 @@ class Collector:
         """Count the clients' requests among these finished records."""
         cells = self._cells
         for record in records:
-            if record.kind not in _REQUEST_KINDS:
+            if record.kind not in REQUEST_KINDS:
                 continue
             step = record.steps[0] if record.steps else _NO_STEP
             key = (

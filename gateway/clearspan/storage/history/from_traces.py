@@ -1,18 +1,31 @@
-"""Summarizes stored traces that have no history, such as those that the first release wrote."""
+"""Makes summaries and samples of stored traces, where the history has none or too few."""
 
 from collections import defaultdict
+from collections.abc import Iterator
+from itertools import islice
 
 from ...tracing.records import Record
 from ..blocks import BlockFilter, Store
 from ..distributed_trace import latest_copies
 from ..packing import label
-from .collector import Collector
+from ..queries import TraceFilter
+from .collector import REQUEST_KINDS, Collector
+from .samples import Sample, sample_of
 from .summaries import Summary
 
 # This bounds the time that a query takes.
 MAX_RECORDS = 50_000
+_MAX_SAMPLED_RECORDS = 10_000
 _MAX_PERIODS = 200
 _SECOND_NS = 10**9
+
+
+def sample_traces(store: Store, wanted: TraceFilter) -> Iterator[tuple[str, Sample]]:
+    """Yield the server and the sample of each of the latest requests that pass a filter."""
+    records = (record for hit in store.scan(wanted.for_blocks()) for record in hit.read())
+    for record in islice(records, _MAX_SAMPLED_RECORDS):
+        if record.kind in REQUEST_KINDS and wanted.admits(record):
+            yield record.server, sample_of(record)
 
 
 def summarize_traces(

@@ -47,8 +47,17 @@ def percentiles(sketches: Sequence[Sketch], shares: Sequence[float]) -> list[int
     running = np.bincount(*_joined(sketches)).cumsum()
     # Rounding first keeps 0.9 * 100 from being taken for a little more than 90.
     ranks = np.maximum(1, np.ceil(np.round(np.multiply(shares, running[-1]), 6)))
-    middles = 2 * _RATIO ** np.searchsorted(running, ranks) / (_RATIO + 1)
-    return [round(middle) for middle in middles.tolist()]
+    return [round(middle) for middle in _middles(np.searchsorted(running, ranks)).tolist()]
+
+
+def durations_in(sketch: Sketch) -> tuple[NDArray[np.float64], Integers]:
+    """Return the duration that each bin stands for, in ascending order, and each bin's count."""
+    bins, counts = _joined([sketch])
+    return _middles(bins), counts
+
+
+def _middles(bins: Integers) -> NDArray[np.float64]:
+    return np.asarray(2 * _RATIO**bins / (_RATIO + 1), np.float64)
 
 
 def _joined(sketches: Sequence[Sketch]) -> tuple[Integers, Integers]:

@@ -1,6 +1,6 @@
 """Reads the history of a server, of its fleet or of a stopped server's folder."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -8,9 +8,11 @@ from typing import TypeVar
 
 from ...tracing.changes import Change
 from ..blocks import END_OF_TIME_NS, StoreError
+from ..queries import TraceFilter
 from ..sqlite_store import SqliteStore
-from .from_traces import MAX_RECORDS, summarize_traces
+from .from_traces import MAX_RECORDS, sample_traces, summarize_traces
 from .rows import Row, RowFilter, RowLevel, change_in, summary_in
+from .samples import Sample
 from .sqlite_history import SqliteHistory
 from .summaries import Summary
 
@@ -49,6 +51,14 @@ class HistorySource:
         """Return the changes of every model and server, the oldest first."""
         rows = self._rows(RowFilter([RowLevel.CHANGE], since_ns, until_ns))
         return sorted(filter(None, map(change_in, rows)), key=lambda change: change.wall_ns)
+
+    def traced_samples(self, wanted: TraceFilter) -> Iterator[tuple[str, Sample]]:
+        """Yield samples made from the latest traces in the state folder, each with its server."""
+        store = SqliteStore(self.state_dir, None)
+        try:
+            yield from sample_traces(store, wanted) if store.exists() else ()
+        except StoreError as error:
+            self._note_gap(_TRACES, error)
 
     def _rows(self, wanted: RowFilter) -> list[Row]:
         local = SqliteHistory(self.state_dir, None)
@@ -96,8 +106,11 @@ class HistorySource:
             try:
                 return read()
             except StoreError as error:
-                self._gaps[store] = f"{store} cannot be read: {str(error).rstrip('.')}"
+                self._note_gap(store, error)
         return None
+
+    def _note_gap(self, store: str, error: StoreError) -> None:
+        self._gaps[store] = f"{store} cannot be read: {str(error).rstrip('.')}"
 
 
 def _others_than(local: list[Row], shared: list[Row]) -> list[Row]:

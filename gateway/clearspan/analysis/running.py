@@ -1,0 +1,51 @@
+"""Reads /debug/running: what a request is doing, and rates from two readings of the counters."""
+
+from ..tracing.schema import Document
+
+_COUNTERS = ("successes", "failures", "success_ns", "queue_ns")
+
+
+def rates_between(earlier: Document, later: Document) -> list[Document]:
+    """Compute each model's rates from two readings of /debug/running.
+
+    Each server has rows of its own. The times are means over the requests that succeeded.
+    """
+    before = {server.get("id"): server for server in servers_of(earlier)}
+    return [
+        rate | {"server": server.get("server", "")}
+        for server in servers_of(later)
+        for rate in _server_rates(before.get(server.get("id"), server), server)
+    ]
+
+
+def servers_of(running: Document) -> list[Document]:
+    """List each server's clock and counters. An earlier release gives only its own, at the top."""
+    return list(running.get("servers", [running]))
+
+
+def _server_rates(earlier: Document, later: Document) -> list[Document]:
+    secs = (later["clock_ns"] - earlier["clock_ns"]) / 1e9
+    before = {(model["model"], model["version"]): model for model in earlier["models"]}
+    rates = []
+    for model in later["models"]:
+        old = before.get((model["model"], model["version"]), {})
+        gains = {key: model[key] - old.get(key, 0) for key in _COUNTERS}
+        if min(gains.values()) < 0:  # The model was loaded again, and counts from zero.
+            gains = {key: model[key] for key in _COUNTERS}
+        done = gains["successes"]
+        rates.append(
+            {key: model[key] for key in ("model", "version", "running", "queued")}
+            | {
+                "requests_per_s": (done + gains["failures"]) / secs if secs > 0 else None,
+                "failures_per_s": gains["failures"] / secs if secs > 0 else None,
+                "mean_ns": gains["success_ns"] // done if done else None,
+                "mean_queue_ns": gains["queue_ns"] // done if done else None,
+            }
+        )
+    return rates
+
+
+def state_without_steps(request: Document) -> str:
+    if request["kind"] == "load":
+        return "loading"
+    return "replying" if request["responses"] else "receiving"

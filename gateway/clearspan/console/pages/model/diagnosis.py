@@ -1,0 +1,77 @@
+"""What `clearspan why --model` says: the causes, and where the time goes."""
+
+from collections.abc import Sequence
+from xml.etree.ElementTree import Element
+
+from .... import wording
+from ....analysis.service.diagnosis import MIN_REQUESTS
+from ....render.history_wording import cause_extent
+from ....render.html.components import (
+    TableColumn,
+    badge,
+    card,
+    config_diff,
+    notice,
+    sentence,
+    share_with_meter,
+    table,
+)
+from ....render.html.elements import Content, element
+from ....tracing.schema import Document
+from ...parts import request_link, stage_cell
+from ...visit import Visit
+
+_MIN_SHARE = 0.02
+
+
+def diagnosis_card(visit: Visit, diagnosis: Document) -> Element | None:
+    if not (diagnosis["causes"] or diagnosis["requests"]["count"]):
+        return None
+    causes = [_cause(visit, cause) for cause in diagnosis["causes"]] or [_no_cause(diagnosis)]
+    if diagnosis["ended"]:
+        causes.append(element("h3.later", "Earlier in the range, and over now"))
+        causes += [_cause(visit, cause) for cause in diagnosis["ended"]]
+    content = element("div.pair", element("div.stack", *causes), _time_table(diagnosis["time"]))
+    return card("Diagnosis", content, id="diagnosis")
+
+
+def _no_cause(diagnosis: Document) -> Element:
+    if diagnosis["verdict"] == "healthy":
+        return notice("ok", "It looks healthy", "No cause of slowness or failure was found.")
+    advice = f"A diagnosis needs about {MIN_REQUESTS}. Choose a longer range, or come back later."
+    return notice("plain", "It has had too few requests to judge", advice)
+
+
+def _cause(visit: Visit, cause: Document) -> Element:
+    is_over = "until_ns" in cause
+    tone = "warning" if is_over else "error"
+    notes = (element("li", *sentence(note)) for note in (cause_extent(cause), *cause["evidence"]))
+    diff = cause["context"].get("config_diff")
+    return element(
+        f"article.notice.cause.{tone}",
+        element("h3", badge(tone, cause["kind"]), " ", *sentence(cause["message"])),
+        element("ul", *notes),
+        config_diff(diff) if diff else None,
+        None if is_over else element("p", element("b", "What to do: "), *sentence(cause["hint"])),
+        _examples(visit, "Examples", cause["example_ids"]),
+        _examples(visit, "Requests that waited", cause["context"].get("waiting_ids", ())),
+    )
+
+
+def _examples(visit: Visit, title: str, span_ids: Sequence[str]) -> Element | None:
+    links = (request_link(visit, span_id) for span_id in span_ids)
+    return element("p.named", element("span.faint", f"{title}:"), *links) if span_ids else None
+
+
+def _time_table(parts: Sequence[Document]) -> Element | None:
+    rows: list[list[Content]] = [
+        [stage_cell(part), wording.duration(part["ns"]), share_with_meter(part["share"])]
+        for part in parts
+        if part["share"] >= _MIN_SHARE
+    ]
+    columns = [
+        TableColumn("Where the time goes, over the range"),
+        TableColumn("Mean", "number"),
+        TableColumn("Share", "tight"),
+    ]
+    return table(columns, rows) if rows else None

@@ -1,0 +1,95 @@
+"""The graph of a model's steps and of the models that they call, with the load on each."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from xml.etree.ElementTree import Element
+
+from .... import wording
+from ....render.html.components import card
+from ....render.html.graph import GraphEdge, GraphNode, draw_graph
+from ....repository.config.pbtxt.parser import parse
+from ....tracing.schema import Document
+from ...visit import Visit
+
+# A step whose instances are this busy limits throughput, whatever its share of the time.
+_SATURATED = 0.85
+_INPUTS = ""  # No model has this name, so it is free to be the key of the inputs' box.
+
+
+def steps_card(visit: Visit, model: str, entry: Document | None, stats: Document) -> Element | None:
+    groups = {group["key"]: group for group in stats["groups"]}
+    names, edges = _wiring(entry.get("config", "") if entry else "")
+    if not names:
+        names = {model: model}
+    # A step's own calls are in no config, and so they come from the history.
+    keys = {name: key for key, name in names.items()} | {model: next(iter(names))}
+    called = {name: group["caller"] for name, group in groups.items() if name not in keys}
+    names |= {name: name for name in called}
+    edges += [
+        GraphEdge(keys.get(by, by), name, ["calls"])
+        for name, by in called.items()
+        if by in keys or by in called
+    ]
+    if len(names) < 2:
+        return None
+    bottleneck = _bottleneck(groups)
+    nodes = [
+        GraphNode(key, "inputs")
+        if key == _INPUTS
+        else GraphNode(
+            key,
+            name,
+            _lines(groups.get(name)),
+            tone="warning" if name == bottleneck else "plain",
+            href=visit.model_url(name) if name != model else "",
+            tag="bottleneck" if name == bottleneck else "",
+        )
+        for key, name in names.items()
+    ]
+    note = (
+        "The bottleneck is a step whose instances are nearly always busy, or else the one with the "
+        "largest share of the critical path."
+    )
+    return card(
+        "Steps",
+        draw_graph(nodes, edges, f"The steps of {model}"),
+        id="steps",
+        note=note if bottleneck else "",
+    )
+
+
+def _wiring(config: str) -> tuple[dict[str, str], list[GraphEdge]]:
+    """Return the model of each box by the box's key, and the edges. Only an ensemble has any."""
+    steps = parse(config).config.ensemble_scheduling.step
+    # One model may be several steps, so a key is a position. No model's name has a slash.
+    by_key = {f"/{position}": step for position, step in enumerate(steps)}
+    makers = {tensor: key for key, step in by_key.items() for tensor in step.output_map.values()}
+    tensors: dict[tuple[str, str], list[str]] = defaultdict(list)
+    for key, step in by_key.items():
+        for tensor in sorted(set(step.input_map.values())):
+            tensors[makers.get(tensor, _INPUTS), key].append(tensor)
+    names = {_INPUTS: ""} | {key: step.model_name for key, step in by_key.items()}
+    return names if steps else {}, [GraphEdge(*ends, labels) for ends, labels in tensors.items()]
+
+
+def _bottleneck(groups: Mapping[str, Document]) -> str:
+    # A caller's instance is busy while it waits for its callee, so the path breaks the tie.
+    def rank(name: str) -> tuple[bool, float]:
+        return (groups[name]["busy"] or 0) >= _SATURATED, groups[name]["critical_path_share"] or 0
+
+    return max(groups, key=rank, default="")
+
+
+def _lines(group: Document | None) -> list[str]:
+    if group is None:
+        return ["no calls in the range"]
+    lines = [f"p50 {wording.duration(group['p50_ns'])} · p99 {wording.duration(group['p99_ns'])}"]
+    if group["queue_ns"] is not None and group["busy"] is not None:
+        lines.append(
+            f"queue {wording.duration(group['queue_ns'])} · {wording.percent(group['busy'])} busy"
+        )
+    if group["critical_path_share"] is not None:
+        lines.append(f"{wording.percent(group['critical_path_share'])} of the critical path")
+    if group["errors"]:
+        lines.append(f"{wording.percent(group['errors'] / group['count'])} failed")
+    return lines

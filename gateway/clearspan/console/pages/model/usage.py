@@ -1,0 +1,147 @@
+"""The tables of a model's clients, its batch sizes and its workers."""
+
+from collections.abc import Sequence
+from xml.etree.ElementTree import Element
+
+from .... import wording
+from ....render.html.components import (
+    TableColumn,
+    badge,
+    card,
+    empty,
+    link,
+    prose,
+    share_with_meter,
+    table,
+)
+from ....render.html.elements import Content, element
+from ....storage.history.summaries import OTHER
+from ....tracing.schema import Document
+from ...parts import NOT_NAMED, failed_share
+from ...visit import Visit
+
+_MAX_ROWS = 12
+_MAX_WORKERS = 64
+_WORKER_TONES = {"idle": "ok", "busy": "running", "stalled": "warning", "restarting": "error"}
+_LATENCY_COLUMNS = (TableColumn("p50", "number"), TableColumn("p99", "number"))
+
+
+def clients_card(visit: Visit, model: str, stats: Document) -> Element:
+    groups = stats["groups"]
+    if not any(group["key"] for group in groups):
+        advice = "No client is named. Give the server `--client-header NAME`, or name its API keys."
+        return card("Clients", empty(advice), id="clients")
+    # An ensemble holds no instance of its own, so its clients are weighed by their requests' time.
+    has_instances = any(group["busy_ns"] for group in groups)
+    spent_ns = {
+        g["key"]: g["busy_ns"] if has_instances else g["count"] * g["mean_ns"] for g in groups
+    }
+    count, total_ns = sum(group["count"] for group in groups), max(1, sum(spent_ns.values()))
+    shown = sorted(groups, key=lambda group: -spent_ns[group["key"]])[:_MAX_ROWS]
+    columns = [
+        TableColumn("Client"),
+        TableColumn("Requests", "number"),
+        TableColumn("Instances' time" if has_instances else "Time", "tight"),
+        TableColumn("Failed", "number"),
+        *_LATENCY_COLUMNS,
+    ]
+    rows = (
+        [
+            link(
+                ""
+                if g["key"] in ("", OTHER)
+                else visit.url("/traces", model=model, client=g["key"]),
+                g["key"] or NOT_NAMED,
+            ),
+            wording.percent(g["count"] / count),
+            share_with_meter(spent_ns[g["key"]] / total_ns),
+            failed_share(g),
+            *_latencies(g),
+        ]
+        for g in shown
+    )
+    return card("Clients", table(columns, rows), _rest(groups, shown, "client"), id="clients")
+
+
+def batches_card(stats: Document) -> Element:
+    groups = stats["groups"]
+    # With several steps, a key is "MODEL: SIZE". Those that never batch would be rows of 100%.
+    steps = {group["key"]: group["key"].rpartition(": ")[0] for group in groups}
+    batching = {steps[key] for key in steps if key.rpartition(": ")[2] != "1"}
+    groups = [group for group in groups if steps[group["key"]] in batching]
+    if not groups:
+        return card("Batch sizes", empty("Every call ran alone."), id="batches")
+    totals = {step: sum(g["count"] for g in groups if steps[g["key"]] == step) for step in batching}
+    commonest = {g["key"] for g in sorted(groups, key=lambda group: -group["count"])[:_MAX_ROWS]}
+    shown = [group for group in groups if group["key"] in commonest]
+    columns = [
+        TableColumn("Requests in the batch"),
+        TableColumn("Calls", "tight"),
+        *_LATENCY_COLUMNS,
+    ]
+    rows = (
+        [g["key"], share_with_meter(g["count"] / totals[steps[g["key"]]]), *_latencies(g)]
+        for g in shown
+    )
+    return card("Batch sizes", table(columns, rows), _rest(groups, shown, "size"), id="batches")
+
+
+def workers_card(entry: Document | None, stats: Document) -> Element | None:
+    """List the instances that served in the range, and this server's workers as they are now."""
+    groups = {group["key"]: group for group in stats["groups"]}
+    workers = entry["workers"] if entry else []
+    # In a fleet a key also names its server, so it matches no worker and gets a row of its own.
+    pairs = [(worker["instance"], worker) for worker in workers]
+    pairs += [(key, None) for key in groups if key not in dict(pairs)]
+    if not pairs:
+        return None
+    now_columns = [TableColumn("Now", "tight"), TableColumn("Process", "tight")] if workers else []
+    columns = [
+        TableColumn("Instance"),
+        *now_columns,
+        TableColumn("Busy", "tight"),
+        TableColumn("Calls", "number"),
+        TableColumn("Failed", "number"),
+        *_LATENCY_COLUMNS,
+    ]
+    rows = (
+        [
+            name or "(being replaced)",
+            *(_worker_cells(worker) if workers else ()),
+            *_instance_cells(groups.get(name)),
+        ]
+        for name, worker in pairs[:_MAX_WORKERS]
+    )
+    restarts = entry["restarts"] if entry else 0
+    note = f"It has had {wording.counted(restarts, 'restart')} since it loaded." if restarts else ""
+    return card(
+        "Workers",
+        table(columns, rows),
+        _rest(pairs, pairs[:_MAX_WORKERS], "instance"),
+        id="workers",
+        note=note,
+    )
+
+
+def _worker_cells(worker: Document | None) -> list[Content]:
+    if worker is None:
+        return [None, None]
+    process = worker["pid"] and f"v{worker['version']} on {worker['device']}, pid {worker['pid']}"
+    return [badge(_WORKER_TONES.get(worker["state"], "plain"), worker["state"]), process]
+
+
+def _instance_cells(group: Document | None) -> list[Content]:
+    if group is None:
+        return [None, "0", None, None, None]
+    busy = share_with_meter(group["busy"] or 0)
+    return [busy, f"{group['count']:,}", failed_share(group), *_latencies(group)]
+
+
+def _latencies(group: Document) -> list[Content]:
+    return [wording.duration(group["p50_ns"]), wording.duration(group["p99_ns"])]
+
+
+def _rest(everything: Sequence[object], shown: Sequence[object], noun: str) -> Element | None:
+    more = len(everything) - len(shown)
+    text = f"And {wording.counted(more, f'more {noun}')}, which `clearspan stats` lists."
+    return element("p.note", *prose(text)) if more else None

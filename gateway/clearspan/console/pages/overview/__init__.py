@@ -1,0 +1,40 @@
+"""The overview: what needs attention, the latest faults, and a row for every model."""
+
+from ....render.html.elements import element
+from ...layout import refreshing
+from ...parts import gap_notices, live, live_switch, no_traffic, page_title
+from ...recent_answers import RecentAnswers
+from ...visit import View, Visit
+from .attention import attention_card, diagnose_some, faults_card
+from .models import filter_form, models_card
+
+_REFRESH_SECS = 5
+_DIAGNOSING_REFRESH_SECS = 0.3
+
+
+def overview_page(visit: Visit, answers: RecentAnswers) -> View:
+    inventory = {model["model"]: model for model in visit.reader.get("models")["models"]}
+    overview = answers.get(visit, "overview")
+    findings = visit.reader.get("findings")
+    groups = {group["key"]: group for group in overview["groups"]}
+    diagnoses = diagnose_some(visit, answers, groups)
+    region = element(
+        "div.sections",
+        *gap_notices(overview, findings),
+        None if groups else no_traffic(visit),
+        element(
+            "div.pair",
+            attention_card(visit, inventory, diagnoses, len(groups)),
+            faults_card(visit, findings),
+        ),
+        models_card(visit, inventory, groups, diagnoses),
+        id="overview",
+    )
+    can_change = visit.reader.is_live and not visit.text("until")
+    is_live = can_change and visit.text("live") != "0"
+    if len(diagnoses) < len(groups):
+        region = refreshing(region, visit.here(part="overview"), _DIAGNOSING_REFRESH_SECS)
+    else:
+        region = live(visit, region, _REFRESH_SECS, is_on=is_live)
+    switch = live_switch(visit, is_on=is_live) if can_change else None
+    return View("Overview", [page_title("Overview", filter_form(visit), switch), region])

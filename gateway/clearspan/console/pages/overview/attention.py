@@ -1,0 +1,149 @@
+"""The top of the overview: each problem with its cause in a sentence, and the latest faults."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from xml.etree.ElementTree import Element
+
+from clearspan_engines.findings.finding import clip
+
+from .... import wording
+from ....analysis.finding_groups import findings_between
+from ....analysis.service.diagnosis import MIN_REQUESTS
+from ....render.history_wording import cause_extent
+from ....render.html.components import badge, card, empty, link, moment, prose, sentence
+from ....render.html.elements import Content, element
+from ....tracing.schema import Document
+from ...recent_answers import RecentAnswers
+from ...visit import Visit
+
+# No diagnosis is begun once a visit has taken this long. The page then asks again for the rest.
+_BUDGET_SECS = 0.5
+_MAX_PROBLEMS = 8
+_MAX_FAULTS = 4
+_MAX_MESSAGE_CHARS = 240
+_MAX_ALSO_NAMED = 3
+
+
+def diagnose_some(
+    visit: Visit, answers: RecentAnswers, groups: Mapping[str, Document]
+) -> dict[str, Document]:
+    """Diagnose as many models as there is time for, and return all the diagnoses at hand."""
+    overdue = {model: answers.overdue_secs(visit, "diagnosis", model) for model in groups}
+    due = [model for model in groups if overdue[model] >= 0]
+    due.sort(key=lambda model: (overdue[model], _suspicion(groups[model])), reverse=True)
+    for position, model in enumerate(due):
+        # A refresh makes at least one, or a slow server's page would never be complete.
+        if visit.elapsed_secs > _BUDGET_SECS and (position or not visit.part):
+            break
+        answers.get(visit, "diagnosis", model)
+    known = {model: answers.known(visit, "diagnosis", model) for model in groups}
+    return {model: diagnosis for model, diagnosis in known.items() if diagnosis}
+
+
+def _suspicion(group: Document) -> tuple[bool, bool, int]:
+    """Guess how likely a model is to have a problem, so that the likeliest are diagnosed first."""
+    p90s_ns = [stretch["p90_ns"] for stretch in group["trend"] if stretch["count"]]
+    has_changed = p90s_ns[-1] > 2 * min(p90s_ns) or group["errors"] > group["count"] / 100
+    return has_changed, bool(group["direct"]), group["count"] * group["mean_ns"]
+
+
+def attention_card(
+    visit: Visit, inventory: Mapping[str, Document], diagnoses: Mapping[str, Document], total: int
+) -> Element:
+    problems = [*_down(visit, inventory), *_diagnosed(visit, diagnoses)]
+    problems += _failed_loads(visit, inventory)
+    content: list[Content] = []
+    if problems:
+        shown = problems if visit.text("problems") == "all" else problems[:_MAX_PROBLEMS]
+        content.append(element("ul.attention", *shown))
+        if len(shown) < len(problems):
+            content.append(
+                element("p", link(visit.here(problems="all"), f"Show all {len(problems):,}"))
+            )
+    if len(diagnoses) < total:
+        progress = f"Looking for causes: {len(diagnoses):,} of {total:,} models are done."
+        content.append(element("p.busy", progress))
+    elif not problems:
+        content.append(_all_clear(diagnoses))
+    return card("Needs attention", *content, id="attention")
+
+
+def _all_clear(diagnoses: Mapping[str, Document]) -> Element:
+    if any(diagnosis["verdict"] == "healthy" for diagnosis in diagnoses.values()):
+        return element(
+            "p.empty", badge("ok", "all clear"), " No cause of slowness or failure was found."
+        )
+    return empty(
+        f"Nothing so far. A model is judged once it has {MIN_REQUESTS} requests in the range."
+    )
+
+
+def _diagnosed(visit: Visit, diagnoses: Mapping[str, Document]) -> Iterator[Element]:
+    """List each cause once, though it shows both in a step and in the services that use it."""
+    affected: dict[tuple[str, ...], list[tuple[str, Document]]] = defaultdict(list)
+    for model, diagnosis in diagnoses.items():
+        for cause in diagnosis["causes"][:1]:
+            affected[cause["kind"], cause["model"], cause["context"].get("code")].append(
+                (model, cause)
+            )
+    for pairs in affected.values():
+        pairs.sort(key=lambda pair: (pair[0] == pair[1]["model"], -pair[1]["size_ns"]))
+    # Stalls and errors have no size in time, and matter more than any slowness.
+    ranked = sorted(affected.values(), key=lambda p: (p[0][1]["size_ns"] > 0, -p[0][1]["share"]))
+    for (model, cause), *rest in ranked:
+        notes = sentence(cause_extent(cause))
+        if others := [f"`{name}`" for name, _ in rest if name != cause["model"]]:
+            more = len(others) - _MAX_ALSO_NAMED
+            also = ", ".join(others[:_MAX_ALSO_NAMED]) + (f" and {more:,} more" if more > 0 else "")
+            notes += prose(f" It also affects {also}.")
+        yield _item(
+            visit.model_url(model), model, badge("error", cause["kind"]), cause["message"], *notes
+        )
+
+
+def _down(visit: Visit, inventory: Mapping[str, Document]) -> Iterator[Element]:
+    for name, model in inventory.items():
+        if model["state"] == "down":
+            failure = model["failure"]
+            why = failure["message"] if failure else "it has no worker, step or endpoint that is up"
+            yield _item(visit.model_url(name), name, badge("error", "down"), why)
+
+
+def _failed_loads(visit: Visit, inventory: Mapping[str, Document]) -> Iterator[Element]:
+    for name, model in inventory.items():
+        if model["failure"] and model["state"] in ("ready", "failed"):
+            is_serving = model["state"] == "ready"
+            label = badge("warning" if is_serving else "error", "failed to load")
+            note = "What it had loaded before still serves." if is_serving else None
+            yield _item(visit.model_url(name), name, label, model["failure"]["message"], note)
+
+
+def faults_card(visit: Visit, findings: Document) -> Element:
+    recent = findings_between(findings["findings"], *visit.window)
+    faults = [entry for entry in recent if entry["severity"] != "info"]
+    faults.sort(key=lambda entry: (entry["severity"] == "error", entry["last_ns"]), reverse=True)
+    items = (
+        _item(
+            visit.request_url(entry["span_id"]) or visit.finding_url(entry["code"]),
+            str(entry["context"].get("model") or "the server"),
+            badge(entry["severity"], entry["code"]),
+            entry["message"],
+            f"{wording.counted(entry['count'], 'time')}, last at ",
+            moment(entry["last_ns"]),
+        )
+        for entry in faults[:_MAX_FAULTS]
+    )
+    content = element("ul.attention", *items) if faults else empty("No fault in this time range.")
+    everything = (
+        link(visit.url("/findings"), f"All {len(recent):,} findings") if len(recent) > 1 else None
+    )
+    return card("Latest faults", content, id="faults", aside=everything)
+
+
+def _item(url: str, name: str, label: Element, message: str, *notes: Content) -> Element:
+    return element(
+        "li",
+        element("h3", link(url, name), label),
+        element("p", *sentence(clip(message, _MAX_MESSAGE_CHARS))),
+        element("p.note", *notes) if any(note is not None for note in notes) else None,
+    )

@@ -1,0 +1,74 @@
+"""Words for the history's changes and causes, which the terminal and the console share."""
+
+from collections.abc import Sequence
+from itertools import groupby
+from typing import NamedTuple
+
+from .. import wording
+from ..tracing.schema import Document
+
+_MODELS_NAMED = 4
+
+
+class ChangeLine(NamedTuple):
+    """A sentence about one or more changes, and the last of them."""
+
+    text: str
+    change: Document
+
+
+def change_lines(changes: Sequence[Document]) -> list[ChangeLine]:
+    """Describe changes, oldest first. Loads that changed nothing share a line, as do repeats."""
+    several_servers = len({change["server"] for change in changes}) > 1
+    lines = []
+    for (server, what), run in groupby(changes, lambda c: (c["server"], _what_happened(c))):
+        members, where = list(run), f" (on {server})" if several_servers else ""
+        if what and members[0]["kind"] == "load":  # The time of each deploy matters.
+            lines += [ChangeLine(what + where, load) for load in members]
+            continue
+        text = what or _plain_loads(members)
+        text += f", {len(members):,} times" if what and len(members) > 1 else ""
+        lines.append(ChangeLine(text + where, members[-1]))
+    return lines
+
+
+def cause_extent(cause: Document) -> str:
+    """Say what a diagnosis's cause costs, and since when."""
+    since = cause["since_ns"] and wording.clock(cause["since_ns"])
+    when = f"since {since}" if since else "for as long as there are samples"
+    if "until_ns" in cause:
+        when = f"{f'from {since} ' if since else ''}until {wording.clock(cause['until_ns'])}"
+    if not cause["size_ns"]:
+        return when
+    size = f"{wording.duration(cause['size_ns'])} a request"
+    return f"it costs {size}, or {wording.percent(cause['share'])} of the time, {when}"
+
+
+def period(first_ns: int, last_ns: int) -> str:
+    first, last = wording.clock(first_ns), wording.clock(last_ns)
+    return f"at {first}" if first == last else f"from {first} to {last}"
+
+
+def _what_happened(change: Document) -> str:
+    """Describe a change, or return "" for a load that changed nothing."""
+    model = f"`{change['model']}`"
+    match change["kind"]:
+        case "server_start":
+            return "the server started"
+        case "restart":
+            return f"instance {change['detail']} of {model} restarted"
+        case "load_failed":
+            return f"{model} failed to load"
+    if "version" in change["changed"]:
+        also = ", with a new config" if "config" in change["changed"] else ""
+        return f"{model} version {change['version']} was deployed{also}"
+    if change["changed"]:
+        new = {"config": "a new config", "code": "new code"}[change["changed"][0]]
+        return f"{model} version {change['version']} got {new}"
+    return ""
+
+
+def _plain_loads(loads: Sequence[Document]) -> str:
+    names = list(dict.fromkeys(f"`{load['model']}`" for load in loads))
+    more = f" and {len(names) - _MODELS_NAMED:,} more" if len(names) > _MODELS_NAMED else ""
+    return f"{', '.join(names[:_MODELS_NAMED])}{more} loaded"
