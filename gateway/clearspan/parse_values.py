@@ -3,6 +3,7 @@
 Each parser raises ValueError for bad text. `serve --help` shows a flag's parser by its name.
 """
 
+import ipaddress
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -10,6 +11,7 @@ from dataclasses import dataclass, field
 _SIZE = re.compile(r"(\d+(?:\.\d+)?) *(?:([kmg])i?)?b?", re.IGNORECASE)
 _RESTRICTION = re.compile(r"([^:]+):([\w.-]+)=([!-~](?:[ -~]*[!-~])?)", re.ASCII)
 _TOKEN = re.compile(r"[-\w!#$%&'*+.^`|~]+", re.ASCII)
+_HOST_NAME = re.compile(r"[\w-]{1,63}(\.[\w-]{1,63})*\.?", re.ASCII)
 _CREDENTIAL_NAME = re.compile(
     r"(auth|authorization|cookie|token|jwt|secret|password|credentials?|(api|access)[-_.]?key)$",
     re.IGNORECASE,
@@ -113,6 +115,19 @@ def port(text: str) -> int:
     if not text.isdigit() or int(text) > 65535:
         raise ValueError("expected a port from 0 to 65535")
     return int(text)
+
+
+def host(text: str) -> str:
+    """Accept a host's name or address. An IPv6 address loses its brackets."""
+    if _HOST_NAME.fullmatch(text):
+        return text
+    try:
+        return str(ipaddress.IPv6Address(text.removeprefix("[").removesuffix("]")))
+    except ValueError:
+        raise ValueError(
+            "expected only a name or an address, such as console.example.com, with no scheme, "
+            "port or wildcard"
+        ) from None
 
 
 def regex(text: str) -> re.Pattern[str]:

@@ -20,6 +20,7 @@ from .parse_values import (
     count,
     depth,
     field_name,
+    host,
     key,
     one_of,
     port,
@@ -90,6 +91,7 @@ _CLIENTS = _Topic("Naming clients")
 _LIMITS = _Topic("Limits on clients")
 _WORKERS = _Topic("Limits on models")
 _TRACES = _Topic("Traces and captures")
+_CONSOLE = _Topic("The console")
 _METRICS = _Topic("Metrics")
 _LOG = _Topic("Logging")
 
@@ -380,6 +382,16 @@ class Settings:
         redis_url,
         "The URL of a Redis in which replicas share their traces, history and findings.",
         secret=True,
+    )
+
+    ui: bool = _CONSOLE.own(False, boolean, "Serve the console too, from a process of its own.")
+    ui_address: str = _CONSOLE.own("127.0.0.1", host, "The address to serve the console on.")
+    ui_port: int = _CONSOLE.own(8003, port, "The port to serve the console on.")
+    ui_allow_host: tuple[str, ...] = _CONSOLE.own(
+        (),
+        host,
+        "A name, other than localhost, by which browsers reach the console. The variable takes a "
+        "list with commas.",
     )
 
     allow_metrics: bool = _METRICS.triton(True, boolean, "Serve Prometheus metrics.")

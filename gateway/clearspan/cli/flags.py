@@ -1,6 +1,7 @@
 """Reads the flags of `clearspan serve`, which are tritonserver's and a few of our own."""
 
 import argparse
+import re
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -33,12 +34,16 @@ def read_flags(
         text = environment.get(flag.variable) if flag.is_own and flag.name not in values else None
         if text is not None and (text or flag.reject_empty):
             try:
-                values[flag.name] = flag.parse(text)
+                values[flag.name] = _parse_variable(flag, text)
             except ValueError as error:
                 parser.error(f"{flag.variable}: {error}")
     values |= {name: tuple(value) for name, value in values.items() if isinstance(value, list)}
     settings = Settings(**values)
-    if problem := _contradiction(settings) or _access_contradiction(settings, values):
+    if problem := (
+        _contradiction(settings)
+        or _access_contradiction(settings, values)
+        or _console_contradiction(settings, values)
+    ):
         parser.error(problem)
     return settings, flag_warnings(ignored, settings)
 
@@ -79,6 +84,13 @@ def _parse_argument(flag: Flag, text: str) -> Any:
     except ValueError as error:
         message = str(error) if flag.secret else f"{text!r}: {error}"
         raise argparse.ArgumentTypeError(message) from None
+
+
+def _parse_variable(flag: Flag, text: str) -> Any:
+    """Parse an environment variable, in which commas part the values of a repeatable flag."""
+    if isinstance(flag.default, tuple):
+        return tuple(flag.parse(item.strip()) for item in text.split(","))
+    return flag.parse(text)
 
 
 def value_name(flag: Flag) -> str:
@@ -139,4 +151,26 @@ def _access_contradiction(settings: Settings, given: Mapping[str, Any]) -> str:
         apis = [api for group in groups for api in set(group.apis)]
         if twice := [api for api in apis if apis.count(api) > 1]:
             return f"{flag} has `{twice[0]}` in more than one group"
+    return ""
+
+
+def _console_contradiction(settings: Settings, given: Mapping[str, Any]) -> str:
+    """Say why the console could not read from this server, or return "" if it could."""
+    if not settings.ui:
+        stray = [] if "ui" in given else [name for name in given if name.startswith("ui_")]
+        return f"--{stray[0].replace('_', '-')} needs --ui" if stray else ""
+    if not settings.allow_http:
+        return "--ui reads the debug API, which --allow-http=false turns off"
+    if settings.http_use_ssl_mutual:
+        return (
+            "--ui reads the debug API, and has no client certificate for --http-use-ssl-mutual; "
+            "`clearspan ui --state-dir` reads the state folder instead"
+        )
+    if settings.reuse_http_port:
+        return (
+            "--ui would read from any of the servers that --reuse-http-port lets share the port; "
+            "give them one --redis-url and one debug token, and run `clearspan ui`"
+        )
+    if settings.debug_token and not re.fullmatch(r"[!-~]([ -~]*[!-~])?", settings.debug_token):
+        return "--ui needs a debug token of printable ASCII, with no space or newline at its ends"
     return ""

@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 import typer
@@ -10,7 +11,8 @@ import typer
 if TYPE_CHECKING:
     from clearspan_engines.findings.finding import Finding
 
-    from ..server.lifecycle import Companion
+    from ..server.gateway import Gateway
+    from ..server.lifecycle import Companion, Ports
     from ..settings import Settings
 
 
@@ -18,7 +20,21 @@ def serve(context: typer.Context) -> None:
     """Serve a Triton model repository. Takes tritonserver's flags."""
     from .flags import read_flags
 
-    run_server(*read_flags(context.args, os.environ))
+    settings, warnings = read_flags(context.args, os.environ)
+    run_server(settings, warnings, _show_link if settings.ui and sys.stderr.isatty() else None)
+
+
+async def _show_link(gateway: "Gateway", ports: "Ports") -> bool:
+    """Give the person at the terminal a link that signs in. The log never has the token."""
+    import asyncio
+
+    from ..server.addresses import console_link
+
+    link = console_link(gateway.settings.ui_address, ports["ui"], gateway.debug_token)
+    # `sys.stderr` leads to the log by now, and a terminal that is paused would block the loop.
+    with suppress(OSError):
+        await asyncio.to_thread(os.write, 2, f"The console is at {link}\n".encode())
+    return False
 
 
 def run_server(

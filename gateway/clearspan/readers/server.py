@@ -6,6 +6,7 @@ import json
 import os
 import shlex
 import socket
+import ssl
 from contextlib import closing, suppress
 from typing import Any
 from urllib.parse import quote, urlencode, urlsplit
@@ -26,7 +27,11 @@ class ServerReader(Reader):
 
     is_live = True
 
-    def __init__(self, url: str | None, token: str | None) -> None:
+    def __init__(
+        self, url: str | None, token: str | None, tls: ssl.SSLContext | None = None
+    ) -> None:
+        """`tls` says which certificates to trust, in place of the system's authorities."""
+        self._tls = tls
         given = url or os.environ.get("CLEARSPAN_URL") or DEFAULT_URL
         self.url = (given if "://" in given else f"http://{given}").rstrip("/")
         self.flags = f" --url {shlex.quote(url)}" if url and self.url != DEFAULT_URL else ""
@@ -74,7 +79,9 @@ class ServerReader(Reader):
     def _connection(self) -> http.client.HTTPConnection:
         scheme, host, port = self._parts.scheme, self._parts.hostname, self._parts.port
         if scheme == "https" and host:
-            return http.client.HTTPSConnection(host, port or 443, timeout=_CONNECT_SECS)
+            return http.client.HTTPSConnection(
+                host, port or 443, timeout=_CONNECT_SECS, context=self._tls
+            )
         if scheme == "http" and host:
             return http.client.HTTPConnection(host, port or 80, timeout=_CONNECT_SECS)
         raise ValueError(self.url)
