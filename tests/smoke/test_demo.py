@@ -1,16 +1,14 @@
 """`clearspan demo`, as a newcomer meets it."""
 
 import json
-import re
 import shlex
-import signal
-import subprocess
 
+import httpx
 import pytest
 
-from harness import TIMEOUT, wait_until
-from harness.demo import ANY_PORTS, run
-from harness.launch import CLEARSPAN, isolated_environment
+from harness import TIMEOUT
+from harness.demo import ANY_PORTS, run, running_demo
+from harness.launch import CLEARSPAN
 
 SIGHTS = {
     1: ["no false alarm", "a task died of KeyError at translator/1/model.py:"],
@@ -83,21 +81,18 @@ def test_the_suggested_commands_work_once_it_has_stopped(tour, directory):
     check_suggestions(tour, directory, ANSWERS[:-1])
 
 
-def test_it_keeps_serving_the_suggested_commands_until_interrupted(tmp_path):
-    output = tmp_path / "output"
-    with output.open("w") as file:
-        demo = subprocess.Popen(
-            [CLEARSPAN, "demo", *ANY_PORTS],
-            cwd=tmp_path,
-            env=isolated_environment(tmp_path),
-            stdout=file,
-            stderr=file,
-        )
-    try:
-        ends = re.compile("Still serving|steps failed|Traceback")
-        wait_until(lambda: ends.search(output.read_text()), "the tour is over", 3 * TIMEOUT)
-        check_suggestions(output.read_text(), tmp_path, ANSWERS)
-        demo.send_signal(signal.SIGINT)
-        assert demo.wait(TIMEOUT) == 0
-    finally:
-        demo.kill()
+def test_once_starts_no_console(tour, directory):
+    assert "token=" not in tour
+    assert "console" not in (directory / ".clearspan/demo.log").read_text()
+
+
+def test_it_keeps_serving_the_suggested_commands_and_the_console_until_interrupted(tmp_path):
+    with running_demo(tmp_path, "--deploy-after=0") as demo:
+        check_suggestions(demo.output.partition("Still serving")[0], tmp_path, ANSWERS)
+        (failed, *_) = demo.debug("traces", code="byte_size_mismatch")["traces"]
+        url = demo.console.signed(f"/traces/{failed['span_id']}")
+        page = httpx.get(url, timeout=TIMEOUT, trust_env=False)
+
+    assert demo.output.split()[-1] == demo.console.link
+    assert (page.status_code, failed["span_id"][:8] in page.text) == (200, True)
+    assert demo.process.returncode == 0

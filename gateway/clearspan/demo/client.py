@@ -2,8 +2,10 @@
 
 import asyncio
 import json
-from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
+from copy import copy
 from dataclasses import dataclass, field
 from http.client import HTTPConnection
 from typing import Any
@@ -13,9 +15,13 @@ from tritonclient.grpc import InferResult, service_pb2, service_pb2_grpc
 
 from ..kserve import CHANNEL_OPTIONS
 from ..tracing.schema import Document
+from .deploys import RankerDeploys
 
 HOST = "127.0.0.1"
+CLIENT_HEADER = "x-client"
 _TIMEOUT_SECS = 60
+# These models take batches, so their inputs have a first dimension for that.
+_BATCHING_MODELS = ("embedder",)
 
 # Every input of the demo's models is one string.
 Texts = Mapping[str, str]
@@ -35,22 +41,28 @@ class DemoResult:
 class DemoClient:
     """Sends text to the demo's models, and reads the debug API."""
 
-    def __init__(
-        self, http_port: int, grpc_port: int, token: str, deploy: Callable[[], Awaitable[None]]
-    ) -> None:
-        """`deploy` puts the next version of the `ranker` model into service."""
-        self.deploy = deploy
+    def __init__(self, http_port: int, grpc_port: int, token: str, deploys: RankerDeploys) -> None:
+        self.deploys = deploys
+        self.sent: Counter[str] = Counter()  # This counts the requests to each model.
+        self._headers = {CLIENT_HEADER: "tour"}
         self._http_port = http_port
         self._token = token
         self._channel = grpc.aio.insecure_channel(f"{HOST}:{grpc_port}", CHANNEL_OPTIONS)
         self._stub = service_pb2_grpc.GRPCInferenceServiceStub(self._channel)
 
+    def named(self, name: str) -> "DemoClient":
+        """Return a client that shares this one's channel and counts, under another name."""
+        other = copy(self)
+        other._headers = {CLIENT_HEADER: name}
+        return other
+
     async def close(self) -> None:
         await self._channel.close()
 
     async def http(self, model: str, **texts: str) -> DemoResult:
+        self.sent[model] += 1
         inputs = [
-            {"name": name, "datatype": "BYTES", "shape": [1], "data": [text]}
+            {"name": name, "datatype": "BYTES", "shape": _shape(model), "data": [text]}
             for name, text in texts.items()
         ]
         span_id, reply = await self._fetch(f"/v2/models/{model}/infer", {"inputs": inputs})
@@ -59,7 +71,8 @@ class DemoClient:
         return DemoResult("HTTP", span_id, [reply["outputs"][0]["data"][0]], ended=True)
 
     async def grpc(self, model: str, **texts: str) -> DemoResult:
-        call = self._stub.ModelInfer(_grpc_request(model, texts), timeout=_TIMEOUT_SECS)
+        self.sent[model] += 1
+        call = self._stub.ModelInfer(_grpc_request(model, texts), **self._call_options())
         result = DemoResult("gRPC", ended=True)
         try:
             result.values += _first_value(await call)
@@ -70,12 +83,13 @@ class DemoClient:
 
     async def stream(self, model: str, requests: Sequence[Texts]) -> list[DemoResult]:
         """Send all the requests down one gRPC stream, and read it to its end."""
+        self.sent[model] += len(requests)
         messages = [_grpc_request(model, texts) for texts in requests]
         for index, message in enumerate(messages):
             message.id = f"{model}-{index}"
             message.parameters["triton_enable_empty_final_response"].bool_param = True
         results = {message.id: DemoResult("gRPC") for message in messages}
-        async for reply in self._stub.ModelStreamInfer(iter(messages), timeout=_TIMEOUT_SECS):
+        async for reply in self._stub.ModelStreamInfer(iter(messages), **self._call_options()):
             response = reply.infer_response
             result = results[response.id]
             result.span_id = result.span_id or response.parameters["span_id"].string_param
@@ -92,6 +106,9 @@ class DemoClient:
             raise LookupError(document["error"])
         return document
 
+    def _call_options(self) -> dict[str, Any]:
+        return {"timeout": _TIMEOUT_SECS, "metadata": tuple(self._headers.items())}
+
     async def _fetch(self, path: str, body: Document | None) -> tuple[str, Document]:
         def exchange() -> tuple[str, Document]:
             with closing(HTTPConnection(HOST, self._http_port, _TIMEOUT_SECS)) as connection:
@@ -99,7 +116,7 @@ class DemoClient:
                     headers = {"Authorization": f"Bearer {self._token}"}
                     connection.request("GET", path, headers=headers)
                 else:
-                    connection.request("POST", path, json.dumps(body))
+                    connection.request("POST", path, json.dumps(body), self._headers)
                 response = connection.getresponse()
                 return response.getheader("x-span-id", ""), json.load(response)
 
@@ -107,10 +124,14 @@ class DemoClient:
         return await asyncio.to_thread(exchange)
 
 
+def _shape(model: str) -> list[int]:
+    return [1, 1] if model in _BATCHING_MODELS else [1]
+
+
 def _grpc_request(model: str, texts: Texts) -> Any:
     request = service_pb2.ModelInferRequest(model_name=model)
     for name, text in texts.items():
-        tensor = request.inputs.add(name=name, datatype="BYTES", shape=[1])
+        tensor = request.inputs.add(name=name, datatype="BYTES", shape=_shape(model))
         tensor.contents.bytes_contents.append(text.encode())
     return request
 

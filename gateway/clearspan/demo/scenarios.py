@@ -127,14 +127,19 @@ async def doubling_stream(client: DemoClient) -> ScenarioReport:
 
 async def bad_deploy(client: DemoClient) -> ScenarioReport:
     async def search() -> DemoResult:
-        for _ in range(_SEARCHES):
-            result = await client.http("search", TEXT="a great film with an awful end")
-            _expect(not result.errors, " ".join(result.errors))
+        result = await client.http("search", TEXT="a great film with an awful end")
+        _expect(not result.errors, " ".join(result.errors))
         return result
 
-    await search()
-    await client.deploy()
+    # Each version needs enough requests to be judged by. Those of the background traffic count.
+    await client.deploys.wait_until_due()
+    while client.sent["search"] < _SEARCHES:
+        await search()
+    await client.deploys.deploy()
+    enough = client.sent["search"] + _SEARCHES
     result = await search()
+    while client.sent["search"] < enough:
+        result = await search()
     causes = (await client.debug("diagnosis?model=search"))["causes"]
     _expect(bool(causes) and causes[0]["kind"] == "deploy", f"no deploy was blamed: {causes}")
     model, context = causes[0]["model"], causes[0]["context"]

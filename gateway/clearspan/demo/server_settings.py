@@ -5,7 +5,7 @@ import socket
 from pathlib import Path
 
 from ..settings import Settings
-from .client import HOST
+from .client import CLIENT_HEADER, HOST
 
 MODELS = Path(__file__).parent / "models"
 
@@ -16,6 +16,9 @@ def demo_settings(
     http_port: int | None,
     grpc_port: int | None,
     metrics_port: int | None,
+    ui_port: int | None,
+    *,
+    ui: bool,
 ) -> Settings:
     """Make the settings. For a port that is None, use the default if it is free, or else any."""
     return Settings(
@@ -25,6 +28,10 @@ def demo_settings(
         http_port=_choose_port(http_port, Settings().http_port),
         grpc_port=_choose_port(grpc_port, Settings().grpc_port),
         metrics_port=_choose_port(metrics_port, Settings().metrics_port),
+        ui=ui,
+        ui_address=HOST,
+        ui_port=_choose_port(ui_port, Settings().ui_port),
+        client_header=CLIENT_HEADER,
         # Some of the models fail to load on purpose.
         exit_on_error=False,
         strict_readiness=False,

@@ -1,7 +1,7 @@
 """Runs the scenarios, and then shows one diagnosis and what to try next."""
 
+import asyncio
 from dataclasses import dataclass
-from functools import partial
 from http.client import HTTPException
 
 import grpc
@@ -10,14 +10,17 @@ from rich.padding import Padding
 from rich.text import Text
 
 from ..render.terminal.why import render_why
+from ..server.addresses import console_link
 from ..server.gateway import Gateway
 from ..server.lifecycle import Ports
+from ..tasks import Tasks
 from ..text import printable
 from ..wording import SHORT_ID_CHARS, short_id
 from . import scenarios
 from .client import HOST, DemoClient
-from .deploys import deploy_next_version
+from .deploys import RankerDeploys
 from .suggestions import suggestions
+from .traffic import start_traffic
 
 WIDTH = 80
 _TEXT_CHARS = WIDTH - len("  gRPC  ") - len("  ") - SHORT_ID_CHARS
@@ -30,36 +33,51 @@ class Tour:
 
     console: Console
     once: bool
+    healthy_secs: float  # The bad deploy waits until the traffic has run for this long.
     finished: bool = False
     failures: int = 0
 
     async def run(self, gateway: Gateway, ports: Ports) -> bool:
-        """Give the tour, and return whether the server should then stop."""
+        """Give the tour. With `once`, stop the server then; otherwise go on until cancelled."""
         listening = ", ".join(
             f"{name} {ports[name.lower()]}" for name in ("HTTP", "gRPC", "metrics")
         )
         self.console.print(f"Serving on {HOST}: {listening}.")
         self.console.print("Each line below is a real request. On the right is its ID.")
-        deploy = partial(deploy_next_version, gateway)
-        client = DemoClient(ports["http"], ports["grpc"], gateway.debug_token, deploy)
+        deploys = RankerDeploys(gateway, self.healthy_secs)
+        client = DemoClient(ports["http"], ports["grpc"], gateway.debug_token, deploys)
+        background = Tasks()
         try:
-            ids = await self._run_scenarios(client)
-            if failed_id := ids.get(scenarios.empty_tensor):
-                await self._diagnose(client, failed_id)
+            if not self.once:
+                start_traffic(client, background)
+            await self._give_tour(client, gateway, ports)
+            self.finished = True
+            if not self.once:
+                self._invite(console_link(HOST, ports["ui"], gateway.debug_token))
+                background.spawn(deploys.repeat())
+                await asyncio.Event().wait()
         finally:
+            await background.cancel()
             await client.close()
+        return True
+
+    async def _give_tour(self, client: DemoClient, gateway: Gateway, ports: Ports) -> None:
+        ids = await self._run_scenarios(client)
+        if failed_id := ids.get(scenarios.empty_tensor):
+            await self._diagnose(client, failed_id)
         if self.failures:
             log = gateway.settings.log_file
             self.console.print(f"\n{self.failures} of the steps failed. The server's log is {log}.")
         else:
             self._suggest(gateway, ports, ids)
-        self.finished = True
-        return self.once
 
     async def _run_scenarios(self, client: DemoClient) -> dict[scenarios.Scenario, str]:
         ids = {}
         for title, chapter in scenarios.CHAPTERS.items():
             self._heading(title)
+            if scenarios.bad_deploy in chapter and self.healthy_secs:
+                remark = f"  Version 1 serves for {self.healthy_secs:g} s first, as a baseline."
+                self.console.print(Text(remark, "dim"))
             for scenario in chapter:
                 try:
                     text, result = await scenario(client)
@@ -91,8 +109,12 @@ class Tour:
         http_port = None if self.once else ports["http"]
         for line in suggestions(ids, http_port, gateway.settings.state_dir, self.console.width):
             self.console.print(line, soft_wrap=True)  # A wrapped command could not be copied.
-        if not self.once:
-            self.console.print("\nStill serving. Press Ctrl-C to stop.")
+
+    def _invite(self, link: str) -> None:
+        self.console.print("\nStill serving, with light traffic. Press Ctrl-C to stop.")
+        self._heading("Two services are slow. Open the console, and find out why:")
+        # A wrapped link could not be opened.
+        self.console.print(Text.assemble("\n  ", (link, "bold cyan"), "\n"), soft_wrap=True)
 
     def _heading(self, title: str) -> None:
         self.console.print(Text(f"\n{title}", "bold"))

@@ -9,7 +9,7 @@ FILMS = [f"film {number}" for number in range(22)]
 
 
 def fetch_features(films: list[str]) -> np.ndarray:
-    time.sleep(0.004)  # This stands for a round trip to a feature store.
+    time.sleep(0.004 * np.random.lognormal(0, 0.3))  # This stands for a call to a feature store.
     return np.array([[ord(letter) % 3 for letter in film[-4:]] for film in films])
 
 
