@@ -17,17 +17,12 @@ from pathlib import Path
 from history import SECONDS, stage, traffic
 from loads import serving
 
-from clearspan.storage.blocks import RECORDS_PER_BLOCK, Tier
 from clearspan.storage.history.compaction import compact
-from clearspan.storage.history.rows import change_row, summary_row
 from clearspan.storage.history.sqlite_history import SqliteHistory
-from clearspan.storage.packing import make_blocks
-from clearspan.storage.sqlite_store import SqliteStore
-from clearspan.tracing.changes import Change
-from harness import simulated_service
 from harness.browser import chromium, watched_page
 from harness.console import console_of, running_console
-from harness.simulated_service import SECOND_NS, simulate, summarize
+from harness.recorded_service import RecordedService
+from harness.simulated_service import SECOND_NS, simulate
 
 TARGET_SECS = 1.5
 PERIOD_SECS = 10  # A server with this many models in use writes a summary this often.
@@ -38,40 +33,25 @@ OTHERS = [f"recommendation_candidate_scorer_v2_region_{number:03}" for number in
 
 def fill(folder):
     """Store an ensemble with a bad deploy and rare failures, beside many healthy models."""
-    rng, count = random.Random(0), 0
-    history, traces = SqliteHistory(folder, 256 << 20), SqliteStore(folder, 2 << 30)
-    epoch_ns = simulated_service.EPOCH_NS = time.time_ns() - SECONDS * SECOND_NS
+    rng, count, recorded = random.Random(0), 0, RecordedService(folder, SECONDS)
     rank = stage("rank", lambda r: 0.004 if r.at < DEPLOY_SECS else 0.016)
     rank.instances, rank.version = 48, lambda request: "1" if request.at < DEPLOY_SECS else "2"
     tokenize = stage("tokenize", lambda r: 0.001, fails=lambda r: rng.random() < 0.001)
     stages = tokenize, rank, stage("format", lambda r: 0.001)
-    loads = [(0, name, "1") for name in ("search", "tokenize", "rank", "format", *OTHERS)]
-    history.write(
-        [
-            change_row(Change("load", epoch_ns + at * SECOND_NS, "a:8000", name, v, f"hash{v}"))
-            for at, name, v in [*loads, (DEPLOY_SECS, "rank", "2")]
-        ]
-    )
+    for name in ("search", "tokenize", "rank", "format", *OTHERS):
+        recorded.load(name)
+    recorded.load("rank", DEPLOY_SECS, "2")
     for start in range(0, SECONDS, PERIOD_SECS):
         end = start + PERIOD_SECS
         records = simulate(rng, traffic(rng, start, end, SEARCH_RATE), *stages, model="search")
         for name in OTHERS:
             requests = traffic(rng, start, end, OTHER_RATE)
             records += simulate(rng, requests, stage(name, lambda r: 0.01))
-        history.write(list(map(summary_row, summarize(records, PERIOD_SECS))))
-        store(traces, sorted(records, key=lambda record: record.end_wall_ns))
+        recorded.add(records, PERIOD_SECS)
         count += len(records)
-    list(compact(history, epoch_ns + SECONDS * SECOND_NS))
-    traces.close()
+    list(compact(recorded.history, recorded.start_ns + SECONDS * SECOND_NS))
+    recorded.close()
     return count
-
-
-def store(traces, records):
-    blocks = list(make_blocks(Tier.FAILED, [record for record in records if record.error]))
-    healthy = [record for record in records if not record.error]
-    for start in range(0, len(healthy), RECORDS_PER_BLOCK):
-        blocks += make_blocks(Tier.HEALTHY, healthy[start : start + RECORDS_PER_BLOCK])
-    traces.append(blocks)
 
 
 def pages_of(server):

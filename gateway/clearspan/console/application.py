@@ -39,7 +39,7 @@ _READS = ["GET", "HEAD"]
 def console_application(open_reader: Callable[[], Reader], access: ConsoleAccess) -> FastAPI:
     """Make the application. Each visit gets a reader of its own, since a reader keeps state."""
     app = FastAPI(openapi_url=None)
-    answers = RecentAnswers()
+    overviews, diagnoses = RecentAnswers("overview", 2), RecentAnswers("diagnosis", 5)
 
     def visit_of(request: Request) -> Visit:
         parameters = dict(request.query_params)
@@ -95,8 +95,8 @@ def console_application(open_reader: Callable[[], Reader], access: ConsoleAccess
         return Response(shared_css(), media_type="text/css")
 
     app.mount("/static", StaticFiles(directory=Path(__file__).with_name("static")))
-    add_page("/", partial(overview_page, answers=answers))
-    add_page("/models/{model}", partial(model_page, answers=answers))
+    add_page("/", partial(overview_page, overviews=overviews, diagnoses=diagnoses))
+    add_page("/models/{model}", partial(model_page, diagnoses=diagnoses))
     add_page("/findings", findings_page)
     add_page("/running", partial(running_page, readings=deque(maxlen=KEPT_READINGS)))
     add_page("/traces", requests_page)

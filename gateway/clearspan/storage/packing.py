@@ -29,6 +29,11 @@ def label(fact: str, model: str = "") -> bytes:
     return f"\n{key_text(model)}\t{key_text(fact)}\n".encode()
 
 
+def client_label(client: str) -> bytes:
+    """Make a client's label. It names no model, since a block may have a hundred clients."""
+    return label(f"client={client}")
+
+
 def duration_fact(duration_ns: int) -> str:
     """Name the power of two that a duration reaches, or return "" if it is too short to index."""
     bits = duration_ns.bit_length()
@@ -114,6 +119,7 @@ def _block(tier: Tier, records: Sequence[Record], data: bytes) -> Block:
         longest_ns = max(longest_ns, took_ns)
         facts = _facts(tier, group, took_ns)
         labels.update([label(fact, name) for fact in facts for name in models])
+    labels.update(map(client_label, {record.client for record in records} - {""}))
     keys = [
         f"\n{r.span_id}\t{r.trace_id}\t{r.request_id and key_text(r.request_id)}\t{r.parent_id}"
         for r in records

@@ -15,7 +15,7 @@ from clearspan_engines.findings.finding import Finding
 from ..tracing.records import Kind, Outcome, Record
 from .blocks import END_OF_TIME_NS, BlockFilter, Hit, Store, Tier
 from .distributed_trace import distributed_trace, latest_copies
-from .packing import duration_fact, key_text, label
+from .packing import client_label, duration_fact, key_text, label
 
 _HEX_ID = re.compile(r"[0-9a-f]{4,32}")
 _HEX = re.compile(r"[0-9a-fA-F]+")
@@ -58,15 +58,13 @@ class TraceFilter:
     until_wall_ns: int = END_OF_TIME_NS  # The request started at or before this time.
     limit: int = 20
     client: str = ""
-    max_duration_ns: int = END_OF_TIME_NS
 
     def admits(self, record: Record, now_ns: int = 0) -> bool:
-        took_ns = (record.end_ns or now_ns) - record.start_ns
         return (
             self.outcome in (None, record.outcome)
             and self.kind in (None, record.kind)
             and self.client in ("", record.client)
-            and self.min_duration_ns <= took_ns <= self.max_duration_ns
+            and (record.end_ns or now_ns) - record.start_ns >= self.min_duration_ns
             and (not record.end_ns or record.end_wall_ns >= self.since_wall_ns)
             and record.wall_ns <= self.until_wall_ns
             and (not self.code or any(f.code == self.code for f in record.findings or ()))
@@ -81,9 +79,10 @@ class TraceFilter:
         wanted = {"outcome": self.outcome, "code": self.code, "kind": self.kind}
         facts = [f"{name}={value}" for name, value in wanted.items() if value]
         facts.append(duration_fact(self.min_duration_ns))
+        labels = [label(fact, self.model) for fact in facts]
         return BlockFilter(
             tiers=_TIERS[self.outcome] if self.outcome else tuple(Tier),
-            labels=[label(fact, self.model) for fact in facts],
+            labels=[*labels, client_label(self.client)] if self.client else labels,
             min_duration_ns=self.min_duration_ns,
             since_wall_ns=self.since_wall_ns,
             until_wall_ns=self.until_wall_ns,

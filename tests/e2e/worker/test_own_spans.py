@@ -97,7 +97,9 @@ def test_spans_made_with_the_api_alone_nest_below_execute(server, http_client):
     attributes = retrieve["attributes"]
     assert (attributes["score"], attributes["ids"], attributes["name"]) == (0.5, [1, 2], "a")
     assert len(attributes["text"]) < 1000 and "clearspan.model" not in attributes
-    assert [event["name"] for event in found["api_only"]["events"]] == ["response"]
+    # On a busy machine, any call may last long enough to get a profile.
+    events = [event["name"] for event in found["api_only"]["events"]]
+    assert [name for name in events if name != "profile"] == ["response"]
 
 
 def test_a_model_keeps_its_own_provider_and_exporter(server, http_client):

@@ -111,7 +111,7 @@ def _cell_of(values: Any, edges: list[int]) -> Any:
 
 def _time_edges(first_ns: int, last_ns: int, window: Window) -> list[int]:
     # The silence after the last request is worth seeing, but must not squeeze all else aside.
-    end_ns = max(last_ns, min(window.until_ns, time_ns(), 2 * last_ns - first_ns))
+    end_ns = max(last_ns, min(window.until_ns, time_ns(), last_ns + (last_ns - first_ns) // 4))
     least_secs = (end_ns - first_ns) / _SECOND_NS / (_MAX_COLUMNS - 1)
     days = int(least_secs // _DAY_SECS) + 1
     step_ns = _SECOND_NS * next((s for s in _COLUMN_SECS if s >= least_secs), days * _DAY_SECS)

@@ -67,7 +67,8 @@ def stats_document(
 ) -> Document:
     """Group the requests in a window, of one model or of all. Raises Fault for an unknown field."""
     check_field(field)
-    summaries = history.summaries(model, *window, with_samples=False)
+    fields = {TOTAL, "instance", "stage"} if field == "step" else {TOTAL, field}
+    summaries = history.summaries(model, *window, only_fields=fields)
     if model and not summaries:
         check_model(history, model)
     first_ns = min((summary.first_ns for summary in summaries), default=window.since_ns)
@@ -103,7 +104,7 @@ def stats_document(
 
 def overview_document(history: HistorySource, window: Window) -> Document:
     """Build /debug/overview: every model's figures, whether clients call it or other models do."""
-    summaries = history.summaries("", *window, with_samples=False)
+    summaries = history.summaries("", *window, only_fields={TOTAL})
     first_ns = min((summary.first_ns for summary in summaries), default=None)
     last_ns = max((summary.last_ns for summary in summaries), default=None)
     span = Window(first_ns or 0, last_ns or 0)

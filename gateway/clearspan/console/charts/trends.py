@@ -20,8 +20,8 @@ def count_trend(trend: Sequence[Document], name: str, tone: str) -> Element | No
 
 
 def latency_trend(trend: Sequence[Document]) -> Element:
-    """Draw the 90th percentile as a line, which is broken where there was no request."""
-    values = [stretch["p90_ns"] for stretch in trend]
+    """Draw the 99th percentile as a line, which is broken where there was no request."""
+    values = [stretch["p99_ns"] for stretch in trend]
     step, scale = _WIDTH / len(values), (_HEIGHT - 4) / max([1, *values])
     lines = []
     for has_requests, run in groupby(enumerate(values), lambda pair: bool(pair[1])):
@@ -32,7 +32,7 @@ def latency_trend(trend: Sequence[Document]) -> Element:
         )
         lines += [element("polyline", points=" ".join(corners))] if has_requests else []
     known = list(filter(None, values)) or [0]
-    summary = f"p90 went from {wording.duration(known[0])} to {wording.duration(known[-1])}"
+    summary = f"p99 went from {wording.duration(known[0])} to {wording.duration(known[-1])}"
     return _chart("info", summary, lines)
 
 

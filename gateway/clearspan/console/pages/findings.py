@@ -25,6 +25,7 @@ from ...render.html.components import (
 from ...render.html.elements import Content, element, preformatted
 from ...tracing.schema import Document
 from ..charts.trends import burst_trend, count_trend
+from ..layout import refreshing
 from ..parts import gap_notices, page_title, request_link
 from ..visit import View, Visit, time_parameter
 from .requests import request_table
@@ -57,7 +58,12 @@ def findings_page(visit: Visit) -> View:
     if code:
         content.append(_examples(visit, code, model))
     elif visit.reader.is_live and not model:
-        content.append(_from_history(visit, {entry["code"] for entry in entries}))
+        # Few servers have any of these, and finding out is slow, so the browser asks afterwards.
+        listed = {entry["code"] for entry in entries}
+        waiting = refreshing(
+            element("div", id="earlier", hidden=True), visit.here(part="earlier"), 0
+        )
+        content.append(_from_history(visit, listed) if visit.part else waiting)
     return View(code or "Findings", content)
 
 
@@ -166,7 +172,7 @@ def _examples(visit: Visit, code: str, model: str) -> Element | None:
     )
 
 
-def _from_history(visit: Visit, listed: set[str]) -> Element | None:
+def _from_history(visit: Visit, listed: set[str]) -> Element:
     """List the codes that only the history has, since a server forgets its counts when it stops."""
     groups = visit.reader.get("stats", by="code", **visit.range_query)["groups"]
     rows = [
@@ -179,9 +185,7 @@ def _from_history(visit: Visit, listed: set[str]) -> Element | None:
         if group["key"] in CATALOGUE and group["key"] not in listed
     ]
     columns = [TableColumn("Code"), TableColumn("Requests", "number"), TableColumn("Over time")]
+    if not rows:
+        return element("div", id="earlier", hidden=True)
     note = "The history counted these in this range. No running server still has their details."
-    return (
-        card("From before a restart", table(columns, rows), id="earlier", note=note)
-        if rows
-        else None
-    )
+    return card("From before a restart", table(columns, rows), id="earlier", note=note)

@@ -16,9 +16,9 @@ from ..parts import gap_notices, live, live_switch, no_traffic, page_title, requ
 from ..visit import RANGE_PARAMETERS, ParameterError, View, Visit
 
 _PAGE_ROWS = 50
-# The debug API cuts a list by start and sorts it by end, so a later page must look past the
-# requests that were still running at its edge.
-_OVERLAP_ROWS = 450
+# Two filters are applied here, to this many requests. No index has an upper limit of time, so the
+# server would read its whole store for one. And it cuts a list by start, while pages go by end.
+_SEARCHED_ROWS = 500
 _FILTERS = ("model", "status", "client", "code", "min", "max")
 _KINDS = {"http": "HTTP", "grpc": "gRPC", "grpc_stream": "gRPC stream", "internal": "call"}
 
@@ -28,20 +28,29 @@ def requests_page(visit: Visit) -> View:
         raise ParameterError(f"expected one of {', '.join(get_args(Outcome))}", "status")
     before_ns = _before_ns(visit)
     query = visit.range_query | {name: visit.text(name) for name in _FILTERS[:4]}
-    query |= {f"{end}_duration_ns": visit.duration_ns(end) for end in ("min", "max")}
+    query["min_duration_ns"], max_ns = visit.duration_ns("min"), visit.duration_ns("max")
     if before_ns:
         query["until_ns"] = min(before_ns, visit.window.until_ns)
-    limit = _PAGE_ROWS + 1 + (_OVERLAP_ROWS if before_ns else 0)
+    limit = _SEARCHED_ROWS if before_ns or max_ns is not None else _PAGE_ROWS + 1
     document = visit.reader.get("traces", **query, limit=limit)
-    found = [trace for trace in document["traces"] if not before_ns or _end_ns(trace) < before_ns]
+    searched = [t for t in document["traces"] if not before_ns or _end_ns(t) < before_ns]
+    found = [trace for trace in searched if max_ns is None or trace["duration_ns"] <= max_ns]
+    # The next page begins after the last request that this one has shown or passed over.
+    last = searched[-1] if searched and len(document["traces"]) == limit else None
+    last = found[_PAGE_ROWS - 1] if len(found) > _PAGE_ROWS else last
     content: list[Content] = list(gap_notices(document))
     if found:
-        content += [request_table(visit, found[:_PAGE_ROWS]), _paging(visit, found)]
+        content.append(request_table(visit, found[:_PAGE_ROWS]))
+    elif last:
+        content.append(
+            empty(f"None of these {len(searched):,} requests is that quick. Older ones may be.")
+        )
     elif any(map(visit.text, (*_FILTERS, "before"))):
         cleared = link(visit.url("/traces"), "Clear the filters")
         content.append(empty("No recorded request in this time range matches. ", cleared))
     else:
         content.append(no_traffic(visit))
+    content.append(_paging(visit, last))
     can_follow = visit.reader.is_live and not visit.text("until")
     is_live = can_follow and visit.text("live") == "1"
     switch = live_switch(visit, is_on=is_live, before=None) if can_follow else None
@@ -119,12 +128,12 @@ def _filter_form(visit: Visit) -> Element:
     )
 
 
-def _paging(visit: Visit, found: Sequence[Document]) -> Element | None:
+def _paging(visit: Visit, last: Document | None) -> Element | None:
     buttons = []
     if visit.text("before"):
         buttons.append(element("a.button", "Latest", href=visit.here(before=None)))
-    if len(found) > _PAGE_ROWS:
-        older = visit.here(before=_end_ns(found[_PAGE_ROWS - 1]), live=None)
+    if last:
+        older = visit.here(before=_end_ns(last), live=None)
         buttons.append(element("a.button", "Older", href=older))
     return element("div.buttons", *buttons) if buttons else None
 

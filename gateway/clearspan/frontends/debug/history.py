@@ -26,7 +26,6 @@ from .access import DebugAccess, guarded_router, has_token
 
 Nanoseconds = Annotated[int | None, Query(ge=0, lt=2**63)]
 ModelName = Annotated[str, Query(min_length=1)]
-_OFFLOAD_KEY = "history"
 
 
 def history_routes(
@@ -38,7 +37,9 @@ def history_routes(
         build: Callable[..., Document], *arguments: object, **options: bool
     ) -> Response:
         work = partial(build, await store.history_source(), *arguments, **options)
-        return json_response(await offloader.run_in_helper(_OFFLOAD_KEY, work))
+        # A diagnosis may take a second, so the quicker answers have a queue of their own.
+        queue = ("history", build is diagnosis_document)
+        return json_response(await offloader.run_in_helper(queue, work))
 
     @router.get("/overview")
     async def overview(since_ns: Nanoseconds = None, until_ns: Nanoseconds = None) -> Response:

@@ -63,22 +63,12 @@ def debug_routes(
         client: str = "",
         kind: Kind | None = None,
         min_duration_ns: Nanoseconds = 0,
-        max_duration_ns: Nanoseconds = 2**63 - 1,
         since_ns: Nanoseconds = 0,
         until_ns: Nanoseconds = 2**63 - 1,
         limit: Limit = 20,
     ) -> Response:
         wanted = TraceFilter(
-            model,
-            status,
-            code,
-            kind,
-            min_duration_ns,
-            since_ns,
-            until_ns,
-            limit,
-            client,
-            max_duration_ns,
+            model, status, code, kind, min_duration_ns, since_ns, until_ns, limit, client
         )
         now_ns = monotonic_ns()
         running = [r for r in running_records(registry, recorder) if wanted.admits(r, now_ns)]

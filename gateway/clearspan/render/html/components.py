@@ -34,7 +34,10 @@ def prose(text: str) -> list[Content]:
 
 def sentence(text: str) -> list[Content]:
     """Set a message, which is worded for the terminal, with a capital and a full stop."""
-    return prose(text[:1].upper() + text[1:] + ("" if text.endswith((".", "?")) else "."))
+    # A file's name or a term such as gRPC must keep its case.
+    starts_with_word = re.match(r"[a-z]+[ ,]", text)
+    text = text[0].upper() + text[1:] if starts_with_word else text
+    return prose(text if text.endswith((".", "?", "!")) else f"{text}.")
 
 
 def link(href: str, *content: Content) -> Element:

@@ -2,21 +2,34 @@
 
 import secrets
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
+from functools import partial
 from typing import Protocol, TypeVar
 
-from msgspec import DecodeError, Struct, msgpack
+from msgspec import DecodeError, Raw, Struct, msgpack
 
 from ...tracing.changes import Change
 from ..blocks import END_OF_TIME_NS
-from .summaries import Counts, Reservoir, Samples, Series, Summary
+from .summaries import Counts, Reservoir, Samples, Series, Summary, Tallies, Tally
 
 T = TypeVar("T")
 
 FORMAT_VERSION = 1
+
+
+class _EncodedCounts(Struct, array_like=True, gc=False):
+    """This is `Counts`, with each field's tallies still encoded."""
+
+    requests: dict[str, Raw]
+    calls: dict[str, dict[str, Raw]]
+    parents: dict[str, str]
+
+
 _COUNTS = msgpack.Decoder(Counts)
+_ENCODED_COUNTS = msgpack.Decoder(_EncodedCounts)
+_TALLIES_OF_FIELD = msgpack.Decoder(dict[str, Tally])
 _SAMPLES = msgpack.Decoder(Samples)
 _CHANGE = msgpack.Decoder(Change)
 _NO_SAMPLES = Samples(Reservoir(0, []), Reservoir(0, []))
@@ -114,17 +127,32 @@ def change_row(change: Change) -> Row:
     return Row(head, _pack(change))
 
 
-def summary_in(row: Row) -> Summary | None:
-    """Decode a summary. A damaged one gives None, so that it spoils no other."""
-    counts = _unpack(_COUNTS, row.body)
-    samples = _unpack(_SAMPLES, row.samples) if row.samples else _NO_SAMPLES
+def summary_in(row: Row, fields: Container[str] | None = None) -> Summary | None:
+    """Decode a summary. A damaged one gives None, so that it spoils no other.
+
+    If `fields` is given, all other fields are left empty, which saves most of the work.
+    """
+    decode = _COUNTS.decode if fields is None else partial(_decode_fields, fields)
+    counts = _unpack(decode, row.body)
+    samples = _unpack(_SAMPLES.decode, row.samples) if row.samples else _NO_SAMPLES
     if counts is None or samples is None:
         return None
     return Summary(row.head.series, row.head.first_ns, row.head.last_ns, counts, samples)
 
 
 def change_in(row: Row) -> Change | None:
-    return _unpack(_CHANGE, row.body)
+    return _unpack(_CHANGE.decode, row.body)
+
+
+def _decode_fields(fields: Container[str], encoded: bytes) -> Counts:
+    def tallies(of: dict[str, Raw]) -> Tallies:
+        return {
+            key: _TALLIES_OF_FIELD.decode(raw) if key in fields else {} for key, raw in of.items()
+        }
+
+    counts = _ENCODED_COUNTS.decode(encoded)
+    calls = {model: tallies(of_model) for model, of_model in counts.calls.items()}
+    return Counts(tallies(counts.requests), calls, counts.parents)
 
 
 def _new_id() -> str:
@@ -135,8 +163,8 @@ def _pack(value: Struct) -> bytes:
     return zlib.compress(msgpack.encode(value))
 
 
-def _unpack(decoder: "msgpack.Decoder[T]", packed: bytes) -> T | None:
+def _unpack(decode: Callable[[bytes], T], packed: bytes) -> T | None:
     try:
-        return decoder.decode(zlib.decompress(packed))
+        return decode(zlib.decompress(packed))
     except (zlib.error, DecodeError, TypeError):  # A damaged SQLite row may hold any type.
         return None

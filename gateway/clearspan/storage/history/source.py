@@ -1,6 +1,6 @@
 """Reads the history of a server, of its fleet or of a stopped server's folder."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -38,13 +38,17 @@ class HistorySource:
         return list(self._gaps.values())
 
     def summaries(
-        self, model: str, since_ns: int, until_ns: int, *, with_samples: bool = True
+        self, model: str, since_ns: int, until_ns: int, *, only_fields: Container[str] | None = None
     ) -> list[Summary]:
-        """Return the summaries in which a model took part, or all of them, the oldest first."""
+        """Return the summaries in which a model took part, or all of them, the oldest first.
+
+        With `only_fields`, they may lack their samples and the tallies of all other fields.
+        """
         wanted = RowFilter(
-            since_ns=since_ns, until_ns=until_ns, model=model, with_samples=with_samples
+            since_ns=since_ns, until_ns=until_ns, model=model, with_samples=only_fields is None
         )
-        found = [*filter(None, map(summary_in, self._rows(wanted))), *self._from_traces(wanted)]
+        stored = (summary_in(row, only_fields) for row in self._rows(wanted))
+        found = [*filter(None, stored), *self._from_traces(wanted)]
         return sorted(found, key=lambda summary: summary.first_ns)
 
     def changes(self, since_ns: int = 0, until_ns: int = END_OF_TIME_NS) -> list[Change]:

@@ -22,11 +22,12 @@ from ...parts import request_link, stage_cell
 from ...visit import Visit
 
 _MIN_SHARE = 0.02
+_MAX_STAGES = 4
 
 
-def diagnosis_card(visit: Visit, diagnosis: Document) -> Element | None:
+def diagnosis_card(visit: Visit, diagnosis: Document) -> Element:
     if not (diagnosis["causes"] or diagnosis["requests"]["count"]):
-        return None
+        return element("div", id="diagnosis", hidden=True)
     causes = [_cause(visit, cause) for cause in diagnosis["causes"]] or [_no_cause(diagnosis)]
     if diagnosis["ended"]:
         causes.append(element("h3.later", "Earlier in the range, and over now"))
@@ -64,10 +65,18 @@ def _examples(visit: Visit, title: str, span_ids: Sequence[str]) -> Element | No
 
 
 def _time_table(parts: Sequence[Document]) -> Element | None:
+    shown = [part for part in parts[:_MAX_STAGES] if part["share"] >= _MIN_SHARE]
+    groups: list[tuple[Content, Sequence[Document]]] = [
+        (stage_cell(part), [part]) for part in shown
+    ]
+    groups += [("All else", parts[len(shown) :])] if parts[len(shown) :] else []
     rows: list[list[Content]] = [
-        [stage_cell(part), wording.duration(part["ns"]), share_with_meter(part["share"])]
-        for part in parts
-        if part["share"] >= _MIN_SHARE
+        [
+            name,
+            wording.duration(sum(part["ns"] for part in members)),
+            share_with_meter(sum(part["share"] for part in members)),
+        ]
+        for name, members in groups
     ]
     columns = [
         TableColumn("Where the time goes, over the range"),

@@ -23,16 +23,17 @@ from ...parts import NOT_NAMED, gap_notices, request_link, stage_cell
 from ...visit import Visit
 from .latency import selection_url
 
+# Each of these is followed by a value.
 _SUBJECTS = {
     "client": "Client",
     "server": "Server",
     "code": "Error",
-    "input": "Input `{name}`",
-    "version": "Version of `{name}`",
-    "instance": "Instance of `{name}`",
-    "batch_size": "Batch size in `{name}`",
-    "calls": "Calls to `{name}`",
-    "responses": "Responses of `{name}`",
+    "input": "Input `{name}` is",
+    "version": "`{name}` version",
+    "instance": "Instance",
+    "batch_size": "`{name}` in a batch of",
+    "calls": "Calls to `{name}`:",
+    "responses": "Responses of `{name}`:",
 }
 _MAX_STAGES = 4
 _MIN_STAGE_SHARE = 0.03
@@ -105,7 +106,7 @@ def _shared(document: Document) -> Element:
             element(
                 "span",
                 *prose(_SUBJECTS.get(each["field"], "{field}").format(**each)),
-                ": ",
+                " ",
                 element("b", each["value"] or NOT_NAMED),
             ),
             share_with_meter(each["selected_share"], "warning"),

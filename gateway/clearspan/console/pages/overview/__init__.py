@@ -12,27 +12,27 @@ _REFRESH_SECS = 5
 _DIAGNOSING_REFRESH_SECS = 0.3
 
 
-def overview_page(visit: Visit, answers: RecentAnswers) -> View:
+def overview_page(visit: Visit, overviews: RecentAnswers, diagnoses: RecentAnswers) -> View:
     inventory = {model["model"]: model for model in visit.reader.get("models")["models"]}
-    overview = answers.get(visit, "overview")
+    overview = overviews.latest(visit).result()
     findings = visit.reader.get("findings")
     groups = {group["key"]: group for group in overview["groups"]}
-    diagnoses = diagnose_some(visit, answers, groups)
+    known = diagnose_some(visit, diagnoses, groups)
     region = element(
         "div.sections",
         *gap_notices(overview, findings),
         None if groups else no_traffic(visit),
         element(
             "div.pair",
-            attention_card(visit, inventory, diagnoses, len(groups)),
+            attention_card(visit, inventory, known, len(groups)),
             faults_card(visit, findings),
         ),
-        models_card(visit, inventory, groups, diagnoses),
+        models_card(visit, inventory, groups, known),
         id="overview",
     )
     can_change = visit.reader.is_live and not visit.text("until")
     is_live = can_change and visit.text("live") != "0"
-    if len(diagnoses) < len(groups):
+    if len(known) < len(groups):
         region = refreshing(region, visit.here(part="overview"), _DIAGNOSING_REFRESH_SECS)
     else:
         region = live(visit, region, _REFRESH_SECS, is_on=is_live)

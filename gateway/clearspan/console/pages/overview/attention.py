@@ -13,11 +13,10 @@ from ....render.history_wording import cause_extent
 from ....render.html.components import badge, card, empty, link, moment, prose, sentence
 from ....render.html.elements import Content, element
 from ....tracing.schema import Document
+from ...deferred import secs_left
 from ...recent_answers import RecentAnswers
 from ...visit import Visit
 
-# No diagnosis is begun once a visit has taken this long. The page then asks again for the rest.
-_BUDGET_SECS = 0.5
 _MAX_PROBLEMS = 8
 _MAX_FAULTS = 4
 _MAX_MESSAGE_CHARS = 240
@@ -28,16 +27,15 @@ def diagnose_some(
     visit: Visit, answers: RecentAnswers, groups: Mapping[str, Document]
 ) -> dict[str, Document]:
     """Diagnose as many models as there is time for, and return all the diagnoses at hand."""
-    overdue = {model: answers.overdue_secs(visit, "diagnosis", model) for model in groups}
-    due = [model for model in groups if overdue[model] >= 0]
-    due.sort(key=lambda model: (overdue[model], _suspicion(groups[model])), reverse=True)
-    for position, model in enumerate(due):
-        # A refresh makes at least one, or a slow server's page would never be complete.
-        if visit.elapsed_secs > _BUDGET_SECS and (position or not visit.part):
-            break
-        answers.get(visit, "diagnosis", model)
-    known = {model: answers.known(visit, "diagnosis", model) for model in groups}
-    return {model: diagnosis for model, diagnosis in known.items() if diagnosis}
+    likeliest_first = sorted(groups, key=lambda model: _suspicion(groups[model]), reverse=True)
+    for model in answers.due(visit, likeliest_first):
+        try:
+            answers.latest(visit, model).result(secs_left(visit))
+        except TimeoutError:
+            break  # The diagnosis goes on, and the page asks again.
+    return {
+        model: diagnosis for model, diagnosis in answers.known(visit).items() if model in groups
+    }
 
 
 def _suspicion(group: Document) -> tuple[bool, bool, int]:

@@ -21,10 +21,10 @@ _SORT_KEYS: dict[str, Callable[[Document], float]] = {
 _COLUMNS = (
     ("name", TableColumn("Model")),
     ("", TableColumn("State", "tight")),
-    ("rate", TableColumn("Per second", "number")),
-    ("errors", TableColumn("Failed", "number")),
+    ("rate", TableColumn("Per second", "number.trended")),
+    ("errors", TableColumn("Failed", "number.trended")),
     ("p50", TableColumn("p50", "number")),
-    ("p99", TableColumn("p99", "number")),
+    ("p99", TableColumn("p99", "number.trended")),
 )
 
 
@@ -81,7 +81,7 @@ def models_card(
     else:
         content = empty("There is no model. Add one to the server's `--model-repository`.")
     count = wording.counted(len(everyone), "model")
-    note = "Bars are counts over time, and the line is p90. A step's figures count its calls."
+    note = "Each chart shows its figure over time. A step's figures are those of its calls."
     aside = element("span.faint", f"{len(names):,} of {count}" if wanted else count)
     return card("Models", content, id="models", note=note if groups else "", aside=aside)
 

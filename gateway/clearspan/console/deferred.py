@@ -1,0 +1,33 @@
+"""Gets a page out in time, by leaving the sections that are not ready for the browser to fetch."""
+
+from collections.abc import Callable
+from xml.etree.ElementTree import Element
+
+from ..render.html.components import card
+from ..render.html.elements import element
+from .layout import refreshing
+from .visit import Visit
+
+_BUDGET_SECS = 0.5
+# A section that the browser fetches holds up nothing else, so it may wait longer.
+_PART_BUDGET_SECS = 1.5
+
+
+def secs_left(visit: Visit) -> float:
+    """Return the time for which a visit may still wait, or in which it may begin more work."""
+    return max(0, (_PART_BUDGET_SECS if visit.part else _BUDGET_SECS) - visit.elapsed_secs)
+
+
+def placeholder(visit: Visit, id: str, title: str) -> Element:
+    waiting = card(title, element("p.busy", "Loading…"), id=id)
+    return refreshing(waiting, visit.here(part=id), 0)
+
+
+def section_if_in_time(
+    visit: Visit, id: str, title: str, build: Callable[[], Element | None]
+) -> Element:
+    """Build a section, or its placeholder if time is up. The page must answer `?part=ID` too."""
+    if visit.part != id and not secs_left(visit):
+        return placeholder(visit, id, title)
+    section = build()
+    return element("div", id=id, hidden=True) if section is None else section
