@@ -77,6 +77,19 @@ def critical_path(root: SpanNode) -> list[StageTime]:
     return list(parts.values())
 
 
+def critical_intervals(root: SpanNode) -> Iterator[tuple[SpanNode, int, int]]:
+    """Yield the critical path in order of time, as each span with the start and end of its turn."""
+
+    def turns(node: SpanNode, start_ns: int, end_ns: int) -> Iterator[tuple[SpanNode, int, int]]:
+        for child, begin_ns, until_ns in _awaited_children(node, start_ns, end_ns):
+            yield node, start_ns, begin_ns
+            yield from turns(child, begin_ns, until_ns)
+            start_ns = until_ns
+        yield node, start_ns, end_ns
+
+    return (turn for turn in turns(root, root.start_ns, root.end_ns) if turn[1] < turn[2])
+
+
 def _request_times(request: SpanNode) -> Iterator[StageTime]:
     """Divide the time of the request that is being explained, even if another server sent it."""
     chain = _awaited_children(request, request.start_ns, request.end_ns)

@@ -1,6 +1,7 @@
 """Lists what a span did, in labelled lines: tensors, waits, responses, profile, futures, logs."""
 
 import json
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
@@ -13,6 +14,7 @@ from .profile_wording import activity, innermost_call, is_notable, percent, susp
 
 T = TypeVar("T")
 _KEPT_AT_EACH_END = 3
+_REPEATS_AT_EACH_END = 1
 _PROFILE_LINES = 3
 _KNOWN_EVENTS = ("response", "future", "log", "finding", "profile")
 _TONES = {"failed": "error", "leaked": "error", "error": "error", "warning": "warning"}
@@ -38,6 +40,26 @@ def abridged(items: Sequence[T], is_odd: Callable[[T], bool], ends: int) -> Iter
             yield skipped
         skipped = 0
         yield item
+
+
+def notable_rows(rows: Sequence[SpanNode]) -> set[SpanNode]:
+    """Of each series of repeats, keep the first, the last, the slowest and any with a fault."""
+    series: dict[tuple[str, int | None], list[SpanNode]] = defaultdict(list)
+    for row in rows:
+        series[row.name, row.get("step.position")].append(row)
+    kept: set[SpanNode] = set()
+    for repeats in series.values():
+        kept.add(max(repeats, key=lambda row: row.duration_ns))
+        picked = abridged(repeats, _has_trouble, _REPEATS_AT_EACH_END)
+        kept.update(row for row in picked if isinstance(row, SpanNode))
+    return kept
+
+
+def _has_trouble(node: SpanNode) -> bool:
+    """Whether a span is worth a row. One that was cancelled because another failed is not."""
+    return any(below.events("finding") or below.is_running for below in node.walk()) or (
+        node.kind == "inner" and bool(node.error)
+    )
 
 
 def details_of(node: SpanNode, origin_ns: int, *, everything: bool) -> list[Detail]:

@@ -14,6 +14,30 @@ from ..tracing.schema import Document
 
 _PROTOCOLS = {"http": "HTTP", "grpc": "gRPC", "grpc_stream": "gRPC stream"}
 _SHOWN_ELSEWHERE = {"where", "line", "column"}
+_OUTCOMES = {
+    "ok": ("succeeded", "in"),
+    "flagged": ("succeeded with a warning", "in"),
+    "error": ("failed", "after"),
+    "cancelled": ("was cancelled", "after"),
+    "running": ("is still running", "after"),
+}
+_SUBJECTS = {"load": ("Load", "of"), "internal": ("Call", "to"), "event": ("Event", "in")}
+
+
+def subject_words(trace: Document) -> tuple[str, str]:
+    """Return a noun for a trace, and the preposition that leads to its model: "Request", "to"."""
+    return _SUBJECTS.get(trace["kind"], ("Request", "to"))
+
+
+def outcome_words(trace: Document) -> tuple[str, str]:
+    """Say how a request ended, and when: "failed", "after 2.0 ms"."""
+    outcome, joint = _OUTCOMES[trace["status"]]
+    return outcome, f"{joint} {wording.duration(trace['duration_ns'])}"
+
+
+def more_matches_note(trace: Document) -> str:
+    others = wording.counted(trace["more_matches"], "other request")
+    return f"That ID also names {others}. Failed ones come first, then the newest."
 
 
 def header_facts(trace: Document) -> list[str]:

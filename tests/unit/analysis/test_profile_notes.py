@@ -5,7 +5,7 @@ import pytest
 from clearspan.analysis.profile import profile_summary
 from clearspan.analysis.tree import SpanNode
 from clearspan.render.details import details_of
-from clearspan.render.terminal.profile import profile_notes
+from clearspan.render.explanation.profile import profile_notes
 
 MS = 10**6
 FRAMES = [

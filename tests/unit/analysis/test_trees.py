@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from rich.console import Console
 
-from clearspan.analysis.critical_path import critical_path
+from clearspan.analysis.critical_path import critical_intervals, critical_path
 from clearspan.analysis.divergence import diff_document
 from clearspan.analysis.tree import tree_of
 from clearspan.otlp.conversion import flatten
@@ -177,11 +177,12 @@ def test_any_tree_is_shown_whole_and_its_critical_path_adds_up(document):
 
     assert len(list(root.walk())) == len(document["spans"])
     assert sum(part.ns for part in critical_path(root)) == document["duration_ns"]
+    assert sum(end - start for _, start, end in critical_intervals(root)) == document["duration_ns"]
     assert diff_document(document, document)["differences"] == []
     for page in (render_trace(document, 80), render_why(document)):
         assert max(map(len, printed(page).splitlines())) <= 80
     body = render_html(document).partition("</head>")[2].removesuffix("</html>\n")
-    assert fromstring(body).find("section[@id='waterfall']") is not None
+    assert fromstring(body).find(".//section[@id='waterfall']") is not None
 
 
 def test_attributes_are_flattened_to_what_opentelemetry_allows():

@@ -11,7 +11,7 @@ from clearspan.analysis import neighbours, verdict
 from clearspan.analysis.critical_path import critical_path
 from clearspan.analysis.documents import trace_document
 from clearspan.analysis.tree import tree_of
-from clearspan.render.terminal import timing
+from clearspan.render.explanation import timing
 from clearspan.render.terminal.why import render_why
 from clearspan.storage.queries import Match
 from clearspan.tracing import waits

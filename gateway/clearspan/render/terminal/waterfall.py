@@ -1,6 +1,5 @@
 """The page that `clearspan trace` prints: a bar for each span, with what it did below it."""
 
-from collections import defaultdict
 from collections.abc import Iterator
 
 from rich.text import Text
@@ -8,7 +7,7 @@ from rich.text import Text
 from ... import wording
 from ...analysis.tree import SpanNode, tree_of
 from ...tracing.schema import Document
-from ..details import abridged, details_of
+from ..details import details_of, notable_rows
 from ..outline import finding_of, outcome_of, rows_below, title_of
 from .finding import add_headline
 from .headers import add_header
@@ -19,7 +18,6 @@ _TIME_COLUMNS = 8
 _LABEL_COLUMNS = 8
 _MAX_BAR_COLUMNS = 60
 _MAX_GUIDE_CHARS = 24
-_REPEATS_AT_EACH_END = 1
 _Row = SpanNode | str  # A row is a span, or a line that says which spans are left out.
 
 
@@ -76,18 +74,11 @@ class _Waterfall:
             yield from self._lay_out(row, guide + fork, guide + trunk)
 
     def _shown_below(self, node: SpanNode) -> list[_Row]:
-        """Pick the rows to show. Of repeats, keep the first, last, slowest and any with a fault."""
+        """Pick the rows to show, and count the rest in a last one."""
         rows = rows_below(node)
         if self._everything:
             return list(rows)
-        series: dict[tuple[str, int | None], list[SpanNode]] = defaultdict(list)
-        for row in rows:
-            series[row.name, row.get("step.position")].append(row)
-        kept: set[SpanNode] = set()
-        for repeats in series.values():
-            kept.add(max(repeats, key=lambda row: row.duration_ns))
-            picked = abridged(repeats, _has_trouble, _REPEATS_AT_EACH_END)
-            kept.update(row for row in picked if isinstance(row, SpanNode))
+        kept = notable_rows(rows)
         shown: list[_Row] = [row for row in rows if row in kept]
         if hidden := [row.name for row in rows if row not in kept]:
             names = ", ".join(dict.fromkeys(hidden))
@@ -138,10 +129,3 @@ class _Waterfall:
         queue = node.stage("queue")
         begun = min(end, max(start, column(queue.end_ns))) if queue else start
         return styled(" " * start, ("░" * (begun - start), style), ("█" * (end - begun), style))
-
-
-def _has_trouble(node: SpanNode) -> bool:
-    """Whether a span is worth a row. One that was cancelled because another failed is not."""
-    return any(below.events("finding") or below.is_running for below in node.walk()) or (
-        node.kind == "inner" and bool(node.error)
-    )

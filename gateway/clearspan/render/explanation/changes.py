@@ -1,6 +1,6 @@
 """Says what changed between a request's baseline and the request."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from ... import wording
 from ...tracing.schema import Document
@@ -8,9 +8,9 @@ from ...tracing.schema import Document
 _MODELS_NAMED = 3
 
 
-def change_notes(change: Document) -> Iterator[str]:
+def change_notes(change: Document, clock: Callable[[int], str]) -> Iterator[str]:
     """Yield what changed and when, and then the evidence that it matters."""
-    when = wording.clock(change["at_ns"])
+    when = clock(change["at_ns"])
     if change["kind"] == "shift":
         yield (
             f"the requests around it took {wording.duration(change['median_ns'])} too, and no "
