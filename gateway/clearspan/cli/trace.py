@@ -9,6 +9,7 @@ from . import options
 from .output import CommandError, remark, show, show_json, terminal
 
 if TYPE_CHECKING:
+    from ..readers.base import Reader
     from ..tracing.schema import Document
 
 
@@ -38,7 +39,7 @@ def trace(
             raise CommandError("Give --json or --otlp, not both.")
         document = reader.trace(id)
         if html is not None:
-            _write_page(document, html)
+            _write_page(reader, document, html)
     if otlp:
         from importlib.metadata import version
 
@@ -51,11 +52,19 @@ def trace(
         show(render_trace(document, terminal().width, everything=everything, flags=reader.flags))
 
 
-def _write_page(document: "Document", file: Path) -> None:
+def _write_page(reader: "Reader", document: "Document", file: Path) -> None:
+    from ..readers.base import ReadError
     from ..render.html.report import render_html
 
+    baseline, problem = None, ""
     try:
-        file.write_text(render_html(document), encoding="utf-8")
+        baseline = reader.get(f"surroundings/{document['span_id']}", start_ns=document["start_ns"])
+    except ReadError as error:
+        remark(f"The page has no usual times. {error}")
+        # The error may name an address or a folder, and the page is made to be shared.
+        problem = "So this page cannot tell whether the request was slow."
+    try:
+        file.write_text(render_html(document, baseline, problem), encoding="utf-8")
     except OSError as error:
         raise CommandError(f"{file} cannot be written: {error.strerror}.") from None
     private = " It holds any logs, source lines and tracebacks." if document["private"] else ""

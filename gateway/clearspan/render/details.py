@@ -10,7 +10,7 @@ from ..analysis.profile import profile_summary
 from ..analysis.tree import SpanNode
 from ..tracing.schema import Document
 from ..tracing.waits import QUEUE_WAITS
-from .profile_wording import activity, innermost_call, is_notable, percent, suspect_lines
+from .profile_wording import line_behaviour, percent
 
 T = TypeVar("T")
 _KEPT_AT_EACH_END = 3
@@ -155,12 +155,7 @@ def _profile(step: SpanNode, everything: bool) -> Iterator[Detail]:
     yield Detail("profile", covered + _shared_suffix(profile), "faint")
     for line in profile["lines"][: None if everything else _PROFILE_LINES]:
         text = f"{percent(line['share'])} {wording.duration(line['ns'])} {line['where']} "
-        text += activity(line) + innermost_call(line)
-        if is_notable(line, line["inferred_ns"]):
-            doubt = f", on one of {lines}" if (lines := suspect_lines(line)) else ""
-            text += f" (GIL held{doubt})"
-        if is_notable(line, line["shared_thread_ns"]):
-            text += " (on a shared thread)"
+        text += line_behaviour(line)
         yield Detail("profile", text + (f": {line['source']}" if line["source"] else ""))
 
 

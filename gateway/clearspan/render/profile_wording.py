@@ -48,3 +48,14 @@ def suspect_lines(line: Document) -> str:
     if not is_notable(line, line["inferred_ns"]) or line["first_line"] == line["last_line"]:
         return ""
     return f"lines {line['first_line']} to {line['last_line']}"
+
+
+def line_behaviour(line: Document) -> str:
+    """Say what a line did, with any doubt about it in brief, as a phrase that follows "it"."""
+    text = activity(line) + innermost_call(line)
+    if is_notable(line, line["inferred_ns"]):
+        doubt = f", on one of {lines}" if (lines := suspect_lines(line)) else ""
+        text += f" (GIL held{doubt})"
+    if is_notable(line, line["shared_thread_ns"]):
+        text += " (on a shared thread)"
+    return text

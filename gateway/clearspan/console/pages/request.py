@@ -1,9 +1,86 @@
-"""The page of one request."""
+"""The page of one request. render/html/request draws it, and this adds a comparison."""
 
-from ...render.html.elements import element
-from ..visit import View, Visit
+from statistics import median_low
+from xml.etree.ElementTree import Element
+
+from ...readers.base import Reader, ReadError
+from ...render.html.components import card, link, notice
+from ...render.html.elements import Content, element
+from ...render.html.request.comparison import comparison
+from ...render.html.request.facts import ReportLinks, RequestReport
+from ...render.html.request.page import request_content, request_title
+from ...tracing.schema import Document
+from ..layout import field, hidden_fields
+from ..visit import RANGE_PARAMETERS, View, Visit
+
+_CANDIDATES = 40
+_NOT_REQUESTS = ("load", "event")
 
 
 def request_page(visit: Visit, id: str) -> View:
     trace = visit.reader.trace(id)
-    return View(trace["span_id"], [element("h1", trace["span_id"])])
+    baseline, problem = None, ""
+    try:
+        baseline = visit.reader.get(f"surroundings/{trace['span_id']}", start_ns=trace["start_ns"])
+    except ReadError as error:
+        problem = str(error)
+    links = ReportLinks(visit.model_url, visit.request_url, visit.finding_url)
+    report = RequestReport(trace, baseline, problem, links)
+    return View(request_title(report), request_content(report, _comparison_section(visit, report)))
+
+
+def _comparison_section(visit: Visit, report: RequestReport) -> Element | None:
+    chosen_id = visit.text("compare")
+    try:
+        if not (other_id := chosen_id or _typical_id(visit.reader, report)):
+            return None
+        other = visit.reader.trace(other_id)
+    except ReadError as error:
+        content = [notice("plain", "The request to compare with could not be read", str(error))]
+    else:
+        content = list(comparison(report, other, "other" if chosen_id else "typical"))
+    note = "A typical request is one that succeeded in about the usual time."
+    form = _compare_form(visit, report.trace["span_id"], chosen_id)
+    return card("Comparison", *content, form, id="comparison", note="" if chosen_id else note)
+
+
+def _typical_id(reader: Reader, report: RequestReport) -> str:
+    """Choose a success from the baseline's time, whose duration is nearest to the usual."""
+    trace, usual, change = report.trace, report.verdict["usual"], report.verdict["change"]
+    if not trace["model"] or trace["kind"] in _NOT_REQUESTS or trace["status"] == "running":
+        return ""
+    if change:
+        # A later success would share the slowdown that the comparison is meant to show.
+        peers = _successes(reader, trace, change["at_ns"] - 1)
+    else:
+        peers = _successes(reader, trace, trace["start_ns"]) or _successes(reader, trace, None)
+    if not peers:
+        return (change and change["example_id"]) or ""
+    usual_ns = usual["median_ns"] if usual else median_low(peer["duration_ns"] for peer in peers)
+    return str(min(peers, key=lambda peer: abs(peer["duration_ns"] - usual_ns))["span_id"])
+
+
+def _successes(reader: Reader, trace: Document, until_ns: int | None) -> list[Document]:
+    query = {"model": trace["model"], "status": "ok", "until_ns": until_ns, "limit": _CANDIDATES}
+    # The list also has the model's loads, and the requests in which it was only a step.
+    return [
+        other
+        for other in reader.get("traces", **query)["traces"]
+        if other["model"] == trace["model"]
+        and other["kind"] not in _NOT_REQUESTS
+        and other["span_id"] != trace["span_id"]
+    ]
+
+
+def _compare_form(visit: Visit, span_id: str, chosen_id: str) -> Element:
+    typical: Content = None
+    if chosen_id:
+        typical = link(f"{visit.here(compare=None)}#comparison", "Use a typical request")
+    return element(
+        "form.compare-form",
+        field("Compare with another request", "compare", chosen_id, placeholder="Any ID"),
+        *hidden_fields(visit, RANGE_PARAMETERS),
+        element("button", "Compare"),
+        typical,
+        action=f"/traces/{span_id}#comparison",
+    )

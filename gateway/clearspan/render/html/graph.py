@@ -18,6 +18,7 @@ from .svg_text import text_width, wrap
 _PAGE_WIDTH = 1230
 _MAX_SHORT_CHAIN = 4
 _NAME_COLUMNS, _LINE_COLUMNS, _LABEL_COLUMNS = 24, 32, 24
+_UPRIGHT_NAME_COLUMNS = 36
 _MAX_LABELS = 4
 # These font sizes are the ones in styles/graph.css.
 _NAME_PX, _LINE_PX, _LABEL_PX = 13, 12, 11.5
@@ -62,16 +63,21 @@ def draw_graph(nodes: Sequence[GraphNode], edges: Sequence[GraphEdge], descripti
         return frame
     index = {node.key: position for position, node in enumerate(nodes)}
     edges = [edge for edge in edges if edge.source in index and edge.target in index]
-    texts = [_box_text(node) for node in nodes]
+    texts = [_box_text(node, _NAME_COLUMNS) for node in nodes]
     labels = [_label_lines(edge) for edge in edges]
     ends = [(index[edge.source], index[edge.target]) for edge in edges]
 
     layout, is_upright = _layout(texts, ends, labels, is_upright=False), False
     is_deep = len({box.layer for box in layout.boxes}) > _MAX_SHORT_CHAIN
     if is_deep and layout.size.along > _PAGE_WIDTH:
-        upright = _layout(texts, ends, labels, is_upright=True)
+        # Wider boxes make a shorter column, so they are tried first.
+        for columns in (_UPRIGHT_NAME_COLUMNS, _NAME_COLUMNS):
+            wrapped = [_box_text(node, columns) for node in nodes]
+            upright = _layout(wrapped, ends, labels, is_upright=True)
+            if upright.size.across <= _PAGE_WIDTH:
+                break
         if upright.size.across < layout.size.along:
-            layout, is_upright = upright, True
+            layout, texts, is_upright = upright, wrapped, True
 
     drawing = element("svg")
     for edge, (source, target), lines, route in zip(
@@ -96,8 +102,8 @@ def _turned(one: float, other: float, is_upright: bool) -> tuple[float, float]:
     return (other, one) if is_upright else (one, other)
 
 
-def _box_text(node: GraphNode) -> _BoxText:
-    name = wrap(node.name, _NAME_COLUMNS)
+def _box_text(node: GraphNode, name_columns: int) -> _BoxText:
+    name = wrap(node.name, name_columns)
     lines = [part for line in node.lines for part in wrap(line, _LINE_COLUMNS)]
     widest = max(
         *(text_width(part, _NAME_PX, monospace=True) for part in name),

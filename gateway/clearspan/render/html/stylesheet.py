@@ -3,7 +3,7 @@
 from functools import cache
 from importlib.resources import files
 
-_SHEETS = ("base.css", "graph.css", "request.css")
+_SHEETS = ("base.css", "graph.css", "request.css", "lanes.css")
 
 
 @cache

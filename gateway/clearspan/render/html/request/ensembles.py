@@ -6,25 +6,45 @@ from xml.etree.ElementTree import Element
 from .... import wording
 from ....analysis.tree import SpanNode, input_bytes
 from ...outline import outcome_of
+from ..components import card
 from ..graph import GraphEdge, GraphNode, draw_graph
+from .facts import RequestReport
+from .parts import left_out, step_figure
 
 _OUTCOMES_WORST_FIRST = ("error", "flagged", "running", "cancelled", "ok")
 _TAGS = {"error": "failed", "flagged": "flagged", "running": "running", "cancelled": "cancelled"}
 _INPUTS = "inputs"
+_MAX_GRAPHS = 8
 
 
-def ensemble_steps(node: SpanNode) -> list[SpanNode]:
+def graph_section(report: RequestReport) -> Element | None:
+    """Draw each ensemble once: a run that failed, if there is one, or else the first."""
+    runs: dict[str, SpanNode] = {}
+    for step in sorted(filter(_steps_of, report.root.steps()), key=lambda step: not step.error):
+        runs.setdefault(step.name, step)
+    if not (shown := list(runs.values())[:_MAX_GRAPHS]):
+        return None
+    return card(
+        "Graph",
+        *(step_figure(run, "", _draw_ensemble(report, run)) for run in shown),
+        left_out(len(runs) - len(shown), "more ensemble"),
+        id="graph",
+        note="The steps that ran, and the shapes of the tensors that each was first given.",
+    )
+
+
+def _steps_of(node: SpanNode) -> list[SpanNode]:
     return [child for child in node.children if child.get("origin") == "step"]
 
 
-def draw_ensemble(ensemble: SpanNode, bottleneck_id: str = "") -> Element:
+def _draw_ensemble(report: RequestReport, ensemble: SpanNode) -> Element:
     """Draw one run of an ensemble, with a box for all the calls of each step."""
     calls: dict[str, list[SpanNode]] = defaultdict(list)
-    for call in ensemble_steps(ensemble):
+    for call in _steps_of(ensemble):
         calls[str(call.get("step.position"))].append(call)
     given = wording.size(input_bytes(ensemble.get("inputs", ())))
     nodes = [GraphNode(_INPUTS, "inputs", [given])]
-    nodes += (_node(key, own, ensemble, bottleneck_id) for key, own in calls.items())
+    nodes += (_node(report, key, own, ensemble) for key, own in calls.items())
     return draw_graph(nodes, _edges(calls), f"The steps of {ensemble.name}")
 
 
@@ -41,7 +61,7 @@ def _edges(calls: dict[str, list[SpanNode]]) -> list[GraphEdge]:
     return [GraphEdge(*ends, tensors) for ends, tensors in labels.items()]
 
 
-def _node(key: str, calls: list[SpanNode], ensemble: SpanNode, bottleneck_id: str) -> GraphNode:
+def _node(report: RequestReport, key: str, calls: list[SpanNode], ensemble: SpanNode) -> GraphNode:
     outcomes = set(map(outcome_of, calls))
     outcome = next(outcome for outcome in _OUTCOMES_WORST_FIRST if outcome in outcomes)
     position = calls[0].get("step.position")
@@ -50,8 +70,8 @@ def _node(key: str, calls: list[SpanNode], ensemble: SpanNode, bottleneck_id: st
     lines = [f"{count:,} calls" if count > 1 else wording.duration(calls[0].duration_ns)]
     if outcome == "error":
         lines += [next((call.error for call in calls if call.error), "")]
-    if outcome != "ok":
-        return GraphNode(key, calls[0].name, lines, outcome, tag=_TAGS[outcome])
-    if any(node.span["span_id"] == bottleneck_id for call in calls for node in call.walk()):
-        return GraphNode(key, calls[0].name, lines, "warning", tag="bottleneck")
-    return GraphNode(key, calls[0].name, lines)
+    tone, tag = ("plain", "") if outcome == "ok" else (outcome, _TAGS[outcome])
+    slowest_id = report.verdict["bottleneck"]["span_id"] if report.verdict["slow"] else None
+    if not tag and any(n.span["span_id"] == slowest_id for call in calls for n in call.walk()):
+        tone, tag = "warning", "bottleneck"
+    return GraphNode(key, calls[0].name, lines, tone, report.links.model(calls[0].name), tag)
