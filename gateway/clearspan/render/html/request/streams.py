@@ -19,7 +19,7 @@ from .parts import left_out, legend, percentage, step_figure
 
 _MAX_STREAMS = 8
 _LONGEST_RUN_SHARE = 0.3  # This leaves room for the band's label on a phone.
-_BAR_SHARE, _MAX_BAR_SHARE = 0.72, 0.04
+_MAX_PITCH, _BAR_SHARE = 0.1, 0.72
 _MIN_HEIGHT = 0.03
 
 
@@ -29,7 +29,7 @@ class _StreamColumn(NamedTuple):
     size: float
     gap_ns: float | None
     title: str
-    is_flagged: bool = False
+    tone: str = ""  # This is set for a response with a finding.
     unkept: int = 0
 
 
@@ -40,9 +40,10 @@ def streams_section(report: RequestReport) -> Element | None:
     shown = sorted(streams, key=lambda step: not step.events("finding"))[:_MAX_STREAMS]
     has_unkept = any(s.get("responses.count", 0) > len(s.events("response")) for s in shown)
     keys = {"work": "response"} | ({"unkept": "mean of those not kept"} if has_unkept else {})
+    errors = {each["code"] for each in report.trace["findings"] if each["severity"] == "error"}
     return card(
         "Streams",
-        *(_stream(step) for step in streams if step in shown),
+        *(_stream(step, errors) for step in streams if step in shown),
         left_out(len(streams) - len(shown), "more stream"),
         id="streams",
         note="Responses in the order in which they were sent. A step's row in the waterfall "
@@ -51,10 +52,11 @@ def streams_section(report: RequestReport) -> Element | None:
     )
 
 
-def _stream(step: SpanNode) -> Element:
+def _stream(step: SpanNode, errors: set[str]) -> Element:
+    """Draw one stream. `errors` has the codes that are errors, and not warnings."""
     responses = step.events("response")
     first, last = responses[0], responses[-1]
-    columns = list(_columns(step, responses))
+    columns = list(_columns(step, responses, errors))
     mean_gap_ns = (last["time_ns"] - first["time_ns"]) / max(1, _index(last) - _index(first))
     totals = {
         "Responses": f"{step.get('responses.count', 0):,}",
@@ -69,7 +71,7 @@ def _stream(step: SpanNode) -> Element:
         _chart("Gap before it", columns, [c.gap_ns for c in columns], wording.duration, ends),
     )
     return step_figure(
-        step, "", figures(totals), element("div.columns", *charts), _flags(responses)
+        step, "", figures(totals), element("div.columns", *charts), _flags(responses, errors)
     )
 
 
@@ -77,7 +79,13 @@ def _index(response: Document) -> int:
     return int(response["attributes"]["index"])
 
 
-def _columns(step: SpanNode, responses: list[Document]) -> Iterator[_StreamColumn]:
+def _tone(codes: list[str], errors: set[str]) -> str:
+    return "error" if errors.intersection(codes) else "warning" if codes else ""
+
+
+def _columns(
+    step: SpanNode, responses: list[Document], errors: set[str]
+) -> Iterator[_StreamColumn]:
     unkept_bytes = step.get("responses.bytes", 0) - sum(e["attributes"]["bytes"] for e in responses)
     mean_size = unkept_bytes / max(1, step.get("responses.count", 0) - len(responses))
     for before, event in zip([None, *responses], responses, strict=False):
@@ -91,7 +99,7 @@ def _columns(step: SpanNode, responses: list[Document]) -> Iterator[_StreamColum
         after = "" if gap_ns is None else f" after {wording.duration(gap_ns)}"
         said = [f"#{facts['index']:,}{after}", wording.tensors(facts["outputs"]), *facts["codes"]]
         title = " · ".join(filter(None, said))
-        yield _StreamColumn(facts["bytes"], gap_ns, title, bool(facts["codes"]))
+        yield _StreamColumn(facts["bytes"], gap_ns, title, _tone(facts["codes"], errors))
 
 
 def _chart(
@@ -104,7 +112,7 @@ def _chart(
     top = max(value or 0 for value in values)
     longest = max(columns, key=lambda column: column.unkept)
     band = _LONGEST_RUN_SHARE if longest.unkept else 0
-    pitch = (1 - band) / (len(columns) - bool(band))
+    pitch = min(_MAX_PITCH, (1 - band) / (len(columns) - bool(band)))
     plot = element("svg.plot", role="img", aria_label=f"{name}, up to {spell(top)}")
     left = 0.0
     for column, value in zip(columns, values, strict=True):
@@ -116,14 +124,14 @@ def _chart(
             plot.append(element("text", f"{column.unkept:,} more", x=middle, y="100%", dy=15))
         left += room
     plot.append(element("text.first", ends[0], x=0, y="100%", dy=15))
-    plot.append(element("text.last", ends[1], x="100%", y="100%", dy=15))
+    plot.append(element("text.last", ends[1], x=percentage(left), y="100%", dy=15))
     heading = element("p.note", element("b", name), element("span", f"up to {spell(top)}"))
     return element("div.stream-chart", heading, plot)
 
 
 def _mark(column: _StreamColumn, left: float, room: float, height: float) -> Element:
-    width = room if column.unkept else min(_MAX_BAR_SHARE, _BAR_SHARE * room)
-    kind = "unkept" if column.unkept else "mark.error" if column.is_flagged else "mark.info"
+    width = room if column.unkept else _BAR_SHARE * room
+    kind = "unkept" if column.unkept else f"mark.{column.tone or 'info'}"
     x, y = percentage(left + (room - width) / 2), percentage(1 - height)
     flag = element("circle", cx=percentage(left + room / 2), cy=-6, r=3)
     return element(
@@ -132,17 +140,18 @@ def _mark(column: _StreamColumn, left: float, room: float, height: float) -> Ele
         # This gives the whole column a tooltip, however low its bar is.
         element("rect.column", x=percentage(left), width=percentage(room), height="100%"),
         element("rect.value", x=x, y=y, width=percentage(width), height=percentage(height)),
-        flag if column.is_flagged else None,
+        flag if column.tone else None,
     )
 
 
-def _flags(responses: list[Document]) -> Element | None:
+def _flags(responses: list[Document], errors: set[str]) -> Element | None:
     """Name the findings that the dots above the columns stand for."""
     indexes: dict[str, list[str]] = {}
     for event in responses:
         for code in event["attributes"]["codes"]:
             indexes.setdefault(code, []).append(f"#{_index(event):,}")
     flags = (
-        element("p", badge("error", code), f" at {', '.join(at)}") for code, at in indexes.items()
+        element("p", badge(_tone([code], errors), code), f" at {', '.join(at)}")
+        for code, at in indexes.items()
     )
     return element("div.stack", *flags) if indexes else None
