@@ -56,6 +56,10 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
+def how_often(count: int) -> str:
+    return "once" if count == 1 else f"{count:,} times"
+
+
 def clock(wall_ns: int) -> str:
     """Format a time in the local zone, with the day unless it is today."""
     moment = datetime.fromtimestamp(wall_ns // _SECOND_NS)

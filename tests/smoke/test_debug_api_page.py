@@ -44,7 +44,8 @@ def test_the_page_has_a_section_for_each_route_and_for_no_other():
 @pytest.mark.parametrize("route", ROUTES)
 def test_the_top_level_fields_are_described(server, span_id, route):
     path = re.sub(r"\{\w+\}", span_id, route)
-    query = {"model": "double_then_divide"} if route == "/debug/diagnosis" else {}
+    needs_model = route in ("/debug/diagnosis", "/debug/heatmap", "/debug/selection")
+    query = {"model": "double_then_divide"} if needs_model else {}
     response = server.http.get(
         path, params=query, headers={"Authorization": f"Bearer {server.token}"}
     )
@@ -96,3 +97,19 @@ def test_the_fields_of_groups_and_changes_are_described(server):
     document = server.debug("stats", by="step")
     assert not undocumented(document["groups"][0], "Group")
     assert not undocumented(document["changes"][-1], "Change")
+    assert not undocumented(server.debug("overview")["groups"][0], "Group")
+
+
+@pytest.mark.usefixtures("span_id")
+def test_the_fields_of_models_and_selections_are_described(server):
+    (model,) = server.debug("models", model="batched")["models"]
+    for part in (model, model["versions"][0], model["workers"][0]):
+        assert not undocumented(part, "GET /debug/models")
+    selection = server.debug("selection", model="double_then_divide", failed=True)
+    for part in (selection["selected"], selection["requests"][0]):
+        assert not undocumented(part, "GET /debug/selection")
+
+
+def test_a_config_needs_the_token(server):
+    (model,) = server.http.get("/debug/models", params={"model": "batched"}).json()["models"]
+    assert model["state"] == "ready" and "config" not in model

@@ -100,6 +100,7 @@ RECORDS = st.builds(
     wall_ns=st.integers(EPOCH_NS, EPOCH_NS + 10**7),
     steps=st.sampled_from([(), ("b",), ("c",)]),
     kind=st.sampled_from(["http", "grpc"]),
+    client=st.sampled_from(["", "web", "a\tb"]),
 )
 FILTERS = st.builds(
     TraceFilter,
@@ -107,6 +108,7 @@ FILTERS = st.builds(
     outcome=st.sampled_from([None, None, "ok", "flagged", "error"]),
     code=st.sampled_from(["", "", "", "nan_output"]),
     kind=st.sampled_from([None, None, "grpc"]),
+    client=st.sampled_from(["", "", "", "web", "a\tb"]),
     min_duration_ns=st.sampled_from([0, 0, 2**20, 2**21, 3_000_001, 3_000_002]),
     since_wall_ns=st.sampled_from([0, EPOCH_NS + 3 * 10**6]),
     until_wall_ns=st.sampled_from([2**63 - 1, EPOCH_NS + 7 * 10**6]),

@@ -4,13 +4,14 @@ from clearspan.analysis.running import rates_between
 from clearspan.frontends.debug.fleet import Reply
 from clearspan.frontends.debug.fleet_documents import merged_findings, merged_running
 from clearspan.tracing.finding_counts import FindingCount
+from clearspan.tracing.occurrences import Burst
 from clearspan_engines.findings.catalogue.lifecycles import MODEL_ERROR
 from clearspan_engines.findings.catalogue.tensors import NAN_OUTPUT
 
 
 def failure(text, count=1, at=1, span_id="", **context):
     finding = MODEL_ERROR(text, "", **{"model": "m", "version": "1"} | context)
-    return FindingCount(finding, at, at, "", span_id, count)
+    return FindingCount(finding, at, at, "", span_id, count, [Burst(at, at, count)])
 
 
 def relayed(text, count=1, remote_span_id="unseen", **context):
@@ -33,6 +34,7 @@ def test_one_cause_on_two_servers_is_one_entry_with_the_latest_example():
         b=[failure("row 9 is bad", 3, at=20, span_id="new")],
     )
     assert (first["count"], first["first_ns"], first["last_ns"]) == (5, 10, 20)
+    assert first["bursts"] == [[10, 10, 2], [20, 20, 3]]
     assert (first["message"], first["span_id"]) == ("row 9 is bad", "new")
     assert first["servers"] == [{"server": "b", "count": 3}, {"server": "a", "count": 2}]
     assert second["servers"] == [{"server": "a", "count": 1}]

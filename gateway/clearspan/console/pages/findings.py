@@ -1,6 +1,7 @@
 """The findings, grouped by code, with their counts over time."""
 
 from collections.abc import Iterator, Sequence
+from time import time_ns
 from xml.etree.ElementTree import Element
 
 from clearspan_engines.findings.catalogue import CATALOGUE
@@ -46,7 +47,7 @@ def findings_page(visit: Visit) -> View:
     ]
     entries = findings_between(matching, *visit.window)
     content: list[Content] = [_title(visit, code, model), *gap_notices(document)]
-    span = _span_of(entries, visit.window)
+    span = _span_of(visit, entries)
     content += (_group_card(visit, group, span) for group in finding_groups(entries))
     if not entries:
         content.append(_nothing(code))
@@ -86,11 +87,13 @@ def _nothing(code: str) -> Element:
     return notice("plain", "There is no finding in this time range", meaning)
 
 
-def _span_of(entries: Sequence[Document], window: Window) -> Window:
+def _span_of(visit: Visit, entries: Sequence[Document]) -> Window:
     """Choose the one time axis that all the charts share."""
     bursts = [burst for entry in entries for burst in entry["bursts"]]
-    last_ns = min(window.until_ns, max((burst.last_ns for burst in bursts), default=0))
-    first_ns = max(window.since_ns, min((burst.first_ns for burst in bursts), default=0))
+    # On a running server it reaches the present, which shows whether a fault has stopped.
+    end_ns = time_ns() if visit.reader.is_live else max((b.last_ns for b in bursts), default=0)
+    last_ns = min(visit.window.until_ns, end_ns)
+    first_ns = max(visit.window.since_ns, min((burst.first_ns for burst in bursts), default=0))
     return Window(min(first_ns, last_ns - _LEAST_SPAN_NS), last_ns)
 
 
@@ -147,7 +150,7 @@ def _cause(visit: Visit, entry: Document, is_whole: bool) -> Element:
 
 def _facts(visit: Visit, entry: Document) -> Iterator[list[Content]]:
     yield [
-        wording.counted(entry["count"], "time"),
+        wording.how_often(entry["count"]),
         " ",
         period(entry["first_ns"], entry["last_ns"]),
     ]

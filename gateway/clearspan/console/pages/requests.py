@@ -64,7 +64,8 @@ def requests_page(visit: Visit) -> View:
 
 def request_table(visit: Visit, traces: Sequence[Document]) -> Element:
     """List summaries of requests. Clients and servers get columns only if they tell rows apart."""
-    longest_ns = max(1, *(trace["duration_ns"] for trace in traces))
+    # The longest few fill their bars, since one stream would leave all the other bars empty.
+    full_ns = max(1, sorted(trace["duration_ns"] for trace in traces)[len(traces) * 9 // 10])
     extras = ["client"] if any(trace.get("client") for trace in traces) else []
     extras += ["server"] if len({trace.get("server") for trace in traces}) > 1 else []
     columns = [
@@ -72,7 +73,7 @@ def request_table(visit: Visit, traces: Sequence[Document]) -> Element:
         TableColumn("Request", "tight"),
         TableColumn("Started", "tight"),
         TableColumn("Status", "tight"),
-        TableColumn("Took", "number"),
+        TableColumn("Took", "tight"),
         *(TableColumn(name.capitalize()) for name in extras),
         TableColumn("Details"),
     ]
@@ -85,9 +86,9 @@ def request_table(visit: Visit, traces: Sequence[Document]) -> Element:
             moment(trace["start_ns"]),
             badge(trace["status"]),
             element(
-                "span.share",
-                wording.duration(trace["duration_ns"]),
-                meter(trace["duration_ns"] / longest_ns),
+                "span.share.took",
+                meter(trace["duration_ns"] / full_ns),
+                element("span", wording.duration(trace["duration_ns"])),
             ),
             *(trace.get(name) for name in extras),
             _details(trace),

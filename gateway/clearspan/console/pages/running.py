@@ -16,7 +16,7 @@ from ..visit import View, Visit
 KEPT_READINGS = 32
 _RATE_SECS = 6
 _MAX_REQUESTS = 100
-_MAX_MODELS = 10
+_MAX_MODELS = 40
 _STATE_TONES = {"queued": "warning", "paused": "warning"}
 # Each of these is the time of a visit, and what /debug/running gave then.
 Readings = deque[tuple[float, Document]]
@@ -30,9 +30,8 @@ def running_page(visit: Visit, readings: Readings) -> View:
     region = element(
         "div.sections",
         *gap_notices(running),
-        # The rates come first, since the list below them changes its height every second.
-        _rates_card(visit, rates_between(next(recent, running), running), is_fleet),
         _requests_card(visit, running, is_fleet),
+        _rates_card(visit, rates_between(next(recent, running), running), is_fleet),
         id="running",
     )
     is_live = visit.text("live") != "0"

@@ -53,11 +53,11 @@ function isInUse(region) {
 function replace(region, fresh) {
   const links = (root) => [...root.querySelectorAll("a")];
   const focused = links(region).indexOf(document.activeElement);
-  const href = document.activeElement?.getAttribute("href");
+  const { href, className } = document.activeElement;
   region.replaceWith(fresh);
   if (focused >= 0) {
     const successors = links(fresh);
-    const same = successors.find((link) => link.getAttribute("href") === href);
+    const same = successors.find((link) => link.href === href && link.className === className);
     (same ?? successors[focused] ?? successors.at(-1))?.focus({ preventScroll: true });
   }
   return fresh;

@@ -1,11 +1,13 @@
 """Builds a page as a tree, so that no text is ever pasted into markup."""
 
 from collections.abc import Iterable
-from xml.etree.ElementTree import Element, tostring
+from html import escape
+from xml.etree.ElementTree import Element
 
 from ...text import printable
 
 Content = Element | str | None
+_VOID_TAGS = frozenset(("br", "col", "hr", "img", "input", "link", "meta", "wbr"))
 
 
 def element(tag: str, *content: Content, **attributes: object) -> Element:
@@ -53,4 +55,14 @@ def html_document(title: str, head: Iterable[Content], body: Iterable[Content]) 
         element("body", *body),
         lang="en",
     )
-    return f"<!doctype html>\n{tostring(page, encoding='unicode', method='html')}\n"
+    return f"<!doctype html>\n{_markup(page)}\n"
+
+
+def _markup(node: Element) -> str:
+    # ElementTree's own writer leaves < bare in an attribute, where a lax parser would see a tag.
+    attributes = "".join([f' {name}="{escape(value)}"' for name, value in node.items()])
+    if node.tag in _VOID_TAGS:
+        return f"<{node.tag}{attributes}>"
+    text = (node.text or "") if node.tag == "style" else escape(node.text or "", quote=False)
+    children = [_markup(child) + escape(child.tail or "", quote=False) for child in node]
+    return f"<{node.tag}{attributes}>{text}{''.join(children)}</{node.tag}>"

@@ -120,7 +120,7 @@ def render_findings(
     for group in finding_groups(findings):
         page.blank_line()
         label = (f"{group.severity}[{group.code}]", SEVERITY_STYLES[group.severity])
-        page.paragraph(label, f" {_how_often(group.total)}")
+        page.paragraph(label, f" {wording.how_often(group.total)}")
         for finding in group.entries:
             _add_entry(page, finding)
             if len(servers) > 1:
@@ -136,7 +136,10 @@ def _add_entry(page: TextPage, finding: Document) -> None:
     page.paragraph(clip(finding["message"], _MAX_LISTED_CHARS), lead=lead)
     first, last = wording.clock(finding["first_ns"]), wording.clock(finding["last_ns"])
     when = f"at {last}" if first == last else f"from {first} to {last}"
-    facts = [f"{_how_often(finding['count'])} {when}", str(finding["context"].get("where", ""))]
+    facts = [
+        f"{wording.how_often(finding['count'])} {when}",
+        str(finding["context"].get("where", "")),
+    ]
     page.faint(" · ".join(filter(None, facts)), lead=" " * _ENTRY_INDENT)
 
 
@@ -144,7 +147,7 @@ def _servers_line(finding: Document, gone: set[str]) -> str:
     def listed(servers: Sequence[Document]) -> str:
         names = []
         for server in servers[:_MAX_LISTED_SERVERS]:
-            notes = [_how_often(server["count"])] if len(servers) > 1 else []
+            notes = [wording.how_often(server["count"])] if len(servers) > 1 else []
             notes += ["gone"] if server["server"] in gone else []
             names.append(server["server"] + (f" ({', '.join(notes)})" if notes else ""))
         more = len(servers) - len(names)
@@ -154,7 +157,3 @@ def _servers_line(finding: Document, gone: set[str]) -> str:
     return f"on {listed(finding['servers'])}" + (
         f" · relayed by {listed(relays)}" if relays else ""
     )
-
-
-def _how_often(count: int) -> str:
-    return "once" if count == 1 else f"{count:,} times"

@@ -25,7 +25,7 @@ def overview_page(visit: Visit, overviews: RecentAnswers, diagnoses: RecentAnswe
         element(
             "div.pair",
             attention_card(visit, inventory, known, len(groups)),
-            faults_card(visit, findings),
+            faults_card(visit, findings, inventory),
         ),
         models_card(visit, inventory, groups, known),
         id="overview",

@@ -6,7 +6,6 @@ from xml.etree.ElementTree import Element
 
 from clearspan_engines.findings.finding import clip
 
-from .... import wording
 from ....analysis.finding_groups import findings_between
 from ....analysis.service.diagnosis import MIN_REQUESTS
 from ....render.history_wording import cause_extent
@@ -116,25 +115,28 @@ def _failed_loads(visit: Visit, inventory: Mapping[str, Document]) -> Iterator[E
             yield _item(visit.model_url(name), name, label, model["failure"]["message"], note)
 
 
-def faults_card(visit: Visit, findings: Document) -> Element:
+def faults_card(visit: Visit, findings: Document, inventory: Mapping[str, Document]) -> Element:
     recent = findings_between(findings["findings"], *visit.window)
-    faults = [entry for entry in recent if entry["severity"] != "info"]
+    # A failed load is in the other card, and so are the refusals that follow from it.
+    failed = {name for name, model in inventory.items() if model["state"] == "failed"}
+    faults = [
+        e for e in recent if e["severity"] != "info" and e["context"].get("model") not in failed
+    ]
     faults.sort(key=lambda entry: (entry["severity"] == "error", entry["last_ns"]), reverse=True)
     items = (
         _item(
             visit.request_url(entry["span_id"]) or visit.finding_url(entry["code"]),
-            str(entry["context"].get("model") or "the server"),
-            badge(entry["severity"], entry["code"]),
+            entry["code"],
+            badge(entry["severity"]),
             entry["message"],
-            f"{wording.counted(entry['count'], 'time')}, last at ",
+            "Once, at " if entry["count"] == 1 else f"{entry['count']:,} times, last at ",
             moment(entry["last_ns"]),
         )
         for entry in faults[:_MAX_FAULTS]
     )
-    content = element("ul.attention", *items) if faults else empty("No fault in this time range.")
-    everything = (
-        link(visit.url("/findings"), f"All {len(recent):,} findings") if len(recent) > 1 else None
-    )
+    nothing = empty(f"No {'other ' if failed else ''}fault in this time range.")
+    content = element("ul.attention", *items) if faults else nothing
+    everything = link(visit.url("/findings"), "All findings") if recent else None
     return card("Latest faults", content, id="faults", aside=everything)
 
 
