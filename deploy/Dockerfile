@@ -21,6 +21,6 @@ ENV PATH=/opt/clearspan/bin:$PATH \
 # A number, so that Kubernetes can tell that it is not root.
 USER 10001:10001
 WORKDIR /var/lib/clearspan
-EXPOSE 8000 8001 8002
+EXPOSE 8000 8001 8002 8003
 ENTRYPOINT ["tini", "--", "clearspan"]
 CMD ["serve", "--model-repository", "/models"]

@@ -7,13 +7,15 @@ services:
     build:
       context: ../..
       dockerfile: deploy/Dockerfile
-    command: [serve, --model-repository, /models, --allow-client-shm=false]
+    # A published port reaches only a console that listens on the container's own address.
+    command:
+      [serve, --model-repository, /models, --allow-client-shm=false, --ui, --ui-address=0.0.0.0]
     environment:
       CLEARSPAN_REDIS_URL: redis://redis:6379
       OTEL_EXPORTER_OTLP_ENDPOINT: http://collector:4318
       OTEL_TRACES_SAMPLER: parentbased_traceidratio
       OTEL_TRACES_SAMPLER_ARG: ${EXPORT_SHARE:-1}
-    ports: ["127.0.0.1:8000:8000", "127.0.0.1:8001:8001"]
+    ports: ["127.0.0.1:8000:8000", "127.0.0.1:8001:8001", "127.0.0.1:8003:8003"]
     volumes:
       - type: bind
         source: ${MODELS:?set MODELS to the absolute path of a model repository}

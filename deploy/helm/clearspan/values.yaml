@@ -66,6 +66,28 @@ gateway:
 # those of its models that the gateways serve.
 pools: {}
 
+# The console, in a pod of its own that reads from the gateways. The Secret must have
+# CLEARSPAN_DEBUG_TOKEN, and also CLEARSPAN_REDIS_URL if there is more than one gateway.
+console:
+  enabled: false
+  # The names by which browsers reach it, such as an Ingress's. It always answers to localhost, to
+  # addresses, and to its Service's names.
+  allowHosts: []
+  # The gateways' HTTP address. Empty means their Service, with https if they have --http-use-ssl.
+  url: ""
+  # It speaks plain HTTP, so put an Ingress with TLS in front before you expose it.
+  service: {type: ClusterIP, annotations: {}}
+  resources:
+    requests: {cpu: 100m, memory: 256Mi}
+  # For a private CA, mount its certificate and name the file in SSL_CERT_FILE.
+  env: []
+  volumes: []
+  volumeMounts: []
+  podAnnotations: {}
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+
 monitoring:
   # These two need the Prometheus Operator.
   serviceMonitor: false

@@ -12,9 +12,11 @@ import httpx
 import pytest
 import yaml
 
-from harness import Server, ints, json_tensor, needs, scale
+from clearspan.settings import Settings
+from harness import TIMEOUT, Server, ints, json_tensor, needs, scale
 from harness.collector import Collector
-from harness.launch import HOST, free_port
+from harness.console import running_console
+from harness.launch import HOST, free_port, isolated_environment
 from harness.services import service
 
 HELM = needs.ROOT / "deploy/helm"
@@ -39,6 +41,20 @@ POOLS_ONLY = {
             "volumes": [{"name": "extra", "emptyDir": {}}],
             "volumeMounts": [{"name": "extra", "mountPath": "/extra"}],
         }
+    },
+}
+WITH_CONSOLE = {
+    "secrets": {"values": {"CLEARSPAN_API_KEY": "key", "CLEARSPAN_DEBUG_TOKEN": "the-token"}},
+    "gateway": {"repository": CLAIM, "replicas": 1},
+    "console": {
+        "enabled": True,
+        "allowHosts": ["console.example.com"],
+        "env": [{"name": "A", "value": "1"}],
+        "podAnnotations": {"a": "b"},
+        "nodeSelector": {"disk": "fast"},
+        "tolerations": [{"key": "spot", "operator": "Exists"}],
+        "volumes": [{"name": "ca", "configMap": {"name": "ca"}}],
+        "volumeMounts": [{"name": "ca", "mountPath": "/ca"}],
     },
 }
 
@@ -117,8 +133,8 @@ def dry_run(tmp_path_factory):
 
 @pytest.mark.parametrize(
     ("values", "release"),
-    [(SMALLEST, "clearspan"), (EXAMPLE, "test"), (POOLS_ONLY, "r" * 53)],
-    ids=["smallest", "example", "pools only"],
+    [(SMALLEST, "clearspan"), (EXAMPLE, "test"), (POOLS_ONLY, "r" * 53), (WITH_CONSOLE, "r" * 53)],
+    ids=["smallest", "example", "pools only", "console"],
 )
 def test_the_api_server_takes_it_under_the_restricted_profile(dry_run, values, release):
     documents = render(values, release)
@@ -194,6 +210,9 @@ def test_a_zero_overrides_a_default():
         (SMALLEST | {"pools": {n: {"models": ["m"], "repository": CLAIM} for n in "ab"}}, "twice"),
         (POOLS_ONLY | {"secrets": POOLS_ONLY["secrets"] | {"allowAnonymous": True}}, "not both"),
         (SMALLEST | {"defaults": {"replicaCount": 3}}, "replicaCount"),
+        (SMALLEST | {"console": {"enabled": True}}, "CLEARSPAN_DEBUG_TOKEN"),
+        (WITH_CONSOLE | {"gateway": {"repository": CLAIM}}, "CLEARSPAN_REDIS_URL"),
+        (WITH_CONSOLE | {"console": {"allowHosts": ["https://example.com"]}}, "allowHosts"),
     ],
 )
 def test_bad_values_are_refused_by_name(values, naming):
@@ -247,3 +266,67 @@ def test_the_pods_commands_serve_a_pools_model_through_a_gateway(tmp_path):
         spans = collector.trace(answer.headers["x-trace-id"])
         assert len({span.resource["service.name"] for span in spans}) == 2
         assert sum(span.parent_id not in {s.span_id for s in spans} for span in spans) == 1
+
+
+def test_the_console_is_off_unless_asked_for_and_is_confined_as_the_gateways_are():
+    gateway, console = by_component(render(EXAMPLE | {"console": {"enabled": True}}))
+    tls = WITH_CONSOLE["gateway"] | {"args": ["--http-use-ssl"]}
+    _, with_tls = by_component(render(WITH_CONSOLE | {"gateway": tls}))
+
+    assert "console" not in json.dumps(of_kind(render(EXAMPLE), "Deployment"))
+    assert console["securityContext"] == gateway["securityContext"]
+    for key in ("securityContext", "image"):
+        assert console["containers"][0][key] == gateway["containers"][0][key]
+    assert "envFrom" not in console["containers"][0]
+    assert "--url=https://test-clearspan.default.svc:8000" in with_tls["containers"][0]["args"]
+
+
+def by_component(documents):
+    """The specs of a gateway's pod and of the console's."""
+    pods = [deployment["spec"]["template"] for deployment in of_kind(documents, "Deployment")]
+    specs = {pod["metadata"]["labels"]["app.kubernetes.io/component"]: pod["spec"] for pod in pods}
+    return specs["gateway"], specs["console"]
+
+
+def test_the_consoles_command_shows_a_gateways_request(tmp_path):
+    """With the gateways' DNS name, and the console's address, as loopback addresses."""
+    documents = render(WITH_CONSOLE)
+    (secret,) = of_kind(documents, "Secret")
+    hidden = {key: base64.b64decode(text).decode() for key, text in secret["data"].items()}
+    gateway, container = (pod["containers"][0] for pod in by_component(documents))
+    services = {d["metadata"]["name"]: d["spec"] for d in of_kind(documents, "Service")}
+    gateways = f"test-clearspan.default.svc:{services['test-clearspan']['ports'][0]['port']}"
+    (exposed,), (port,) = services["test-clearspan-console"]["ports"], container["ports"]
+    assert (
+        services["test-clearspan-console"]["selector"]["app.kubernetes.io/component"] == "console"
+    )
+    assert (exposed["targetPort"], port["containerPort"]) == (port["name"], Settings().ui_port)
+    assert container["args"][:3] == ["ui", "--address=0.0.0.0", f"--url=http://{gateways}"]
+
+    flags = [flag for flag in gateway["args"][1:] if flag != "--model-repository=/models"]
+    with Server(tmp_path, [scale("double", 2)], flags, env=hidden) as server:
+        answer = server.http.post(
+            "/v2/models/double/infer",
+            json={"inputs": [json_tensor("IN", ints([21]))]},
+            headers={"Authorization": f"Bearer {hidden['CLEARSPAN_API_KEY']}"},
+        )
+        env = isolated_environment(tmp_path) | {
+            item["name"]: item.get("value") or hidden[item["valueFrom"]["secretKeyRef"]["key"]]
+            for item in container["env"]
+        }
+        arguments = [
+            flag.replace(gateways, server.address["http"]).replace("0.0.0.0", HOST)
+            for flag in container["args"][1:]
+        ]
+        with (
+            running_console(env, *arguments) as console,
+            httpx.Client(base_url=console.link, timeout=TIMEOUT, trust_env=False) as client,
+        ):
+            for probe in ("startupProbe", "readinessProbe", "livenessProbe"):
+                assert client.get(container[probe]["httpGet"]["path"]).status_code == 200
+            path = f"/traces/{answer.headers['x-span-id']}?token={hidden['CLEARSPAN_DEBUG_TOKEN']}"
+            hosts = ("console.example.com", "test-clearspan-console.default.svc", "example.org")
+            statuses = [client.get(path, headers={"Host": host}).status_code for host in hosts]
+
+    assert statuses == [200, 200, 403]
+    assert hidden["CLEARSPAN_DEBUG_TOKEN"] not in console.link

@@ -8,12 +8,14 @@ import subprocess
 from pathlib import Path
 from urllib.parse import urlsplit
 
+import httpx
 import pytest
 import yaml
 
 from clearspan.cli.flags import read_flags
 from clearspan.otlp.config import read_config
-from harness import needs
+from harness import TIMEOUT, Server, ints, json_tensor, needs, scale
+from harness.launch import HOST, free_port
 
 COMPOSE = needs.ROOT / "deploy/compose"
 
@@ -76,6 +78,30 @@ def test_traces_metrics_and_links_are_wired_from_end_to_end(services):
     assert link["name"] == "trace_id"
     tempo_url = f"http://tempo:{tempo['server']['http_listen_port']}"
     assert sources[link["datasourceUid"]]["url"] == tempo_url
+
+
+def test_the_servers_command_serves_the_console_on_a_published_port(services, tmp_path):
+    """With the harness's folder for /models, and on loopback."""
+    service = services["clearspan"]
+    settings, _ = read_flags(service["command"][1:], {})
+    assert settings.ui_address == "0.0.0.0"
+    assert settings.ui_port in [port["target"] for port in service["ports"]]
+
+    port = free_port()
+    flags = [
+        flag for flag in service["command"][1:] if flag not in ("--model-repository", "/models")
+    ]
+    flags += [f"--ui-address={HOST}", f"--ui-port={port}"]
+    # With no XDG_CONFIG_HOME, as in the image, the token is where the docs say to read it.
+    env = {"HOME": str(tmp_path), "XDG_CONFIG_HOME": ""}
+    with Server(tmp_path, [scale("double", 2)], flags, env=env) as server:
+        body = {"inputs": [json_tensor("IN", ints([21]))]}
+        span_id = server.http.post("/v2/models/double/infer", json=body).headers["x-span-id"]
+        token = (tmp_path / ".config/clearspan/debug-token").read_text().strip()
+        url = f"http://{HOST}:{port}/traces/{span_id}?token={token}"
+        page = httpx.get(url, headers={"Host": "localhost:8003"}, timeout=TIMEOUT, trust_env=False)
+
+    assert page.status_code == 200
 
 
 def test_prometheus_takes_its_config_and_rules(services, tmp_path):

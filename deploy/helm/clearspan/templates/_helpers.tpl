@@ -18,6 +18,24 @@ app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
 app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{- end }}
 
+{{- define "clearspan.podSecurity" -}}
+runAsNonRoot: true
+runAsUser: 10001
+runAsGroup: 10001
+seccompProfile: {type: RuntimeDefault}
+{{- end }}
+
+{{- define "clearspan.containerSecurity" -}}
+allowPrivilegeEscalation: false
+readOnlyRootFilesystem: true
+capabilities: {drop: [ALL]}
+{{- end }}
+
+{{/* Takes a workload, and says whether its HTTP port speaks http or https. */}}
+{{- define "clearspan.httpScheme" -}}
+{{- or (has "--http-use-ssl" .args) (has "--http-use-ssl=true" .args) | ternary "https" "http" -}}
+{{- end }}
+
 {{- define "clearspan.secretName" -}}
 {{- if and .Values.secrets.existingSecret .Values.secrets.values -}}
 {{- fail "set secrets.existingSecret or secrets.values, but not both" -}}

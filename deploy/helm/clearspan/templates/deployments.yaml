@@ -60,11 +60,7 @@ spec:
             matchLabels:
               {{- include "clearspan.selector" $ | nindent 14 }}
               app.kubernetes.io/component: {{ $component }}
-      securityContext:
-        runAsNonRoot: true
-        runAsUser: 10001
-        runAsGroup: 10001
-        seccompProfile: {type: RuntimeDefault}
+      securityContext: {{- include "clearspan.podSecurity" $ | nindent 8 }}
       containers:
         - name: clearspan
           image: "{{ $w.image.repository | default $.Values.image.repository }}:{{ $w.tag }}"
@@ -110,7 +106,7 @@ spec:
             - {name: http, containerPort: 8000}
             - {name: grpc, containerPort: 8001}
             - {name: metrics, containerPort: 8002}
-          {{- $scheme := or (has "--http-use-ssl" $w.args) (has "--http-use-ssl=true" $w.args) | ternary "HTTPS" "HTTP" }}
+          {{- $scheme := include "clearspan.httpScheme" $w | upper }}
           startupProbe:
             httpGet: {path: /v2/health/ready, port: http, scheme: {{ $scheme }}}
             periodSeconds: 5
@@ -130,10 +126,7 @@ spec:
               exec: {command: [sleep, {{ int $w.leaveSeconds | quote }}]}
           {{- $gpus := empty $w.gpus | ternary dict (dict "limits" (dict "nvidia.com/gpu" (int $w.gpus))) }}
           resources: {{- mergeOverwrite $gpus $w.resources | toYaml | nindent 12 }}
-          securityContext:
-            allowPrivilegeEscalation: false
-            readOnlyRootFilesystem: true
-            capabilities: {drop: [ALL]}
+          securityContext: {{- include "clearspan.containerSecurity" $ | nindent 12 }}
           volumeMounts:
             - {name: home, mountPath: /var/lib/clearspan}
             - {name: tmp, mountPath: /tmp}
