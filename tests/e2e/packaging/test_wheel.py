@@ -1,36 +1,86 @@
-"""The wheel holds all that the program needs."""
+"""An installed copy holds all that the program needs, whether from a wheel or from a git URL."""
 
+import re
 import shutil
 import subprocess
 import sys
 import sysconfig
 from pathlib import Path
 
-from harness.demo import ANY_PORTS, run
-from harness.needs import ROOT
+import httpx
+import pytest
+
+from harness import TIMEOUT
+from harness.demo import run, running_demo
+from harness.needs import ROOT, program
+
+PYTHON = [sys.executable, "-m"]
 
 
-def test_the_wheel_alone_runs_the_demo(tmp_path):
-    source, venv = tmp_path / "source", tmp_path / "venv"
+def copy_source(source):
     leftovers = shutil.ignore_patterns("__pycache__", "*.egg-info")
     for folder in ("gateway", "engines"):
         shutil.copytree(ROOT / folder, source / folder, ignore=leftovers)
-    for file in ("pyproject.toml", "README.md", "LICENSE"):
+    for file in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
         shutil.copy(ROOT / file, source)
-    python = [sys.executable, "-m"]
-    subprocess.run([*python, "build", "--wheel", "--outdir", tmp_path, source], check=True)
+
+
+def as_wheel(source):
+    subprocess.run([*PYTHON, "build", "--wheel", "--outdir", source / "dist", source], check=True)
+    (wheel,) = source.glob("dist/*.whl")
+    return ["--no-index", wheel]
+
+
+def as_git_url(source):
+    """A file that .gitignore matches is lost here, as it would be from the real repository."""
+    git = [program("git"), "-c", "user.name=Test", "-c", "user.email=test@example.com"]
+    for arguments in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "--message=Copy"]):
+        subprocess.run([*git, *arguments], cwd=source, check=True, capture_output=True)
+    return [f"git+{source.as_uri()}"]
+
+
+def install(package, directory):
+    """Install a copy of the source into a new virtualenv, and return that one's `bin` folder."""
+    source, venv = directory / "source", directory / "venv"
+    copy_source(source)
+    subprocess.run([*PYTHON, "venv", "--without-pip", venv], check=True)
+    arguments = ["--python", venv / "bin/python", "install", "--no-deps", *package(source)]
+    subprocess.run([*PYTHON, "pip", *arguments], check=True)
     shutil.rmtree(source)
-    subprocess.run([*python, "venv", "--without-pip", venv], check=True)
-    (wheel,) = tmp_path.glob("*.whl")
-    install = ["--python", venv / "bin/python", "install", "--no-deps", "--no-index", wheel]
-    subprocess.run([*python, "pip", *install], check=True)
     # This lends it our dependencies, but not the .pth files among them that lead to the checkout.
     (packages,) = venv.glob("lib/*/site-packages")
     Path(packages, "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    return venv / "bin"
 
-    found = run(
-        [venv / "bin/python", "-c", "import clearspan; print(clearspan.__file__)"], tmp_path
-    )
-    assert found.stdout.startswith(str(venv))
-    result = run([venv / "bin/clearspan", "demo", "--once", *ANY_PORTS], tmp_path)
-    assert result.returncode == 0, result.stdout + result.stderr
+
+def names_in(folder):
+    return {path.name for path in folder.iterdir()}
+
+
+@pytest.mark.parametrize("package", [as_wheel, as_git_url])
+def test_an_installed_copy_runs_the_demo_and_its_console(package, tmp_path, monkeypatch):
+    monkeypatch.delenv("PYTHONPATH", raising=False)
+    programs = install(package, tmp_path)
+    monkeypatch.setenv("PATH", str(programs))  # So there is no Node, nor any other tool.
+    found = run(["python", "-c", "import clearspan; print(clearspan.__file__)"], tmp_path)
+    assert found.stdout.startswith(str(programs.parent))
+
+    with (
+        running_demo(tmp_path, "--deploy-after=0", command=[programs / "clearspan"]) as demo,
+        httpx.Client(base_url=demo.console.base, timeout=TIMEOUT, trust_env=False) as client,
+    ):
+        (failed, *_) = demo.debug("traces", code="byte_size_mismatch")["traces"]
+        page = client.get(demo.console.signed(f"/traces/{failed['span_id']}"))
+        named = set(re.findall(r'<(?:link|script|img)\b[^>]*\b(?:href|src)="([^"]+)"', page.text))
+        # A script may load others, which no page names.
+        shipped = (ROOT / "gateway/clearspan/console/static").rglob("*.*")
+        paths = named | {f"/static/{path.as_posix().rpartition('/static/')[2]}" for path in shipped}
+        assert [path for path in paths if not path.startswith("/static/")] == []
+        assets = {path: client.get(path) for path in paths}
+
+    assert page.status_code == 200
+    assert {Path(httpx.URL(path).path).suffix for path in named} >= {".css", ".js", ".svg"}
+    assert {path: asset.status_code for path, asset in assets.items()} == dict.fromkeys(paths, 200)
+    styles = Path("clearspan/render/html/styles")
+    (installed,) = programs.parent.glob(f"lib/*/site-packages/{styles}")
+    assert names_in(installed) == names_in(ROOT / "gateway" / styles)
