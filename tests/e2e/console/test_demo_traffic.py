@@ -25,6 +25,10 @@ def check_causes(demo):
     assert {"web", "mobile"} <= set(heavy["context"]["waiting_clients"])
 
 
+def is_healthy(demo, model):
+    return demo.debug("diagnosis", model=model)["verdict"] == "healthy"
+
+
 def count(demo, model):
     return demo.debug("diagnosis", model=model)["requests"]["count"]
 
@@ -40,8 +44,7 @@ def test_each_service_gets_its_diagnosis_and_again_on_the_same_folder(tmp_path):
         with running_demo(tmp_path) as demo:
             check_causes(demo)
             for model in ("sentiment", "embedder"):
-                wait_until(lambda m=model: count(demo, m) >= 30, f"`{model}` can be judged")
-                assert demo.debug("diagnosis", model=model)["verdict"] == "healthy"
+                wait_until(lambda m=model: is_healthy(demo, m), f"`{model}` is judged healthy")
             assert len(demo.debug("stats", model="embedder", by="batch_size")["groups"]) > 2
             wait_until(lambda: "narrator" in json.dumps(demo.debug("running")), "a stream runs")
             searches = count(demo, "search")

@@ -18,7 +18,7 @@ class TritonPythonModel:
         self, requests: list[pb_utils.InferenceRequest]
     ) -> list[pb_utils.InferenceResponse]:
         # This stands for one pass over the whole batch on a GPU.
-        time.sleep((0.012 + 0.0005 * len(requests)) * np.random.lognormal(0, 0.15))
+        time.sleep((0.03 + 0.001 * len(requests)) * np.random.lognormal(0, 0.15))
         return [self.answer(request) for request in requests]
 
     def answer(self, request: pb_utils.InferenceRequest) -> pb_utils.InferenceResponse:

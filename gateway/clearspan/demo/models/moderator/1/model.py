@@ -1,5 +1,7 @@
 """Flags spam. It is not decoupled, yet it sends its answer and the FINAL flag apart."""
 
+import time
+
 import numpy as np
 import triton_python_backend_utils as pb_utils
 
@@ -16,5 +18,6 @@ class TritonPythonModel:
         if not text.strip():
             error = pb_utils.TritonError("TEXT is empty", pb_utils.TritonError.INVALID_ARG)
             return pb_utils.InferenceResponse(error=error)
+        time.sleep(0.03 * np.random.lognormal(0, 0.2))  # This stands for a real model's work.
         verdict = np.array(["spam" if "free money" in text.lower() else "clean"], object)
         return pb_utils.InferenceResponse([pb_utils.Tensor("VERDICT", verdict)])
