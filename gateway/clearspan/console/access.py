@@ -2,13 +2,11 @@
 
 import hmac
 import ipaddress
-import re
 from collections.abc import Iterable
 from urllib.parse import urlsplit
 
 from fastapi import Request, Response
 
-_HOST_NAME = re.compile(r"[\w-]+(\.[\w-]+)*", re.ASCII)
 _COOKIE_SECS = 30 * 24 * 3600
 
 
@@ -16,12 +14,8 @@ class ConsoleAccess:
     """Checks each request's Host and token."""
 
     def __init__(self, token: str, hosts: Iterable[str]) -> None:
-        """Raises ValueError for a host that is not a bare name or address."""
         self.token = token
         self._hosts = {"localhost", *(host.lower().rstrip(".") for host in hosts)}
-        for host in self._hosts:
-            if not (_HOST_NAME.fullmatch(host) or _is_address(host)):
-                raise ValueError(f"`{host}` is not a bare host name, such as console.example.com")
         # A browser sends a cookie to every port of its host. So the cookie is not the token, which
         # also opens captured tensors, and its name differs between consoles with unlike tokens.
         self._cookie_name = f"clearspan-{self._derived('name')[:8]}"

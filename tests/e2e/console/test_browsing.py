@@ -5,7 +5,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from harness import LENIENT, NUMBERS, Client, Server, ints, python_model, scale
+from harness import LENIENT, NUMBERS, Client, Server, ints, probe, python_model
 from harness.browser import watched_page
 from harness.console import console_of
 
@@ -13,7 +13,7 @@ expect = pytest.importorskip("playwright.sync_api").expect
 
 MARKUP = "<img src=x onerror=alert(1)></td><script>alert(2)</script>"
 MODELS = [
-    scale("echo", 1),
+    probe("echo"),
     python_model(
         "fussy",
         NUMBERS,

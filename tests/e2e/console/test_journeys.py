@@ -13,7 +13,7 @@ pytestmark = pytest.mark.serial
 
 @pytest.fixture(scope="module")
 def demo(tmp_path_factory):
-    with running_demo(tmp_path_factory.mktemp("demo")) as demo:
+    with running_demo(tmp_path_factory.mktemp("demo"), "--deploy-after=3") as demo:
         yield demo
 
 

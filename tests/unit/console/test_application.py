@@ -107,11 +107,6 @@ def test_only_known_host_names_are_answered(fetch, host, status):
     assert fetch("/running", BEARER | {"Host": host}).status_code == status
 
 
-def test_a_host_to_allow_must_be_a_bare_name():
-    with pytest.raises(ValueError, match="not a bare host name"):
-        ConsoleAccess(TOKEN, ["https://console.example.com"])
-
-
 @pytest.mark.parametrize("method", ["POST", "PUT", "DELETE"])
 def test_it_only_reads(fetch, method):
     assert fetch("/", method=method).status_code == 405
