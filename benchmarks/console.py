@@ -83,6 +83,14 @@ def time_pages(browser, console, pages):
             started = time.monotonic()
             assert page.goto(console.signed(path)).ok, name
             usable = time.monotonic() - started
+            if path == "/":
+                page.wait_for_selector("#attention li", timeout=300_000)
+                print(
+                    f"  The overview names the bad deploy after {time.monotonic() - started:.2f} s"
+                )
+            elif path.startswith("/traces/"):
+                page.wait_for_selector("#why .busy", state="detached")
+                print(f"  The next page says why after {time.monotonic() - started:.2f} s")
             page.wait_for_selector(".busy", state="detached", timeout=300_000)
             complete = time.monotonic() - started
             assert page.complaints == []

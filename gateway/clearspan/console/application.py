@@ -39,7 +39,7 @@ _READS = ["GET", "HEAD"]
 def console_application(open_reader: Callable[[], Reader], access: ConsoleAccess) -> FastAPI:
     """Make the application. Each visit gets a reader of its own, since a reader keeps state."""
     app = FastAPI(openapi_url=None)
-    overviews, diagnoses = RecentAnswers("overview", 2), RecentAnswers("diagnosis", 5)
+    overviews, diagnoses, baselines = (RecentAnswers(fresh_secs) for fresh_secs in (2, 5, 20))
 
     def visit_of(request: Request) -> Visit:
         parameters = dict(request.query_params)
@@ -100,7 +100,7 @@ def console_application(open_reader: Callable[[], Reader], access: ConsoleAccess
     add_page("/findings", findings_page)
     add_page("/running", partial(running_page, readings=deque(maxlen=KEPT_READINGS)))
     add_page("/traces", requests_page)
-    add_page("/traces/{id:path}", request_page)
+    add_page("/traces/{id:path}", partial(request_page, baselines=baselines))
     add_page("/{path:path}", lambda visit, path: problems.no_such_page(visit))
     return app
 

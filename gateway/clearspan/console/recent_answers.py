@@ -3,7 +3,7 @@
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor
 from time import monotonic
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..tracing.schema import Document
 from .visit import RANGE_PARAMETERS, Visit
@@ -13,6 +13,7 @@ _MAX_DUTY = 0.15
 # An answer that has been stale for this long is not shown, even while its successor is made.
 _FORGOTTEN_SECS = 60
 _MAX_KEPT_RANGES = 16
+_MAX_KEPT_SUBJECTS = 5000
 
 
 class _KeptAnswer(NamedTuple):
@@ -22,33 +23,35 @@ class _KeptAnswer(NamedTuple):
 
 
 class RecentAnswers:
-    """The latest answers of one route of the debug API, for each time range and model.
+    """The latest answers of one kind, for each time range and subject, such as a model.
 
     They are asked for one at a time, on a thread, so a page need not wait for a slow one.
     """
 
-    def __init__(self, route: str, fresh_secs: float) -> None:
-        self._route, self._fresh_secs = route, fresh_secs
+    def __init__(self, fresh_secs: float) -> None:
+        self._fresh_secs = fresh_secs
         self._by_range: dict[tuple[str, ...], dict[str, _KeptAnswer]] = {}
         self._asked: dict[tuple[str, ...], Future[Document]] = {}
-        self._thread = ThreadPoolExecutor(1, f"clearspan-{route}")
+        self._thread = ThreadPoolExecutor(1, "clearspan-answers")
         self._lock = threading.Lock()
 
-    def latest(self, visit: Visit, model: str = "") -> Future[Document]:
-        """Give an answer that is seconds old at most. The result may be a ReadError."""
-        kept = self._answers(visit).get(model)
-        if kept and monotonic() - kept.made_at < self._round_secs({model: kept}):
+    def latest(self, visit: Visit, subject: str, route: str, **query: Any) -> Future[Document]:
+        """Give a fresh answer, and ask `route` if there is none. The result may be a ReadError."""
+        kept = self._answers(visit).get(subject)
+        if kept and monotonic() - kept.made_at < self._round_secs({subject: kept}):
             ready: Future[Document] = Future()
             ready.set_result(kept.document)
             return ready
-        key = (model, *_range_of(visit))
-        # A bad range is refused here, and not on the thread.
-        query = visit.range_query
+        key = (subject, *_range_of(visit))
         with self._lock:
             self._asked = {key: asked for key, asked in self._asked.items() if not asked.done()}
             if key not in self._asked:
-                self._asked[key] = self._thread.submit(self._ask, visit, model, query)
+                self._asked[key] = self._thread.submit(self._ask, visit, subject, route, query)
             return self._asked[key]
+
+    def of_model(self, visit: Visit, route: str, model: str = "") -> Future[Document]:
+        """Give the latest answer about a model, or about all, over the visit's time range."""
+        return self.latest(visit, model, route, model=model, **visit.range_query)
 
     def known(self, visit: Visit) -> dict[str, Document]:
         """Return each model's last answer, even if it is due to be renewed."""
@@ -67,10 +70,13 @@ class RecentAnswers:
     def _round_secs(self, answers: dict[str, _KeptAnswer]) -> float:
         return max(self._fresh_secs, sum(kept.took_secs for kept in answers.values()) / _MAX_DUTY)
 
-    def _ask(self, visit: Visit, model: str, query: dict[str, int | None]) -> Document:
+    def _ask(self, visit: Visit, subject: str, route: str, query: dict[str, Any]) -> Document:
         began = monotonic()
-        document = visit.reader.get(self._route, model=model, **query)
-        self._answers(visit)[model] = _KeptAnswer(document, monotonic(), monotonic() - began)
+        document = visit.reader.get(route, **query)
+        answers = self._answers(visit)
+        answers[subject] = _KeptAnswer(document, monotonic(), monotonic() - began)
+        if len(answers) > _MAX_KEPT_SUBJECTS:
+            del answers[next(iter(answers))]
         return document
 
     def _answers(self, visit: Visit) -> dict[str, _KeptAnswer]:

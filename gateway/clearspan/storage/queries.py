@@ -5,6 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from time import time_ns
 from typing import NamedTuple
 
@@ -129,8 +130,9 @@ def find(
     """
     if start_wall_ns:
         return _find(store, id, running, start_wall_ns, start_wall_ns)
-    for age_ns in _RECENT_NS if _SPAN_ID.fullmatch(id) else ():
-        match = _find(store, id, running, time_ns() - age_ns, END_OF_TIME_NS)
+    edges_ns = [END_OF_TIME_NS, *(time_ns() - age_ns for age_ns in _RECENT_NS), 0]
+    for until_ns, since_ns in pairwise(edges_ns) if _SPAN_ID.fullmatch(id) else ():
+        match = _find(store, id, running, since_ns, until_ns)
         if match and id.lower() in (record.span_id for record in (match.record, *match.tree)):
             return match
     return _find(store, id, running, 0, END_OF_TIME_NS)

@@ -70,14 +70,14 @@ FLAGS = [*EXPLICIT, *TENANTS, "--stall-secs=1"]
 
 def test_a_steps_new_version(server):
     send(server, "search", 60)
-    deploy(server, sleeper("rank", 0.04), version=2)
-    send(server, "search", 120, shape=lambda n: [9])
+    deploy(server, sleeper("rank", 0.1), version=2)  # A line is named from 65 ms.
+    send(server, "search", 60, shape=lambda n: [9])
 
     cause = first_cause(server, "search", "deploy", "`rank` version 2", "back to version 1")
 
     assert any("waiting at" in line and "rank/2/model.py" in line for line in cause["evidence"])
     versions = stats(server, "version", "rank")
-    assert {key: group["count"] for key, group in versions.items()} == {"1": 60, "2": 120}
+    assert {key: group["count"] for key, group in versions.items()} == {"1": 60, "2": 60}
     assert "`rank` version 2 was deployed" in server.cli("stats", "--model", "search").stdout
 
 

@@ -1,5 +1,6 @@
 """The page of one request. render/html/request draws it, and this adds a comparison."""
 
+from functools import partial
 from statistics import median_low
 from xml.etree.ElementTree import Element
 
@@ -10,23 +11,46 @@ from ...render.html.request.comparison import comparison
 from ...render.html.request.facts import ReportLinks, RequestReport
 from ...render.html.request.page import request_content, request_title
 from ...tracing.schema import Document
-from ..layout import field, hidden_fields
+from ..deferred import secs_left, section_if_in_time
+from ..layout import field, hidden_fields, refreshing
+from ..recent_answers import RecentAnswers
 from ..visit import RANGE_PARAMETERS, View, Visit
 
 _CANDIDATES = 40
 _NOT_REQUESTS = ("load", "event")
 
 
-def request_page(visit: Visit, id: str) -> View:
+def request_page(visit: Visit, id: str, baselines: RecentAnswers) -> View:
     trace = visit.reader.trace(id)
-    baseline, problem = None, ""
-    try:
-        baseline = visit.reader.get(f"surroundings/{trace['span_id']}", start_ns=trace["start_ns"])
-    except ReadError as error:
-        problem = str(error)
+    # A baseline that was made while the request ran must not be shown once it has ended.
+    subject, route = f"{trace['span_id']} {trace['status']}", f"surroundings/{trace['span_id']}"
+    asked = baselines.latest(visit, subject, route, start_ns=trace["start_ns"])
     links = ReportLinks(visit.model_url, visit.request_url, visit.finding_url)
-    report = RequestReport(trace, baseline, problem, links)
-    return View(request_title(report), request_content(report, _comparison_section(visit, report)))
+    try:
+        report = RequestReport(trace, asked.result(secs_left(visit)), "", links)
+    except ReadError as error:
+        report = RequestReport(trace, None, str(error), links)
+    except TimeoutError:
+        return _before_baseline(visit, RequestReport(trace, None, "", links))
+    compare = partial(_comparison_section, visit, report)
+    content = request_content(
+        report, section_if_in_time(visit, "comparison", "Comparison", compare)
+    )
+    return View(request_title(report), [element("div.sections", *content, id="request")])
+
+
+def _before_baseline(visit: Visit, report: RequestReport) -> View:
+    """Show what the trace alone tells. A failure has its cause, but slowness cannot be judged."""
+    waiting = card("Why", element("p.busy", "Comparing it with the usual…"), id="why")
+    content = request_content(report)
+    if report.trace["status"] == "error":
+        content.append(element("p.busy", "Looking at the other requests…"))
+    else:
+        content = [
+            waiting if isinstance(c, Element) and c.get("id") == "why" else c for c in content
+        ]
+    region = element("div.sections", *content, id="request")
+    return View(request_title(report), [refreshing(region, visit.here(part="request"), 0)])
 
 
 def _comparison_section(visit: Visit, report: RequestReport) -> Element | None:

@@ -14,10 +14,14 @@ const RETRY_SECS = 2;
 }
 
 // A region is an element that `refreshing` in layout.py has marked. Its successor may be one too.
-function refreshLater(region, leastSecs = 0) {
-  if (region.dataset.refreshUrl) {
-    setTimeout(refresh, 1000 * Math.max(leastSecs, region.dataset.refreshSecs), region);
+function watchRegions(root) {
+  for (const each of [root, ...root.querySelectorAll("[data-refresh-url]")]) {
+    if (each.dataset.refreshUrl) refreshLater(each, 0);
   }
+}
+
+function refreshLater(region, leastSecs) {
+  setTimeout(refresh, 1000 * Math.max(leastSecs, region.dataset.refreshSecs), region);
 }
 
 async function refresh(region) {
@@ -34,7 +38,9 @@ async function refresh(region) {
   const fresh = page.getElementById(region.id);
   if (fresh) {
     showStale("");
-    refreshLater(isInUse(region) ? region : replace(region, fresh));
+    if (isInUse(region)) return refreshLater(region, WAIT_SECS);
+    replace(region, fresh);
+    watchRegions(fresh);
   } else if (response.status < 500) {
     location.reload(); // The server is back, or the visitor has been signed out.
   } else {
@@ -54,13 +60,15 @@ function replace(region, fresh) {
   const links = (root) => [...root.querySelectorAll("a")];
   const focused = links(region).indexOf(document.activeElement);
   const { href, className } = document.activeElement;
+  const opened = [...region.querySelectorAll("details")].map((details) => details.open);
+  const details = fresh.querySelectorAll("details");
+  if (details.length === opened.length) details.forEach((each, index) => (each.open = opened[index]));
   region.replaceWith(fresh);
   if (focused >= 0) {
     const successors = links(fresh);
     const same = successors.find((link) => link.href === href && link.className === className);
     (same ?? successors[focused] ?? successors.at(-1))?.focus({ preventScroll: true });
   }
-  return fresh;
 }
 
 function showStale(reason) {
@@ -70,7 +78,7 @@ function showStale(reason) {
   banner.hidden = !reason;
 }
 
-document.querySelectorAll("[data-refresh-url]").forEach((region) => refreshLater(region));
+watchRegions(document.body);
 
 addEventListener("beforeunload", () => document.body.classList.add("loading"));
 addEventListener("pageshow", () => document.body.classList.remove("loading"));

@@ -38,7 +38,7 @@ def model_page(visit: Visit, model: str, diagnoses: RecentAnswers) -> View:
         return section_if_in_time(visit, id, id.capitalize(), builders[id])
 
     if visit.part == "diagnosis":
-        return View(model, [_diagnosis(visit, diagnoses.latest(visit, model))])
+        return View(model, [_diagnosis(visit, diagnoses.of_model(visit, "diagnosis", model))])
     if visit.part in builders:
         return View(model, [section(visit.part)])
     heat_map = visit.reader.get("heatmap", model=model, **visit.range_query)
@@ -52,7 +52,7 @@ def model_page(visit: Visit, model: str, diagnoses: RecentAnswers) -> View:
         if has_traffic
         else no_traffic(visit, model),
         selection_card(visit, model, region) if region else None,
-        _diagnosis(visit, diagnoses.latest(visit, model)),
+        _diagnosis(visit, diagnoses.of_model(visit, "diagnosis", model)),
         section("steps"),
         element("div.columns", section("clients"), section("batches")) if has_traffic else None,
         section("workers"),

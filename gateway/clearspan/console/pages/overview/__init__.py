@@ -14,7 +14,7 @@ _DIAGNOSING_REFRESH_SECS = 0.3
 
 def overview_page(visit: Visit, overviews: RecentAnswers, diagnoses: RecentAnswers) -> View:
     inventory = {model["model"]: model for model in visit.reader.get("models")["models"]}
-    overview = overviews.latest(visit).result()
+    overview = overviews.of_model(visit, "overview").result()
     findings = visit.reader.get("findings")
     groups = {group["key"]: group for group in overview["groups"]}
     known = diagnose_some(visit, diagnoses, groups)

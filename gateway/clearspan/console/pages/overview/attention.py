@@ -28,8 +28,11 @@ def diagnose_some(
     """Diagnose as many models as there is time for, and return all the diagnoses at hand."""
     likeliest_first = sorted(groups, key=lambda model: _suspicion(groups[model]), reverse=True)
     for model in answers.due(visit, likeliest_first):
+        # A diagnosis that began now would only compete with the drawing of the page.
+        if not (secs_left(visit) or visit.part):
+            break
         try:
-            answers.latest(visit, model).result(secs_left(visit))
+            answers.of_model(visit, "diagnosis", model).result(secs_left(visit))
         except TimeoutError:
             break  # The diagnosis goes on, and the page asks again.
     return {

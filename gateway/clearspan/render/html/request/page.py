@@ -38,7 +38,9 @@ def request_content(report: RequestReport, last: Element | None = None) -> list[
     """Draw the whole page. `last` is a further section of the caller's own."""
     drawn = (*(draw(report) for draw in _SECTIONS), last)
     sections = [section for section in drawn if section is not None]
-    links = (link(f"#{each.get('id')}", each.findtext("header/h2")) for each in sections)
+    links = (
+        link(f"#{each.get('id')}", each.findtext("header/h2")) for each in sections if len(each)
+    )
     contents = element("nav.contents", *links, aria_label="On this page")
     return [
         _heading(report),
