@@ -13,9 +13,9 @@ _BUDGET_SECS = 0.5
 _PART_BUDGET_SECS = 1.5
 
 
-def secs_left(visit: Visit) -> float:
-    """Return the time for which a visit may still wait, or in which it may begin more work."""
-    return max(0, (_PART_BUDGET_SECS if visit.part else _BUDGET_SECS) - visit.elapsed_secs)
+def secs_left(visit: Visit, budget_secs: float = _BUDGET_SECS) -> float:
+    """Return the time for which a visit may still wait for an answer."""
+    return max(0, (_PART_BUDGET_SECS if visit.part else budget_secs) - visit.elapsed_secs)
 
 
 def placeholder(visit: Visit, id: str, title: str) -> Element:
@@ -27,7 +27,7 @@ def section_if_in_time(
     visit: Visit, id: str, title: str, build: Callable[[], Element | None]
 ) -> Element:
     """Build a section, or its placeholder if time is up. The page must answer `?part=ID` too."""
-    if visit.part != id and not secs_left(visit):
+    if visit.part != id and visit.elapsed_secs > _BUDGET_SECS:
         return placeholder(visit, id, title)
     section = build()
     return element("div", id=id, hidden=True) if section is None else section

@@ -58,13 +58,14 @@ def usual_ids(server):
 def show(console, page):
     def show(id, query=""):
         page.goto(console.signed(f"/traces/{id}{query}"))
+        page.wait_for_selector(".busy", state="detached")
 
     return show
 
 
 def sections(page):
     """On a busy machine any step can run long enough to have a profile, so that is left out."""
-    found = "main > section:not(#profile)"
+    found = "#request > section:not(#profile)"
     return page.eval_on_selector_all(found, "all => all.map(each => each.id)")
 
 

@@ -16,6 +16,8 @@ from ..layout import field, hidden_fields, refreshing
 from ..recent_answers import RecentAnswers
 from ..visit import RANGE_PARAMETERS, View, Visit
 
+# The verdict is what people come for, so the page waits longer for it than for other sections.
+_BASELINE_SECS = 1.05
 _CANDIDATES = 40
 _NOT_REQUESTS = ("load", "event")
 
@@ -27,7 +29,7 @@ def request_page(visit: Visit, id: str, baselines: RecentAnswers) -> View:
     asked = baselines.latest(visit, subject, route, start_ns=trace["start_ns"])
     links = ReportLinks(visit.model_url, visit.request_url, visit.finding_url)
     try:
-        report = RequestReport(trace, asked.result(secs_left(visit)), "", links)
+        report = RequestReport(trace, asked.result(secs_left(visit, _BASELINE_SECS)), "", links)
     except ReadError as error:
         report = RequestReport(trace, None, str(error), links)
     except TimeoutError:
