@@ -14,6 +14,8 @@ from ... import wording
 from .elements import Content, element
 
 _NAME_IN_BACKTICKS = re.compile(r"`([^`]+)`")
+# A phone has room for this many columns of figures. A column of text needs that of two.
+_NARROW_ROOM = 5
 _DIFF_LINES = {"+": "ins", "-": "del", "@": "span.faint"}
 
 
@@ -97,7 +99,7 @@ def share_with_meter(share: float, tone: str = "info") -> Element:
 
 
 def table(columns: Sequence[TableColumn], rows: Iterable[Sequence[Content]]) -> Element:
-    """Make a table. On a narrow screen each row becomes a block, whose cells have labels."""
+    """Make a table. If a narrow screen cannot hold it, each row becomes a block with labels."""
     heads = (
         element(
             f"th.{c.kind}", link(c.href, c.title), scope="col", aria_sort=c.is_sorted and "other"
@@ -110,7 +112,9 @@ def table(columns: Sequence[TableColumn], rows: Iterable[Sequence[Content]]) -> 
         return element("tr", *(element(f"td.{c.kind}", x, data_label=c.title) for c, x in pairs))
 
     head, body = element("thead", element("tr", *heads)), element("tbody", *map(row, rows))
-    return element("div.table", element("table", head, body))
+    room = sum(1 if column.kind else 2 for column in columns)
+    tag = "div.table.many-columns" if room > _NARROW_ROOM else "div.table"
+    return element(tag, element("table", head, body))
 
 
 def config_diff(diff: str) -> Element:

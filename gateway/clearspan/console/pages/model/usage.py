@@ -41,7 +41,7 @@ def clients_card(visit: Visit, model: str, stats: Document) -> Element:
     columns = [
         TableColumn("Client"),
         TableColumn("Requests", "number"),
-        TableColumn("Instances' time" if has_instances else "Time", "tight"),
+        TableColumn("Load" if has_instances else "Time", "tight"),
         TableColumn("Failed", "number"),
         *_LATENCY_COLUMNS,
     ]
