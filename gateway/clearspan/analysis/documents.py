@@ -39,7 +39,6 @@ def finding_counts_document(entries: list[FindingCount], *, private: bool) -> Do
                 "span_id": entry.span_id,
                 "first_ns": entry.first_wall_ns,
                 "last_ns": entry.last_wall_ns,
-                "bursts": [list(burst) for burst in entry.bursts],
             }
             for entry in entries
         ],

@@ -32,15 +32,25 @@ def finding_groups(entries: Iterable[Document]) -> list[FindingGroup]:
 
 
 def findings_between(entries: Iterable[Document], since_ns: int, until_ns: int) -> list[Document]:
-    """Keep the entries that occurred in a window, each with only that window's count and bursts."""
+    """Keep the entries that occurred in a window, each with only that window's count and bursts.
+
+    An entry's `is_estimate` says that a burst lay across an end of the window, and was divided.
+    """
     kept = []
     for entry in entries:
         # A server of an earlier release gives no bursts.
-        bursts = entry.get("bursts") or [(entry["first_ns"], entry["last_ns"], entry["count"])]
-        inside = [Burst(*b) for b in bursts if b[1] >= since_ns and b[0] <= until_ns]
-        if inside:
-            kept.append(entry | {"bursts": inside, "count": sum(b.times for b in inside)})
+        given = entry.get("bursts") or [(entry["first_ns"], entry["last_ns"], entry["count"])]
+        whole = [Burst(*b) for b in given if b[1] >= since_ns and b[0] <= until_ns]
+        if bursts := [_clipped(burst, since_ns, until_ns) for burst in whole]:
+            count = sum(burst.times for burst in bursts)
+            kept.append(entry | {"bursts": bursts, "count": count, "is_estimate": bursts != whole})
     return kept
+
+
+def _clipped(burst: Burst, since_ns: int, until_ns: int) -> Burst:
+    first_ns, last_ns = max(burst.first_ns, since_ns), min(burst.last_ns, until_ns)
+    share = (last_ns + 1 - first_ns) / (burst.last_ns + 1 - burst.first_ns)
+    return Burst(first_ns, last_ns, max(1, round(share * burst.times)))
 
 
 def models_of(finding: Document) -> list[object]:

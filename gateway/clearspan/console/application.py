@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from functools import partial
 from http import HTTPStatus
 from pathlib import Path
@@ -45,7 +46,8 @@ def console_application(open_reader: Callable[[], Reader], access: ConsoleAccess
         parameters = dict(request.query_params)
         parameters.pop("token", None)  # No link may pass it on.
         part = parameters.pop("part", "")
-        return Visit(open_reader(), request.scope["path"], parameters, part)
+        path = "/" + request.scope["path"].lstrip("/")  # With two slashes, a link names a host.
+        return Visit(open_reader(), path, parameters, part)
 
     def add_page(path: str, page: Callable[..., View]) -> None:
         def show(request: Request) -> Response:
@@ -80,14 +82,20 @@ def console_application(open_reader: Callable[[], Reader], access: ConsoleAccess
         response.headers["Cache-Control"] = "no-cache" if is_public else "no-store"
         return response
 
-    @app.get("/health")
+    @app.api_route("/health", methods=_READS)
     async def health() -> Response:
         return PlainTextResponse("ok\n")
 
     @app.get("/search")
-    async def search(request: Request) -> Response:
+    @app.get("/traces/")
+    def search(request: Request) -> Response:
         visit = visit_of(request)
-        target = visit.request_url(visit.text("id")) or visit.url("/traces")
+        id = visit.text("id")
+        # A client's own ID may hold `..`, which a browser would resolve if it were in a path.
+        if "." in id:
+            with suppress(ReadError):
+                id = visit.reader.trace(id)["span_id"]
+        target = visit.request_url(id) or visit.url("/traces")
         return RedirectResponse(target, HTTPStatus.SEE_OTHER)
 
     @app.get("/static/shared.css")

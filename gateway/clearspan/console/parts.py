@@ -27,6 +27,11 @@ def page_title(title: str, *beside: Content, below: Content = None) -> Element:
     )
 
 
+def state_of(visit: Visit, entry: Document | None) -> str:
+    """Name a model's state. One that only the history has may serve elsewhere in the fleet."""
+    return str(entry["state"]) if entry else "not here" if visit.reader.is_live else "stopped"
+
+
 def state_badge(state: str) -> Element:
     return badge(_STATE_TONES.get(state, "plain"), state)
 
@@ -50,6 +55,9 @@ def gap_notices(*documents: Document) -> Iterator[Element]:
 def no_traffic(visit: Visit, model: str = "") -> Element:
     """Say that the range has no requests, and link to the last hour that has some."""
     latest = visit.reader.get("traces", model=model, limit=1)["traces"]
+    if latest and latest[0]["status"] == "running":
+        running = element("p", link(visit.url("/running"), "See what is running"))
+        return notice("plain", "No request has ended in this time range", running)
     if latest and not visit.window.since_ns <= latest[0]["start_ns"] <= visit.window.until_ns:
         end_ns = latest[0]["start_ns"] + latest[0]["duration_ns"]
         url = visit.here(

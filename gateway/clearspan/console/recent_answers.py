@@ -5,6 +5,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from time import monotonic
 from typing import Any, NamedTuple
 
+from ..readers.base import ReadError
 from ..tracing.schema import Document
 from .visit import RANGE_PARAMETERS, Visit
 
@@ -12,12 +13,14 @@ from .visit import RANGE_PARAMETERS, Visit
 _MAX_DUTY = 0.15
 # An answer that has been stale for this long is not shown, even while its successor is made.
 _FORGOTTEN_SECS = 60
+# A failure is kept for this long, so that the page that waited for it is told.
+_RETRY_SECS = 3
 _MAX_KEPT_RANGES = 16
 _MAX_KEPT_SUBJECTS = 5000
 
 
 class _KeptAnswer(NamedTuple):
-    document: Document
+    outcome: Document | ReadError
     made_at: float
     took_secs: float
 
@@ -38,9 +41,12 @@ class RecentAnswers:
     def latest(self, visit: Visit, subject: str, route: str, **query: Any) -> Future[Document]:
         """Give a fresh answer, and ask `route` if there is none. The result may be a ReadError."""
         kept = self._answers(visit).get(subject)
-        if kept and monotonic() - kept.made_at < self._round_secs({subject: kept}):
+        if kept and monotonic() - kept.made_at < self._life_secs(kept):
             ready: Future[Document] = Future()
-            ready.set_result(kept.document)
+            if isinstance(kept.outcome, ReadError):
+                ready.set_exception(kept.outcome)
+            else:
+                ready.set_result(kept.outcome)
             return ready
         key = (subject, *_range_of(visit))
         with self._lock:
@@ -53,11 +59,11 @@ class RecentAnswers:
         """Give the latest answer about a model, or about all, over the visit's time range."""
         return self.latest(visit, model, route, model=model, **visit.range_query)
 
-    def known(self, visit: Visit) -> dict[str, Document]:
+    def known(self, visit: Visit) -> dict[str, Document | ReadError]:
         """Return each model's last answer, even if it is due to be renewed."""
         answers = self._answers(visit).copy()
         oldest = monotonic() - self._round_secs(answers) - _FORGOTTEN_SECS
-        return {model: kept.document for model, kept in answers.items() if kept.made_at > oldest}
+        return {model: kept.outcome for model, kept in answers.items() if kept.made_at > oldest}
 
     def due(self, visit: Visit, models: list[str]) -> list[str]:
         """List those of the models that have no answer, and then those whose answers are stale."""
@@ -67,17 +73,26 @@ class RecentAnswers:
         stale.sort(key=lambda model: answers[model].made_at)
         return [model for model in models if model not in answers] + stale
 
+    def _life_secs(self, kept: _KeptAnswer) -> float:
+        return _RETRY_SECS if isinstance(kept.outcome, ReadError) else self._round_secs({"": kept})
+
     def _round_secs(self, answers: dict[str, _KeptAnswer]) -> float:
         return max(self._fresh_secs, sum(kept.took_secs for kept in answers.values()) / _MAX_DUTY)
 
     def _ask(self, visit: Visit, subject: str, route: str, query: dict[str, Any]) -> Document:
         began = monotonic()
-        document = visit.reader.get(route, **query)
+        outcome: Document | ReadError
+        try:
+            outcome = visit.reader.get(route, **query)
+        except ReadError as error:
+            outcome = error
         answers = self._answers(visit)
-        answers[subject] = _KeptAnswer(document, monotonic(), monotonic() - began)
+        answers[subject] = _KeptAnswer(outcome, monotonic(), monotonic() - began)
         if len(answers) > _MAX_KEPT_SUBJECTS:
             del answers[next(iter(answers))]
-        return document
+        if isinstance(outcome, ReadError):
+            raise outcome
+        return outcome
 
     def _answers(self, visit: Visit) -> dict[str, _KeptAnswer]:
         key = _range_of(visit)

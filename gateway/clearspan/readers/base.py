@@ -41,7 +41,9 @@ class Reader(ABC):
 
     def trace(self, id: str) -> Document:
         if not id.strip():
-            raise ReadError("The ID is empty. `clearspan traces` lists recent ones.")
+            raise ReadError(
+                "The ID is empty. `clearspan traces` lists recent ones.", "unknown_trace"
+            )
         return self.get(f"traces/{id.strip()}")
 
 

@@ -63,7 +63,7 @@ class FolderReader(Reader):
             case ["stats" | "overview" | "diagnosis" | "heatmap" | "selection" | "models" as name]:
                 return self._from_history(name, query)
             case ["findings"]:
-                return documents.finding_counts_document(self._count_findings(), private=True)
+                return self._findings(with_bursts=bool(query.get("bursts")))
         raise ReadError(
             "Only a running server can answer that. Give its address with --url.", NEEDS_SERVER
         )
@@ -95,6 +95,13 @@ class FolderReader(Reader):
             raise refusal(finding.message, finding.hint, finding.code)
         self._found[match.record.span_id] = match
         return match
+
+    def _findings(self, *, with_bursts: bool) -> Document:
+        counts = self._count_findings()
+        document = documents.finding_counts_document(counts, private=True)
+        for finding, count in zip(document["findings"], counts, strict=True) if with_bursts else ():
+            finding["bursts"] = list(map(list, count.bursts))
+        return document
 
     def _count_findings(self) -> list[FindingCount]:
         """Count the findings in the stored records, since a server's own counts are in memory."""

@@ -26,4 +26,4 @@ def recorded_models_document(changes: Sequence[Change], name: str) -> Document:
             "workers": [],
         }
         models.append(document | {"config": load.config} if name and load else document)
-    return {"schema": SCHEMA, "models": models}
+    return {"schema": SCHEMA, "models": models, "server": ""}

@@ -16,7 +16,7 @@ def loaded(model: Model, source: ModelSource, record: Record) -> Change:
     change.version, change.digest = model.version, model.digest
     change.serving = tuple(map(str, source.versions))
     change.max_batch_size = model.signature.max_batch_size
-    change.config = config_text(source)
+    change.config, change.is_remote = config_text(source), source.engine == "remote"
     return change
 
 

@@ -23,3 +23,4 @@ class Change(Struct, omit_defaults=True):
     max_batch_size: int = 0
     span_id: str = ""  # This names the trace of the load or the restart.
     detail: str = ""  # This is the instance that restarted, or the code of a load's error.
+    is_remote: bool = False  # The load was of a model that passes its calls to another server.

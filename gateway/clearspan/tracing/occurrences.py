@@ -1,10 +1,11 @@
 """Keeps the times at which something happened, in bounded room. Older times are less exact."""
 
-from itertools import pairwise
+from itertools import chain
 from typing import NamedTuple
 
 MAX_BURSTS = 48
 _BURST_NS = 2 * 10**9
+_LEAST_BLUR = 0.1
 
 
 class Burst(NamedTuple):
@@ -30,13 +31,23 @@ def remove_occurrence(bursts: list[Burst]) -> None:
         bursts += [Burst(first_ns, last_ns, count - 1)] if count > 1 else []
 
 
-def joined_bursts(some: list[Burst], others: list[Burst]) -> list[Burst]:
-    """Join two lists in order of time. Past the limit, those closest for their age are merged."""
-    bursts = sorted(some + others)
+def joined_bursts(*lists: list[Burst]) -> list[Burst]:
+    """Join lists in order of time. Past the limit, bursts close for their age are merged."""
+    bursts = sorted(chain(*lists))
+    blur = _LEAST_BLUR
     while len(bursts) > MAX_BURSTS:
-        now_ns = bursts[-1].first_ns + _BURST_NS
-        blurs = [(b.last_ns - a.first_ns) / (now_ns - a.first_ns) for a, b in pairwise(bursts)]
-        at = blurs.index(min(blurs))
-        a, b = bursts[at : at + 2]
-        bursts[at : at + 2] = [Burst(a.first_ns, max(a.last_ns, b.last_ns), a.times + b.times)]
+        bursts = _merged(bursts, blur)
+        blur *= 1.25
     return bursts
+
+
+def _merged(bursts: list[Burst], blur: float) -> list[Burst]:
+    """Merge neighbours for as long as the result is shorter than this share of its age."""
+    now_ns, merged = bursts[-1].last_ns, bursts[:1]
+    for burst in bursts[1:]:
+        first_ns, last_ns, times = merged[-1]
+        if burst.last_ns - first_ns <= blur * (now_ns - first_ns):
+            merged[-1] = Burst(first_ns, max(last_ns, burst.last_ns), times + burst.times)
+        else:
+            merged.append(burst)
+    return merged

@@ -14,6 +14,7 @@ expect = pytest.importorskip("playwright.sync_api").expect
 MARKUP = "<img src=x onerror=alert(1)></td><script>alert(2)</script>"
 MODELS = [
     probe("echo"),
+    probe("twice", versions=(1, 2), config="version_policy { all {} }"),
     python_model(
         "fussy",
         NUMBERS,
@@ -84,14 +85,14 @@ def test_the_keyboard_selects_a_region_whose_url_can_be_shared(browser, page, co
 
 
 def test_the_slash_key_searches_by_a_clients_own_id(page, console, http_client):
-    http_client.infer("echo", {"IN": ints([1])}, request_id="order 17/b?")
+    http_client.infer("echo", {"IN": ints([1])}, request_id="order 17/../b?")
     page.goto(console.link)
 
     page.keyboard.press("/")
-    page.keyboard.type("order 17/b?\n")
+    page.keyboard.type("order 17/../b?\n")
 
     expect(page).to_have_url(re.compile("/traces/"))
-    expect(page.locator("main")).to_contain_text("order 17/b?")
+    expect(page.locator("main")).to_contain_text("order 17/../b?")
 
 
 def test_the_theme_follows_the_system_until_it_is_switched(page, console):
@@ -133,6 +134,23 @@ def test_running_shows_a_request_and_its_line_until_it_ends(page, console, grpc_
     expect(page.locator("#in-progress")).to_contain_text("Nothing is running")
 
 
+def test_a_model_whose_only_request_hangs_needs_attention(page, tmp_path, gate):
+    with (
+        Server(tmp_path, [probe("hung")], ["--stall-secs=0.5"]) as server,
+        console_of(server) as console,
+        Client(server, "grpc") as client,
+    ):
+        reply = client.submit("hung", {"IN": ints([1])}, parameters=gate.parameters)
+        page.goto(console.link)
+        problem = page.locator("#attention li", has_text="stall")
+        problem.get_by_role("link", name="hung").click()
+
+        expect(page.locator("main")).to_contain_text("No request has ended")
+        expect(page.locator("#workers")).to_contain_text("stalled")
+        gate.open()
+        reply.result()
+
+
 def test_a_finding_has_its_count_its_line_and_examples_with_markup_as_text(page, console):
     page.goto(console.signed("/findings"))
     page.get_by_role("link", name="execute_raised").click()
@@ -153,18 +171,21 @@ def test_a_model_that_failed_to_load_needs_attention_and_says_why(page, console)
     expect(page.locator(".notice.error")).to_contain_text("import no_such_library")
 
 
-def test_a_models_page_has_its_workers_and_its_config(page, console, server):
-    page.goto(console.signed("/models/echo"))
+def test_a_models_page_has_its_workers_and_its_config(page, console, server, http_client):
+    http_client.infer("twice", {"IN": ints([1])})
+    page.goto(console.signed("/models/twice"))
 
-    (worker,) = server.debug("models", model="echo")["models"][0]["workers"]
-    expect(page.locator("#workers tbody tr")).to_contain_text([f"pid {worker['pid']}"])
-    expect(page.locator("#config pre")).to_contain_text('name: "echo"')
+    first, second = server.debug("models", model="twice")["models"][0]["workers"]
+    row = page.locator("#workers tbody tr")
+    expect(row).to_contain_text(re.compile(f"v1 .*pid {first['pid']}.*v2 .*pid {second['pid']}"))
+    expect(row.locator('[data-label="Calls"]')).to_have_text("1")
+    expect(page.locator("#config pre")).to_contain_text('name: "twice"')
 
 
 def test_a_server_that_stops_is_reported_and_its_return_is_noticed(browser, tmp_path):
     with ExitStack() as stack:
         watching, arriving = (stack.enter_context(watched_page(browser)) for _ in range(2))
-        with Server(tmp_path, MODELS[:2]) as first, Client(first, "http") as client:
+        with Server(tmp_path, MODELS[:3]) as first, Client(first, "http") as client:
             console = stack.enter_context(console_of(first))
             watching.goto(console.link)
             expect(watching.locator("main")).to_contain_text("There is no request in this time")
@@ -175,6 +196,6 @@ def test_a_server_that_stops_is_reported_and_its_return_is_noticed(browser, tmp_
         assert arriving.goto(console.signed("/findings")).status == 503
         expect(arriving.locator("main")).to_contain_text("--state-dir")
 
-        stack.enter_context(Server(tmp_path, MODELS[:2], ports=first.ports))
+        stack.enter_context(Server(tmp_path, MODELS[:3], ports=first.ports))
         expect(watching.get_by_role("alert")).to_be_hidden()
         expect(arriving.locator("#earlier")).to_contain_text("execute_raised")

@@ -170,6 +170,8 @@ def test_paging_lists_each_request_once(fetch, records, query):
         ("/models/plain?min=2s&max=1s", 400, "ends before it begins"),
         ("/models/plian", 404, "Did you mean"),
         ("/traces/ffffffff", 404, "No recorded request has that ID"),
+        ("/traces/%20", 404, "No recorded request has that ID"),
+        ("http://localhost//other.invalid/x", 404, 'href="/other.invalid/x?since=5m"'),
         ("/findings?code=nothing", 200, "No finding has that code"),
         ("/models/plain?min=1h", 200, "Select a larger one"),
     ],

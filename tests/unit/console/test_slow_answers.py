@@ -11,6 +11,7 @@ from clearspan.console.pages.overview import overview_page
 from clearspan.console.pages.request import request_page
 from clearspan.console.recent_answers import RecentAnswers
 from clearspan.console.visit import Visit
+from clearspan.readers.base import ReadError
 from clearspan.readers.folder import FolderReader
 from clearspan.render.html.elements import element
 from harness import TIMEOUT, wait_until
@@ -25,11 +26,14 @@ class HeldReader(FolderReader):
     def __init__(self, folder):
         super().__init__(folder)
         self.released, self.asked = threading.Event(), Counter()
+        self.problem = ""
 
     def get(self, path, **query):
         if (route := path.partition("/")[0]) in SLOW_ROUTES:
             self.asked[route] += 1
             assert self.released.wait(TIMEOUT)
+            if self.problem:
+                raise ReadError(self.problem)
         return super().get(path, **query)
 
 
@@ -53,7 +57,9 @@ def reader(tmp_path):
         ("request", "Waterfall", "version 2 replaced version 1"),
     ],
 )
-def test_the_slow_answer_is_asked_for_once_and_follows(reader, kind, at_once, afterwards):
+@pytest.mark.parametrize("problem", ["", "The helper died."])
+def test_the_slow_answer_or_its_failure_follows(reader, kind, at_once, afterwards, problem):
+    reader.problem, afterwards = problem, problem or afterwards
     id = reader.get("traces", limit=1)["traces"][0]["span_id"]
     quick, slow = RecentAnswers(FOR_EVER), RecentAnswers(FOR_EVER)
     page = {
@@ -72,4 +78,5 @@ def test_the_slow_answer_is_asked_for_once_and_follows(reader, kind, at_once, af
     reader.released.set()
     part = first.find(".//*[@data-refresh-url]").get("id")
     wait_until(lambda: afterwards in "".join(show(part).itertext()), "the answer has come")
-    assert reader.asked.total() == 1
+    assert problem or reader.asked.total() == 1
+    assert at_once in "".join(show().itertext()) or kind == "overview"

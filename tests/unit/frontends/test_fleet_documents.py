@@ -21,7 +21,7 @@ def relayed(text, count=1, remote_span_id="unseen", **context):
 
 def merge(**servers):
     replies = [Reply(name, name, entries) for name, entries in servers.items()]
-    return merged_findings(replies, private=False)["findings"]
+    return merged_findings(replies, private=False, with_bursts=True)["findings"]
 
 
 def relays_by_message(findings):

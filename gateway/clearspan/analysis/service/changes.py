@@ -31,7 +31,9 @@ def config_diff(old: Change | None, new: Change | None) -> str:
 
 def change_documents(changes: Iterable[Change], *, private: bool) -> list[Document]:
     """Describe changes, which come oldest first. `private` adds the diffs of configs."""
-    builds = _Builds()
+    # A remote model often has the name of the model that it calls, and neither replaces the other.
+    builds = {False: _Builds(), True: _Builds()}
+    on_server: dict[tuple[str, str], Change] = {}
     documents = []
     for change in changes:
         document: Document = {
@@ -46,7 +48,12 @@ def change_documents(changes: Iterable[Change], *, private: bool) -> list[Docume
             "changed": [],
         }
         if change.kind == "load":
-            old = builds.replace(change)
+            old = builds[change.is_remote].replace(change)
+            if (
+                own := on_server.get((change.server, change.model))
+            ) and own.is_remote != change.is_remote:
+                old = own  # This server has moved the model to another, or taken it back.
+            on_server[change.server, change.model] = change
             if old is not None:
                 diff = config_diff(old, change)
                 document["changed"] = _differences(old, change, bool(diff))

@@ -77,6 +77,7 @@ def selection_document(
         "model": model,
         **window._asdict(),
         "exact": is_exact,
+        "as_step": any(call.steps[0].parent for call in ours),
         "selected": _group_document(model, ours, count),
         "others": _group_document(model, theirs, _count(others)),
         "shared": contrasts(ours, theirs),

@@ -78,10 +78,9 @@ def stats_document(
     groups = [_group_document(key, of_key, span) for key, of_key in members.items()]
     if field == "step":
         shares = path_shares(history, summaries, model, window)
-        callers = {step: by for each in summaries for step, by in each.counts.parents.items()}
         for group in groups:
             group["critical_path_share"] = shares.get(group["key"])
-            group["caller"] = callers.get(group["key"])
+            group["callers"] = _callers(members[group["key"]])
             group["queue_ns"] = _mean_queue_ns(members[group["key"]])
     if field in ("step", "instance"):
         for group in groups:
@@ -266,6 +265,10 @@ def _figures(tallies: Sequence[Tally]) -> Document:
         "errors": sum([tally.errors for tally in tallies]),
         **dict(zip(_PERCENTILES, values, strict=True)),
     }
+
+
+def _callers(members: Sequence[_GroupMember]) -> list[str]:
+    return sorted({part.summary.counts.parents.get(part.model, "") for part, _ in members} - {""})
 
 
 def _mean_queue_ns(members: Sequence[_GroupMember]) -> int | None:

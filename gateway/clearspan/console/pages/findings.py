@@ -39,7 +39,8 @@ _LEAST_SPAN_NS = 60 * 10**9
 
 
 def findings_page(visit: Visit) -> View:
-    document, code, model = visit.reader.get("findings"), visit.text("code"), visit.text("model")
+    document = visit.reader.get("findings", bursts=True)
+    code, model = visit.text("code"), visit.text("model")
     matching = [
         entry
         for entry in document["findings"]
@@ -105,7 +106,7 @@ def _group_card(visit: Visit, group: FindingGroup, span: Window) -> Element:
     bursts = (burst for entry in group.entries for burst in entry["bursts"])
     ends = (element("span", wording.clock(ns)) for ns in span)
     seen: dict[str, Content] = {
-        "Count": f"{group.total:,}",
+        "In the range": f"{_about(group.entries)}{group.total:,}",
         "First seen": moment(min(entry["first_ns"] for entry in group.entries)),
         "Last seen": moment(max(entry["last_ns"] for entry in group.entries)),
     }
@@ -148,12 +149,13 @@ def _cause(visit: Visit, entry: Document, is_whole: bool) -> Element:
     return item
 
 
+def _about(entries: Sequence[Document]) -> str:
+    return "about " if any(entry["is_estimate"] for entry in entries) else ""
+
+
 def _facts(visit: Visit, entry: Document) -> Iterator[list[Content]]:
-    yield [
-        wording.how_often(entry["count"]),
-        " ",
-        period(entry["first_ns"], entry["last_ns"]),
-    ]
+    yield [_about([entry]), wording.how_often(entry["count"])]
+    yield ["seen ", period(entry["first_ns"], entry["last_ns"])]
     if model := entry["context"].get("model"):
         yield ["in ", link(visit.model_url(str(model)), str(model))]
     if where := entry["context"].get("where"):

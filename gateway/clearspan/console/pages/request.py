@@ -11,7 +11,7 @@ from ...render.html.request.comparison import comparison
 from ...render.html.request.facts import ReportLinks, RequestReport
 from ...render.html.request.page import request_content, request_title
 from ...tracing.schema import Document
-from ..deferred import secs_left, section_if_in_time
+from ..deferred import placeholder, secs_left, section_if_in_time
 from ..layout import field, hidden_fields, refreshing
 from ..recent_answers import RecentAnswers
 from ..visit import RANGE_PARAMETERS, View, Visit
@@ -33,6 +33,8 @@ def request_page(visit: Visit, id: str, baselines: RecentAnswers) -> View:
     except ReadError as error:
         report = RequestReport(trace, None, str(error), links)
     except TimeoutError:
+        if visit.part == "comparison":
+            return View("Comparison", [placeholder(visit, "comparison", "Comparison")])
         return _before_baseline(visit, RequestReport(trace, None, "", links))
     compare = partial(_comparison_section, visit, report)
     content = request_content(

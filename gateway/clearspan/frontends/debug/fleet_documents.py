@@ -8,7 +8,7 @@ from clearspan_engines.findings.finding import Finding
 
 from ...analysis.documents import finding_counts_document
 from ...tracing.finding_counts import MAX_ENTRIES, FindingCount, cause_of, is_relayed, mask_figures
-from ...tracing.occurrences import joined_bursts
+from ...tracing.occurrences import Burst, joined_bursts
 from ...tracing.schema import Document
 from .fleet import Reply
 
@@ -20,21 +20,23 @@ class _FleetCount:
     total: FindingCount
     servers: Counter[str] = field(default_factory=Counter)
     span_ids: set[str] = field(default_factory=set)  # This has each server's latest request.
+    bursts: list[list[Burst]] = field(default_factory=list)
     relays: list["_FleetCount"] = field(default_factory=list)
 
     def add(self, server: str, entry: FindingCount) -> None:
-        bursts = joined_bursts(self.total.bursts if self.servers else [], entry.bursts)
+        self.bursts.append(entry.bursts)
         self.servers[server] += entry.count
         self.span_ids.add(entry.span_id)
         self.total = replace(
             max(self.total, entry, key=lambda each: each.last_wall_ns),
             count=self.servers.total(),
             first_wall_ns=min(self.total.first_wall_ns, entry.first_wall_ns),
-            bursts=bursts,
         )
 
 
-def merged_findings(replies: Sequence[Reply[list[FindingCount]]], *, private: bool) -> Document:
+def merged_findings(
+    replies: Sequence[Reply[list[FindingCount]]], *, private: bool, with_bursts: bool = False
+) -> Document:
     """Build /debug/findings, with an entry for each cause however many servers have it."""
     by_cause: dict[tuple[str, ...], _FleetCount] = {}
     for reply in replies:
@@ -50,6 +52,8 @@ def merged_findings(replies: Sequence[Reply[list[FindingCount]]], *, private: bo
     for finding, count in zip(document["findings"], counts, strict=True):
         finding["servers"] = [{"server": s, "count": n} for s, n in count.servers.most_common()]
         finding["relayed_by"] = _relays(count)
+        if with_bursts:
+            finding["bursts"] = list(map(list, joined_bursts(*count.bursts)))
     servers = {reply.server: reply.is_current for reply in replies}
     return document | {"servers": [{"server": s, "answered": a} for s, a in servers.items()]}
 

@@ -48,11 +48,13 @@ def debug_routes(
         return match
 
     @router.get("/findings")
-    async def findings(request: Request, local: bool = False) -> Response:
+    async def findings(request: Request, local: bool = False, bursts: bool = False) -> Response:
         private = has_token(access, request)
         others, gaps = await fleet.findings() if fleet and not local else FleetSurvey([], [])
         own = Reply(own_id, recorder.server, recorder.finding_counts.snapshot())
-        document = await asyncio.to_thread(merged_findings, [own, *others], private=private)
+        document = await asyncio.to_thread(
+            merged_findings, [own, *others], private=private, with_bursts=bursts
+        )
         return _response(document, gaps)
 
     @router.get("/traces")
@@ -95,9 +97,8 @@ def debug_routes(
     @router.get("/models")
     async def models(request: Request, model: str = "") -> Response:
         private = has_token(access, request)
-        return json_response(
-            inventory_document(registry, model, recorder.recordable, private=private)
-        )
+        document = inventory_document(registry, model, recorder.recordable, private=private)
+        return json_response(document | {"server": recorder.server})
 
     @router.get("/running")
     async def running(limit: Limit = 20, local: bool = False) -> Response:

@@ -5,11 +5,12 @@ from concurrent.futures import Future
 from xml.etree.ElementTree import Element
 
 from .... import wording
-from ....render.html.components import figures, notice, sentence
+from ....readers.base import ReadError
+from ....render.html.components import card, figures, notice, sentence
 from ....render.html.elements import element, preformatted
 from ....tracing.schema import Document
 from ...deferred import placeholder, secs_left, section_if_in_time
-from ...parts import failed_share, gap_notices, no_traffic, page_title, state_badge
+from ...parts import failed_share, gap_notices, no_traffic, page_title, state_badge, state_of
 from ...recent_answers import RecentAnswers
 from ...visit import View, Visit
 from .config import changes_card, config_card
@@ -22,7 +23,8 @@ from .usage import batches_card, clients_card, workers_card
 
 def model_page(visit: Visit, model: str, diagnoses: RecentAnswers) -> View:
     # Only another server of the fleet may have the model, and then there is no entry.
-    entry = next(iter(visit.reader.get("models", model=model)["models"]), None)
+    inventory = visit.reader.get("models", model=model)
+    entry = next(iter(inventory["models"]), None)
 
     def stats(field: str) -> Document:
         return visit.reader.get("stats", model=model, by=field, **visit.range_query)
@@ -31,7 +33,7 @@ def model_page(visit: Visit, model: str, diagnoses: RecentAnswers) -> View:
         "steps": lambda: steps_card(visit, model, entry, stats("step")),
         "clients": lambda: clients_card(visit, model, stats("client")),
         "batches": lambda: batches_card(stats("batch_size")),
-        "workers": lambda: workers_card(entry, stats("instance")),
+        "workers": lambda: workers_card(entry, inventory["server"], stats("instance")),
     }
 
     def section(id: str) -> Element:
@@ -64,6 +66,10 @@ def model_page(visit: Visit, model: str, diagnoses: RecentAnswers) -> View:
 def _diagnosis(visit: Visit, asked: Future[Document]) -> Element:
     try:
         return diagnosis_card(visit, asked.result(secs_left(visit)))
+    except ReadError as error:
+        return card(
+            "Diagnosis", notice("warning", "It could not be made", str(error)), id="diagnosis"
+        )
     except TimeoutError:
         return placeholder(visit, "diagnosis", "Diagnosis")
 
@@ -79,7 +85,7 @@ def _title(visit: Visit, model: str, entry: Document | None) -> Element:
         element("a.button", name, href=visit.url(path, model=model))
         for name, path in (("Its requests", "/traces"), ("Its findings", "/findings"))
     )
-    state = state_badge(entry["state"] if entry else "not here")
+    state = state_badge(state_of(visit, entry))
     below = " · ".join(filter(None, facts))
     return page_title(model, state, element("span.buttons.switch", *links), below=below)
 

@@ -15,8 +15,7 @@ _MAX_CHANGES = 20
 def config_card(entry: Document | None) -> Element:
     if entry and entry.get("config"):
         return card("Config", preformatted(entry["config"]), id="config")
-    why = "No config of it has been read." if entry else "This server does not have the model."
-    return card("Config", empty(why), id="config")
+    return card("Config", empty("No config of it is known here."), id="config")
 
 
 def changes_card(visit: Visit, changes: Sequence[Document]) -> Element:

@@ -68,7 +68,7 @@ def selection_card(visit: Visit, model: str, region: Region) -> Element:
         "div.stack",
         element("h3", "Examples, from the slowest to the quickest"),
         _requests(visit, document["requests"]),
-        _all_link(visit, model, region),
+        _all_link(visit, model, region, document["as_step"]),
     )
     content = element("div.columns.roomy", comparison, listing)
     return card(
@@ -161,9 +161,11 @@ def _requests(visit: Visit, requests: Sequence[Document]) -> Element:
     return table([*columns, *([TableColumn("Client")] if has_clients else [])], rows)
 
 
-def _all_link(visit: Visit, model: str, region: Region) -> Element:
-    filters = {name: visit.text(name) for name in ("min", "max")}
+def _all_link(visit: Visit, model: str, region: Region, as_step: bool) -> Element:
+    # The list filters by the time of a whole request, which says little of one step's.
+    filters = {} if as_step else {name: visit.text(name) for name in ("min", "max")}
     for name, parameter in (("since", "from"), ("until", "to")):
         filters[name] = visit.text(parameter) or visit.text(name)
     url = visit.url("/traces", model=model, status="error" if region.failed else None, **filters)
-    return element("p", link(url, "List all the stored requests in this region"))
+    which = "that called it in this period" if as_step else "in this region"
+    return element("p", link(url, f"List all the stored requests {which}"))

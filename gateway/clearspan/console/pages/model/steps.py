@@ -1,6 +1,6 @@
 """The graph of a model's steps and of the models that they call, with the load on each."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 from xml.etree.ElementTree import Element
 
@@ -23,13 +23,15 @@ def steps_card(visit: Visit, model: str, entry: Document | None, stats: Document
         names = {model: model}
     # A step's own calls are in no config, and so they come from the history.
     keys = {name: key for key, name in names.items()} | {model: next(iter(names))}
-    called = {name: group["caller"] for name, group in groups.items() if name not in keys}
-    names |= {name: name for name in called}
+    called = {name: name for name in groups if name not in keys}
+    names, keys = names | called, keys | called
     edges += [
-        GraphEdge(keys.get(by, by), name, ["calls"])
-        for name, by in called.items()
-        if by in keys or by in called
+        GraphEdge(keys[caller], keys[name], ["calls"])
+        for name, group in groups.items()
+        for caller in group["callers"]
+        if caller in keys and (name in called or caller != model)
     ]
+    uses = Counter(names.values())
     if len(names) < 2:
         return None
     bottleneck = _bottleneck(groups)
@@ -39,7 +41,7 @@ def steps_card(visit: Visit, model: str, entry: Document | None, stats: Document
         else GraphNode(
             key,
             name,
-            _lines(groups.get(name)),
+            _lines(groups.get(name), uses[name]),
             tone="warning" if name == bottleneck else "plain",
             href=visit.model_url(name) if name != model else "",
             tag="bottleneck" if name == bottleneck else "",
@@ -80,7 +82,7 @@ def _bottleneck(groups: Mapping[str, Document]) -> str:
     return max(groups, key=rank, default="")
 
 
-def _lines(group: Document | None) -> list[str]:
+def _lines(group: Document | None, uses: int) -> list[str]:
     if group is None:
         return ["no calls in the range"]
     lines = [f"p50 {wording.duration(group['p50_ns'])} · p99 {wording.duration(group['p99_ns'])}"]
@@ -92,4 +94,4 @@ def _lines(group: Document | None) -> list[str]:
         lines.append(f"{wording.percent(group['critical_path_share'])} of the critical path")
     if group["errors"]:
         lines.append(f"{wording.percent(group['errors'] / group['count'])} failed")
-    return lines
+    return [f"its {uses} steps together:", *lines] if uses > 1 else lines

@@ -1,5 +1,6 @@
 """The tables of a model's clients, its batch sizes and its workers."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from xml.etree.ElementTree import Element
 
@@ -86,13 +87,15 @@ def batches_card(stats: Document) -> Element:
     return card("Batch sizes", table(columns, rows), _rest(groups, shown, "size"), id="batches")
 
 
-def workers_card(entry: Document | None, stats: Document) -> Element | None:
+def workers_card(entry: Document | None, server: str, stats: Document) -> Element | None:
     """List the instances that served in the range, and this server's workers as they are now."""
-    groups = {group["key"]: group for group in stats["groups"]}
-    workers = entry["workers"] if entry else []
-    # In a fleet a key also names its server, so it matches no worker and gets a row of its own.
-    pairs = [(worker["instance"], worker) for worker in workers]
-    pairs += [(key, None) for key in groups if key not in dict(pairs)]
+    # In a fleet, a key also names its server.
+    groups = {group["key"].removesuffix(f" on {server}"): group for group in stats["groups"]}
+    # Each version of a model has a worker of the same name, and the history counts them together.
+    workers: dict[str, list[Document]] = defaultdict(list)
+    for worker in entry["workers"] if entry else ():
+        workers[worker["instance"] or "(being replaced)"].append(worker)
+    pairs = [*workers.items(), *((key, []) for key in groups if key not in workers)]
     if not pairs:
         return None
     now_columns = [TableColumn("Now", "tight"), TableColumn("Process", "tight")] if workers else []
@@ -106,11 +109,11 @@ def workers_card(entry: Document | None, stats: Document) -> Element | None:
     ]
     rows = (
         [
-            name or "(being replaced)",
-            *(_worker_cells(worker) if workers else ()),
+            name,
+            *(_worker_cells(of_name) if workers else ()),
             *_instance_cells(groups.get(name)),
         ]
-        for name, worker in pairs[:_MAX_WORKERS]
+        for name, of_name in pairs[:_MAX_WORKERS]
     )
     restarts = entry["restarts"] if entry else 0
     note = f"It has had {wording.counted(restarts, 'restart')} since it loaded." if restarts else ""
@@ -123,11 +126,17 @@ def workers_card(entry: Document | None, stats: Document) -> Element | None:
     )
 
 
-def _worker_cells(worker: Document | None) -> list[Content]:
-    if worker is None:
-        return [None, None]
-    process = worker["pid"] and f"v{worker['version']} on {worker['device']}, pid {worker['pid']}"
-    return [badge(_WORKER_TONES.get(worker["state"], "plain"), worker["state"]), process]
+def _worker_cells(workers: Sequence[Document]) -> list[Content]:
+    states = (badge(_WORKER_TONES.get(w["state"], "plain"), w["state"]) for w in workers)
+    processes = (
+        f"v{w['version']}" + (f" on {w['device']}, pid {w['pid']}" if w["pid"] else "")
+        for w in workers
+    )
+    columns = (states, processes)
+    return [
+        element("div", *(element("div", part) for part in parts)) if workers else None
+        for parts in columns
+    ]
 
 
 def _instance_cells(group: Document | None) -> list[Content]:

@@ -5,7 +5,8 @@ from ...layout import refreshing
 from ...parts import gap_notices, live, live_switch, no_traffic, page_title
 from ...recent_answers import RecentAnswers
 from ...visit import View, Visit
-from .attention import attention_card, diagnose_some, faults_card
+from .attention import attention_card, faults_card
+from .diagnoses import diagnose_some
 from .models import filter_form, models_card
 
 _REFRESH_SECS = 5
@@ -17,22 +18,22 @@ def overview_page(visit: Visit, overviews: RecentAnswers, diagnoses: RecentAnswe
     overview = overviews.of_model(visit, "overview").result()
     findings = visit.reader.get("findings")
     groups = {group["key"]: group for group in overview["groups"]}
-    known = diagnose_some(visit, diagnoses, groups)
+    known = diagnose_some(visit, diagnoses, inventory, groups)
     region = element(
         "div.sections",
         *gap_notices(overview, findings),
         None if groups else no_traffic(visit),
         element(
             "div.pair",
-            attention_card(visit, inventory, known, len(groups)),
+            attention_card(visit, inventory, known),
             faults_card(visit, findings, inventory),
         ),
-        models_card(visit, inventory, groups, known),
+        models_card(visit, inventory, groups, known.done),
         id="overview",
     )
     can_change = visit.reader.is_live and not visit.text("until")
     is_live = can_change and visit.text("live") != "0"
-    if len(known) < len(groups):
+    if known.remaining:
         region = refreshing(region, visit.here(part="overview"), _DIAGNOSING_REFRESH_SECS)
     else:
         region = live(visit, region, _REFRESH_SECS, is_on=is_live)

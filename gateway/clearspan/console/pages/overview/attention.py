@@ -6,15 +6,14 @@ from xml.etree.ElementTree import Element
 
 from clearspan_engines.findings.finding import clip
 
-from ....analysis.finding_groups import findings_between
+from .... import wording
 from ....analysis.service.diagnosis import MIN_REQUESTS
 from ....render.history_wording import cause_extent
-from ....render.html.components import badge, card, empty, link, moment, prose, sentence
+from ....render.html.components import badge, card, empty, link, moment, notice, prose, sentence
 from ....render.html.elements import Content, element
 from ....tracing.schema import Document
-from ...deferred import secs_left
-from ...recent_answers import RecentAnswers
 from ...visit import Visit
+from .diagnoses import DiagnosisRound
 
 _MAX_PROBLEMS = 8
 _MAX_FAULTS = 4
@@ -22,35 +21,10 @@ _MAX_MESSAGE_CHARS = 240
 _MAX_ALSO_NAMED = 3
 
 
-def diagnose_some(
-    visit: Visit, answers: RecentAnswers, groups: Mapping[str, Document]
-) -> dict[str, Document]:
-    """Diagnose as many models as there is time for, and return all the diagnoses at hand."""
-    likeliest_first = sorted(groups, key=lambda model: _suspicion(groups[model]), reverse=True)
-    for model in answers.due(visit, likeliest_first):
-        # A diagnosis that began now would only compete with the drawing of the page.
-        if not (secs_left(visit) or visit.part):
-            break
-        try:
-            answers.of_model(visit, "diagnosis", model).result(secs_left(visit))
-        except TimeoutError:
-            break  # The diagnosis goes on, and the page asks again.
-    return {
-        model: diagnosis for model, diagnosis in answers.known(visit).items() if model in groups
-    }
-
-
-def _suspicion(group: Document) -> tuple[bool, bool, int]:
-    """Guess how likely a model is to have a problem, so that the likeliest are diagnosed first."""
-    p90s_ns = [stretch["p90_ns"] for stretch in group["trend"] if stretch["count"]]
-    has_changed = p90s_ns[-1] > 2 * min(p90s_ns) or group["errors"] > group["count"] / 100
-    return has_changed, bool(group["direct"]), group["count"] * group["mean_ns"]
-
-
 def attention_card(
-    visit: Visit, inventory: Mapping[str, Document], diagnoses: Mapping[str, Document], total: int
+    visit: Visit, inventory: Mapping[str, Document], diagnoses: DiagnosisRound
 ) -> Element:
-    problems = [*_down(visit, inventory), *_diagnosed(visit, diagnoses)]
+    problems = [*_down(visit, inventory), *_diagnosed(visit, diagnoses.done)]
     problems += _failed_loads(visit, inventory)
     content: list[Content] = []
     if problems:
@@ -60,11 +34,14 @@ def attention_card(
             content.append(
                 element("p", link(visit.here(problems="all"), f"Show all {len(problems):,}"))
             )
-    if len(diagnoses) < total:
-        progress = f"Looking for causes: {len(diagnoses):,} of {total:,} models are done."
-        content.append(element("p.busy", progress))
-    elif not problems:
-        content.append(_all_clear(diagnoses))
+    if diagnoses.failed:
+        title = f"{wording.counted(len(diagnoses.failed), 'model')} could not be diagnosed"
+        content.append(notice("warning", title, str(next(iter(diagnoses.failed.values())))))
+    if diagnoses.remaining:
+        progress = f"{diagnoses.total - diagnoses.remaining:,} of {diagnoses.total:,} models"
+        content.append(element("p.busy", f"Looking for causes: {progress} are done."))
+    elif not content:
+        content.append(_all_clear(diagnoses.done))
     return card("Needs attention", *content, id="attention")
 
 
@@ -119,7 +96,10 @@ def _failed_loads(visit: Visit, inventory: Mapping[str, Document]) -> Iterator[E
 
 
 def faults_card(visit: Visit, findings: Document, inventory: Mapping[str, Document]) -> Element:
-    recent = findings_between(findings["findings"], *visit.window)
+    since_ns, until_ns = visit.window
+    recent = [
+        e for e in findings["findings"] if since_ns <= e["last_ns"] and e["first_ns"] <= until_ns
+    ]
     # A failed load is in the other card, and so are the refusals that follow from it.
     failed = {name for name, model in inventory.items() if model["state"] == "failed"}
     faults = [
@@ -132,7 +112,7 @@ def faults_card(visit: Visit, findings: Document, inventory: Mapping[str, Docume
             entry["code"],
             badge(entry["severity"]),
             entry["message"],
-            "Once, at " if entry["count"] == 1 else f"{entry['count']:,} times, last at ",
+            "Once, at " if entry["count"] == 1 else f"{entry['count']:,} times in all, last at ",
             moment(entry["last_ns"]),
         )
         for entry in faults[:_MAX_FAULTS]

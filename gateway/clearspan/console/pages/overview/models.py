@@ -9,7 +9,7 @@ from ....render.html.elements import Content, element
 from ....tracing.schema import Document
 from ...charts.trends import count_trend, latency_trend
 from ...layout import hidden_fields
-from ...parts import failed_share, state_badge
+from ...parts import failed_share, state_badge, state_of
 from ...visit import Visit
 
 _SORT_KEYS: dict[str, Callable[[Document], float]] = {
@@ -45,8 +45,7 @@ def models_card(
 ) -> Element:
     everyone, wanted, order = sorted({*inventory, *groups}), visit.text("q"), visit.text("sort")
     names = [name for name in everyone if wanted.casefold() in name.casefold()]
-    # The history may have models that only another server of the fleet serves, or none any more.
-    states = {name: inventory[name]["state"] if name in inventory else "not here" for name in names}
+    states = {name: state_of(visit, inventory.get(name)) for name in names}
     troubled = {name for name in names if states[name] in ("down", "failed")}
     troubled |= {name for name, diagnosis in diagnoses.items() if diagnosis["causes"]}
     if order != "name":
@@ -78,8 +77,10 @@ def models_card(
         content = empty(
             "No model's name has that text. ", link(visit.here(q=None), "Show them all")
         )
-    else:
+    elif visit.reader.is_live:
         content = empty("There is no model. Add one to the server's `--model-repository`.")
+    else:
+        content = empty("No model had a request in this time range.")
     count = wording.counted(len(everyone), "model")
     note = "Each chart shows its figure over time. A step's figures are those of its calls."
     aside = element("span.faint", f"{len(names):,} of {count}" if wanted else count)
