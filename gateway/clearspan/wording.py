@@ -38,7 +38,7 @@ def _rounded(number: float) -> str:
 
 
 def times(ratio: float) -> str:
-    return f"{_rounded(ratio)} times"
+    return f"{_rounded(ratio) if ratio < 1000 else f'{ratio:,.0f}'} times"
 
 
 def percent(share: float) -> str:

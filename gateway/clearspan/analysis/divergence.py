@@ -71,13 +71,30 @@ def _ranked(differences: list[Document]) -> list[Document]:
         if difference["aspect"] == "time":
             effects[tuple(difference["call_path"])] += abs(difference["a"] - difference["b"])
 
+    # Texts always differ in length, which must not hide the tensor on which a step failed.
+    has_faulty_shape = any(
+        d["aspect"] == "input" and tuple(d["call_path"]) in faulty and not _is_text_length(d)
+        for d in differences
+    )
+
     def rank(difference: Document) -> tuple[int, ...]:
         path = tuple(difference["call_path"])
         if difference["aspect"] in _DEPLOY_ASPECTS:
             return 1, path not in faulty, -effects[path]
+        if has_faulty_shape and _is_text_length(difference):
+            return (3,)
         return (0 if difference["aspect"] == "model" else 3 if difference["minor"] else 2,)
 
     return sorted(differences, key=rank)
+
+
+def _is_text_length(difference: Document) -> bool:
+    a, b = difference["a"], difference["b"]
+    return (
+        difference["aspect"] in ("input", "output")
+        and bool(a and b)
+        and (a["datatype"], b["datatype"], a["shape"]) == ("BYTES", "BYTES", b["shape"])
+    )
 
 
 def _difference(step: SpanNode, aspect: str, a: object, b: object, subject: str = "") -> Document:

@@ -2,7 +2,6 @@
 
 from collections import deque
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
 from functools import partial
 from http import HTTPStatus
 from pathlib import Path
@@ -23,6 +22,7 @@ from .pages.request import request_page
 from .pages.requests import requests_page
 from .pages.running import KEPT_READINGS, running_page
 from .recent_answers import RecentAnswers
+from .search import search_target
 from .visit import ParameterError, View, Visit
 
 _HEADERS = {
@@ -88,15 +88,9 @@ def console_application(open_reader: Callable[[], Reader], access: ConsoleAccess
 
     @app.get("/search")
     @app.get("/traces/")
+    @app.get("/requests")
     def search(request: Request) -> Response:
-        visit = visit_of(request)
-        id = visit.text("id")
-        # A client's own ID may hold `..`, which a browser would resolve if it were in a path.
-        if "." in id:
-            with suppress(ReadError):
-                id = visit.reader.trace(id)["span_id"]
-        target = visit.request_url(id) or visit.url("/traces")
-        return RedirectResponse(target, HTTPStatus.SEE_OTHER)
+        return RedirectResponse(search_target(visit_of(request)), HTTPStatus.SEE_OTHER)
 
     @app.get("/static/shared.css")
     async def shared_styles() -> Response:

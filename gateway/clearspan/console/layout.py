@@ -1,11 +1,14 @@
 """What surrounds every page: the navigation, the search box and the time range."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from datetime import datetime
 from xml.etree.ElementTree import Element
 
+from .. import wording
 from ..render.html.elements import Content, element, html_document
-from .visit import RANGE_PARAMETERS, View, Visit
+from ..time_arguments import parse_duration
+from .visit import RANGE_PARAMETERS, ParameterError, View, Visit
 
 _SECTIONS = {"/": "Overview", "/traces": "Requests", "/findings": "Findings", "/running": "Running"}
 _RANGES = ("5m", "15m", "1h", "6h", "24h", "7d")
@@ -79,7 +82,7 @@ def _navigation(visit: Visit) -> Element:
 
 
 def _tools(visit: Visit) -> Iterator[Element]:
-    label = "Find a request by any ID"
+    label = "Find an ID, model or code"
     box = element(
         "input",
         type="search",
@@ -93,6 +96,17 @@ def _tools(visit: Visit) -> Iterator[Element]:
     yield element("form.search", box, *kept, action="/search", role="search")
     yield _range_menu(visit)
     yield element("button.theme", "◐", id="theme", type="button", aria_label="Switch the theme")
+
+
+def _range_label(visit: Visit, age: str) -> str:
+    with suppress(ValueError):
+        parse_duration(age)
+        return f"Last {age}"
+    try:
+        until = wording.clock(visit.window.until_ns) if visit.text("until") else "now"
+        return f"{wording.clock(visit.window.since_ns)} to {until}"
+    except ParameterError:
+        return "Time range"
 
 
 def _range_menu(visit: Visit) -> Element:
@@ -114,6 +128,6 @@ def _range_menu(visit: Visit) -> Element:
         *hidden_fields(visit, (name for name in visit.parameters if name not in RANGE_PARAMETERS)),
         element("button.primary", "Show"),
     )
-    summary = element("summary.button", f"Last {current}" if current in _RANGES else "Custom range")
+    summary = element("summary.button", _range_label(visit, current))
     menu = element("div.menu", element("div.buttons", *presets), form)
     return element("details.range", summary, menu, id="range")

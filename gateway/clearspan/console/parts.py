@@ -32,8 +32,9 @@ def state_of(visit: Visit, entry: Document | None) -> str:
     return str(entry["state"]) if entry else "not here" if visit.reader.is_live else "stopped"
 
 
-def state_badge(state: str) -> Element:
-    return badge(_STATE_TONES.get(state, "plain"), state)
+def state_badge(state: str, *, has_problem: bool) -> Element:
+    tone = _STATE_TONES.get(state, "plain")
+    return badge("error", "problem") if has_problem and tone != "error" else badge(tone, state)
 
 
 def request_link(visit: Visit, span_id: str) -> Element:

@@ -77,11 +77,11 @@ class FolderReader(Reader):
             case "models":
                 return recorded_models_document(history.changes(), model)
             case "overview":
-                return overview_document(history, window)
+                return overview_document(history, window, is_live=False)
             case "stats":
                 return stats_document(history, model, query["by"], window, private=True)
             case "heatmap":
-                return heat_map_document(history, model, window, private=True)
+                return heat_map_document(history, model, window, private=True, is_live=False)
             case "selection":
                 region = Region(**{name: query[name] for name in Region._fields if name in query})
                 return selection_document(history, model, window, region)

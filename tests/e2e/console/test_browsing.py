@@ -24,6 +24,17 @@ MODELS = [
                 raise ValueError("{MARKUP}")
         """,
     ),
+    python_model(
+        "crasher",
+        NUMBERS,
+        """
+        import os
+
+        class TritonPythonModel:
+            def execute(self, requests):
+                os._exit(1)
+        """,
+    ),
     python_model("broken", NUMBERS, "import no_such_library"),
 ]
 FLAGS = [*LENIENT, "--client-header=x-client"]
@@ -161,6 +172,17 @@ def test_a_finding_has_its_count_its_line_and_examples_with_markup_as_text(page,
     expect(group.locator("pre").first).to_contain_text("raise ValueError")
     expect(page.locator('#examples td[data-label="Client"]')).to_have_text([MARKUP] * 3)
     expect(page.locator("main img, main script")).to_have_count(0)
+
+
+def test_one_crash_needs_attention_though_it_makes_no_cause(page, console, http_client):
+    with pytest.raises(Exception, match="crasher"):
+        http_client.infer("crasher", {"IN": ints([1])})
+    page.goto(console.link)
+
+    page.locator("#attention li", has_text="replaced once").get_by_role("link").click()
+    page.get_by_role("link", name="Its findings say why").click()
+
+    expect(page.locator("main")).to_contain_text("worker_crashed")
 
 
 def test_a_model_that_failed_to_load_needs_attention_and_says_why(page, console):

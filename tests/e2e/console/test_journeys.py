@@ -39,6 +39,7 @@ def test_a_failed_request_leads_to_the_line_that_made_the_bad_tensor(overview):
     expect(page).to_have_url(re.compile(r"/traces/[0-9a-f]{16}$"))
     expect(page.locator("main")).to_contain_text("models/word_counter/1/model.py:")
     expect(page.locator("main")).to_contain_text('pb_utils.Tensor("COUNTS"')
+    expect(page.locator("#comparison .notice")).to_contain_text("COUNTS")
 
 
 def test_a_bad_deploy_leads_to_its_version_and_its_line(overview):

@@ -182,6 +182,19 @@ def test_a_url_that_cannot_be_shown_says_why(fetch, path, status, words):
     assert (response.status_code, words in response.text) == (status, True)
 
 
+@pytest.mark.parametrize(
+    ("typed", "target"),
+    [
+        ("plain", "/models/plain"),
+        ("stall", "/findings?code=stall"),
+        ("+abcd+", "/traces/abcd"),
+        ("", "/traces"),
+    ],
+)
+def test_the_search_box_takes_a_model_a_code_or_an_id(fetch, typed, target):
+    assert fetch(f"/search?id={typed}").headers["location"] == target
+
+
 VALUES = st.sampled_from(
     [
         "0",

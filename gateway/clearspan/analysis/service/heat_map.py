@@ -5,7 +5,6 @@ The counts come from the sketches, so a lone outlier among millions of requests 
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
-from time import time_ns
 from typing import Any
 
 import numpy as np
@@ -16,7 +15,7 @@ from ...storage.history.summaries import TOTAL, Summary, Tally
 from ...tracing.schema import SCHEMA, Document
 from .relays import split_relayed
 from .sampled_calls import SampledCall, calls_among
-from .stats import changes_in, check_model, totals_document
+from .stats import changes_in, check_model, shown_rate, totals_document
 from .window import Window
 
 _SECOND_NS = 10**9
@@ -30,7 +29,7 @@ _LOWEST_EDGE_NS, _DECADES = 10_000, 12
 
 
 def heat_map_document(
-    history: HistorySource, model: str, window: Window, *, private: bool
+    history: HistorySource, model: str, window: Window, *, private: bool, is_live: bool
 ) -> Document:
     """Count a model's requests in a grid. Raises Fault for a model that the history lacks."""
     summaries = split_relayed(history.summaries(model, *window))[0]
@@ -38,12 +37,16 @@ def heat_map_document(
         check_model(history, model)
     parents = {step: by for each in summaries for step, by in each.counts.parents.items()}
     below = _models_below(model, parents)
+    totals = totals_document(summaries, model)
+    requests = Window(totals["first_ns"] or 0, totals["last_ns"] or 0)
+    totals["rate"] = shown_rate(totals["count"], requests, window, is_live=is_live)
+    span = Window(requests.since_ns, window.shown_end_ns(requests.until_ns, is_live=is_live))
     return {
         "schema": SCHEMA,
         "model": model,
         **window._asdict(),
-        "requests": totals_document(summaries, model),
-        **_grid(model, summaries, window),
+        "requests": totals,
+        **_grid(model, summaries, span),
         "changes": changes_in(history, window, {model, *below}, private),
         "incomplete": history.gaps,
     }
@@ -56,13 +59,13 @@ def _models_below(model: str, parents: dict[str, str]) -> list[str]:
     return found[1:]
 
 
-def _grid(model: str, summaries: Sequence[Summary], window: Window) -> Document:
+def _grid(model: str, summaries: Sequence[Summary], span: Window) -> Document:
     parts = [(summary, tally) for summary in summaries for tally in _tallies_of(model, summary)]
     if not parts:
         return {"time_edges_ns": [], "latency_edges_ns": [], "counts": [], "errors": []}
     durations = [durations_in(tally.sketch) for _, tally in parts]
     latencies = _latency_edges(min(d[0] for d, _ in durations), max(d[-1] for d, _ in durations))
-    times = _time_edges(min(s.first_ns for s, _ in parts), max(s.last_ns for s, _ in parts), window)
+    times = _time_edges(*span)
     counts, errors = np.zeros((len(times) - 1, len(latencies) - 1)), np.zeros(len(times) - 1)
     for (summary, tally), (durations_ns, of_each) in zip(parts, durations, strict=True):
         shares = _column_shares(summary, times)
@@ -109,9 +112,7 @@ def _cell_of(values: Any, edges: list[int]) -> Any:
     return np.searchsorted(edges[1:-1], values, side="right")
 
 
-def _time_edges(first_ns: int, last_ns: int, window: Window) -> list[int]:
-    # The silence after the last request is worth seeing, but must not squeeze all else aside.
-    end_ns = max(last_ns, min(window.until_ns, time_ns(), last_ns + (last_ns - first_ns) // 4))
+def _time_edges(first_ns: int, end_ns: int) -> list[int]:
     least_secs = (end_ns - first_ns) / _SECOND_NS / (_MAX_COLUMNS - 1)
     days = int(least_secs // _DAY_SECS) + 1
     step_ns = _SECOND_NS * next((s for s in _COLUMN_SECS if s >= least_secs), days * _DAY_SECS)

@@ -101,12 +101,12 @@ def stats_document(
     }
 
 
-def overview_document(history: HistorySource, window: Window) -> Document:
+def overview_document(history: HistorySource, window: Window, *, is_live: bool) -> Document:
     """Build /debug/overview: every model's figures, whether clients call it or other models do."""
     summaries = history.summaries("", *window, only_fields={TOTAL})
     first_ns = min((summary.first_ns for summary in summaries), default=None)
     last_ns = max((summary.last_ns for summary in summaries), default=None)
-    span = Window(first_ns or 0, last_ns or 0)
+    span = Window(first_ns or 0, window.shown_end_ns(last_ns or 0, is_live=is_live))
     by_model: dict[str, list[Summary]] = defaultdict(list)
     for summary in summaries:
         for model in {summary.series.model, *summary.counts.calls} - {""}:
@@ -115,7 +115,10 @@ def overview_document(history: HistorySource, window: Window) -> Document:
     for model, own in sorted(by_model.items()):
         members = _members_of(model, split_relayed(own)[0])
         direct = sum(member.tally.count for member in members if _is_request(member.part))
-        groups.append(_group_document(model, members, span) | {"direct": direct})
+        group = _group_document(model, members, span)
+        ends_ns = min(s.first_ns for s in own), max(s.last_ns for s in own)
+        rate = shown_rate(group["count"], Window(*ends_ns), window, is_live=is_live)
+        groups.append(group | {"direct": direct, "rate": rate})
     return {
         "schema": SCHEMA,
         **window._asdict(),
@@ -124,6 +127,12 @@ def overview_document(history: HistorySource, window: Window) -> Document:
         "groups": groups,
         "incomplete": history.gaps,
     }
+
+
+def shown_rate(count: int, requests: Window, window: Window, *, is_live: bool) -> float:
+    """Return the rate from a model's first request to where its charts end."""
+    length_ns = window.shown_end_ns(requests.until_ns, is_live=is_live) - requests.since_ns
+    return count * _SECOND_NS / max(_SECOND_NS, length_ns)
 
 
 def totals_document(summaries: Sequence[Summary], model: str) -> Document:

@@ -21,6 +21,10 @@ class Window(NamedTuple):
     def length_ns(self) -> int:
         return self.until_ns - self.since_ns
 
+    def shown_end_ns(self, last_request_ns: int, *, is_live: bool) -> int:
+        """Return where a chart ends. On a running server, the silence up to the present counts."""
+        return max(last_request_ns, min(self.until_ns, time_ns())) if is_live else last_request_ns
+
 
 def window_of(since_ns: int | None, until_ns: int | None) -> Window:
     """Fill in the missing ends: by default a window ends now, and lasts an hour. Raises Fault."""

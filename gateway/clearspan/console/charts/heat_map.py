@@ -20,7 +20,7 @@ _MAX_TICKS = 8
 _TICK_MARGIN = 0.08  # A label that is nearer to an end than this would stick out.
 _MAX_LATENCY_LABELS = 8
 # The faintest cell must still show, since it may be the one outlier that someone is looking for.
-_LEAST_OPACITY = 0.26
+_LEAST_OPACITY = 0.36
 
 
 class HeatMap:
@@ -72,7 +72,9 @@ class HeatMap:
             element("svg.heat-times", *self._time_labels(), aria_hidden="true"),
         )
 
-    def legend(self) -> Element:
+    def legend(self) -> Element | None:
+        if self._most <= 1:
+            return None
         swatches = (
             element(
                 "rect",

@@ -51,7 +51,7 @@ def findings_page(visit: Visit) -> View:
     span = _span_of(visit, entries)
     content += (_group_card(visit, group, span) for group in finding_groups(entries))
     if not entries:
-        content.append(_nothing(code))
+        content.append(_nothing(visit, code))
     if earlier := len(matching) - len(entries):
         count = wording.counted(earlier, "other cause")
         oldest = time_parameter(min(entry["first_ns"] for entry in matching))
@@ -81,11 +81,12 @@ def _title(visit: Visit, code: str, model: str) -> Element:
     return page_title("Findings", below=element("span", *prose(f"Only for {only}. "), everything))
 
 
-def _nothing(code: str) -> Element:
+def _nothing(visit: Visit, code: str) -> Element:
     if code and code not in CATALOGUE:
         return notice("plain", "No finding has that code", "`clearspan explain` lists the codes.")
     meaning = CATALOGUE[code].explanation if code else "A fault appears here as soon as it occurs."
-    return notice("plain", "There is no finding in this time range", meaning)
+    since = " since the server started" if visit.reader.is_live else ""
+    return notice("plain", f"There is no finding in this time range{since}", meaning)
 
 
 def _span_of(visit: Visit, entries: Sequence[Document]) -> Window:
@@ -192,5 +193,5 @@ def _from_history(visit: Visit, listed: set[str]) -> Element:
     columns = [TableColumn("Code"), TableColumn("Requests", "number"), TableColumn("Over time")]
     if not rows:
         return element("div", id="earlier", hidden=True)
-    note = "The history counted these in this range. No running server still has their details."
+    note = "The history counted these in this range. Each code leads to its stored requests."
     return card("From before a restart", table(columns, rows), id="earlier", note=note)

@@ -22,8 +22,8 @@ def signed_out(visit: Visit, *, had_token: bool) -> View:
         HTTPStatus.UNAUTHORIZED,
         "That token is wrong" if had_token else "Sign in",
         "Open the link that `clearspan ui` printed, or paste the debug token here. It is the one "
-        "in `--token` or `CLEARSPAN_DEBUG_TOKEN`, or else in `~/.config/clearspan/debug-token` on "
-        "the console's machine.",
+        "in `--token` or `CLEARSPAN_DEBUG_TOKEN`, or by default in "
+        "`~/.config/clearspan/debug-token` on the console's machine.",
         form,
     )
 

@@ -27,7 +27,7 @@ def request_page(visit: Visit, id: str, baselines: RecentAnswers) -> View:
     # A baseline that was made while the request ran must not be shown once it has ended.
     subject, route = f"{trace['span_id']} {trace['status']}", f"surroundings/{trace['span_id']}"
     asked = baselines.latest(visit, subject, route, start_ns=trace["start_ns"])
-    links = ReportLinks(visit.model_url, visit.request_url, visit.finding_url)
+    links = ReportLinks(visit.model_url, visit.request_url, visit.finding_url, visit.reader.flags)
     try:
         report = RequestReport(trace, asked.result(secs_left(visit, _BASELINE_SECS)), "", links)
     except ReadError as error:

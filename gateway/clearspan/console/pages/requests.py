@@ -1,5 +1,6 @@
 """The list of requests, with its filters and its live tail."""
 
+import math
 from collections.abc import Sequence
 from typing import get_args
 from xml.etree.ElementTree import Element
@@ -20,6 +21,11 @@ _PAGE_ROWS = 50
 # server would read its whole store for one. And it cuts a list by start, while pages go by end.
 _SEARCHED_ROWS = 500
 _FILTERS = ("model", "status", "client", "code", "min", "max")
+_DURATION_FIELD = {
+    "placeholder": "such as 250ms",
+    "pattern": r"\s*(\d+(\.\d+)? ?(us|ms|s|m|h|d|w))+\s*",
+    "title": "A number with its unit, such as 250ms or 2s",
+}
 _KINDS = {"http": "HTTP", "grpc": "gRPC", "grpc_stream": "gRPC stream", "internal": "call"}
 
 
@@ -64,8 +70,7 @@ def requests_page(visit: Visit) -> View:
 
 def request_table(visit: Visit, traces: Sequence[Document]) -> Element:
     """List summaries of requests. Clients and servers get columns only if they tell rows apart."""
-    # The longest few fill their bars, since one stream would leave all the other bars empty.
-    full_ns = max(1, sorted(trace["duration_ns"] for trace in traces)[len(traces) * 9 // 10])
+    longest_ns = max(1, *(trace["duration_ns"] for trace in traces))
     extras = ["client"] if any(trace.get("client") for trace in traces) else []
     extras += ["server"] if len({trace.get("server") for trace in traces}) > 1 else []
     columns = [
@@ -87,7 +92,8 @@ def request_table(visit: Visit, traces: Sequence[Document]) -> Element:
             badge(trace["status"]),
             element(
                 "span.share.took",
-                meter(trace["duration_ns"] / full_ns),
+                # On a linear scale, one stream would leave all the other bars empty.
+                meter(math.sqrt(max(0, trace["duration_ns"]) / longest_ns)),
                 element("span", wording.duration(trace["duration_ns"])),
             ),
             *(trace.get(name) for name in extras),
@@ -117,8 +123,8 @@ def _filter_form(visit: Visit) -> Element:
         element("label.field", "Status", element("select", *statuses, name="status")),
         field("Client", "client", visit.text("client"), placeholder="any"),
         field("Finding", "code", visit.text("code"), list="codes", placeholder="any"),
-        field("Took at least", "min", visit.text("min"), placeholder="such as 250ms"),
-        field("Took at most", "max", visit.text("max"), placeholder="such as 2s"),
+        field("Took at least", "min", visit.text("min"), **_DURATION_FIELD),
+        field("Took at most", "max", visit.text("max"), **_DURATION_FIELD),
         element("button.primary", "Filter"),
         *hidden_fields(visit, (*RANGE_PARAMETERS, "live")),
         element("datalist", *(element("option", value=name) for name in models), id="model-names"),

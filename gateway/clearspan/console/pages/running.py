@@ -94,7 +94,7 @@ def _rows(visit: Visit, request: Document, is_fleet: bool) -> Iterator[list[Cont
 def _rates_card(visit: Visit, rates: Sequence[Document], is_fleet: bool) -> Element:
     active = [rate for rate in rates if rate["running"] or rate["requests_per_s"]]
     active.sort(key=lambda rate: (-rate["running"], -(rate["requests_per_s"] or 0)))
-    titles = ("Running", "Queued", "Per second", "Failures", "Mean time", "In the queue")
+    titles = ("In progress", "Of those, queued", "Per second", "Failures", "Mean time", "Mean wait")
     columns = [TableColumn("Model"), *(TableColumn(title, "number") for title in titles)]
     rows = (
         [

@@ -14,7 +14,8 @@ const RETRY_SECS = 2;
 }
 
 // A region is an element that `refreshing` in layout.py has marked. Its successor may be one too.
-function watchRegions(root) {
+function setUp(root) {
+  root.querySelectorAll(".graph").forEach(showTaggedBox);
   for (const each of [root, ...root.querySelectorAll("[data-refresh-url]")]) {
     if (each.dataset.refreshUrl) refreshLater(each, 0);
   }
@@ -32,7 +33,7 @@ async function refresh(region) {
     response = await fetch(region.dataset.refreshUrl);
     page = new DOMParser().parseFromString(await response.text(), "text/html");
   } catch {
-    showStale("The console has stopped. Start it again with clearspan ui");
+    showStale("The console does not answer");
     return refreshLater(region, RETRY_SECS);
   }
   const fresh = page.getElementById(region.id);
@@ -40,7 +41,7 @@ async function refresh(region) {
     showStale("");
     if (isInUse(region)) return refreshLater(region, WAIT_SECS);
     replace(region, fresh);
-    watchRegions(fresh);
+    setUp(fresh);
   } else if (response.status < 500) {
     location.reload(); // The server is back, or the visitor has been signed out.
   } else {
@@ -71,6 +72,13 @@ function replace(region, fresh) {
   }
 }
 
+// A graph that is wider than the screen opens at the step that matters, such as the bottleneck.
+function showTaggedBox(graph) {
+  const box = graph.querySelector(".node-tag")?.parentNode.getBoundingClientRect();
+  const frame = graph.getBoundingClientRect();
+  if (box) graph.scrollLeft += box.left + box.width / 2 - (frame.left + frame.width / 2);
+}
+
 function showStale(reason) {
   const banner = document.getElementById("stale");
   const text = reason && `${reason}. This page is out of date, and keeps trying.`;
@@ -78,7 +86,7 @@ function showStale(reason) {
   banner.hidden = !reason;
 }
 
-watchRegions(document.body);
+setUp(document.body);
 
 addEventListener("beforeunload", () => document.body.classList.add("loading"));
 addEventListener("pageshow", () => document.body.classList.remove("loading"));

@@ -43,7 +43,7 @@ def history_routes(
 
     @router.get("/overview")
     async def overview(since_ns: Nanoseconds = None, until_ns: Nanoseconds = None) -> Response:
-        return await answer(overview_document, window_of(since_ns, until_ns))
+        return await answer(overview_document, window_of(since_ns, until_ns), is_live=True)
 
     @router.get("/stats")
     async def stats(
@@ -76,7 +76,7 @@ def history_routes(
         until_ns: Nanoseconds = None,
     ) -> Response:
         window, private = window_of(since_ns, until_ns), has_token(access, request)
-        return await answer(heat_map_document, model, window, private=private)
+        return await answer(heat_map_document, model, window, private=private, is_live=True)
 
     @router.get("/selection")
     async def selection(

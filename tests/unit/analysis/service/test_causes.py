@@ -259,6 +259,14 @@ def test_what_failures_share_is_named(rng, fails, words):
     assert len(cause["context"]["shared"]) == 1
 
 
+def test_a_version_that_served_well_before_an_outage_is_not_blamed_for_it(rng):
+    rank = Stage("rank", takes(0.005), version=versions(40), fails=lambda request: request.at > 44)
+
+    cause = only_cause(simulate(rng, arrivals(rng, 0, 50, 10), rank), "rank", "errors", "100%")
+
+    assert cause["context"]["shared"] == {}
+
+
 def test_a_service_that_only_fails_has_a_problem(rng):
     rank = Stage("rank", takes(0.005), fails=lambda _: True)
 

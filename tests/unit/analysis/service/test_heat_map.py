@@ -25,7 +25,9 @@ MS = 10**6
 
 
 def heat_map(history, model):
-    return heat_map_document(history.source(), model, history.window(10**6), private=True)
+    return heat_map_document(
+        history.source(), model, history.window(10**6), private=True, is_live=False
+    )
 
 
 def select(history, model, **region):
@@ -132,13 +134,26 @@ def test_an_outlier_that_the_sample_missed_has_a_cell_and_is_found_in_the_traces
     recorded.add([outlier, *rest])
     source, window = HistorySource(tmp_path), window_of(None, None)
 
-    grid = heat_map_document(source, "m", window, private=True)
+    grid = heat_map_document(source, "m", window, private=True, is_live=False)
     document = selection_document(source, "m", window, Region(min_duration_ns=500 * MS))
 
     row = grid["latency_edges_ns"].index(500 * MS)
     assert np.array(grid["counts"])[:, row:].sum() == pytest.approx(1, abs=0.01)
     assert [request["span_id"] for request in document["requests"]] == [outlier.span_id]
     assert not document["exact"]
+
+
+def test_on_a_running_server_the_silence_since_the_last_request_counts(tmp_path):
+    rng, recorded = random.Random(0), RecordedService(tmp_path, 1000)
+    recorded.add(simulate(rng, arrivals(rng, 0, 100, 5), Stage("m", lambda r, _: 0.001)))
+    source, window = HistorySource(tmp_path), window_of(None, None)
+
+    grid = heat_map_document(source, "m", window, private=True, is_live=True)
+    (group,) = overview_document(source, window, is_live=True)["groups"]
+
+    assert [grid["requests"]["rate"], group["rate"]] == pytest.approx([0.5, 0.5], rel=0.2)
+    assert not np.any(grid["counts"][len(grid["counts"]) // 5 :])
+    assert not any(stretch["count"] for stretch in group["trend"][4:])
 
 
 def test_the_overview_counts_both_a_models_own_requests_and_its_calls_as_a_step():
@@ -148,7 +163,7 @@ def test_the_overview_counts_both_a_models_own_requests_and_its_calls_as_a_step(
         simulate(rng, inner, stage, model="outer") + simulate(rng, direct, stage)
     )
 
-    outer, step = overview_document(history.source(), history.window(3600))["groups"]
+    outer, step = overview_document(history.source(), history.window(3600), is_live=False)["groups"]
 
     assert (outer["count"], outer["direct"]) == (len(inner), len(inner))
     assert (step["count"], step["direct"]) == (len(inner) + len(direct), len(direct))

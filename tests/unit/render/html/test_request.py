@@ -3,6 +3,7 @@
 import pytest
 
 from clearspan.console.pages.request import request_page
+from clearspan.console.recent_answers import RecentAnswers
 from clearspan.console.visit import Visit
 from clearspan.readers.base import Reader, ReadError
 from clearspan.render.html.elements import element
@@ -28,7 +29,8 @@ class CannedReader(Reader):
 
 def page_of(document, **others):
     reader = CannedReader({"traces/id": document, **others})
-    return element("main", *request_page(Visit(reader, "/traces/id", {}), "id").content), reader
+    view = request_page(Visit(reader, "/traces/id", {}), "id", RecentAnswers(fresh_secs=0))
+    return element("main", *view.content), reader
 
 
 def text_of(page, path="."):

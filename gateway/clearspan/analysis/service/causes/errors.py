@@ -95,5 +95,5 @@ def _cause(inquiry: Inquiry, failures: Calls, successes: Calls, meanwhile: Calls
         f"that is about {wording.counted(round(failures.weight.sum()), 'request')}"
     )
     traits = {each.trait.field: each.trait.value for each in shared}
-    cause.context = {"code": latest.code, "shared": traits}
+    cause.context = {"code": latest.code, "shared": traits, "last_ns": int(last_ns)}
     return cause

@@ -13,6 +13,7 @@ from ..traffic import Calls
 from . import evidence
 
 _MIN_RECALL = 0.8
+_MIN_MISSING_FAILURES = 15
 _MAX_TRAITS = 2
 _MAX_SHAPES = 4
 _MIN_FAILURES_OF_SHAPE = 3
@@ -45,6 +46,15 @@ def shared_traits(failures: Calls, successes: Calls, meanwhile: Calls) -> list[S
     # A version is not, because it may have replaced the only one that worked.
     peers = succeeded_meanwhile if len(meanwhile) >= MIN_GROUP else succeeded
     counts = Counter(trait for traits in failed for trait in traits)
+    earlier = succeeded[: len(succeeded) - len(succeeded_meanwhile)]
+    failing_share = failures.weight.sum() / (failures.weight.sum() + meanwhile.weight.sum())
+
+    def is_cleared(trait: Trait) -> bool:
+        """Say whether a version served so long without a failure that it is not what changed."""
+        return trait.field == "version" and bool(
+            _having({trait}, earlier).sum() * failing_share >= _MIN_MISSING_FAILURES
+        )
+
     candidates = [
         (
             trait,
@@ -52,7 +62,7 @@ def shared_traits(failures: Calls, successes: Calls, meanwhile: Calls) -> list[S
             _having({trait}, succeeded if trait.field == "version" else peers),
         )
         for trait, count in counts.items()
-        if count >= _MIN_RECALL * len(failures)
+        if count >= _MIN_RECALL * len(failures) and not is_cleared(trait)
     ]
     if not any(is_more_common(*masks) for trait, *masks in candidates if trait.field == "input"):
         candidates += [*_size_limits(failures, meanwhile), *_shape_sets(counts, failed, peers)]

@@ -7,7 +7,7 @@ from xml.etree.ElementTree import Element
 from .... import wording
 from ....readers.base import ReadError
 from ....render.html.components import card, figures, notice, sentence
-from ....render.html.elements import element, preformatted
+from ....render.html.elements import Content, element, preformatted
 from ....tracing.schema import Document
 from ...deferred import placeholder, secs_left, section_if_in_time
 from ...parts import failed_share, gap_notices, no_traffic, page_title, state_badge, state_of
@@ -47,7 +47,6 @@ def model_page(visit: Visit, model: str, diagnoses: RecentAnswers) -> View:
     has_traffic = bool(heat_map["requests"]["count"])
     region = region_of(visit) if has_traffic else None
     content = [
-        _title(visit, model, entry),
         *gap_notices(heat_map),
         _failure(entry) if entry and entry["failure"] else None,
         latency_card(visit, heat_map, _figures(heat_map["requests"]))
@@ -60,7 +59,9 @@ def model_page(visit: Visit, model: str, diagnoses: RecentAnswers) -> View:
         section("workers"),
         element("div.columns", config_card(entry), changes_card(visit, heat_map["changes"])),
     ]
-    return View(model, content)
+    diagnosis = diagnoses.known(visit).get(model)
+    has_problem = isinstance(diagnosis, dict) and bool(diagnosis["causes"])
+    return View(model, [_title(visit, model, entry, has_problem), *content])
 
 
 def _diagnosis(visit: Visit, asked: Future[Document]) -> Element:
@@ -74,7 +75,7 @@ def _diagnosis(visit: Visit, asked: Future[Document]) -> Element:
         return placeholder(visit, "diagnosis", "Diagnosis")
 
 
-def _title(visit: Visit, model: str, entry: Document | None) -> Element:
+def _title(visit: Visit, model: str, entry: Document | None, has_problem: bool) -> Element:
     facts = []
     if entry:
         facts = [
@@ -85,7 +86,7 @@ def _title(visit: Visit, model: str, entry: Document | None) -> Element:
         element("a.button", name, href=visit.url(path, model=model))
         for name, path in (("Its requests", "/traces"), ("Its findings", "/findings"))
     )
-    state = state_badge(state_of(visit, entry))
+    state = state_badge(state_of(visit, entry), has_problem=has_problem)
     below = " · ".join(filter(None, facts))
     return page_title(model, state, element("span.buttons.switch", *links), below=below)
 
@@ -106,16 +107,11 @@ def _failure(entry: Document) -> Element:
 
 
 def _figures(requests: Document) -> Element:
-    percentiles = {
-        f"p{share}": wording.duration(requests[f"p{share}_ns"]) for share in (50, 90, 99)
+    values: dict[str, Content] = {
+        "Requests": f"{requests['count']:,}",
+        "Per second": wording.rate(requests["rate"]),
+        "Failed": failed_share(requests),
     }
-    has_rate = requests["last_ns"] - requests["first_ns"] > 10**9
-    rate = {"Per second": wording.rate(requests["rate"])} if has_rate else {}
-    return figures(
-        {
-            "Requests": f"{requests['count']:,}",
-            **rate,
-            "Failed": failed_share(requests),
-            **percentiles,
-        }
-    )
+    if requests["cancelled"]:
+        values["Cancelled"] = wording.percent(requests["cancelled"] / requests["count"])
+    return figures(values | {f"p{n}": wording.duration(requests[f"p{n}_ns"]) for n in (50, 90, 99)})

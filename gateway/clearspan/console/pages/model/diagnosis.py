@@ -11,6 +11,7 @@ from ....render.html.components import (
     badge,
     card,
     config_diff,
+    link,
     notice,
     sentence,
     share_with_meter,
@@ -28,7 +29,9 @@ _MAX_STAGES = 4
 def diagnosis_card(visit: Visit, diagnosis: Document) -> Element:
     if not (diagnosis["causes"] or diagnosis["requests"]["count"]):
         return element("div", id="diagnosis", hidden=True)
-    causes = [_cause(visit, cause) for cause in diagnosis["causes"]] or [_no_cause(diagnosis)]
+    causes = [_cause(visit, cause) for cause in diagnosis["causes"]] or [
+        _no_cause(visit, diagnosis)
+    ]
     if diagnosis["ended"]:
         causes.append(element("h3.later", "Earlier in the range, and over now"))
         causes += [_cause(visit, cause) for cause in diagnosis["ended"]]
@@ -36,7 +39,19 @@ def diagnosis_card(visit: Visit, diagnosis: Document) -> Element:
     return card("Diagnosis", content, id="diagnosis")
 
 
-def _no_cause(diagnosis: Document) -> Element:
+def _no_cause(visit: Visit, diagnosis: Document) -> Element:
+    """Say that nothing was found. A few failures are no cause, but nor are they health."""
+    errors = diagnosis["requests"]["errors"]
+    restarts = [change for change in diagnosis["changes"] if change["kind"] == "restart"]
+    if errors or restarts:
+        counts = {"failure": errors, "restart": len(restarts)}
+        had = " and ".join(wording.counted(count, noun) for noun, count in counts.items() if count)
+        findings = link(visit.url("/findings", model=diagnosis["model"]), "Its findings say why")
+        return notice(
+            "warning",
+            "No lasting cause was found",
+            element("p", f"But it has had {had}. ", findings, "."),
+        )
     if diagnosis["verdict"] == "healthy":
         return notice("ok", "It looks healthy", "No cause of slowness or failure was found.")
     advice = f"A diagnosis needs about {MIN_REQUESTS}. Choose a longer range, or come back later."

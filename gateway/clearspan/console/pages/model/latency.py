@@ -38,6 +38,7 @@ def latency_card(visit: Visit, document: Document, figures: Element) -> Element:
     heat_map = HeatMap(document)
     markers = _markers(heat_map, document)
     times_ns = [changes[0]["time_ns"] for changes in markers]
+    deploys_ns = [change["time_ns"] for change in document["changes"] if change["changed"]]
     instructions = (
         "Drag over a region to see what its requests share, or use Shift and the arrow keys."
     )
@@ -50,7 +51,9 @@ def latency_card(visit: Visit, document: Document, figures: Element) -> Element:
             element("p", instructions, id="heat-readout", role="status"),
             heat_map.legend(),
         ),
-        element("ol.heat-markers", *(_marker_item(visit, changes) for changes in markers))
+        element(
+            "ol.heat-markers", *(_marker_item(visit, changes, deploys_ns) for changes in markers)
+        )
         if markers
         else None,
         id="latency",
@@ -87,11 +90,18 @@ def _markers(heat_map: HeatMap, document: Document) -> list[list[Document]]:
     return groups
 
 
-def _marker_item(visit: Visit, changes: Sequence[Document]) -> Element:
+def _marker_item(visit: Visit, changes: Sequence[Document], deploys_ns: Sequence[int]) -> Element:
     at_ns = changes[0]["time_ns"]
     # A deploy says more than the restart that came with it.
     lines = sorted(change_lines(changes), key=lambda line: not line.change["changed"])
     text = "; ".join(line.text for line in lines[:_LINES_PER_MARKER])
     text += f"; and {len(lines) - _LINES_PER_MARKER:,} more" if lines[_LINES_PER_MARKER:] else ""
-    since = link(selection_url(visit, {"from": time_parameter(at_ns)}), "Compare after with before")
+    # The range stops at the deploys on either side, or a rollback would hide what it undid.
+    times_ns = {
+        "since": max((ns for ns in deploys_ns if ns < at_ns), default=0),
+        "from": at_ns,
+        "until": min((ns for ns in deploys_ns if ns > changes[-1]["time_ns"]), default=0),
+    }
+    url = selection_url(visit, {name: time_parameter(ns) for name, ns in times_ns.items() if ns})
+    since = link(url, "Compare after with before")
     return element("li", element("span", moment(at_ns), " ", *prose(text), ". ", since))

@@ -42,7 +42,12 @@ _MIN_STAGE_SHARE = 0.03
 def selection_card(visit: Visit, model: str, region: Region) -> Element:
     document = visit.reader.get("selection", model=model, **visit.range_query, **region._asdict())
     selected, others = document["selected"], document["others"]
-    clear = element("a.button", "Clear", href=selection_url(visit, {}))
+    zoomed = selection_url(visit, {"since": visit.text("from"), "until": visit.text("to")})
+    buttons = element(
+        "span.buttons",
+        element("a.button", "Zoom in", href=zoomed) if region.from_ns and region.to_ns else None,
+        element("a.button", "Clear", href=selection_url(visit, {})),
+    )
     if not selected["count"]:
         advice = "No sampled or stored request lies in this region. Select a larger one."
         return card(
@@ -50,7 +55,7 @@ def selection_card(visit: Visit, model: str, region: Region) -> Element:
             empty(advice),
             id="selection",
             note=f"Requests {_bounds(region)}.",
-            aside=clear,
+            aside=buttons,
         )
     count = ("" if document["exact"] else "About ") + wording.counted(selected["count"], "request")
     note = f"{count} {_bounds(region)}."
@@ -72,7 +77,7 @@ def selection_card(visit: Visit, model: str, region: Region) -> Element:
     )
     content = element("div.columns.roomy", comparison, listing)
     return card(
-        "Selection", *gap_notices(document), content, id="selection", note=note, aside=clear
+        "Selection", *gap_notices(document), content, id="selection", note=note, aside=buttons
     )
 
 

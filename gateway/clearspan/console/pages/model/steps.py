@@ -35,6 +35,7 @@ def steps_card(visit: Visit, model: str, entry: Document | None, stats: Document
     if len(names) < 2:
         return None
     bottleneck = _bottleneck(groups)
+    tone = "warning" if bottleneck and _is_saturated(groups[bottleneck]) else "info"
     nodes = [
         GraphNode(key, "inputs")
         if key == _INPUTS
@@ -42,7 +43,7 @@ def steps_card(visit: Visit, model: str, entry: Document | None, stats: Document
             key,
             name,
             _lines(groups.get(name), uses[name]),
-            tone="warning" if name == bottleneck else "plain",
+            tone=tone if name == bottleneck else "plain",
             href=visit.model_url(name) if name != model else "",
             tag="bottleneck" if name == bottleneck else "",
         )
@@ -77,9 +78,13 @@ def _wiring(config: str) -> tuple[dict[str, str], list[GraphEdge]]:
 def _bottleneck(groups: Mapping[str, Document]) -> str:
     # A caller's instance is busy while it waits for its callee, so the path breaks the tie.
     def rank(name: str) -> tuple[bool, float]:
-        return (groups[name]["busy"] or 0) >= _SATURATED, groups[name]["critical_path_share"] or 0
+        return _is_saturated(groups[name]), groups[name]["critical_path_share"] or 0
 
     return max(groups, key=rank, default="")
+
+
+def _is_saturated(group: Document) -> bool:
+    return bool((group["busy"] or 0) >= _SATURATED)
 
 
 def _lines(group: Document | None, uses: int) -> list[str]:

@@ -42,7 +42,7 @@ def clients_card(visit: Visit, model: str, stats: Document) -> Element:
     columns = [
         TableColumn("Client"),
         TableColumn("Requests", "number"),
-        TableColumn("Load" if has_instances else "Time", "tight"),
+        TableColumn("Time", "tight"),
         TableColumn("Failed", "number"),
         *_LATENCY_COLUMNS,
     ]
@@ -61,7 +61,11 @@ def clients_card(visit: Visit, model: str, stats: Document) -> Element:
         ]
         for g in shown
     )
-    return card("Clients", table(columns, rows), _rest(groups, shown, "client"), id="clients")
+    whose = "the instances' working time" if has_instances else "all the requests' time"
+    note = f"Requests and Time are each client's shares, the latter of {whose}."
+    return card(
+        "Clients", table(columns, rows), _rest(groups, shown, "client"), id="clients", note=note
+    )
 
 
 def batches_card(stats: Document) -> Element:

@@ -25,7 +25,7 @@ def attention_card(
     visit: Visit, inventory: Mapping[str, Document], diagnoses: DiagnosisRound
 ) -> Element:
     problems = [*_down(visit, inventory), *_diagnosed(visit, diagnoses.done)]
-    problems += _failed_loads(visit, inventory)
+    problems += [*_restarted(visit, diagnoses.done), *_failed_loads(visit, inventory)]
     content: list[Content] = []
     if problems:
         shown = problems if visit.text("problems") == "all" else problems[:_MAX_PROBLEMS]
@@ -59,7 +59,7 @@ def _diagnosed(visit: Visit, diagnoses: Mapping[str, Document]) -> Iterator[Elem
     """List each cause once, though it shows both in a step and in the services that use it."""
     affected: dict[tuple[str, ...], list[tuple[str, Document]]] = defaultdict(list)
     for model, diagnosis in diagnoses.items():
-        for cause in diagnosis["causes"][:1]:
+        for cause in diagnosis["causes"]:
             affected[cause["kind"], cause["model"], cause["context"].get("code")].append(
                 (model, cause)
             )
@@ -76,6 +76,25 @@ def _diagnosed(visit: Visit, diagnoses: Mapping[str, Document]) -> Iterator[Elem
         yield _item(
             visit.model_url(model), model, badge("error", cause["kind"]), cause["message"], *notes
         )
+
+
+def _restarted(visit: Visit, diagnoses: Mapping[str, Document]) -> Iterator[Element]:
+    """List the models that lost workers, even if too few requests failed to make that a cause."""
+    for model, diagnosis in diagnoses.items():
+        restarts = [
+            c for c in diagnosis["changes"] if (c["kind"], c["model"]) == ("restart", model)
+        ]
+        if restarts and not any(cause["kind"] == "restarts" for cause in diagnosis["causes"]):
+            message = f"a worker died or hung, and was replaced {wording.how_often(len(restarts))}"
+            last = moment(restarts[-1]["time_ns"])
+            yield _item(
+                visit.model_url(model),
+                model,
+                badge("warning", "restart"),
+                message,
+                "Last at ",
+                last,
+            )
 
 
 def _down(visit: Visit, inventory: Mapping[str, Document]) -> Iterator[Element]:
@@ -114,12 +133,14 @@ def faults_card(visit: Visit, findings: Document, inventory: Mapping[str, Docume
             entry["message"],
             "Once, at " if entry["count"] == 1 else f"{entry['count']:,} times in all, last at ",
             moment(entry["last_ns"]),
+            f", in version {version}" if (version := entry["context"].get("version")) else None,
         )
         for entry in faults[:_MAX_FAULTS]
     )
-    nothing = empty(f"No {'other ' if failed else ''}fault in this time range.")
+    since = " since the server started" if visit.reader.is_live else ""
+    nothing = empty(f"No {'other ' if failed else ''}fault in this time range{since}.")
     content = element("ul.attention", *items) if faults else nothing
-    everything = link(visit.url("/findings"), "All findings") if recent else None
+    everything = link(visit.url("/findings"), "All findings")
     return card("Latest faults", content, id="faults", aside=everything)
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from xml.etree.ElementTree import Element
 
 from .... import wording
-from ....render.html.components import TableColumn, badge, card, empty, link, table
+from ....render.html.components import TableColumn, card, empty, link, table
 from ....render.html.elements import Content, element
 from ....tracing.schema import Document
 from ...charts.trends import count_trend, latency_trend
@@ -34,7 +34,9 @@ def filter_form(visit: Visit) -> Element:
         "input", type="search", name="q", value=visit.text("q"), placeholder=label, aria_label=label
     )
     kept = hidden_fields(visit, (name for name in visit.parameters if name != "q"))
-    return element("form.title-tool", box, *kept, action="/#models")
+    return element(
+        "form.title-tool.buttons", box, element("button", "Filter"), *kept, action="/#models"
+    )
 
 
 def models_card(
@@ -64,9 +66,7 @@ def models_card(
     rows = (
         [
             _name_cell(visit, name, inventory.get(name), groups.get(name)),
-            badge("error", "problem")
-            if name in troubled and states[name] not in ("down", "failed")
-            else state_badge(states[name]),
+            state_badge(states[name], has_problem=name in troubled),
             *_figure_cells(groups.get(name)),
         ]
         for name in names
@@ -100,7 +100,7 @@ def _name_cell(visit: Visit, name: str, model: Document | None, group: Document 
 
 def _figure_cells(group: Document | None) -> list[Content]:
     if group is None:
-        return [element("span.faint", "no requests"), None, None, None]
+        return [_with_trend(element("span.faint", "0"), None), None, None, None]
     trend = group["trend"]
     return [
         _with_trend(wording.rate(group["rate"]), count_trend(trend, "count", "plain")),

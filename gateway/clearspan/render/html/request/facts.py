@@ -21,6 +21,7 @@ class ReportLinks:
     model: Callable[[str], str] = _nowhere
     request: Callable[[str], str] = _nowhere
     finding: Callable[[str], str] = _nowhere
+    flags: str = ""  # A suggested command needs these flags in order to read from the same place.
 
 
 @dataclass(frozen=True)

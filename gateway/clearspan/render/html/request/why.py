@@ -51,7 +51,10 @@ def _evidence(report: RequestReport, cause: Document) -> Element:
         linked = ((label, _with_links(report, fact)) for label, fact in facts)
         parts += [element("h3", "Evidence"), labelled("evidence", linked)]
     commands = [
-        (f"clearspan {words}", purpose)
+        (
+            f"clearspan {words}" + ("" if words.startswith("explain") else report.links.flags),
+            purpose,
+        )
         for words, purpose in evidence.next_steps(report.trace, report.verdict).items()
         if words.split()[0] in _COMMANDS
     ]
