@@ -10,6 +10,9 @@ from ...deferred import secs_left
 from ...recent_answers import RecentAnswers
 from ...visit import Visit
 
+# This page is the slowest for a browser to draw, so it has less time than the others to wait.
+_BUDGET_SECS = 0.25
+
 
 class DiagnosisRound(NamedTuple):
     """How far the diagnoses have come. Both tables are keyed by model."""
@@ -39,10 +42,11 @@ def diagnose_some(
     by_suspicion = sorted(groups, key=lambda model: _suspicion(groups[model]), reverse=True)
     models = dict.fromkeys([*stalled, *by_suspicion])
     for model in answers.due(visit, list(models)):
+        wait_secs = secs_left(visit, _BUDGET_SECS)
         # A diagnosis that began now would only compete with the drawing of the page.
-        if not (secs_left(visit) or visit.part):
+        if not (wait_secs or visit.part):
             break
-        if not wait([answers.of_model(visit, "diagnosis", model)], secs_left(visit)).done:
+        if not wait([answers.of_model(visit, "diagnosis", model)], wait_secs).done:
             break  # The diagnosis goes on, and the page asks again.
     known = {model: answer for model, answer in answers.known(visit).items() if model in models}
     failed = {model: answer for model, answer in known.items() if isinstance(answer, ReadError)}
