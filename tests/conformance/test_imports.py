@@ -29,6 +29,14 @@ def test_a_model_imports_modules_and_packages_from_the_working_directory(tmp_pat
     assert answers(tmp_path, models) == [2, 3]
 
 
+def test_a_scratch_file_named_like_the_version_is_not_taken_for_its_folder(tmp_path):
+    (tmp_path / "1.py").write_text("raise RuntimeError('the scratch file ran')\n")
+    imports = "import triton_python_backend_utils as pb_utils\nfrom .rates import FACTOR"
+    files = {"1/model.py": MULTIPLIES.format(imports=imports), "1/rates.py": "FACTOR = 5\n"}
+
+    assert answers(tmp_path, [Model("versioned", "echo.py", NUMBERS, files=files)]) == [5]
+
+
 def test_a_package_comes_before_the_model_file_beside_it(tmp_path):
     imports = "import triton_python_backend_utils as pb_utils\nfrom .rates import FACTOR"
     files = {

@@ -36,13 +36,21 @@ def import_model(file: Path, model_directory: Path, version: str) -> ModuleType:
     # The empty entry is the working directory. Triton searches it first. Here it is last, so that
     # a stray `random.py` there cannot replace a module that the worker or the model relies on.
     sys.path += [str(version_directory), str(model_directory), ""]
-    # The version's folder is the package, which gives `from .sibling import x` its meaning.
     name = ".".join(file.relative_to(model_directory).with_suffix("").parts)
     name = name.removesuffix(".__init__")
+    # The version's folder is the package, which gives `from .sibling import x` its meaning. It is
+    # sought only in the model's folder, since a stray `1.py` elsewhere on the path would win.
+    package = machinery.PathFinder.find_spec(name.partition(".")[0], [str(model_directory)])
+    _run_module(package, version_directory)
     importlib.import_module(name.rpartition(".")[0])
     spec = importlib.util.spec_from_loader(name, _UncachedLoader(name, str(file)))
-    if spec is None or spec.loader is None:
-        raise ImportError(f"cannot import {file}")
-    sys.modules[name] = module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
+    return _run_module(spec, file)
+
+
+def _run_module(spec: machinery.ModuleSpec | None, path: Path) -> ModuleType:
+    if spec is None:
+        raise ImportError(f"cannot import {path}")
+    sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
+    if spec.loader:
+        spec.loader.exec_module(module)
     return module
