@@ -2,7 +2,8 @@
 
 A different model, version, code or config comes first, wherever it is. The other differences follow
 in the order in which data flowed. Last come the `minor` ones, such as a length of 8 against 9,
-which any two requests may have.
+which any two requests may have. If a step failed on a different tensor, the lengths of other
+steps' texts come last too.
 """
 
 from collections import Counter, defaultdict
@@ -71,7 +72,7 @@ def _ranked(differences: list[Document]) -> list[Document]:
         if difference["aspect"] == "time":
             effects[tuple(difference["call_path"])] += abs(difference["a"] - difference["b"])
 
-    # Texts always differ in length, which must not hide the tensor on which a step failed.
+    # The length of another step's text must not hide the tensor on which a step failed.
     has_faulty_shape = any(
         d["aspect"] == "input" and tuple(d["call_path"]) in faulty and not _is_text_length(d)
         for d in differences
@@ -81,7 +82,7 @@ def _ranked(differences: list[Document]) -> list[Document]:
         path = tuple(difference["call_path"])
         if difference["aspect"] in _DEPLOY_ASPECTS:
             return 1, path not in faulty, -effects[path]
-        if has_faulty_shape and _is_text_length(difference):
+        if has_faulty_shape and path not in faulty and _is_text_length(difference):
             return (3,)
         return (0 if difference["aspect"] == "model" else 3 if difference["minor"] else 2,)
 

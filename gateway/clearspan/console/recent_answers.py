@@ -1,5 +1,6 @@
 """Keeps the answers that are costly to make, so that an open page puts little load on a server."""
 
+import logging
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor
 from time import monotonic
@@ -17,6 +18,8 @@ _FORGOTTEN_SECS = 60
 _RETRY_SECS = 3
 _MAX_KEPT_RANGES = 16
 _MAX_KEPT_SUBJECTS = 5000
+
+_log = logging.getLogger(__name__)
 
 
 class _KeptAnswer(NamedTuple):
@@ -86,6 +89,10 @@ class RecentAnswers:
             outcome = visit.reader.get(route, **query)
         except ReadError as error:
             outcome = error
+        except Exception as error:
+            # The page may have stopped waiting, and would otherwise ask for ever.
+            _log.exception("The answer to %s could not be made", route)
+            outcome = ReadError(f"The console failed with {error!r}. Its log has the traceback.")
         answers = self._answers(visit)
         answers[subject] = _KeptAnswer(outcome, monotonic(), monotonic() - began)
         if len(answers) > _MAX_KEPT_SUBJECTS:

@@ -1,6 +1,7 @@
 """Decides where the search box leads."""
 
 from contextlib import suppress
+from dataclasses import replace
 
 from clearspan_engines.findings.catalogue import CATALOGUE
 
@@ -20,4 +21,4 @@ def search_target(visit: Visit) -> str:
             return visit.request_url(visit.reader.trace(text)["span_id"])
     if text in CATALOGUE:
         return visit.finding_url(text)
-    return visit.request_url(text) or visit.url("/traces")
+    return visit.request_url(text) or replace(visit, path="/traces").here()

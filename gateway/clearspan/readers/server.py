@@ -34,7 +34,6 @@ class ServerReader(Reader):
         self._tls = tls
         given = url or os.environ.get("CLEARSPAN_URL") or DEFAULT_URL
         self.url = (given if "://" in given else f"http://{given}").rstrip("/")
-        self.flags = f" --url {shlex.quote(url)}" if url and self.url != DEFAULT_URL else ""
         self._token = (token or os.environ.get("CLEARSPAN_DEBUG_TOKEN", "")).strip()
         if not (self._token.isascii() and self._token.isprintable()):
             raise ReadError("The debug token holds characters that a header cannot carry.")
@@ -44,6 +43,9 @@ class ServerReader(Reader):
             self.place = self._parts.netloc.rpartition("@")[2]
         except (ValueError, http.client.InvalidURL):
             raise ReadError(f"`{given}` is not an address like {DEFAULT_URL}.") from None
+        if url and self.url != DEFAULT_URL:
+            # These flags are shown on pages that others see, so a password in the URL is left out.
+            self.flags = f" --url {shlex.quote(url.replace(self._parts.netloc, self.place, 1))}"
 
     def get(self, path: str, **query: Any) -> Document:
         try:

@@ -35,7 +35,7 @@ def change_lines(changes: Sequence[Document]) -> list[ChangeLine]:
 def cause_extent(cause: Document) -> str:
     """Say what a diagnosis's cause costs, and since when."""
     since = cause["since_ns"] and wording.clock(cause["since_ns"])
-    when = f"since {since}" if since else "since its first recorded request"
+    when = f"since {since}" if since else "with no clear start"
     if last_ns := cause["context"].get("last_ns"):
         when += f", and last at {wording.clock(last_ns)}"
     if "until_ns" in cause:

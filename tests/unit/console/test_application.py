@@ -189,6 +189,7 @@ def test_a_url_that_cannot_be_shown_says_why(fetch, path, status, words):
         ("stall", "/findings?code=stall"),
         ("+abcd+", "/traces/abcd"),
         ("", "/traces"),
+        ("&status=error&path=x", "/traces?status=error&path=x"),
     ],
 )
 def test_the_search_box_takes_a_model_a_code_or_an_id(fetch, typed, target):

@@ -267,6 +267,19 @@ def test_a_version_that_served_well_before_an_outage_is_not_blamed_for_it(rng):
     assert cause["context"]["shared"] == {}
 
 
+@pytest.mark.parametrize(("early_share", "secs"), [(0.8, 40), (0.2, 3600)])
+def test_a_version_that_failed_before_the_window_or_less_often_is_blamed(rng, early_share, secs):
+    def fails(request):
+        return request.at >= 60 and rng.random() < (early_share if request.at < 90 else 0.8)
+
+    rank = Stage("rank", takes(0.005), version=versions(60), fails=fails)
+    history = SimulatedHistory(simulate(rng, arrivals(rng, 0, 120, 8), rank), period_secs=5)
+
+    (cause,) = history.diagnose("rank", secs)["causes"]
+
+    assert cause["context"]["shared"] == {"version": "rank 2"}
+
+
 def test_a_service_that_only_fails_has_a_problem(rng):
     rank = Stage("rank", takes(0.005), fails=lambda _: True)
 

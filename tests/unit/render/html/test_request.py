@@ -6,7 +6,6 @@ from clearspan.console.pages.request import request_page
 from clearspan.console.recent_answers import RecentAnswers
 from clearspan.console.visit import Visit
 from clearspan.readers.base import Reader, ReadError
-from clearspan.render.html.elements import element
 from clearspan.render.html.report import render_html
 from clearspan.render.html.request.lanes import TimeAxis
 from unit.analysis.span_builders import EPOCH, MS, span, trace
@@ -30,7 +29,7 @@ class CannedReader(Reader):
 def page_of(document, **others):
     reader = CannedReader({"traces/id": document, **others})
     view = request_page(Visit(reader, "/traces/id", {}), "id", RecentAnswers(fresh_secs=0))
-    return element("main", *view.content), reader
+    return view.content[0], reader
 
 
 def text_of(page, path="."):

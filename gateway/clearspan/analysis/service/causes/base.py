@@ -52,7 +52,7 @@ class Cause:
     examples: Calls
     size_ns: float = 0.0  # It adds this much to the mean request.
     error_share: float = 0.0
-    has_onset: bool = True  # This is false if it has been so for as long as there are samples.
+    has_onset: bool = True  # This is false if the samples show no clear start.
     evidence: list[str] = field(default_factory=list)
     context: dict[str, Any] = field(default_factory=dict)
     also_explains: list[str] = field(default_factory=list)  # These are other models that it slows.

@@ -74,8 +74,9 @@ def _cause(inquiry: Inquiry, failures: Calls, successes: Calls, meanwhile: Calls
     share = float(failures.weight.sum() / meanwhile.weight.sum())
     first = int(np.searchsorted(successes.wall_ns, inquiry.traffic.since_ns))
     successes = pick(successes, slice(max(0, first - _EARLIER_SUCCESSES), None))
-    shared = shared_traits(failures, successes, since(successes, onset_ns))
-    latest = failures.sample[-1]
+    latest, failed = failures.sample[-1], inquiry.traffic.failed[inquiry.traffic.model]
+    all_failures = pick(failed, np.array([s.code == latest.code for s in failed.sample], bool))
+    shared = shared_traits(failures, all_failures, successes, since(successes, onset_ns))
     least = _MIN_SHARE_WITH_TRAIT if shared else _MIN_SHARE
     if share < (_MIN_CANCELLED_SHARE if latest.is_cancelled else least):
         return None

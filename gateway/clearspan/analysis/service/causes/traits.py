@@ -36,24 +36,29 @@ class SharedTrait(NamedTuple):
     of_successes: float
 
 
-def shared_traits(failures: Calls, successes: Calls, meanwhile: Calls) -> list[SharedTrait]:
+def shared_traits(
+    failures: Calls, all_failures: Calls, successes: Calls, meanwhile: Calls
+) -> list[SharedTrait]:
     """Return the best trait of each field, starting with the one that the fewest successes have.
 
-    `meanwhile` has those of the `successes` that came after the first failure.
+    `all_failures` also has the earlier ones of the same code, whatever their rate was then.
+    `meanwhile` has those of the `successes` that came after the first of the `failures`.
     """
     failed, succeeded, succeeded_meanwhile = map(_trait_sets, (failures, successes, meanwhile))
     # Clients and shapes change with time whatever fails, so they are compared over the same time.
     # A version is not, because it may have replaced the only one that worked.
     peers = succeeded_meanwhile if len(meanwhile) >= MIN_GROUP else succeeded
     counts = Counter(trait for traits in failed for trait in traits)
-    earlier = succeeded[: len(succeeded) - len(succeeded_meanwhile)]
+    ever_failed = _trait_sets(all_failures)
     failing_share = failures.weight.sum() / (failures.weight.sum() + meanwhile.weight.sum())
 
     def is_cleared(trait: Trait) -> bool:
         """Say whether a version served so long without a failure that it is not what changed."""
-        return trait.field == "version" and bool(
-            _having({trait}, earlier).sum() * failing_share >= _MIN_MISSING_FAILURES
-        )
+        if trait.field != "version":
+            return False
+        first_failure_ns = all_failures.wall_ns[_having({trait}, ever_failed)].min()
+        served = _having({trait}, succeeded) & (successes.wall_ns < first_failure_ns)
+        return bool(served.sum() * failing_share >= _MIN_MISSING_FAILURES)
 
     candidates = [
         (

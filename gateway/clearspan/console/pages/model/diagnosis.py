@@ -43,19 +43,17 @@ def _no_cause(visit: Visit, diagnosis: Document) -> Element:
     """Say that nothing was found. A few failures are no cause, but nor are they health."""
     errors = diagnosis["requests"]["errors"]
     restarts = [change for change in diagnosis["changes"] if change["kind"] == "restart"]
+    is_judged = diagnosis["verdict"] == "healthy"
+    title = "No lasting cause was found" if is_judged else "It has had too few requests to judge"
     if errors or restarts:
         counts = {"failure": errors, "restart": len(restarts)}
         had = " and ".join(wording.counted(count, noun) for noun, count in counts.items() if count)
         findings = link(visit.url("/findings", model=diagnosis["model"]), "Its findings say why")
-        return notice(
-            "warning",
-            "No lasting cause was found",
-            element("p", f"But it has had {had}. ", findings, "."),
-        )
-    if diagnosis["verdict"] == "healthy":
+        return notice("warning", title, element("p", f"But it has had {had}. ", findings, "."))
+    if is_judged:
         return notice("ok", "It looks healthy", "No cause of slowness or failure was found.")
     advice = f"A diagnosis needs about {MIN_REQUESTS}. Choose a longer range, or come back later."
-    return notice("plain", "It has had too few requests to judge", advice)
+    return notice("plain", title, advice)
 
 
 def _cause(visit: Visit, cause: Document) -> Element:

@@ -90,6 +90,17 @@ def _markers(heat_map: HeatMap, document: Document) -> list[list[Document]]:
     return groups
 
 
+def _redeploy_ns(changes: Sequence[Document]) -> int:
+    """Return when a server first deployed a model for the second time within one marker, or 0."""
+    deployed = set()
+    for change in changes:
+        if change["changed"]:
+            if (change["server"], change["model"]) in deployed:
+                return int(change["time_ns"])
+            deployed.add((change["server"], change["model"]))
+    return 0
+
+
 def _marker_item(visit: Visit, changes: Sequence[Document], deploys_ns: Sequence[int]) -> Element:
     at_ns = changes[0]["time_ns"]
     # A deploy says more than the restart that came with it.
@@ -100,7 +111,8 @@ def _marker_item(visit: Visit, changes: Sequence[Document], deploys_ns: Sequence
     times_ns = {
         "since": max((ns for ns in deploys_ns if ns < at_ns), default=0),
         "from": at_ns,
-        "until": min((ns for ns in deploys_ns if ns > changes[-1]["time_ns"]), default=0),
+        "until": _redeploy_ns(changes)
+        or min((ns for ns in deploys_ns if ns > changes[-1]["time_ns"]), default=0),
     }
     url = selection_url(visit, {name: time_parameter(ns) for name, ns in times_ns.items() if ns})
     since = link(url, "Compare after with before")

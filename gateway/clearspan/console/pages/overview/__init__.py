@@ -16,7 +16,8 @@ _DIAGNOSING_REFRESH_SECS = 0.3
 def overview_page(visit: Visit, overviews: RecentAnswers, diagnoses: RecentAnswers) -> View:
     inventory = {model["model"]: model for model in visit.reader.get("models")["models"]}
     overview = overviews.of_model(visit, "overview").result()
-    findings = visit.reader.get("findings")
+    # A range that has ended may lie between two bursts of a fault.
+    findings = visit.reader.get("findings", bursts=bool(visit.text("until")))
     groups = {group["key"]: group for group in overview["groups"]}
     known = diagnose_some(visit, diagnoses, inventory, groups)
     region = element(

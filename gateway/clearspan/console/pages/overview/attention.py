@@ -7,6 +7,7 @@ from xml.etree.ElementTree import Element
 from clearspan_engines.findings.finding import clip
 
 from .... import wording
+from ....analysis.finding_groups import findings_between
 from ....analysis.service.diagnosis import MIN_REQUESTS
 from ....render.history_wording import cause_extent
 from ....render.html.components import badge, card, empty, link, moment, notice, prose, sentence
@@ -115,10 +116,7 @@ def _failed_loads(visit: Visit, inventory: Mapping[str, Document]) -> Iterator[E
 
 
 def faults_card(visit: Visit, findings: Document, inventory: Mapping[str, Document]) -> Element:
-    since_ns, until_ns = visit.window
-    recent = [
-        e for e in findings["findings"] if since_ns <= e["last_ns"] and e["first_ns"] <= until_ns
-    ]
+    recent = [e for e in findings["findings"] if findings_between([e], *visit.window)]
     # A failed load is in the other card, and so are the refusals that follow from it.
     failed = {name for name, model in inventory.items() if model["state"] == "failed"}
     faults = [
