@@ -5,10 +5,12 @@ The test's own thread plays the model, which is this file, and the clocks are fa
 
 import threading
 from pathlib import Path
+from random import Random
 
 import pytest
 
 from clearspan_engines.protocol import frames
+from clearspan_engines.worker.sampling import sampler
 from clearspan_engines.worker.sampling.sampler import NEVER
 from harness.fake_worker import FakeWorker
 
@@ -86,6 +88,11 @@ class Rig:
 
     def total(self, key):
         return sum(s.get(key, 0) for s in self.profiles()[-1].event.attributes["stacks"])
+
+
+@pytest.fixture(autouse=True)
+def seeded_jitter(monkeypatch):
+    monkeypatch.setattr(sampler, "Random", lambda: Random(0))
 
 
 @pytest.fixture
