@@ -209,9 +209,9 @@ def test_a_request_that_ends_after_its_answer_is_not_reset(server, peer):
     assert not peer.seen(wire.RstStreamFrame)
 
 
-def test_a_shutdown_warns_before_it_pings_and_waits_for_no_answered_stream(server, peer):
-    stream, call = open_call(server, peer)
-    server.do(call.end, status.OK)
+def test_a_shutdown_warns_before_it_pings(server, peer):
+    stream = peer.start(b"last")
+    peer.answer(stream)
     server.do(server.connection.close_when_idle)
     peer.last_words()
     assert [type(frame) for frame in peer.frames[-3:]] == [
@@ -220,6 +220,25 @@ def test_a_shutdown_warns_before_it_pings_and_waits_for_no_answered_stream(serve
         wire.GoAwayFrame,
     ]
     assert goaways(peer) == [(LARGEST, Code.NO_ERROR), (stream, Code.NO_ERROR)]
+
+
+@pytest.mark.parametrize("client", ["ends", "resets", "is silent"])
+def test_a_shutdown_keeps_the_socket_open_until_an_answered_stream_has_ended(server, peer, client):
+    """A gRPC client would discard an answer that it reads together with the socket's end."""
+    stream, call = open_call(server, peer)
+    server.do(server.connection.close_when_idle)
+    peer.wait(lambda: len(goaways(peer)) == 2)
+    server.do(call.end, status.OK)
+    assert peer.answer(stream).status == 0
+    assert not server.transport.is_half_closed
+    if client == "ends":
+        peer.h2.end_stream(stream)
+    elif client == "resets":
+        peer.h2.reset_stream(stream)
+    else:
+        server.sweep(2)
+    peer.last_words()
+    assert peer.answers[stream].reset == (Code.NO_ERROR if client == "is silent" else None)
 
 
 def test_a_closing_connection_waits_for_as_long_as_its_client_keeps_reading(server, peer):

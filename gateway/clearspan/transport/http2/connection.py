@@ -187,7 +187,7 @@ class Http2Connection(asyncio.Protocol):
         elif self._shutdown:
             if self._shutdown.on_written():
                 self._writer.flush_soon()
-            elif self.is_idle and not (self._streams.is_accepting or self._session.has_output):
+            elif self._streams.is_finished and not self._session.has_output:
                 self._close("its last call was over")
 
     def _are_headers_overdue(self, now: float, limit_secs: float) -> bool:

@@ -42,6 +42,15 @@ class Multiplexer:
         return not self._streams
 
     @property
+    def is_finished(self) -> bool:
+        """Whether no stream is accepted any more, and both sides have ended every stream.
+
+        A lingering stream counts, because a gRPC client discards an answer that it has not yet
+        read if the socket closes before it has ended its own side of the stream.
+        """
+        return not (self.is_accepting or self._streams or self._lingering_since)
+
+    @property
     def sent_bytes(self) -> int:
         """The bytes of response bodies that the connection has written so far."""
         return self._writer.data_bytes
