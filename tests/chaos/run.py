@@ -170,7 +170,8 @@ def run(directory, requests, seed, requests_per_fault=500):
     """Returns the counts, and the failures."""
     with Server(directory, MODELS, ["--model-control-mode=explicit", "--load-model=*"]) as server:
         chaos = Chaos(server, requests, seed, requests_per_fault)
-        chaos.leftovers()  # which opens the connections that it uses
+        # The first whole count opens connections of its own, which the baseline must include.
+        wait_until(chaos.leftovers, "no file closes while the descriptors are listed")
         time.sleep(1)
         before = wait_until(chaos.leftovers, "no file closes while the descriptors are listed")
         asyncio.run(chaos.run())
