@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from xml.etree.ElementTree import Element
 
 from .. import wording
-from ..render.html.components import badge, link, notice, prose
+from ..render.html.components import badge, link, notice, prose, sentence
 from ..render.html.elements import Content, element
 from ..render.stage_wording import stage_phrase
 from ..tracing.schema import Document
@@ -39,6 +39,10 @@ def state_badge(state: str, *, has_problem: bool) -> Element:
 
 def request_link(visit: Visit, span_id: str) -> Element:
     return element("a.mono", wording.short_id(span_id), href=visit.request_url(span_id))
+
+
+def what_to_do(hint: str) -> Element:
+    return element("p", element("b", "What to do: "), *sentence(hint))
 
 
 def failed_share(group: Document) -> Element:

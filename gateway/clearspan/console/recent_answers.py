@@ -2,6 +2,7 @@
 
 import logging
 import threading
+from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from time import monotonic
 from typing import Any, NamedTuple
@@ -65,22 +66,23 @@ class RecentAnswers:
     def known(self, visit: Visit) -> dict[str, Document | ReadError]:
         """Return each model's last answer, even if it is due to be renewed."""
         answers = self._answers(visit).copy()
-        oldest = monotonic() - self._round_secs(answers) - _FORGOTTEN_SECS
+        oldest = monotonic() - self._round_secs(answers.values()) - _FORGOTTEN_SECS
         return {model: kept.outcome for model, kept in answers.items() if kept.made_at > oldest}
 
     def due(self, visit: Visit, models: list[str]) -> list[str]:
         """List those of the models that have no answer, and then those whose answers are stale."""
         answers = self._answers(visit).copy()
-        oldest = monotonic() - self._round_secs(answers)
+        oldest = monotonic() - self._round_secs(answers.values())
         stale = [model for model in models if model in answers and answers[model].made_at < oldest]
         stale.sort(key=lambda model: answers[model].made_at)
         return [model for model in models if model not in answers] + stale
 
     def _life_secs(self, kept: _KeptAnswer) -> float:
-        return _RETRY_SECS if isinstance(kept.outcome, ReadError) else self._round_secs({"": kept})
+        return _RETRY_SECS if isinstance(kept.outcome, ReadError) else self._round_secs([kept])
 
-    def _round_secs(self, answers: dict[str, _KeptAnswer]) -> float:
-        return max(self._fresh_secs, sum(kept.took_secs for kept in answers.values()) / _MAX_DUTY)
+    def _round_secs(self, answers: Iterable[_KeptAnswer]) -> float:
+        """Return how long these answers stay fresh, which is longer if they were slow to make."""
+        return max(self._fresh_secs, sum(kept.took_secs for kept in answers) / _MAX_DUTY)
 
     def _ask(self, visit: Visit, subject: str, route: str, query: dict[str, Any]) -> Document:
         began = monotonic()

@@ -99,8 +99,9 @@ class FolderReader(Reader):
     def _findings(self, *, with_bursts: bool) -> Document:
         counts = self._count_findings()
         document = documents.finding_counts_document(counts, private=True)
-        for finding, count in zip(document["findings"], counts, strict=True) if with_bursts else ():
-            finding["bursts"] = list(map(list, count.bursts))
+        if with_bursts:
+            for finding, count in zip(document["findings"], counts, strict=True):
+                finding["bursts"] = list(map(list, count.bursts))
         return document
 
     def _count_findings(self) -> list[FindingCount]:

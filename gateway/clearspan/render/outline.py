@@ -12,7 +12,8 @@ from .. import wording
 from ..analysis.tree import SpanNode
 from ..tracing.schema import Document
 
-_PROTOCOLS = {"http": "HTTP", "grpc": "gRPC", "grpc_stream": "gRPC stream"}
+PROTOCOL_NAMES = {"http": "HTTP", "grpc": "gRPC", "grpc_stream": "gRPC stream"}
+NON_REQUEST_KINDS = ("load", "event")
 _SHOWN_ELSEWHERE = {"where", "line", "column"}
 _OUTCOMES = {
     "ok": ("succeeded", "in"),
@@ -45,7 +46,7 @@ def header_facts(trace: Document) -> list[str]:
     root = next(span for span in trace["spans"] if span["span_id"] == trace["span_id"])
     attributes = root["attributes"]
     facts = []
-    if protocol := _PROTOCOLS.get(trace["kind"]):
+    if protocol := PROTOCOL_NAMES.get(trace["kind"]):
         status = attributes.get("http.response.status_code") or attributes.get("rpc.status_code")
         facts.append(f"{protocol} {status}" if status else protocol)
     if allowed_ns := attributes.get("clearspan.request.deadline_ns"):

@@ -49,9 +49,8 @@ def change_documents(changes: Iterable[Change], *, private: bool) -> list[Docume
         }
         if change.kind == "load":
             old = builds[change.is_remote].replace(change)
-            if (
-                own := on_server.get((change.server, change.model))
-            ) and own.is_remote != change.is_remote:
+            own = on_server.get((change.server, change.model))
+            if own and own.is_remote != change.is_remote:
                 old = own  # This server has moved the model to another, or taken it back.
             on_server[change.server, change.model] = change
             if old is not None:

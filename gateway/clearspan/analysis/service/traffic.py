@@ -88,18 +88,14 @@ class Traffic:
 def traffic_of(model: str, summaries: Sequence[Summary], since_ns: int) -> Traffic:
     """Build the tables. For a model that others call, each of those calls counts as a request."""
 
-    def tables(reservoirs: list[Reservoir]) -> dict[str, list[tuple[Any, ...]]]:
-        rows: dict[str, list[tuple[Any, ...]]] = defaultdict(list, {model: []})
+    def samples(reservoirs: list[Reservoir]) -> Iterator[tuple[str, float, Sample]]:
         for is_in_window, budget in ((True, _WINDOW_SAMPLES), (False, _EARLIER_SAMPLES)):
             pairs = zip(summaries, reservoirs, strict=True)
             chosen = [pair for pair in pairs if (pair[0].last_ns >= since_ns) == is_in_window]
-            for server, weight, sample in thinned(chosen, budget):
-                for name, row in _rows_of(model, sample, server, weight):
-                    rows[name].append(row)
-        return rows
+            yield from thinned(chosen, budget)
 
-    succeeded = tables([summary.samples.succeeded for summary in summaries])
-    failed = tables([summary.samples.failed for summary in summaries])
+    succeeded = _rows_by_model(model, samples([s.samples.succeeded for s in summaries]))
+    failed = _rows_by_model(model, samples([s.samples.failed for s in summaries]))
     for name, rows in failed.items():
         succeeded[name] += [row for row in rows if row[-1].is_cancelled]
     served, failures = ({name: _table(r) for name, r in of.items()} for of in (succeeded, failed))
@@ -108,10 +104,7 @@ def traffic_of(model: str, summaries: Sequence[Summary], since_ns: int) -> Traff
 
 def traffic_from(model: str, samples: Iterable[tuple[str, float, Sample]]) -> Traffic:
     """Build tables in which all the samples count as successes. Each has a server and a weight."""
-    rows: dict[str, list[tuple[Any, ...]]] = defaultdict(list, {model: []})
-    for server, weight, sample in samples:
-        for name, row in _rows_of(model, sample, server, weight):
-            rows[name].append(row)
+    rows = _rows_by_model(model, samples)
     return Traffic(model, 0, {name: _table(of_model) for name, of_model in rows.items()}, {})
 
 
@@ -197,6 +190,16 @@ def thinned(
     for (summary, reservoir), quota in zip(reservoirs, quotas(scale), strict=True):
         for sample in reservoir.samples(int(quota)):
             yield summary.series.server, reservoir.population / quota, sample
+
+
+def _rows_by_model(
+    model: str, samples: Iterable[tuple[str, float, Sample]]
+) -> dict[str, list[tuple[Any, ...]]]:
+    rows: dict[str, list[tuple[Any, ...]]] = defaultdict(list, {model: []})
+    for server, weight, sample in samples:
+        for name, row in _rows_of(model, sample, server, weight):
+            rows[name].append(row)
+    return rows
 
 
 def _rows_of(

@@ -27,7 +27,7 @@ from ...render.html.elements import Content, element, preformatted
 from ...tracing.schema import Document
 from ..charts.trends import burst_trend, count_trend
 from ..layout import refreshing
-from ..parts import gap_notices, page_title, request_link
+from ..parts import gap_notices, page_title, request_link, what_to_do
 from ..visit import View, Visit, time_parameter
 from .requests import request_table
 
@@ -142,7 +142,7 @@ def _cause(visit: Visit, entry: Document, is_whole: bool) -> Element:
     if is_whole and entry.get("source"):
         item.append(preformatted(entry["source"].strip()))
     if entry["hint"]:
-        item.append(element("p", element("b", "What to do: "), *sentence(entry["hint"])))
+        item.append(what_to_do(entry["hint"]))
     if is_whole and entry.get("traceback"):
         item.append(
             element("details", element("summary", "Traceback"), preformatted(entry["traceback"]))

@@ -3,7 +3,7 @@
 from http import HTTPStatus
 
 from ...readers.base import NEEDS_SERVER, UNREACHABLE, ReadError
-from ...render.html.components import link, prose
+from ...render.html.components import link, paragraphs
 from ...render.html.elements import Content, element
 from ..layout import field, hidden_fields, refreshing
 from ..visit import ParameterError, View, Visit
@@ -85,5 +85,5 @@ def unreadable(visit: Visit, error: ReadError) -> View:
 
 
 def _problem(status: HTTPStatus, title: str, *content: Content) -> View:
-    parts = (element("p", *prose(part)) if isinstance(part, str) else part for part in content)
-    return View(title, [element("section.card.problem", element("h1", title), *parts)], status)
+    section = element("section.card.problem", element("h1", title), *paragraphs(content))
+    return View(title, [section], status)

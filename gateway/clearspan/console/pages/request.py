@@ -10,6 +10,7 @@ from ...render.html.elements import Content, element
 from ...render.html.request.comparison import comparison
 from ...render.html.request.facts import ReportLinks, RequestReport
 from ...render.html.request.page import request_content, request_title
+from ...render.outline import NON_REQUEST_KINDS
 from ...tracing.schema import Document
 from ..deferred import placeholder, secs_left, section_if_in_time
 from ..layout import field, hidden_fields, refreshing
@@ -19,7 +20,6 @@ from ..visit import RANGE_PARAMETERS, View, Visit
 # The verdict is what people come for, so the page waits longer for it than for other sections.
 _BASELINE_SECS = 1.05
 _CANDIDATES = 40
-_NOT_REQUESTS = ("load", "event")
 
 
 def request_page(visit: Visit, id: str, baselines: RecentAnswers) -> View:
@@ -75,7 +75,7 @@ def _comparison_section(visit: Visit, report: RequestReport) -> Element | None:
 def _typical_id(reader: Reader, report: RequestReport) -> str:
     """Choose a success from the baseline's time, whose duration is nearest to the usual."""
     trace, usual, change = report.trace, report.verdict["usual"], report.verdict["change"]
-    if not trace["model"] or trace["kind"] in _NOT_REQUESTS or trace["status"] == "running":
+    if not trace["model"] or trace["kind"] in NON_REQUEST_KINDS or trace["status"] == "running":
         return ""
     if change:
         # A later success would share the slowdown that the comparison is meant to show.
@@ -95,7 +95,7 @@ def _successes(reader: Reader, trace: Document, until_ns: int | None) -> list[Do
         other
         for other in reader.get("traces", **query)["traces"]
         if other["model"] == trace["model"]
-        and other["kind"] not in _NOT_REQUESTS
+        and other["kind"] not in NON_REQUEST_KINDS
         and other["span_id"] != trace["span_id"]
     ]
 

@@ -10,6 +10,7 @@ from clearspan_engines.findings.catalogue import CATALOGUE
 from ... import wording
 from ...render.html.components import TableColumn, badge, card, empty, link, meter, moment, table
 from ...render.html.elements import Content, element
+from ...render.outline import PROTOCOL_NAMES
 from ...tracing.records import Outcome
 from ...tracing.schema import Document
 from ..layout import field, hidden_fields
@@ -20,20 +21,20 @@ _PAGE_ROWS = 50
 # Two filters are applied here, to this many requests. No index has an upper limit of time, so the
 # server would read its whole store for one. And it cuts a list by start, while pages go by end.
 _SEARCHED_ROWS = 500
-_FILTERS = ("model", "status", "client", "code", "min", "max")
+_TEXT_FILTERS = ("model", "status", "client", "code")
 _DURATION_FIELD = {
     "placeholder": "such as 250ms",
     "pattern": r"\s*(\d+(\.\d+)? ?(us|ms|s|m|h|d|w))+\s*",
     "title": "A number with its unit, such as 250ms or 2s",
 }
-_KINDS = {"http": "HTTP", "grpc": "gRPC", "grpc_stream": "gRPC stream", "internal": "call"}
+_KINDS = PROTOCOL_NAMES | {"internal": "call"}
 
 
 def requests_page(visit: Visit) -> View:
     if visit.text("status") not in ("", *get_args(Outcome)):
         raise ParameterError(f"expected one of {', '.join(get_args(Outcome))}", "status")
     before_ns = _before_ns(visit)
-    query = visit.range_query | {name: visit.text(name) for name in _FILTERS[:4]}
+    query = visit.range_query | {name: visit.text(name) for name in _TEXT_FILTERS}
     query["min_duration_ns"], max_ns = visit.duration_ns("min"), visit.duration_ns("max")
     if before_ns:
         query["until_ns"] = min(before_ns, visit.window.until_ns)
@@ -51,7 +52,7 @@ def requests_page(visit: Visit) -> View:
         content.append(
             empty(f"None of these {len(searched):,} requests is that quick. Older ones may be.")
         )
-    elif any(map(visit.text, (*_FILTERS, "before"))):
+    elif any(map(visit.text, (*_TEXT_FILTERS, "min", "max", "before"))):
         cleared = link(visit.url("/traces"), "Clear the filters")
         content.append(empty("No recorded request in this time range matches. ", cleared))
     else:

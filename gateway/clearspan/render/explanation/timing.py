@@ -6,6 +6,7 @@ from ... import wording
 from ...analysis.critical_path import BATCHING, REMOTE, WAITS
 from ...analysis.peers import MIN_EXCESS_NS
 from ...tracing.schema import Document
+from ..outline import NON_REQUEST_KINDS
 from ..stage_wording import RESTART_ADVICE, stage_advice, stage_phrase
 from .changes import change_advice, change_notes
 from .neighbours import size_notes, slowness_notes
@@ -27,7 +28,7 @@ _MIN_STAGE_SHARE = 0.02
 def time_matters(trace: Document, verdict: Document) -> bool:
     """Whether the page should say where the time went."""
     part = verdict["bottleneck"]
-    if part is None or trace["kind"] in ("load", "event"):
+    if part is None or trace["kind"] in NON_REQUEST_KINDS:
         return False
     if trace["duration_ns"] > _LONG_NS or any(profile_notes(verdict["profile"])):
         return True

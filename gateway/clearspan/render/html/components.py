@@ -42,6 +42,11 @@ def sentence(text: str) -> list[Content]:
     return prose(text if text.endswith((".", "?", "!")) else f"{text}.")
 
 
+def paragraphs(content: Iterable[Content]) -> list[Content]:
+    """Make a paragraph of each string, and leave the elements as they are."""
+    return [element("p", *prose(part)) if isinstance(part, str) else part for part in content]
+
+
 def link(href: str, *content: Content) -> Element:
     """Make a link, or plain text if there is nowhere to go."""
     return element("a", *content, href=href) if href else element("span", *content)
@@ -70,8 +75,7 @@ def card(title: str, *content: Content, id: str, note: str = "", aside: Content 
 
 def notice(tone: str, title: str, *content: Content) -> Element:
     """Make a box that stands out. A string in `content` becomes a paragraph."""
-    parts = (element("p", *prose(part)) if isinstance(part, str) else part for part in content)
-    return element(f"div.notice.{tone}", element("h3", *prose(title)), *parts)
+    return element(f"div.notice.{tone}", element("h3", *prose(title)), *paragraphs(content))
 
 
 def empty(text: str, *content: Content) -> Element:

@@ -9,6 +9,7 @@ from clearspan_engines.findings.finding import clip
 from ... import wording
 from ...analysis.finding_groups import finding_groups
 from ...tracing.schema import Document
+from ..history_wording import period
 from .name_column import NameColumn
 from .page import ID_STYLE, SEVERITY_STYLES, STATUS_STYLES, Piece, TextPage, cell, styled
 
@@ -134,8 +135,7 @@ def _add_entry(page: TextPage, finding: Document) -> None:
     id = cell((wording.short_id(finding["span_id"]) or "-", ID_STYLE), wording.SHORT_ID_CHARS)
     lead = styled("  ", id, "  ")
     page.paragraph(clip(finding["message"], _MAX_LISTED_CHARS), lead=lead)
-    first, last = wording.clock(finding["first_ns"]), wording.clock(finding["last_ns"])
-    when = f"at {last}" if first == last else f"from {first} to {last}"
+    when = period(finding["first_ns"], finding["last_ns"])
     facts = [
         f"{wording.how_often(finding['count'])} {when}",
         str(finding["context"].get("where", "")),

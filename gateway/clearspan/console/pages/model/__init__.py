@@ -10,7 +10,15 @@ from ....render.html.components import card, figures, notice, sentence
 from ....render.html.elements import Content, element, preformatted
 from ....tracing.schema import Document
 from ...deferred import placeholder, secs_left, section_if_in_time
-from ...parts import failed_share, gap_notices, no_traffic, page_title, state_badge, state_of
+from ...parts import (
+    failed_share,
+    gap_notices,
+    no_traffic,
+    page_title,
+    state_badge,
+    state_of,
+    what_to_do,
+)
 from ...recent_answers import RecentAnswers
 from ...visit import View, Visit
 from .config import changes_card, config_card
@@ -100,9 +108,7 @@ def _failure(entry: Document) -> Element:
         element("p", *sentence(failure["message"])),
         element("p.mono.faint", str(where)) if where else None,
         preformatted(failure["source"].strip()) if failure.get("source") else None,
-        element("p", element("b", "What to do: "), *sentence(failure["hint"]))
-        if failure["hint"]
-        else None,
+        what_to_do(failure["hint"]) if failure["hint"] else None,
     )
 
 

@@ -19,7 +19,7 @@ from ....render.html.components import (
 )
 from ....render.html.elements import Content, element
 from ....tracing.schema import Document
-from ...parts import request_link, stage_cell
+from ...parts import request_link, stage_cell, what_to_do
 from ...visit import Visit
 
 _MIN_SHARE = 0.02
@@ -66,7 +66,7 @@ def _cause(visit: Visit, cause: Document) -> Element:
         element("h3", badge(tone, cause["kind"]), " ", *sentence(cause["message"])),
         element("ul", *notes),
         config_diff(diff) if diff else None,
-        None if is_over else element("p", element("b", "What to do: "), *sentence(cause["hint"])),
+        None if is_over else what_to_do(cause["hint"]),
         _examples(visit, "Examples", cause["example_ids"]),
         _examples(visit, "Requests that waited", cause["context"].get("waiting_ids", ())),
     )

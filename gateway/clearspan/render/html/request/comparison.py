@@ -7,10 +7,10 @@ from .... import wording
 from ....analysis.divergence import diff_document
 from ....tracing.schema import Document
 from ...explanation import differences
-from ..components import TableColumn, badge, meter, notice, table
+from ..components import TableColumn, badge, meter, notice
 from ..elements import Content, element
 from .facts import RequestReport
-from .parts import disclosure, request_link
+from .parts import folded_table, request_link
 
 _SHOWN_ROWS = 10
 
@@ -36,9 +36,7 @@ def comparison(report: RequestReport, other: Document, adjective: str) -> Iterat
         [" > ".join(each["call_path"]) or "the request", *differences.describe_difference(each)]
         for each in diff["differences"]
     ]
-    yield table(columns, rows[:_SHOWN_ROWS])
-    if rest := rows[_SHOWN_ROWS:]:
-        yield disclosure(f"{len(rest):,} more", table(columns, rest))
+    yield from folded_table(columns, rows, _SHOWN_ROWS)
 
 
 def _side(report: RequestReport, name: str, side: Document, longest_ns: int) -> Element:

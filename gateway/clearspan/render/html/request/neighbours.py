@@ -9,7 +9,7 @@ from ....tracing.schema import Document
 from ..components import TableColumn, badge, card, table
 from ..elements import Content, element
 from .facts import RequestReport
-from .parts import disclosure, request_link, step_figure
+from .parts import folded_table, request_link, step_figure
 
 _MAX_STEPS = 4
 _SHOWN_ROWS = 8
@@ -55,10 +55,7 @@ def _mate_tables(report: RequestReport, step: SpanNode, mates: Sequence[Document
         return mate["span_id"] not in suspects, -input_bytes(mate.get("inputs", ()))
 
     rows = [row(mate) for mate in sorted(mates, key=rank)]
-    tables = [table(_MATES, rows[:_SHOWN_ROWS])]
-    if rest := rows[_SHOWN_ROWS:]:
-        tables.append(disclosure(f"{len(rest):,} more", table(_MATES, rest)))
-    return tables
+    return list(folded_table(_MATES, rows, _SHOWN_ROWS))
 
 
 def _cells(report: RequestReport, other: Document, *, is_odd: bool = False) -> list[Content]:

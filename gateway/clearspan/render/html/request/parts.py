@@ -1,13 +1,13 @@
 """The small parts that several sections of a request's page use."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from xml.etree.ElementTree import Element
 
 from .... import wording
 from ....analysis.tree import SpanNode
 from ...outline import title_of
-from ..components import link
+from ..components import TableColumn, link, table
 from ..elements import Content, element
 from .facts import RequestReport
 
@@ -46,6 +46,15 @@ def request_link(report: RequestReport, span_id: str) -> Element:
 
 def disclosure(summary: str, *content: Content) -> Element:
     return element("details.disclosure", element("summary", summary), *content)
+
+
+def folded_table(
+    columns: Sequence[TableColumn], rows: Sequence[Sequence[Content]], shown: int
+) -> Iterator[Element]:
+    """Yield a table of the first `shown` rows, and then a disclosure that holds any others."""
+    yield table(columns, rows[:shown])
+    if rest := rows[shown:]:
+        yield disclosure(f"{len(rest):,} more", table(columns, rest))
 
 
 def legend(**meanings: str) -> Element:
