@@ -13,8 +13,8 @@ import pytest
 from tritonclient.grpc import service_pb2_grpc
 
 from harness import LENIENT, TIMEOUT, Model, Server, grpc_request, inp, ints, out, wait_until
+from harness.certificates import AUTHORITY, SIGNED, make_certificate
 from harness.launch import CLEARSPAN
-from harness.needs import program
 from harness.remotes import remote
 from harness.server import CHANNEL_OPTIONS
 
@@ -25,18 +25,10 @@ MODELS = [Model("echo", "echo.py", inp("IN_X", "INT32", [-1]) + out("OUT_X", "IN
 def pki(tmp_path_factory):
     """A CA, a server and a client that it signed, and a stranger that signed itself."""
     folder = tmp_path_factory.mktemp("pki")
-    signed = "-CA ca.crt -CAkey ca.key -addext basicConstraints=CA:false"
-    for name, extra in {
-        "ca": "-addext keyUsage=keyCertSign",
-        "server": f"{signed} -addext subjectAltName=IP:127.0.0.1",
-        "client": signed,
-        "stranger": "",
-    }.items():
-        command = (
-            f"req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2 -subj /CN={name}"
-            f" -keyout {name}.key -out {name}.crt {extra}"
-        )
-        subprocess.run([program("openssl"), *command.split()], cwd=folder, check=True)
+    make_certificate(folder, "ca", AUTHORITY)
+    make_certificate(folder, "server", f"{SIGNED} -addext subjectAltName=IP:127.0.0.1")
+    make_certificate(folder, "client", SIGNED)
+    make_certificate(folder, "stranger")
     return folder
 
 

@@ -17,10 +17,10 @@ import pytest
 
 from clearspan.server.addresses import open_port
 from harness import TIMEOUT, Server, ints, json_tensor, scale, wait_until
+from harness.certificates import AUTHORITY, SIGNED, make_certificate
 from harness.console import running_console
 from harness.demo import run
 from harness.launch import CLEARSPAN, HOST, free_port, isolated_environment
-from harness.needs import program
 
 MODELS = [scale("double", 2)]
 UI = ["--ui", "--ui-port=0"]
@@ -145,15 +145,8 @@ def test_what_a_broken_console_prints_is_logged_as_json_without_the_token(tmp_pa
 
 
 def test_it_reads_over_tls_from_a_certificate_that_names_another_host(tmp_path):
-    for name, extra in {
-        "ca": "-addext keyUsage=keyCertSign",
-        "server": "-CA ca.crt -CAkey ca.key -addext basicConstraints=CA:false",
-    }.items():
-        command = (
-            f"req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN={name}.example"
-            f" -keyout {name}.key -out {name}.crt {extra}"
-        )
-        subprocess.run([program("openssl"), *command.split()], cwd=tmp_path, check=True)
+    make_certificate(tmp_path, "ca", AUTHORITY)
+    make_certificate(tmp_path, "server", SIGNED)
     both = tmp_path / "both.pem"
     both.write_text("".join((tmp_path / f"server.{kind}").read_text() for kind in ("key", "crt")))
     context = ssl.create_default_context(cafile=tmp_path / "ca.crt")

@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import subprocess
 from collections import Counter
 from time import monotonic_ns
 
@@ -16,9 +15,9 @@ from clearspan.otlp.exporter import Exporter
 from clearspan.otlp.sampling import SamplingRules
 from e2e.stores.samples import record
 from harness import TIMEOUT, Server, scale, wait_until
+from harness.certificates import make_certificate
 from harness.collector import Collector
 from harness.launch import HOST
-from harness.needs import program
 
 both_protocols = pytest.mark.parametrize("protocol", ["http/protobuf", "grpc"])
 
@@ -182,10 +181,8 @@ def test_a_password_in_a_grpc_endpoint_is_not_taken_for_the_host(collector):
 @pytest.fixture
 def tls_collector(tmp_path):
     """A collector that requires mutual TLS, and the variables that a client needs for it."""
-    key, certificate = tmp_path / "key.pem", tmp_path / "certificate.pem"
-    command = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test"
-    files = ["-keyout", key, "-out", certificate, "-addext", f"subjectAltName=IP:{HOST}"]
-    subprocess.run([program("openssl"), *command.split(), *files], check=True, capture_output=True)
+    make_certificate(tmp_path, "test", f"-addext subjectAltName=IP:{HOST}")
+    key, certificate = tmp_path / "test.key", tmp_path / "test.crt"
     env = {
         "OTEL_EXPORTER_OTLP_CERTIFICATE": str(certificate),
         "OTEL_EXPORTER_OTLP_CLIENT_CERTIFICATE": str(certificate),
