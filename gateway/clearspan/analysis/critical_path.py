@@ -78,7 +78,7 @@ def critical_path(root: SpanNode) -> list[StageTime]:
 
 
 def critical_intervals(root: SpanNode) -> Iterator[tuple[SpanNode, int, int]]:
-    """Yield the critical path in order of time, as each span with the start and end of its turn."""
+    """Yield the critical path in order of time, as (span, start_ns, end_ns) intervals."""
 
     def turns(node: SpanNode, start_ns: int, end_ns: int) -> Iterator[tuple[SpanNode, int, int]]:
         for child, begin_ns, until_ns in _awaited_children(node, start_ns, end_ns):

@@ -1,4 +1,4 @@
-"""Reads /debug/findings: whom each entry concerns, and how often it occurred in a window."""
+"""Groups the entries of /debug/findings, and filters them by model or by time."""
 
 from collections import defaultdict
 from collections.abc import Iterable

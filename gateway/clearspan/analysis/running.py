@@ -1,4 +1,4 @@
-"""Reads /debug/running: what a request is doing, and rates from two readings of the counters."""
+"""Derives each model's rates, and each request's state, from /debug/running."""
 
 from ..tracing.schema import Document
 
@@ -19,7 +19,7 @@ def rates_between(earlier: Document, later: Document) -> list[Document]:
 
 
 def servers_of(running: Document) -> list[Document]:
-    """List each server's clock and counters. An earlier release gives only its own, at the top."""
+    """List each server's counters. Release 0.1.0 has no `servers`: its document is one server's."""
     return list(running.get("servers", [running]))
 
 

@@ -87,7 +87,7 @@ def _parse_argument(flag: Flag, text: str) -> Any:
 
 
 def _parse_variable(flag: Flag, text: str) -> Any:
-    """Parse an environment variable, in which commas part the values of a repeatable flag."""
+    """Parse an environment variable. For a repeatable flag, it is a comma-separated list."""
     if isinstance(flag.default, tuple):
         return tuple(flag.parse(item.strip()) for item in text.split(","))
     return flag.parse(text)

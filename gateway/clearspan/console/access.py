@@ -17,12 +17,12 @@ class ConsoleAccess:
         self.token = token
         self._hosts = {"localhost", *(host.lower().rstrip(".") for host in hosts)}
         # A browser sends a cookie to every port of its host. So the cookie is not the token, which
-        # also opens captured tensors, and its name differs between consoles with unlike tokens.
+        # also opens captured tensors, and its name differs between consoles with other tokens.
         self._cookie_name = f"clearspan-{self._derived('name')[:8]}"
         self._cookie_value = self._derived("console")
 
     def knows_host(self, header: str) -> bool:
-        """Say whether a Host header is ours. Any web page can point a name of its own at us."""
+        """Say whether a Host header is allowed. This check prevents DNS rebinding."""
         try:
             host = (urlsplit(f"//{header}").hostname or "").rstrip(".")
         except ValueError:

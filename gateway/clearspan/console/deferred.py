@@ -1,4 +1,4 @@
-"""Gets a page out in time, by leaving the sections that are not ready for the browser to fetch."""
+"""Keeps pages quick: a slow section is sent as a placeholder, and the browser fetches it later."""
 
 from collections.abc import Callable
 from xml.etree.ElementTree import Element

@@ -52,7 +52,7 @@ def _page(view: View, top: Element, footer: Content) -> str:
         element("link", rel="stylesheet", href="/static/shared.css"),
         element("link", rel="stylesheet", href="/static/console.css"),
         element("link", rel="stylesheet", href="/static/pages.css"),
-        # This one blocks, so that the page is never painted in the other theme.
+        # This script is not deferred, so that the page is never painted in the other theme.
         element("script", src="/static/theme.js"),
         element("script", src="/static/console.js", defer=True),
         element("script", src="/static/heat-map.js", defer=True),

@@ -80,7 +80,7 @@ def no_traffic(visit: Visit, model: str = "") -> Element:
 
 
 def live(visit: Visit, region: Element, least_secs: float, *, is_on: bool) -> Element:
-    """Keep a region of this page fresh, if it is on."""
+    """Have the browser refresh a region of this page periodically, if `is_on`."""
     secs = max(least_secs, round(_WAIT_FACTOR * visit.elapsed_secs, 1))
     return refreshing(region, visit.here(part=region.get("id")), secs) if is_on else region
 

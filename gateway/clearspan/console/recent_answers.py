@@ -1,4 +1,4 @@
-"""Keeps the answers that are costly to make, so that an open page puts little load on a server."""
+"""Caches the debug API's costly answers, so that an open page puts little load on a server."""
 
 import logging
 import threading
@@ -43,7 +43,7 @@ class RecentAnswers:
         self._lock = threading.Lock()
 
     def latest(self, visit: Visit, subject: str, route: str, **query: Any) -> Future[Document]:
-        """Give a fresh answer, and ask `route` if there is none. The result may be a ReadError."""
+        """Return the cached answer if it is fresh, or ask `route`. `result` may raise ReadError."""
         kept = self._answers(visit).get(subject)
         if kept and monotonic() - kept.made_at < self._life_secs(kept):
             ready: Future[Document] = Future()

@@ -1,4 +1,4 @@
-"""What a page is given, and what it returns."""
+"""The argument (`Visit`) and the result (`View`) of every function that draws a page."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -27,7 +27,7 @@ class View(NamedTuple):
 
 
 class ParameterError(Exception):
-    """A parameter of the URL cannot be used."""
+    """The URL's query parameters `names` have invalid values."""
 
     def __init__(self, problem: str, *names: str) -> None:
         super().__init__(problem)
@@ -36,7 +36,7 @@ class ParameterError(Exception):
 
 @dataclass(frozen=True)
 class Visit:
-    """One look at a page: where its data comes from, and what its URL asks for."""
+    """One HTTP request for a page: the reader for its data, and its URL's path and parameters."""
 
     reader: Reader
     path: str
@@ -94,7 +94,7 @@ class Visit:
 
 
 def time_parameter(wall_ns: int) -> str:
-    """Spell an instant for a URL. It is in UTC, so that it means the same to whoever opens it."""
+    """Format a time for a URL. It is in UTC, so that it means the same to whoever opens it."""
     exact = datetime.fromtimestamp(wall_ns // 10**6 / 1000, UTC).isoformat(timespec="milliseconds")
     return exact.replace(".000", "").replace("+00:00", "Z")
 

@@ -6,7 +6,7 @@ from typing import Any
 from ..tracing.schema import Document
 
 DEFAULT_URL = "http://127.0.0.1:8000"
-# These are the codes of a ReadError that no finding stands behind.
+# A ReadError has one of these codes when its cause is not a finding.
 UNREACHABLE = "unreachable"
 NEEDS_SERVER = "needs_server"
 

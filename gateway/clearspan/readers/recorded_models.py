@@ -7,7 +7,7 @@ from ..tracing.schema import SCHEMA, Document
 
 
 def recorded_models_document(changes: Sequence[Change], name: str) -> Document:
-    """Build /debug/models from changes, which come oldest first. It knows no workers or engines."""
+    """Build /debug/models from changes, which come oldest first. They name no worker or engine."""
     loads = {change.model: change for change in changes if change.kind == "load"}
     digests = {(c.model, c.version): c.digest for c in changes if c.kind == "load"}
     models = []

@@ -51,7 +51,7 @@ def suspect_lines(line: Document) -> str:
 
 
 def line_behaviour(line: Document) -> str:
-    """Say what a line did, with any doubt about it in brief, as a phrase that follows "it"."""
+    """Describe what a line did, with any caveat in brackets, as a phrase that follows "it"."""
     text = activity(line) + innermost_call(line)
     if is_notable(line, line["inferred_ns"]):
         doubt = f", on one of {lines}" if (lines := suspect_lines(line)) else ""

@@ -1,4 +1,4 @@
-"""Opens the console's port, and spells the URLs by which this machine reaches its own ports."""
+"""Opens the console's port, and builds the URLs by which this machine reaches its own ports."""
 
 import socket
 from urllib.parse import urlencode

@@ -1,4 +1,4 @@
-"""Keeps the times at which something happened, in bounded room. Older times are less exact."""
+"""Keeps the times at which something happened, in bounded memory. Older times are less exact."""
 
 from itertools import chain
 from typing import NamedTuple
@@ -32,7 +32,7 @@ def remove_occurrence(bursts: list[Burst]) -> None:
 
 
 def joined_bursts(*lists: list[Burst]) -> list[Burst]:
-    """Join lists in order of time. Past the limit, bursts close for their age are merged."""
+    """Join lists in order of time. Past MAX_BURSTS, neighbours are merged, older ones sooner."""
     bursts = sorted(chain(*lists))
     blur = _LEAST_BLUR
     while len(bursts) > MAX_BURSTS:
@@ -42,7 +42,7 @@ def joined_bursts(*lists: list[Burst]) -> list[Burst]:
 
 
 def _merged(bursts: list[Burst], blur: float) -> list[Burst]:
-    """Merge neighbours for as long as the result is shorter than this share of its age."""
+    """Merge neighbouring bursts while the merged one lasts no longer than `blur` times its age."""
     now_ns, merged = bursts[-1].last_ns, bursts[:1]
     for burst in bursts[1:]:
         first_ns, last_ns, times = merged[-1]

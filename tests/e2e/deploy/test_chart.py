@@ -289,7 +289,7 @@ def by_component(documents):
 
 
 def test_the_consoles_command_shows_a_gateways_request(tmp_path):
-    """With the gateways' DNS name, and the console's address, as loopback addresses."""
+    """Loopback addresses stand in for the gateways' DNS name and the console's address."""
     documents = render(WITH_CONSOLE)
     (secret,) = of_kind(documents, "Secret")
     hidden = {key: base64.b64decode(text).decode() for key, text in secret["data"].items()}

@@ -81,7 +81,7 @@ def test_traces_metrics_and_links_are_wired_from_end_to_end(services):
 
 
 def test_the_servers_command_serves_the_console_on_a_published_port(services, tmp_path):
-    """With the harness's folder for /models, and on loopback."""
+    """The harness's folder stands in for /models, and everything listens on loopback."""
     service = services["clearspan"]
     settings, _ = read_flags(service["command"][1:], {})
     assert settings.ui_address == "0.0.0.0"

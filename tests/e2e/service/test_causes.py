@@ -70,7 +70,7 @@ FLAGS = [*EXPLICIT, *TENANTS, "--stall-secs=1"]
 
 def test_a_steps_new_version(server):
     send(server, "search", 60)
-    deploy(server, sleeper("rank", 0.1), version=2)  # A line is named from 65 ms.
+    deploy(server, sleeper("rank", 0.1), version=2)  # A slow line is named only from 65 ms up.
     send(server, "search", 60, shape=lambda n: [9])
 
     cause = first_cause(server, "search", "deploy", "`rank` version 2", "back to version 1")

@@ -51,7 +51,7 @@ def change_documents(changes: Iterable[Change], *, private: bool) -> list[Docume
             old = builds[change.is_remote].replace(change)
             own = on_server.get((change.server, change.model))
             if own and own.is_remote != change.is_remote:
-                old = own  # This server has moved the model to another, or taken it back.
+                old = own  # The model has gone from local to remote on this server, or back.
             on_server[change.server, change.model] = change
             if old is not None:
                 diff = config_diff(old, change)

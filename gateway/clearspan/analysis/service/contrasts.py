@@ -18,7 +18,7 @@ _THRESHOLD_QUANTILES = np.linspace(0, 0.95, 20)
 
 
 class Attribute(NamedTuple):
-    """Something that every call has a value of. `name` is a model's or an input's, if needed."""
+    """A property by which calls are compared. `name` is the model or input that it belongs to."""
 
     field: str
     name: str = ""

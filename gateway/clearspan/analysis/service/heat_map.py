@@ -22,7 +22,7 @@ _SECOND_NS = 10**9
 _COLUMN_SECS = (1, 2, 5, 10, 15, 30, *(60 * m for m in (1, 2, 5, 10, 15, 30, 60, 120, 360, 720)))
 _DAY_SECS = 86_400
 _MIN_COLUMNS, _MAX_COLUMNS = 30, 120
-# Each ladder divides a power of ten about evenly on a logarithmic scale, at round numbers.
+# These are the rows' edges within one decade, finest first: round numbers, evenly log-spaced.
 _LADDERS = ((10, 12.5, 16, 20, 25, 32, 40, 50, 63, 80), (10, 15, 20, 30, 50, 70), (10, 20, 50))
 _MIN_ROWS, _MAX_ROWS = 12, 32
 _LOWEST_EDGE_NS, _DECADES = 10_000, 12
@@ -93,7 +93,7 @@ def _tallies_of(model: str, summary: Summary) -> list[Tally]:
 
 
 def _every_call(model: str, summary: Summary, tally: Tally) -> list[SampledCall]:
-    """Return the calls of a tally if the sample has them all, since it knows their exact times."""
+    """Return a tally's calls, with their exact times, if all were sampled. Otherwise return []."""
     reservoirs = (summary.samples.succeeded, summary.samples.failed)
     if any(reservoir.population > len(reservoir.encoded) for reservoir in reservoirs):
         return []

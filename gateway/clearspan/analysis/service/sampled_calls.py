@@ -1,4 +1,4 @@
-"""The history's samples, one for each request that reached a model, with that model's own time."""
+"""Turns the history's samples of whole requests into calls to one model, with its own time."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -29,14 +29,14 @@ class SampledCall(NamedTuple):
 
 
 def sampled_calls(model: str, summaries: Sequence[Summary], budget: int) -> list[SampledCall]:
-    """Return about `budget` of the successes, and as many of the failures, or else all."""
+    """Return the sampled calls, thinned to about `budget` successes and `budget` failures."""
     succeeded = thinned([(summary, summary.samples.succeeded) for summary in summaries], budget)
     failed = thinned([(summary, summary.samples.failed) for summary in summaries], budget)
     return [*calls_among(model, succeeded), *calls_among(model, failed)]
 
 
 def calls_among(model: str, samples: Iterable[tuple[str, float, Sample]]) -> Iterator[SampledCall]:
-    """Take samples, each with its server and its weight, and keep those that reached `model`."""
+    """Yield a call for each (server, weight, sample) whose request reached `model`."""
     for server, weight, sample in samples:
         if steps := steps_from(model, sample):
             own = steps[0]

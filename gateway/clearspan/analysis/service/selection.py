@@ -108,7 +108,7 @@ def _count(calls: Sequence[SampledCall]) -> int:
 
 
 def _compared(calls: list[SampledCall]) -> list[SampledCall]:
-    """Take an even share of the calls, so that their weights keep their proportions."""
+    """Thin the calls to every nth, so that their weights keep their proportions."""
     return calls[:: 1 + len(calls) // _COMPARED_SAMPLES]
 
 

@@ -18,8 +18,8 @@ from ..parts import gap_notices, live, live_switch, no_traffic, page_title, requ
 from ..visit import RANGE_PARAMETERS, ParameterError, View, Visit
 
 _PAGE_ROWS = 50
-# Two filters are applied here, to this many requests. No index has an upper limit of time, so the
-# server would read its whole store for one. And it cuts a list by start, while pages go by end.
+# The console applies `max` and `before` itself, to this many requests. The server has no index for
+# a maximum duration, and it filters by start time, whereas paging goes by end time.
 _SEARCHED_ROWS = 500
 _TEXT_FILTERS = ("model", "status", "client", "code")
 _DURATION_FIELD = {

@@ -18,7 +18,7 @@ _RATE_SECS = 6
 _MAX_REQUESTS = 100
 _MAX_MODELS = 40
 _STATE_TONES = {"queued": "warning", "paused": "warning"}
-# Each of these is the time of a visit, and what /debug/running gave then.
+# A reading is the time of a visit, and the document that /debug/running gave then.
 Readings = deque[tuple[float, Document]]
 
 

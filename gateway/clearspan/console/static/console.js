@@ -4,7 +4,7 @@
 const WAIT_SECS = 0.5;
 const RETRY_SECS = 2;
 
-// The token has left its cookie, and must not be in a URL that someone copies.
+// The cookie is set by now, so the token is removed from the URL before someone copies it.
 {
   const url = new URL(location);
   if (url.searchParams.has("token")) {
@@ -13,7 +13,7 @@ const RETRY_SECS = 2;
   }
 }
 
-// A region is an element that `refreshing` in layout.py has marked. Its successor may be one too.
+// A region is an element that `refreshing` in layout.py has marked. Its replacement may be marked too.
 function setUp(root) {
   root.querySelectorAll(".graph").forEach(showTaggedBox);
   for (const each of [root, ...root.querySelectorAll("[data-refresh-url]")]) {

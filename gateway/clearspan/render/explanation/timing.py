@@ -1,4 +1,4 @@
-"""The part of `why` that says where a request's time went, why, and what to do about it."""
+"""The sentences in the timing section of `why`: where the time went, why, and what to do."""
 
 from collections.abc import Callable, Iterator
 

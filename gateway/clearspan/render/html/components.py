@@ -29,13 +29,13 @@ class TableColumn(NamedTuple):
 
 
 def prose(text: str) -> list[Content]:
-    """Set the names that a message has in backticks as code."""
+    """Turn each name in backticks into a <code> element."""
     parts = _NAME_IN_BACKTICKS.split(text)
     return [element("code", part) if index % 2 else part for index, part in enumerate(parts)]
 
 
 def sentence(text: str) -> list[Content]:
-    """Set a message, which is worded for the terminal, with a capital and a full stop."""
+    """Format a message like `prose`, and add the capital and the full stop that it lacks."""
     # A file's name or a term such as gRPC must keep its case.
     starts_with_word = re.match(r"[a-z]+[ ,]", text)
     text = text[0].upper() + text[1:] if starts_with_word else text

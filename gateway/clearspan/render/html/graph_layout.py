@@ -147,7 +147,7 @@ def _place_across(layers: list[list[LayerSlot]]) -> float:
         for layer in filter(None, reversed(layers) if sweep % 2 else layers):
             sides = ((slot.later if sweep % 2 else slot.earlier) or [slot] for slot in layer)
             _pack(layer, [fmean(other.axis for other in side) for side in sides])
-    # Where edges fan out or in, a label is easiest to read by the box that has only its edge.
+    # Where edges fan out or in, a label is easiest to read beside the box with fewer edges.
     for layer in filter(None, layers[1::2]):
         _pack(layer, [_quieter_end(slot).axis for slot in layer])
     slots = [slot for layer in layers for slot in layer]
@@ -163,7 +163,7 @@ def _quieter_end(slot: LayerSlot) -> LayerSlot:
 
 
 def _pack(layer: list[LayerSlot], wanted: list[float]) -> None:
-    """Put slots as near to where they are wanted as they fit, by pooling adjacent violators."""
+    """Place slots near `wanted` with no overlap, by the pool-adjacent-violators algorithm."""
     distances = (
         one.after + other.before + (_BOX_GAP if one.is_box or other.is_box else _EDGE_GAP)
         for one, other in pairwise(layer)

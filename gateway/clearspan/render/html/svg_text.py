@@ -19,7 +19,7 @@ def text_width(text: str, font_px: float, *, monospace: bool = False) -> float:
 
 
 def wrap(text: str, columns: int) -> list[str]:
-    """Break text into lines that join to give it back, after a separator where there is one."""
+    """Wrap text to `columns`, preferably after a space or punctuation. No character is dropped."""
     lines = [""]
     for word in _AFTER_SEPARATOR.split(printable(text)):
         for start in range(0, len(word), columns):

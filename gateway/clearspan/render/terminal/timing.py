@@ -1,4 +1,4 @@
-"""The part of `why` that says where a request's time went, with its critical path as a table."""
+"""Prints the timing section of `why`: a headline, notes, and a table of the critical path."""
 
 from ... import wording
 from ...tracing.schema import Document

@@ -53,7 +53,7 @@ def shared_traits(
     failing_share = failures.weight.sum() / (failures.weight.sum() + meanwhile.weight.sum())
 
     def is_cleared(trait: Trait) -> bool:
-        """Say whether a version served so long without a failure that it is not what changed."""
+        """Say whether a version succeeded for so long before it failed that it is not to blame."""
         if trait.field != "version":
             return False
         first_failure_ns = all_failures.wall_ns[_having({trait}, ever_failed)].min()

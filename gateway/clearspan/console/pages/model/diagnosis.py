@@ -40,7 +40,7 @@ def diagnosis_card(visit: Visit, diagnosis: Document) -> Element:
 
 
 def _no_cause(visit: Visit, diagnosis: Document) -> Element:
-    """Say that nothing was found. A few failures are no cause, but nor are they health."""
+    """Say that no cause was found. A model with failures or restarts is not called healthy."""
     errors = diagnosis["requests"]["errors"]
     restarts = [change for change in diagnosis["changes"] if change["kind"] == "restart"]
     is_judged = diagnosis["verdict"] == "healthy"

@@ -21,7 +21,7 @@ def steps_card(visit: Visit, model: str, entry: Document | None, stats: Document
     names, edges = _wiring(entry.get("config", "") if entry else "")
     if not names:
         names = {model: model}
-    # A step's own calls are in no config, and so they come from the history.
+    # No config lists the models that a step calls from its code, so the history supplies them.
     keys = {name: key for key, name in names.items()} | {model: next(iter(names))}
     called = {name: name for name in groups if name not in keys}
     names, keys = names | called, keys | called
@@ -76,7 +76,7 @@ def _wiring(config: str) -> tuple[dict[str, str], list[GraphEdge]]:
 
 
 def _bottleneck(groups: Mapping[str, Document]) -> str:
-    # A caller's instance is busy while it waits for its callee, so the path breaks the tie.
+    # A caller's instance is busy while it waits for its callee, so the critical path breaks a tie.
     def rank(name: str) -> tuple[bool, float]:
         return _is_saturated(groups[name]), groups[name]["critical_path_share"] or 0
 

@@ -70,7 +70,7 @@ def clients_card(visit: Visit, model: str, stats: Document) -> Element:
 
 def batches_card(stats: Document) -> Element:
     groups = stats["groups"]
-    # With several steps, a key is "MODEL: SIZE". Those that never batch would be rows of 100%.
+    # With several steps, a key is "MODEL: SIZE". Steps that never batch are left out.
     steps = {group["key"]: group["key"].rpartition(": ")[0] for group in groups}
     batching = {steps[key] for key in steps if key.rpartition(": ")[2] != "1"}
     groups = [group for group in groups if steps[group["key"]] in batching]

@@ -1,4 +1,4 @@
-"""Has the models diagnosed, a few on each visit, the likeliest to have a problem first."""
+"""Diagnoses a few models on each visit, starting with those most likely to have a problem."""
 
 from collections.abc import Mapping
 from concurrent.futures import wait

@@ -1,4 +1,4 @@
-"""What every section of a request's page draws from."""
+"""The data and the links that every section of a request's page is drawn from."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field

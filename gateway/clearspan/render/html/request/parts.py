@@ -13,7 +13,7 @@ from .facts import RequestReport
 
 
 def labelled(kind: str, pairs: Iterable[tuple[str, Sequence[Content]]]) -> Element:
-    """List values beside their labels. Values in a row with the same label share it."""
+    """List values beside their labels. A label that repeats is shown once."""
     made, previous = element(f"dl.labelled.{kind}"), None
     for label, value in pairs:
         if label != previous:
@@ -68,5 +68,5 @@ def left_out(count: int, noun: str) -> Element | None:
 
 
 def percentage(share: float) -> str:
-    """Spell a share as an SVG length."""
+    """Format a fraction as an SVG percentage."""
     return f"{min(1, max(0, share)):.3%}"

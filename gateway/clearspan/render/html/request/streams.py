@@ -24,7 +24,7 @@ _MIN_HEIGHT = 0.03
 
 
 class _StreamColumn(NamedTuple):
-    """One response or, if `unkept` is not zero, the means of that many."""
+    """A column of the charts: one response, or the mean of `unkept` that the trace dropped."""
 
     size: float
     gap_ns: float | None

@@ -110,7 +110,7 @@ def _critical_path(report: RequestReport) -> Element:
 
 
 def _with_links(report: RequestReport, text: str) -> list[Content]:
-    """Set a sentence, with a link for each ID of a request that it names."""
+    """Format a sentence like `prose`, and link each request ID in it to that request's page."""
     steps = (report.baseline or {}).get("steps", ())
     others = (other["span_id"] for step in steps for other in (*step["mates"], *step["ahead"]))
     span_ids = {wording.short_id(span_id): span_id for span_id in others}
