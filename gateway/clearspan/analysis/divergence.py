@@ -2,8 +2,8 @@
 
 A different model, version, code or config comes first, wherever it is. The other differences follow
 in the order in which data flowed. Last come the `minor` ones, such as a length of 8 against 9,
-which any two requests may have. If a step failed on a different tensor, the lengths of other
-steps' texts come last too.
+which any two requests may have. If a faulty step took or returned a different tensor, the lengths of
+texts come last too.
 """
 
 from collections import Counter, defaultdict
@@ -72,17 +72,21 @@ def _ranked(differences: list[Document]) -> list[Document]:
         if difference["aspect"] == "time":
             effects[tuple(difference["call_path"])] += abs(difference["a"] - difference["b"])
 
-    # The length of another step's text must not hide the tensor on which a step failed.
-    has_faulty_shape = any(
-        d["aspect"] == "input" and tuple(d["call_path"]) in faulty and not _is_text_length(d)
+    # The length of a text must not hide the tensor that a faulty step took or returned.
+    faulty_aspects = {
+        d["aspect"]
         for d in differences
-    )
+        if tuple(d["call_path"]) in faulty and not _is_text_length(d)
+    }
 
     def rank(difference: Document) -> tuple[int, ...]:
         path = tuple(difference["call_path"])
         if difference["aspect"] in _DEPLOY_ASPECTS:
             return 1, path not in faulty, -effects[path]
-        if has_faulty_shape and path not in faulty and _is_text_length(difference):
+        # Of a faulty step's own inputs, the text is as likely a cause as any other.
+        if _is_text_length(difference) and (
+            "output" in faulty_aspects or ("input" in faulty_aspects and path not in faulty)
+        ):
             return (3,)
         return (0 if difference["aspect"] == "model" else 3 if difference["minor"] else 2,)
 

@@ -1,4 +1,4 @@
-"""Which input `clearspan diff` puts first, when a step failed and several inputs differ."""
+"""Which tensor `clearspan diff` puts first, when a step failed and several tensors differ."""
 
 import pytest
 
@@ -20,3 +20,23 @@ def test_a_long_text_leads_only_if_the_failed_step_was_given_it(text_step, first
     good, failed = request(text_step, 20, 2), request(text_step, 10**6, 3, "execute_raised")
 
     assert diff_document(good, failed)["first"]["subject"] == first
+
+
+def counting(text_bytes, counts, code=""):
+    text = {"name": "TEXT", "datatype": "BYTES", "shape": [1], "bytes": text_bytes}
+    output = {"name": "COUNTS", "datatype": "FP32", "shape": [counts], "bytes": 4 * counts}
+    step = span("count", "root", "model", 0, 100, inputs=[text], responses__count=1)
+    step["events"].append({"name": "response", "attributes": {"index": 0, "outputs": [output]}})
+    step["attributes"]["error.type"] = code
+    return trace(step)
+
+
+@pytest.mark.parametrize("usual_text_bytes", [5, 25, 132])
+def test_a_bad_output_leads_whatever_the_length_of_the_other_requests_text(usual_text_bytes):
+    good, failed = counting(usual_text_bytes, 4), counting(25, 0, "byte_size_mismatch")
+
+    assert diff_document(good, failed)["first"]["subject"] == "COUNTS"
+
+
+def test_a_text_leads_the_output_that_it_lengthened_if_nothing_failed():
+    assert diff_document(counting(25, 4), counting(250, 40))["first"]["subject"] == "TEXT"
