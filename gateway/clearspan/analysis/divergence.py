@@ -2,8 +2,8 @@
 
 A different model, version, code or config comes first, wherever it is. The other differences follow
 in the order in which data flowed. Last come the `minor` ones, such as a length of 8 against 9,
-which any two requests may have. If a faulty step took or returned a different tensor, the lengths of
-texts come last too.
+which any two requests may have. If a faulty step took or returned a different tensor, the lengths
+of texts come last too.
 """
 
 from collections import Counter, defaultdict
