@@ -17,7 +17,7 @@ import time
 from pathlib import Path
 
 import numpy as np
-from loads import HERE, HTTP_SMALL, measure, serving
+from loads import HERE, HTTP_SMALL, measure_interleaved, serving
 from msgspec.structs import replace
 
 from clearspan.storage.history.compaction import RESOLUTIONS, compact
@@ -30,7 +30,8 @@ from harness.simulated_service import SECOND_NS, Stage, arrivals, simulate, summ
 
 REQUESTS, SECONDS = 1_000_000, 1000
 RUNS = 5
-COST_ROUNDS = 20
+COST_ROUNDS = 40
+COST_SECS = 5  # A round is as long as a busy server's period, so it pays for its summary.
 MODELS, DAYS = 100, 14
 CLIENTS = [f"tenant-{number}" for number in range(8)]
 
@@ -157,12 +158,10 @@ def cost(_):
             serving(flags=flags) as default,
             serving(flags=[*flags, "--profile-after-ms=0"], env=bare) as without,
         ):
-            # A turn lasts two seconds, so that it pays for the summaries of its requests.
-            order = (default, without, without, default)
-            first, second, third, fourth = (measure(HTTP_SMALL, each, 2)[1] for each in order)
-            ratios += [first / second, fourth / third]
-    low, added, high = (ratio - 1 for ratio in statistics.quantiles(ratios, n=4))
-    print(f"The quartiles of {len(ratios)} pairs of turns are {low:+.1%} and {high:+.1%}")
+            ours, theirs = measure_interleaved(HTTP_SMALL, (default, without), COST_SECS)
+            ratios.append(ours[1] / theirs[1])
+    added, error = statistics.mean(ratios) - 1, statistics.stdev(ratios) / len(ratios) ** 0.5
+    print(f"The mean of {len(ratios)} rounds has a standard error of {error:.1%}")
     print(f"History and stack sampling add {added:+.1%} to http-small's CPU")
     return added <= 0.03
 

@@ -3,6 +3,7 @@
 A reply is checked for its value before timing, and a request that fails under load ends the run.
 """
 
+import itertools
 import json
 import os
 import re
@@ -13,6 +14,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -29,6 +31,7 @@ from harness.launch import server_command  # noqa: E402
 
 TRITON = os.environ.get("PEER_CMD", str(HERE / "tritonserver"))
 SMALL = (1, 16)
+TURN_SECS = 0.1
 
 
 @dataclass(frozen=True)
@@ -163,6 +166,32 @@ def measure(work, server, seconds):
     count = max(load(work, server, seconds), 1)
     time.sleep(0.3)  # deferred work, such as writing traces, is part of the cost
     return count / seconds, (cpu_seconds(server) - cpu) / count * 1e6
+
+
+def measure_interleaved(work, servers, seconds):
+    """`measure` two HTTP servers at once, pausing each one's wrk while the other's runs.
+
+    The machine's speed changes from second to second, and turns this short give both the same.
+    Each is loaded for half the time, so its periodic work counts double.
+    """
+    with ThreadPoolExecutor(len(servers)) as pool:
+        results = [pool.submit(measure, work, server, seconds) for server in servers]
+        generators = []
+        while len(generators) < len(servers) and not any(each.done() for each in results):
+            time.sleep(0.005)
+            generators = _child_processes("wrk")
+        with suppress(psutil.NoSuchProcess):  # The turns end when the first wrk does.
+            for paused in itertools.cycle(generators):
+                paused.suspend()
+                try:
+                    time.sleep(TURN_SECS)
+                finally:
+                    paused.resume()
+        return [each.result() for each in results]
+
+
+def _child_processes(name):
+    return [each for each in psutil.Process().children() if each.name() == name]
 
 
 @dataclass(frozen=True)
