@@ -2,8 +2,8 @@
 
 A different model, version, code or config comes first, wherever it is. The other differences follow
 in the order in which data flowed. Last come the `minor` ones, such as a length of 8 against 9,
-which any two requests may have. If a faulty step took or returned a different tensor, the lengths
-of texts come last too.
+which any two requests may have. The length of a text also comes last, if it would hide the tensor
+that a faulty step took or returned.
 """
 
 from collections import Counter, defaultdict
@@ -16,6 +16,8 @@ from .tree import ODD_SIZE_FACTOR, SpanNode, tree_of
 
 # A stage's time differs if one side is this many times the other, and MIN_EXCESS_NS longer.
 _STAGE_TIME_FACTOR = 2
+# Texts that differ this much in length probably explain a bad output, and so they stay ahead of it.
+_TELLING_TEXT_FACTOR = 20
 _SUMMARY_KEYS = ("span_id", "trace_id", "model", "status", "code", "start_ns", "duration_ns")
 _IDENTITY = {"version": "model.version", "hash": "model.hash", "cache": "cache"}
 _DEPLOY_ASPECTS = ("version", "hash")
@@ -72,21 +74,24 @@ def _ranked(differences: list[Document]) -> list[Document]:
         if difference["aspect"] == "time":
             effects[tuple(difference["call_path"])] += abs(difference["a"] - difference["b"])
 
-    # The length of a text must not hide the tensor that a faulty step took or returned.
     faulty_aspects = {
         d["aspect"]
         for d in differences
         if tuple(d["call_path"]) in faulty and not _is_text_length(d)
     }
 
+    def hides_the_fault(text: Document) -> bool:
+        # A faulty step's own text may be the cause, so it gives way only to a bad output.
+        if tuple(text["call_path"]) not in faulty and "input" in faulty_aspects:
+            return True
+        shorter, longer = sorted((text["a"]["bytes"], text["b"]["bytes"]))
+        return "output" in faulty_aspects and longer <= _TELLING_TEXT_FACTOR * shorter
+
     def rank(difference: Document) -> tuple[int, ...]:
         path = tuple(difference["call_path"])
         if difference["aspect"] in _DEPLOY_ASPECTS:
             return 1, path not in faulty, -effects[path]
-        # Of a faulty step's own inputs, the text is as likely a cause as any other.
-        if _is_text_length(difference) and (
-            "output" in faulty_aspects or ("input" in faulty_aspects and path not in faulty)
-        ):
+        if _is_text_length(difference) and hides_the_fault(difference):
             return (3,)
         return (0 if difference["aspect"] == "model" else 3 if difference["minor"] else 2,)
 

@@ -40,3 +40,10 @@ def test_a_bad_output_leads_whatever_the_length_of_the_other_requests_text(usual
 
 def test_a_text_leads_the_output_that_it_lengthened_if_nothing_failed():
     assert diff_document(counting(25, 4), counting(250, 40))["first"]["subject"] == "TEXT"
+
+
+@pytest.mark.parametrize(("text_bytes", "counts"), [(0, 0), (10**6, 160_000)])
+def test_an_extreme_text_leads_the_bad_output_that_it_caused(text_bytes, counts):
+    failed = counting(text_bytes, counts, "byte_size_mismatch")
+
+    assert diff_document(counting(25, 4), failed)["first"]["subject"] == "TEXT"
