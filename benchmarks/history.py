@@ -31,7 +31,7 @@ from harness.simulated_service import SECOND_NS, Stage, arrivals, simulate, summ
 REQUESTS, SECONDS = 1_000_000, 1000
 RUNS = 5
 COST_ROUNDS = 40
-COST_SECS = 5  # A round is as long as a busy server's period, so it pays for its summary.
+COST_SECS = 5
 MODELS, DAYS = 100, 14
 CLIENTS = [f"tenant-{number}" for number in range(8)]
 
