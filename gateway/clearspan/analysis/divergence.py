@@ -16,8 +16,8 @@ from .tree import ODD_SIZE_FACTOR, SpanNode, tree_of
 
 # A stage's time differs if one side is this many times the other, and MIN_EXCESS_NS longer.
 _STAGE_TIME_FACTOR = 2
-# Texts that differ this much in length probably explain a bad output, and so they stay ahead of it.
-_TELLING_TEXT_FACTOR = 20
+# If one text is over this many times as long as the other, that probably caused any bad output.
+_EXTREME_TEXT_FACTOR = 20
 _SUMMARY_KEYS = ("span_id", "trace_id", "model", "status", "code", "start_ns", "duration_ns")
 _IDENTITY = {"version": "model.version", "hash": "model.hash", "cache": "cache"}
 _DEPLOY_ASPECTS = ("version", "hash")
@@ -80,22 +80,32 @@ def _ranked(differences: list[Document]) -> list[Document]:
         if tuple(d["call_path"]) in faulty and not _is_text_length(d)
     }
 
-    def hides_the_fault(text: Document) -> bool:
-        # A faulty step's own text may be the cause, so it gives way only to a bad output.
-        if tuple(text["call_path"]) not in faulty and "input" in faulty_aspects:
-            return True
-        shorter, longer = sorted((text["a"]["bytes"], text["b"]["bytes"]))
-        return "output" in faulty_aspects and longer <= _TELLING_TEXT_FACTOR * shorter
-
     def rank(difference: Document) -> tuple[int, ...]:
         path = tuple(difference["call_path"])
         if difference["aspect"] in _DEPLOY_ASPECTS:
             return 1, path not in faulty, -effects[path]
-        if _is_text_length(difference) and hides_the_fault(difference):
+        if _hides_the_fault(difference, faulty, faulty_aspects):
             return (3,)
         return (0 if difference["aspect"] == "model" else 3 if difference["minor"] else 2,)
 
     return sorted(differences, key=rank)
+
+
+def _hides_the_fault(
+    difference: Document, faulty: set[tuple[str, ...]], faulty_aspects: set[str]
+) -> bool:
+    """Whether this is a text's length, and says less than a faulty step's differing tensor.
+
+    `faulty` has the call paths of the steps whose outcomes differ. `faulty_aspects` has what else
+    differs in those steps, such as "input" or "output".
+    """
+    if not _is_text_length(difference):
+        return False
+    # A faulty step's own text may be the cause, so that step's other inputs do not outrank it.
+    if "input" in faulty_aspects and tuple(difference["call_path"]) not in faulty:
+        return True
+    shorter, longer = sorted((difference["a"]["bytes"], difference["b"]["bytes"]))
+    return "output" in faulty_aspects and longer <= _EXTREME_TEXT_FACTOR * shorter
 
 
 def _is_text_length(difference: Document) -> bool:

@@ -32,7 +32,7 @@ def counting(text_bytes, counts, code=""):
 
 
 @pytest.mark.parametrize("usual_text_bytes", [5, 25, 132])
-def test_a_bad_output_leads_whatever_the_length_of_the_other_requests_text(usual_text_bytes):
+def test_a_bad_output_leads_a_text_whose_length_differs_by_an_ordinary_amount(usual_text_bytes):
     good, failed = counting(usual_text_bytes, 4), counting(25, 0, "byte_size_mismatch")
 
     assert diff_document(good, failed)["first"]["subject"] == "COUNTS"
