@@ -169,17 +169,17 @@ def measure(work, server, seconds):
 
 
 def measure_interleaved(work, servers, seconds):
-    """`measure` two HTTP servers at once, pausing each one's wrk while the other's runs.
+    """Run `measure` on two HTTP servers, whose load generators take short turns.
 
-    The machine's speed changes from second to second, and turns this short give both the same.
-    Each is loaded for half the time, so its periodic work counts double.
+    The machine's speed drifts from second to second, and short turns expose both servers to the
+    same drift. Each server is under load for half the time, so its periodic work counts double.
     """
     with ThreadPoolExecutor(len(servers)) as pool:
         results = [pool.submit(measure, work, server, seconds) for server in servers]
         generators = []
         while len(generators) < len(servers) and not any(each.done() for each in results):
             time.sleep(0.005)
-            generators = _child_processes("wrk")
+            generators = [each for each in psutil.Process().children() if each.name() == "wrk"]
         with suppress(psutil.NoSuchProcess):  # The turns end when the first wrk does.
             for paused in itertools.cycle(generators):
                 paused.suspend()
@@ -188,10 +188,6 @@ def measure_interleaved(work, servers, seconds):
                 finally:
                     paused.resume()
         return [each.result() for each in results]
-
-
-def _child_processes(name):
-    return [each for each in psutil.Process().children() if each.name() == name]
 
 
 @dataclass(frozen=True)

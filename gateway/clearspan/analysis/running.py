@@ -19,7 +19,7 @@ def rates_between(earlier: Document, later: Document) -> list[Document]:
 
 
 def servers_of(running: Document) -> list[Document]:
-    """List each server's counters. Release 0.1.0 has no `servers`: its document is one server's."""
+    """List each server's counters. A server of release 0.1.0 gives only its own, not a list."""
     return list(running.get("servers", [running]))
 
 

@@ -17,7 +17,7 @@ class ConsoleAccess:
         self.token = token
         self._hosts = {"localhost", *(host.lower().rstrip(".") for host in hosts)}
         # A browser sends a cookie to every port of its host. So the cookie is not the token, which
-        # also opens captured tensors, and its name differs between consoles with other tokens.
+        # also opens captured tensors, and each token gives the cookie a different name.
         self._cookie_name = f"clearspan-{self._derived('name')[:8]}"
         self._cookie_value = self._derived("console")
 

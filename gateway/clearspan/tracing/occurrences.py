@@ -42,7 +42,11 @@ def joined_bursts(*lists: list[Burst]) -> list[Burst]:
 
 
 def _merged(bursts: list[Burst], blur: float) -> list[Burst]:
-    """Merge neighbouring bursts while the merged one lasts no longer than `blur` times its age."""
+    """Merge neighbouring bursts, unless the result would be too long for how recent it is.
+
+    `blur` is the longest allowed length, as a share of the time since the burst began. At 0.1, a
+    burst that began an hour before the latest occurrence may cover six minutes.
+    """
     now_ns, merged = bursts[-1].last_ns, bursts[:1]
     for burst in bursts[1:]:
         first_ns, last_ns, times = merged[-1]

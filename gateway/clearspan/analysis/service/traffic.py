@@ -103,7 +103,7 @@ def traffic_of(model: str, summaries: Sequence[Summary], since_ns: int) -> Traff
 
 
 def traffic_from(model: str, samples: Iterable[tuple[str, float, Sample]]) -> Traffic:
-    """Build the tables from (server, weight, sample) triples, counting failures as successes."""
+    """Build a `Traffic` from (server, weight, sample) triples. Failures are not set apart."""
     rows = _rows_by_model(model, samples)
     return Traffic(model, 0, {name: _table(of_model) for name, of_model in rows.items()}, {})
 

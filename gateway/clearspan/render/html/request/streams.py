@@ -24,7 +24,7 @@ _MIN_HEIGHT = 0.03
 
 
 class _StreamColumn(NamedTuple):
-    """A column of the charts: one response, or the mean of `unkept` that the trace dropped."""
+    """A bar of the charts: one response, or the mean of `unkept` responses that were dropped."""
 
     size: float
     gap_ns: float | None
