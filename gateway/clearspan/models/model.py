@@ -199,11 +199,10 @@ class Model:
             self._count(call, reason, call.step.end_ns)
 
     def report(self, call: Call, finding: Finding) -> bool:
-        """Put a finding in the call's trace. Returns False if the call is not to blame for it."""
+        """Put a finding in the call's trace. Returns False if it is muted, or another's fault."""
         if finding.code == NAN_OUTPUT.name and (call.ended or _was_given_nan(call)):
             return False
-        self.recorder.report(_with_call_path(finding, call), call.record, call.step)
-        return True
+        return self.recorder.report(_with_call_path(finding, call), call.record, call.step)
 
     def _start(self, call: Call, now_ns: int) -> None:
         """Set `call.execution` and begin the work, or refuse the call with `call.fail`."""

@@ -131,11 +131,12 @@ class Recorder:
             record.stored = False
             self._keep(record)
 
-    def report(self, finding: Finding, record: Record, step: Step | None = None) -> None:
+    def report(self, finding: Finding, record: Record, step: Step | None = None) -> bool:
         """Attach a finding. One that rises through steps, or recurs in a stream, counts once."""
         if step is not None and finding.severity != "info":
             step.flagged = True
         self._attach(self.recordable(finding), record, step)
+        return True
 
     def report_alone(self, finding: Finding) -> None:
         """Report a finding that has no request. The first of its kind gets a record, for `why`."""

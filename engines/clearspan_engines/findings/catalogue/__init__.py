@@ -1,16 +1,30 @@
 """Every finding code, with its explanation, in one module for each area."""
 
 from ..finding import Code
-from . import configs, devices, lifecycles, llms, remotes, requests, telemetry, tensors, workers
+from . import (
+    configs,
+    devices,
+    lifecycles,
+    llms,
+    model_files,
+    remotes,
+    requests,
+    telemetry,
+    tensors,
+    waste,
+    workers,
+)
 
 AREAS: dict[str, list[Code]] = {
     title: [value for value in vars(module).values() if isinstance(value, Code)]
     for title, module in {
         "Configs and repositories": configs,
+        "ONNX and PyTorch models": model_files,
         "Requests and limits": requests,
         "Tensors": tensors,
         "Lifecycles": lifecycles,
         "Loads, workers and the server": workers,
+        "Wasted time": waste,
         "GPUs and memory": devices,
         "Language models": llms,
         "Remote servers": remotes,

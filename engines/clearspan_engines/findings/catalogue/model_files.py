@@ -1,0 +1,1 @@
+"""Faults that a model's file shows when it is read beside its config."""

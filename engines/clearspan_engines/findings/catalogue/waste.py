@@ -1,0 +1,1 @@
+"""Time and memory that a service keeps wasting, though every request succeeds."""
