@@ -5,12 +5,14 @@ from dataclasses import dataclass
 from typing import Any
 from urllib.parse import quote
 
+from clearspan_engines.findings.catalogue.lifecycles import MODEL_ERROR
 from clearspan_engines.findings.catalogue.requests import REQUEST_HALF_SENT
 from clearspan_engines.findings.finding import Finding, Status
 
 from ..privacy.plain_errors import plain_finding
 from ..text import printable
 from ..tracing.records import Record
+from ..transport.grpc.hints import HINT_LEAD
 
 HTTP_STATUS: dict[Status, int] = {
     "UNKNOWN": 500,
@@ -29,6 +31,8 @@ JSON = b"content-type: application/json\r\n"
 GRPC_MESSAGE_BYTES = 1024
 # gRPC clients drop trailers past 8 KiB at random, so this is near the most that can be sent.
 _PLAIN_GRPC_MESSAGE_BYTES = 7000
+# A shorter piece of a hint would say nothing.
+_MIN_HINT_BYTES = 100
 _STATUS_OF_OVERSIZED_PART = {"headers": 431, "trailers": 431, "target": 414}
 # gRPC leaves these unescaped in a status message. Space is left out, as some proxies encode it.
 _UNRESERVED = "".join(chr(code) for code in range(0x21, 0x7F) if chr(code) != "%")
@@ -50,12 +54,22 @@ class ErrorFormat:
         """Return the part of the finding that a client may see."""
         return plain_finding(finding) if self.is_plain else finding
 
-    def text(self, finding: Finding, record: Record | None, *, for_trailer: bool = False) -> str:
-        """Word the message, which is all that most clients show. A gRPC trailer's is cut short."""
+    def text(self, finding: Finding, record: Record | None) -> str:
+        """Word the message of an HTTP error, whose hint has a field of its own."""
+        if self.is_plain:
+            return finding.verbatim or _one_line(plain_finding(finding).message)
+        cause = _one_line(finding.message)
+        return cause + _place(finding, cause) + _pointer(record)
+
+    def grpc_message(self, finding: Finding, record: Record | None, *, is_trailer: bool) -> str:
+        """Word a gRPC error. It includes the hint, because most clients show only the message."""
         if not self.is_plain:
-            return _explained_line(finding, record, for_trailer=for_trailer)
-        text = finding.verbatim or _one_line(plain_finding(finding).message)
-        return _shorten(text, _PLAIN_GRPC_MESSAGE_BYTES) if for_trailer else text
+            return _explained_grpc_line(finding, record)
+        visible = plain_finding(finding)
+        text = finding.verbatim or _one_line(visible.message)
+        text += _hint_within(visible, GRPC_MESSAGE_BYTES - _encoded_size(text[:GRPC_MESSAGE_BYTES]))
+        # On a stream an error is a message like any other, so a model's own text need not be cut.
+        return _shorten(text, _PLAIN_GRPC_MESSAGE_BYTES) if is_trailer else text
 
     def document(self, finding: Finding, record: Record | None) -> dict[str, Any]:
         """Make the JSON body of an HTTP error."""
@@ -76,16 +90,32 @@ def grpc_text(text: str) -> str:
     return re.sub("^ | $", "%20", encoded)
 
 
-def _explained_line(finding: Finding, record: Record | None, *, for_trailer: bool) -> str:
-    """Join the cause, where it happened, and the command to run next."""
+def _explained_grpc_line(finding: Finding, record: Record | None) -> str:
+    """Join the cause, where it happened, the hint and the command to run next, within the limit."""
     cause = _one_line(finding.message)
+    place, pointer = _place(finding, cause), _pointer(record)
+    place = place if _encoded_size(place) < GRPC_MESSAGE_BYTES // 3 else ""
+    room = GRPC_MESSAGE_BYTES - _encoded_size(place + pointer)
+    # The hint gets what the cause leaves, and a long cause gives up a third of the room to it.
+    hint = _hint_within(finding, max(room // 3, room - _encoded_size(cause[:room])))
+    return _shorten(cause, room - _encoded_size(hint)) + place + hint + pointer
+
+
+def _place(finding: Finding, cause: str) -> str:
     where = printable(str(finding.context.get("where", "")))[-200:]
-    place = f" [{where}]" if where and where not in cause else ""
-    pointer = f" (clearspan why {record.span_id})" if record else ""
-    if for_trailer:
-        place = place if _encoded_size(place) < GRPC_MESSAGE_BYTES // 3 else ""
-        cause = _shorten(cause, GRPC_MESSAGE_BYTES - _encoded_size(place + pointer))
-    return cause + place + pointer
+    return f" [{where}]" if where and where not in cause else ""
+
+
+def _pointer(record: Record | None) -> str:
+    return f" (clearspan why {record.span_id})" if record else ""
+
+
+def _hint_within(finding: Finding, limit: int) -> str:
+    """Word the hint as the end of a message. An error that a model chose to give has none."""
+    is_models_own = finding.verbatim or finding.code == MODEL_ERROR.name
+    if is_models_own or not finding.hint or limit < _MIN_HINT_BYTES:
+        return ""
+    return _shorten(HINT_LEAD + _one_line(finding.hint), limit)
 
 
 def _one_line(text: str) -> str:

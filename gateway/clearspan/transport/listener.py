@@ -8,6 +8,8 @@ from time import monotonic
 from ..tasks import rerun_on_error, start_task
 from .connections import ConnectionTracker
 from .limits import ConnectionLimits
+from .protocol_gate import GatedPort, OnWrongProtocol, ProtocolGate
+from .sniffing import WireProtocol
 from .tls import TlsLayer
 
 _BACKLOG = 4096
@@ -17,14 +19,24 @@ class Listener:
     """Accepts connections on one port, with or without TLS.
 
     A subclass creates each connection in `_connect`, and the connection adds itself to `tracker`.
+    With `on_wrong_protocol`, a client that does not speak the port's protocol is told so.
     """
 
     # If this is set, 0.0.0.0 and :: each mean every IPv4 and IPv6 address.
     takes_both_families = False
+    speaks: WireProtocol = "http1"
 
-    def __init__(self, limits: ConnectionLimits, tls: ssl.SSLContext | None) -> None:
+    def __init__(
+        self,
+        limits: ConnectionLimits,
+        tls: ssl.SSLContext | None,
+        on_wrong_protocol: OnWrongProtocol | None = None,
+    ) -> None:
         self.tracker = ConnectionTracker(limits)
         self._tls = tls
+        self._gated: GatedPort | None = None
+        if on_wrong_protocol is not None:
+            self._gated = GatedPort(self.speaks, limits, self.tracker, on_wrong_protocol)
 
     def _connect(self) -> asyncio.Protocol:
         raise NotImplementedError
@@ -64,5 +76,10 @@ class Listener:
             connection.abort()
 
     def _protocol(self) -> asyncio.Protocol:
-        connection = self._connect()
-        return connection if self._tls is None else TlsLayer(self._tls, connection)
+        connection, port = self._connect(), self._gated
+        if port is None:
+            return connection if self._tls is None else TlsLayer(self._tls, connection)
+        if self._tls is None:
+            return ProtocolGate(port, connection)
+        decrypted = ProtocolGate(port, connection, is_inside_tls=True)
+        return ProtocolGate(port, TlsLayer(self._tls, decrypted), expects_tls=True)

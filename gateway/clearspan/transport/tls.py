@@ -35,6 +35,9 @@ class TlsLayer(asyncio.Protocol):
         self._inner.connection_lost(exc)
         self._inner = asyncio.Protocol()  # This breaks the reference cycle between the two.
 
+    def set_protocol(self, protocol: asyncio.Protocol) -> None:
+        self._inner = protocol
+
     def pause_writing(self) -> None:
         self._inner.pause_writing()
 

@@ -94,16 +94,31 @@ def test_grpc_is_served_over_tls(secure, pki):
 
 
 def test_plain_text_is_not_served(secure):
-    with pytest.raises(httpx.TransportError):
-        secure.plain_http.get("/v2/health/live")
-    with pytest.raises(grpc.RpcError):
+    refusal = secure.plain_http.get("/v2/health/live")
+    assert refusal.status_code == 400 and "https://" in refusal.json()["hint"]
+    with pytest.raises(grpc.RpcError, match="requires TLS"):
         secure.stub.ModelInfer(grpc_request("echo", {"IN_X": ints([7])}), TIMEOUT)
     assert not secure.findings("internal_error")
+    assert "--grpc-use-ssl" in secure.findings("wrong_protocol")[0]["hint"]
+
+
+def test_a_tls_client_on_the_other_tls_port_is_sent_to_its_own(secure, pki):
+    refusal = secure.http.get(f"https://{secure.address['grpc']}/v2")
+    assert refusal.json()["error"].endswith(f"HTTP is on port {secure.ports['http']}")
+
+    credentials = grpc.ssl_channel_credentials((pki / "ca.crt").read_bytes())
+    with grpc.secure_channel(secure.address["http"], credentials, CHANNEL_OPTIONS) as channel:
+        stub = service_pb2_grpc.GRPCInferenceServiceStub(channel)
+        with pytest.raises(grpc.RpcError):
+            stub.ModelInfer(grpc_request("echo", {"IN_X": ints([7])}), TIMEOUT)
+    found = secure.findings("wrong_protocol")[0]
+    assert found["message"].endswith(f"gRPC is on port {secure.ports['grpc']}")
 
 
 def test_mutual_tls_serves_a_client_that_the_ca_signed(mutual, pki):
     assert mutual.http.get("/v2/models/echo").json()["name"] == "echo"
     assert echo_over_grpc(mutual, pki, "client") == [7]
+    assert not mutual.findings("wrong_protocol")
 
 
 @pytest.mark.parametrize("identity", [None, "stranger"])

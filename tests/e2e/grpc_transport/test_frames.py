@@ -93,7 +93,7 @@ def test_http_1_is_told_of_its_own_port(server):
     with socket.create_connection(("127.0.0.1", server.ports["grpc"]), TIMEOUT) as connection:
         connection.sendall(b"GET /v2 HTTP/1.1\r\n\r\n")
         answer = connection.makefile("rb").read()
-    assert answer.startswith(b"HTTP/1.1 400 ") and b"This port speaks gRPC" in answer
+    assert answer.startswith(b"HTTP/1.1 400 ") and b"which speaks gRPC" in answer
 
 
 def test_a_stream_of_tiny_messages_lets_other_calls_have_their_turn(server):

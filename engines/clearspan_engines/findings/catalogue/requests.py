@@ -16,6 +16,15 @@ UNKNOWN_ROUTE = Code(
     "No endpoint has this path and method.",
     "Inference is `POST /v2/models/NAME/infer`, `generate` or `generate_stream`.",
 )
+WRONG_PROTOCOL = Code(
+    "wrong_protocol",
+    "warning",
+    "INVALID_ARG",
+    "A client came to the wrong port, or disagrees with its port about TLS.",
+    "HTTP, gRPC and metrics each have a port, and the finding names the right one as the server "
+    "sees it. A container or a proxy may publish it under another number. `peer` is the latest "
+    "such client's address. A probe that only opens a connection is not reported.",
+)
 UNKNOWN_MODEL = Code(
     "unknown_model",
     "error",
@@ -87,7 +96,7 @@ TOO_MANY_CONNECTIONS = Code(
     "too_many_connections",
     "error",
     "UNAVAILABLE",
-    "The HTTP port has as many connections as it may.",
+    "A port has as many connections as it may.",
     "The limit is `--max-connections`, or less if the process is running out of file descriptors. "
     "The request never ran. Connections that were open before are served as usual.",
 )

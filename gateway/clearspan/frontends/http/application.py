@@ -18,13 +18,14 @@ from ..management import Management
 from ..openai.errors import error_for_path
 from ..openai.models import model_routes
 from ..scrape import Scraper
+from ..wrong_port import PortName, WrongPortReporter
 
 
 def main_application(
     context: FrontendContext, api: Management, debug_routers: Iterable[APIRouter]
 ) -> FastAPI:
     """Make the application for all routes of the HTTP port but those of inference."""
-    application = _application(context.errors)
+    application = _application(context, "http")
     application.include_router(management_routes(context, api))
     application.include_router(
         model_routes(api.registry), dependencies=restrictions(context, "metadata")
@@ -34,9 +35,9 @@ def main_application(
     return application
 
 
-def metrics_application(scraper: Scraper, errors: ErrorFormat) -> FastAPI:
+def metrics_application(scraper: Scraper, context: FrontendContext) -> FastAPI:
     """Make the application for the metrics port."""
-    application = _application(errors)
+    application = _application(context, "metrics")
 
     @application.get("/metrics")
     @application.get("/metrics/")
@@ -47,14 +48,17 @@ def metrics_application(scraper: Scraper, errors: ErrorFormat) -> FastAPI:
     return application
 
 
-def _application(errors: ErrorFormat) -> FastAPI:
+def _application(context: FrontendContext, port: PortName) -> FastAPI:
     application = FastAPI(openapi_url=None, redirect_slashes=False)
+    respond = partial(_error_response, context.errors, WrongPortReporter(context, port))
     for kind in (Fault, HTTPException, RequestValidationError):
-        application.add_exception_handler(kind, partial(_error_response, errors))
+        application.add_exception_handler(kind, respond)
     return application
 
 
-async def _error_response(errors: ErrorFormat, request: Request, error: Any) -> Response:
+async def _error_response(
+    errors: ErrorFormat, wrong_port: WrongPortReporter, request: Request, error: Any
+) -> Response:
     finding: Finding
     status = 0
     if isinstance(error, Fault):
@@ -65,12 +69,21 @@ async def _error_response(errors: ErrorFormat, request: Request, error: Any) -> 
         finding = MALFORMED_REQUEST(message, "correct it, or leave it out")
     else:
         status = error.status_code
-        finding = UNKNOWN_ROUTE(
-            f"there is no endpoint {request.method} {request.scope['path'][:200]}",
-            "inference is POST /v2/models/NAME/infer, /generate or /generate_stream",
-        )
+        target, peer = request.scope["raw_path"], request.scope["client"][0]
+        misdirected = wrong_port.check_unknown_route(target, peer)
+        finding = misdirected or _unknown_route(request, error, wrong_port.name)
     document = error_for_path(request.scope["path"], finding, errors)
     response = json_response(document, status or HTTP_STATUS[finding.status])
     if finding.status == "UNAUTHENTICATED":
         response.headers["www-authenticate"] = "Bearer"
     return response
+
+
+def _unknown_route(request: Request, error: HTTPException, port: PortName) -> Finding:
+    hint = "inference is POST /v2/models/NAME/infer, /generate or /generate_stream"
+    if port == "metrics":
+        hint = "this port serves only GET /metrics"
+    elif allowed := (error.headers or {}).get("Allow"):
+        hint = f"this path takes {allowed}; {hint}"
+    message = f"there is no endpoint {request.method} {request.scope['path'][:200]}"
+    return UNKNOWN_ROUTE(message, hint)

@@ -88,7 +88,7 @@ class AsgiHandler:
                 body = await context.offloader.run(MANAGEMENT_QUEUE, work, self.reservation)
             await self._application(self._scope, receive, send)
         except Fault as fault:
-            self._respond_error(fault.finding)
+            self.refuse(fault)
         except Exception as error:
             self._context.core.report(bug := internal_error(error))
             self._respond_error(bug)

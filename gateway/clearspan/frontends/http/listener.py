@@ -14,6 +14,7 @@ from ...transport.http1.write_batcher import WriteBatcher
 from ...transport.listener import Listener
 from ..admission import UnreadAnswers
 from ..exchange import FrontendContext
+from ..kserve_grpc import status
 from ..kserve_http.exchanges import (
     Generate,
     GenerateStream,
@@ -24,6 +25,7 @@ from ..kserve_http.exchanges import (
 )
 from ..openai.exchanges import ROUTES as OPENAI_ROUTES
 from ..origins import OriginReader
+from ..wrong_port import WrongPortReporter
 from .asgi import Application, AsgiHandler
 
 _INFERENCE = re.compile(
@@ -66,7 +68,9 @@ class HttpListener(Listener):
         tls: ssl.SSLContext | None = None,
     ) -> None:
         """Set up a port. One without `inference`, such as the metrics port, asks for no key."""
-        super().__init__(context.settings.connection_limits, tls)
+        wrong_port = WrongPortReporter(context, "http" if inference else "metrics")
+        reject = partial(wrong_port.reject, status.failure)
+        super().__init__(context.settings.connection_limits, tls, reject)
         self._context = context
         self._application = application
         self._serves_inference = inference

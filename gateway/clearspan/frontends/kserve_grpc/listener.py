@@ -6,23 +6,25 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from clearspan_engines.findings.catalogue.requests import UNKNOWN_ROUTE
-from clearspan_engines.findings.finding import Fault
+from clearspan_engines.findings.finding import Fault, Finding
 
 from ...settings import Settings
-from ...transport.grpc.writer import NOT_GRPC_HEADERS, NOT_POST_HEADERS
+from ...transport.grpc.writer import NOT_GRPC_HEADERS, NOT_POST_HEADERS, is_grpc_content
 from ...transport.http2.connection import Http2Connection
 from ...transport.http2.keepalive import KeepalivePolicy
 from ...transport.http2.streams import Http2Stream
 from ...transport.listener import Listener
 from ...transport.refusals import malformed, too_large
+from ...transport.sniffing import Greeting
 from ..exchange import FrontendContext
 from ..management import Management
-from . import stream, unary
+from ..management_failures import ManagementFailures
+from ..wrong_port import WrongPortReporter
+from . import status, stream, unary
 from .management import APIS, PROBES, ManagementMethods
 from .methods import METHODS, MethodCall
 from .rpc import Metadata, Rpc
 
-_GRPC_SUBTYPES = (b"application/grpc+", b"application/grpc;")
 _DEFAULT_PING_STRIKES = 2
 
 
@@ -38,9 +40,12 @@ class GrpcServer(Listener):
     """Listens on the gRPC port, and creates the `Rpc` for each new stream."""
 
     takes_both_families = True  # gRPC's own servers do the same.
+    speaks = "http2"
 
     def __init__(self, context: FrontendContext, api: Management) -> None:
-        super().__init__(context.settings.connection_limits, context.access.grpc_tls)
+        self._wrong_port = WrongPortReporter(context, "grpc")
+        reject = partial(self._wrong_port.reject, status.failure)
+        super().__init__(context.settings.connection_limits, context.access.grpc_tls, reject)
         self._context = context
         self._keepalive = keepalive_policy(context.settings)
         self._streams: set[stream.ModelStreamInfer] = set()
@@ -48,11 +53,10 @@ class GrpcServer(Listener):
             unary.ROUTE: _GrpcRoute(unary.ModelInfer, "inference"),
             stream.ROUTE: _GrpcRoute(partial(stream.ModelStreamInfer, self._streams), "inference"),
         }
+        failures = ManagementFailures(context.core.report, api.registry)
         for path, method in METHODS.items():
-            is_probe = method.name in PROBES
-            routes[path] = _GrpcRoute(
-                partial(MethodCall, method, ManagementMethods(api)), APIS[method.name], is_probe
-            )
+            call = partial(MethodCall, method, ManagementMethods(api), failures)
+            routes[path] = _GrpcRoute(call, APIS[method.name], method.name in PROBES)
         self._routes = {f"/{path}".encode(): route for path, route in routes.items()}
 
     def drain(self) -> None:
@@ -71,10 +75,11 @@ class GrpcServer(Listener):
         route = self._routes.get(metadata.get(b":path", b""))
         make = route.rpc if route else Rpc
         rpc = make(self._context, http_stream, metadata)
-        content_type = metadata.get(b"content-type", b"")
-        if content_type != b"application/grpc" and not content_type.startswith(_GRPC_SUBTYPES):
+        if not is_grpc_content(metadata.get(b"content-type", b"")):
             rpc.outbox.headers = NOT_GRPC_HEADERS
-            rpc.refuse(malformed("this port speaks gRPC", "HTTP has a port of its own").finding)
+            rpc.refuse(finding := self._explain_not_grpc(metadata))
+            if route is None:  # A known method has recorded its own refusal.
+                self._context.core.report(finding)
         elif metadata[b":method"] != b"POST":
             rpc.outbox.headers = NOT_POST_HEADERS
             rpc.refuse(malformed("a gRPC call's method must be POST", "use a gRPC client").finding)
@@ -83,6 +88,13 @@ class GrpcServer(Listener):
         else:
             rpc.begin()
         return rpc
+
+    def _explain_not_grpc(self, metadata: Metadata) -> Finding:
+        if metadata.get(b"content-type", b"").startswith(b"application/grpc-web"):
+            hint = "put a proxy that translates it in front, such as Envoy with its grpc_web filter"
+            return malformed("this port speaks gRPC, and not gRPC-Web", hint).finding
+        uses_tls = self._context.access.grpc_tls is not None
+        return self._wrong_port.explain(Greeting("http2", uses_tls, metadata.get(b":path", b"")))
 
     def _refusal(
         self,
@@ -98,7 +110,11 @@ class GrpcServer(Listener):
             return too_large(problem, "--max-header-bytes", limit)
         if route is None:
             path = metadata.get(b":path", b"")[:200].decode(errors="replace")
-            finding = UNKNOWN_ROUTE(f"there is no method `{path}`", "see Triton's .proto")
+            finding = UNKNOWN_ROUTE(
+                f"there is no method `{path}`",
+                "call inference.GRPCInferenceService, as Triton's grpc_service.proto defines it; "
+                "the server has no reflection",
+            )
             return Fault(finding.with_status("UNSUPPORTED"))
         if not route.is_probe and (crowded := self.tracker.turned_away.get(connection)):
             return crowded

@@ -23,6 +23,16 @@ APIS = {
     "LogSettings": "logging",
 }
 PROBES = ("ServerLive", "ServerReady", "Check")  # These need no API key.
+# Clients poll the other methods, so only a failure of one of these is recorded as a finding.
+_RECORDED = {
+    *("RepositoryIndex", "RepositoryModelLoad", "RepositoryModelUnload"),
+    *("SystemSharedMemoryRegister", "CudaSharedMemoryRegister", "LogSettings"),
+}
+
+
+def is_failure_recorded(method: str, request: Any) -> bool:
+    """Say whether a call is more than a question. TraceSetting with no settings only reads."""
+    return bool(request.settings) if method == "TraceSetting" else method in _RECORDED
 
 
 class ManagementMethods:

@@ -1,6 +1,7 @@
 """A call to one of the methods other than inference."""
 
 import asyncio
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -18,10 +19,11 @@ from ...transport.http2.streams import Http2Stream
 from ..admission import REQUEST_OVERHEAD_BYTES, Reservation
 from ..exchange import FrontendContext
 from ..management import MANAGEMENT_QUEUE
+from ..management_failures import ManagementFailures
 from ..offload import compute
 from . import messages, status
 from .fields import read_fields
-from .management import APIS, PROBES, ManagementMethods
+from .management import APIS, PROBES, ManagementMethods, is_failure_recorded
 from .rpc import Metadata, Rpc
 
 METHODS = {
@@ -40,6 +42,7 @@ class MethodCall(Rpc):
         self,
         method: MethodDescriptor,
         methods: ManagementMethods,
+        failures: ManagementFailures,
         context: FrontendContext,
         stream: Http2Stream,
         metadata: Metadata,
@@ -47,6 +50,7 @@ class MethodCall(Rpc):
         super().__init__(context, stream, metadata)
         self._method = method
         self._methods = methods
+        self._failures = failures
         self._task: asyncio.Task[None] | None = None
 
     def begin(self) -> None:
@@ -73,10 +77,13 @@ class MethodCall(Rpc):
 
     async def _answer(self, message: Message, reservation: Reservation) -> None:
         response_type = symbol_database.Default().GetSymbol(self._method.output_type.full_name)
+        name, recorded = self._method.name, self._failures.recorded
         try:
             read = partial(self._read_request, message)
-            request = await self.context.offloader.run(MANAGEMENT_QUEUE, read, reservation)
-            fields = await getattr(self._methods, self._method.name)(request)
+            with recorded(name):
+                request = await self.context.offloader.run(MANAGEMENT_QUEUE, read, reservation)
+            with recorded(name) if is_failure_recorded(name, request) else nullcontext():
+                fields = await getattr(self._methods, name)(request)
             self.outbox.put([response_type(**fields).SerializeToString()])
             self.end(status.OK)
         except Fault as fault:

@@ -48,7 +48,7 @@ def success(record: Record) -> HeaderFields:
 def failure(finding: Finding, record: Record | None, errors: ErrorFormat) -> HeaderFields:
     """Return the trailers for a finding: its code, its text and a google.rpc.ErrorInfo."""
     code = GRPC_STATUS[finding.status].value[0]
-    text = errors.text(finding, record, for_trailer=True)
+    text = errors.grpc_message(finding, record, is_trailer=True)
     message = grpc_text(text).encode()
     fields = [(b"grpc-status", b"%d" % code), (b"grpc-message", message)]
     # The details repeat the message, so there is no room for them beside a model's long text.

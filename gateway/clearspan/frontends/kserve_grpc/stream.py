@@ -102,9 +102,7 @@ class _StreamExchange(GrpcExchange):
             head = messages.encode_metadata(model, signature.version if signature else "", [], {})
             self._sent_ids = False  # Every error repeats the ids.
             parts = [head, self._encode_parameters({}, final)]
-            errors = self.context.errors
-            # The usual line is the same as on a unary call. A model's own text is not cut here.
-            text = errors.text(finding, self.record, for_trailer=not errors.is_plain)
+            text = self.context.errors.grpc_message(finding, self.record, is_trailer=False)
             self._stream.post(self, messages.stream_parts(parts, text))
         if final or self._stream.ends_on_error:
             self.finish(status.GRPC_STATUS[finding.status].name, finding)

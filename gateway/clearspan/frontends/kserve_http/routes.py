@@ -13,6 +13,7 @@ from clearspan_engines.findings.finding import Fault
 from ...repository.config.json_form import config_to_json
 from ..exchange import FrontendContext
 from ..management import MANAGEMENT_QUEUE, Management, no_cuda_shared_memory
+from ..management_failures import ManagementFailures
 from ..offload import compute
 from .management_format import (
     ControlRequest,
@@ -60,15 +61,16 @@ def restrictions(context: FrontendContext, group: str) -> list[Any]:
 def management_routes(context: FrontendContext, api: Management) -> APIRouter:
     """Make the router for all these routes, each group behind its own restriction."""
     routes = APIRouter()
+    failures = ManagementFailures(context.core.report, api.registry)
     for group, add in (
         ("health", _add_health),
         ("statistics", _add_statistics),  # Metadata would take `stats` for a model's name.
         ("metadata", _add_metadata),
         ("model-config", _add_config),
-        ("model-repository", _add_repository),
-        ("shared-memory", _add_shared_memory),
-        ("trace", _add_trace),
-        ("logging", _add_logging),
+        ("model-repository", partial(_add_repository, failures)),
+        ("shared-memory", partial(_add_shared_memory, failures)),
+        ("trace", partial(_add_trace, failures)),
+        ("logging", partial(_add_logging, failures)),
     ):
         router = APIRouter(dependencies=restrictions(context, group))
         add(router, api)
@@ -124,17 +126,20 @@ def _add_config(router: APIRouter, api: Management) -> None:
         return json_response(config_to_json(model.config))
 
 
-def _add_repository(router: APIRouter, api: Management) -> None:
+def _add_repository(failures: ManagementFailures, router: APIRouter, api: Management) -> None:
     @router.post("/v2/repository/index")
     async def index(request: Request) -> Response:
-        ready_only = (await _body(api, request, IndexRequest)).ready
-        return json_response(api.repository_index(ready_only=ready_only))
+        with failures.recorded("RepositoryIndex"):
+            ready_only = (await _body(api, request, IndexRequest)).ready
+            return json_response(api.repository_index(ready_only=ready_only))
 
     @router.post("/v2/repository/models/{model}/load")
     async def load(model: str, request: Request) -> Response:
-        parameters = await _read(api, request, read_load_parameters)
+        with failures.recorded("RepositoryModelLoad"):
+            parameters = await _read(api, request, read_load_parameters)
         try:
-            await api.load_model(model, parameters)
+            with failures.recorded("RepositoryModelLoad"):
+                await api.load_model(model, parameters)
         except Fault as fault:
             # The model is at fault, not the server, and Triton's clients expect a 400.
             if fault.finding.status != "INTERNAL":
@@ -144,12 +149,13 @@ def _add_repository(router: APIRouter, api: Management) -> None:
 
     @router.post("/v2/repository/models/{model}/unload")
     async def unload(model: str, request: Request) -> Response:
-        parameters = (await _body(api, request, ControlRequest)).parameters
-        await api.repository.unload(model, parameters.get("unload_dependents") is True)
+        with failures.recorded("RepositoryModelUnload"):
+            parameters = (await _body(api, request, ControlRequest)).parameters
+            await api.repository.unload(model, parameters.get("unload_dependents") is True)
         return Response()
 
 
-def _add_shared_memory(router: APIRouter, api: Management) -> None:
+def _add_shared_memory(failures: ManagementFailures, router: APIRouter, api: Management) -> None:
     system, cuda = "/v2/systemsharedmemory", "/v2/cudasharedmemory"
 
     @router.get(f"{system}/status")
@@ -159,8 +165,9 @@ def _add_shared_memory(router: APIRouter, api: Management) -> None:
 
     @router.post(f"{system}/region/{{name}}/register")
     async def register(name: str, request: Request) -> Response:
-        region = await _body(api, request, RegionRequest)
-        api.regions.register(name, region.key, region.offset, region.byte_size)
+        with failures.recorded("SystemSharedMemoryRegister"):
+            region = await _body(api, request, RegionRequest)
+            api.regions.register(name, region.key, region.offset, region.byte_size)
         return Response()
 
     @router.post(f"{system}/unregister")
@@ -177,25 +184,30 @@ def _add_shared_memory(router: APIRouter, api: Management) -> None:
         return json_response([])
 
     @router.get(f"{cuda}/region/{{name}}/status")
-    @router.post(f"{cuda}/region/{{name}}/register")
-    async def cuda_region() -> Response:
+    async def cuda_status() -> Response:
         raise no_cuda_shared_memory()
 
+    @router.post(f"{cuda}/region/{{name}}/register")
+    async def cuda_register() -> Response:
+        with failures.recorded("CudaSharedMemoryRegister"):
+            raise no_cuda_shared_memory()
 
-async def _changes(api: Management, request: Request) -> dict[str, Any]:
-    return await _body(api, request, dict[str, Any]) if request.method == "POST" else {}
 
-
-def _add_trace(router: APIRouter, api: Management) -> None:
+def _add_trace(failures: ManagementFailures, router: APIRouter, api: Management) -> None:
     @router.api_route("/v2/trace/setting", methods=["GET", "POST"])
     @router.api_route(f"{_MODEL}/trace/setting", methods=["GET", "POST"])
     async def trace(request: Request) -> Response:
         model, _ = _name_and_version(request)
-        changes = await _changes(api, request)
-        return json_response(api.update_trace_settings(model, changes))
+        if request.method == "GET":
+            return json_response(api.update_trace_settings(model, {}))
+        with failures.recorded("TraceSetting"):
+            changes = await _body(api, request, dict[str, Any])
+            return json_response(api.update_trace_settings(model, changes))
 
 
-def _add_logging(router: APIRouter, api: Management) -> None:
+def _add_logging(failures: ManagementFailures, router: APIRouter, api: Management) -> None:
     @router.api_route("/v2/logging", methods=["GET", "POST"])
     async def logging(request: Request) -> Response:
-        return json_response(api.log_settings.update(await _changes(api, request)))
+        with failures.recorded("LogSettings"):
+            changes = await _body(api, request, dict[str, Any]) if request.method == "POST" else {}
+            return json_response(api.log_settings.update(changes))

@@ -12,6 +12,7 @@ from clearspan_engines.findings.catalogue.lifecycles import MODEL_ERROR
 from clearspan_engines.findings.catalogue.remotes import REMOTE_ERROR, REMOTE_LOST
 from clearspan_engines.findings.finding import Finding, Status
 
+from ...transport.grpc.hints import without_hint
 from .endpoints import describe_failure
 
 # Other codes become INTERNAL. A refused key, for example, is not the fault of our client.
@@ -87,7 +88,8 @@ def _remote_finding(
     """Rebuild a remote clearspan's finding, with its code, its place and its hint."""
     details = error.details() or ""
     cause = details.rpartition(" (clearspan why ")[0] or details
-    where = theirs.get("where", "")
+    is_plain = cause == details
+    cause, where = without_hint(cause, theirs.get("hint", "")), theirs.get("where", "")
     # A code that this version lacks would make a metric label of a remote's text.
     finding = CATALOGUE.get(code, REMOTE_ERROR)(
         f"{(cause or code).removesuffix(f' [{where}]')} (at {context['endpoint']})",
@@ -101,7 +103,6 @@ def _remote_finding(
     finding = replace(finding, severity="error", status=_STATUS.get(error.code(), "INTERNAL"))
     if code == MODEL_ERROR.name:
         # A remote server that runs with --error-text=plain has added nothing to the model's text.
-        is_plain = cause == details
         unwrapped = cause.removesuffix(f" [{where}]").split(" answered with an error: ", 1)[-1]
         return replace(finding, verbatim=details if is_plain else unwrapped)
     return finding

@@ -13,12 +13,18 @@ _CONTENT = (
     (b"content-type", b"application/grpc"),
     (b"grpc-accept-encoding", b"identity,deflate,gzip"),
 )
-_HEADERS: HeaderFields = ((b":status", b"200"), *_CONTENT)
-_GZIP_HEADERS = (*_HEADERS, (b"grpc-encoding", b"gzip"))
+RESPONSE_HEADERS: HeaderFields = ((b":status", b"200"), *_CONTENT)
+_GZIP_HEADERS = (*RESPONSE_HEADERS, (b"grpc-encoding", b"gzip"))
 # Any other HTTP/2 client would take 200 for a success.
 NOT_GRPC_HEADERS = ((b":status", b"415"), *_CONTENT)
 NOT_POST_HEADERS = ((b":status", b"405"), (b"allow", b"POST"), *_CONTENT)
 _OFF_LOOP_BYTES = 16 << 10
+_GRPC_SUBTYPES = (b"application/grpc+", b"application/grpc;")
+
+
+def is_grpc_content(content_type: bytes) -> bool:
+    """Say whether a request with this content type can read a gRPC response."""
+    return content_type == b"application/grpc" or content_type.startswith(_GRPC_SUBTYPES)
 
 
 class Outbox:
@@ -27,7 +33,7 @@ class Outbox:
     __slots__ = ("_message_ends", "_queued_bytes", "_stream", "headers")
 
     def __init__(self, stream: Http2Stream) -> None:
-        self.headers = _HEADERS
+        self.headers = RESPONSE_HEADERS
         self._stream = stream
         self._queued_bytes = 0
         self._message_ends: deque[int] = deque()  # These are offsets in the response's body.

@@ -15,19 +15,22 @@ from .heads import Headers
 # A host and an optional port (RFC 3986), which leaves out spaces, slashes and user names.
 _AUTHORITY = re.compile(rb"(?:\[[\w.:%~-]+\]|[\w.~%!$&'()*+,;=-]*)(?::[0-9]*)?")
 _ABSOLUTE_TARGET = re.compile(rb"https?://([^/?:][^/?]*)/?(.*)", re.IGNORECASE)
+_NOT_HTTP_HINT = (
+    "send HTTP/1.1; if this followed another request, check that request's Content-Length"
+)
 
 
-def not_http(problem: str) -> Fault:
-    hint = "this port speaks HTTP/1.1; gRPC has a port of its own"
+def not_http(problem: str, hint: str = _NOT_HTTP_HINT) -> Fault:
     return malformed(f"the request is not valid HTTP: {problem}", hint)
 
 
 def validate_head(method: bytes, version: str, headers: Headers) -> None:
     """Raise a Fault if the request must be refused, and its connection closed."""
     if version not in ("1.1", "1.0"):
-        raise not_http(f"its version is {version}")
+        raise not_http(f"its version is {version}", "use HTTP/1.1")
     if method == b"CONNECT":
-        raise not_http("it asks for a tunnel, and this server is not a proxy")
+        hint = "take this server out of the client's proxy settings, such as `https_proxy`"
+        raise not_http("it asks for a tunnel, and this server is not a proxy", hint)
     _validate_host(headers.get(b"host"), version)
     if (codings := headers.get(b"transfer-encoding")) is not None:
         _validate_transfer_codings(codings, version)
