@@ -22,6 +22,8 @@ _MAX_OUTPUT_CHARS = 12_000
 _EXCEPTION = re.compile(r"(?:^|[\])] )(?:\w+\.)*(\w*(?:Error|Exception): .+)$", re.MULTILINE)
 _POINTS_ELSEWHERE = re.compile(r"root cause|stack trace", re.IGNORECASE)
 _REMEDIES = {
+    r"shared memory|/dev/shm": "give the container more shared memory, with `--shm-size`",
+    r"trust_remote_code": 'if you trust its code, set `"trust_remote_code": true` in model.json',
     r"memory|kv cache": "in model.json, lower `max_model_len` or `max_num_seqs`, or change "
     "`gpu_memory_utilization` or `kv_cache_memory_bytes`",
     r"dtype|bfloat16": 'set `dtype` in model.json to one that the device has, such as "float16"',
@@ -43,9 +45,8 @@ def failed_load(reporter: Reporter, error: Exception, output: str, where: str) -
         cause = printed_cause(output) or cause
     cause = " ".join(cause.split())
     message = f"model `{reporter.model}` failed to load: vLLM raised {cause}"
-    finding = reporter.finding(
-        LOAD_FAILED, message, _remedy(cause, "check model.json"), where=where
-    )
+    hint = reporter.hint_for(error) or _remedy(cause, "check model.json")
+    finding = reporter.finding(LOAD_FAILED, message, hint, where=where)
     finding = reporter.places.blame(finding, error)
     return replace(finding, traceback=f"{output[-_MAX_OUTPUT_CHARS:]}\n{finding.traceback}".strip())
 

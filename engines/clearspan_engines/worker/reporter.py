@@ -13,11 +13,14 @@ from ..findings.finding import Code, Finding, clip
 from ..protocol.events import Event, LogLevel
 from ..protocol.frames import Load, Logged, Noted, Reported, Unfit
 from .device_faults import as_lost_context, as_out_of_memory, is_out_of_memory, library_text
+from .file_hints import file_hint
+from .import_hints import import_hint
 from .link import Link
-from .places import Places, summarize
+from .places import Places, root_cause, summarize
 from .state import WorkerCall, WorkerState, active_batch, current_batch
 
 _MAX_LOG_CHARS = 64 << 10
+_MAX_SEARCHED_CHARS = 1500
 
 
 class Reporter:
@@ -45,13 +48,29 @@ class Reporter:
     def explain(
         self, code: Code, error: BaseException, lead: str, hint: str, **context: Any
     ) -> Finding:
-        """Make a finding for an exception. Its message is `lead`, followed by the exception."""
+        """Make a finding for an exception. Its message is `lead`, followed by the exception.
+
+        `hint` is used unless the kind of exception has a better one.
+        """
         summary, batch = summarize(error), current_batch.get()
+        hint = self.hint_for(error) or hint
         if batch and batch.none_reason and "NoneType" in summary:
             summary += f"; {batch.none_reason}"
             hint = "test for that case before using the value"
         finding = self.finding(code, f"{lead} {summary}", hint, **context)
         return self.blame(finding, error, batch.calls.copy() if batch else ())
+
+    def hint_for(self, error: BaseException) -> str | None:
+        """Return the hint for an exception about a missing module, library or file."""
+        root = root_cause(error)
+        # A model's exception can fail in any method, and its own failure must still be reported.
+        with suppress(Exception):
+            text = str(root)[:_MAX_SEARCHED_CHARS]
+            hint = import_hint(root, text, self.load)
+            if hint is None and self.load.engine == "python":
+                return file_hint(root, text, self.load, is_loading=self._state.loading)
+            return hint
+        return None
 
     def blame(self, finding: Finding, error: BaseException, calls: Sequence[WorkerCall]) -> Finding:
         """Point a finding at the exception that hit `calls`, and look for a fault of the device.

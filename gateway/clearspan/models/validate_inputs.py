@@ -12,6 +12,7 @@ from clearspan_engines.protocol.signature import Signature, TensorSpec, fits
 from clearspan_engines.protocol.tensors import byte_size, describe
 
 from ..tracing.records import Source, TensorFact
+from .sequence_inputs import sequence_hint
 
 
 def validate_inputs(
@@ -42,14 +43,14 @@ class _Validator:
         given: set[str] = set()
         for name, *_ in inputs:
             if name not in declared:
-                raise self._unknown("input", name, declared)
+                raise self._unknown("input", name, declared, [fact[0] for fact in inputs])
             if name in given:
                 message = f"the request to model `{self._model}` gives input `{name}` twice"
                 raise self._refuse(codes.MALFORMED_REQUEST, message, "send it once", tensor=name)
             given.add(name)
         for name in outputs:
             if name not in self._signature.outputs:
-                raise self._unknown("output", name, self._signature.outputs)
+                raise self._unknown("output", name, self._signature.outputs, outputs)
         missing = [s for s in declared.values() if s.name not in given and not s.optional]
         if missing:
             raise self._missing(missing)
@@ -74,6 +75,8 @@ class _Validator:
             hint = f"send {spec}" + (", where -1 is any size" if -1 in spec.shape else "")
             if batched and fits(shape, spec.shape[1:]):
                 hint = f"the model batches, so add a first dimension for the rows: {[1, *shape]}"
+            elif not batched and shape[:1] == (1,) and fits(shape[1:], spec.shape):
+                hint += "; `max_batch_size` is 0, so there is no batch dimension"
             raise self._refuse(
                 codes.INPUT_MISMATCH,
                 f"input `{name}` is {describe(datatype, shape)}, but model `{self._model}` "
@@ -117,12 +120,24 @@ class _Validator:
             raise self._refuse(codes.INPUT_MISMATCH, message, hint, tensor=name, **context)
         return rows
 
-    def _unknown(self, kind: str, name: str, declared: Mapping[str, TensorSpec]) -> Fault:
-        meant = near_match(name, declared)
+    def _unknown(
+        self, kind: str, name: str, declared: Mapping[str, TensorSpec], named: Sequence[str]
+    ) -> Fault:
+        # A tensor that the request already has under its right name cannot be the one meant.
+        unused = [each for each in declared if each not in named]
+        meant = near_match(name, unused)
+        if kind == "input" and (control := sequence_hint(self._signature, name, meant)):
+            hint, meant = control, None
+        elif meant:
+            hint = f"did you mean `{meant}`?"
+        elif unused:
+            hint = f"use the model's own names, which GET /v2/models/{self._model} lists too"
+        else:
+            hint = f"leave it out, or declare it as an `{kind}` in the model's config"
         return self._refuse(
             codes.UNKNOWN_TENSOR,
             f"model `{self._model}` has no {kind} `{name[:200]}`; it has {name_list(declared)}",
-            f"did you mean `{meant}`?" if meant else f"see GET /v2/models/{self._model}",
+            hint,
             requested=name,
             near_match=meant,
         )

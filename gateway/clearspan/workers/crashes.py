@@ -14,6 +14,15 @@ from clearspan_engines.protocol.frames import Load
 _FRAME = re.compile(r'^  File "(.*)", line (\d+) in ', re.MULTILINE)
 _ESCAPE = re.compile(r"\\(?:x[0-9a-f]{2}|u[0-9a-f]{4}|U[0-9a-f]{8})")
 _THREAD = re.compile(r"^(?=(?:Current thread|Thread) 0x)", re.MULTILINE)
+_NATIVE_CRASH = "native code crashed; check that library's version, and the arguments on that line"
+_SIGNAL_HINTS = {
+    "SIGKILL": "look for the kernel's out-of-memory killer (`dmesg`) or a container's memory limit",
+    "SIGILL": "a library may use instructions that this CPU lacks, such as AVX; install a build "
+    "for this CPU",
+    "SIGBUS": "look for a full /dev/shm, or a memory-mapped file that was overwritten while in use",
+    **dict.fromkeys(("SIGSEGV", "SIGABRT", "SIGFPE", "SIGTRAP"), _NATIVE_CRASH),
+}
+_LOADER_FAILED = re.compile(r"error while loading shared libraries|version `GLIBC_")
 
 
 def explain_crash(load: Load, status: int, dump: str, output: str, *, loading: bool) -> Finding:
@@ -23,13 +32,15 @@ def explain_crash(load: Load, status: int, dump: str, output: str, *, loading: b
     """
     name = _signal_name(-status) if status < 0 else ""
     how = f"was killed by {name}" if name else f"exited with status {status}"
-    if name == "SIGKILL":
-        hint = "look for the kernel's out-of-memory killer (`dmesg`) or a container's memory limit"
-    elif name:
-        hint = "native code crashed; check that library's version, and the arguments on that line"
-    elif "No module named" in output:
-        how += f" ({output.strip().splitlines()[-1]})"
+    last_line = output.strip().rpartition("\n")[2]
+    if name:
+        hint = _SIGNAL_HINTS.get(name, "find what sent it: another process, or a library's timer")
+    elif loading and "No module named" in last_line:
+        how += f" ({last_line})"
         hint = "install numpy and msgspec in the environment that EXECUTION_ENV_PATH names"
+    elif loading and _LOADER_FAILED.search(last_line):
+        how += f" ({last_line})"
+        hint = "build the environment that EXECUTION_ENV_PATH names on the server's own system"
     else:
         hint = "look for a call to `os._exit` or C's `exit` in the model or its libraries"
     finding = WORKER_CRASHED(

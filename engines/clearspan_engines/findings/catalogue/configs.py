@@ -48,8 +48,9 @@ ENGINE_UNSUPPORTED = Code(
     "error",
     "UNSUPPORTED",
     "A model needs a backend that clearspan does not have.",
-    "Only that model, and the ensembles that use it, fail to load. Most models can be exported to "
-    "ONNX, or called from a Python model.",
+    "Only that model, and the ensembles that use it, fail to load. The model can stay on a Triton "
+    'server, behind `backend: "remote"`. Most can also be exported to ONNX, or run from a Python '
+    "model.",
 )
 VERSION_MISSING = Code(
     "version_missing",

@@ -67,7 +67,8 @@ class FailureTracker:
             codes.FUTURE_FAILED,
             error,
             f"{future.kind} `{future.name}` of model `{self._reporter.model}` died of",
-            "catch the exception there, and send it as an error with the FINAL flag",
+            "fix that line, or catch the exception there; if a request waits for that code, "
+            "answer it with an error (in a decoupled model, with the FINAL flag)",
             created_at=self._reporter.places.show(future.place),
         )
         calls, reported = list(dict.fromkeys(_held_calls(error))), isinstance(error, SendRefused)

@@ -1,5 +1,6 @@
 """Finds the structure of JSON text without building its values, which take far more memory."""
 
+import re
 from collections.abc import Iterator
 
 import numpy as np
@@ -7,6 +8,7 @@ import numpy as np
 _MASK_STEP_BYTES = 1 << 20
 _PIECE_BYTES = 32 << 10
 _QUOTE, _FILLER = b'"_'
+_B64_OBJECT = re.compile(rb'\{\s{0,200}"b64"')
 
 
 def mask_strings(text: bytes) -> bytes | bytearray:
@@ -40,7 +42,8 @@ def count_keys(text: bytes) -> int:
 def array_pieces(text: bytes) -> Iterator[bytes]:
     """Cut a valid array, nested or flat, into short arrays with the same elements in order.
 
-    No tensor holds an object, so the first one is given as `{}` and ends the last piece.
+    No tensor holds an object, so the first one is given as `{}` and ends the last piece. Only a
+    leading key `b64` is kept, because that mistake has a hint of its own.
     """
     masked = mask_strings(text)
     first_object = masked.find(b"{")
@@ -51,7 +54,9 @@ def array_pieces(text: bytes) -> Iterator[bytes]:
         stop = end if comma < 0 else comma
         opening = b"[" * depth
         depth += masked.count(b"[", start, stop) - masked.count(b"]", start, stop)
-        ending = b"{}" if stop == first_object else b""
+        ending = b""
+        if stop == first_object:
+            ending = b'{"b64":""}' if _B64_OBJECT.match(text, stop) else b"{}"
         yield b"".join((opening, memoryview(text)[start:stop], ending, b"]" * depth))
         if comma < 0:
             return

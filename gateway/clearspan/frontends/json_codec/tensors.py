@@ -117,12 +117,37 @@ def pack_values(name: str, datatype: str, data: Any, first_index: int = 0) -> tu
     # The message names only the value's type, because findings are stored and the value is private.
     kinds = {str: "a string", dict: "an object", type(None): "null"}
     kind = kinds.get(type(values[index]), "a value")
+    hint = _element_hint(datatype, values[index])
     index += first_index
     raise malformed(
         f"element {index} of input `{name[:200]}` is {kind} that {datatype} cannot hold",
-        "check the datatype, and that each element is in its range",
+        hint,
         element=index,
     )
+
+
+def _element_hint(datatype: str, value: Any) -> str:
+    """Say how to send what the client seems to have meant by an element that was refused."""
+    if type(value) is dict:
+        if "b64" not in value:
+            return "write each element as a plain value; for BYTES, put JSON in a string"
+        return (
+            'KServe has no {"b64": ...} objects: send raw bytes as a binary tensor or over gRPC '
+            "or, for BYTES, send the base64 as a plain string and decode it in the model"
+        )
+    if datatype == "BYTES":
+        return "write each element as a string, in quotes; for an array of byte values, use UINT8"
+    if datatype == "BOOL":
+        return "write each element as true or false"
+    if type(value) is str:
+        return "write numbers without quotes; text needs BYTES, and raw bytes a binary tensor"
+    if value is None:
+        has_nan = datatype in FLOAT_TYPES
+        return 'write NaN as "NaN", with the quotes' if has_nan else "give every element a number"
+    if datatype in FLOAT_TYPES:
+        return "the number is too large: scale it, or use a wider datatype"
+    limits = np.iinfo(datatype.lower())
+    return f"send whole numbers from {limits.min} to {limits.max}, or use another datatype"
 
 
 def _pack_exactly(datatype: str, values: list[Any]) -> bytes:

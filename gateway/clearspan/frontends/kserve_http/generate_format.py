@@ -11,6 +11,7 @@ from clearspan_engines.protocol.frames import Options
 from clearspan_engines.protocol.signature import Signature, TensorSpec, fits
 from clearspan_engines.protocol.tensors import Shape, Tensor, pack_elements
 
+from ...models.sequence_inputs import sequence_hint
 from ...transport.refusals import malformed
 from ..inference import SEQUENCE_PARAMETERS, check_parameter, read_options
 from ..json_codec.documents import compact, is_raw_object, read_fields, read_nested_fields
@@ -73,11 +74,14 @@ def read_generate_options(id: str, parameters: dict[str, Any]) -> Options:
 def _unknown_input(signature: Signature, name: str, unsent: list[str]) -> Fault:
     required = [each for each in unsent if not signature.inputs[each].optional]
     meant = near_match(name, unsent) or (required[0] if len(required) == 1 else None)
+    hint = f"did you mean `{meant}`?" if meant else "send it as JSON in a string"
+    if control := sequence_hint(signature, name, near_match(name, unsent)):
+        hint, meant = control, None
     return Fault(
         UNKNOWN_TENSOR(
             f"`{name[:200]}` is not an input of model `{signature.model}`, whose inputs are "
             f"{name_list(signature.inputs)}, and a parameter cannot be a list or an object",
-            f"did you mean `{meant}`?" if meant else "send it as JSON in a string",
+            hint,
             model=signature.model,
             requested=name,
             near_match=meant,

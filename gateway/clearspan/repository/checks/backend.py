@@ -4,8 +4,9 @@ from collections.abc import Iterator
 
 from clearspan_engines.findings.catalogue.configs import CONFIG_INVALID, ENGINE_UNSUPPORTED
 from clearspan_engines.findings.finding import Finding, name_list, near_match
+from clearspan_engines.findings.nearby import describe_folder
 
-from ..config.backends import BACKENDS, EXPORT_ADVICE, backend_named
+from ..config.backends import BACKENDS, EXPORT_ADVICE, REMOTE_ADVICE, backend_named
 from ..model_source import ModelSource
 
 
@@ -37,12 +38,13 @@ def check_backend(source: ModelSource) -> Iterator[Finding]:
             ENGINE_UNSUPPORTED,
             ("backend",) if ("backend",) in source.text.field_lines else ("platform",),
             f"{model} needs the backend `{config.backend}`, which clearspan does not have",
-            f'did you mean `backend: "{guess}"`?' if guess else advice,
+            f'did you mean `backend: "{guess}"`?' if guess else f"{REMOTE_ADVICE}; or {advice}",
             backend=config.backend,
         )
     elif config.platform:
         guess = _runnable_backend_like(config.platform)
-        hint = f"name a backend in its place: {name_list(dict.fromkeys(_runnable_backends()))}"
+        backends = name_list(dict.fromkeys(_runnable_backends()))
+        hint = f"name a backend in its place: {backends}; if only Triton runs it, {REMOTE_ADVICE}"
         if near_match(config.platform, ["ensemble"]):
             hint = 'write `platform: "ensemble"`'
         elif guess:
@@ -52,9 +54,12 @@ def check_backend(source: ModelSource) -> Iterator[Finding]:
         files = name_list(
             backend.filename for backend in BACKENDS if backend.engine and backend.filename
         )
-        folder = f"{source.label}/{source.versions[-1]}"
+        version = str(source.versions[-1])
+        folder = f"{source.label}/{version}"
         problem = f"names no backend, and {folder} holds none of {files}"
-        yield invalid("backend", problem, "add the model file, or set `backend` in config.pbtxt")
+        nearby = describe_folder(source.directory, source.directory / version, source.label)
+        hint = f"add the model file, or set `backend` and `default_model_filename`; {nearby}"
+        yield invalid("backend", problem, hint)
 
 
 def _runnable_backends() -> list[str]:

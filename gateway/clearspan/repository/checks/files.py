@@ -16,9 +16,11 @@ from clearspan_engines.findings.catalogue.configs import (
     VERSION_MISSING,
 )
 from clearspan_engines.findings.finding import Code, Finding, name_list, near_match
+from clearspan_engines.findings.nearby import describe_folder, find_file, visible_names
 from clearspan_engines.protocol.tensors import byte_size
 
 from .. import layout
+from ..config.backends import BACKENDS, REMOTE_ADVICE
 from ..config.schema import FieldPath, Message, protocol_type
 from ..model_source import ModelSource
 
@@ -109,7 +111,10 @@ def _version_hint(source: ModelSource) -> str:
         number = re.fullmatch(r"(?:v|version)?[ _-]?([0-9]{1,9})(?:\.0)*", name, re.IGNORECASE)
         if number and layout.is_folder(source.directory / name):
             return f"rename `{name}` to `{int(number[1])}`: a version folder is a plain number"
-    return f"put the model in a numbered folder: {source.label}/1/{filename}"
+    if found := find_file(source.directory, (filename,)):
+        return f"move {source.label}/{found} into a numbered folder: {source.label}/1/{filename}"
+    nearby = describe_folder(source.directory, source.directory, source.label)
+    return f"put the model in a numbered folder: {source.label}/1/{filename}; {nearby}"
 
 
 def check_files(source: ModelSource) -> Iterator[Finding]:
@@ -216,11 +221,45 @@ def _why_absent(source: ModelSource, needed: _NeededFile, path: Path) -> tuple[s
         return "is a broken link", "restore its target; in a container, mount the target too"
     if path.exists():
         return "is not a file", "put the file itself there"
-    if needed.folder and layout.exists(source.directory / needed.name):
-        return "does not exist", f"move {source.label}/{needed.name} into `{needed.folder}`"
-    beside = layout.names_in(path.parent)
-    alike = [name for name in beside if path.suffix and name.endswith(path.suffix)]
-    if guess := near_match(path.name, alike) or near_match(path.name, beside) or "".join(alike[:1]):
-        setting = needed.field[-1]
-        return "does not exist", f"the folder has `{guess}`: rename it, or name it in `{setting}`"
-    return "does not exist", "add the file"
+    return "does not exist", _absent_hint(source, needed, path)
+
+
+def _absent_hint(source: ModelSource, needed: _NeededFile, path: Path) -> str:
+    """Point to the file that was likely meant, or else say what is there."""
+    root, path = source.directory, Path(os.path.normpath(path))
+    if not path.is_relative_to(root) or path == root:
+        return "add the file"
+    setting, folder = needed.field[-1], Path(source.label, path.parent.relative_to(root))
+    if found := find_file(root, (path.name,), needed.folder if needed.folder.isdigit() else ""):
+        return f"move {source.label}/{found} into {folder}"
+    beside = visible_names(path.parent)
+    if needed.role == "model file" and (other := _other_backends_file(source, beside)):
+        return other
+    alike = [name for name in beside if _may_be_renamed(name, path)]
+    # Python and JSON files often lie beside a model as its helpers, so a lone one proves nothing.
+    only = alike[0] if len(alike) == 1 and path.suffix not in (".py", ".json") else None
+    if guess := near_match(path.name, alike) or only:
+        return f"the folder has `{guess}`: rename it, or name it in `{setting}`"
+    nearby = describe_folder(root, path.parent, source.label)
+    return f"add the file, or name the right one in `{setting}`; {nearby}"
+
+
+def _may_be_renamed(name: str, wanted: Path) -> bool:
+    """Say whether a file is of the wanted type, or has the wanted name but for its ending."""
+    name, wanted_name = name.lower(), wanted.name.lower()
+    is_same_type = bool(wanted.suffix) and name.endswith(wanted.suffix.lower())
+    stem = wanted_name.partition(".")[0]
+    # `model.onnx` and `model.py` differ by more than a slip, but `labels` and `labels.txt` do not.
+    is_same_stem = name.partition(".")[0] == stem and (stem != "model" or name == stem)
+    return is_same_type or is_same_stem or name.startswith(wanted_name)
+
+
+def _other_backends_file(source: ModelSource, names: list[str]) -> str | None:
+    """Return a hint if the version's folder holds the model file of a different backend."""
+    for backend in BACKENDS:
+        if backend.filename in names and backend.name != source.config.backend:
+            lead = f"the folder has `{backend.filename}`, which is for the backend `{backend.name}`"
+            if backend.engine:
+                return f"{lead}: name that backend in the config, or add the file"
+            return f"{lead}: add the file, or {REMOTE_ADVICE}"
+    return None

@@ -19,6 +19,7 @@ from clearspan_engines.findings.finding import Finding, name_list, near_match
 from clearspan_engines.protocol.signature import Signature
 
 from ...models.ensemble.graph import Node, in_running_order, trace_streams
+from ...models.sequence_inputs import sequence_hint
 from ..model_source import ModelSource
 from .connections import check_connections, step_name, step_path
 
@@ -155,6 +156,8 @@ def _check_map(
             hint = "swap key and value: the key is the model's name for the tensor"
             del meant[key]
             meant[tensor] = key
+        elif side == "input" and (control := sequence_hint(node.signature, key, guess)):
+            hint = control
         elif guess:
             hint = f"did you mean `{guess}`?"
             meant[guess] = meant.pop(key)

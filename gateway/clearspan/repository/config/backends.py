@@ -8,7 +8,11 @@ from pathlib import Path
 
 from .schema import ModelConfig
 
-EXPORT_ADVICE = "export the model to ONNX, or call it from a Python model (`1/model.py`)"
+REMOTE_ADVICE = (
+    'keep it on a Triton server, and call it from here with `backend: "remote"` and an `endpoint` '
+    "parameter"
+)
+EXPORT_ADVICE = "export it to ONNX, or run it from a Python model (`1/model.py`)"
 
 
 @dataclass(frozen=True)
@@ -19,7 +23,7 @@ class Backend:
     filename: str
     platform: str = ""
     engine: str = ""  # This is empty if clearspan has no engine for it.
-    advice: str = EXPORT_ADVICE  # This is the hint to give if there is no engine.
+    advice: str = EXPORT_ADVICE  # If there is no engine, this says how to run the model here.
 
 
 _USE_ONNX_SOURCE = 'serve the ONNX file that it was built from, with `backend: "onnxruntime"`'

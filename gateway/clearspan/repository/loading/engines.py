@@ -22,10 +22,11 @@ from ...batching.dynamic import DynamicBatcher
 from ...batching.scheduler import Scheduler
 from ...batching.sequences import SequenceBatcher
 from ...models.local import LocalModel
+from ...models.sequence_inputs import with_sequence_inputs
 from ...parse_values import seconds
 from ...tasks import reporting_exceptions
 from ...tracing.records import Record
-from ...workers.environment import Environments, Interpreter
+from ...workers.environment import Environments, Interpreter, UnusableEnvironmentError
 from ...workers.services import WorkerServices
 from ...workers.worker import Worker
 from .. import fingerprint
@@ -113,12 +114,15 @@ class EngineLoader:
         config = self._source.config
         signature = self._worker_signature = signature_of(self._source, self._version)
         in_order = config.dynamic_batching.preserve_ordering
+        scheduler = self._new_scheduler(signature)
+        if config.HasField("sequence_batching"):
+            signature = with_sequence_inputs(signature, config.sequence_batching)
         return LocalModel(
             signature,
             config,
             digest,
             self._services.recorder,
-            self._new_scheduler(signature),
+            scheduler,
             preserve_ordering=in_order or config.sequence_batching.oldest.preserve_ordering,
             abandon_secs=self._abandon_secs(),
         )
@@ -146,9 +150,8 @@ class EngineLoader:
         key = "EXECUTION_ENV_PATH"
         try:
             return await environments.interpreter(self._parameter(key), self._source.directory)
-        except ValueError as error:
-            hint = "name a virtualenv's folder or a conda-pack archive, with numpy in it"
-            raise self._bad_parameter(key, error, hint) from error
+        except UnusableEnvironmentError as error:
+            raise self._bad_parameter(key, error, error.hint) from error
 
     def _parameter(self, key: str) -> str:
         return self._source.parameters.get(key, "")
@@ -182,8 +185,8 @@ def sequence_controls(source: ModelSource, signature: Signature) -> Controls:
         try:
             return Path(source.directory, "initial_state", name).read_bytes()
         except OSError as error:
-            message = f"model `{source.name}` cannot read initial_state/{name}"
-            hint = f"the system says: {error.strerror}"
+            message = f"model `{source.name}` cannot read initial_state/{name}: {error.strerror}"
+            hint = "put the file in `initial_state` beside config.pbtxt, and check its permissions"
             path = ("sequence_batching",)
             raise Fault(source.finding(FILE_INVALID, path, message, hint)) from error
 

@@ -12,6 +12,7 @@ from tritonclient.grpc import service_pb2
 from clearspan_engines.findings.catalogue.configs import CONFIG_INVALID
 from clearspan_engines.findings.catalogue.remotes import REMOTE_UNAVAILABLE
 from clearspan_engines.findings.finding import Fault
+from clearspan_engines.findings.nearby import describe_folder
 
 from ...models.remote.endpoints import Endpoint, Endpoints, Target, describe_failure
 from ...models.remote.model import RemoteModel, no_endpoint
@@ -78,7 +79,7 @@ async def _with_remote_tensors(
             f"remote model `{source.name}` declares no tensors, and {endpoint.address} did not "
             f"give the config of `{target.model}`: {describe_failure(error)}"
         )
-        hint = "list `input` and `output` in its config.pbtxt"
+        hint = "let this server read the config there, or list `input` and `output` in config.pbtxt"
         raise Fault(source.finding(REMOTE_UNAVAILABLE, ("backend",), message, hint)) from None
     theirs, config = answer.config, type(source.config)()
     config.CopyFrom(source.config)
@@ -103,7 +104,11 @@ def _read_target(source: ModelSource) -> Target:
             why = error.strerror if isinstance(error, OSError) else error
             message = f"{key} of remote model `{source.name}` is `{given[key]}`: {why}"
             path = ("parameters", key)
-            raise Fault(source.finding(CONFIG_INVALID, path, message, "correct it")) from None
+            hint = "correct it"
+            if isinstance(error, OSError):
+                nearby = describe_folder(source.directory, source.directory, source.label)
+                hint = f"check the path, which starts at the model's folder if relative; {nearby}"
+            raise Fault(source.finding(CONFIG_INVALID, path, message, hint)) from None
 
     def pem(key: str) -> bytes | None:
         return read(key, lambda path: (source.directory / path).read_bytes(), None)
