@@ -15,6 +15,7 @@ from typing import Any
 from clearspan_engines.protocol.frames import Limits
 
 from .parse_values import (
+    MuteRule,
     Restriction,
     boolean,
     count,
@@ -28,6 +29,7 @@ from .parse_values import (
     redis_url,
     regex,
     restriction,
+    rule,
     seconds,
     size,
 )
@@ -361,6 +363,12 @@ class Settings:
 
     trace_config: tuple[str, ...] = _TRACES.triton(
         (), str, "mode=opentelemetry exports traces, and opentelemetry,url=URL says where to."
+    )
+    mute: tuple[MuteRule, ...] = _TRACES.own(
+        (),
+        rule,
+        "A warning to count and otherwise ignore, as CODE, CODE:MODEL or CODE:MODEL:TENSOR. A "
+        "MODEL of * is every model. The variable takes a list with commas.",
     )
     state_dir: Path = _TRACES.own(
         Path(".clearspan"), Path, "The folder where traces, history and captures are kept."

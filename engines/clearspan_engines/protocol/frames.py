@@ -17,6 +17,7 @@ from .queries import QueryToGateway, QueryToWorker
 from .signature import Signature
 from .structs import plain_writes
 from .tensors import Tensor
+from .values import ValueRange
 
 PACKET_LENGTH = struct.Struct("<I")
 SEQUENCE_START, SEQUENCE_END = 1, 2
@@ -54,6 +55,7 @@ class Limits(Struct, frozen=True):
     profile_after_ms: int = 20
     require_gpu: bool = False
     error_text: str = "full"
+    redact: bool = False
 
 
 class Frame(Struct, array_like=True, gc=False, tag=True):
@@ -190,6 +192,14 @@ class Reported(Frame):
     finding: Finding
 
 
+class Measured(Frame):
+    """The ranges of the model's tensors, over the calls from `since_ns` up to `call`."""
+
+    call: int
+    since_ns: int
+    ranges: list[ValueRange]
+
+
 class Logged(Frame):
     """Text that the model printed or logged. `source` names its origin, such as stdout."""
 
@@ -261,6 +271,7 @@ WorkerFrame = (
     | Noted
     | Profiled
     | Reported
+    | Measured
     | Logged
     | Invoke
     | SideFrame

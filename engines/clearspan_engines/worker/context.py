@@ -18,6 +18,7 @@ from .sampling.sampler import Sampler
 from .stacks import StackInspector
 from .state import WorkerState
 from .unencodable import substitutes
+from .value_watcher import ValueWatcher
 
 
 class WorkerContext:
@@ -31,7 +32,8 @@ class WorkerContext:
         self.loop = loop = LoopThread(reporter.report_bug)
         self.stacks = StackInspector(state, reporter, ledger, loop)
         self.sampler = sampler = Sampler(link, state, reporter, ledger, clocks or Clocks())
-        checker = OutputChecker(state, reporter)
+        self.values = ValueWatcher(link, state, reporter)
+        checker = OutputChecker(state, reporter, self.values)
         backpressure = Backpressure(state, reporter, ledger)
         self.responder = responder = Responder(
             link, state, reporter, ledger, checker, backpressure, sampler

@@ -61,11 +61,14 @@ class WorkerRuntime:
             self._context.sampler.enable()
         idle_hook = WorkerDetector.after_batch
         batch_detectors = [d for d in self._detectors if type(d).after_batch is not idle_hook]
+        values = self._context.values
         try:
             for frame in work:
                 if not isinstance(frame, frames.Execute):
                     break
                 count = len(frame.requests)
+                if monotonic_ns() >= values.due_ns:
+                    values.take_inputs(frame.requests)
                 self._executor.run(engine.execute, frame)
                 for detector in batch_detectors:
                     try:

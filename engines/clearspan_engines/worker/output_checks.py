@@ -6,8 +6,10 @@ choice of detectors, depend only on an output's name, type and shape, so both ar
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from functools import cache, lru_cache
+from operator import attrgetter
 from typing import Any
 
 from msgspec.structs import replace
@@ -22,8 +24,10 @@ from .detectors import OUTPUT_DETECTORS
 from .detectors.base import OutputDetector, ProducedTensor
 from .reporter import Reporter
 from .state import NamedArray, WorkerCall, WorkerState
+from .value_watcher import ValueWatcher
 
 _MAX_CACHED_VERDICTS = 1024
+_NAME = attrgetter("label")
 _Detectors = tuple[OutputDetector, ...]
 # A verdict is an output's datatype, its shape as clients see it, its detectors and any mismatch.
 _Verdict = tuple[str, Shape, _Detectors, Finding | None]
@@ -32,8 +36,9 @@ _Verdict = tuple[str, Shape, _Detectors, Finding | None]
 class OutputChecker:
     """Validates a model's outputs against its config, and runs the output detectors on them."""
 
-    def __init__(self, state: WorkerState, reporter: Reporter) -> None:
+    def __init__(self, state: WorkerState, reporter: Reporter, values: ValueWatcher) -> None:
         self._state, self._reporter, self._model = state, reporter, reporter.model
+        self._values = values
         self._max_bytes = reporter.limits.max_response_bytes
         self._cached_verdict = lru_cache(_MAX_CACHED_VERDICTS)(self._validate)
         self._shared_detectors = cache(self._make_detectors)
@@ -48,6 +53,8 @@ class OutputChecker:
         declared, requested = self._state.signature.outputs, call.requested_outputs
         tensors = []
         total_bytes = 0
+        if len(outputs) > 1 and len(set(map(_NAME, outputs))) < len(outputs):
+            outputs = self._first_of_each_name(outputs, warnings)
         for output in outputs:
             name, array = output.label, output.array
             if name not in declared:
@@ -86,6 +93,8 @@ class OutputChecker:
                 raise Fault(self._attribute(fault.finding, output)) from None
             except Exception as error:  # A detector's bug is not the model's, nor the request's.
                 self._reporter.report_bug(error)
+        if call.id in self._values.sampled:
+            warnings += self._show_values(call, outputs, tensors)
         return tensors
 
     def check_bls_input(self, given: NamedArray, tensor: Tensor, callee: str) -> Iterator[Finding]:
@@ -102,6 +111,40 @@ class OutputChecker:
                 continue
             if finding:
                 yield self._attribute(finding, given)
+
+    def _first_of_each_name(
+        self, outputs: Sequence[NamedArray], warnings: list[Finding]
+    ) -> list[NamedArray]:
+        """Drop the repeats of a name, as Triton does, and warn of each declared one."""
+        by_name: dict[str, list[NamedArray]] = defaultdict(list)
+        for output in outputs:
+            by_name[output.label].append(output)
+        for name, repeats in by_name.items():
+            if len(repeats) > 1 and name in self._state.signature.outputs:
+                problem = (
+                    f"appears {len(repeats)} times in one response, and only the first is sent"
+                )
+                finding = codes.OUTPUT_DUPLICATED(
+                    self._about(name, problem),
+                    "join the tensors into one, give each an output of its own, or send each in "
+                    "its own response from a decoupled model",
+                    actual_shapes=[output.array.shape for output in repeats],
+                )
+                warnings.append(self._attribute(finding, repeats[1]))
+        return [repeats[0] for repeats in by_name.values()]
+
+    def _show_values(
+        self, call: WorkerCall, outputs: Sequence[NamedArray], tensors: Sequence[Tensor]
+    ) -> Iterator[Finding]:
+        """Give the value watcher a sampled call's response, and point its findings at a line."""
+        by_name = {output.label: output for output in outputs}
+        produced = [
+            ProducedTensor(each.name, each.datatype, by_name[each.name].array, model=self._model)
+            for each in tensors
+        ]
+        for finding in self._values.take_outputs(call.id, produced):
+            output = by_name.get(finding.context.get("tensor", ""))
+            yield self._attribute(finding, output) if output else finding
 
     def _make_detectors(self, datatype: str, streams_only: bool = False) -> _Detectors:
         return tuple(

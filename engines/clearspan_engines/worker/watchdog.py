@@ -64,9 +64,10 @@ class Watchdog:
 
     def _tick(self, now_ns: int) -> None:
         # This thread cannot run while the model holds the GIL. Then it cannot re-arm the timer
-        # either, which fires and writes every thread's stack to the gateway.
+        # either, which fires and writes every thread's stack to the gateway. It repeats, because
+        # the gateway ignores it while a load is busy.
         timeout_secs = self._reporter.limits.stall_secs + 2 * _TICK_SECS
-        faulthandler.dump_traceback_later(timeout_secs, file=self._dump_fd)
+        faulthandler.dump_traceback_later(timeout_secs, repeat=True, file=self._dump_fd)
         self._failures.review()
         self._collect_cycles(self._state.open_batches(), now_ns)
         self._stacks.ping_loop(now_ns)

@@ -4,9 +4,12 @@ from collections.abc import Sequence
 from itertools import groupby
 from typing import NamedTuple
 
+from clearspan_engines.protocol.values import format_value
+
 from .. import wording
 from ..tracing.schema import Document
 
+JUMPS_TITLE = "Values that jumped at a deploy"
 _MODELS_NAMED = 4
 
 
@@ -44,6 +47,23 @@ def cause_extent(cause: Document) -> str:
         return when
     size = f"{wording.duration(cause['size_ns'])} a request"
     return f"it costs {size}, or {wording.percent(cause['share'])} of the time, {when}"
+
+
+def jump_sentence(jump: Document) -> str:
+    """Say how a tensor's range changed, and at which deploy."""
+    deploy = jump["deploy"]
+    return (
+        f"{jump['side']} `{jump['tensor']}` of `{jump['model']}` went from "
+        f"{_value_range(jump['before'])} to {_value_range(jump['after'])} when "
+        f"{_what_happened(deploy)} at {wording.clock(deploy['time_ns'])}"
+    )
+
+
+def _value_range(figures: Document) -> str:
+    low, high, mean = (format_value(figures[name]) for name in ("low", "high", "mean"))
+    share = figures["non_finite_share"]
+    non_finite = f", {wording.percent(share)} NaN or infinite" if share else ""
+    return f"[{low}, {high}] (mean {mean}{non_finite})"
 
 
 def period(first_ns: int, last_ns: int) -> str:

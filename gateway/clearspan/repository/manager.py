@@ -30,6 +30,7 @@ from ..tasks import Tasks
 from ..tracing.recorder import Recorder, internal_error
 from ..workers.services import WorkerServices
 from .changes import load_failed
+from .checks.mutes import mute_rules
 from .fingerprint import stamp
 from .loading.ensembles import assemble, find_steps, refuse_cycle
 from .loading.versions import VersionLoader
@@ -187,6 +188,7 @@ class Repository:
                 source.findings.insert(0, duplicate_model(entry.name, entry.directories))
             if not entry.models:
                 entry.source = source
+            self._recorder.mutes.set_for_model(entry.name, mute_rules(source))
             for finding in source.findings:
                 self._recorder.report(finding, record)
             raise_first_error(source.findings)
@@ -201,6 +203,8 @@ class Repository:
             entry.failure = error.finding if isinstance(error, Fault) else internal_error(error)
             self._recorder.end(record, "", entry.failure)
             self._recorder.keep_change(load_failed(record))
+            if entry.models and entry.source:  # The old versions go on, under their own config.
+                self._recorder.mutes.set_for_model(entry.name, mute_rules(entry.source))
             if self._is_explicit:
                 entry.stamps.pop(None, None)  # The same request is worth another try.
             self._uploads.discard(directory)

@@ -23,7 +23,7 @@ _MAX_CAUSES_PER_GROUP = 16
 # the rate of log lines, without hiding new causes for good after one flood.
 _QUIET_NS = 60 * 10**9
 _MAX_COMPARED_CHARS = 1000
-_GROUP_KEYS = ("model", "version", "where")
+_GROUP_KEYS = ("model", "version", "where", "muted")
 # This matches a name in backticks, which is kept, or else a figure: a word with a digit in it, such
 # as a size, an address or an ID, or a list of them. A datatype such as FP32 is not a figure.
 _FIGURE = r"-?\b(?![A-Z]+\d{1,2}\b)(?=[a-zA-Z_]*\d)\w+"

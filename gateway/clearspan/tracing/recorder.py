@@ -7,7 +7,8 @@ any I/O on the event loop, and spans are made only when someone reads the record
 
 Every finding passes through `report`, or `report_alone` if it has no request. The recorder redacts
 it, attaches it to the record once, counts it, and logs it if its cause is new. A finding may come
-after the end, from a task that outlived its request. The record is then stored again.
+after the end, from a task that outlived its request. The record is then stored again. A muted
+warning is only counted.
 """
 
 import asyncio
@@ -27,6 +28,8 @@ from .finding_counts import FindingCounts, cause_of
 from .folding import add_event
 from .ids import Parent, new_ids
 from .log import Log
+from .mutes import Mutes, as_muted
+from .ranges import BuildRange
 from .records import Kind, Record, Step
 
 # Errors have room of their own, so that warnings cannot crowd them out. The error that ends a
@@ -81,13 +84,17 @@ class Recorder:
         self.log = log
         self.server = server
         self.keep_change: Callable[[Change], None] = lambda change: None
+        self.keep_ranges: Callable[[list[BuildRange]], None] = lambda ranges: None
         self.finding_counts = FindingCounts()
+        self.mutes = Mutes()
         self.running: dict[str, Record] = {}
         self.meter = Meter()
         self.exporter: TraceExporter | None = None
         self._keep = keep
         self._redact = redact
         self._ids = new_ids()
+        # This has the keys of the muted findings that each running request has been counted for.
+        self._muted_in: dict[str, set[tuple[str, ...]]] = {}
 
     def begin(self, kind: Kind, route: str, model: str, parent: Parent | None = None) -> Record:
         """Open a record. With a `parent` from a `traceparent` header, it joins that trace."""
@@ -103,6 +110,8 @@ class Recorder:
         """Close a record, and pass it on. Ending it a second time does nothing."""
         if self.running.pop(record.span_id, None) is None:
             return
+        if self._muted_in:
+            self._muted_in.pop(record.span_id, None)
         if error is not None:
             record.error = self.recordable(error)
             self._attach(record.error, record, None, is_final=True)
@@ -132,7 +141,13 @@ class Recorder:
             self._keep(record)
 
     def report(self, finding: Finding, record: Record, step: Step | None = None) -> bool:
-        """Attach a finding. One that rises through steps, or recurs in a stream, counts once."""
+        """Attach a finding, or return False if it is muted.
+
+        One that rises through steps, or recurs in a stream, counts once.
+        """
+        if self.mutes.covers(finding):
+            self._count_muted(finding, record)
+            return False
         if step is not None and finding.severity != "info":
             step.flagged = True
         self._attach(self.recordable(finding), record, step)
@@ -140,6 +155,9 @@ class Recorder:
 
     def report_alone(self, finding: Finding) -> None:
         """Report a finding that has no request. The first of its kind gets a record, for `why`."""
+        if self.mutes.covers(finding):
+            self._count_muted(finding, None)
+            return
         kept = self.recordable(finding)
         if not self.finding_counts.is_new(kept, time_ns()):
             self._count(kept, None)
@@ -186,6 +204,16 @@ class Recorder:
         self.amend(record)
         if record.end_ns and self.exporter is not None and finding.severity != "info":
             self.exporter.flagged_late(record)
+
+    def _count_muted(self, finding: Finding, record: Record | None) -> None:
+        if record is not None and record.span_id in self.running:
+            counted = self._muted_in.setdefault(record.span_id, set())
+            if finding.key in counted:
+                return
+            counted.add(finding.key)
+        muted = as_muted(self.recordable(finding))
+        self.meter.found(muted, None)
+        self.finding_counts.add(muted, None, time_ns())
 
     def _count(self, finding: Finding, record: Record | None) -> None:
         self.meter.found(finding, record)

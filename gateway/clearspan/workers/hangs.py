@@ -13,13 +13,13 @@ from .activity import Activity
 
 HangKind = Literal["waiting", "working"]
 
-_WORK_FACTOR = 10
+WORK_FACTOR = 10
 _MAX_DOUBLINGS_BEFORE_SERVING = 6
 # A model that has served may be looping on a bad input, and others wait while it does.
 _MAX_DOUBLINGS_AFTER_SERVING = 2
 # A worker that waits stays below these rates, even if it polls or writes to a log.
-_WORKING_CPU_SHARE = 0.05
-_WORKING_BYTES_PER_SEC = 32 << 10
+WORKING_CPU_SHARE = 0.05
+WORKING_BYTES_PER_SEC = 32 << 10
 # A longer gap between samples means that the gateway was stopped too, so it is not counted.
 _MAX_GAP_SECS = 2.0
 # A worker is watched for at least this long, however long it had been silent before.
@@ -38,9 +38,9 @@ def hang_limits(abandon_secs: float, earlier_kills: int, *, has_served: bool) ->
     """Work out the limits for a worker, whose `earlier_kills` predecessors may have been slow."""
     if has_served:
         growth = 1 << min(earlier_kills, _MAX_DOUBLINGS_AFTER_SERVING)
-        return HangLimits(abandon_secs, _WORK_FACTOR * abandon_secs * growth)
+        return HangLimits(abandon_secs, WORK_FACTOR * abandon_secs * growth)
     growth = 1 << min(earlier_kills, _MAX_DOUBLINGS_BEFORE_SERVING)
-    return HangLimits(abandon_secs * growth, _WORK_FACTOR * abandon_secs * growth)
+    return HangLimits(abandon_secs * growth, WORK_FACTOR * abandon_secs * growth)
 
 
 class HangTimer:
@@ -74,6 +74,6 @@ def _has_worked(before: Activity, after: Activity, elapsed_secs: float) -> bool:
     # A throttled worker gets little time, but it uses all that it gets.
     is_throttled = all(each.is_runnable or each.is_stopped for each in (before, after))
     return (
-        cpu_secs > (0 if is_throttled else _WORKING_CPU_SHARE * elapsed_secs)
-        or after.io_bytes - before.io_bytes > _WORKING_BYTES_PER_SEC * elapsed_secs
+        cpu_secs > (0 if is_throttled else WORKING_CPU_SHARE * elapsed_secs)
+        or after.io_bytes - before.io_bytes > WORKING_BYTES_PER_SEC * elapsed_secs
     )

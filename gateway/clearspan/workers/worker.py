@@ -12,6 +12,7 @@ import asyncio
 import itertools
 from collections.abc import Callable
 from contextlib import suppress
+from time import monotonic, monotonic_ns, time_ns
 from typing import Any
 
 from clearspan_engines.findings.catalogue.workers import LOAD_FAILED, STALL, WORKER_CRASHED
@@ -23,11 +24,13 @@ from clearspan_engines.protocol.signature import Signature
 
 from ..tasks import Tasks, reporting_exceptions
 from ..tracing.folding import add_event, set_profile
+from ..tracing.ranges import BuildRange
 from ..tracing.records import Record
 from .bls import BlsDispatcher
 from .crashes import explain_crash, explain_freeze
 from .environment import Interpreter
 from .instance import Instance
+from .load_progress import LoadProgress
 from .process import ProcessObserver, WorkerProcess
 from .services import WorkerServices
 
@@ -60,6 +63,7 @@ class Worker:
         self._is_stopping = False
         self.exit_cause: Finding | None = None  # This says why it died, or is being killed.
         self._load_reply: asyncio.Future[Any] | None = None
+        self._load_progress: LoadProgress | None = None
         self._open_queries: dict[int, asyncio.Future[frames.Answer]] = {}
         self._query_ids = itertools.count(1)
         self._tasks = Tasks()
@@ -74,6 +78,7 @@ class Worker:
             frames.Unfit: lambda frame: self.replace(frame.finding),
             frames.Noted: lambda frame: self._note(frame.calls, frame.event),
             frames.Profiled: self._on_profiled,
+            frames.Measured: self._on_measured,
             frames.Logged: self._on_logged,
             frames.Reported: lambda frame: self._report(frame.calls, frame.finding),
             frames.Invoke: self._on_invoke,
@@ -195,7 +200,13 @@ class Worker:
             self.process.send([frame])
         except ENCODING_ERRORS as error:
             raise Fault(explain_unencodable(frame, error, self.load)) from error
-        reply = await self._load_reply
+        self._load_progress = LoadProgress(self.load.limits.stall_secs, monotonic())
+        following = self._tasks.spawn(self._load_progress.follow(self.process.pid))
+        try:
+            reply = await self._load_reply
+        finally:
+            following.cancel()
+            self._load_progress = None
         if isinstance(reply, frames.LoadFailed):
             raise Fault(reply.finding)
         return reply
@@ -226,6 +237,15 @@ class Worker:
             set_profile(call.step, frame.event)
             self._recorder.amend(call.record)
 
+    def _on_measured(self, frame: frames.Measured) -> None:
+        for call in self.instance.calls_for((frame.call,)) if self.load_record is None else ():
+            build = (call.step.model, call.step.version, call.step.digest)
+            now_ns = time_ns()
+            since_ns = now_ns - (monotonic_ns() - frame.since_ns)
+            self._recorder.keep_ranges(
+                [BuildRange(*build, since_ns, now_ns, r) for r in frame.ranges]
+            )
+
     def _on_logged(self, frame: frames.Logged) -> None:
         calls = self.instance.calls_for(frame.calls[:1])
         self._log(frame.level, frame.source, frame.text, calls[0].record if calls else None)
@@ -240,7 +260,10 @@ class Worker:
 
     def _report(self, ids: tuple[int, ...], finding: Finding) -> None:
         """Report a finding under the calls that it names, or else under the load, or by itself."""
-        self.instance.is_stalled |= finding.code == STALL.name
+        if finding.code == STALL.name:
+            if self._load_progress is not None and not self._load_progress.is_stalled(monotonic()):
+                return
+            self.instance.is_stalled = True
         calls = self.instance.calls_for(ids)
         for call in calls:
             call.model.report(call, finding)

@@ -5,6 +5,7 @@ from clearspan.repository.checks.devices import check_devices
 from clearspan.repository.checks.name import check_name
 from clearspan.repository.gpus import Gpus
 from clearspan_engines.findings.catalogue.configs import SETTING_IGNORED
+from harness import param
 
 
 def test_a_name_unlike_the_folders_is_an_error_at_its_line(model_source):
@@ -34,3 +35,10 @@ def test_a_listed_check_is_run_by_both_serve_and_check(repository, monkeypatch):
     monkeypatch.setattr(checks, "CHECKS", [check_toy])
     for findings in (repository.read("").findings, repository.survey().findings):
         assert [finding.message for finding in findings] == ["a toy finding"]
+
+
+def test_a_remote_model_may_mute_warnings_too(model_source):
+    parameters = {"endpoint": "node:8001", "CLEARSPAN_MUTE": "nan_output"}
+    config = 'backend: "remote"\n' + "".join(param(*pair) for pair in parameters.items())
+
+    assert checks.run_checks(model_source(config)) == []

@@ -54,6 +54,23 @@ OUTPUT_UNDECLARED = Code(
     "Outputs that the config does not declare are dropped, so a misspelt name gives the client a "
     "success without the tensor.",
 )
+OUTPUT_DUPLICATED = Code(
+    "output_duplicated",
+    "warning",
+    "INTERNAL",
+    "One response holds several tensors with the same name.",
+    "As in Triton, the first is delivered and the others are dropped. Several results need one "
+    "joined tensor, an output each, or a response each from a decoupled model.",
+)
+OBJECT_AS_TEXT = Code(
+    "object_as_text",
+    "warning",
+    "INTERNAL",
+    "A BYTES tensor holds a Python object, which is sent as its printed form.",
+    "As in Triton, an element that is not bytes goes through `str`. For a dict or a list that is "
+    "not JSON, for None it is the word, and for a large array most values are left out. Calling "
+    "`str` on bytes is reported too. Numbers, and classes that define `__str__`, are not.",
+)
 OUTPUT_UNENCODABLE = Code(
     "output_unencodable",
     "error",
@@ -77,6 +94,16 @@ NAN_OUTPUT = Code(
     "A model produced NaN from inputs that had none.",
     "Only the first step at which NaN appears is blamed, even if a later step hides it, as argmax "
     "does. Infinities are not reported, because masks use them on purpose.",
+)
+CONSTANT_OUTPUT = Code(
+    "constant_output",
+    "warning",
+    "INTERNAL",
+    "A model's floating-point outputs were identical for many different inputs.",
+    "Inputs on the wrong scale saturate a network, so the finding gives their range, except under "
+    "`--redact`. It takes 150 sampled calls in a row, or 5,000 if the answer looks like a label or "
+    "like no detections. A model that repeated an answer and then gave another is not reported, "
+    "and nor are streams and sequences.",
 )
 RUNAWAY_GROWTH = Code(
     "runaway_growth",

@@ -57,7 +57,8 @@ STALL = Code(
     "INTERNAL",
     "A model has made no progress for `--stall-secs`.",
     "The finding names the line that it is on. Each response is progress, and waiting for a "
-    "reader or for another model is not a stall. Nothing is interrupted.",
+    "reader or for another model is not a stall. A load makes progress while it reaches new lines "
+    "or moves data, and one that only computes gets ten times as long. Nothing is interrupted.",
 )
 MEMORY_GROWTH = Code(
     "memory_growth",

@@ -1,9 +1,9 @@
-"""The two kinds of detector in a worker: of one output, and of the worker as a whole.
+"""The three kinds of detector in a worker: of one output, of sampled calls, and of the worker.
 
 An unexpected exception in a detector is reported as `internal_error`, and fails no request.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from msgspec import Struct
 
@@ -13,6 +13,7 @@ from ...protocol.tensors import DTYPES, Array
 from ..reporter import Reporter
 from ..stacks import StackInspector
 from ..state import WorkerState
+from ..value_measures import Measure
 
 
 class ProducedTensor(Struct, gc=False):
@@ -56,6 +57,28 @@ class OutputDetector:
 
         The worker adds the model, its version, the tensor's name and the line that made it.
         """
+        raise NotImplementedError
+
+
+class SampledCall(Struct, gc=False):
+    """A call's first response, and the measures of its large numeric inputs."""
+
+    inputs: Mapping[str, Measure]
+    outputs: Sequence[ProducedTensor]
+
+
+class ValueDetector:
+    """Looks at the values in a sample of a worker's calls, one call at a time.
+
+    No two recent samples have the same inputs. A slow detector gets fewer samples, so it may read
+    whole tensors. Under `reporter.limits.redact`, a finding must hold no value and no range.
+    """
+
+    def __init__(self, state: WorkerState, reporter: Reporter) -> None:
+        self.state, self.reporter = state, reporter
+
+    def inspect(self, call: SampledCall) -> Iterable[Finding]:
+        """Return warnings to send with this call's response. Make them with `reporter.finding`."""
         raise NotImplementedError
 
 

@@ -27,14 +27,18 @@ _TAKES_A_LOCK = re.compile(r"\s*with [\w.]+:|.*\.acquire\(")
 
 
 class StallDetector(WorkerDetector):
-    """Warns once when a batch or a load has made no progress for --stall-secs."""
+    """Warns when a batch or a load has made no progress for --stall-secs.
+
+    A batch is reported once. A load is reported again and again, because the gateway drops those
+    reports for as long as the kernel shows that the load is at work.
+    """
 
     def __init__(self, state: WorkerState, reporter: Reporter, stacks: StackInspector) -> None:
         super().__init__(state, reporter, stacks)
         self._stall_ns = int(reporter.limits.stall_secs * _SECOND_NS)
         self._last_batches: set[WorkerBatch] = set()
         self._lines_loaded: set[Place | None] = set()
-        self._load_stalled = False
+        self._report_load_at_ns = 0
 
     def tick(self, now_ns: int) -> None:
         batches = self.state.open_batches()
@@ -70,10 +74,10 @@ class StallDetector(WorkerDetector):
         main, others = self.stacks.locate_load()
         if main.place not in self._lines_loaded:  # Reaching a new line counts as progress.
             self._lines_loaded.add(main.place)
-            self.state.progress_ns, self._load_stalled = now_ns, False
+            self.state.progress_ns = now_ns
         silent_ns = now_ns - self.state.progress_ns
-        if silent_ns > self._stall_ns and not self._load_stalled:
-            self._load_stalled = True
+        if silent_ns > self._stall_ns and now_ns >= self._report_load_at_ns:
+            self._report_load_at_ns = now_ns + self._stall_ns // 4
             found = [site for site in (main, *others) if site.place]
             self._report(found or [main], silent_ns, ())
 

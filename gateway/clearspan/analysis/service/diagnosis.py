@@ -18,9 +18,11 @@ from .causes import FINDERS
 from .causes.base import Cause, Inquiry
 from .causes.stalls import Stall, stall_causes
 from .change_points import regimes
+from .changes import change_documents
 from .relays import split_relayed
 from .stats import changes_in, check_model, totals_document
 from .traffic import Traffic, is_remote, traffic_of
+from .value_ranges import ValueHistory
 from .window import Window
 
 LOOKBACK_NS = 7 * 24 * 3600 * 10**9
@@ -61,6 +63,12 @@ def diagnosis_document(
     totals = totals_document([s for s in summaries if s.last_ns >= window.since_ns], model)
     found = [*stall_causes(stalls), *(cause.document() for cause in causes)][:_MAX_CAUSES]
     otherwise = "healthy" if totals["count"] >= MIN_REQUESTS else "too_few"
+    models = {*traffic.succeeded, *traffic.failed}
+    values = ValueHistory(summaries)
+    # A step may be given other values because a step before it, which it never calls, was deployed.
+    related = {name for summary in summaries for name in summary.models}
+    related_changes = [change for change in changes if change.model in related]
+    deploys = change_documents(related_changes, private=False)
     return {
         "schema": SCHEMA,
         "model": model,
@@ -71,7 +79,9 @@ def diagnosis_document(
         "requests": totals,
         "slowest": _slowest(traffic),
         "time": time_breakdown(traffic),
-        "changes": changes_in(history, window, {*traffic.succeeded, *traffic.failed}, private),
+        "changes": changes_in(history, window, models, private),
+        "values": values.latest(models, window.since_ns),
+        "value_jumps": values.jumps(d for d in deploys if d["time_ns"] >= window.since_ns),
         "last_request_ns": max((summary.last_ns for summary in summaries), default=None),
         "private": private,
         "incomplete": history.gaps,

@@ -157,6 +157,8 @@ def _about(entries: Sequence[Document]) -> str:
 def _facts(visit: Visit, entry: Document) -> Iterator[list[Content]]:
     yield [_about([entry]), wording.how_often(entry["count"])]
     yield ["seen ", period(entry["first_ns"], entry["last_ns"])]
+    if entry["context"].get("muted"):
+        yield ["muted"]
     if model := entry["context"].get("model"):
         yield ["in ", link(visit.model_url(str(model)), str(model))]
     if where := entry["context"].get("where"):

@@ -4,7 +4,7 @@ import shlex
 
 from ... import wording
 from ...tracing.schema import Document
-from ..history_wording import cause_extent, period
+from ..history_wording import JUMPS_TITLE, cause_extent, jump_sentence, period
 from ..stage_wording import stage_label
 from .finding import add_remark
 from .headers import add_next_steps
@@ -36,6 +36,10 @@ def render_diagnosis(diagnosis: Document, flags: str = "", window: str = "") -> 
         page.heading("Earlier in the window, and over now")
     for cause in diagnosis["ended"]:
         _add_cause(page, cause, "", "bold yellow")
+    if jumps := diagnosis.get("value_jumps"):  # An older server gives none.
+        page.heading(JUMPS_TITLE)
+        for jump in jumps:
+            page.paragraph((jump_sentence(jump), "yellow"), lead="  ", hang="    ")
     _add_time(page, diagnosis["time"])
     add_changes(page, diagnosis["changes"])
     if diagnosis["causes"] and not diagnosis["private"]:

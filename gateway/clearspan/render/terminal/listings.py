@@ -139,6 +139,7 @@ def _add_entry(page: TextPage, finding: Document) -> None:
     facts = [
         f"{wording.how_often(finding['count'])} {when}",
         str(finding["context"].get("where", "")),
+        "muted" if finding["context"].get("muted") else "",
     ]
     page.faint(" · ".join(filter(None, facts)), lead=" " * _ENTRY_INDENT)
 

@@ -31,6 +31,7 @@ from .backend import check_backend
 from .devices import check_devices
 from .files import check_files
 from .ignored import check_ignored
+from .mutes import check_mutes
 from .name import check_name
 from .remote import check_remote
 from .scheduling import check_scheduling
@@ -46,6 +47,7 @@ CHECKS: list[Callable[[ModelSource], Iterable[Finding]]] = [
     check_devices,
     check_files,
     check_ignored,
+    check_mutes,
 ]
 
 

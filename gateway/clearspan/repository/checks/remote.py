@@ -7,6 +7,7 @@ from clearspan_engines.findings.catalogue.configs import CONFIG_INVALID, SETTING
 from clearspan_engines.findings.finding import Finding, name_list, near_match
 
 from ..model_source import ModelSource
+from .mutes import MUTE_PARAMETER
 
 _PARAMETERS = (
     "endpoint",
@@ -42,7 +43,7 @@ def check_remote(source: ModelSource) -> Iterator[Finding]:
         message = f"remote model `{source.name}` {problem}"
         return source.finding(CONFIG_INVALID, ("parameters", key), message, hint)
 
-    for key in sorted(given.keys() - set(_PARAMETERS)):
+    for key in sorted(given.keys() - {*_PARAMETERS, MUTE_PARAMETER}):
         # A misspelling is an error: ignoring `TLS` would send everything in the clear.
         if meant := near_match(key, _PARAMETERS):
             yield invalid(key, f"has the unknown parameter `{key}`", f"did you mean `{meant}`?")

@@ -20,7 +20,7 @@ FORMAT_VERSION = 1
 
 
 class _EncodedCounts(Struct, array_like=True, gc=False):
-    """This is `Counts`, with each field's tallies still encoded."""
+    """This is `Counts`, without its ranges, and with each field's tallies still encoded."""
 
     requests: dict[str, Raw]
     calls: dict[str, dict[str, Raw]]
@@ -116,7 +116,7 @@ def model_label(model: str) -> str:
 
 
 def summary_row(summary: Summary, level: RowLevel = RowLevel.SECONDS) -> Row:
-    models = "".join(map(model_label, (summary.series.model, *summary.counts.calls)))
+    models = "".join(map(model_label, summary.models))
     head = Head(_new_id(), level, summary.series, summary.first_ns, summary.last_ns, models)
     return Row(head, _pack(summary.counts), _pack(summary.samples))
 

@@ -5,6 +5,7 @@ date. A query of the trace store has one as `StoreView.history`, which may be a 
 """
 
 import asyncio
+from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -16,6 +17,7 @@ from clearspan_engines.findings.finding import Finding
 from ...settings import Settings
 from ...tasks import reporting_thread_exceptions
 from ...tracing.changes import Change
+from ...tracing.ranges import BuildRange
 from ...tracing.records import Record
 from ..blocks import StoreError
 from .collector import Collector
@@ -30,6 +32,7 @@ _PERIOD_SECS_PER_SERIES = 0.1
 _MIN_PERIOD_SECS = 1.0
 _MAX_PERIOD_SECS = 10.0
 _CLOSE_SECS = 10
+_MAX_WAITING_RANGES = 10_000
 
 
 class History:
@@ -44,6 +47,8 @@ class History:
         self._timer: asyncio.TimerHandle | None = None
         self._load = LoopLoad()
         self._models: set[str] = set()
+        # These wait for a summary in which their model took part. Only the summarizer uses them.
+        self._ranges: deque[BuildRange] = deque(maxlen=_MAX_WAITING_RANGES)
         local = SqliteHistory(settings.state_dir, settings.max_history_bytes)
         self._local = HistoryWriter("history", local, lambda why: report(_finding(settings, why)))
         self._writers = [self._local]
@@ -68,6 +73,9 @@ class History:
         if change.model:
             self._models.add(change.model)
         self._summarizer.submit(self._store, lambda: [change_row(change)])
+
+    def add_ranges(self, ranges: list[BuildRange]) -> None:
+        self._summarizer.submit(self._ranges.extend, ranges)
 
     def stored(self) -> HistorySource:
         """Return a source that has what the stores hold by now."""
@@ -103,9 +111,18 @@ class History:
         if self._timer is not None:
             self._timer.cancel()
         percent = self._load.percent()
-        self._summarizer.submit(
-            self._store, lambda: [summary_row(each) for each in collector.summaries(percent)]
-        )
+        self._summarizer.submit(self._store, lambda: self._summary_rows(collector, percent))
+
+    def _summary_rows(self, collector: Collector, gateway_percent: int) -> list[Row]:
+        summaries = collector.summaries(gateway_percent)
+        for summary in summaries:
+            models = summary.models
+            summary.counts.ranges = tuple(each for each in self._ranges if each.model in models)
+        summarized = {model for summary in summaries for model in summary.models}
+        waiting = [each for each in self._ranges if each.model not in summarized]
+        self._ranges.clear()
+        self._ranges += waiting
+        return list(map(summary_row, summaries))
 
     def _store(self, make_rows: Callable[[], list[Row]]) -> None:
         with reporting_thread_exceptions():

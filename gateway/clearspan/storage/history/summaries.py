@@ -10,6 +10,7 @@ from operator import attrgetter
 
 from msgspec import Raw, Struct, msgpack
 
+from ...tracing.ranges import BuildRange, merge_ranges
 from ...tracing.records import TensorFact
 from .samples import Sample
 from .sketch import Sketch, merge_sketches
@@ -48,6 +49,7 @@ class Counts(Struct, array_like=True, gc=False):
     requests: Tallies
     calls: dict[str, Tallies]  # The key is the name of a step, or of a model that was called.
     parents: dict[str, str]  # This names the model that called each of those.
+    ranges: tuple[BuildRange, ...] = ()  # These are the values of all those models' tensors.
 
 
 class Reservoir(Struct, array_like=True, gc=False):
@@ -90,6 +92,11 @@ class Summary(Struct, gc=False):
     counts: Counts
     samples: Samples
 
+    @property
+    def models(self) -> tuple[str, ...]:
+        """The model that the clients asked for, and those that it called."""
+        return (self.series.model, *self.counts.calls)
+
 
 def merge_summaries(summaries: Sequence[Summary], successes: int, failures: int) -> Summary:
     """Join summaries of one series. The sizes of the two samples must be no larger than theirs."""
@@ -105,6 +112,7 @@ def merge_summaries(summaries: Sequence[Summary], successes: int, failures: int)
             merge_tallies([summary.counts.requests for summary in summaries]),
             {model: merge_tallies(tallies) for model, tallies in calls.items()},
             {model: by for each in summaries for model, by in each.counts.parents.items()},
+            tuple(merge_ranges(each for summary in summaries for each in summary.counts.ranges)),
         ),
         Samples(
             _merge_reservoirs([each.samples.succeeded for each in summaries], successes),

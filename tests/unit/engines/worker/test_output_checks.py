@@ -22,7 +22,7 @@ def warnings_for(arrays, datatype, shape=(-1,), *, rows=0, decoupled=False, name
     call.rows = rows
     arrays = arrays if isinstance(arrays, dict) else {"OUT": arrays}
     warnings = []
-    checker = OutputChecker(worker.state, worker.reporter)
+    checker = OutputChecker(worker.state, worker.reporter, worker.values)
     checker.check(call, [NamedArray(*named) for named in arrays.items()], warnings)
     return [warning.code for warning in warnings]
 
@@ -144,3 +144,20 @@ def test_a_bug_in_a_detector_is_ours_and_the_answer_still_leaves(monkeypatch):
     (response,) = worker.responses()
     assert response.error is None and len(response.outputs) == 1
     assert [finding.code for finding in worker.reported()] == ["internal_error"]
+
+
+def test_of_outputs_with_one_name_the_first_is_sent_and_the_rest_are_reported():
+    worker = FakeWorker()
+    (call,) = worker.execute(1)
+    repeats = [NamedArray("OUT", np.int32([n] * n)) for n in (1, 2, 3)]
+    undeclared = [NamedArray("DEBUG", np.int32([0]))] * 2
+
+    worker.responder.send(call, [*repeats, *undeclared], None, None, False, None)
+    worker.responder.send(call, [repeats[1], *undeclared], None, None, True, None)
+
+    first, second = worker.responses()
+    assert [tensor.shape for each in (first, second) for tensor in each.outputs] == [(1,), (2,)]
+    assert [(w.code, w.context["actual_shapes"]) for w in first.warnings] == [
+        ("output_duplicated", [[1], [2], [3]])
+    ]
+    assert second.warnings is None

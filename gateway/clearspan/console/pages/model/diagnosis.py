@@ -21,6 +21,7 @@ from ....render.html.elements import Content, element
 from ....tracing.schema import Document
 from ...parts import request_link, stage_cell, what_to_do
 from ...visit import Visit
+from .values import jumps_notice, ranges_table
 
 _MIN_SHARE = 0.02
 _MAX_STAGES = 4
@@ -35,8 +36,10 @@ def diagnosis_card(visit: Visit, diagnosis: Document) -> Element:
     if diagnosis["ended"]:
         causes.append(element("h3.later", "Earlier in the range, and over now"))
         causes += [_cause(visit, cause) for cause in diagnosis["ended"]]
-    content = element("div.pair", element("div.stack", *causes), _time_table(diagnosis["time"]))
-    return card("Diagnosis", content, id="diagnosis")
+    # An older server gives no values.
+    verdict = element("div.stack", *causes, jumps_notice(diagnosis.get("value_jumps", ())))
+    content = element("div.pair", verdict, _time_table(diagnosis["time"]))
+    return card("Diagnosis", content, ranges_table(diagnosis.get("values", ())), id="diagnosis")
 
 
 def _no_cause(visit: Visit, diagnosis: Document) -> Element:

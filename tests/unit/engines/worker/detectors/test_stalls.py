@@ -53,8 +53,8 @@ def test_an_idle_batch_may_be_queued_behind_one_that_makes_progress(worker, stal
         assert stalls_after(4) == 0
 
 
-def test_a_load_that_stays_on_one_line_stalls(worker, stalls_after):
+def test_a_load_that_stays_on_one_line_is_reported_until_it_moves_on(worker, stalls_after):
     worker.state.loading = True
 
-    assert [stalls_after(0), stalls_after(6), stalls_after(6)] == [0, 1, 1]
+    assert [stalls_after(0), stalls_after(6), stalls_after(1), stalls_after(1)] == [0, 1, 1, 2]
     assert "it is still loading" in worker.reported()[0].message
