@@ -51,10 +51,11 @@ _MISMATCHES = {
 }
 
 
-def import_hint(error: BaseException, text: str, load: Load) -> str | None:
+def import_hint(error: BaseException, text: str, load: Load, *, is_loading: bool) -> str | None:
     """Return the hint for a failed import or `dlopen`, or None if `error` is neither."""
+    environment = _environment(load, is_loading=is_loading)
     if isinstance(error, ModuleNotFoundError):
-        return _missing_module(error.name or "", load)
+        return _missing_module(error.name or "", load, environment)
     is_numpy_abi = isinstance(error, ValueError) and text.startswith("numpy.dtype size changed")
     if not (isinstance(error, (ImportError, OSError)) or is_numpy_abi):
         return None
@@ -63,11 +64,11 @@ def import_hint(error: BaseException, text: str, load: Load) -> str | None:
     if hint := _look_up(_MISMATCHES, text):
         return hint
     if isinstance(error, ImportError) and text.startswith("cannot import name"):
-        return _missing_name(error, text, load)
+        return _missing_name(error, text, load, environment)
     return None
 
 
-def _missing_module(name: str, load: Load) -> str:
+def _missing_module(name: str, load: Load, environment: str) -> str:
     package, _, submodule = name.partition(".")
     if submodule and (parent := sys.modules.get(package)) is not None:
         place = getattr(parent, "__file__", None) or next(iter(getattr(parent, "__path__", ())), "")
@@ -78,16 +79,16 @@ def _missing_module(name: str, load: Load) -> str:
             )
         if package in sys.stdlib_module_names:
             return f"the standard library of Python {_python_version()} has no such module"
-        return _other_version("module", load)
+        return _other_version("module", environment)
     if found := _find_module(package, load):
         return (
             f"there is {load.label}/{found}, but imports do not search that folder: move it to "
             f"{load.label}/{load.version}, or add its folder to `sys.path`"
         )
     if distribution := _DISTRIBUTIONS.get(package):
-        return f"install `{distribution}` {_environment(load)}"
+        return f"install `{distribution}` {environment}"
     return (
-        f"install that package {_environment(load)} or, if it is your own module, put it beside "
+        f"install that package {environment} or, if it is your own module, put it beside "
         f"model.py in {load.label}/{load.version}"
     )
 
@@ -100,12 +101,12 @@ def _find_module(name: str, load: Load) -> str | None:
     return found if is_code else None
 
 
-def _missing_name(error: ImportError, text: str, load: Load) -> str | None:
+def _missing_name(error: ImportError, text: str, load: Load, environment: str) -> str | None:
     if "circular import" in text and not is_models_file(error.path or "", load.directory):
         return "reinstall that package, or rename any file of the model's that hides a package"
     if not error.path or is_models_file(error.path, load.directory):
         return None
-    return _other_version("name", load)
+    return _other_version("name", environment)
 
 
 def _missing_library(name: str, load: Load) -> str:
@@ -121,18 +122,19 @@ def _missing_library(name: str, load: Load) -> str:
     )
 
 
-def _other_version(what: str, load: Load) -> str:
+def _other_version(what: str, environment: str) -> str:
     return (
         f"the installed version of that package has no such {what}: check the spelling, or "
-        f"install the version that the code was written for {_environment(load)}"
+        f"install the version that the code was written for {environment}"
     )
 
 
-def _environment(load: Load) -> str:
+def _environment(load: Load, *, is_loading: bool) -> str:
     # An archive is unpacked to a temporary folder, where installing anything would be in vain.
     if "EXECUTION_ENV_PATH" in load.config.get("parameters", {}):
         return "in the environment that EXECUTION_ENV_PATH names"
-    return f"in the server's Python environment ({sys.executable})"
+    # Whoever loads a model may see this path, but an ordinary request need not.
+    return "in the server's Python environment" + (f" ({sys.executable})" if is_loading else "")
 
 
 def _python_version() -> str:

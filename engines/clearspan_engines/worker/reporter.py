@@ -65,10 +65,10 @@ class Reporter:
         root = root_cause(error)
         # A model's exception can fail in any method, and its own failure must still be reported.
         with suppress(Exception):
-            text = str(root)[:_MAX_SEARCHED_CHARS]
-            hint = import_hint(root, text, self.load)
+            text, is_loading = str(root)[:_MAX_SEARCHED_CHARS], self._state.loading
+            hint = import_hint(root, text, self.load, is_loading=is_loading)
             if hint is None and self.load.engine == "python":
-                return file_hint(root, text, self.load, is_loading=self._state.loading)
+                return file_hint(root, text, self.load, is_loading=is_loading)
             return hint
         return None
 

@@ -82,8 +82,10 @@ class ProtocolGate(asyncio.Protocol):
             self._reject(greeting)
         else:
             self._turn_away(greeting)
-        self._transport.set_protocol(self._inner)
-        self._inner.data_received(data)
+        # A connection that rejects calls refers to this gate, so the gate must let go of it.
+        inner, self._inner = self._inner, asyncio.Protocol()
+        self._transport.set_protocol(inner)
+        inner.data_received(data)
 
     def _is_expected(self, greeting: Greeting) -> bool:
         if self._expects_tls:

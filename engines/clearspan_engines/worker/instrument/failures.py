@@ -67,8 +67,9 @@ class FailureTracker:
             codes.FUTURE_FAILED,
             error,
             f"{future.kind} `{future.name}` of model `{self._reporter.model}` died of",
-            "fix that line, or catch the exception there; if a request waits for that code, "
-            "answer it with an error (in a decoupled model, with the FINAL flag)",
+            "catch the exception there, and send it as an error with the FINAL flag"
+            if self._state.signature.decoupled
+            else "fix that line, or wait for that code's result and handle the exception",
             created_at=self._reporter.places.show(future.place),
         )
         calls, reported = list(dict.fromkeys(_held_calls(error))), isinstance(error, SendRefused)

@@ -28,7 +28,8 @@ def hint_for(error, load, is_loading=True):
             error()
         error = caught.value
     text = str(error)
-    hint = import_hint(error, text, load) or file_hint(error, text, load, is_loading=is_loading)
+    hint = import_hint(error, text, load, is_loading=is_loading)
+    hint = hint or file_hint(error, text, load, is_loading=is_loading)
     assert load.directory not in (hint or "") and "secret" not in (hint or "")
     return hint
 
