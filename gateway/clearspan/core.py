@@ -91,6 +91,10 @@ class Core:
         self._calls.pop(record.span_id, None)
         self._recorder.end(record, status, error)
 
+    def warn(self, finding: Finding, record: Record) -> None:
+        """Attach a front end's warning to a request, which goes on."""
+        self._recorder.report(finding, record)
+
     def report(self, finding: Finding) -> None:
         """Record a fault that belongs to no inference request."""
         self._recorder.report_alone(finding)

@@ -23,6 +23,7 @@ from clearspan_engines.findings.finding import Fault, Finding
 from clearspan_engines.protocol.signature import Signature
 
 from ..calls import Call
+from ..tracing.records import TensorFact
 from ..tracing.waits import SHAPE_SPLIT_EVENT, begin_wait
 from .policy import BatchPolicy, Take, Waiting, layout_of, plan_batch
 from .scheduler import Dispatch, Refusals, Scheduler
@@ -123,9 +124,13 @@ class DynamicBatcher(Scheduler):
             return None
         for call in plan.calls:
             self.remove(call)
-        if self.size and plan.reason == "delay_elapsed":
-            self._note_shape_split(plan.calls, now_ns)
-        return Dispatch(*plan)
+        if not self.size or plan.reason not in ("delay_elapsed", "next_has_other_shape"):
+            return Dispatch(*plan)
+        left_out = self._left_out_for_shape(plan.calls)
+        # This reason does not say that shapes cut the batch short, so an event has to.
+        if left_out is not None and plan.reason == "delay_elapsed":
+            plan.calls[0].note(SHAPE_SPLIT_EVENT, now_ns)
+        return Dispatch(*plan, left_out=left_out)
 
     def put_back(self, calls: Sequence[Call]) -> Refusals:
         for call in reversed(calls):
@@ -171,12 +176,13 @@ class DynamicBatcher(Scheduler):
             else:
                 yield entry
 
-    def _note_shape_split(self, batch: list[Call], now_ns: int) -> None:
-        """Note if shapes cut a late batch short, since its dispatch reason does not say so."""
+    def _left_out_for_shape(self, batch: list[Call]) -> tuple[TensorFact, ...] | None:
+        """Return the inputs of the next queued call, if only its shapes kept it out of a batch."""
         first, following = batch[0], next(self._in_order())
         has_room = sum(call.rows for call in batch) + following.rows <= self._policy.max_rows
         if has_room and following.layout != layout_of(first.input_facts, self._ragged):
-            first.note(SHAPE_SPLIT_EVENT, now_ns)
+            return following.call.input_facts
+        return None
 
     def _enqueue(self, level: _PriorityLevel, call: Call) -> None:
         layout = layout_of(call.input_facts, self._ragged)

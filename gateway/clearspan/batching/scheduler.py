@@ -26,6 +26,7 @@ from clearspan_engines.findings.finding import Finding
 from clearspan_engines.protocol.frames import Request, Response
 
 from ..calls import Call, Resume
+from ..tracing.records import TensorFact
 from ..tracing.waits import begin_wait
 from .policy import DispatchReason
 
@@ -43,6 +44,8 @@ class Dispatch(Struct, gc=False):
     requests: list[Request] | None = None
     # Any wait beyond this was for a sequence slot, and not for the batch to fill.
     max_batching_ns: int = 2**63
+    # These are the inputs of a queued call that would have joined the batch, but for its shapes.
+    left_out: tuple[TensorFact, ...] | None = None
 
 
 class Scheduler:

@@ -24,7 +24,7 @@ from collections.abc import Container, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import Enum
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
@@ -84,6 +84,20 @@ class _SequenceState:
     state: dict[str, Tensor] = field(default_factory=dict)
     slot_waits: list[Account] = field(default_factory=list)
     was_backlogged: bool = False
+
+
+class Backlog(NamedTuple):
+    """How many sequences wait for a slot, and the first request of the one that is next."""
+
+    size: int
+    oldest: Call
+
+
+class SlotHolder(NamedTuple):
+    """A sequence that has a slot. `idle_ns` is 0 while it has a request."""
+
+    id: int | str
+    idle_ns: int
 
 
 class SequenceBatcher(Scheduler):
@@ -180,14 +194,15 @@ class SequenceBatcher(Scheduler):
         if not oldest_first:
             return None
         oldest_first.sort(key=lambda waiting: waiting.arrived_ns)
-        startable = len(oldest_first)
-        if self._is_direct:  # Requests of another shape wait, and do not hold up the rest.
-            oldest_first = [w for w in oldest_first if w.layout == oldest_first[0].layout]
+        layout = oldest_first[0].layout
+        unlike = [waiting.call for waiting in oldest_first if waiting.layout != layout]
+        if self._is_direct and unlike:  # Requests of another shape do not hold up the rest.
+            oldest_first = [waiting for waiting in oldest_first if waiting.layout == layout]
         plan = plan_batch(oldest_first, now_ns, self._policy)
         if not isinstance(plan, Take):
             self._due_ns[instance] = plan.due_ns
             return None
-        if len(oldest_first) < startable:
+        if self._is_direct and unlike:
             plan.calls[0].note(SHAPE_SPLIT_EVENT, now_ns)
         sequences = [self._sequence_of[call] for call in plan.calls]
         if self._is_direct:
@@ -203,7 +218,10 @@ class SequenceBatcher(Scheduler):
                 requests.append(self._filler(call))
             calls.append(call)
             requests.append(self._request(sequence, call))
-        return Dispatch(calls, plan.reason, requests, self._policy.max_delay_ns)
+        # A full batch had no room, and one of a preferred size is as large as the config asks.
+        is_complete = plan.reason in ("full", "preferred_size") and not self._is_direct
+        left_out = unlike[0].input_facts if unlike and not is_complete else None
+        return Dispatch(calls, plan.reason, requests, self._policy.max_delay_ns, left_out)
 
     def put_back(self, calls: Sequence[Call]) -> Refusals:
         refusals = []
@@ -304,6 +322,21 @@ class SequenceBatcher(Scheduler):
         self._avoided_slots = [slot for slot in slots if slot[1] in instances]
         self._free_slots = sorted(slot for slot in slots if slot[1] not in instances)
         self._fill_slots()
+
+    def backlog(self) -> Backlog | None:
+        """Describe the sequences that wait for a slot, unless a lost worker is the reason."""
+        first = next(iter(self._backlog), None)
+        if first is None or not first.queue or self._avoided_slots:
+            return None
+        return Backlog(len(self._backlog), first.queue[0])
+
+    def slot_holders(self, now_ns: int) -> list[SlotHolder]:
+        """List the sequences that have a slot."""
+        return [
+            SlotHolder(sequence.id, now_ns - self._idle_since_ns.get(sequence, now_ns))
+            for sequence in self._sequences.values()
+            if sequence.slot is not None
+        ]
 
     def _loses_state(self, sequence: _SequenceState, running: Call) -> bool:
         """Say whether a later request needs the state that a cancelled call would have returned."""

@@ -1,14 +1,27 @@
-"""The detectors that inspect a finished call. A new one is a file here, and a line in this list.
+"""The detectors that run in the gateway. They find what no single worker can see.
 
-They find what no single worker can see. The other kinds have their own lists: checks of a model at
-load in `repository/checks/`, and of outputs and of a running worker in the worker's `detectors/`.
+A new detector of finished calls, or of a model's batches and queue, is a file here and a line in
+one of the lists below. Three others have no list, because each has a caller of its own: the front
+ends call `json_tensors` and `shared_memory_overlaps`, and the server runs `busy_threads`.
+
+The other kinds have their own lists: checks of a model at load in `repository/checks/`, and of
+outputs and of a running worker in the worker's `detectors/`.
 """
 
-from .base import CallDetector
+from .base import CallDetector, ModelDetector
 from .growth_across_calls import GrowthAcrossCalls
 from .missing_outputs import MissingOutputs
+from .sequence_slots import SequenceSlots
+from .slow_first_request import SlowFirstRequest
+from .split_batches import SplitBatches
 
 CALL_DETECTORS: list[CallDetector] = [
     MissingOutputs(),
     GrowthAcrossCalls(),
+]
+
+MODEL_DETECTORS: list[type[ModelDetector]] = [
+    SplitBatches,
+    SequenceSlots,
+    SlowFirstRequest,
 ]

@@ -15,6 +15,7 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
+from time import monotonic_ns
 from typing import TypeVar
 
 from msgspec.structs import replace
@@ -26,7 +27,10 @@ from clearspan_engines.protocol.tensors import Tensor
 
 from ..calls import cancellation
 from ..core import Core, Submit
+from ..detectors.json_tensors import JsonTensors
+from ..detectors.shared_memory_overlaps import SharedMemoryOverlaps, SliceUse
 from ..settings import Settings
+from ..tasks import report_exception
 from ..tracing.recorder import internal_error
 from ..tracing.records import Record
 from .access import Access
@@ -37,7 +41,7 @@ from .inference import RequestedOutput
 from .offload import INLINE_COPY_BYTES, Offloader, TooHeavyError, leave_loop
 from .origins import OriginReader, RequestOrigin
 from .server_state import ServerState
-from .shared_memory import SharedMemoryRegions
+from .shared_memory import SharedMemoryInput, SharedMemoryRegions, SharedMemorySlice
 
 T = TypeVar("T")
 
@@ -59,6 +63,8 @@ class FrontendContext:
     offloader: Offloader
     # A shutdown waits for these, and then ends those that are left.
     exchanges: set[Exchange] = field(default_factory=set)
+    json_tensors: JsonTensors = field(default_factory=JsonTensors)
+    overlaps: SharedMemoryOverlaps = field(default_factory=SharedMemoryOverlaps)
 
 
 class Exchange:
@@ -69,6 +75,7 @@ class Exchange:
         "_baggage",
         "_is_paused",
         "_labels",
+        "_slice_uses",
         "context",
         "done",
         "is_submitted",
@@ -97,6 +104,7 @@ class Exchange:
         self.is_submitted = self._is_paused = self.done = False
         # Responses wait here while an earlier one is encoded off the loop.
         self._backlog: deque[Response] | None = None
+        self._slice_uses: list[SliceUse] | None = None
         context.exchanges.add(self)
 
     def write_response(self, outputs: list[Tensor] | None, response: Response) -> None:
@@ -124,13 +132,23 @@ class Exchange:
         """Hand the request to the core. Raises Fault if the byte budget has no room for it."""
         core, model, version = self.context.core, self.signature.model, self.signature.version
         size = 0  # Compressed, JSON and shared-memory inputs may be larger than what was sent.
+        uses_shared_memory = False
         for tensor in inputs:
             size += len(tensor.data)
+            if type(tensor) is SharedMemoryInput:
+                uses_shared_memory = True
         self.reservation.hold(size, model)
         if outputs := tuple(self.requested):
             # The labels are fetched now, because the model may be unloaded before it answers.
-            classified = (name for name in outputs if self.requested[name].classes)
-            self._labels = {name: core.labels(model, version, name) for name in classified}
+            self._labels: dict[str, list[str]] = {}
+            for name, wanted in self.requested.items():
+                if wanted.classes:
+                    self._labels[name] = core.labels(model, version, name)
+                elif wanted.shared_memory is not None:
+                    uses_shared_memory = True
+        if uses_shared_memory:
+            self._track_slices([t.source for t in inputs if type(t) is SharedMemoryInput])
+            inputs = [Tensor(t.name, t.datatype, t.shape, t.data) for t in inputs]
         self.is_submitted = True
         request = Submit(
             self.record,
@@ -158,6 +176,9 @@ class Exchange:
             return
         try:
             outputs = response.outputs
+            # A client may reuse the memory once it has its answer, even if the stream ends later.
+            if self._slice_uses is not None and outputs:
+                self._release_slices()
             if self.requested and outputs:
                 try:
                     outputs = self._as_requested(outputs)
@@ -204,6 +225,8 @@ class Exchange:
     def finish(self, status: str, error: Finding | None = None) -> None:
         """Free the request's part of the budget, and close its trace."""
         self.done = True
+        if self._slice_uses is not None:
+            self._release_slices()
         self.reservation.release()
         self.context.exchanges.discard(self)
         self.context.core.end(self.record, status, error)
@@ -223,6 +246,33 @@ class Exchange:
             self._catch_up(backlog)
 
         self._off_loop(("responses", self.signature.model), work, write)
+
+    def _track_slices(self, read: list[SharedMemorySlice]) -> None:
+        """Note the shared memory that the request uses, and warn if that is in use already."""
+        try:
+            signature, span_id = self.signature, self.record.span_id
+            # A tensor that the model lacks fails the request, which then overwrites nothing.
+            uses = self._slice_uses = [
+                wanted.shared_memory.used_by(signature.model, span_id, is_output=True)
+                for name, wanted in self.requested.items()
+                if wanted.shared_memory is not None and name in signature.outputs
+            ]
+            uses += [
+                source.used_by(signature.model, span_id, is_output=False)
+                for source in read
+                if source.tensor in signature.inputs
+            ]
+            if finding := self.context.overlaps.add(signature, uses, monotonic_ns()):
+                self.context.core.warn(finding, self.record)
+        except Exception as error:  # A bug in a detector must not fail the request.
+            report_exception(error)
+
+    def _release_slices(self) -> None:
+        uses, self._slice_uses = self._slice_uses or [], None
+        try:
+            self.context.overlaps.remove(uses)
+        except Exception as error:
+            report_exception(error)
 
     def _catch_up(self, backlog: deque[Response]) -> None:
         """Deliver the responses that arrived while an earlier one was encoded."""

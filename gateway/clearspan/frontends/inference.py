@@ -19,7 +19,7 @@ from ..settings import Settings
 from ..tracing.ids import Parent, parse_traceparent
 from ..transport.refusals import malformed, too_large
 from .offload import INLINE_COPY_BYTES, charge, compute, leave_loop
-from .shared_memory import SharedMemoryRegions, SharedMemorySlice
+from .shared_memory import SharedMemoryInput, SharedMemoryRegions, SharedMemorySlice, SliceContents
 
 SEQUENCE_PARAMETERS = ("sequence_id", "sequence_start", "sequence_end")
 MAX_RANK = 32  # This is numpy's limit.
@@ -137,7 +137,7 @@ def check_value_count(count: int) -> None:
         )
 
 
-def read_slice(shm: SharedMemorySlice, earlier: list[Tensor], settings: Settings) -> bytes:
+def read_slice(shm: SharedMemorySlice, earlier: list[Tensor], settings: Settings) -> SliceContents:
     """Copy an input out of shared memory, unless it and the `earlier` inputs are too large.
 
     Without that limit, a short request could have one large region copied thousands of times.
@@ -149,7 +149,7 @@ def read_slice(shm: SharedMemorySlice, earlier: list[Tensor], settings: Settings
     if total > INLINE_COPY_BYTES:
         leave_loop()
         charge(total)
-    return shm.read()
+    return SliceContents(shm.read(), shm)
 
 
 @lru_cache(maxsize=4096)
@@ -179,10 +179,13 @@ def check_layout(name: str, datatype: str, shape: tuple[int, ...], max_elements:
 
 
 def raw_tensor(name: str, datatype: str, shape: tuple[int, ...], data: Any) -> Tensor:
-    """Make a tensor from a client's bytes, checking the element count of a BYTES one.
+    """Make a tensor from a client's bytes or `SliceContents`, checking the count of BYTES elements.
 
     The sizes of other datatypes are checked later, when the model validates its inputs.
     """
+    if type(data) is SliceContents:
+        checked = raw_tensor(name, datatype, shape, data.data)
+        return SharedMemoryInput(name, datatype, shape, checked.data, data.source)
     if datatype == "BYTES":
         expected = math.prod(shape)
         problem = _element_problem(data, expected, _FEW_ELEMENTS)

@@ -11,6 +11,9 @@ from typing import Any, NamedTuple
 
 from clearspan_engines.findings.catalogue.requests import FEATURE_UNAVAILABLE, SHARED_MEMORY_INVALID
 from clearspan_engines.findings.finding import Fault, Status, name_list
+from clearspan_engines.protocol.tensors import Tensor
+
+from ..detectors.shared_memory_overlaps import SliceUse
 
 _MAX_REGIONS = 4096
 
@@ -22,6 +25,8 @@ class _SharedMemoryRegion:
     offset: int
     byte_size: int
     descriptor: int
+    # This is the object's device and inode, since several keys can name one object.
+    object_id: tuple[int, int] = (0, 0)
 
     def __del__(self) -> None:
         """Close the file once no request uses the region, so unregistering never has to wait."""
@@ -55,9 +60,29 @@ class SharedMemorySlice(NamedTuple):
             raise self._shrunk()
         os.pwrite(self.region.descriptor, data, start)
 
+    def used_by(self, model: str, span_id: str, *, is_output: bool) -> SliceUse:
+        """Describe the slice as a part of its object, for the detector of overlaps."""
+        region = self.region
+        start = region.offset + self.offset
+        names = self.tensor, region.name, region.key, model, span_id
+        return SliceUse(region.object_id, start, start + self.size, is_output, *names)
+
     def _shrunk(self) -> Fault:
         message = f"the object behind the shared-memory region `{self.region.name}` has shrunk"
         return _fault(message, "register it again")
+
+
+class SliceContents(NamedTuple):
+    """The bytes that were copied out of a slice."""
+
+    data: bytes
+    source: SharedMemorySlice
+
+
+class SharedMemoryInput(Tensor, gc=False):
+    """An input that came from a slice. `Exchange.submit` replaces it with a plain tensor."""
+
+    source: SharedMemorySlice
 
 
 class SharedMemoryRegions:
@@ -91,6 +116,7 @@ class SharedMemoryRegions:
             raise _fault(message, hint) from None
         region = _SharedMemoryRegion(name, key, offset, byte_size, descriptor)
         status = os.fstat(descriptor)
+        region.object_id = status.st_dev, status.st_ino
         size = status.st_size if stat.S_ISREG(status.st_mode) else -1
         if offset + byte_size > size:
             message = f"{subject} ends at byte {offset + byte_size}, but `{key}` has {max(0, size)}"

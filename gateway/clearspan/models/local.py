@@ -24,6 +24,9 @@ from clearspan_engines.protocol.signature import Signature
 from ..batching.ordering import InOrder
 from ..batching.scheduler import Refusals, Scheduler
 from ..calls import Call, Receiver
+from ..detectors import MODEL_DETECTORS
+from ..detectors.base import WatchedModel
+from ..detectors.model_watch import ModelWatch
 from ..tasks import reporting_exceptions
 from ..tracing.recorder import Recorder
 from ..tracing.waits import WaitReason, begin_wait, end_wait
@@ -57,8 +60,8 @@ class LocalModel(Model, InstanceOwner):
         self._sends_ahead = self._needs_no_queue = False
         self._loop = asyncio.get_running_loop()
         self._is_dispatch_due = False
-        self._timer: asyncio.TimerHandle | None = None
-        self._timer_ns: int | None = None
+        self._timer: tuple[int, asyncio.TimerHandle] | None = None  # The int is its due time.
+        self._watch = ModelWatch(recorder)
         self._retried: set[Call] = set()
 
     def adopt(self, workers: list[Worker], passive: list[Worker], respawn: Respawn) -> None:
@@ -66,6 +69,10 @@ class LocalModel(Model, InstanceOwner):
         self._sends_ahead = self._scheduler.sends_ahead and len(workers) == 1
         self._needs_no_queue = self._sends_ahead and not self._scheduler.gathers
         self.pool.adopt(workers, passive, respawn)
+        if workers:
+            engine, pids = workers[0].load.engine, tuple(each.process.pid for each in workers)
+            watched = WatchedModel(self.signature, self.config, engine, self._scheduler, pids)
+            self._watch.start(watched, MODEL_DETECTORS)
 
     def is_up(self) -> bool:
         return any(self.pool.workers)
@@ -114,6 +121,8 @@ class LocalModel(Model, InstanceOwner):
         self.statistics.add_batch(
             batch.fact.rows, frame.begun_ns, frame.called_ns, frame.returned_ns, frame.ended_ns
         )
+        if self._watch.observers:
+            self._watch.observe([sent.call for sent in batch.members], batch.left_out)
         scheduler = self._scheduler
         if self.routes_responses or scheduler.size:
             self._wake()
@@ -125,6 +134,9 @@ class LocalModel(Model, InstanceOwner):
             if again and not queued and not call.ended:
                 sent.instance.cancel(sent)
                 call.fail(self._not_iterative())
+
+    def tick(self) -> None:
+        self._watch.tick(monotonic_ns())
 
     def instance_lost(
         self, instance: Instance, cause: Finding | None, begun: list[Call], unbegun: list[Call]
@@ -238,16 +250,16 @@ class LocalModel(Model, InstanceOwner):
             self._set_timer(scheduler.next_deadline_ns(now_ns), now_ns)
 
     def _set_timer(self, due_ns: int | None, now_ns: int) -> None:
-        if due_ns is None or (self._timer_ns is not None and self._timer_ns <= due_ns):
+        if due_ns is None or (self._timer is not None and self._timer[0] <= due_ns):
             return
         if self._timer is not None:
-            self._timer.cancel()
-        self._timer_ns = due_ns
+            self._timer[1].cancel()
         # The loop's timers count whole milliseconds. Below one, this polls it each turn.
-        self._timer = self._loop.call_later(min(3600, (due_ns - now_ns) / 1e9), self._on_timer)
+        delay_secs = min(3600, (due_ns - now_ns) / 1e9)
+        self._timer = due_ns, self._loop.call_later(delay_secs, self._on_timer)
 
     def _on_timer(self) -> None:
-        self._timer = self._timer_ns = None
+        self._timer = None
         self._wake()
 
     def _release_in_order(self) -> None:

@@ -28,7 +28,7 @@ from ..batching.scheduler import UNBATCHED, Dispatch
 from ..calls import Call, Receiver
 from ..tasks import reporting_exceptions
 from ..tracing.recorder import Recorder
-from ..tracing.records import BatchFact
+from ..tracing.records import BatchFact, TensorFact
 from ..tracing.waits import FIRST_USE_EVENT
 from .bls import BlsDispatcher
 from .process import WorkerProcess
@@ -61,6 +61,9 @@ class InstanceOwner:
     def executed(self, batch: SentBatch, frame: Executed) -> None:
         """Note that `execute` has returned, so the instance can take another batch."""
 
+    def tick(self) -> None:
+        """Note that another second has passed."""
+
     def instance_lost(
         self, instance: Instance, cause: Finding | None, begun: list[Call], unbegun: list[Call]
     ) -> None:
@@ -89,6 +92,7 @@ class SentBatch(Struct, gc=False):
 
     fact: BatchFact
     members: list[SentCall]
+    left_out: tuple[TensorFact, ...] | None = None  # This is the field of its `Dispatch`.
     has_begun: bool = False
 
 
@@ -153,7 +157,7 @@ class Instance:
             for request in requests:
                 request.call = next(self._filler_ids if request.call < 0 else ids)
                 request.inputs = outbound(request.inputs)
-        self.batches.append(SentBatch(fact, members))
+        self.batches.append(SentBatch(fact, members, dispatch.left_out))
         self._outbox.append(Execute(fact.id, requests))
 
     def run_alone(self, call: Call) -> bool:

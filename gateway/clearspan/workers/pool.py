@@ -6,7 +6,7 @@ immediate. The wait then doubles, up to ten seconds, for as long as loads fail o
 young.
 
 Once a second, the pool shows each worker to the `HangWatch`. That kills a hung one, which is then
-replaced like any other that died.
+replaced like any other that died. The owner gets the same tick, for its detectors.
 
 The pool moves no requests. Its owner, the model, sends batches to the workers' instances, and
 decides what becomes of a dead worker's calls.
@@ -165,6 +165,8 @@ class Pool:
     async def _watch(self) -> None:
         while True:
             await asyncio.sleep(_TICK_SECS)
+            with reporting_exceptions():
+                self.owner.tick()
             for index, worker in enumerate(self.workers):
                 if worker is not None:
                     with reporting_exceptions():

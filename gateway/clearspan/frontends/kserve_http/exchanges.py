@@ -21,6 +21,8 @@ from clearspan_engines.findings.finding import Fault, Finding
 from clearspan_engines.protocol.frames import Options, Response
 from clearspan_engines.protocol.tensors import Tensor, total_bytes
 
+from ...detectors.json_tensors import JsonConversion, measure_conversion
+from ...tasks import reporting_exceptions
 from ...tracing.ids import Parent
 from ...tracing.stage_times import server_timing
 from ...transport.http1.body import Body, Chunks
@@ -92,8 +94,10 @@ def read_headers(route: HttpRoute, headers: Headers, origins: OriginReader) -> R
 class HttpExchange(Exchange):
     """An inference request over HTTP. It is also its connection's `RequestHandler`."""
 
-    __slots__ = ("_binary_outputs", "_connection", "_headers")
+    __slots__ = ("_binary_outputs", "_connection", "_headers", "_json_conversions")
     streaming = False
+    # A route that has no binary form carries every tensor as JSON.
+    _has_binary_form = False
     _read_options = staticmethod(read_options)
 
     def __init__(
@@ -104,6 +108,7 @@ class HttpExchange(Exchange):
         Exchange.__init__(self, context, record, headers.origin)
         self._connection = connection
         self._headers = headers
+        self._json_conversions: tuple[JsonConversion, ...] = ()
 
     def start(self, chunks: Chunks, size: int) -> None:
         """Decode the body and submit the request, at once unless it is large."""
@@ -115,7 +120,8 @@ class HttpExchange(Exchange):
                     decoded = self._read(b"".join(chunks))
             except TooHeavyError:
                 model = self._likely_model(chunks)
-                self.read_later(model, partial(self._unpack, chunks), self._submit_later)
+                submit = partial(self._submit_later, monotonic_ns())
+                self.read_later(model, partial(self._unpack, chunks), submit)
             else:
                 self._submit(decoded)
         except Exception as error:
@@ -141,7 +147,8 @@ class HttpExchange(Exchange):
         try:
             reply = self._encode_reply(outputs or [], response)
         except TooHeavyError:
-            self.write_later(partial(self._encode_reply, outputs or [], response), self._respond)
+            respond = partial(self._respond_later, monotonic_ns(), outputs or [])
+            self.write_later(partial(self._encode_reply, outputs or [], response), respond)
         else:
             self._respond(reply)
 
@@ -189,8 +196,13 @@ class HttpExchange(Exchange):
         options = self._read_options(id, parameters) if parameters else Options(id)
         self.submit(decoded.inputs, options, streaming=self.streaming)
 
-    def _submit_later(self, decoded: DecodedRequest) -> None:
-        """Submit a request that was decoded off the loop."""
+    def _submit_later(self, since_ns: int, decoded: DecodedRequest) -> None:
+        """Submit a request that left the loop at `since_ns` to be decoded."""
+        as_json = decoded.inputs
+        if self._has_binary_form:
+            names = set(decoded.json_inputs)
+            as_json = [tensor for tensor in as_json if tensor.name in names]
+        self._note_json(as_json, since_ns, is_input=True)
         # A reload may have replaced the model while the body was decoded.
         self._find_model(self.signature.model, self.request_id)
         self._submit(decoded)
@@ -209,7 +221,34 @@ class HttpExchange(Exchange):
     def _respond(self, reply: tuple[bytes, Body]) -> None:
         # The answer leaves first, so the client need not wait for the bookkeeping.
         self._connection.respond(200, reply[0] + self._trace_headers(), reply[1])
+        if self._json_conversions:
+            self._inspect_json()
         self.finish("200")
+
+    def _respond_later(
+        self, since_ns: int, outputs: list[Tensor], reply: tuple[bytes, Body]
+    ) -> None:
+        """Send a response that left the loop at `since_ns` to be encoded."""
+        as_json = infer_format.json_outputs(outputs, self.requested, self._binary_outputs)
+        self._note_json(as_json, since_ns, is_input=False)
+        self._respond(reply)
+
+    def _note_json(self, tensors: list[Tensor], since_ns: int, *, is_input: bool) -> None:
+        with reporting_exceptions():
+            took_ns = monotonic_ns() - since_ns
+            if conversion := measure_conversion(tensors, took_ns, is_input=is_input):
+                self._json_conversions += (conversion,)
+
+    def _inspect_json(self) -> None:
+        with reporting_exceptions():
+            if finding := self.context.json_tensors.inspect(
+                self.signature,
+                self._json_conversions,
+                self.record.start_ns,
+                monotonic_ns(),
+                has_binary_form=self._has_binary_form,
+            ):
+                self.context.core.warn(finding, self.record)
 
     def _trace_headers(self) -> bytes:
         """Return the header lines that every response has, whatever its outcome."""
@@ -224,6 +263,7 @@ class Infer(HttpExchange):
     """POST /v2/models/NAME/infer: tensors as JSON, in binary or in shared memory."""
 
     __slots__ = ()
+    _has_binary_form = True
 
     def _read(self, body: bytes) -> DecodedRequest:
         context, route = self.context, self._headers.route

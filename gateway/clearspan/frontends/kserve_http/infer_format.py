@@ -89,12 +89,14 @@ class DecodedRequest(Struct, gc=False):
     """The body of an HTTP inference request, in any of the formats.
 
     `binary_outputs` is the default for the outputs that do not say how they are wanted.
+    `json_inputs` names the inputs whose data was JSON, but only if the JSON was large.
     """
 
     inputs: list[Tensor]
     parameters: dict[str, Any]
     requested: dict[str, RequestedOutput]
     binary_outputs: bool
+    json_inputs: tuple[str, ...] = ()
 
 
 @plain_writes
@@ -187,6 +189,7 @@ def read_request(
     if len(head.inputs) > MANY_TENSORS and len(tail) > INLINE_BYTES:
         leave_loop()
     inputs: list[Tensor] = []
+    json_inputs: tuple[str, ...] = ()
     for entry in head.inputs:
         name, datatype, shape = entry.name, entry.datatype, entry.shape
         count = check_layout(name[:200], datatype, shape, settings.max_tensor_elements)
@@ -201,6 +204,7 @@ def read_request(
             inputs.append(raw_tensor(name, datatype, shape, read_slice(shm, inputs, settings)))
         elif type(head) is _PackedHead:
             inputs.append(Tensor(name, datatype, shape, unwrap(head.packed[len(inputs)])))
+            json_inputs += (name,)
         else:
             data = decode_data(name, datatype, entry.data, shape, count)
             inputs.append(Tensor(name, datatype, shape, data))
@@ -215,7 +219,7 @@ def read_request(
         )
     parameters = head.parameters or {}
     binary = _BINARY_OUTPUT in parameters and read_flag(_BINARY_OUTPUT, parameters[_BINARY_OUTPUT])
-    return DecodedRequest(inputs, parameters, requested, binary)
+    return DecodedRequest(inputs, parameters, requested, binary, json_inputs)
 
 
 def _wrong_binary_size(name: str, declared: Any, left: int) -> Fault:
@@ -283,6 +287,18 @@ def write_response(
         entries.append(entry)
     parts[0] = compute(json_size, _encode_reply, reply, deferred) if deferred else _encode(reply)
     return parts
+
+
+def json_outputs(
+    outputs: list[Tensor], requested: dict[str, RequestedOutput], binary_outputs: bool
+) -> list[Tensor]:
+    """Pick the outputs whose data `write_response` encodes as JSON."""
+
+    def is_json(wanted: RequestedOutput) -> bool:
+        is_binary = binary_outputs if wanted.binary is None else wanted.binary
+        return wanted.shared_memory is None and not is_binary
+
+    return [tensor for tensor in outputs if is_json(requested.get(tensor.name, AS_IS))]
 
 
 def _encode_reply(reply: InferReply, as_json: list[tuple[_OutputEntry, Tensor]]) -> bytes:
