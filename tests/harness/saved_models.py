@@ -42,3 +42,12 @@ def dense_graph():
 def onnx_model(name, model, config):
     config = f'backend: "onnxruntime"\n{config}'
     return SavedModel(name, config, lambda folder: onnx.save(model, folder / "model.onnx"))
+
+
+def config_json(inputs, outputs=("y",), max_batch_size=4):
+    """A config as an engine gets it. `inputs` maps each name to its dims."""
+    return {
+        "max_batch_size": max_batch_size,
+        "input": [{"name": n, "data_type": "TYPE_FP32", "dims": d} for n, d in inputs.items()],
+        "output": [{"name": name, "data_type": "TYPE_FP32", "dims": [-1]} for name in outputs],
+    }

@@ -103,11 +103,15 @@ def _means_to_batch(config: dict[str, Any], tensors: dict[str, dict[str, GraphTe
 
 def _fill(tensor: dict[str, Any], in_graph: GraphTensor, batched: bool) -> None:
     if tensor.get("data_type", "TYPE_INVALID") == "TYPE_INVALID":
-        tensor["data_type"] = f"TYPE_{in_graph.datatype.replace('BYTES', 'STRING')}"
+        tensor["data_type"] = _config_type(in_graph.datatype)
     if not tensor.get("dims"):
         tensor["dims"] = list(in_graph.shape[batched:])
         if not tensor["dims"]:  # A config cannot have empty dims.
             tensor |= {"dims": [1], "reshape": {"shape": []}}
+
+
+def _config_type(datatype: str) -> str:
+    return f"TYPE_{datatype.replace('BYTES', 'STRING')}"
 
 
 def disagreements(signature: Signature, graph: Graph, supplied: set[str]) -> Iterator[Disagreement]:
@@ -117,15 +121,18 @@ def disagreements(signature: Signature, graph: Graph, supplied: set[str]) -> Ite
         ("output", signature.outputs, graph.outputs),
     ):
         for spec in specs.values():
-            if problem := _compare(kind, spec, tensors):
+            if problem := _compare(kind, spec, tensors, signature.max_batch_size > 0):
                 yield Disagreement(*problem, spec.name, spec.where)
     for name in sorted(graph.inputs.keys() - signature.inputs.keys() - supplied):
         message = f"the ONNX graph needs the input `{name}`, which the config lacks"
-        yield Disagreement(message, f"declare it as {describe(*graph.inputs[name])}", name)
+        datatype, shape = graph.inputs[name]
+        dims = list(shape[signature.max_batch_size > 0 :])
+        hint = f"declare it with `data_type: {_config_type(datatype)}`"
+        yield Disagreement(message, hint + (f" and `dims: {dims}`" if dims else ""), name)
 
 
 def _compare(
-    kind: str, spec: TensorSpec, tensors: dict[str, GraphTensor]
+    kind: str, spec: TensorSpec, tensors: dict[str, GraphTensor], batched: bool
 ) -> tuple[str, str] | None:
     in_graph = tensors.get(spec.name)
     if in_graph is None:
@@ -141,5 +148,20 @@ def _compare(
     return (
         f"{kind} `{spec.name}` is {describe(spec.datatype, shape)} in the config, but "
         f"{describe(*in_graph)} in the ONNX graph",
-        "match the graph; `max_batch_size` above 0 puts a -1 in front of `dims`",
+        _matching_hint(spec.datatype, shape, in_graph, batched),
     )
+
+
+def _matching_hint(datatype: str, shape: Shape, in_graph: GraphTensor, batched: bool) -> str:
+    """Say what to write in the config so that a tensor matches the graph."""
+    if datatype != in_graph.datatype:
+        return f"write `data_type: {_config_type(in_graph.datatype)}`"
+    if not batched:
+        hint = f"write `dims: {list(in_graph.shape)}`"
+        lacks_batch = in_graph.shape[0] == -1 and fits(shape, in_graph.shape[1:])
+        return f"{hint}, or set `max_batch_size` above 0" if lacks_batch else hint
+    if in_graph.shape[0] != -1 and fits(shape[1:], in_graph.shape):
+        return "set `max_batch_size: 0`, since the graph has no free batch dimension"
+    dims = list(in_graph.shape[1:])
+    written = f"dims: {dims}" if dims else "dims: [1] reshape { shape: [] }"
+    return f"write `{written}`; `max_batch_size` above 0 puts a -1 in front of that"

@@ -6,12 +6,25 @@ from typing import Any
 
 import numpy as np
 
-from ..sdk import Array, WorkerContext, summarize
+from ..sdk import Array, PrivateMemory, WorkerCall, WorkerContext, summarize
 from ..sdk.codes import OUT_OF_MEMORY
 from ..sdk.extras import import_extra, install_command
+from ..sdk.inspection import Flaw
 from ..sdk.tensor_engine import Arrays, TensorEngine, sequence_inputs
+from .arena import ArenaWatch
 from .config import complete, disagreements, read_graph
-from .options import CUDA, TENSORRT, Providers, run_options, session_options, wanted_providers
+from .hints import load_hint, run_hint
+from .inspection import find_flaws
+from .model_file import UnreadableModel, graph_path, read_model
+from .options import (
+    CUDA,
+    TENSORRT,
+    Providers,
+    run_options,
+    session_options,
+    uses_arena,
+    wanted_providers,
+)
 
 _BFLOAT16 = 16  # This is the type's number in ONNX's TensorProto.
 
@@ -43,6 +56,7 @@ class OnnxEngine(TensorEngine):
         # It cannot carry strings.
         datatypes = set(self._datatypes.values())
         self._binds = "BYTES" not in datatypes and (self._gpu is not None or "BF16" in datatypes)
+        self._arena: ArenaWatch | None = None
 
     def complete_config(self, config: dict[str, Any]) -> dict[str, Any]:
         return complete(config, self._graph)
@@ -54,6 +68,22 @@ class OnnxEngine(TensorEngine):
         if {"BF16", "BYTES"} <= set(self._datatypes.values()):
             reason = "ONNX Runtime's Python API cannot pass BF16 and strings in one run"
             raise self.load_fault(reason, "cast the BF16 inputs and outputs to FP32 in the graph")
+        self.report_flaws(lambda: self._flaws(config))
+        sizes_vary = any(-1 in spec.shape for spec in self.state.signature.inputs.values())
+        if sizes_vary and self._gpu is None and uses_arena(self):
+            self._arena = ArenaWatch(self.state, self.reporter, PrivateMemory().size_bytes)
+
+    def execute(self, calls: list[WorkerCall]) -> None:
+        arena = self._arena
+        if arena is not None and arena.begin_if_largest(calls):
+            super().execute(calls)
+            arena.end(calls)
+        else:
+            super().execute(calls)
+
+    def describe_error(self, error: Exception) -> tuple[str, str]:
+        summary, hint = super().describe_error(error)
+        return summary, run_hint(str(error), self.state.signature.max_batch_size) or hint
 
     def copy_in(self, inputs: Arrays) -> Any:
         if not self._binds:
@@ -90,6 +120,13 @@ class OnnxEngine(TensorEngine):
             outputs = results.copy_outputs_to_cpu()
         return outputs
 
+    def _flaws(self, config: dict[str, Any]) -> list[Flaw]:
+        try:
+            model = read_model(graph_path(self.model_file))
+        except (OSError, UnreadableModel):  # ONNX Runtime also opens its own `.ort` format.
+            return []
+        return list(find_flaws(self.load.model, model, config))
+
     def _has_bf16(self, names: list[str]) -> bool:
         return any(self._datatypes[name] == "BF16" for name in names)
 
@@ -104,8 +141,7 @@ class OnnxEngine(TensorEngine):
         ]
         if len(providers) > 1 and hasattr(runtime, "preload_dlls"):
             runtime.preload_dlls()  # This finds CUDA and cuDNN where pip put them.
-        # A model with external weights is a folder.
-        file = self.model_file / "model.onnx" if self.model_file.is_dir() else self.model_file
+        file = graph_path(self.model_file)
         while True:
             options = session_options(runtime, self)
             try:
@@ -116,7 +152,7 @@ class OnnxEngine(TensorEngine):
                     return session
                 del session
             except Exception as error:
-                hint = "check that it is a whole ONNX model, with any external data beside it"
+                hint = load_hint(str(error), file, self.load, runtime.__version__)
                 fault = self.unreadable_file_fault(error, hint)
                 if len(providers) == 1 or fault.finding.code == OUT_OF_MEMORY.name:
                     raise fault from error

@@ -10,7 +10,7 @@ CPU, CUDA, TENSORRT = "CPUExecutionProvider", "CUDAExecutionProvider", "Tensorrt
 Providers = dict[str, dict[str, str]]  # This maps each provider's name to its options.
 
 _OPTIMIZATION_LEVELS = {-1: "ORT_ENABLE_BASIC", 1: "ORT_ENABLE_EXTENDED", 2: "ORT_DISABLE_ALL"}
-_ARENA_SHRINKAGE = "memory.enable_memory_arena_shrinkage"
+ARENA_SHRINKAGE = "memory.enable_memory_arena_shrinkage"
 _SPINNING = "session.intra_op.allow_spinning"
 _FATAL_ONLY = 4
 
@@ -46,7 +46,7 @@ def session_options(runtime: Any, engine: TensorEngine) -> Any:
     options = runtime.SessionOptions()
     options.intra_op_num_threads = setting("intra_op_thread_count", whole_number, 0)
     options.inter_op_num_threads = setting("inter_op_thread_count", whole_number, 0)
-    options.enable_cpu_mem_arena = setting("enable_mem_arena", switch, True)
+    options.enable_cpu_mem_arena = uses_arena(engine)
     options.enable_mem_pattern = setting("enable_mem_pattern", switch, True)
     mode = setting("execution_mode", _numbered("ORT_SEQUENTIAL", "ORT_PARALLEL"), "ORT_SEQUENTIAL")
     options.execution_mode = getattr(runtime.ExecutionMode, mode)
@@ -66,9 +66,13 @@ def session_options(runtime: Any, engine: TensorEngine) -> Any:
 def run_options(runtime: Any, engine: TensorEngine) -> Any:
     options = runtime.RunOptions()
     options.log_severity_level = _FATAL_ONLY  # A failed run is logged as a finding.
-    if devices := engine.parameters.get(_ARENA_SHRINKAGE, str, ""):
-        options.add_run_config_entry(_ARENA_SHRINKAGE, devices)
+    if devices := engine.parameters.get(ARENA_SHRINKAGE, str, ""):
+        options.add_run_config_entry(ARENA_SHRINKAGE, devices)
     return options
+
+
+def uses_arena(engine: TensorEngine) -> bool:
+    return engine.parameters.get("enable_mem_arena", switch, True)
 
 
 def wanted_providers(engine: TensorEngine) -> Providers:
@@ -76,7 +80,7 @@ def wanted_providers(engine: TensorEngine) -> Providers:
     load = engine.load
     accelerators = load.config.get("optimization", {}).get("execution_accelerators", {})
     for accelerator in accelerators.get("cpu_execution_accelerator", ()):
-        hint = "on the CPU, only the default provider is used"
+        hint = "remove it; on the CPU, only ONNX Runtime's default provider is used"
         engine.parameters.warn_ignored(accelerator["name"], hint)
     device = {"device_id": str(load.device_id)}
     cuda = {key: engine.parameters.get(key, parse, "") for key, parse in _CUDA_SETTINGS.items()}

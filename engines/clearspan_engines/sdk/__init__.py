@@ -15,6 +15,8 @@ The worker explains any other exception, and checks every output.
 The submodules are imported only by the engines that need them:
 
 - `tensor_engine` batches and times a model that is a plain function of tensors. Start there.
+- `inspection` and `batch_flow` help to read a model's file against its config.
+- `file_hints` has hints for a file that does not open.
 - `parameters` reads the config's `parameters`.
 - `codes` has the finding codes.
 - `extras` imports an optional library, or says how to install it.
@@ -22,10 +24,11 @@ The submodules are imported only by the engines that need them:
 """
 
 from ..findings.finding import Code, Fault, Finding, clip, name_list, near_match
+from ..findings.nearby import describe_folder, find_file
 from ..findings.places import python_source
 from ..protocol import queries
 from ..protocol.events import Event, LogLevel, span_event
-from ..protocol.frames import SEQUENCE_END, SEQUENCE_START, Options, Parameters, Response
+from ..protocol.frames import SEQUENCE_END, SEQUENCE_START, Load, Options, Parameters, Response
 from ..protocol.queries import QueryToGateway
 from ..protocol.signature import Signature, TensorSpec, fits
 from ..protocol.tensors import (
@@ -40,6 +43,7 @@ from ..protocol.tensors import (
 )
 from ..worker.bls import BlsCall, BlsClient, response_cost
 from ..worker.context import WorkerContext
+from ..worker.detectors.memory_growth import PrivateMemory, excuse_growth
 from ..worker.engine import Engine
 from ..worker.instrument.failures import CallHolder
 from ..worker.loaded_source import remember_source
@@ -51,10 +55,11 @@ from ..worker.threads import start_own_thread
 
 __all__ = [
     "DTYPES", "SEQUENCE_END", "SEQUENCE_START", "Array", "BlsCall", "BlsClient", "CallHolder",
-    "Code", "Engine", "Event", "Fault", "Finding", "LogLevel", "NamedArray", "Options",
-    "Parameters", "QueryToGateway", "Reporter", "Responder", "Response", "SendRefused", "Shape",
-    "Signature", "TensorSpec", "WorkerCall", "WorkerContext", "WorkerState", "active_batch",
-    "clip", "current_batch", "datatype_of", "describe", "fits", "name_list",
-    "near_match", "python_source", "queries", "remember_source", "response_cost", "root_cause",
-    "span_event", "start_own_thread", "summarize", "to_array", "to_bytes", "unpack_elements",
+    "Code", "Engine", "Event", "Fault", "Finding", "Load", "LogLevel", "NamedArray", "Options",
+    "Parameters", "PrivateMemory", "QueryToGateway", "Reporter", "Responder", "Response",
+    "SendRefused", "Shape", "Signature", "TensorSpec", "WorkerCall", "WorkerContext", "WorkerState",
+    "active_batch", "clip", "current_batch", "datatype_of", "describe", "describe_folder",
+    "excuse_growth", "find_file", "fits", "name_list", "near_match", "python_source", "queries",
+    "remember_source", "response_cost", "root_cause", "span_event", "start_own_thread", "summarize",
+    "to_array", "to_bytes", "unpack_elements",
 ]  # fmt: skip

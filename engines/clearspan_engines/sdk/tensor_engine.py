@@ -1,5 +1,6 @@
 """The base of engines whose model is a function of tensors. It batches, times and reports."""
 
+from collections.abc import Callable, Iterable
 from itertools import pairwise
 from time import monotonic_ns
 from typing import Any
@@ -19,7 +20,9 @@ from ..worker.device_faults import batch_shapes
 from ..worker.engine import Engine
 from ..worker.places import summarize
 from ..worker.state import NamedArray, WorkerCall
+from .inspection import Flaw
 from .parameters import ConfigParameters
+from .reruns import RerunReporter
 
 Arrays = dict[str, Array]
 
@@ -38,6 +41,7 @@ class TensorEngine(Engine):
     def __init__(self, context: WorkerContext) -> None:
         super().__init__(context)
         self.parameters = ConfigParameters(self.reporter)
+        self._reruns = RerunReporter(self.reporter)
         self._device = "cpu"
         self._stopwatch: GpuStopwatch | None = None
 
@@ -55,6 +59,8 @@ class TensorEngine(Engine):
 
     def describe_error(self, error: Exception) -> tuple[str, str]:
         """Return a one-line summary of the library's exception, and a hint."""
+        if isinstance(error, UnicodeDecodeError):
+            return summarize(error), "send strings as UTF-8, and other bytes as a UINT8 tensor"
         return summarize(error), "check the inputs' values, and the sizes of their free dimensions"
 
     def execute(self, calls: list[WorkerCall]) -> None:
@@ -80,6 +86,17 @@ class TensorEngine(Engine):
         facts |= {"instance": self.load.instance, "device": self._device}
         self.reporter.note(Event(monotonic_ns(), "engine", {"library": self.library} | facts), ())
 
+    def report_flaws(self, inspect: Callable[[], Iterable[Flaw]]) -> None:
+        """Warn of what `inspect` finds in the model's file. A bug in it does not fail the load."""
+        try:
+            # Every instance opens the same file, so only the first one looks.
+            if self.load.instance != f"{self.load.config['instance_group'][0]['name']}_0":
+                return
+            for flaw in inspect():
+                self.reporter.report(flaw.finding(self.load.model, self.load.version, self.where))
+        except Exception as error:
+            self.reporter.report_bug(error)
+
     def fall_back(self, reason: str, hint: str, *, to_cpu: bool = True, **context: Any) -> None:
         """Warn that the model does not run as placed, or raise Fault under --require-gpu."""
         refused = to_cpu and self.reporter.limits.require_gpu
@@ -103,7 +120,8 @@ class TensorEngine(Engine):
         fault = self.load_fault(f"{self.library} raised {self.describe_error(error)[0]}", hint)
         return Fault(self.reporter.blame(fault.finding, error, ()))
 
-    def _run(self, calls: list[WorkerCall], inputs: list[Arrays]) -> None:
+    def _run(self, calls: list[WorkerCall], inputs: list[Arrays]) -> bool:
+        """Run these calls together, and answer them. Return whether that one run succeeded."""
         declared = self.state.signature.outputs
         names = list(
             dict.fromkeys(name for call in calls for name in call.requested_outputs or declared)
@@ -117,17 +135,19 @@ class TensorEngine(Engine):
             finding = self._explain(error, calls)
         else:
             self._answer(calls, names, outputs)
-            return
+            return True
         # One bad input must not fail its batch mates. A sequence's step may not be run twice.
         is_stateless = "sequence_batching" not in self.load.config
         if len(calls) > 1 and is_stateless and finding.code != OUT_OF_MEMORY.name:
             event = Event(monotonic_ns(), "batch_split", {"batch_size": len(calls)}, shared=True)
             self.reporter.note(event, tuple(call.id for call in calls))
-            for call, arrays in zip(calls, inputs, strict=True):
-                self._run([call], [arrays])
+            pairs = zip(calls, inputs, strict=True)
+            succeeded = [call for call, arrays in pairs if self._run([call], [arrays])]
+            self._reruns.record(finding, calls, succeeded)
         else:
             for call in calls:
                 self.responder.fail(call, finding)
+        return False
 
     def _run_on_cpu(self, calls: list[WorkerCall], inputs: Arrays, names: list[str]) -> list[Array]:
         batch = calls[0].batch
@@ -188,7 +208,8 @@ class TensorEngine(Engine):
                     BATCH_ROWS_MISMATCH,
                     f"output `{name}` of model `{self.load.model}` has shape {list(array.shape)}, "
                     f"so it cannot be split among a batch of {rows} rows",
-                    "remove `dynamic_batching`, or export the model with a batch dimension",
+                    "export the model with the batch as this output's first dimension, or set "
+                    "`max_batch_size: 1`",
                     tensor=name,
                     actual_shape=array.shape,
                     expected_rows=rows,

@@ -1,17 +1,18 @@
 """A saved PyTorch module, on the CPU or on one GPU."""
 
-import zipfile
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from ..sdk import Array, Fault, WorkerContext, name_list
+from ..sdk import Array, Fault, WorkerContext, name_list, near_match, summarize
 from ..sdk.codes import BAD_EXECUTE_RETURN
 from ..sdk.extras import import_extra
 from ..sdk.parameters import switch, whole_number
 from ..sdk.tensor_engine import Arrays, TensorEngine, sequence_inputs, sequence_outputs
-from .modules import ExportedModule, ScriptedModule
+from .hints import load_hint, run_hint
+from .inspection import find_flaws
+from .modules import Module, NotAModule, kind_of_file
 from .naming import NamingError, match_inputs, positions
 
 _IGNORED = {
@@ -22,7 +23,6 @@ _IGNORED = {
     "ENABLE_WEIGHT_SHARING": "each instance is a process, with weights of its own",
 }
 _IN_TORCHSCRIPT = "The following operation failed in the TorchScript interpreter"
-_SAVE_HINT = "save it with `torch.jit.save` or `torch.export.save`"
 
 
 class TorchEngine(TensorEngine):
@@ -58,8 +58,8 @@ class TorchEngine(TensorEngine):
             try:
                 self._argument_of_input = match_inputs(inputs, module.arguments, module.required)
             except NamingError as error:
-                hint = "name each input after its argument, or as NAME__INDEX, counting from 0"
-                raise self.load_fault(str(error), hint) from None
+                raise self.load_fault(str(error), error.hint) from None
+        self.report_flaws(lambda: find_flaws(self.load.model, module, config))
 
     def copy_in(self, inputs: Arrays) -> dict[str, Any]:
         values = {name: self._to_torch(name, array) for name, array in inputs.items()}
@@ -89,9 +89,7 @@ class TorchEngine(TensorEngine):
             lines = text.splitlines()
             causes = (line for line in reversed(lines) if "Error: " in line and line[:1].isalpha())
             summary = next(causes, lines[-1])
-        elif text.startswith(("Guard failed", "Expected input at")):
-            hint = "export the model with `dynamic_shapes` for each size that varies, the batch too"
-        return summary, hint
+        return summary, run_hint(summary, self.state.signature.max_batch_size) or hint
 
     def _apply_settings(self) -> None:
         torch, setting = self._torch, self.parameters.get
@@ -120,30 +118,16 @@ class TorchEngine(TensorEngine):
         self.fall_back(f"PyTorch {torch.__version__} cannot use CUDA", hint)
         return None
 
-    def _open(self) -> ScriptedModule | ExportedModule:
+    def _open(self) -> Module:
         # Under KIND_MODEL, a module stays on the devices that it was saved from.
         device = None if self.load.device_kind == "MODEL" else self._torch_device
-        kind = self._kind_of_file()
         try:
-            return kind(self._torch, self.model_file, device)
+            return kind_of_file(self.model_file)(self._torch, self.model_file, device)
+        except NotAModule as error:
+            raise self.load_fault(str(error), error.hint) from None
         except Exception as error:
-            hint = f"{_SAVE_HINT}, under a PyTorch no newer than {self._torch.__version__}"
+            hint = load_hint(summarize(error), self.load, str(self._torch.__version__))
             raise self.unreadable_file_fault(error, hint) from error
-
-    def _kind_of_file(self) -> type[ScriptedModule] | type[ExportedModule]:
-        """Tell the file's format from its contents, since its name may be anything."""
-        try:
-            with zipfile.ZipFile(self.model_file) as archive:
-                entries = {name.rpartition("/")[2] for name in archive.namelist()}
-        except zipfile.BadZipFile:
-            reason = f"{self.model_file.name} is cut short, or is not a saved module"
-            raise self.load_fault(reason, _SAVE_HINT) from None
-        if "constants.pkl" in entries:
-            return ScriptedModule
-        if "data.pkl" in entries:
-            reason = f"{self.model_file.name} is a checkpoint from `torch.save`, with no code in it"
-            raise self.load_fault(reason, f"load it into its module, and {_SAVE_HINT}")
-        return ExportedModule
 
     def _to_torch(self, name: str, array: Array) -> Any:
         if array.dtype.hasobject:
@@ -160,11 +144,15 @@ class TorchEngine(TensorEngine):
         if isinstance(results, Mapping):
             if name in results:
                 return results[name]
-            raise self._bad_result(name, f"a dict of {name_list(map(str, results))}")
+            hint = "name each output after its key in the dict"
+            if near_match(name.rpartition("__")[0], map(str, results)):
+                hint += ", with no `__INDEX`"
+            raise self._bad_result(name, f"a dict of {name_list(map(str, results))}", hint)
         is_several = isinstance(results, (tuple, list)) and not _is_text(results)
         values = results if is_several else [results]
         if (position := self._position_of_output[name]) >= len(values):
-            raise self._bad_result(name, f"{len(values)} value(s), not {position + 1}")
+            hint = "remove the output from the config, or name it NAME__INDEX, counting from 0"
+            raise self._bad_result(name, f"{len(values)} value(s), not {position + 1}", hint)
         return values[position]
 
     def _to_numpy(self, name: str, value: Any) -> Array:
@@ -179,14 +167,15 @@ class TorchEngine(TensorEngine):
             array = np.array(value, dtype=object)
             shape = spec.shape if spec.reshape is None else spec.reshape
             return array.reshape(shape) if len(shape) > 1 and shape.count(-1) < 2 else array
-        raise self._bad_result(name, f"a {type(value).__name__} in its place")
+        hint = "wrap the module so that `forward` returns a flat tuple or dict of tensors"
+        raise self._bad_result(name, f"a {type(value).__name__} in its place", hint)
 
-    def _bad_result(self, name: str, returned: str) -> Fault:
+    def _bad_result(self, name: str, returned: str, hint: str) -> Fault:
         return Fault(
             self.reporter.finding(
                 BAD_EXECUTE_RETURN,
                 f"model `{self.load.model}` has no output `{name}`: `forward` returned {returned}",
-                "return tensors or lists of strings, and name outputs NAME__INDEX or by their keys",
+                hint,
                 tensor=name,
                 where=self.state.signature.outputs[name].where,
             )

@@ -1,9 +1,26 @@
 """The two kinds of saved module, each as a function of its named arguments."""
 
+import re
 import warnings
+import zipfile
 from importlib import import_module
 from pathlib import Path
 from typing import Any
+
+from ..sdk.file_hints import damaged_file_hint
+from .operators import Program, exported_program, scripted_program
+
+SAVE_HINT = "save it with `torch.jit.save` or `torch.export.save`"
+_USE_PYTHON = 'load it in a Python model, with `backend: "python"`'
+_FIELD = re.compile(r"(?:NamedTuple\(|, )(\w+) : ")
+
+
+class NotAModule(Exception):
+    """The file is not one of the two kinds of saved module."""
+
+    def __init__(self, reason: str, hint: str) -> None:
+        super().__init__(reason)
+        self.hint = hint
 
 
 class ScriptedModule:
@@ -17,6 +34,18 @@ class ScriptedModule:
         self.arguments = [argument.name for argument in declared]
         self.required = sum(not argument.has_default_value() for argument in declared)
         self.takes_dict = [str(argument.type) for argument in declared] == ["Dict[str, Tensor]"]
+
+    def result_names(self) -> list[str]:
+        """Return the fields of the named tuple that `forward` returns, if it returns one."""
+        returned = self._module.forward.schema.returns[0].type
+        if returned.kind() != "TupleType":
+            return []
+        # PyTorch's Python API gives the names only as part of the type's text.
+        names = _FIELD.findall(returned.str())
+        return names if len(names) == len(returned.elements()) else []
+
+    def program(self) -> Program:
+        return scripted_program(self._module.inlined_graph, self.arguments)
 
     def __call__(self, values: dict[str, Any]) -> Any:
         return self._module.forward(**values)
@@ -34,6 +63,7 @@ class ExportedModule:
             # `.to()` would miss constants, and the devices that are written into the graph.
             program = import_module("torch.export.passes").move_to_device_pass(program, device)
         self._module = program.module()
+        self._exported = program
         self._layout = program.call_spec.in_spec
         specs = program.graph_signature.input_specs
         self._leaves = [spec.arg for spec in specs if spec.kind.name == "USER_INPUT"]
@@ -41,9 +71,40 @@ class ExportedModule:
         self.arguments = [leaf.name for leaf in self._leaves if not hasattr(leaf, "value")]
         self.required = len(self.arguments)
 
+    def result_names(self) -> list[str]:
+        """Return the fields of the named tuple that `forward` returns, if it returns one."""
+        return list(getattr(self._exported.call_spec.out_spec.context, "_fields", ()))
+
+    def program(self) -> Program:
+        return exported_program(self._exported, self.arguments)
+
     def __call__(self, values: dict[str, Any]) -> Any:
         leaves = [
             leaf.value if hasattr(leaf, "value") else values[leaf.name] for leaf in self._leaves
         ]
         positional, named = self._layout.unflatten(leaves)
         return self._module(*positional, **named)
+
+
+Module = ScriptedModule | ExportedModule
+
+
+def kind_of_file(file: Path) -> type[Module]:
+    """Tell the file's format from its contents, since its name may be anything."""
+    if file.suffix == ".py":
+        raise NotAModule(f"{file.name} is source code, not a saved module", _USE_PYTHON)
+    try:
+        with zipfile.ZipFile(file) as archive:
+            paths = archive.namelist()
+    except (zipfile.BadZipFile, IsADirectoryError):
+        reason = f"{file.name} is cut short, or is not a saved module"
+        raise NotAModule(reason, damaged_file_hint(file) or SAVE_HINT) from None
+    entries = {path.rpartition("/")[2] for path in paths}
+    if "constants.pkl" in entries:
+        return ScriptedModule
+    if "data.pkl" in entries:
+        reason = f"{file.name} is a checkpoint from `torch.save`, with no code in it"
+        raise NotAModule(reason, f"load it into its module, and {SAVE_HINT}")
+    if any("/aotinductor/" in path for path in paths) and not any("/models/" in p for p in paths):
+        raise NotAModule(f"{file.name} is a package compiled by AOTInductor", _USE_PYTHON)
+    return ExportedModule

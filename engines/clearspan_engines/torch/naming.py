@@ -6,10 +6,19 @@ from collections.abc import Sequence
 from ..sdk import name_list
 
 _INDEXED = re.compile(r".+__([0-9]{1,9})")
+_NAMING_HINT = "name each input after its argument, or as NAME__INDEX, counting from 0"
 
 
 class NamingError(ValueError):
     """The config's inputs cannot be matched to the arguments of `forward`."""
+
+    def __init__(self, reason: str, hint: str = _NAMING_HINT) -> None:
+        super().__init__(reason)
+        self.hint = hint
+
+
+def without_index(name: str) -> str:
+    return name.rpartition("__")[0] if _INDEXED.fullmatch(name) else name
 
 
 def positions(names: Sequence[str]) -> list[int]:
@@ -29,14 +38,19 @@ def match_inputs(names: Sequence[str], arguments: Sequence[str], required: int) 
         if (argument := by_name.get(name) or by_name.get(name.lower()))
     }
     takes = f"`forward` takes {name_list(arguments)}"
+    if len(names) > len(arguments):
+        hint = "remove from the config the inputs that `forward` does not take"
+    else:
+        hint = _NAMING_HINT
     if len(named) < len(names):
         indexes = positions(names)
         for name, index in zip(names, indexes, strict=True):
             if index >= len(arguments):
-                raise NamingError(f"input `{name}` would be argument {index}, but {takes}")
+                raise NamingError(f"input `{name}` would be argument {index}, but {takes}", hint)
         named = {name: arguments[index] for name, index in zip(names, indexes, strict=True)}
     if len(set(named.values())) < len(named):
         raise NamingError(f"two of the inputs {name_list(names)} name one argument; {takes}")
     if missing := [argument for argument in arguments[:required] if argument not in named.values()]:
-        raise NamingError(f"no input of its config supplies {name_list(missing)}; {takes}")
+        hint = "declare an input in the config for each argument that has no default"
+        raise NamingError(f"no input of its config supplies {name_list(missing)}; {takes}", hint)
     return named

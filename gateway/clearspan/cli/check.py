@@ -26,6 +26,15 @@ def check(
     model_config_name: Annotated[
         str, typer.Option(metavar="NAME", help="Prefer configs/NAME.pbtxt to config.pbtxt.")
     ] = "",
+    inspect_secs: Annotated[
+        float,
+        typer.Option(
+            min=0,
+            max=86400,
+            metavar="SECS",
+            help="The time allowed for reading each ONNX or PyTorch file. With 0, none is opened.",
+        ),
+    ] = 60,
 ) -> None:
     """Find the faults in a model repository's files, without running any model.
 
@@ -33,7 +42,7 @@ def check(
     """
     from ..repository.gpus import find_gpus
     from ..repository.model_source import ReadOptions
-    from ..repository.survey import survey_repositories
+    from ..repository.survey import apply_mutes, inspect_model_files, survey_repositories
 
     options = ReadOptions(model_config_name, gpus=find_gpus(), require_gpu=require_gpu)
     try:
@@ -44,6 +53,9 @@ def check(
         _refuse(f"{error.filename} cannot be read: {error.strerror}.")
     if not survey.models:
         _refuse(f"{directories[0]} holds no models. {_LAYOUT_HINT}")
+    if inspect_secs:
+        inspect_model_files(survey, inspect_secs)
+    apply_mutes(survey)
     if as_json:
         _print_json(survey, graph)
     else:
@@ -70,7 +82,6 @@ def _require_repository(directory: Path) -> None:
 
 
 def _refuse(sentence: str) -> NoReturn:
-
     remark(f"error: {sentence}")
     raise typer.Exit(2)
 
@@ -90,7 +101,8 @@ def _print_json(survey: "Survey", graph: bool) -> None:
 
     findings = [finding_document(finding, private=False) for finding in survey.findings]
     graphs = {"graphs": _drawings(survey)} if graph else {}
-    show_json({"schema": SCHEMA, "findings": findings, **graphs})
+    uninspected = [{"file": file, "reason": why} for file, why in survey.uninspected.items()]
+    show_json({"schema": SCHEMA, "findings": findings, "uninspected": uninspected, **graphs})
 
 
 def _print_text(survey: "Survey", graph: bool) -> None:
@@ -104,6 +116,9 @@ def _print_text(survey: "Survey", graph: bool) -> None:
         drawings = list(_drawings(survey).values()) or [["There is no ensemble to draw."]]
         blocks += [Text("\n".join(map(printable, lines))) for lines in drawings]
     blocks += map(render_finding, survey.findings)
+    notes = [f"note: {file} was not inspected: {why}" for file, why in survey.uninspected.items()]
+    if notes:
+        blocks.append(Text("\n".join(map(printable, notes))))
     blocks.append(Text(printable(_summary(survey))))
     # The text is not wrapped, so that a caret stays under its column.
     terminal().print(Text("\n\n").join(blocks), soft_wrap=True)

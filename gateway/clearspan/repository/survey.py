@@ -9,8 +9,11 @@ import msgspec
 from clearspan_engines.findings.finding import Finding
 from clearspan_engines.protocol.signature import Signature
 
+from ..tracing.mutes import Mutes, as_muted
 from .checks.code import check_code
+from .checks.mutes import mute_rules
 from .checks.wiring import check_wiring, ensemble_cycle, missing_step
+from .inspection import files_to_inspect, inspect_files
 from .layout import models_by_name
 from .model_source import ModelSource, ReadOptions, signature_of
 from .reader import duplicate_model, read_model
@@ -23,6 +26,8 @@ class Survey:
     models: dict[str, ModelSource]
     # Each readable ensemble has its steps' signatures here, or None where files do not give one.
     steps: dict[str, list[Signature | None]] = field(default_factory=dict)
+    # This maps each model file that could not be read against its config to the reason.
+    uninspected: dict[str, str] = field(default_factory=dict)
 
     @property
     def findings(self) -> list[Finding]:
@@ -45,6 +50,22 @@ def survey_repositories(repositories: Sequence[Path], options: ReadOptions) -> S
         source.findings += check_code(source)
         _check_ensembles_under(survey, source)
     return survey
+
+
+def inspect_model_files(survey: Survey, limit_secs: float) -> None:
+    """Add what the ONNX and PyTorch files show, giving each at most `limit_secs`."""
+    files = [file for source in survey.models.values() for file in files_to_inspect(source)]
+    for file, result in zip(files, inspect_files(files, limit_secs), strict=True):
+        survey.models[file.model].findings += result.findings
+        if result.obstacle:
+            survey.uninspected[file.where] = result.obstacle
+
+
+def apply_mutes(survey: Survey) -> None:
+    """Lower the warnings that each model's config mutes to `info`, as a server would."""
+    for source in survey.models.values():
+        mutes = Mutes(mute_rules(source))
+        source.findings = [as_muted(f) if mutes.covers(f) else f for f in source.findings]
 
 
 def _check_ensembles_under(survey: Survey, top: ModelSource) -> None:

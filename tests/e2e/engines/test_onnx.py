@@ -6,9 +6,12 @@ import ml_dtypes
 import numpy as np
 import onnx
 import onnxruntime
+import psutil
 import pytest
 
+from clearspan_engines.onnx.hints import load_hint
 from harness import LENIENT, Server, assert_same, floats, inp, out, param, rejected, strings
+from harness.fake_worker import FakeWorker
 from harness.gpus import ON_CPU
 from harness.launch import server_command
 from harness.saved_models import IN_FOURS, SavedModel, dense_graph, graph, onnx_model
@@ -34,6 +37,25 @@ def save_with_external_data(folder):
     onnx.save(dense_graph(), path, save_as_external_data=True, location="weights", size_threshold=0)
 
 
+def save_with_misplaced_data(folder):
+    path = folder / "model.onnx"
+    onnx.save(dense_graph(), path, save_as_external_data=True, location="weights", size_threshold=0)
+    (folder / "weights").rename(folder.parent / "weights")
+
+
+def stamped(ir_version=10, opset=20, domain=""):
+    model = graph("(float[N, 3] x) => (float[N, 3] y) { y = Relu(x) }")
+    model.ir_version, model.graph.node[0].domain = ir_version, domain
+    model.opset_import[0].version, model.opset_import[0].domain = opset, domain
+    return model
+
+
+ONE_ROW = graph("""(float[N, 3] x) => (float[N, 3] y) <int64[2] t = {1, 3}>
+    { h = Reshape(x, t)  s = Shape(x)  y = Reshape(h, s) }""")
+# Its memory grows with the square of the input's length.
+PAIRWISE = graph("""(float[1, L] x) => (float[1, L] y)
+    { column = Transpose(x)  pairs = MatMul(column, x)  y = MatMul(x, pairs) }""")
+ONE_INSTANCE = "instance_group { kind: KIND_CPU count: 1 }\n"
 SETTINGS = "optimization { graph { level: 2 } }" + "".join(
     param(*pair)
     for pair in {
@@ -94,6 +116,9 @@ MODELS = [
     SavedModel(
         "cut", ON_CPU, lambda folder: (folder / "model.onnx").write_bytes(b"\x08\x0a\x3a\x7f")
     ),
+    onnx_model("one_row", ONE_ROW, IN_FOURS + ON_CPU),
+    onnx_model("arena", PAIRWISE, ONE_INSTANCE),
+    onnx_model("no_arena", PAIRWISE, ONE_INSTANCE + param("enable_mem_arena", "false")),
     *(onnx_model(name, DENSE, config + "\n" + ON_CPU) for name, (config, _) in REFUSED.items()),
 ]
 FLAGS = LENIENT
@@ -133,6 +158,34 @@ def test_a_bad_input_fails_alone_and_not_its_batch(server, grpc_client):
     (finding,) = server.findings("execute_raised", "lookup")
     assert finding["context"]["input_shapes"] == ["ids INT64 [2, 1]"]
     assert not [event for event in server.log_events() if "idx=9" in event.get("text", "")]
+    assert "idx=9" in server.findings("batch_rerun", "lookup")[0]["message"]
+    assert not server.findings("batching_failed", "lookup")
+
+
+def test_a_graph_for_one_row_is_flagged_at_load_and_when_its_batches_fail(server, grpc_client):
+    (at_load,) = server.findings("batch_size_fixed")
+    assert (at_load["context"]["model"], at_load["count"]) == ("one_row", 1)
+    replies = [grpc_client.submit("one_row", {"x": row[None]}) for row in WIDE]
+    assert_same(np.concatenate([reply.result()["y"] for reply in replies]), WIDE)
+    (finding,) = server.findings("batching_failed", "one_row")
+    assert "cannot be reshaped" in finding["message"]
+
+
+def test_the_arena_is_flagged_and_the_setting_in_the_hint_gives_its_memory_back(
+    server, grpc_client
+):
+    workers = psutil.Process(server.process.pid).children(recursive=True)
+
+    def mib_kept_by(model):
+        before = sum(worker.memory_info().rss for worker in workers)
+        for length in (10, 8000, 10):
+            grpc_client.infer(model, {"x": np.ones((1, length), np.float32)})
+        return (sum(worker.memory_info().rss for worker in workers) - before) >> 20
+
+    assert mib_kept_by("no_arena") < 100 < 200 < mib_kept_by("arena")
+    (finding,) = server.findings("arena_growth")
+    assert finding["context"]["model"] == "arena"
+    assert '"enable_mem_arena" value { string_value: "false"' in finding["hint"]
 
 
 def test_out_of_memory_is_a_finding_and_the_model_goes_on(server, client):
@@ -205,6 +258,45 @@ def test_only_a_misspelt_parameter_is_flagged(server):
 def test_a_failed_load_names_its_cause(server, model, cause):
     assert not server.model_ready(model)
     assert cause in server.findings(model=model)[0]["message"]
+
+
+@pytest.mark.parametrize(
+    ("model", "words"),
+    [
+        ("wrong_type", "write `data_type: TYPE_FP32`"),
+        ("no_batch", "write `dims: [-1, 3]`, or set `max_batch_size` above 0"),
+        ("cut", "cut short"),
+    ],
+)
+def test_a_failed_load_says_what_to_change(server, model, words):
+    assert words in server.findings(model=model)[0]["hint"]
+
+
+def saving(model):
+    return lambda folder: onnx.save(model, folder / "model.onnx")
+
+
+def writing(text):
+    return lambda folder: (folder / "model.onnx").write_text(text)
+
+
+@pytest.mark.parametrize(
+    ("save", "words"),
+    [
+        (saving(stamped(ir_version=99)), "or save the model with `model.ir_version = "),
+        (saving(stamped(opset=99)), "or export the model with opset "),
+        (saving(stamped(domain="mine")), "register_custom_ops_library`; m/1 holds `model.onnx`"),
+        (save_with_misplaced_data, "put its external data at m/1/weights; there is m/weights"),
+        (writing("version https://git-lfs.github.com/spec/v1"), "git lfs pull"),
+        (writing(""), "the file is empty"),
+    ],
+)
+def test_each_refusal_of_the_library_has_its_own_hint(tmp_path, save, words):
+    SavedModel("m", None, save).write(tmp_path)
+    file, worker = tmp_path / "m/1/model.onnx", FakeWorker(directory=str(tmp_path / "m"))
+    with pytest.raises(Exception, match="ONNXRuntimeError") as caught:
+        onnxruntime.InferenceSession(str(file))
+    assert words in load_hint(str(caught.value), file, worker.reporter.load, "1.0")
 
 
 def test_the_gateway_imports_no_model_library(server):

@@ -172,6 +172,11 @@ MODELS = [
             state {
               input_name: "before__1" output_name: "after__1" data_type: TYPE_FP32 dims: [1] } }""",
     ),
+    scripted(
+        "swapped",
+        NETWORK,
+        inp("Shift__0", "FP32", [3]) + inp("ids__1", "INT64", [2]) + NETWORK_OUTPUTS,
+    ),
     scripted("unfed", NETWORK, inp("ids", "INT64", [2]) + NETWORK_OUTPUTS),
     SavedModel(
         "checkpoint",
@@ -305,6 +310,12 @@ def test_a_build_without_cuda_on_a_gpu_machine_runs_on_the_cpu_and_says_so(tmp_p
         assert "cannot use CUDA" in server.findings("cpu_fallback")[0]["message"]
         with Client(server, "http") as client:
             assert client.infer("by_key", {"a": floats([5]), "b": floats([2])})["difference"] == 3
+
+
+def test_a_files_flaw_is_reported_at_load_and_only_there(server):
+    codes = ("tensor_misbound", "training_mode", "batch_size_fixed")
+    found = [(f["code"], f["context"]["model"]) for code in codes for f in server.findings(code)]
+    assert found == [("tensor_misbound", "swapped")]
 
 
 def test_healthy_models_log_nothing(server):

@@ -5,6 +5,7 @@ import os
 from collections import deque
 from collections.abc import Callable
 from itertools import pairwise
+from weakref import WeakSet
 
 from msgspec import Struct
 
@@ -19,6 +20,31 @@ _WINDOWS = 8
 # Longer windows catch slower leaks.
 _MIN_GROWTH_MIB = {8: 48, 24: 64, 64: 96, 512: 96, 4096: 96, 32768: 96}
 _SAMPLE_EVERY = min(_MIN_GROWTH_MIB)
+_HINT = "look for a list, dict or cache that gains an entry with each request"
+# These engines run none of the model's Python, so there is no list or dict to look for.
+_HINT_OF_ENGINE = {
+    "onnx": "try another version of ONNX Runtime; if the inputs' shapes vary, first set the "
+    "parameter `enable_mem_pattern` to false, since it keeps a plan for each shape",
+    "torch": "look for a buffer or attribute that `forward` appends to; if the inputs' shapes "
+    "vary, pad them to a few sizes, since PyTorch caches kernels for each shape",
+}
+_excused: WeakSet[WorkerState] = WeakSet()
+
+
+def excuse_growth(state: WorkerState) -> None:
+    """Say that the engine knows why this worker's memory has just grown, so that it is no leak."""
+    _excused.add(state)
+
+
+class PrivateMemory:
+    """Reads the resident memory of this process that is neither shared nor a mapped file."""
+
+    def __init__(self) -> None:
+        self._statm = os.open("/proc/self/statm", os.O_RDONLY)
+
+    def size_bytes(self) -> int:
+        _, resident, shared = map(int, os.pread(self._statm, 64, 0).split()[:3])
+        return (resident - shared) * mmap.PAGESIZE
 
 
 class MemorySample(Struct, frozen=True, gc=False):
@@ -34,7 +60,7 @@ class MemoryGrowthDetector(WorkerDetector):
     def __init__(self, state: WorkerState, reporter: Reporter, stacks: StackInspector) -> None:
         super().__init__(state, reporter, stacks)
         self._series = MemorySeries()
-        self._statm = os.open("/proc/self/statm", os.O_RDONLY)
+        self._memory = PrivateMemory()
         self._most_open = 0
 
     def after_batch(self, request_count: int) -> None:
@@ -45,7 +71,7 @@ class MemoryGrowthDetector(WorkerDetector):
                 MEMORY_GROWTH,
                 f"the memory of model `{self.reporter.model}` grows with every request: from "
                 f"{sizes[0] >> 20} to {sizes[-1] >> 20} MiB, about {each_kib:,.0f} KiB each",
-                "look for a list, dict or cache that gains an entry with each request",
+                _HINT_OF_ENGINE.get(self.reporter.load.engine, _HINT),
                 instance=self.reporter.load.instance,
                 sizes_mib=[size >> 20 for size in sizes],
             )
@@ -55,8 +81,10 @@ class MemoryGrowthDetector(WorkerDetector):
         if len(self.state.calls) > self._most_open:  # More open streams do need more memory.
             self._most_open = len(self.state.calls)
             self._series.forget()
-        _, resident, shared = map(int, os.pread(self._statm, 64, 0).split()[:3])
-        return (resident - shared) * mmap.PAGESIZE
+        if self.state in _excused:
+            _excused.remove(self.state)
+            self._series.forget()
+        return self._memory.size_bytes()
 
 
 class MemorySeries:
