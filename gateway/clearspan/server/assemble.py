@@ -34,11 +34,14 @@ from ..storage.capture_recorder import CaptureRecorder
 from ..storage.captures import CaptureStore
 from ..storage.debug_token import ensure_token
 from ..storage.trace_store import open_trace_store
+from ..tasks import rerun_on_error, start_task
 from ..tracing.access_log import AccessLog
 from ..tracing.log import Log
+from ..tracing.mutes import Mutes
 from ..tracing.recorder import Recorder
 from ..tracing.records import Record
 from .gateway import Gateway
+from .thread_watch import ThreadWatch
 
 
 class StartError(Exception):
@@ -70,6 +73,8 @@ def assemble(settings: Settings) -> Gateway:
     keep = capture_and_keep if capture_recorder.is_on else trace_store.keep
     recorder: Recorder = Recorder(log, keep, redact=settings.redact, server=settings.server_name)
     recorder.keep_change = trace_store.history.add_change
+    recorder.keep_ranges = trace_store.history.add_ranges
+    recorder.mutes = Mutes(settings.mute)
     if settings.redact and capture_recorder.is_on:
         hint = "--capture stores inputs for replay, and --redact does not mask them"
         log.write("warning", "captures_not_redacted", hint=hint)
@@ -118,6 +123,8 @@ def assemble(settings: Settings) -> Gateway:
     )
     if settings.access_log:  # This comes after the scraper, which gives the recorder its meter.
         recorder.meter = AccessLog(log, recorder.meter)
+    # The watch holds nothing that needs closing, so it simply ends with the event loop.
+    start_task(rerun_on_error(ThreadWatch(registry.models, recorder).run))
     log.capture_stderr()  # This comes last, so that a failure to start is printed as plain text.
     return gateway
 
