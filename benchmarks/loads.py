@@ -82,6 +82,7 @@ class Workload:
 
 
 HTTP_SMALL = Workload("http-small", "json", "echo")
+HTTP_LARGE = Workload("http-3MiB", "binary", "image", (3, 512, 512), clients=4)
 
 
 @contextmanager

@@ -8,14 +8,14 @@ import argparse
 import re
 import sys
 
-from loads import HTTP_SMALL, TRITON, Workload, in_turns, serving, timing_options
+from loads import HTTP_LARGE, HTTP_SMALL, TRITON, Workload, in_turns, serving, timing_options
 
 TARGETS = {  # our rate over Triton's
     HTTP_SMALL: 2.0,
     Workload("http-one-client", "json", "echo", clients=1): 1.0,
     Workload("http-batched", "json", "batched", clients=64): 1.2,
     Workload("http-ensemble", "json", "chain", added=3): 2.0,
-    Workload("http-3MiB", "binary", "image", (3, 512, 512), clients=4): 1.2,
+    HTTP_LARGE: 1.2,
     Workload("grpc-small", "grpc", "echo"): 0.8,
     Workload("grpc-small-traced", "grpc", "echo", is_traced=True): 0.8,
     Workload("grpc-stream", "stream", "tokens", clients=8, responses=64): 1.5,

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from math import prod
 
-from ..sdk import Reporter, WorkerCall, WorkerState, describe, excuse_growth
+from ..sdk import Reporter, WorkerCall, WorkerState, describe
 from ..sdk.codes import ARENA_GROWTH
 from .options import ARENA_SHRINKAGE
 
@@ -49,7 +49,7 @@ class ArenaWatch:
             self._reporter.report_bug(error)
 
     def _judge(self, calls: Sequence[WorkerCall], size: int) -> None:
-        excuse_growth(self._state)
+        self._state.growth_is_explained = True
         if self._first_bytes is None:
             self._first_bytes = size
         growth = size - self._first_bytes

@@ -43,7 +43,7 @@ from ..protocol.tensors import (
 )
 from ..worker.bls import BlsCall, BlsClient, response_cost
 from ..worker.context import WorkerContext
-from ..worker.detectors.memory_growth import PrivateMemory, excuse_growth
+from ..worker.detectors.memory_growth import PrivateMemory
 from ..worker.engine import Engine
 from ..worker.instrument.failures import CallHolder
 from ..worker.loaded_source import remember_source
@@ -59,7 +59,7 @@ __all__ = [
     "Parameters", "PrivateMemory", "QueryToGateway", "Reporter", "Responder", "Response",
     "SendRefused", "Shape", "Signature", "TensorSpec", "WorkerCall", "WorkerContext", "WorkerState",
     "active_batch", "clip", "current_batch", "datatype_of", "describe", "describe_folder",
-    "excuse_growth", "find_file", "fits", "name_list", "near_match", "python_source", "queries",
+    "find_file", "fits", "name_list", "near_match", "python_source", "queries",
     "remember_source", "response_cost", "root_cause", "span_event", "start_own_thread", "summarize",
     "to_array", "to_bytes", "unpack_elements",
 ]  # fmt: skip

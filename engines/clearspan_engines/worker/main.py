@@ -105,7 +105,7 @@ class WorkerRuntime:
             return None
         except BaseException as error:
             lead = f"model `{self._reporter.model}` failed to load: {stage}, it raised"
-            finding = self._reporter.explain(LOAD_FAILED, error, lead, _load_hint(error))
+            finding = self._reporter.explain(LOAD_FAILED, error, lead, _load_hint(load.engine))
             self._link.send(frames.LoadFailed(finding))
             return None
         self._state.loading = False
@@ -157,15 +157,10 @@ class WorkerRuntime:
         return self._engine is not None and self._engine.is_ready()
 
 
-def _load_hint(error: BaseException) -> str:
-    if isinstance(error, ModuleNotFoundError):
-        return (
-            f"install `{error.name}` for the worker's Python ({sys.executable}) or, if it is your "
-            "own module, put it beside model.py"
-        )
-    if isinstance(error, FileNotFoundError):
-        return "put the file there; `pb_utils.get_model_dir()` is the version's folder"
-    return "fix that line, then load the model again"
+def _load_hint(engine: str) -> str:
+    """Return the hint for an exception that `Reporter.hint_for` has nothing better for."""
+    what = "that line" if engine == "python" else "the model's file or config"
+    return f"fix {what}, then load the model again"
 
 
 def _trace_exits(dump_fd: int) -> Callable[[int], NoReturn]:

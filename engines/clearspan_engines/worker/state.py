@@ -42,6 +42,8 @@ class WorkerState:
         self.loading = True
         self.progress_ns = monotonic_ns()
         self.last_send_ns = 0
+        # An engine sets this when it knows why memory has just grown, so that is not called a leak.
+        self.growth_is_explained = False
         # These are the ids of unanswered queries, and of BLS calls that belong to no batch.
         self.gateway_waits: set[int] = set()
 

@@ -18,7 +18,7 @@ from ..protocol.frames import Measured, Request
 from ..protocol.tensors import Tensor, to_array
 from ..protocol.values import Side
 from .detectors import VALUE_DETECTORS
-from .detectors.base import ProducedTensor, SampledCall
+from .detectors.base import CallValues, ProducedTensor
 from .link import Link
 from .reporter import Reporter
 from .state import WorkerState
@@ -81,7 +81,7 @@ class ValueWatcher:
             with self._lock:
                 if not self._reporter.limits.redact:
                     self._add_to_ranges(call, inputs, outputs)
-                sample = SampledCall(inputs, outputs)
+                sample = CallValues(inputs, outputs)
                 return [found for each in self._detectors for found in each.inspect(sample)]
         except Exception as error:
             self._reporter.report_bug(error)

@@ -32,7 +32,7 @@ _MAX_OBSERVED_BATCHES = 1000
 _SLOW_REPEATS_PER_INSTANCE = 2
 
 
-class _Sample(NamedTuple):
+class _TimedCall(NamedTuple):
     """A batch, which its first call stands for. `input_bytes` counts all its calls."""
 
     step: Step
@@ -55,7 +55,7 @@ class SlowFirstRequest(ModelDetector):
         super().__init__(model)
         self._cpu_waits_at_load_ns = {pid: run_queue_wait_ns(pid) for pid in model.pids}
         self._first_cpu_wait_ns = 0
-        self._first: _Sample | None = None
+        self._first: _TimedCall | None = None
         self._later: list[Step] = []
         self._batch_count = 0
 
@@ -103,7 +103,7 @@ class SlowFirstRequest(ModelDetector):
     def _stop(self) -> None:
         self.wants_batches, self._first, self._later = False, None, []
 
-    def _finding(self, first: _Sample, later_ns: int, slow_repeats: int) -> Finding:
+    def _finding(self, first: _TimedCall, later_ns: int, slow_repeats: int) -> Finding:
         first_ns = _own_time_ns(first.step)
         hint = "add `model_warmup` to its config.pbtxt, with a sample of the usual shapes"
         if slow_repeats:
@@ -123,16 +123,16 @@ class SlowFirstRequest(ModelDetector):
         )
 
 
-def _sample_of(calls: Sequence[Call]) -> _Sample:
+def _sample_of(calls: Sequence[Call]) -> _TimedCall:
     call = calls[0]
     size = sum(fact[3] for each in calls for fact in each.input_facts)
     # A number may say how much work to do, whereas a string is often an ID that never repeats.
     parameters = (call.options.parameters or {}).items()
     settings = {key: None if isinstance(value, str) else value for key, value in parameters}
-    return _Sample(call.step, call.record.span_id, size, (call.options.flags, settings))
+    return _TimedCall(call.step, call.record.span_id, size, (call.options.flags, settings))
 
 
-def _is_comparable(later: _Sample, first: _Sample) -> bool:
+def _is_comparable(later: _TimedCall, first: _TimedCall) -> bool:
     """Say whether a batch asks for as much work as the first did, of an instance that is warm."""
     return (
         later.input_bytes >= _MIN_SIZE_RATIO * first.input_bytes

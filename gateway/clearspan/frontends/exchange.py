@@ -28,6 +28,7 @@ from clearspan_engines.protocol.tensors import Tensor
 from ..calls import cancellation
 from ..core import Core, Submit
 from ..detectors.json_tensors import JsonTensors
+from ..detectors.label_counts import LabelCounts
 from ..detectors.shared_memory_overlaps import SharedMemoryOverlaps, SliceUse
 from ..settings import Settings
 from ..tasks import report_exception
@@ -64,6 +65,7 @@ class FrontendContext:
     # A shutdown waits for these, and then ends those that are left.
     exchanges: set[Exchange] = field(default_factory=set)
     json_tensors: JsonTensors = field(default_factory=JsonTensors)
+    label_counts: LabelCounts = field(default_factory=LabelCounts)
     overlaps: SharedMemoryOverlaps = field(default_factory=SharedMemoryOverlaps)
 
 
@@ -180,6 +182,8 @@ class Exchange:
             if self._slice_uses is not None and outputs:
                 self._release_slices()
             if self.requested and outputs:
+                if self._labels:
+                    self._check_labels(outputs)
                 try:
                     outputs = self._as_requested(outputs)
                 except TooHeavyError:
@@ -246,6 +250,13 @@ class Exchange:
             self._catch_up(backlog)
 
         self._off_loop(("responses", self.signature.model), work, write)
+
+    def _check_labels(self, outputs: list[Tensor]) -> None:
+        inspect = self.context.label_counts.inspect
+        for tensor in outputs:
+            labels = self._labels.get(tensor.name, ())
+            if finding := inspect(self.signature, tensor, labels, monotonic_ns()):
+                self.context.core.warn(finding, self.record)
 
     def _track_slices(self, read: list[SharedMemorySlice]) -> None:
         """Note the shared memory that the request uses, and warn if that is in use already."""

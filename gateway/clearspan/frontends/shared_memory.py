@@ -112,7 +112,10 @@ class SharedMemoryRegions:
             message = (
                 f"{subject} names the key `{key[:200]}`, which cannot be opened: {error.strerror}"
             )
-            hint = "create it first; in containers, client and server must share /dev/shm"
+            hint = (
+                "create it first; in containers, client and server must share /dev/shm, through "
+                "`--ipc=host` or a volume"
+            )
             raise _fault(message, hint) from None
         region = _SharedMemoryRegion(name, key, offset, byte_size, descriptor)
         status = os.fstat(descriptor)

@@ -26,6 +26,8 @@ _VALUE_FREE_CODES = {
     *("bls_deadlock", "cache_unavailable", "cpu_fallback", "flag_ignored", "input_mismatch"),
     *("memory_growth", "queue_full", "redis_unavailable", "remote_unavailable"),
     *("request_cancelled", "stall", "store_degraded"),
+    *("arena_growth", "batch_delay_wasted", "batches_split_by_shape", "cpu_oversubscribed"),
+    *("large_json_tensor", "shared_memory_overlap", "slow_first_request"),
 }
 # These context keys are kept, because they hold names or source lines and never a client's values.
 # So are the keys that end in `_at`, such as `created_at`.
@@ -33,7 +35,7 @@ _NAMING_KEYS = {
     *("call_path", "caller", "cause", "consumer", "cuda_error", "decoupled_model", "endpoint"),
     *("exception", "extra", "failed_model", "input_shapes", "instance", "model", "near_match"),
     *("parameter", "remote_model", "remote_span_id", "remote_status", "requested", "setting"),
-    *("signal", "step", "tensor", "version", "where"),
+    *("example_span_id", "operation", "signal", "step", "tensor", "version", "where"),
 }
 # A message has our words first, and then a model's or a library's text. That text begins after the
 # first of these phrases that is outside backticks.

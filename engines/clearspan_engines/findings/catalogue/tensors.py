@@ -79,6 +79,14 @@ OUTPUT_UNENCODABLE = Code(
     "JSON strings hold only UTF-8 text, so other bytes need binary outputs or gRPC. "
     "Classification needs a numeric tensor.",
 )
+LABELS_MISMATCH = Code(
+    "labels_mismatch",
+    "warning",
+    "INTERNAL",
+    "An output is classified, but its label file does not have a line for each of its values.",
+    "Classification names a score by its position, so the labels are shifted or meaningless. This "
+    "is reported, at most once a minute, if the file has too many lines, or exactly one too few.",
+)
 BYTES_TRUNCATED = Code(
     "bytes_truncated",
     "warning",

@@ -12,6 +12,15 @@ BATCHES_SPLIT_BY_SHAPE = Code(
     "that was waiting. A Python model can take unequal shapes with `allow_ragged_batch`. ONNX and "
     "PyTorch models run each shape by itself even then, so their inputs need padding.",
 )
+BATCH_DELAY_WASTED = Code(
+    "batch_delay_wasted",
+    "warning",
+    "INTERNAL",
+    "Requests spend most of their time waiting for batches that do not fill.",
+    "This is reported, at most once a minute, when 90 of 100 batches sat out the whole of "
+    "`max_queue_delay_microseconds` beside a free instance. Each must have waited 5 ms, and twice "
+    "as long as its requests could have taken if they had run one by one.",
+)
 SEQUENCE_SLOTS_FULL = Code(
     "sequence_slots_full",
     "warning",

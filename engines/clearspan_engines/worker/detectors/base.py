@@ -60,7 +60,7 @@ class OutputDetector:
         raise NotImplementedError
 
 
-class SampledCall(Struct, gc=False):
+class CallValues(Struct, gc=False):
     """A call's first response, and the measures of its large numeric inputs."""
 
     inputs: Mapping[str, Measure]
@@ -77,7 +77,7 @@ class ValueDetector:
     def __init__(self, state: WorkerState, reporter: Reporter) -> None:
         self.state, self.reporter = state, reporter
 
-    def inspect(self, call: SampledCall) -> Iterable[Finding]:
+    def inspect(self, call: CallValues) -> Iterable[Finding]:
         """Return warnings to send with this call's response. Make them with `reporter.finding`."""
         raise NotImplementedError
 

@@ -23,7 +23,7 @@ from ...protocol.values import ValueRange, format_value
 from ..reporter import Reporter
 from ..state import WorkerState
 from ..value_measures import MIN_ELEMENTS, Measure, thinned, value_range
-from .base import ProducedTensor, SampledCall, ValueDetector
+from .base import CallValues, ProducedTensor, ValueDetector
 
 _MIN_RUN = 150
 _MIN_RUN_OF_A_LABEL = 5000
@@ -63,7 +63,7 @@ class ConstantOutputDetector(ValueDetector):
         self._runs: dict[str, _Run] = defaultdict(_Run)
         self._inputs: deque[Mapping[str, Measure]] = deque(maxlen=_MIN_RUN)
 
-    def inspect(self, call: SampledCall) -> Iterator[Finding]:
+    def inspect(self, call: CallValues) -> Iterator[Finding]:
         floats = [output for output in call.outputs if output.datatype in FLOAT_TYPES]
         # A stream often opens with the same response, and a sequence answers from its state.
         has_state = "sequence_batching" in self.reporter.load.config

@@ -5,7 +5,6 @@ import os
 from collections import deque
 from collections.abc import Callable
 from itertools import pairwise
-from weakref import WeakSet
 
 from msgspec import Struct
 
@@ -28,12 +27,10 @@ _HINT_OF_ENGINE = {
     "torch": "look for a buffer or attribute that `forward` appends to; if the inputs' shapes "
     "vary, pad them to a few sizes, since PyTorch caches kernels for each shape",
 }
-_excused: WeakSet[WorkerState] = WeakSet()
-
-
-def excuse_growth(state: WorkerState) -> None:
-    """Say that the engine knows why this worker's memory has just grown, so that it is no leak."""
-    _excused.add(state)
+_HINT_FOR_SEQUENCES = (
+    "the model is not told of a sequence that expires, so state that it frees only at END stays "
+    f"for ever; drop such state by its age, or else {_HINT}"
+)
 
 
 class PrivateMemory:
@@ -71,18 +68,23 @@ class MemoryGrowthDetector(WorkerDetector):
                 MEMORY_GROWTH,
                 f"the memory of model `{self.reporter.model}` grows with every request: from "
                 f"{sizes[0] >> 20} to {sizes[-1] >> 20} MiB, about {each_kib:,.0f} KiB each",
-                _HINT_OF_ENGINE.get(self.reporter.load.engine, _HINT),
+                self._hint(),
                 instance=self.reporter.load.instance,
                 sizes_mib=[size >> 20 for size in sizes],
             )
             self.reporter.report(finding)
 
+    def _hint(self) -> str:
+        load = self.reporter.load
+        in_python = _HINT_FOR_SEQUENCES if "sequence_batching" in load.config else _HINT
+        return _HINT_OF_ENGINE.get(load.engine, in_python)
+
     def _private_bytes(self) -> int:
         if len(self.state.calls) > self._most_open:  # More open streams do need more memory.
             self._most_open = len(self.state.calls)
             self._series.forget()
-        if self.state in _excused:
-            _excused.remove(self.state)
+        if self.state.growth_is_explained:
+            self.state.growth_is_explained = False
             self._series.forget()
         return self._memory.size_bytes()
 

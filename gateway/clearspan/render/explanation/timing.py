@@ -15,7 +15,8 @@ from .profile import profile_notes
 _REASON_ADVICE = {
     "load": "raise `count` in the `instance_group` of `{model}`, or batch its requests",
     "own_calls": "make fewer and larger calls to `{model}`, or let it batch them",
-    "shapes": "pad the inputs of `{model}` to a few shapes, or set `allow_ragged_batch` on them",
+    "shapes": "pad the inputs of `{model}` to a few shapes or, if it is a Python model, set "
+    "`allow_ragged_batch` on them",
     "restart": RESTART_ADVICE,
     "first_use": "add `model_warmup` to the config of `{model}`, or do that work in `initialize`",
     "large_input": "the time grows with the input: limit its size, or split it",
