@@ -1,16 +1,21 @@
 """Finds the calls that are fixed in training mode, which `eval()` at load cannot change."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ..sdk.inspection import TrainingOperation
-from .operators import AtenCall
+from .operators import AtenCall, Computed
 
 _RECURRENT = ("gru", "lstm", "rnn_relu", "rnn_tanh")
 
 
-def training_operations(calls: Iterable[AtenCall]) -> Iterator[TrainingOperation]:
+def training_operations(calls: Sequence[AtenCall]) -> Iterator[TrainingOperation]:
+    # Adaptive instance normalization, as in style transfer, calls batch normalization in training
+    # mode on purpose. It passes a dummy mean that is repeated for each row, and learns none.
+    repeated = [Computed(call.outputs[0]) for call in calls if call.operator == "repeat"]
     for call in calls:
+        if call.arguments.get("running_mean") in repeated:
+            continue
         if _drops(call.operator, call.arguments):
             yield TrainingOperation("dropout", call.module or call.operator)
         elif _ignores_learned_mean(call.operator, call.arguments):

@@ -47,6 +47,16 @@ class DropsInTraining(nn.Module):
         return x.view(1, 12) if x.size(0) == 1 else x.flatten(1)
 
 
+class AdaptiveInstanceNorm(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("dummy", torch.ones(3))
+
+    def forward(self, x):
+        mean, variance = self.dummy.repeat(x.size(0)), self.dummy.repeat(x.size(0))
+        return functional.batch_norm(x.view(1, -1, 4), mean, variance, training=True).view(x.shape)
+
+
 class Detection(NamedTuple):
     boxes: torch.Tensor
     scores: torch.Tensor
@@ -99,6 +109,11 @@ def test_layers_that_are_the_same_in_both_modes_are_quiet(inspect, how):
     layers = nn.Dropout(0.0), nn.BatchNorm1d(3, track_running_stats=False), nn.InstanceNorm1d(3)
     config = config_json({"x": [3, 4]}, max_batch_size=0)
     assert inspect(how, nn.Sequential(*layers, Recurrent(1)), config) == []
+
+
+@pytest.mark.parametrize("how", ["trace", "export", "script"])
+def test_adaptive_instance_normalization_is_not_taken_for_training_mode(inspect, how):
+    assert inspect(how, AdaptiveInstanceNorm().eval()) == []
 
 
 def test_a_scripted_module_is_flagged_only_for_what_eval_cannot_mend(inspect):
