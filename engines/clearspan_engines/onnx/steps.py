@@ -67,8 +67,10 @@ def step_of(node: OnnxNode, constants: Mapping[str, Numbers]) -> AxisStep | None
             return step("along", attributes.get("axis", (0,)))
         case "Slice":
             return step("along", argument("axes", 3))
-        case "Resize" if not any(node.inputs[3:]):  # Given sizes, it could set the batch's too.
-            return step("rowwise")
+        case "Resize" if not any(sizes in constants for sizes in node.inputs[3:]):
+            return step("rowwise")  # Constant sizes are left out, since they set the batch's too.
+        case "GRU" | "LSTM" | "RNN" if not any(attributes.get("layout", ())):
+            return step("insert", (1,))  # The result has a new axis for the directions.
         case "Gather" if node.inputs[0] in constants and attributes.get("axis", (0,)) == (0,):
             return AxisStep("rowwise", name, node.inputs[1:], node.outputs, keeps_rank=False)
         case "Gather":

@@ -15,7 +15,8 @@ from harness.saved_models import config_json, graph
 CONSTANTS = """<int64[3] one_row = {1, 3, 4}, int64[2] joined = {1, -1}, int64[3] free = {-1, 3, 4},
     int64[3] copied = {0, 3, 4}, int64[1] zero = {0}, int64[1] one = {1}, int64[1] open = {-1},
     int64[2] last_two = {-1, -2}, int64 first = {0}, float[12] w = {1,2,3,4,5,6,7,8,9,10,11,12},
-    float half = {0.5}, float never = {0}, bool on = {1}, bool off = {0}>"""
+    float half = {0.5}, float never = {0}, bool on = {1}, bool off = {0}, int64[1] two = {2}>"""
+RECURRENT = "h = Reshape(x, free)  t = Transpose<perm = [1, 0, 2]>(h)  r = LSTM(t, w, w)"
 
 
 def model_of(body, rows="N"):
@@ -43,6 +44,8 @@ def inspect(tmp_path):
         ("y = Flatten<axis = 0>(x)", "[1, -1]"),
         ("h = Reshape(x, free)  m = ReduceMean(h, last_two)  y = Reshape(m, one)", "[1]"),
         ("s = Shape(x)  h = Reshape(x, s)  y = Reshape(h, one_row)", "[1, 3, 4]"),
+        ("s = Shape(x)  h = Resize(x, , , s)  y = Reshape(h, one_row)", "[1, 3, 4]"),
+        (f"{RECURRENT}  s = Squeeze(r, one)  y = Reshape(s, one_row)", "[1, 3, 4]"),
     ],
 )
 def test_a_reshape_that_fixes_the_batch_is_flagged(inspect, body, target):
@@ -64,6 +67,7 @@ def test_a_reshape_that_fixes_the_batch_is_flagged(inspect, body, target):
         "g = Gather(x, first)  r = Reshape(g, one_row)  y = Relu(x)",
         "g = Slice(x, zero, one, zero)  r = Reshape(g, one_row)  y = Relu(x)",
         "t = Transpose<perm = [1, 0]>(x)  c = MatMul(t, x)  r = Reshape(c, one_row)  y = Relu(x)",
+        f"{RECURRENT}  m = ReduceMean(r, two)  y = Reshape(m, one_row)",
         "q, scale, z = DynamicQuantizeLinear(x)  r = Reshape(scale, one)  y = Mul(x, r)",
     ],
 )
