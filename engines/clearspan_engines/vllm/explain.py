@@ -22,6 +22,9 @@ _MAX_OUTPUT_CHARS = 12_000
 _EXCEPTION = re.compile(r"(?:^|[\])] )(?:\w+\.)*(\w*(?:Error|Exception): .+)$", re.MULTILINE)
 _POINTS_ELSEWHERE = re.compile(r"root cause|stack trace", re.IGNORECASE)
 _REMEDIES = {
+    # A GPU's shared memory is on the chip, so this must come before the container's.
+    r"out of resource: shared memory": "a kernel needs more on-chip memory than this GPU has; try "
+    "another attention backend, `dtype` or quantization, or a newer GPU",
     r"shared memory|/dev/shm": "give the container more shared memory, with `--shm-size`",
     r"trust_remote_code": 'if you trust its code, set `"trust_remote_code": true` in model.json',
     r"memory|kv cache": "in model.json, lower `max_model_len` or `max_num_seqs`, or change "

@@ -4,7 +4,8 @@ import importlib.util
 
 import pytest
 
-from clearspan_engines.vllm.explain import printed_cause
+from clearspan_engines.vllm.explain import failed_load, printed_cause
+from harness.fake_worker import FakeWorker
 
 from .support import TEXT_MODEL, downloaded, serving, vllm_model, vllm_python
 
@@ -85,3 +86,14 @@ def test_the_cause_is_the_last_exception_that_does_not_point_elsewhere():
         printed_cause(output) == "OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB"
     )
     assert printed_cause("WARNING nothing is wrong") == ""
+
+
+@pytest.mark.parametrize(
+    ("cause", "advice"),
+    [
+        ("out of resource: shared memory, Required: 81920, Hardware limit: 65536", "on-chip"),
+        ("Error while creating shared memory segment /dev/shm/nccl-x", "--shm-size"),
+    ],
+)
+def test_a_gpus_shared_memory_is_not_taken_for_the_containers(cause, advice):
+    assert advice in failed_load(FakeWorker().reporter, RuntimeError(cause), "", "").hint
