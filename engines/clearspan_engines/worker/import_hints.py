@@ -133,7 +133,7 @@ def _environment(load: Load, *, is_loading: bool) -> str:
     # An archive is unpacked to a temporary folder, where installing anything would be in vain.
     if "EXECUTION_ENV_PATH" in load.config.get("parameters", {}):
         return "in the environment that EXECUTION_ENV_PATH names"
-    # Whoever loads a model may see this path, but an ordinary request need not.
+    # Only a failed load names the path, so that a model that serves never shows it to clients.
     return "in the server's Python environment" + (f" ({sys.executable})" if is_loading else "")
 
 
