@@ -20,7 +20,9 @@ class ValueRange(Struct, array_like=True, gc=False, frozen=True):
     low: float
     high: float
     mean: float
-    spread: float  # This is the interquartile range of the calls' lows or highs, if that is wider.
+    # This says how much calls vary, so that noise is not taken for a jump. It is the interquartile
+    # range of their lows or that of their highs, whichever is wider.
+    spread: float
     non_finite_share: float
 
 

@@ -33,6 +33,8 @@ _SEND_EVERY_NS = 5 * 10**9
 _MAX_TENSORS_PER_SIDE = 8
 _MAX_CALLS_PER_RANGE = 512
 _REMEMBERED_INPUTS = 256
+# A smaller input beside one of this size may be only an ID, a seed or a timestamp.
+_MIN_TELLING_BYTES = 64
 
 
 class ValueWatcher:
@@ -133,6 +135,6 @@ class ValueWatcher:
 def _digest(inputs: Sequence[Tensor]) -> int:
     """Hash some of the inputs' bytes. Calls with different digests surely had different inputs."""
     digest = 0
-    for tensor in inputs:
+    for tensor in [each for each in inputs if len(each.data) >= _MIN_TELLING_BYTES] or inputs:
         digest = zlib.crc32(thinned(np.frombuffer(tensor.data, np.uint8)).data, digest)
     return digest

@@ -29,6 +29,8 @@ _MIN_RUN = 150
 _MIN_RUN_OF_A_LABEL = 5000
 # Shorter runs happen by chance, as with a client's first trials, and so their end proves nothing.
 _MIN_TELLING_RUN = 3
+# Inputs that are scaled to [0, 1], or standardized, stay well within this magnitude.
+_MAX_SCALED_INPUT = 10
 _REPORT_EVERY_NS = 600 * 10**9
 _MAX_NAMED_INPUTS = 3
 
@@ -82,9 +84,13 @@ class ConstantOutputDetector(ValueDetector):
             yield self._finding(largest, run.length)
 
     def _answer_in(self, output: ProducedTensor) -> Array:
-        """Return the first row of a batched output, since requests differ in their rows."""
-        is_batched = self.state.signature.max_batch_size and output.array.ndim
-        return output.array[:1] if is_batched else output.array
+        """Return one row if a batched output's are all equal, since requests differ in size."""
+        array = output.array
+        if not (self.state.signature.max_batch_size and array.ndim) or len(array) < 2:
+            return array
+        # Comparing the last row first spares most calls a pass over the whole batch.
+        is_uniform = np.array_equal(array[0], array[-1]) and (array == array[0]).all()
+        return array[:1] if is_uniform else array
 
     def _is_constant(self, output: ProducedTensor) -> bool:
         run = self._runs[output.name]
@@ -98,11 +104,19 @@ class ConstantOutputDetector(ValueDetector):
         if not all(map(self._is_constant, others)):
             # It may be a scale beside an image, or a mask of ones beside token IDs.
             return answer.size >= MIN_ELEMENTS and bool((answer != answer.flat[0]).any())
-        is_label = answer.size == 1 and float(answer.item()).is_integer()
-        is_nothing_found = bool(others) and not any(np.any(each.array) for each in outputs)
-        if (is_label or is_nothing_found) and not self._unscaled_pixels():
+        is_nothing_found = len(outputs) > 1 and all(_is_padding(each.array) for each in outputs)
+        if (is_nothing_found or self._is_label(answer)) and not self._unscaled_pixels():
             return self._runs[output.name].length >= _MIN_RUN_OF_A_LABEL
         return True
+
+    def _is_label(self, answer: Array) -> bool:
+        if answer.size == 1:
+            return float(answer.item()).is_integer()
+        if np.count_nonzero(answer) != 1 or answer.max() != 1:
+            return False
+        # A saturated softmax is one-hot too, but it takes large inputs to saturate one.
+        magnitudes = [max(-each.low, each.high) for each in self._input_ranges()]
+        return bool(magnitudes) and max(magnitudes) <= _MAX_SCALED_INPUT
 
     def _input_ranges(self) -> list[ValueRange]:
         ranges = (
@@ -141,3 +155,8 @@ class ConstantOutputDetector(ValueDetector):
             calls=calls,
             input_ranges={each.tensor: [each.low, each.high] for each in ranges} or None,
         )
+
+
+def _is_padding(array: Array) -> bool:
+    """Say whether a tensor holds only what a detector fills its unused places with."""
+    return bool(((array == 0) | (array == -1)).all())

@@ -46,6 +46,14 @@ def test_an_input_that_repeats_beside_one_that_differs_gets_no_range():
     assert worker.ranges() == []
 
 
+def test_what_is_made_from_one_repeated_input_gets_no_range():
+    worker, (photo,) = SampledWorker(), random_inputs(1)
+    for number in range(50):
+        worker.call({"photo": photo, "id": np.int64([number])}, {"resized": photo[::2]})
+
+    assert worker.ranges() == []
+
+
 def test_an_extreme_value_does_not_show():
     inputs = random_inputs(10)
     usual = ranges_of(inputs)[0]

@@ -79,6 +79,18 @@ HEALTHY = {
     "an integer label": lambda n, rng: {"label": np.int64([3])},
     "a label with its score": lambda n, rng: {"label": np.float32([0]), "score": rng.random(1)},
     "no detections": lambda n, rng: {"boxes": np.zeros((10, 4)), "count": np.int32([0])},
+    "no detections, counted in a float": lambda n, rng: {
+        "boxes": np.zeros((10, 4)),
+        "count": np.float32([0]),
+    },
+    "no detections, padded with -1": lambda n, rng: {
+        "boxes": np.zeros((10, 4)),
+        "classes": np.full(10, -1, np.int32),
+    },
+    "a forest that is sure of its usual label": lambda n, rng: {
+        "label": np.int64([0]),
+        "odds": np.float32([1, 0]),
+    },
     "an empty answer": lambda n, rng: {"boxes": np.zeros((0, 4))},
     "anchors": lambda n, rng: {"anchors": np.linspace(0, 1, 64), "offsets": rng.random(64)},
     "a scale beside an image": lambda n, rng: {
@@ -103,5 +115,24 @@ def test_the_same_few_inputs_prove_nothing():
     worker = SampledWorker()
     for number in range(500):
         worker.call({"X": np.full(200, number % 20, np.float32)}, SATURATED)
+
+    assert worker.warnings() == []
+
+
+def test_one_photo_under_many_ids_proves_nothing():
+    worker, photo = SampledWorker(), np.random.default_rng(0).random(200)
+    for number in range(200):
+        inputs = {"photo": photo, "id": np.array([b"%036d" % number], object)}
+        worker.call(inputs, {"odds": np.float32([0.25, 0.75])})
+
+    assert worker.warnings() == []
+
+
+def test_a_first_row_that_every_request_shares_proves_nothing():
+    """A client may send its query first, and then the documents to compare with it."""
+    worker, rng = SampledWorker(max_batch_size=8), np.random.default_rng(0)
+    for _ in range(200):
+        rows = np.vstack([np.linspace(0, 1, 32), rng.random((3, 32))])
+        worker.call({"X": rows}, {"embeddings": 2 * rows})
 
     assert worker.warnings() == []
