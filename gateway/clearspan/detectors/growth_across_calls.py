@@ -19,8 +19,7 @@ class GrowthAcrossCalls(CallDetector):
         return signature.decoupled
 
     def inspect(self, call: Call) -> Iterator[Finding]:
-        findings = call.record.findings or ()
-        if any(found.code == RUNAWAY_GROWTH.name for found in findings):
+        if call.model.recorder.models_blamed(RUNAWAY_GROWTH.name, call.record):
             return
         series: dict[str, SizeSeries] = defaultdict(SizeSeries)
         for index, response in enumerate(call.step.responses):

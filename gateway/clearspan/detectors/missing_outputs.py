@@ -22,7 +22,7 @@ class MissingOutputs(CallDetector):
         if responses and len(responses[-1].outputs) >= len(wanted):
             return ()
         # A misspelt output has been reported already, with better advice.
-        if any(found.code == codes.OUTPUT_UNDECLARED.name for found in call.record.findings or ()):
+        if call.model.recorder.models_blamed(codes.OUTPUT_UNDECLARED.name, call.record):
             return ()
         return _missing_outputs(call)
 

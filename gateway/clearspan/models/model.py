@@ -334,8 +334,7 @@ def _failure_reason(error: Finding, step: Step) -> str:
 
 def _was_given_nan(call: Call) -> bool:
     """Say whether the NaN came from elsewhere: from an input, or from a call that this one made."""
-    findings = call.record.findings or ()
-    blamed = {finding.context["model"] for finding in findings if finding.code == NAN_OUTPUT.name}
+    blamed = call.model.recorder.models_blamed(NAN_OUTPUT.name, call.record)
     if any(step.model in blamed for child in call.step.children or () for step in child.walk()):
         return True
     return any(map(holds_nan, call.inputs))

@@ -153,6 +153,15 @@ class Recorder:
         self._attach(self.recordable(finding), record, step)
         return True
 
+    def models_blamed(self, code: str, record: Record) -> set[str]:
+        """Name the models that have a finding with this code in a running request.
+
+        Muted findings count too, or their fault would be reported again by whatever it leads to.
+        """
+        keys = [finding.key for finding in record.findings or ()]
+        keys += self._muted_in.get(record.span_id, ())
+        return {model for found, model, *_ in keys if found == code}
+
     def report_alone(self, finding: Finding) -> None:
         """Report a finding that has no request. The first of its kind gets a record, for `why`."""
         if self.mutes.covers(finding):

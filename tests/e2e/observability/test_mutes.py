@@ -3,6 +3,7 @@
 import uuid
 
 import numpy as np
+import pytest
 
 from harness import ensemble, inp, out, param, python_model, step
 
@@ -13,6 +14,16 @@ class TritonPythonModel:
     def execute(self, requests):
         tensors = [pb_utils.Tensor(name, np.zeros(2, np.float32)) for name in "AB"]
         return [pb_utils.InferenceResponse(tensors) for _ in requests]
+"""
+NAN = SOURCE.replace("np.zeros(2, np.float32)", "np.float32([np.nan])")
+MISNAMED = SOURCE.replace("np.zeros(2,", "np.zeros(1,").replace('"AB"', '"Ab"')
+CALLER = """
+class TritonPythonModel:
+    def execute(self, requests):
+        call = pb_utils.InferenceRequest(
+            model_name="nan", requested_output_names=["A", "B"], inputs=requests[0].inputs()
+        )
+        return [pb_utils.InferenceResponse(call.exec().output_tensors())]
 """
 INPUTS = {"X": np.zeros(1, np.float32)}
 
@@ -31,6 +42,9 @@ MODELS = [
     loose("one_tensor", "shape_mismatch:A"),
     loose("misspelt", "shape_mismtach"),
     loose("reloaded", "shape_mismatch"),
+    python_model("nan", TENSORS + param("CLEARSPAN_MUTE", "nan_output"), NAN),
+    python_model("calls_nan", TENSORS, CALLER),
+    python_model("misnamed", TENSORS + param("CLEARSPAN_MUTE", "output_undeclared"), MISNAMED),
     ensemble(
         "pipeline",
         inp("X", "FP32", [-1]) + out("A", "FP32", [1]),
@@ -62,6 +76,11 @@ def test_a_muted_warning_is_only_counted(server, http_client):
     logged = {e["event"] for e in server.log_events() if e.get("model") in ("by_flag", "by_config")}
     assert logged == {"model_ready"}
     assert "muted" in server.cli("findings", "--model", "by_config").stdout
+
+
+@pytest.mark.parametrize("model", ["calls_nan", "misnamed"])
+def test_a_muted_fault_does_not_come_back_under_another_model_or_code(server, http_client, model):
+    assert trace_of(server, http_client, model)["findings"] == []
 
 
 def test_other_tensors_are_still_reported(server, http_client):
