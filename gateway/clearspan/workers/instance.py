@@ -92,7 +92,8 @@ class SentBatch(Struct, gc=False):
 
     fact: BatchFact
     members: list[SentCall]
-    left_out: tuple[TensorFact, ...] | None = None  # This is the field of its `Dispatch`.
+    # This keeps `Dispatch.left_out` until the batch has run, when the model's detectors see it.
+    left_out: tuple[TensorFact, ...] | None = None
     has_begun: bool = False
 
 

@@ -63,6 +63,7 @@ class Worker:
         self._is_stopping = False
         self.exit_cause: Finding | None = None  # This says why it died, or is being killed.
         self._load_reply: asyncio.Future[Any] | None = None
+        # This outlives the load, because the report of a slow load may arrive just after its end.
         self._load_progress: LoadProgress | None = None
         self._open_queries: dict[int, asyncio.Future[frames.Answer]] = {}
         self._query_ids = itertools.count(1)
@@ -206,7 +207,6 @@ class Worker:
             reply = await self._load_reply
         finally:
             following.cancel()
-            self._load_progress = None
         if isinstance(reply, frames.LoadFailed):
             raise Fault(reply.finding)
         return reply
@@ -238,7 +238,9 @@ class Worker:
             self._recorder.amend(call.record)
 
     def _on_measured(self, frame: frames.Measured) -> None:
-        for call in self.instance.calls_for((frame.call,)) if self.load_record is None else ():
+        if self.load_record is not None:  # A warm-up's made-up inputs are not typical values.
+            return
+        for call in self.instance.calls_for((frame.call,)):
             build = (call.step.model, call.step.version, call.step.digest)
             now_ns = time_ns()
             since_ns = now_ns - (monotonic_ns() - frame.since_ns)
@@ -261,7 +263,8 @@ class Worker:
     def _report(self, ids: tuple[int, ...], finding: Finding) -> None:
         """Report a finding under the calls that it names, or else under the load, or by itself."""
         if finding.code == STALL.name:
-            if self._load_progress is not None and not self._load_progress.is_stalled(monotonic()):
+            progress = self._load_progress
+            if not ids and progress is not None and not progress.is_stalled(monotonic()):
                 return
             self.instance.is_stalled = True
         calls = self.instance.calls_for(ids)

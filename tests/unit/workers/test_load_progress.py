@@ -2,6 +2,8 @@
 
 from clearspan.workers.activity import Activity
 from clearspan.workers.load_progress import LoadProgress
+from clearspan_engines.findings.catalogue.workers import STALL
+from clearspan_engines.protocol.frames import Reported
 
 
 def first_stall(*, cpu_share=0.0, bytes_per_sec=0, until=1000):
@@ -27,3 +29,12 @@ def test_reading_weights_is_progress_for_as_long_as_it_lasts():
 def test_computing_gets_ten_times_as_long_since_it_may_be_an_endless_loop():
     assert first_stall(cpu_share=1) == 101
     assert first_stall(cpu_share=1, until=30) == 41
+
+
+def test_a_report_that_arrives_just_after_the_load_is_judged_by_the_loads_progress(gateway):
+    """A load that held the GIL is reported as it lets go, which may be when it ends."""
+    (worker,) = gateway.load("m")
+
+    worker.say(Reported((), STALL("it has made no progress", "", model="m")))
+
+    assert gateway.findings == []
