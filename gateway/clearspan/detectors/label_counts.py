@@ -37,7 +37,7 @@ class LabelCounts:
             f"a client asked for the classification of output `{tensor.name}` of model "
             f"`{signature.model}`, which has {values:,} values, but its label file has {count:,}",
             "look for a header or a `background` class on one side only, which shifts every label"
-            if abs(values - count) == 1
+            if abs(values - count) == 1 and values > 1
             else "classification ranks the values as scores, and labels their positions; if they "
             "are class IDs, look their labels up in the client, and otherwise check the file",
             model=signature.model,

@@ -48,6 +48,8 @@ class WastedDelay(ModelDetector):
 
     def observe(self, calls: Sequence[Call], left_out: InputFacts | None) -> None:
         step, totals = calls[0].step, self._totals
+        if not step.begun_ns:  # The call was cancelled before it ran, so it has no times.
+            return
         run_ns = (step.returned_ns or monotonic_ns()) - step.begun_ns
         totals.batches += 1
         totals.requests += len(calls)

@@ -16,7 +16,12 @@ def inspect(values, labels, detector=None, now_ns=0):
 
 @pytest.mark.parametrize(
     ("values", "count", "advice"),
-    [(1001, 1000, "background"), (1000, 1001, "background"), (10, 80, "class IDs")],
+    [
+        (1001, 1000, "background"),
+        (1000, 1001, "background"),
+        (10, 80, "class IDs"),
+        (1, 2, "class IDs"),
+    ],
 )
 def test_a_file_of_another_length_is_reported_once_a_minute(values, count, advice):
     detector, labels = LabelCounts(), ["cat"] * count

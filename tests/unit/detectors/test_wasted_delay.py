@@ -40,3 +40,19 @@ def test_a_delay_that_dwarfs_the_work_is_reported_with_its_setting(gateway):
 )
 def test_a_delay_that_pays_or_costs_little_is_not(gateway, traffic):
     assert serve(gateway, **traffic) == []
+
+
+def test_a_request_that_was_cancelled_before_it_ran_does_not_distort_the_times(gateway):
+    batching = "dynamic_batching { max_queue_delay_microseconds: 50000 }"
+    (worker,) = gateway.load("m", f"max_batch_size: 8 {batching}")
+    for number in range(101):
+        caller = gateway.send("m", 1)
+        gateway.loop.advance(0.0501)
+        if number == 50:
+            caller.cancel()
+            gateway.loop.advance(0.001)
+        worker.finish(secs=0.001)
+    gateway.loop.advance(1)
+
+    (finding,) = (each for each in gateway.findings if each.code == "batch_delay_wasted")
+    assert finding.message.endswith("run in 1.0 ms")
