@@ -193,10 +193,11 @@ class Reported(Frame):
 
 
 class Measured(Frame):
-    """The ranges of the model's tensors, over the calls from `since_ns` up to `call`."""
+    """The ranges of the model's tensors, over the calls in an interval. `call` is an open one."""
 
     call: int
-    since_ns: int
+    first_ns: int
+    last_ns: int
     ranges: list[ValueRange]
 
 

@@ -50,8 +50,10 @@ def measure(array: Array, datatype: str) -> Measure | None:
 
 def value_range(side: Side, tensor: str, measures: Sequence[Measure]) -> ValueRange | None:
     """Aggregate a tensor's measures, or return None if they are too few to hide each call."""
-    if side == "input":  # One input may be the same in calls that differ in another.
-        measures = list(set(measures))
+    # A tensor may be the same in calls that differ in another, and then it counts once. One that
+    # has only zeros or no finite value tells nothing of a client, and may mark a broken model.
+    blank = [each for each in measures if each.low == each.high == 0]
+    measures = [*blank, *set(measures).difference(blank)]
     if len(measures) < MIN_CALLS:
         return None
     all_lows, all_highs, all_means, shares = zip(*measures, strict=True)

@@ -52,7 +52,7 @@ class ValueWatcher:
             lambda: deque(maxlen=_MAX_CALLS_PER_RANGE)
         )
         self._unsent_calls = 0
-        self._since_ns = self._send_at_ns = 0
+        self._first_ns = self._last_ns = self._send_at_ns = 0
         self._lock = threading.Lock()
 
     def take_inputs(self, requests: Sequence[Request]) -> None:
@@ -106,14 +106,20 @@ class ValueWatcher:
     def _add_to_ranges(
         self, call: int, inputs: dict[str, Measure], outputs: Sequence[ProducedTensor]
     ) -> None:
+        # The calls from before a pause go first, because the traffic may have changed since.
+        self._send_if_due(call)
+        self._last_ns = monotonic_ns()
         if not self._unsent_calls:
-            self._since_ns = monotonic_ns()
+            self._first_ns = self._last_ns
         for name, of_input in inputs.items():
             self._unsent["input", name].append(of_input)
         for output in outputs[:_MAX_TENSORS_PER_SIDE]:
             if found := measure(output.array, output.datatype):
                 self._unsent["output", output.name].append(found)
         self._unsent_calls += 1
+        self._send_if_due(call)
+
+    def _send_if_due(self, call: int) -> None:
         if self._unsent_calls < MIN_CALLS or monotonic_ns() < self._send_at_ns:
             return
         self._unsent_calls, self._send_at_ns = 0, monotonic_ns() + _SEND_EVERY_NS
@@ -122,7 +128,7 @@ class ValueWatcher:
         for sent in ranges:
             del self._unsent[sent.side, sent.tensor]
         if ranges:
-            self._link.post(Measured(call, self._since_ns, ranges))
+            self._link.post(Measured(call, self._first_ns, self._last_ns, ranges))
 
     def _pause_after(self, started_ns: int) -> None:
         if self._sample_count >= _FIRST_CALLS:

@@ -35,7 +35,7 @@ def read_flags(
         if text is not None and (text or flag.reject_empty):
             try:
                 values[flag.name] = _parse_variable(flag, text)
-            except ValueError as error:
+            except (ValueError, argparse.ArgumentTypeError) as error:
                 parser.error(f"{flag.variable}: {error}")
     values |= {name: tuple(value) for name, value in values.items() if isinstance(value, list)}
     settings = Settings(**values)
@@ -89,7 +89,8 @@ def _parse_argument(flag: Flag, text: str) -> Any:
 def _parse_variable(flag: Flag, text: str) -> Any:
     """Parse an environment variable. For a repeatable flag, it is a comma-separated list."""
     if isinstance(flag.default, tuple):
-        return tuple(flag.parse(item.strip()) for item in text.split(","))
+        items = filter(None, map(str.strip, text.split(",")))
+        return tuple(_parse_argument(flag, item) for item in items)
     return flag.parse(text)
 
 

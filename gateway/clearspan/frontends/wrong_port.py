@@ -64,6 +64,8 @@ class WrongPortReporter:
         number = ports.get(self.name)
         lead = f"{_CLIENTS[greeting.protocol]} connected to the {_NAMES[self.name]} port, {number},"
         role = f"which {_ROLES[self.name]}"
+        if (self.name, wanted, greeting.protocol) == ("http", "metrics", "http1"):
+            role = "and asked for the metrics"
         if wanted == self.name and greeting.uses_tls != self._has_tls[wanted]:
             message, hint = self._explain_tls(lead)
         elif wanted == self.name:

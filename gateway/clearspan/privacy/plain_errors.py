@@ -37,6 +37,8 @@ _ADDRESS = re.compile(
     """,
     re.VERBOSE | re.IGNORECASE,
 )
+# A hint may list a model's folder, and a bare file name does not look like a path.
+_LISTING = re.compile(r"(?<= holds )`[^;]*")
 _WORD = re.compile(
     r"""
       (?<=['"`])/[^'"`\n]+(?=['"`])                 # A quoted path may contain spaces.
@@ -59,7 +61,7 @@ def plain_finding(finding: Finding) -> Finding:
     return replace(
         finding,
         message=finding.verbatim or mask_locations(message, names),
-        hint=mask_locations(finding.hint, names),
+        hint=mask_locations(_LISTING.sub("<path>", finding.hint), names),
         context={
             key: value if key in _NAME_KEYS else _mask_value(value, names)
             for key, value in context.items()

@@ -21,6 +21,7 @@ from ..storage.listing import list_requests
 from ..storage.queries import Match, TraceFilter, find, search, unknown_id
 from ..storage.sqlite_store import SqliteStore
 from ..tracing.finding_counts import FindingCount, FindingCounts
+from ..tracing.records import Outcome
 from ..tracing.schema import Document
 from .base import NEEDS_SERVER, Reader, ReadError, refusal
 from .recorded_models import recorded_models_document
@@ -85,7 +86,8 @@ class FolderReader(Reader):
             case "selection":
                 region = Region(**{name: query[name] for name in Region._fields if name in query})
                 return selection_document(history, model, window, region)
-        return diagnosis_document(history, model, window, private=True)
+        warnings = self._count_findings("flagged")
+        return diagnosis_document(history, model, window, (), warnings, private=True)
 
     def _find(self, id: str) -> Match:
         id = id.encode(errors="replace").decode()
@@ -97,18 +99,18 @@ class FolderReader(Reader):
         return match
 
     def _findings(self, *, with_bursts: bool) -> Document:
-        counts = self._count_findings()
+        counts = self._count_findings("error", "flagged", "cancelled")
         document = documents.finding_counts_document(counts, private=True)
         if with_bursts:
             for finding, count in zip(document["findings"], counts, strict=True):
                 finding["bursts"] = list(map(list, count.bursts))
         return document
 
-    def _count_findings(self) -> list[FindingCount]:
+    def _count_findings(self, *outcomes: Outcome) -> list[FindingCount]:
         """Count the findings in the stored records, since a server's own counts are in memory."""
         records = [
             record
-            for outcome in ("error", "flagged", "cancelled")
+            for outcome in outcomes
             for record in search(self._store, TraceFilter(outcome=outcome, limit=_MAX_COUNTED))
         ]
         counts = FindingCounts()

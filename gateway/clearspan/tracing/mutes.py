@@ -5,9 +5,10 @@ is not flagged, logged, captured or exported for that reason. An error is never 
 request has failed all the same.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 
-from clearspan_engines.findings.finding import Finding
+from clearspan_engines.findings.catalogue.workers import FLAG_IGNORED
+from clearspan_engines.findings.finding import Finding, near_match
 
 from ..parse_values import MuteRule
 
@@ -35,6 +36,18 @@ class Mutes:
 
 def _has_subject(context: Mapping[str, object], rule: MuteRule) -> bool:
     return rule.model in ("", context.get("model")) and rule.tensor in ("", context.get("tensor"))
+
+
+def unknown_model_warnings(rules: Iterable[MuteRule], models: Collection[str]) -> Iterator[Finding]:
+    """Warn of each --mute whose model is in no repository, since it is probably misspelt."""
+    for rule in rules:
+        if rule.model and rule.model not in models:
+            meant = near_match(rule.model, models)
+            yield FLAG_IGNORED(
+                f"--mute names the model `{rule.model}`, which is in no repository",
+                f"did you mean `{meant}`?" if meant else "write CODE:MODEL, or CODE:*:TENSOR",
+                setting="--mute",
+            )
 
 
 def as_muted(finding: Finding) -> Finding:

@@ -242,11 +242,9 @@ class Worker:
             return
         for call in self.instance.calls_for((frame.call,)):
             build = (call.step.model, call.step.version, call.step.digest)
-            now_ns = time_ns()
-            since_ns = now_ns - (monotonic_ns() - frame.since_ns)
-            self._recorder.keep_ranges(
-                [BuildRange(*build, since_ns, now_ns, r) for r in frame.ranges]
-            )
+            offset_ns = time_ns() - monotonic_ns()
+            interval = (frame.first_ns + offset_ns, frame.last_ns + offset_ns)
+            self._recorder.keep_ranges([BuildRange(*build, *interval, r) for r in frame.ranges])
 
     def _on_logged(self, frame: frames.Logged) -> None:
         calls = self.instance.calls_for(frame.calls[:1])

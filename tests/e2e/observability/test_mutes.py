@@ -53,6 +53,7 @@ MODELS = [
 ]
 FLAGS = [
     "--mute=shape_mismatch:by_flag",
+    "--mute=nan_output:by_falg",
     "--capture=failures",
     "--model-control-mode=explicit",
     "--load-model=*",
@@ -94,6 +95,12 @@ def test_a_misspelt_code_is_pointed_out_and_the_model_still_loads(server, http_c
 
     assert "did you mean `shape_mismatch`" in finding["hint"]
     assert trace_of(server, http_client, "misspelt")["status"] == "flagged"
+
+
+def test_a_misspelt_model_is_pointed_out(server):
+    (finding,) = server.findings("flag_ignored")
+
+    assert finding["hint"] == "did you mean `by_flag`?"
 
 
 def test_the_config_that_serves_decides(server, http_client):

@@ -51,11 +51,14 @@ def test_a_lost_scale_is_shown_with_its_deploy_and_a_harmless_deploy_is_not(serv
     (jump,) = diagnosis(server, "classify")["value_jumps"]
     assert (jump["model"], jump["side"], jump["deploy"]["version"]) == ("prepare", "output", "3")
     sentence = "output `Y` of `prepare` went from [0.0627, 1] (mean 0.5"
-    assert sentence in " ".join(server.cli("why", "--model", "photos").stdout.split())
-    assert server.findings("constant_output", "classify")
+    text = " ".join(server.cli("why", "--model", "photos").stdout.split())
+    assert sentence in text
+    assert "warning[constant_output]: output `Y` of model `classify`" in text
+    assert "looks healthy" not in text
     with console_of(server) as console, httpx.Client(trust_env=False) as browser:
         url = console.signed("/models/photos?part=diagnosis")
         page = browser.get(url, follow_redirects=True, timeout=60).text
+    assert "constant_output" in page
     assert "Values that jumped at a deploy" in page
     assert "to [16, 255] (mean 13" in page
 

@@ -72,3 +72,9 @@ def test_names_that_look_like_paths_are_kept_and_places_are_dropped():
     assert plain.hint == "edit <path>"
     assert plain.context == names | {"stack": ["serve at <path>"]}
     assert original.context["where"] == "models/net/config.pbtxt:4"
+
+
+def test_the_files_that_a_hint_lists_are_masked_whatever_their_names():
+    listing = finding("it is missing", "put it there; repository/m/1 holds `key.pem`, `notes`")
+
+    assert plain_finding(listing).hint == "put it there; <path> holds <path>"

@@ -2,10 +2,11 @@
 
 from clearspan.repository import checks
 from clearspan.repository.checks.devices import check_devices
+from clearspan.repository.checks.mutes import check_mutes
 from clearspan.repository.checks.name import check_name
 from clearspan.repository.gpus import Gpus
 from clearspan_engines.findings.catalogue.configs import SETTING_IGNORED
-from harness import param
+from harness import NUMBERS, param
 
 
 def test_a_name_unlike_the_folders_is_an_error_at_its_line(model_source):
@@ -42,3 +43,13 @@ def test_a_remote_model_may_mute_warnings_too(model_source):
     config = 'backend: "remote"\n' + "".join(param(*pair) for pair in parameters.items())
 
     assert checks.run_checks(model_source(config)) == []
+
+
+def test_a_mute_with_a_slip_in_its_tensor_is_pointed_out(model_source):
+    rules = (
+        "nan_output:m, nan_output:m:OUT, nan_output:out, nan_output:OUT, nan_output:for_a_callee"
+    )
+
+    findings = check_mutes(model_source(NUMBERS + param("CLEARSPAN_MUTE", rules)))
+
+    assert [each.hint[:13] for each in findings] == ["leave out the"] * 2 + ["did you mean "]

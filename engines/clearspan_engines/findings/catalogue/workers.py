@@ -72,7 +72,7 @@ FLAG_IGNORED = Code(
     "flag_ignored",
     "warning",
     "UNSUPPORTED",
-    "A tritonserver flag has no effect here.",
+    "A flag has no effect here. It is one of tritonserver's, or a `--mute` of an unknown model.",
     "The server starts without it. A flag that would weaken security if it were ignored stops "
     "the server instead.",
 )

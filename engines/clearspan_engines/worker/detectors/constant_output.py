@@ -104,7 +104,9 @@ class ConstantOutputDetector(ValueDetector):
         if not all(map(self._is_constant, others)):
             # It may be a scale beside an image, or a mask of ones beside token IDs.
             return answer.size >= MIN_ELEMENTS and bool((answer != answer.flat[0]).any())
-        is_nothing_found = len(outputs) > 1 and all(_is_padding(each.array) for each in outputs)
+        # Zeros alone may come from dead weights, but a count or a -1 is put there on purpose.
+        is_deliberate = len(outputs) > 1 or answer.min() == -1
+        is_nothing_found = is_deliberate and all(_is_padding(each.array) for each in outputs)
         if (is_nothing_found or self._is_label(answer)) and not self._unscaled_pixels():
             return self._runs[output.name].length >= _MIN_RUN_OF_A_LABEL
         return True
@@ -138,12 +140,14 @@ class ConstantOutputDetector(ValueDetector):
         message = f"{output.subject} was identical in {calls:,} calls whose inputs differed"
         hint = (
             "check that the inputs are scaled as the model expects, that its weights were loaded, "
-            "and that it does not return a stored answer"
+            "and that it does not return a stored answer; if this answer is right, mute the warning"
         )
         ranges = [] if self.reporter.limits.redact else self._input_ranges()[:_MAX_NAMED_INPUTS]
         for each in ranges:
             low, high, mean = map(format_value, (each.low, each.high, each.mean))
-            message += f"; input `{each.tensor}` ranged from about {low} to {high} (mean {mean})"
+            message += (
+                f"; input `{each.tensor}` typically ranged from {low} to {high} (mean {mean})"
+            )
         if ranges and (pixels := self._unscaled_pixels()):
             scaling = f"if `{pixels}` holds pixels, the model may expect them divided by 255"
             hint = f"{scaling}; if not, {hint}"

@@ -12,6 +12,7 @@ import numpy as np
 from ...storage.history.source import HistorySource
 from ...storage.history.summaries import Summary
 from ...tracing.changes import Change
+from ...tracing.finding_counts import FindingCount
 from ...tracing.schema import SCHEMA, Document
 from .breakdown import time_breakdown
 from .causes import FINDERS
@@ -23,6 +24,7 @@ from .relays import split_relayed
 from .stats import changes_in, check_model, totals_document
 from .traffic import Traffic, is_remote, traffic_of
 from .value_ranges import ValueHistory
+from .warnings import standing_warnings
 from .window import Window
 
 LOOKBACK_NS = 7 * 24 * 3600 * 10**9
@@ -40,12 +42,14 @@ def diagnosis_document(
     model: str,
     window: Window,
     stalls: Sequence[Stall] = (),
+    findings: Sequence[FindingCount] = (),
     *,
     private: bool,
 ) -> Document:
     """Diagnose a model's requests. `private` adds the diffs of configs and lines of source.
 
     The history has only requests that have ended, so a server passes in those that are stuck.
+    Nor does it have the counts of findings.
     """
     reach = Window(max(0, window.since_ns - LOOKBACK_NS), window.until_ns)
     summaries = split_relayed(history.summaries(model, *reach))[0]
@@ -80,6 +84,7 @@ def diagnosis_document(
         "slowest": _slowest(traffic),
         "time": time_breakdown(traffic),
         "changes": changes_in(history, window, models, private),
+        "warnings": standing_warnings(findings, {model, *models}, changes, window),
         "values": values.latest(models, window.since_ns),
         "value_jumps": values.jumps(d for d in deploys if d["time_ns"] >= window.since_ns),
         "last_request_ns": max((summary.last_ns for summary in summaries), default=None),

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .shifts import MIN_GROUP, MIN_OUTLIERS, Shift, find_outliers, find_shift
-from .traffic import Calls, pick
+from .traffic import Calls, mean, pick
 
 _BINS_PER_DOUBLING = 3
 _MIN_PER_BIN = 4
@@ -14,6 +14,7 @@ _LIKE_SIZE_FACTOR = 1.5
 # Time may grow as the square of the size, as that of attention does.
 _MAX_EXPONENT = 2
 _MIN_DOUBLINGS_TO_FIT = 0.6
+_LARGER_BATCH_FACTOR = 1.3
 
 
 class Slowdown(NamedTuple):
@@ -35,6 +36,8 @@ def slower_for_size(
 ) -> Slowdown | None:
     """Compare a column of times, once the sizes of inputs and batches are allowed for."""
     if len(before) < MIN_GROUP or len(after) < (MIN_OUTLIERS if may_be_few else MIN_GROUP):
+        return None
+    if _only_batches_more(before, after):
         return None
     if len(alike := of_like_size(before, after)) >= MIN_GROUP:
         after = alike
@@ -71,6 +74,13 @@ def expected_ns(baseline: Calls, calls: Calls, column: str) -> Any:
     larger = pick(calls, beyond > 0)
     exponent = _growth_exponent(baseline, larger, column) if len(larger) else 0
     return 2 ** (np.interp(sizes, known_sizes, known_times) + exponent * beyond)
+
+
+def _only_batches_more(before: Calls, after: Calls) -> bool:
+    """Say whether batches are larger, and calls wait so much less that longer runs cost nothing."""
+    old_size, new_size = (mean(calls, calls.batch_size) for calls in (before, after))
+    old_ns, new_ns = (mean(calls, calls.total_ns) for calls in (before, after))
+    return new_size > _LARGER_BATCH_FACTOR * old_size and new_ns <= old_ns
 
 
 def _growth_exponent(baseline: Calls, larger: Calls, column: str) -> float:

@@ -66,7 +66,9 @@ def history_routes(
     ) -> Response:
         window, private = window_of(since_ns, until_ns), has_token(access, request)
         stalls = [] if until_ns else stalls_among(recorder.running.values(), model, monotonic_ns())
-        return await answer(diagnosis_document, model, window, stalls, private=private)
+        findings = recorder.finding_counts.snapshot()
+        warnings = [entry for entry in findings if entry.finding.severity == "warning"]
+        return await answer(diagnosis_document, model, window, stalls, warnings, private=private)
 
     @router.get("/heatmap")
     async def heat_map(

@@ -36,8 +36,8 @@ def prose(text: str) -> list[Content]:
 
 def sentence(text: str) -> list[Content]:
     """Format a message like `prose`, and add the capital and the full stop that it lacks."""
-    # A file's name or a term such as gRPC must keep its case.
-    starts_with_word = re.match(r"[a-z]+[ ,]", text)
+    # A file's name or a term such as gRPC or clearspan must keep its case.
+    starts_with_word = re.match(r"(?!clearspan )[a-z]+[ ,]", text)
     text = text[0].upper() + text[1:] if starts_with_word else text
     return prose(text if text.endswith((".", "?", "!")) else f"{text}.")
 

@@ -36,7 +36,10 @@ def render_diagnosis(diagnosis: Document, flags: str = "", window: str = "") -> 
         page.heading("Earlier in the window, and over now")
     for cause in diagnosis["ended"]:
         _add_cause(page, cause, "", "bold yellow")
-    if jumps := diagnosis.get("value_jumps"):  # An older server gives none.
+    # An older server gives neither warnings nor jumps.
+    for warning in diagnosis.get("warnings", ()):
+        _add_warning(page, warning)
+    if jumps := diagnosis.get("value_jumps"):
         page.heading(JUMPS_TITLE)
         for jump in jumps:
             page.paragraph((jump_sentence(jump), "yellow"), lead="  ", hang="    ")
@@ -51,8 +54,10 @@ def render_diagnosis(diagnosis: Document, flags: str = "", window: str = "") -> 
 
 
 def _add_header(page: TextPage, diagnosis: Document) -> None:
-    requests = diagnosis["requests"]
-    page.paragraph((diagnosis["model"], "bold"), " ", _VERDICTS[diagnosis["verdict"]], ".")
+    requests, verdict = diagnosis["requests"], _VERDICTS[diagnosis["verdict"]]
+    if diagnosis["verdict"] == "healthy" and diagnosis.get("warnings"):
+        verdict = ("has warnings, but no cause of slowness or failure was found", "bold yellow")
+    page.paragraph((diagnosis["model"], "bold"), " ", verdict, ".")
     if not requests["count"]:
         last_ns = diagnosis["last_request_ns"]
         last = f" The last was at {wording.clock(last_ns)}." if last_ns else ""
@@ -82,6 +87,13 @@ def _add_cause(page: TextPage, cause: Document, number: str, style: str) -> None
         add_remark(page, "help", cause["hint"])
     ids = " ".join(map(wording.short_id, cause["example_ids"]))
     page.paragraph((ids, ID_STYLE), lead=("   examples: ", "dim"))
+
+
+def _add_warning(page: TextPage, warning: Document) -> None:
+    page.blank_line()
+    label = (f"warning[{warning['code']}]", "bold yellow")
+    page.paragraph(label, f": {warning['message']}", hang="   ")
+    add_remark(page, "help", warning["hint"])
 
 
 def _add_time(page: TextPage, parts: list[Document]) -> None:

@@ -22,13 +22,25 @@ def mute_rules(source: ModelSource) -> Iterator[MuteRule]:
 
 def check_mutes(source: ModelSource) -> Iterator[Finding]:
     # This is only a warning, so that a config still loads on a release that lacks a newer code.
-    for code, _ in _entries(source):
+    for code, tensor in _entries(source):
         try:
             finding_code(code)
+            _check_tensor(source, tensor)
         except ValueError as error:
             message = f"`{code}` in `{MUTE_PARAMETER}` of model `{source.name}` mutes nothing"
             path = ("parameters", MUTE_PARAMETER)
             yield source.finding(SETTING_IGNORED, path, message, str(error), field=MUTE_PARAMETER)
+
+
+def _check_tensor(source: ModelSource, tensor: str) -> None:
+    """Raise ValueError for a plain slip. Findings also name tensors that the config lacks."""
+    declared = [each.name for each in (*source.config.input, *source.config.output)]
+    if tensor in declared:
+        return
+    if tensor.partition(":")[0] == source.name:
+        raise ValueError("leave out the model's name: in a config, a rule is CODE or CODE:TENSOR")
+    if meant := [name for name in declared if name.casefold() == tensor.casefold()]:
+        raise ValueError(f"did you mean the tensor `{meant[0]}`?")
 
 
 def _entries(source: ModelSource) -> Iterator[tuple[str, str]]:

@@ -477,3 +477,18 @@ def test_healthy_traffic_has_no_cause_and_its_time_is_accounted_for(kind):
 
         assert diagnosis["causes"] == []
         assert sum(part["share"] for part in diagnosis["time"]) == pytest.approx(1, abs=0.01)
+
+
+@pytest.mark.parametrize(("queue_ms", "kinds"), [(20, []), (200, ["deploy"])])
+def test_a_deploy_that_makes_batches_form_is_blamed_only_if_calls_lose_by_it(rng, queue_ms, kinds):
+    """Lengths vary widely, so the batches are of sizes that single calls had before."""
+    rank = Stage("rank", lambda r, _: 0.01 if r.at < 20 else 0.037, 8, version=versions(20))
+    rank.batching_secs = lambda r: 0.057 if r.at < 20 else queue_ms / 1000
+    requests = arrivals(rng, 0, 40, 20, length=lambda _: rng.randint(100, 4000))
+    records = simulate(rng, requests, rank)
+    for step in (record.steps[0] for record in records):
+        step.batch.size, step.batching_ns = 1 if step.version == "1" else 4, 0
+
+    causes = SimulatedHistory(records, (), period_secs=5).diagnose("rank")["causes"]
+
+    assert [cause["kind"] for cause in causes] == kinds

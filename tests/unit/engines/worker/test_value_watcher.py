@@ -31,6 +31,19 @@ def test_ten_calls_give_the_ranges_of_inputs_and_outputs():
     assert [made.low, made.high, made.mean] == pytest.approx([0, 2, 1], abs=0.04)
 
 
+def test_calls_before_and_after_a_pause_are_not_mixed(clock):
+    worker = SampledWorker()
+    for number, array in enumerate(random_inputs(60)):
+        clock.advance(0.01 if number not in (30, 59) else 60)
+        worker.call({"X": array * (1 if number < 30 else 255)}, {"Y": np.int32([1])})
+
+    assert [(each.calls, round(each.high)) for each in worker.ranges()] == [
+        (10, 1),
+        (20, 1),
+        (29, 255),
+    ]
+
+
 def test_nothing_is_sent_that_would_describe_one_client():
     assert ranges_of(random_inputs(9)) == []
     assert ranges_of(random_inputs(3) * 100) == []
@@ -52,6 +65,14 @@ def test_what_is_made_from_one_repeated_input_gets_no_range():
         worker.call({"photo": photo, "id": np.int64([number])}, {"resized": photo[::2]})
 
     assert worker.ranges() == []
+
+
+def test_an_output_that_repeats_gets_a_range_only_if_it_is_blank():
+    worker, (photo, *prompts) = SampledWorker(), random_inputs(11)
+    for prompt in prompts:
+        worker.call({"photo": photo, "prompt": prompt}, {"features": photo + 1, "dead": 0 * photo})
+
+    assert [each.tensor for each in worker.ranges()] == ["prompt", "dead"]
 
 
 def test_an_extreme_value_does_not_show():

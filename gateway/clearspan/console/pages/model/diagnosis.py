@@ -13,6 +13,7 @@ from ....render.html.components import (
     config_diff,
     link,
     notice,
+    prose,
     sentence,
     share_with_meter,
     table,
@@ -28,7 +29,7 @@ _MAX_STAGES = 4
 
 
 def diagnosis_card(visit: Visit, diagnosis: Document) -> Element:
-    if not (diagnosis["causes"] or diagnosis["requests"]["count"]):
+    if not (diagnosis["causes"] or diagnosis.get("warnings") or diagnosis["requests"]["count"]):
         return element("div", id="diagnosis", hidden=True)
     causes = [_cause(visit, cause) for cause in diagnosis["causes"]] or [
         _no_cause(visit, diagnosis)
@@ -36,7 +37,8 @@ def diagnosis_card(visit: Visit, diagnosis: Document) -> Element:
     if diagnosis["ended"]:
         causes.append(element("h3.later", "Earlier in the range, and over now"))
         causes += [_cause(visit, cause) for cause in diagnosis["ended"]]
-    # An older server gives no values.
+    # An older server gives neither warnings nor values.
+    causes += [_warning(visit, warning) for warning in diagnosis.get("warnings", ())]
     verdict = element("div.stack", *causes, jumps_notice(diagnosis.get("value_jumps", ())))
     content = element("div.pair", verdict, _time_table(diagnosis["time"]))
     return card("Diagnosis", content, ranges_table(diagnosis.get("values", ())), id="diagnosis")
@@ -53,6 +55,8 @@ def _no_cause(visit: Visit, diagnosis: Document) -> Element:
         had = " and ".join(wording.counted(count, noun) for noun, count in counts.items() if count)
         findings = link(visit.url("/findings", model=diagnosis["model"]), "Its findings say why")
         return notice("warning", title, element("p", f"But it has had {had}. ", findings, "."))
+    if is_judged and diagnosis.get("warnings"):
+        return notice("plain", title, "It is not slow or failing, but it has these warnings.")
     if is_judged:
         return notice("ok", "It looks healthy", "No cause of slowness or failure was found.")
     advice = f"A diagnosis needs about {MIN_REQUESTS}. Choose a longer range, or come back later."
@@ -72,6 +76,15 @@ def _cause(visit: Visit, cause: Document) -> Element:
         None if is_over else what_to_do(cause["hint"]),
         _examples(visit, "Examples", cause["example_ids"]),
         _examples(visit, "Requests that waited", cause["context"].get("waiting_ids", ())),
+    )
+
+
+def _warning(visit: Visit, warning: Document) -> Element:
+    code = link(visit.finding_url(warning["code"]), warning["code"])
+    return element(
+        "article.notice.warning",
+        element("p", code, ": ", *prose(warning["message"])),
+        what_to_do(warning["hint"]),
     )
 
 

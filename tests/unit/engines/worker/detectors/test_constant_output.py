@@ -91,6 +91,7 @@ HEALTHY = {
         "label": np.int64([0]),
         "odds": np.float32([1, 0]),
     },
+    "only padding": lambda n, rng: {"boxes": np.full((25, 4), -1.0)},
     "an empty answer": lambda n, rng: {"boxes": np.zeros((0, 4))},
     "anchors": lambda n, rng: {"anchors": np.linspace(0, 1, 64), "offsets": rng.random(64)},
     "a scale beside an image": lambda n, rng: {
