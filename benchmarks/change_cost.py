@@ -1,7 +1,7 @@
 """Measures the CPU that a change adds to a small and to a large HTTP request.
 
 It compares two git revisions, each exported to a folder of its own. Each round starts new servers,
-because one can stay a few percent slower than its twin.
+because one can stay a few percent slower than its twin, and they take turns to start first.
 """
 
 import argparse
@@ -26,7 +26,10 @@ def export(revision, folder):
     return {"PYTHONPATH": ":".join(str(folder / root) for root in roots)}
 
 
-def cpu_ratio(work, before, after):
+def cpu_ratio(work, before, after, *, is_swapped):
+    """Return the CPU for a request after, over that before. `is_swapped` starts `after` first."""
+    if is_swapped:
+        return 1 / cpu_ratio(work, after, before, is_swapped=False)
     flags = ["--model-control-mode=explicit", f"--load-model={work.model}"]
     with serving(flags=flags, env=before) as old, serving(flags=flags, env=after) as new:
         (_, old_micros), (_, new_micros) = measure_interleaved(work, (old, new), SECS)
@@ -37,6 +40,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("before", help="a git revision")
     parser.add_argument("after", nargs="?", default="HEAD", help="by default, HEAD")
+    parser.add_argument("--only", default="", help="run the workload whose name holds this")
     parser.add_argument("--rounds", type=int, default=30)
     parser.add_argument("--at-most", type=float, default=3, metavar="PERCENT")
     arguments = parser.parse_args()
@@ -44,9 +48,11 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         before = export(arguments.before, Path(folder, "before"))
         after = export(arguments.after, Path(folder, "after"))
-        for work in (HTTP_SMALL, HTTP_LARGE):
-            ratios = [cpu_ratio(work, before, after) for _ in range(arguments.rounds)]
-            added = statistics.mean(ratios) - 1
+        for work in (work for work in (HTTP_SMALL, HTTP_LARGE) if arguments.only in work.name):
+            ratios = [
+                cpu_ratio(work, before, after, is_swapped=n % 2) for n in range(arguments.rounds)
+            ]
+            added = statistics.geometric_mean(ratios) - 1
             error = statistics.stdev(ratios) / len(ratios) ** 0.5
             print(
                 f"{work.name}: {added:+.1%} CPU, with a standard error of {error:.1%}", flush=True

@@ -11,8 +11,6 @@ from collections import defaultdict, deque
 from collections.abc import Sequence
 from time import monotonic_ns
 
-import numpy as np
-
 from ..findings.finding import Finding
 from ..protocol.frames import Measured, Request
 from ..protocol.tensors import Tensor, to_array
@@ -22,7 +20,7 @@ from .detectors.base import CallValues, ProducedTensor
 from .link import Link
 from .reporter import Reporter
 from .state import WorkerState
-from .value_measures import MIN_CALLS, Measure, measure, thinned, value_range
+from .value_measures import MIN_CALLS, Measure, measure, value_range
 
 # A new worker samples every call at first, so that a bad deploy shows at once.
 _FIRST_CALLS = 256
@@ -35,6 +33,8 @@ _MAX_CALLS_PER_RANGE = 512
 _REMEMBERED_INPUTS = 256
 # A smaller input beside one of this size may be only an ID, a seed or a timestamp.
 _MIN_TELLING_BYTES = 64
+# A large input is hashed in a few whole pieces, since scattered bytes would each miss the cache.
+_DIGEST_PIECES, _DIGEST_PIECE_BYTES = 32, 1024
 
 
 class ValueWatcher:
@@ -142,5 +142,8 @@ def _digest(inputs: Sequence[Tensor]) -> int:
     """Hash some of the inputs' bytes. Calls with different digests surely had different inputs."""
     digest = 0
     for tensor in [each for each in inputs if len(each.data) >= _MIN_TELLING_BYTES] or inputs:
-        digest = zlib.crc32(thinned(np.frombuffer(tensor.data, np.uint8)).data, digest)
+        data = memoryview(tensor.data)
+        step = max(_DIGEST_PIECE_BYTES, len(data) // _DIGEST_PIECES)
+        for start in range(0, len(data), step):
+            digest = zlib.crc32(data[start : start + _DIGEST_PIECE_BYTES], digest)
     return digest
