@@ -8,9 +8,6 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from clearspan_engines.findings.catalogue import CATALOGUE
-from clearspan_engines.findings.finding import near_match
-
 _SIZE = re.compile(r"(\d+(?:\.\d+)?) *(?:([kmg])i?)?b?", re.IGNORECASE)
 _RESTRICTION = re.compile(r"([^:]+):([\w.-]+)=([!-~](?:[ -~]*[!-~])?)", re.ASCII)
 _TOKEN = re.compile(r"[-\w!#$%&'*+.^`|~]+", re.ASCII)
@@ -41,15 +38,6 @@ class Restriction:
     apis: tuple[str, ...]
     header: str
     value: str = field(repr=False)
-
-
-@dataclass(frozen=True)
-class MuteRule:
-    """Warnings that someone has accepted. An empty model or tensor stands for all."""
-
-    code: str
-    model: str = ""
-    tensor: str = ""
 
 
 def boolean(text: str) -> bool:
@@ -170,21 +158,3 @@ def pairs(entries: tuple[str, ...]) -> dict[str, str]:
     For example, `--cache-config local,size=1` gives {"local,size": "1"}.
     """
     return {name.strip(): value for name, _, value in (entry.partition("=") for entry in entries)}
-
-
-def finding_code(text: str) -> str:
-    if text in CATALOGUE:
-        return text
-    meant = near_match(text, CATALOGUE)
-    advice = f"did you mean `{meant}`?" if meant else "`clearspan explain` lists them"
-    raise ValueError(f"expected a finding's code; {advice}")
-
-
-def rule(text: str) -> MuteRule:
-    if "," in text:
-        raise ValueError("expected one rule; repeat the flag for each")
-    # The tensor comes last, because a name such as `input:0` holds the separator.
-    code, *names = map(str.strip, text.split(":", 2))
-    if any("*" in name and name != "*" for name in names):
-        raise ValueError("`*` stands for every model or tensor, and cannot be part of a name")
-    return MuteRule(finding_code(code), *("" if name == "*" else name for name in names))

@@ -14,8 +14,8 @@ from typing import Any
 
 from clearspan_engines.protocol.frames import Limits
 
+from .mute_rules import MuteRule, rule
 from .parse_values import (
-    MuteRule,
     Restriction,
     boolean,
     count,
@@ -29,7 +29,6 @@ from .parse_values import (
     redis_url,
     regex,
     restriction,
-    rule,
     seconds,
     size,
 )

@@ -1,6 +1,7 @@
 """Answers the debug API's questions from a state folder, with no server."""
 
 import shlex
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -86,7 +87,9 @@ class FolderReader(Reader):
             case "selection":
                 region = Region(**{name: query[name] for name in Region._fields if name in query})
                 return selection_document(history, model, window, region)
-        warnings = self._count_findings("flagged")
+        warnings = []
+        with suppress(StoreError):  # The history is of use even if the traces are gone or damaged.
+            warnings = self._count_findings("flagged")
         return diagnosis_document(history, model, window, (), warnings, private=True)
 
     def _find(self, id: str) -> Match:

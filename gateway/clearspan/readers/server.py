@@ -105,7 +105,9 @@ class ServerReader(Reader):
     def _refusal(self, status: int, body: bytes) -> ReadError:
         with suppress(ValueError, LookupError, TypeError):
             document = json.loads(body)
-            # The metrics port would answer with `unknown_route`.
+            if document["code"] == "wrong_protocol":  # Its own hint is for the server's clients.
+                return refusal(document["error"], "correct the address in --url", document["code"])
+            # An older server's metrics port answers with `unknown_route`.
             if document["code"] != "unknown_route":
                 return refusal(document["error"], document["hint"], document["code"])
         return self._not_clearspan(f"HTTP status {status}")

@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from clearspan_engines.findings.catalogue.workers import FLAG_IGNORED
 from clearspan_engines.findings.finding import Finding, near_match
 
-from ..parse_values import MuteRule
+from ..mute_rules import MuteRule
 
 
 class Mutes:

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from clearspan.parse_values import MuteRule, rule
+from clearspan.mute_rules import MuteRule, rule
 from clearspan.tracing.mutes import Mutes
 from clearspan.tracing.recorder import Recorder
 from clearspan_engines.findings.catalogue.tensors import NAN_OUTPUT, SHAPE_MISMATCH

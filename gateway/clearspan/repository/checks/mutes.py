@@ -7,7 +7,7 @@ from contextlib import suppress
 from clearspan_engines.findings.catalogue.configs import SETTING_IGNORED
 from clearspan_engines.findings.finding import Finding
 
-from ...parse_values import MuteRule, finding_code
+from ...mute_rules import MuteRule, finding_code
 from ..model_source import ModelSource
 
 MUTE_PARAMETER = "CLEARSPAN_MUTE"
