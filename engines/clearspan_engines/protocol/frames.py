@@ -193,7 +193,10 @@ class Reported(Frame):
 
 
 class Measured(Frame):
-    """The ranges of the model's tensors, over the calls in an interval. `call` is an open one."""
+    """The ranges of the model's tensors, over the calls sampled in an interval.
+
+    `call` is any call that is still open. The gateway reads the model's version and hash from it.
+    """
 
     call: int
     first_ns: int

@@ -9,18 +9,12 @@ from ..findings.catalogue.lifecycles import (
     MODEL_ERROR,
 )
 from ..findings.catalogue.llms import PROMPT_REFUSED
-from ..findings.catalogue.model_files import (
-    ARENA_GROWTH,
-    BATCH_SIZE_FIXED,
-    TENSOR_MISBOUND,
-    TRAINING_MODE,
-)
+from ..findings.catalogue.model_files import ARENA_GROWTH, TENSOR_MISBOUND
 from ..findings.catalogue.requests import QUEUE_FULL, REQUEST_CANCELLED
 from ..findings.catalogue.workers import LOAD_FAILED, STALL, WORKER_CRASHED
 
 __all__ = [
-    "ARENA_GROWTH", "BAD_EXECUTE_RETURN", "BATCH_SIZE_FIXED", "BLS_ERROR_IGNORED", "CONFIG_INVALID",
+    "ARENA_GROWTH", "BAD_EXECUTE_RETURN", "BLS_ERROR_IGNORED", "CONFIG_INVALID",
     "EXECUTE_RAISED", "LOAD_FAILED", "MODEL_ERROR", "OUT_OF_MEMORY", "PROMPT_REFUSED", "QUEUE_FULL",
-    "REQUEST_CANCELLED", "SETTING_IGNORED", "STALL", "TENSOR_MISBOUND", "TRAINING_MODE",
-    "WORKER_CRASHED",
+    "REQUEST_CANCELLED", "SETTING_IGNORED", "STALL", "TENSOR_MISBOUND", "WORKER_CRASHED",
 ]  # fmt: skip

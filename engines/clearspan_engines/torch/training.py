@@ -23,11 +23,12 @@ def training_operations(calls: Sequence[AtenCall]) -> Iterator[TrainingOperation
 
 
 def _drops(operator: str, arguments: dict[str, Any]) -> bool:
-    if "attention" in operator:  # It has no switch, and drops whenever it is given a rate.
+    # Attention operators have no `train` argument, so any dropout rate above 0 takes effect.
+    if "attention" in operator:
         return _exceeds(arguments.get("dropout_p"), 0)
     if arguments.get("train") is not True:
         return False
-    if operator in _RECURRENT:  # These drop only between their layers.
+    if operator in _RECURRENT:  # These apply dropout only between their layers.
         return _exceeds(arguments.get("dropout"), 0) and _exceeds(arguments.get("num_layers"), 1)
     # A scripted module may read its rate from an attribute, which counts as a rate above zero.
     return "dropout" in operator and arguments.get("p") != 0

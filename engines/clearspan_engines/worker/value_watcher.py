@@ -133,7 +133,8 @@ class ValueWatcher:
     def _pause_after(self, started_ns: int) -> None:
         if self._sample_count >= _FIRST_CALLS:
             now_ns = monotonic_ns()
-            # The limit keeps a sample that was pre-empted from stopping the watch for minutes.
+            # If the kernel suspended this thread during the sample, the sample seems very costly.
+            # The cap keeps that from pausing all sampling for minutes.
             pause_ns = min(_PAUSE_FACTOR * (now_ns - started_ns), _MAX_PAUSE_NS)
             self.due_ns = max(self.due_ns, now_ns) + pause_ns
 

@@ -127,7 +127,7 @@ class DynamicBatcher(Scheduler):
         if not self.size or plan.reason not in ("delay_elapsed", "next_has_other_shape"):
             return Dispatch(*plan)
         left_out = self._left_out_for_shape(plan.calls)
-        # This reason does not say that shapes cut the batch short, so an event has to.
+        # The reason `delay_elapsed` hides that shapes cut the batch short, so an event records it.
         if left_out is not None and plan.reason == "delay_elapsed":
             plan.calls[0].note(SHAPE_SPLIT_EVENT, now_ns)
         return Dispatch(*plan, left_out=left_out)

@@ -42,7 +42,7 @@ class SharedMemoryOverlaps:
         self._throttle = Throttle()
 
     def add(self, signature: Signature, uses: Sequence[SliceUse], now_ns: int) -> Finding | None:
-        """Track a new request's slices until `remove`, and return a warning if one is due."""
+        """Mark a new request's bytes as in use, and return a warning if they already were."""
         conflict = None
         for use in uses[:_MAX_SLICES_PER_REQUEST]:
             if use.start == use.end:

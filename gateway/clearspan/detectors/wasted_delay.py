@@ -13,8 +13,8 @@ from .base import InputFacts, ModelDetector, WatchedModel
 
 _WINDOW_BATCHES = 100
 _MIN_WAIT_NS = 5_000_000
-# The wait must be this many times what the batch's requests would take if each ran by itself.
-# Then the delay gains nothing, even if a batch costs no more than one request.
+# Without batching, N requests would take at most N times as long as their batch did. A wait that
+# is this many times longer than that has cost more than batching could have saved.
 _MIN_FACTOR = 2
 _MIN_WASTEFUL_SHARE = 0.9
 

@@ -31,7 +31,7 @@ from ..detectors.json_tensors import JsonTensors
 from ..detectors.label_counts import LabelCounts
 from ..detectors.shared_memory_overlaps import SharedMemoryOverlaps, SliceUse
 from ..settings import Settings
-from ..tasks import report_exception
+from ..tasks import reporting_exceptions
 from ..tracing.recorder import internal_error
 from ..tracing.records import Record
 from .access import Access
@@ -260,7 +260,7 @@ class Exchange:
 
     def _track_slices(self, read: list[SharedMemorySlice]) -> None:
         """Note the shared memory that the request uses, and warn if that is in use already."""
-        try:
+        with reporting_exceptions():  # A bug in a detector must not fail the request.
             signature, span_id = self.signature, self.record.span_id
             # A tensor that the model lacks fails the request, which then overwrites nothing.
             uses = self._slice_uses = [
@@ -275,15 +275,11 @@ class Exchange:
             ]
             if finding := self.context.overlaps.add(signature, uses, monotonic_ns()):
                 self.context.core.warn(finding, self.record)
-        except Exception as error:  # A bug in a detector must not fail the request.
-            report_exception(error)
 
     def _release_slices(self) -> None:
         uses, self._slice_uses = self._slice_uses or [], None
-        try:
+        with reporting_exceptions():
             self.context.overlaps.remove(uses)
-        except Exception as error:
-            report_exception(error)
 
     def _catch_up(self, backlog: deque[Response]) -> None:
         """Deliver the responses that arrived while an earlier one was encoded."""

@@ -60,7 +60,8 @@ class LocalModel(Model, InstanceOwner):
         self._sends_ahead = self._needs_no_queue = False
         self._loop = asyncio.get_running_loop()
         self._is_dispatch_due = False
-        self._timer: tuple[int, asyncio.TimerHandle] | None = None  # The int is its due time.
+        # This holds the time at which the pending timer is due, and the timer itself.
+        self._timer: tuple[int, asyncio.TimerHandle] | None = None
         self._watch = ModelWatch(recorder)
         self._retried: set[Call] = set()
 

@@ -107,18 +107,10 @@ class ConstantOutputDetector(ValueDetector):
         # Zeros alone may come from dead weights, but a count or a -1 is put there on purpose.
         is_deliberate = len(outputs) > 1 or answer.min() == -1
         is_nothing_found = is_deliberate and all(_is_padding(each.array) for each in outputs)
-        if (is_nothing_found or self._is_label(answer)) and not self._unscaled_pixels():
+        ranges = self._input_ranges()
+        if (is_nothing_found or _is_label(answer, ranges)) and not self._unscaled_pixels(ranges):
             return self._runs[output.name].length >= _MIN_RUN_OF_A_LABEL
         return True
-
-    def _is_label(self, answer: Array) -> bool:
-        if answer.size == 1:
-            return float(answer.item()).is_integer()
-        if np.count_nonzero(answer) != 1 or answer.max() != 1:
-            return False
-        # A saturated softmax is one-hot too, but it takes large inputs to saturate one.
-        magnitudes = [max(-each.low, each.high) for each in self._input_ranges()]
-        return bool(magnitudes) and max(magnitudes) <= _MAX_SCALED_INPUT
 
     def _input_ranges(self) -> list[ValueRange]:
         ranges = (
@@ -127,10 +119,10 @@ class ConstantOutputDetector(ValueDetector):
         )
         return list(filter(None, ranges))
 
-    def _unscaled_pixels(self) -> str:
+    def _unscaled_pixels(self, ranges: Sequence[ValueRange]) -> str:
         """Name a floating-point input whose values run from about 0 to about 255, if one does."""
         declared = self.state.signature.inputs
-        for each in self._input_ranges():
+        for each in ranges:
             is_float = each.tensor in declared and declared[each.tensor].datatype in FLOAT_TYPES
             if is_float and 0 <= each.low < 64 and 192 < each.high <= 255:
                 return each.tensor
@@ -142,13 +134,14 @@ class ConstantOutputDetector(ValueDetector):
             "check that the inputs are scaled as the model expects, that its weights were loaded, "
             "and that it does not return a stored answer; if this answer is right, mute the warning"
         )
-        ranges = [] if self.reporter.limits.redact else self._input_ranges()[:_MAX_NAMED_INPUTS]
-        for each in ranges:
+        ranges = [] if self.reporter.limits.redact else self._input_ranges()
+        named = ranges[:_MAX_NAMED_INPUTS]
+        for each in named:
             low, high, mean = map(format_value, (each.low, each.high, each.mean))
             message += (
                 f"; input `{each.tensor}` typically ranged from {low} to {high} (mean {mean})"
             )
-        if ranges and (pixels := self._unscaled_pixels()):
+        if pixels := self._unscaled_pixels(ranges):
             scaling = f"if `{pixels}` holds pixels, the model may expect them divided by 255"
             hint = f"{scaling}; if not, {hint}"
         return self.reporter.finding(
@@ -157,8 +150,19 @@ class ConstantOutputDetector(ValueDetector):
             hint,
             tensor=output.name,
             calls=calls,
-            input_ranges={each.tensor: [each.low, each.high] for each in ranges} or None,
+            input_ranges={each.tensor: [each.low, each.high] for each in named} or None,
         )
+
+
+def _is_label(answer: Array, input_ranges: Sequence[ValueRange]) -> bool:
+    """Say whether an answer is one whole number, or a one-hot vector that was meant as one."""
+    if answer.size == 1:
+        return float(answer.item()).is_integer()
+    if np.count_nonzero(answer) != 1 or answer.max() != 1:
+        return False
+    # Inputs that are far too large also make a softmax one-hot, which is the fault to be found.
+    magnitudes = [max(-each.low, each.high) for each in input_ranges]
+    return bool(magnitudes) and max(magnitudes) <= _MAX_SCALED_INPUT
 
 
 def _is_padding(array: Array) -> bool:

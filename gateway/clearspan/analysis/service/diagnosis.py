@@ -49,7 +49,7 @@ def diagnosis_document(
     """Diagnose a model's requests. `private` adds the diffs of configs and lines of source.
 
     The history has only requests that have ended, so a server passes in those that are stuck.
-    Nor does it have the counts of findings.
+    The caller passes in `findings` too, because the history does not keep their messages.
     """
     reach = Window(max(0, window.since_ns - LOOKBACK_NS), window.until_ns)
     summaries = split_relayed(history.summaries(model, *reach))[0]
@@ -69,7 +69,7 @@ def diagnosis_document(
     otherwise = "healthy" if totals["count"] >= MIN_REQUESTS else "too_few"
     models = {*traffic.succeeded, *traffic.failed}
     values = ValueHistory(summaries)
-    # A step may be given other values because a step before it, which it never calls, was deployed.
+    # A step's inputs can change when an earlier step is deployed, so its ensembles' models count.
     related = {name for summary in summaries for name in summary.models}
     related_changes = [change for change in changes if change.model in related]
     deploys = change_documents(related_changes, private=False)

@@ -9,7 +9,7 @@ from ..stage_wording import stage_label
 from .finding import add_remark
 from .headers import add_next_steps
 from .history import add_changes, add_config_diff, add_gaps
-from .page import ID_STYLE, TextPage, cell
+from .page import ID_STYLE, SEVERITY_STYLES, TextPage, cell
 
 _VERDICTS = {
     "healthy": ("looks healthy: no cause of slowness or failure was found", "bold green"),
@@ -91,7 +91,7 @@ def _add_cause(page: TextPage, cause: Document, number: str, style: str) -> None
 
 def _add_warning(page: TextPage, warning: Document) -> None:
     page.blank_line()
-    label = (f"warning[{warning['code']}]", "bold yellow")
+    label = (f"warning[{warning['code']}]", SEVERITY_STYLES["warning"])
     page.paragraph(label, f": {warning['message']}", hang="   ")
     add_remark(page, "help", warning["hint"])
 
