@@ -17,6 +17,7 @@ from .queries import QueryToGateway, QueryToWorker
 from .signature import Signature
 from .structs import plain_writes
 from .tensors import Tensor
+from .tokens import TokenUsage
 from .values import ValueRange
 
 PACKET_LENGTH = struct.Struct("<I")
@@ -171,6 +172,27 @@ class Executed(Frame):
     has_futures: bool
 
 
+class Enqueued(Frame):
+    """A call that has begun now waits in the model's own queue, such as vLLM's."""
+
+    call: int
+    at_ns: int
+
+
+class Dequeued(Frame):
+    """The model took a call from its own queue at `at_ns`, which may be a while ago."""
+
+    call: int
+    at_ns: int
+
+
+class Counted(Frame):
+    """A call's tokens so far, which replace any that it was sent before."""
+
+    call: int
+    usage: TokenUsage
+
+
 class Noted(Frame):
     """An event for the traces of `calls`, or for the instance if there are none."""
 
@@ -272,6 +294,9 @@ WorkerFrame = (
     | Unfit
     | Begun
     | Executed
+    | Enqueued
+    | Dequeued
+    | Counted
     | Noted
     | Profiled
     | Reported

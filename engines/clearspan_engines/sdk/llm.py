@@ -2,5 +2,6 @@
 
 from ..checks.model_json import ModelJson, as_flag
 from ..protocol.llm import OUTPUTS, UNFINISHED
+from ..protocol.tokens import TokenUsage
 
-__all__ = ["OUTPUTS", "UNFINISHED", "ModelJson", "as_flag"]
+__all__ = ["OUTPUTS", "UNFINISHED", "ModelJson", "TokenUsage", "as_flag"]

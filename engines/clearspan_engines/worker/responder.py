@@ -15,8 +15,9 @@ from ..findings.catalogue import lifecycles as codes
 from ..findings.finding import Fault, Finding
 from ..findings.places import Place
 from ..protocol.events import FutureState
-from ..protocol.frames import Parameters, Response
+from ..protocol.frames import Counted, Dequeued, Enqueued, Parameters, Response
 from ..protocol.tensors import to_bytes
+from ..protocol.tokens import TokenUsage
 from .backpressure import Backpressure
 from .ledger import Ledger
 from .link import Link
@@ -123,6 +124,19 @@ class Responder:
             self._emit(call, response)
             if call.paused and (too_slow := self._backpressure.hold_back(call, response)):
                 self.fail(call, too_slow)
+
+    def mark_enqueued(self, call: WorkerCall, at_ns: int) -> None:
+        """Say that a call waits in the model's own queue, so that the wait counts as queue time."""
+        call.batch.announce(self._link)
+        self._link.send(Enqueued(call.id, at_ns))
+
+    def mark_dequeued(self, call: WorkerCall, at_ns: int) -> None:
+        """Say when the wait that `mark_enqueued` began was over."""
+        self._link.send(Dequeued(call.id, at_ns))
+
+    def count_tokens(self, call: WorkerCall, usage: TokenUsage) -> None:
+        """Give a call's tokens so far. The last count must come before the call's end."""
+        self._link.send(Counted(call.id, usage))
 
     def fail(self, call: WorkerCall, finding: Finding) -> None:
         """End the request on the model's behalf. To the model, it looks cancelled."""

@@ -18,6 +18,7 @@ from msgspec import Struct
 from clearspan_engines.findings.finding import Finding
 from clearspan_engines.protocol.events import Event
 from clearspan_engines.protocol.structs import plain_writes
+from clearspan_engines.protocol.tokens import TokenUsage
 
 # This is a tensor's name, datatype, shape and size in bytes, and never its values. The shape's type
 # is spelled out, because importing `Shape` would make every reader load numpy.
@@ -122,6 +123,7 @@ class Step(Struct, array_like=True, gc=False):
     fold_at: int = 0  # The children are folded again when there are more than this.
     # A remote step lists the models that the other server ran for it, outermost first.
     served_by: tuple[ServedModel, ...] = ()
+    tokens: TokenUsage | None = None  # Only a language model's engine gives this.
 
     def walk(self) -> Iterator["Step"]:
         """Yield this step and all below it, parents first."""

@@ -78,6 +78,9 @@ class SentCall(Struct, eq=False, gc=False):
     call: Call
     receiver: Receiver
     is_rescheduled: bool = False
+    # While the call waits in the model's own queue, this is how long it had run before.
+    ran_before_ns: int | None = None
+    has_own_times: bool = False
 
     def cancel(self) -> None:
         self.instance.cancel(self)
@@ -197,6 +200,20 @@ class Instance:
         if self.batches and self.batches[0].fact.id == frame.batch:
             self.batches[0].has_begun = True
             _record_times(self.batches[0], frame.begun_ns, frame.called_ns)
+
+    def on_enqueued(self, frame: frames.Enqueued) -> None:
+        """Count a call as queued again, since it waits in the model's own queue."""
+        if (sent := self._unanswered.get(frame.call)) and not sent.call.ended:
+            step = sent.call.step
+            sent.ran_before_ns, sent.has_own_times = frame.at_ns - step.begun_ns, True
+            step.begun_ns = step.called_ns = 0
+
+    def on_dequeued(self, frame: frames.Dequeued) -> None:
+        """Let a call begin as much later as it waited, so that all its waiting is queue time."""
+        if (sent := self._unanswered.get(frame.call)) and sent.ran_before_ns is not None:
+            step = sent.call.step
+            step.begun_ns = step.called_ns = frame.at_ns - sent.ran_before_ns
+            sent.ran_before_ns = None
 
     def on_response(self, response: Response, has_futures: bool = True) -> None:
         """Pass a response on. With `has_futures`, later frames may still name its call."""
@@ -351,7 +368,8 @@ def _record_times(
         step = sent.call.step
         if 0 < step.end_ns < begun_ns:  # The call was cancelled while it waited.
             continue
-        if step.batch is batch.fact:  # A rescheduled call keeps the start of its first batch.
+        # A rescheduled call keeps the start of its first batch.
+        if step.batch is batch.fact and not sent.has_own_times:
             step.begun_ns = begun_ns
             step.called_ns = called_ns
         step.returned_ns = returned_ns

@@ -73,6 +73,9 @@ class Worker:
             frames.Executed: self.instance.on_executed,
             frames.Response: self.instance.on_response,
             frames.Begun: self.instance.on_begun,
+            frames.Enqueued: self.instance.on_enqueued,
+            frames.Dequeued: self.instance.on_dequeued,
+            frames.Counted: self._on_counted,
             frames.Imported: self._on_load_reply,
             frames.Ready: self._on_load_reply,
             frames.LoadFailed: self._on_load_reply,
@@ -235,6 +238,11 @@ class Worker:
         # A profile holds places in code and times but no values, so --redact has nothing to mask.
         for call in self.instance.calls_for(frame.calls):
             set_profile(call.step, frame.event)
+            self._recorder.amend(call.record)
+
+    def _on_counted(self, frame: frames.Counted) -> None:
+        for call in self.instance.calls_for((frame.call,)):
+            call.step.tokens = frame.usage
             self._recorder.amend(call.record)
 
     def _on_measured(self, frame: frames.Measured) -> None:
