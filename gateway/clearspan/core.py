@@ -57,6 +57,13 @@ class Core:
         """Say whether the repository has a model of this name, loaded or not."""
         return name in self._registry.entries
 
+    def resolve_openai_name(self, name: str) -> str:
+        """Return the name of the model that an OpenAI request means. An unknown one is unchanged.
+
+        An empty name means the only model that serves that API, and gives "" if there is no one.
+        """
+        return self._registry.resolve_alias(name) if name else self._registry.only_openai_model()
+
     def describe(self, model: str, version: str) -> Signature:
         """Find what a model takes and gives. An empty version is the latest. Raises Fault."""
         return self._registry.find(model, version).signature

@@ -29,6 +29,7 @@ from ..storage.capture_recorder import CaptureRecorder
 from ..tasks import Tasks
 from ..tracing.recorder import Recorder, internal_error
 from ..workers.services import WorkerServices
+from .aliases import aliases_in
 from .changes import load_failed
 from .checks.mutes import mute_rules
 from .fingerprint import stamp
@@ -187,7 +188,7 @@ class Repository:
             if len(entry.directories) > 1:
                 source.findings.insert(0, duplicate_model(entry.name, entry.directories))
             if not entry.models:
-                entry.source = source
+                entry.source, entry.aliases = source, aliases_in(source.config)
             self._recorder.mutes.set_for_model(entry.name, mute_rules(source))
             for finding in source.findings:
                 self._recorder.report(finding, record)

@@ -15,6 +15,7 @@ from ..storage.capture_recorder import CaptureRecorder
 from ..tasks import Tasks
 from ..tracing.recorder import Recorder
 from ..tracing.records import Record
+from .aliases import aliases_in
 from .changes import load_failed, loaded
 from .labels import read_labels
 from .loading.ensembles import assemble, find_steps
@@ -55,6 +56,7 @@ class Publisher:
         self._retire(entry, [model for model in old if model not in models], source)
         entry.serve(models)
         entry.source, entry.failure = source, None
+        entry.aliases = aliases_in(models[-1].config if models else source.config)
         self.recorder.end(record, "")
         for model in new:
             self.recorder.keep_change(loaded(model, source, record))

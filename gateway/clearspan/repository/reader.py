@@ -21,6 +21,7 @@ from clearspan_engines.findings.catalogue.configs import (
 from clearspan_engines.findings.finding import Fault, Finding, clip
 
 from . import layout
+from .aliases import add_vllm_aliases
 from .checks import files, run_checks, templates
 from .config import defaults, schema
 from .config.backends import may_auto_complete
@@ -186,6 +187,8 @@ def _fill_in(source: ModelSource) -> None:
     newest = max(source.versions or on_disk, default=1)
     source.engine = defaults.fill_backend(config, layout.names_in(source.directory / str(newest)))
     defaults.fill_defaults(config, source.name, source.options.gpus)
+    if source.engine == "vllm":
+        add_vllm_aliases(source)
     if not source.has_workers:
         source.versions = source.versions if on_disk else [1]
         source.provisional = source.engine == "remote" and not (config.input or config.output)

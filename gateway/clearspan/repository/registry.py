@@ -12,9 +12,10 @@ from clearspan_engines.findings.catalogue.workers import STEP_UNAVAILABLE
 from clearspan_engines.findings.finding import Fault, Finding, name_list, near_match
 
 from ..models.model import Model
+from .aliases import Aliases, is_language_model
 from .fingerprint import Stamp
 from .layout import looks_like_model, models_by_name
-from .model_source import ModelSource
+from .model_source import ModelSource, signature_of
 
 
 @dataclass
@@ -32,6 +33,7 @@ class ModelEntry:
     - `loading` counts the loads that hold or wait for `lock`, which an unload takes too.
     - `draining` counts the sets of old versions that are finishing their requests.
     - `unloaded` has the versions that it used to serve.
+    - `aliases` has its other names on the OpenAI routes. They are known as soon as a load begins.
     """
 
     name: str
@@ -49,12 +51,20 @@ class ModelEntry:
     draining: int = 0
     lock: asyncio.Lock = field(default_factory=asyncio.Lock)
     unloaded: list[str] = field(default_factory=list)
+    aliases: Aliases = field(default_factory=Aliases)
 
     def versions(self) -> list[Model]:
         return [model for version, model in self.models.items() if version]
 
     def is_ensemble(self) -> bool:
         return self.source is not None and self.source.engine == "ensemble"
+
+    def serves_openai(self) -> bool:
+        """Say whether it has a language model's tensors. While it loads, its config tells."""
+        if self.models:
+            return is_language_model(self.models[""].signature)
+        source = self.source if self.loading else None
+        return source is not None and source.readable and is_language_model(signature_of(source, 1))
 
     def waits_for_step(self) -> bool:
         """Say whether this ensemble is down only because a step, however deep, was unloaded."""
@@ -75,8 +85,9 @@ class ModelEntry:
 class Registry:
     """The entries of all models, by name. Requests look models up here, and loads change it."""
 
-    def __init__(self, repositories: Sequence[Path]) -> None:
+    def __init__(self, repositories: Sequence[Path], llm_name: str = "") -> None:
         self._repositories = repositories
+        self.llm_name = llm_name  # This is the model that --llm made, if there is one.
         self.entries: dict[str, ModelEntry] = {}
 
     def scan(self) -> None:
@@ -115,6 +126,24 @@ class Registry:
         if entry is not None and (model := entry.models.get(_canonical_version(version))):
             return model
         raise Fault(self._why_not_serving(name, version))
+
+    def resolve_alias(self, name: str) -> str:
+        """Return the name of the model that `name` stands for, or `name` if it is no alias.
+
+        A model's own name always wins. Of the models that share an alias, one that serves comes
+        first, then one that should, and then the first by name.
+        """
+        if name in self.entries:
+            return name
+        holders = [entry for entry in self.entries.values() if name in entry.aliases]
+        if not holders:
+            return name
+        return min(holders, key=lambda entry: (not entry.models, not entry.wanted, entry.name)).name
+
+    def only_openai_model(self) -> str:
+        """Name the one model that serves the OpenAI API, or soon will. Otherwise return ""."""
+        names = [entry.name for entry in self.entries.values() if entry.serves_openai()]
+        return names[0] if len(names) == 1 else ""
 
     def models(self) -> Iterator[Model]:
         for entry in self.entries.values():

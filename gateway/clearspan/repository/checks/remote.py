@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from clearspan_engines.findings.catalogue.configs import CONFIG_INVALID, SETTING_IGNORED
 from clearspan_engines.findings.finding import Finding, name_list, near_match
 
+from ..aliases import ALIAS_PARAMETERS
 from ..model_source import ModelSource
 from .mutes import MUTE_PARAMETER
 
@@ -43,7 +44,7 @@ def check_remote(source: ModelSource) -> Iterator[Finding]:
         message = f"remote model `{source.name}` {problem}"
         return source.finding(CONFIG_INVALID, ("parameters", key), message, hint)
 
-    for key in sorted(given.keys() - {*_PARAMETERS, MUTE_PARAMETER}):
+    for key in sorted(given.keys() - {*_PARAMETERS, *ALIAS_PARAMETERS, MUTE_PARAMETER}):
         # A misspelling is an error: ignoring `TLS` would send everything in the clear.
         if meant := near_match(key, _PARAMETERS):
             yield invalid(key, f"has the unknown parameter `{key}`", f"did you mean `{meant}`?")

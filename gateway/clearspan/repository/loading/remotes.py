@@ -20,6 +20,7 @@ from ...parse_values import boolean, seconds
 from ...tracing.recorder import Recorder
 from ...tracing.records import Record
 from .. import fingerprint
+from ..aliases import copy_aliases
 from ..checks.remote import read_hosts
 from ..model_source import ModelSource, signature_of
 
@@ -87,6 +88,7 @@ async def _with_remote_tensors(
     config.model_transaction_policy.CopyFrom(theirs.model_transaction_policy)
     config.input.extend(theirs.input)
     config.output.extend(theirs.output)
+    copy_aliases(theirs, config)
     for tensor in (*config.input, *config.output):  # The remote server does the reshaping.
         tensor.ClearField("reshape")
     for tensor in config.output:
