@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from ..tracing.waits import QUEUE_WAITS
+from .model_queue import is_model_queue, stages_in_true_order
 from .tree import SpanNode
 
 # These are the stages. A span that an engine or a model records is one too, under its own name.
@@ -20,6 +21,11 @@ GATEWAY = "gateway"
 REMOTE = (
     "remote_call"  # This is all the time of a remote step that the remote's spans do not cover.
 )
+# This is a wait in the model's own queue. vLLM's engine gives its span for it the same name.
+MODEL_QUEUE = "queue"
+# These are the spans in which a language model reads its prompt, and generates the rest.
+PREFILL = "prefill"
+DECODE = "decode"
 # These are spelled as in tracing/waits.py, which records them.
 BACKPRESSURE = "backpressure"
 CACHE = "response_cache"
@@ -32,6 +38,7 @@ WAITS = frozenset(
     (
         BATCHING,
         BUSY,
+        MODEL_QUEUE,
         SLOW_READER,
         BACKPRESSURE,
         RESTART,
@@ -125,7 +132,8 @@ def _awaited_children(
     This works back from the end: at each time, the span waited for the child that finished last.
     """
     chain = []
-    for child in sorted(node.children, key=lambda child: (-child.end_ns, child.start_ns)):
+    children = stages_in_true_order(node) or node.children
+    for child in sorted(children, key=lambda child: (-child.end_ns, child.start_ns)):
         begin, end = max(start_ns, child.start_ns), min(end_ns, child.end_ns)
         if begin < end:
             chain.append((child, begin, end))
@@ -147,6 +155,10 @@ def _measured_stages(node: SpanNode) -> tuple[list[_Share], str]:
     """Return the separately measured shares of a span's own time, and the stage of the rest."""
     model, step = node.model, node.parent or node
     match node.kind:
+        case "queue" if is_model_queue(node):
+            return [], MODEL_QUEUE
+        case "execute" if node.get("execute.interrupted"):  # The last part has the measured shares.
+            return [], EXECUTE
         case "queue":
             waits: list[_Share] = [
                 (model, wait, node.get(f"queue.{wait}_ns", 0)) for wait in QUEUE_WAITS

@@ -145,8 +145,11 @@ def _display_parent(child: SpanNode, parent: SpanNode, siblings: list[SpanNode])
     """Choose the span to hang `child` from.
 
     A model calls others from its `execute`, so those calls go below that span and count in its
-    time.
+    time. But after a wait in the model's own queue, `execute` begins later than the model did.
     """
     if parent.kind == "model" and child.kind not in ("queue", "execute"):
-        return next((node for node in siblings if node.kind == "execute"), parent)
+        execute = next((node for node in siblings if node.kind == "execute"), parent)
+        queue = next((node for node in siblings if node.kind == "queue"), parent)
+        is_outside = child.start_ns < execute.start_ns or child.end_ns > execute.end_ns
+        return parent if is_outside and queue.get("queue.model_queue_waits") else execute
     return parent.parent if parent.parent and parent.depth >= _MAX_DEPTH else parent

@@ -90,6 +90,8 @@ def _step(step: SpanNode, origin_ns: int, ends: int) -> Iterator[Detail]:
         yield Detail("cache", cache)
     if stages := list(_stages(step)):
         yield Detail("time", " · ".join(stages))
+    if step.get("tokens.input") is not None:
+        yield Detail("tokens", " · ".join(_tokens(step)))
     if step.get("responses.count", 0) > 1:
         yield from _stream(step, origin_ns, ends)
     else:
@@ -108,7 +110,7 @@ def _stages(step: SpanNode) -> Iterator[str]:
     if queue := step.stage("queue"):
         waits = ", ".join(
             f"{wording.duration(ns)} {reason.replace('_', ' ')}"
-            for reason in (*QUEUE_WAITS, "batching")
+            for reason in (*QUEUE_WAITS, "batching", "model_queue")
             if (ns := queue.get(f"queue.{reason}_ns"))
         )
         yield f"queue {wording.duration(queue.duration_ns)}" + (f" ({waits})" if waits else "")
@@ -121,6 +123,19 @@ def _stages(step: SpanNode) -> Iterator[str]:
         yield f"slow reader {wording.duration(paused_ns)}"
     if execute and not step.is_running:
         yield f"return {wording.duration(max(0, step.end_ns - execute.end_ns))}"
+
+
+def _tokens(step: SpanNode) -> Iterator[str]:
+    cached = f" ({count:,} cached)" if (count := step.get("tokens.cached")) else ""
+    yield f"{step.get('tokens.input'):,} in{cached}"
+    if count := step.get("tokens.output"):
+        yield f"{count:,} out"
+    if first_ns := step.get("tokens.first_ns"):
+        yield f"first after {wording.duration(first_ns)}"
+    if each_ns := step.get("tokens.per_output_ns"):
+        yield f"then {wording.duration(each_ns)} each"
+    if count := step.get("tokens.preemptions"):
+        yield f"preempted {wording.how_often(count)}"
 
 
 def stream_summary(step: SpanNode) -> str:

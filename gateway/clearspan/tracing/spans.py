@@ -1,18 +1,20 @@
 """Turns a record into spans. Every span, event and attribute name is spelled here."""
 
 from collections.abc import Iterator
+from time import monotonic_ns
 from typing import Any
 
 from msgspec.structs import asdict
 
 from clearspan_engines.protocol.events import Event
 
-from . import waits
+from . import token_times, waits
 from .ids import inner_span_id, parse_traceparent
 from .records import BatchFact, Record, Source, Step, TensorFact
 
 Span = dict[str, Any]
 _SPAN_ID_CHARS = 16
+_MODEL_QUEUE_NS = "clearspan.queue.model_queue_ns"
 # These show what a model printed and how its code is built, so they need the debug token.
 PRIVATE_EVENTS = ("log", "profile")
 # These become spans or attributes, and so are not shown as events too.
@@ -103,34 +105,32 @@ class _SpanBuilder:
         if step.queued:
             yield from self._stages(step, span_id)
         if step.events:
-            executed = step.begun_ns and step.batch
-            yield from self._own_spans(step, self._id(step, "execute") if executed else span_id)
+            yield from self._own_spans(step, span_id)
         for child in step.children or ():
             yield from self._step(child, span_id)
 
     def _stages(self, step: Step, parent_id: str) -> Iterator[Span]:
         """Yield a step's `queue` span and, if it began to run, its `execute` span."""
-        waited_until_ns = step.begun_ns or step.end_ns
+        executed = _execution_times(step)
+        waited_until_ns = executed[0] if executed else step.begun_ns or step.end_ns
+        waited_until_ns = min(waited_until_ns, step.end_ns or waited_until_ns)
         shares, batching_ns = waits.queue_waits(step)
-        queue = {"clearspan.span.kind": "queue", "clearspan.queue.batching_ns": batching_ns}
+        queue: dict[str, Any] = {"clearspan.span.kind": "queue"}
+        queue["clearspan.queue.batching_ns"] = batching_ns
         queue |= {f"clearspan.queue.{reason}_ns": ns for reason, ns in shares.items()}
+        queue |= self._model_queue_attributes(step)
         if waited_until_ns:
-            busy_ns = waited_until_ns - step.start_ns - batching_ns - sum(shares.values())
-            queue["clearspan.queue.busy_ns"] = max(0, busy_ns)
+            known_ns = batching_ns + sum(shares.values()) + queue.get(_MODEL_QUEUE_NS, 0)
+            queue["clearspan.queue.busy_ns"] = max(0, waited_until_ns - step.start_ns - known_ns)
         ids = (self._id(step, "queue"), parent_id)
         error = "" if step.begun_ns else step.error
         yield self._span(ids, "queue", (step.start_ns, waited_until_ns), error, queue)
-        if not step.begun_ns or step.batch is None:
+        if executed is None or step.batch is None:
             return
-        # A decoupled model works on after `execute` has returned.
-        last_ns = step.responses[-1].at_ns if step.responses else 0
-        worked_ns = max(step.returned_ns + step.output_ns, last_ns)
-        if step.error or step.response_count != 1 or not step.returned_ns:
-            worked_ns = step.end_ns
         yield self._span(
             (self._id(step, "execute"), parent_id),
             "execute",
-            (step.begun_ns, step.end_ns and max(step.begun_ns, min(worked_ns, step.end_ns))),
+            executed,
             step.error,
             {
                 "clearspan.span.kind": "execute",
@@ -145,8 +145,24 @@ class _SpanBuilder:
             links=[{"span_id": id} for id in batch_mates(step.batch, self._record.span_id)],
         )
 
-    def _own_spans(self, step: Step, parent_id: str) -> Iterator[Span]:
+    def _model_queue_attributes(self, step: Step) -> dict[str, Any]:
+        if not (intervals := waits.model_queue_waits(step)):
+            return {}
+        to_wall_ns, now_ns = self._to_wall_ns, monotonic_ns()
+        return {
+            _MODEL_QUEUE_NS: sum((end or now_ns) - start for start, end in intervals),
+            "clearspan.queue.model_queue_waits": [
+                {"start_ns": start + to_wall_ns, "end_ns": end + to_wall_ns if end else None}
+                for start, end in intervals
+            ],
+        }
+
+    def _own_spans(self, step: Step, step_id: str) -> Iterator[Span]:
         """Yield the spans that an engine or a model made, outer ones first."""
+        executed = _execution_times(step)
+        has_own_queue = waits.find_wait(step, "model_queue") is not None
+        # An engine ends a cancelled call's spans when it hears of that, which is after the call.
+        limit_ns = step.end_ns if has_own_queue or step.tokens else 0
         events = [event for event in step.events or () if event.name == "span"]
         events.sort(key=lambda event: (event.at_ns, -event.attributes["end_ns"]))
         seen = set()
@@ -155,10 +171,16 @@ class _SpanBuilder:
             span_id = span.get("id") or self._id(step, f"own/{number}")
             seen.add(span_id)
             ours = {"clearspan.span.kind": "inner", "clearspan.shared": event.shared or None}
+            times = (event.at_ns, span["end_ns"])
+            if limit_ns:
+                times = (min(times[0], limit_ns), min(times[1], limit_ns))
+            # `execute` begins late by the time in the model's own queue, so it may not hold a span.
+            is_executing = executed and (not has_own_queue or _holds(executed, times))
+            parent_id = self._id(step, "execute") if is_executing else step_id
             yield self._span(
                 (span_id, span["parent"] if span.get("parent") in seen else parent_id),
                 span["name"],
-                (event.at_ns, span["end_ns"]),
+                times,
                 span.get("error", ""),
                 span["attributes"] | ours,
             )
@@ -210,6 +232,48 @@ def batch_mates(batch: BatchFact, own_span_id: str) -> list[str]:
     return [span_id for span_id in members if span_id != own_span_id]
 
 
+def _execution_times(step: Step) -> tuple[int, int] | None:
+    """Return the start and end of a step's `execute` span, or None if it has none."""
+    if not step.begun_ns or step.batch is None:
+        return None
+    if not step.end_ns:
+        return step.begun_ns, 0
+    # A decoupled model works on after `execute` has returned.
+    last_ns = step.responses[-1].at_ns if step.responses else 0
+    worked_ns = max(step.returned_ns + step.output_ns, last_ns)
+    if step.error or step.response_count != 1 or not step.returned_ns:
+        worked_ns = step.end_ns
+    begun_ns = min(step.begun_ns, step.end_ns)
+    return begun_ns, max(begun_ns, min(worked_ns, step.end_ns))
+
+
+def _holds(outer: tuple[int, int], inner: tuple[int, int]) -> bool:
+    return outer[0] <= inner[0] and inner[1] <= (outer[1] or inner[1])
+
+
+def _token_attributes(step: Step) -> dict[str, Any]:
+    """Describe a step's tokens.
+
+    The engine's own span has the `gen_ai.usage.*` attributes. Backends add those up over a trace,
+    so these have other names.
+    """
+    if (usage := step.tokens) is None:
+        return {}
+    return {
+        "clearspan.tokens.input": usage.input_tokens,
+        "clearspan.tokens.output": usage.output_tokens,
+        "clearspan.tokens.cached": usage.cached_tokens,
+        "clearspan.tokens.repeated": usage.repeated_tokens,
+        "clearspan.tokens.sequences": usage.sequences,
+        "clearspan.tokens.preemptions": usage.preemptions,
+        "clearspan.tokens.slots": usage.slots or None,
+        "clearspan.tokens.first_ns": token_times.time_to_first_token_ns(step),
+        "clearspan.tokens.prefill_ns": token_times.prefill_ns(usage),
+        "clearspan.tokens.decode_ns": token_times.decode_ns(usage) or None,
+        "clearspan.tokens.per_output_ns": token_times.time_per_output_token_ns(usage),
+    }
+
+
 def _model_attributes(step: Step) -> dict[str, Any]:
     origin = step.origin
     sources = (origin and origin.sources) or {}
@@ -247,4 +311,4 @@ def _model_attributes(step: Step) -> dict[str, Any]:
         ]
     if step.folds:
         attributes["clearspan.folded"] = [asdict(fold) for fold in step.folds]
-    return attributes
+    return attributes | _token_attributes(step)

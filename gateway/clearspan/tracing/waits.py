@@ -26,6 +26,7 @@ WaitReason = Literal[
     "sequence_slot",
     "sequence_order",
     "response_order",
+    "model_queue",
 ]
 # A step may wait for several of these at once. The time then goes to the one that is listed first.
 QUEUE_WAITS: tuple[WaitReason, ...] = (
@@ -106,6 +107,21 @@ def response_order_ns(step: Step) -> int:
     """Return how long `preserve_ordering` held a step's last response back."""
     event = find_wait(step, "response_order")
     return max(0, (step.end_ns or monotonic_ns()) - event.at_ns) if event else 0
+
+
+def model_queue_waits(step: Step) -> list[tuple[int, int]]:
+    """List when a step waited in its model's own queue. A wait that goes on has 0 for its end.
+
+    These are the true times, whereas `begun_ns` is moved as if all the waiting had come first.
+    """
+    intervals = []
+    for event in _intervals(step, "model_queue"):
+        end_ns = event.attributes["end_ns"] or step.end_ns
+        # The worker learns of a cancellation late, and may report a wait that outlasted the call.
+        end_ns = min(end_ns, step.end_ns or end_ns)
+        if not end_ns or event.at_ns < end_ns:
+            intervals.append((event.at_ns, end_ns))
+    return intervals
 
 
 def _intervals(step: Step, reason: WaitReason) -> list[Event]:

@@ -6,7 +6,8 @@ batch's `execute` has returned, so batches and calls are tracked apart.
 
 A quick model is sent several batches ahead, so that it never waits for the gateway. The worker
 marks in shared memory which batch it has begun. Until then a call counts as queued, and if the
-worker dies it can run again elsewhere.
+worker dies it can run again elsewhere. A call also counts as queued while it waits in the model's
+own queue (`own_queue.py`), but the model has seen it by then, so it never runs again.
 """
 
 from __future__ import annotations
@@ -31,6 +32,7 @@ from ..tracing.recorder import Recorder
 from ..tracing.records import BatchFact, TensorFact
 from ..tracing.waits import FIRST_USE_EVENT
 from .bls import BlsDispatcher
+from .own_queue import OwnQueueWait
 from .process import WorkerProcess
 
 MAX_BATCHES_AHEAD = 64
@@ -78,9 +80,7 @@ class SentCall(Struct, eq=False, gc=False):
     call: Call
     receiver: Receiver
     is_rescheduled: bool = False
-    # While the call waits in the model's own queue, this is how long it had run before.
-    ran_before_ns: int | None = None
-    has_own_times: bool = False
+    own_wait: OwnQueueWait | None = None
 
     def cancel(self) -> None:
         self.instance.cancel(self)
@@ -203,17 +203,21 @@ class Instance:
 
     def on_enqueued(self, frame: frames.Enqueued) -> None:
         """Count a call as queued again, since it waits in the model's own queue."""
-        if (sent := self._unanswered.get(frame.call)) and not sent.call.ended:
-            step = sent.call.step
-            sent.ran_before_ns, sent.has_own_times = frame.at_ns - step.begun_ns, True
-            step.begun_ns = step.called_ns = 0
+        sent = self._unanswered.get(frame.call)
+        if sent and sent.own_wait is None and not sent.call.ended:
+            sent.own_wait = OwnQueueWait.begin(sent.call.step, min(frame.at_ns, monotonic_ns()))
 
     def on_dequeued(self, frame: frames.Dequeued) -> None:
-        """Let a call begin as much later as it waited, so that all its waiting is queue time."""
-        if (sent := self._unanswered.get(frame.call)) and sent.ran_before_ns is not None:
-            step = sent.call.step
-            step.begun_ns = step.called_ns = frame.at_ns - sent.ran_before_ns
-            sent.ran_before_ns = None
+        """End a call's wait in the model's own queue, unless its caller had given up by then."""
+        sent = self._unanswered.get(frame.call)
+        if sent is None or (wait := _open_wait(sent)) is None:
+            return
+        call, at_ns = sent.call, min(frame.at_ns, monotonic_ns())
+        if not call.ended:
+            wait.end(call.step, at_ns)
+        elif max(at_ns, wait.since_ns) <= call.step.end_ns:
+            wait.end(call.step, at_ns)
+            self._recorder.amend(call.record)
 
     def on_response(self, response: Response, has_futures: bool = True) -> None:
         """Pass a response on. With `has_futures`, later frames may still name its call."""
@@ -224,6 +228,8 @@ class Instance:
         self.is_stalled = False
         if response.final:
             del self._unanswered[sent.id]
+            if sent.own_wait is not None:
+                _drop_unfinished_wait(sent, response)
             if has_futures:
                 self._answered[sent.id] = sent
                 if len(self._answered) > _REMEMBERED_CALLS:
@@ -286,8 +292,15 @@ class Instance:
         batches = (batch for batch in self.batches if batch.fact.id > begun_id)
         return [sent for batch in batches for sent in batch.members if not sent.call.ended]
 
+    def enqueued(self) -> list[SentCall]:
+        """List the open calls that wait in the model's own queue."""
+        return [s for s in self._unanswered.values() if _open_wait(s) and not s.call.ended]
+
     def running(self) -> list[SentCall]:
-        """List the calls that the worker has yet to end, apart from the unbegun ones."""
+        """List the calls that the worker has yet to end, apart from the unbegun ones.
+
+        Enqueued calls are among them, because an engine may say only later that it has begun one.
+        """
         unbegun = set(self.unbegun())
         return [sent for sent in self._unanswered.values() if sent not in unbegun]
 
@@ -369,11 +382,26 @@ def _record_times(
         if 0 < step.end_ns < begun_ns:  # The call was cancelled while it waited.
             continue
         # A rescheduled call keeps the start of its first batch.
-        if step.batch is batch.fact and not sent.has_own_times:
-            step.begun_ns = begun_ns
-            step.called_ns = called_ns
+        if step.batch is batch.fact:
+            if sent.own_wait is None:
+                step.begun_ns = begun_ns
+                step.called_ns = called_ns
+            else:
+                sent.own_wait.set_batch_times(step, begun_ns, called_ns)
         step.returned_ns = returned_ns
         step.output_ns = ended_ns - returned_ns
+
+
+def _open_wait(sent: SentCall) -> OwnQueueWait | None:
+    """Return a call's wait in the model's own queue, if that has yet to end."""
+    wait = sent.own_wait
+    return wait if wait is not None and wait.waited_ns is None else None
+
+
+def _drop_unfinished_wait(sent: SentCall, last: Response) -> None:
+    """Count no wait for a call that succeeds while enqueued, since its start is not known."""
+    if (wait := _open_wait(sent)) and last.error is None and not sent.call.ended:
+        wait.end(sent.call.step, wait.since_ns)
 
 
 def _fail(call: Call, finding: Finding) -> None:
