@@ -109,6 +109,14 @@ def response_order_ns(step: Step) -> int:
     return max(0, (step.end_ns or monotonic_ns()) - event.at_ns) if event else 0
 
 
+def set_model_queue_wait(step: Step, since_ns: int, waited_ns: int | None) -> None:
+    """Note or correct a step's wait in its model's own queue. With None, it still waits."""
+    if (event := find_wait(step, "model_queue")) is None:
+        add_event(step, event := Event(since_ns, WAIT_EVENT, {"reason": "model_queue"}))
+    event.at_ns = since_ns
+    event.attributes["end_ns"] = 0 if waited_ns is None else since_ns + waited_ns
+
+
 def model_queue_waits(step: Step) -> list[tuple[int, int]]:
     """List when a step waited in its model's own queue. A wait that goes on has 0 for its end.
 
