@@ -4,11 +4,15 @@ This needs no vLLM, so `clearspan check` finds the same faults in them as a work
 """
 
 import json
+import os
 from pathlib import Path
 from typing import Any
 
 from ..findings.catalogue.configs import CONFIG_INVALID, FILE_INVALID, FILE_MISSING
 from ..findings.finding import Code, Fault, Finding
+
+# This key holds flags of `vllm serve`, as a list of words. Only `clearspan serve --llm` writes it.
+COMMAND_LINE = "command_line"
 
 
 class ModelJson:
@@ -30,7 +34,8 @@ class ModelJson:
     def locate(self, name: str) -> str:
         """Resolve a path, which may be relative to the version's folder so that models can move."""
         beside = self.file.parent / name
-        return str(beside) if not Path(name).exists() and beside.exists() else name
+        # Unlike `Path.exists`, this does not raise for a chat template that is given as its text.
+        return str(beside) if not os.path.exists(name) and os.path.exists(beside) else name  # noqa: PTH110
 
     def finding(
         self, code: Code, file: Path, problem: str, hint: str, line: int = 0, **context: Any
@@ -40,15 +45,31 @@ class ModelJson:
         return code(message, hint, model=self._model, version=self._version, where=where, **context)
 
     def _read_adapters(self) -> dict[str, str]:
-        if as_flag(self.values.get("enable_lora")) is not True:
-            return {}
-        folders = self._read(self.adapters_file)
+        folders = self._read_lora_modules()
+        is_enabled = as_flag(self.values.get("enable_lora")) is True
+        if is_enabled and (not folders or self.adapters_file.exists()):
+            folders |= self._read(self.adapters_file)
         for name, folder in folders.items():
             if not isinstance(folder, str):
                 hint = 'write it as {"name": "folder"}'
                 problem = f"gives no folder for the adapter `{name}`"
                 raise Fault(self.finding(FILE_INVALID, self.adapters_file, problem, hint))
         return {name: self.locate(folder) for name, folder in folders.items()}
+
+    def _read_lora_modules(self) -> dict[str, Any]:
+        """Read the adapters as `vllm serve` lists them: `name=folder`, or `{"name", "path"}`."""
+        modules, folders = self.values.get("lora_modules") or [], {}
+        for module in modules if isinstance(modules, list) else [modules]:
+            if isinstance(module, dict):
+                name, folder = module.get("name"), module.get("path")
+            else:
+                name, _, folder = str(module).partition("=")
+            if not (name and folder and isinstance(name, str) and isinstance(folder, str)):
+                problem = "has an entry of `lora_modules` that lacks a name or a folder"
+                hint = 'write it as ["name=folder"]'
+                raise Fault(self.finding(CONFIG_INVALID, self.file, problem, hint))
+            folders[name] = folder
+        return folders
 
     def _read(self, file: Path) -> dict[str, Any]:
         try:

@@ -57,6 +57,7 @@ class Limits(Struct, frozen=True):
     require_gpu: bool = False
     error_text: str = "full"
     redact: bool = False
+    media_host: tuple[str, ...] = ()
 
 
 class Frame(Struct, array_like=True, gc=False, tag=True):

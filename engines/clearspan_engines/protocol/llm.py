@@ -1,4 +1,4 @@
-"""The tensors of a vLLM model: those of Triton's vLLM backend, and `messages` for chat."""
+"""The tensors of a vLLM model: those of Triton's vLLM backend, and our own for the OpenAI API."""
 
 # Each name maps to the protocol's datatype, and the size of the tensor's one dimension.
 INPUTS = {
@@ -14,6 +14,9 @@ INPUTS = {
     "return_num_output_tokens": ("BOOL", 1),
     "embedding_request": ("BYTES", 1),
     "messages": ("BYTES", 1),
+    "openai_route": ("BYTES", 1),
+    "openai_request": ("BYTES", 1),
+    "openai_content_type": ("BYTES", 1),
 }
 REQUIRED_INPUT = "text_input"
 OUTPUTS = {
@@ -23,6 +26,7 @@ OUTPUTS = {
     "logprobs": ("BYTES", -1),
     "num_input_tokens": ("UINT32", 1),
     "num_output_tokens": ("UINT32", -1),
+    "openai_response": ("BYTES", 1),
 }
 # This is the `finish_reason` of a choice that is still being generated.
 UNFINISHED = "None"

@@ -2,6 +2,17 @@
 
 from ..checks.model_json import ModelJson, as_flag
 from ..protocol.llm import OUTPUTS, UNFINISHED
+from ..protocol.openai import EVENT_STREAM, HARMLESS_OPTIONS, NO_OP_VALUES, OPENAI_ROUTES
 from ..protocol.tokens import TokenUsage
 
-__all__ = ["OUTPUTS", "UNFINISHED", "ModelJson", "TokenUsage", "as_flag"]
+__all__ = [
+    "EVENT_STREAM",
+    "HARMLESS_OPTIONS",
+    "NO_OP_VALUES",
+    "OPENAI_ROUTES",
+    "OUTPUTS",
+    "UNFINISHED",
+    "ModelJson",
+    "TokenUsage",
+    "as_flag",
+]

@@ -1,9 +1,9 @@
-"""Checks the keys of model.json against the engine arguments of the installed vLLM."""
+"""Checks the keys of model.json against the arguments of the installed vLLM."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
-from ..sdk import Code, Fault, Finding, near_match
+from ..sdk import Code, Fault, Finding, name_list, near_match
 from ..sdk.codes import CONFIG_INVALID, SETTING_IGNORED
 from ..sdk.llm import ModelJson, as_flag
 
@@ -37,18 +37,47 @@ _RETIRED = {
     "use_v2_block_manager": _NO_EFFECT,
     "worker_use_ray": 'use `"distributed_executor_backend": "ray"`',
 }
+# These arguments of `vllm serve` are about its own HTTP server. Each maps to what does that here.
+_LISTENER = {
+    "api_key": "--api-key",
+    "host": "--http-address",
+    "middleware": "a proxy in front of the server",
+    "port": "--http-port",
+    "ssl_ca_certs": "the TLS flags in docs/security.md",
+    "ssl_cert_reqs": "the TLS flags in docs/security.md",
+    "ssl_certfile": "the TLS flags in docs/security.md",
+    "ssl_keyfile": "the TLS flags in docs/security.md",
+    "uds": "--http-address and --http-port",
+}
+# These are about that server too, but nothing is exposed or broken if they are dropped.
+_WITHOUT_EFFECT = (
+    "allow_credentials", "allowed_headers", "allowed_methods", "allowed_origins", "root_path",
+    "enable_ssl_refresh", "ssl_ciphers", "grpc_port", "enable_tokenizer_info_endpoint",
+    "h11_max_header_count", "h11_max_incomplete_event_size",
+)  # fmt: skip
+_FILES = ("model", "chat_template", "tool_parser_plugin", "reasoning_parser_plugin")
+_LISTS = ("served_model_name", "allowed_media_domains")
+# vLLM takes an empty list to allow every host, so it is given one that no URL can name.
+_NO_HOST = "(none)"
 
 
 def engine_arguments(
     model_json: ModelJson, types: Mapping[str, Any], report: Callable[[Finding], None]
 ) -> dict[str, Any]:
-    """Return model.json as engine arguments, or raise Fault for a key that vLLM never had.
+    """Return model.json as arguments of `vllm serve`, or raise Fault for a key that cannot be one.
 
     `types` holds the annotations of the arguments that this vLLM takes.
     """
     arguments = {}
     for key, value in model_json.values.items():
-        if key in types:
+        if key in _LISTENER:
+            problem = f"sets `{key}`, but clients connect to clearspan, and not to vLLM"
+            hint = f"remove it, and use {_LISTENER[key]}"
+            raise Fault(_about_key(model_json, CONFIG_INVALID, key, problem, hint))
+        if key in _WITHOUT_EFFECT:
+            problem = f"sets `{key}`, which only vLLM's own HTTP server uses, so it is dropped"
+            report(_about_key(model_json, SETTING_IGNORED, key, problem, _NO_EFFECT))
+        elif key in types:
             arguments[key] = as_flag(value) if "bool" in str(types[key]) else value
         elif key in _RETIRED:
             problem = f"sets `{key}`, which vLLM has retired, so it is dropped"
@@ -60,8 +89,37 @@ def engine_arguments(
             raise Fault(
                 _about_key(model_json, CONFIG_INVALID, key, problem, hint, near_match=meant)
             )
-    arguments["model"] = model_json.locate(arguments["model"])
+    for key in _FILES:
+        if isinstance(arguments.get(key), str):
+            arguments[key] = model_json.locate(arguments[key])
+    for key in _LISTS:
+        if isinstance(arguments.get(key), str):
+            arguments[key] = [arguments[key]]
+    arguments.pop("lora_modules", None)  # These are among the adapters of `model_json`.
     return arguments
+
+
+def with_defaults(arguments: dict[str, Any], model: str, hosts: Collection[str]) -> dict[str, Any]:
+    """Add the model's name, and the hosts that --media-host allows."""
+    allowed = [host.lower() for host in (*hosts, *(arguments.get("allowed_media_domains") or ()))]
+    return {"use_tqdm_on_load": False, **arguments} | {
+        "served_model_name": arguments.get("served_model_name") or [model],
+        "allowed_media_domains": allowed or [_NO_HOST],
+    }
+
+
+def check_tool_parser(model_json: ModelJson, known: Collection[str]) -> None:
+    """Raise Fault for a fault in the choice of parser, which vLLM would find after the load."""
+    name = model_json.values.get("tool_call_parser")
+    if name is None and as_flag(model_json.values.get("enable_auto_tool_choice")) is True:
+        key, problem = "enable_auto_tool_choice", "enables tools, but sets no `tool_call_parser`"
+    elif name is not None and name not in known:
+        key, problem = "tool_call_parser", f"names the unknown tool parser `{str(name)[:200]}`"
+    else:
+        return
+    meant = name and near_match(str(name), known)
+    hint = f"did you mean `{meant}`?" if meant else f"choose one of {name_list(known, 100)}"
+    raise Fault(_about_key(model_json, CONFIG_INVALID, key, problem, hint))
 
 
 def check_one_device(model_json: ModelJson) -> None:

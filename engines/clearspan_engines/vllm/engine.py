@@ -1,7 +1,6 @@
 """vLLM's AsyncLLM on the worker's event loop. The model itself runs in a child process."""
 
 import asyncio
-import dataclasses
 import multiprocessing
 import os
 from collections.abc import Awaitable, Coroutine
@@ -21,20 +20,22 @@ from ..sdk import (
     WorkerCall,
     WorkerContext,
     current_batch,
+    queries,
 )
-from ..sdk.codes import CONFIG_INVALID, REQUEST_CANCELLED, WORKER_CRASHED
+from ..sdk.codes import CONFIG_INVALID, REQUEST_CANCELLED, SETTING_IGNORED, WORKER_CRASHED
 from ..sdk.extras import import_extra
 from ..sdk.llm import ModelJson
 from ..sdk.parameters import ConfigParameters
 from . import explain
-from .arguments import check_one_device, engine_arguments
+from .arguments import check_one_device, check_tool_parser, engine_arguments, with_defaults
 from .children import ChildOutput, work_is_progress
 from .metrics import EngineStats
+from .prefixes import RecentPrefixes
 from .request import Inputs
-from .timeline import Timeline
+from .timeline import Timeline, current_timeline
 
 if TYPE_CHECKING:
-    from .runner import VllmRunner
+    from .library import Vllm
 
 T = TypeVar("T")
 
@@ -45,6 +46,7 @@ _SHUTDOWN_SECS = 10
 _ENVIRONMENT = {
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
     "VLLM_LOGGING_LEVEL": "WARNING",
+    "VLLM_MEDIA_URL_ALLOW_REDIRECTS": "0",  # A redirect could lead away from an allowed host.
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_WORKER_MULTIPROC_METHOD": "spawn",  # A fork would copy the worker's locks and sockets.
 }
@@ -53,8 +55,7 @@ _ENVIRONMENT = {
 class VllmEngine(Engine):
     """Serves each call as a task on vLLM's AsyncLLM, which does its own batching."""
 
-    _llm: Any
-    _runner: "VllmRunner"
+    _vllm: "Vllm"
 
     def __init__(self, context: WorkerContext) -> None:
         super().__init__(context)
@@ -65,6 +66,7 @@ class VllmEngine(Engine):
         self._stats = EngineStats(self.reporter, context.bls)
         self._child_output = ChildOutput(self.reporter)
         self._running: dict[WorkerCall, asyncio.Task[Any]] = {}
+        self._timelines: set[Timeline] = set()
         self._stalled: set[int] = set()
         if self.load.config["max_batch_size"]:
             message = (
@@ -77,31 +79,34 @@ class VllmEngine(Engine):
             _restrict_to_gpu(self.load.device_id)
         for name, value in _ENVIRONMENT.items():
             os.environ.setdefault(name, value)
+        # The gateway has chosen the model already, perhaps by a name that vLLM does not know.
+        os.environ["VLLM_SKIP_MODEL_NAME_VALIDATION"] = "1"
+        if os.environ.get("VLLM_API_KEY"):
+            message = f"VLLM_API_KEY is set, but does not protect model `{self.reporter.model}`"
+            hint = "unset it, and start the server with --api-key"
+            self.reporter.report(self.reporter.finding(SETTING_IGNORED, message, hint))
 
     def initialize(self, config: dict[str, Any]) -> None:
         with work_is_progress(self.state, self.reporter):
-            vllm = import_extra(self.reporter, "vllm", extra="vllm")
+            import_extra(self.reporter, "vllm", extra="vllm")
             try:
-                types = {f.name: f.type for f in dataclasses.fields(vllm.AsyncEngineArgs)}
-                arguments = {"use_tqdm_on_load": False} | engine_arguments(
-                    self._model_json, types, self.reporter.report
-                )
+                arguments = self._read_arguments()
                 with self._child_output.inherited():
-                    self._on_loop(self._start(vllm.AsyncEngineArgs(**arguments)))
+                    self._on_loop(self._start(arguments))
             except Fault:
                 raise
             except Exception as error:
                 raise Fault(self._failed_load(error, self.where)) from error
             for name, folder in self._adapters.items():
                 try:
-                    self._on_loop(self._runner.add_adapter(name, folder))
+                    self._on_loop(self._vllm.add_adapter(name, folder))
                 except Exception as error:
                     raise Fault(self._failed_adapter(error, name)) from error
         reports = (
             ConfigParameters(self.reporter).get("REPORT_CUSTOM_METRICS", str.lower, "") != "false"
         )
         if reports and not arguments.get("disable_log_stats"):
-            self._stats.publish(self._llm.model_config.max_model_len)
+            self._stats.publish()
         self._children = multiprocessing.active_children()
         self._watcher = asyncio.run_coroutine_threadsafe(self._watch(), self.context.loop.get())
         self._watcher.add_done_callback(self._on_watcher_done)
@@ -109,18 +114,37 @@ class VllmEngine(Engine):
     def execute(self, calls: list[WorkerCall]) -> Awaitable[None]:
         return self._serve_all(calls)
 
+    def collect_metrics(self) -> list[queries.EngineFamily]:
+        return self._stats.families()
+
     def finalize(self) -> None:
         self._on_loop(self._stop())
 
-    async def _start(self, arguments: Any) -> None:
-        """Start vLLM on the event loop, so that its own tasks belong to no request."""
-        from .runner import start_runner
+    def _read_arguments(self) -> dict[str, Any]:
+        from . import library
 
-        self._llm, self._runner = await start_runner(arguments, self.responder, self._stats.record)
+        types = library.ENGINE_TYPES | library.SERVING_TYPES
+        arguments = engine_arguments(self._model_json, types, self.reporter.report)
+        library.import_parser_plugins(
+            arguments.get("tool_parser_plugin"), arguments.get("reasoning_parser_plugin")
+        )
+        check_tool_parser(self._model_json, library.tool_parser_names())
+        return with_defaults(arguments, self.reporter.model, self.reporter.limits.media_host)
+
+    async def _start(self, arguments: dict[str, Any]) -> None:
+        """Start vLLM on the event loop, so that its own tasks belong to no request."""
+        from .library import Vllm
+        from .runner import VllmRunner
+        from .serving import OpenAiServer
+
+        self._vllm = await Vllm.start(arguments, self._stats.record)
+        self._runner = VllmRunner(self._vllm, self.responder)
+        self._openai = OpenAiServer(self._vllm, self.responder, self.reporter)
+        self._prefixes = RecentPrefixes(self._vllm.block_size)
 
     async def _stop(self) -> None:
         self._watcher.cancel()
-        self._llm.shutdown(_SHUTDOWN_SECS)
+        self._vllm.shut_down(_SHUTDOWN_SECS)
 
     async def _serve_all(self, calls: list[WorkerCall]) -> None:
         current_batch.set(None)  # vLLM's own futures would only clutter the trace.
@@ -128,46 +152,54 @@ class VllmEngine(Engine):
 
     async def _serve(self, call: WorkerCall) -> None:
         inputs = Inputs(call.take_inputs(self.state.signature), call.options.parameters)
-        timeline = Timeline(inputs.operation(), self.reporter.model)
+        timeline = Timeline(call, self.responder, self._prefixes, self._vllm.slots)
+        current_timeline.set(timeline)
+        path = self._openai if "openai_route" in inputs.arrays else self._runner
         outputs: list[NamedArray] | None = None
         finding: Finding | None = None
-        task = asyncio.ensure_future(self._runner.run(call, inputs, timeline))
+        is_aborted = False
+        task = asyncio.ensure_future(path.run(call, inputs, timeline))
         self._running[call] = task
+        self._timelines.add(timeline)
         try:
             outputs = await task
         except (asyncio.CancelledError, SendRefused):
-            pass
+            is_aborted = True
         except Exception as error:
-            if self._llm.errored:  # The watcher ends every open call, with the cause.
+            if self._vllm.has_died:  # The watcher ends every open call, with the cause.
                 self._note(call, timeline, WORKER_CRASHED.name)
                 return
             finding = explain.failed_request(self.reporter, error)
         finally:
             self._running.pop(call, None)
-        aborted = outputs is None and finding is None
-        error_code = finding.code if finding else REQUEST_CANCELLED.name if aborted else ""
+            self._timelines.discard(timeline)
+        error_code = finding.code if finding else REQUEST_CANCELLED.name if is_aborted else ""
         self._note(call, timeline, error_code)
-        if aborted:
-            # The call stays open until the engine answers a question. So a hung engine is seen to
-            # be stuck on abandoned work, and is replaced like any such worker.
-            with suppress(Exception):
-                await self._llm.is_sleeping()
+        with suppress(Exception):  # If the engine has died, the watcher says so.
+            if error_code:  # vLLM misses a cancellation that comes while it submits a prompt.
+                await self._vllm.abort(timeline.sequences)
+            if is_aborted:
+                # The call stays open until the engine answers a question. So a hung engine is seen
+                # to be stuck on abandoned work, and is replaced like any such worker.
+                await self._vllm.ping()
         with suppress(SendRefused):
             self.responder.send(call, outputs, finding, None, True, None)
 
     def _note(self, call: WorkerCall, timeline: Timeline, error: str) -> None:
-        for span in timeline.spans(error):
+        for span in timeline.finish(self.reporter.model, error):
             self.reporter.note(span, (call.id,))
 
     async def _watch(self) -> None:
-        """Poll for cancellations, stalls and the engine's death, which vLLM does not signal."""
-        while not self._llm.errored:
+        """Poll for what vLLM does not signal: a call's start, a stall and the engine's death."""
+        while not self._vllm.has_died:
             calls = list(self.state.calls.values())
             for call in calls:
                 if call.cancelled and (task := self._running.pop(call, None)):
                     task.cancel()
             try:
                 self._check_progress(calls)
+                for timeline in self._timelines:
+                    timeline.check_scheduled()
             except Exception as error:  # Cancellation and the engine's death still need watching.
                 self.reporter.report_bug(error)
             await asyncio.sleep(_WATCH_SECS)

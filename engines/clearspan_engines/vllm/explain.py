@@ -3,6 +3,7 @@
 import re
 import signal
 from collections.abc import Iterable
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -10,17 +11,20 @@ from ..sdk import Finding, Reporter, clip, root_cause, summarize
 from ..sdk.codes import (
     EXECUTE_RAISED,
     LOAD_FAILED,
+    OPTION_UNSUPPORTED,
     PROMPT_REFUSED,
     QUEUE_FULL,
     STALL,
     WORKER_CRASHED,
 )
-from .request import Unacceptable
+from .request import ServingError, Unacceptable, UnsupportedOption
 
 _MAX_OUTPUT_CHARS = 12_000
 # This matches the last line of a traceback, after any prefixes that vLLM adds.
 _EXCEPTION = re.compile(r"(?:^|[\])] )(?:\w+\.)*(\w*(?:Error|Exception): .+)$", re.MULTILINE)
 _POINTS_ELSEWHERE = re.compile(r"root cause|stack trace", re.IGNORECASE)
+# vLLM's own server answers these with a 400, because a request's values cause them.
+_CLIENTS_FAULTS = {"VLLMClientError", "ValueError", "OverflowError", "TemplateError"}
 _REMEDIES = {
     # A GPU's shared memory is on the chip, so this must come before the container's.
     r"out of resource: shared memory": "a kernel needs more on-chip memory than this GPU has; try "
@@ -84,22 +88,64 @@ def stalled_engine(reporter: Reporter) -> Finding:
 
 def failed_request(reporter: Reporter, error: Exception) -> Finding:
     lead = f"model `{reporter.model}` cannot take the request:"
+    if "RequestValidationError" in _kinds(error):
+        error = _invalid_field(error)
     if isinstance(error, Unacceptable):
-        return reporter.finding(
-            PROMPT_REFUSED, f"{lead} {error}", error.hint, parameter=error.parameter
-        )
-    # Types are compared by name, so that this module works even if vLLM failed to import.
-    kinds = {kind.__name__ for kind in type(error).__mro__}
-    if "GracefulHTTPError" in kinds:
+        code = OPTION_UNSUPPORTED if isinstance(error, UnsupportedOption) else PROMPT_REFUSED
+        return reporter.finding(code, f"{lead} {error}", error.hint, parameter=error.parameter)
+    status = error.status if isinstance(error, ServingError) else 0
+    if "GracefulHTTPError" in _kinds(error) or status in (429, 503):
         hint = "try again, or raise `max_num_queued_reqs` or `max_num_queued_tokens` in model.json"
         return reporter.finding(QUEUE_FULL, f"{lead} {error}", hint)
-    cause = root_cause(error) if "EngineGenerateError" in kinds else error
-    if "VLLMClientError" in kinds or isinstance(cause, (ValueError, OverflowError)):
-        hint = "change the request; the limits on length and images are in the model's model.json"
+    cause = root_cause(error) if "EngineGenerateError" in _kinds(error) else error
+    is_missing = isinstance(cause, NotImplementedError)
+    if _kinds(cause) & _CLIENTS_FAULTS or is_missing or 400 <= status < 500 or status == 501:
         parameter = getattr(error, "parameter", None)
-        return reporter.finding(PROMPT_REFUSED, f"{lead} {cause}", hint, parameter=parameter)
+        return reporter.finding(
+            PROMPT_REFUSED, f"{lead} {cause}", _refusal_hint(str(cause)), parameter=parameter
+        )
     lead = f"model `{reporter.model}` failed in vLLM with"
     return reporter.explain(EXECUTE_RAISED, error, lead, "the trace has the traceback")
+
+
+def _kinds(error: BaseException) -> set[str]:
+    """Name an error's classes, so that this module works even if vLLM failed to import."""
+    return {kind.__name__ for kind in type(error).__mro__}
+
+
+def _refusal_hint(message: str) -> str:
+    if "--tool-call-parser" in message:
+        return (
+            'in model.json, set `"enable_auto_tool_choice": true`, and `tool_call_parser` to the '
+            "parser that vLLM's docs give for the model"
+        )
+    if " --" in message:
+        return "a flag of `vllm serve` is a key of the model's model.json, with _ for -"
+    return "change the request; the limits on length and images are in the model's model.json"
+
+
+def _invalid_field(error: Any) -> Unacceptable:
+    """Word FastAPI's validation error, whose own text would quote the request."""
+    # A union has an error for each of its members. The one that got furthest is the best guess.
+    located = [(_locate(each, error.body), each) for each in error.errors()]
+    steps, problem = max(located, key=lambda pair: len(pair[0]))
+    path = "".join(f"[{s}]" if isinstance(s, int) else f".{s}" for s in steps).lstrip(".")
+    cause = problem.get("ctx", {}).get("error")
+    parameter = path or getattr(cause, "parameter", None) or ""
+    subject = f"`{path[:200]}`" if path else "the body"
+    return Unacceptable(f"{subject} is not valid: {problem['msg']}", "correct it", parameter)
+
+
+def _locate(problem: dict[str, Any], body: Any) -> list[str | int]:
+    """Follow pydantic's location through the body, leaving out the names of types in it."""
+    steps, location = [], problem["loc"][1:]
+    for step in location:
+        if (isinstance(body, list) and isinstance(step, int)) or (
+            hasattr(body, "keys") and step in body
+        ):
+            steps.append(step)
+            body = body[step]
+    return [*steps, *location[-1:]] if problem["type"] == "missing" else steps
 
 
 def _remedy(cause: str, otherwise: str) -> str:

@@ -1,8 +1,10 @@
-"""Images, and the chat messages that may hold them."""
+"""Images and other media, and the chat messages that may hold them."""
 
 import base64
 import io
+from collections.abc import Collection, Iterator
 from typing import Any
+from urllib.parse import urlsplit
 
 from PIL import Image, UnidentifiedImageError
 
@@ -11,16 +13,67 @@ from .request import Unacceptable
 # Pillow knows many more formats, and hands some of them to other programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF")
 _ROLES = ("system", "developer", "user", "assistant")
+_MEDIA_KEYS = ("image_url", "audio_url", "video_url")
+# These fields of a request may hold content parts. Others, such as `tools`, are the client's own.
+_CONTENT_FIELDS = (
+    "messages", "input", "query", "queries", "documents", "items", "text_1", "text_2", "data_1",
+    "data_2",
+)  # fmt: skip
 
 
-def decode_image(text: str | bytes, name: str) -> Image.Image:
+def decode_image(text: str | bytes, name: str, *, header_only: bool = False) -> Image.Image:
     try:
-        return Image.open(io.BytesIO(base64.b64decode(text)), formats=_FORMATS).convert("RGB")
+        image = Image.open(io.BytesIO(base64.b64decode(text)), formats=_FORMATS)
+        return image if header_only else image.convert("RGB")
     except Exception as error:  # Each of Pillow's decoders has errors of its own.
         unknown = isinstance(error, UnidentifiedImageError)
         reason = "its format is unknown" if unknown else error
         hint = f"send a whole file, in base64: one of {', '.join(_FORMATS)}"
         raise Unacceptable(f"`{name}` is not an image: {reason}", hint, name) from None
+
+
+def check_media(fields: dict[str, Any], hosts: Collection[str]) -> None:
+    """Refuse an OpenAI request whose media are on another host, or are images of an odd format.
+
+    vLLM checks the host again when it fetches. This check is the one that names the field.
+    """
+    for field in _CONTENT_FIELDS:
+        for path, key, url in _media_urls(fields.get(field), field):
+            if url[:5].lower() != "data:":
+                _check_host(url, hosts, path)
+            elif key == "image_url":
+                decode_image(url.partition(",")[2], path, header_only=True)
+
+
+def _media_urls(value: Any, path: str) -> Iterator[tuple[str, str, str]]:
+    """Yield the path, the key and the text of each URL in messages or content parts."""
+    if isinstance(value, list):
+        for index, item in enumerate(value):
+            if isinstance(item, (dict, list)):
+                yield from _media_urls(item, f"{path}[{index}]")
+    elif isinstance(value, dict):
+        for key in _MEDIA_KEYS:
+            if isinstance(media := value.get(key), str):
+                yield f"{path}.{key}", key, media
+            elif isinstance(media, dict) and isinstance(media.get("url"), str):
+                yield f"{path}.{key}.url", key, media["url"]
+        for key in ("content", "output"):
+            yield from _media_urls(value.get(key), f"{path}.{key}")
+
+
+def _check_host(url: str, hosts: Collection[str], path: str) -> None:
+    try:
+        parts = urlsplit(url)
+        # vLLM opens a file only below its argument `allowed_local_media_path`.
+        is_allowed = parts.scheme == "file" or parts.hostname in hosts
+    except ValueError:
+        is_allowed = False
+    if not is_allowed:
+        raise Unacceptable(
+            f"`{path}` is neither a `data:` URL nor on a host that the server may fetch from",
+            "send it as `data:image/png;base64,...`, or allow its host with --media-host",
+            path,
+        )
 
 
 def read_messages(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:

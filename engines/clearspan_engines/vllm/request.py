@@ -1,17 +1,19 @@
 """Reads a call's tensors and parameters. None of this needs vLLM."""
 
+import asyncio
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import msgspec
 
-from ..sdk import Array, Parameters, near_match
+from ..sdk import Array, Parameters, WorkerCall, name_list, near_match
 from ..sdk.llm import OUTPUTS
 
 Text = str | list[int]  # A text may be given as its token ids.
 
 _MAX_TEXTS = 2048  # This is OpenAI's limit. Each text becomes a request in the engine.
+_PAUSE_SECS = 0.02
 
 
 class Unacceptable(Exception):
@@ -21,6 +23,19 @@ class Unacceptable(Exception):
         super().__init__(problem)
         self.hint = hint
         self.parameter = parameter[:200]
+
+
+class UnsupportedOption(Unacceptable):
+    """An OpenAI request has an option that cannot be honoured."""
+
+
+class ServingError(Exception):
+    """vLLM's serving layer answered with an error, and this HTTP status."""
+
+    def __init__(self, message: str, status: int, parameter: str | None) -> None:
+        super().__init__(message)
+        self.status = status
+        self.parameter = parameter
 
 
 class _Pooling(msgspec.Struct, forbid_unknown_fields=True):
@@ -85,20 +100,50 @@ class Inputs:
         if not all(text and not isinstance(text, int) for text in texts):
             hint = "send a text, a list of token ids, or a list of those"
             raise Unacceptable("`input` is empty, or holds an item that is no text", hint, "input")
-        if len(texts) > _MAX_TEXTS:
-            hint = f"send at most {_MAX_TEXTS} at a time"
-            raise Unacceptable(f"`input` holds {len(texts)} texts", hint, "input")
+        check_text_count(len(texts))
         return texts, (request.pooling_params.dimensions or (None,))[0]
 
     def document(self, name: str, form: Any) -> Any:
         """Decode a tensor's one element as JSON of the type `form`."""
         return _decode(name, self._first(name), form)
 
+    def element(self, name: str) -> bytes:
+        """Return the one element of a BYTES input, which is empty if the input is absent."""
+        return bytes(self._first(name)) if name in self.arrays else b""
+
     def _first(self, name: str) -> Any:
         array = self.arrays[name]
         if array.size != 1:  # A config may declare other dims.
             raise Unacceptable(f"`{name}` has {array.size} elements", "send exactly one", name)
         return array.item()
+
+
+def check_text_count(count: int) -> None:
+    if count > _MAX_TEXTS:
+        raise Unacceptable(f"`input` holds {count} texts", f"send at most {_MAX_TEXTS}", "input")
+
+
+def find_adapter(name: str | None, adapters: Mapping[str, Any]) -> Any:
+    """Return the LoRA adapter that a request names, if it names one."""
+    if name is None:
+        return None
+    if not adapters:
+        hint = 'set `"enable_lora": true` in model.json, and list adapters in multi_lora.json'
+        raise Unacceptable("LoRA feature is not enabled", hint, "lora_name")
+    if name not in adapters:
+        meant = near_match(name, adapters)
+        raise Unacceptable(
+            f"LoRA `{name[:200]}` is not supported; it has {name_list(adapters)}",
+            f"did you mean `{meant}`?" if meant else "add it to multi_lora.json",
+            "lora_name",
+        )
+    return adapters[name]
+
+
+async def wait_for_reader(call: WorkerCall) -> None:
+    """Wait while a stream is paused. Meanwhile vLLM merges its deltas, so nothing piles up."""
+    while call.paused and not call.cancelled:
+        await asyncio.sleep(_PAUSE_SECS)
 
 
 def typed(values: Mapping[str, Any], types: Mapping[str, Any], kind: str) -> dict[str, Any]:

@@ -18,3 +18,11 @@ OPTION_UNSUPPORTED = Code(
     "It is refused by name, because ignoring it would give an answer to a different question. An "
     "option that is null, or has the value that switches it off, is accepted.",
 )
+OPTION_IGNORED = Code(
+    "option_ignored",
+    "warning",
+    "INVALID_ARG",
+    "An OpenAI request has an option that vLLM does not know, so it had no effect.",
+    "The request is answered, as `vllm serve` would answer it. The option may belong to another "
+    "provider, or to an older vLLM, as `guided_json` does. It is reported at most once a minute.",
+)

@@ -213,10 +213,13 @@ class HttpExchange(Exchange):
         if coding and total_bytes(outputs) > INLINE_BYTES:
             leave_loop()
         body = self._encode(outputs, response)
-        headers = JSON if len(body) == 1 else _BINARY % len(body[0])
+        headers = self._content_type(body)
         if coding:
             return b"%bcontent-encoding: %b\r\n" % (headers, coding), [compress(body, coding)]
         return headers, body
+
+    def _content_type(self, body: Body) -> bytes:
+        return JSON if len(body) == 1 else _BINARY % len(body[0])
 
     def _respond(self, reply: tuple[bytes, Body]) -> None:
         # The answer leaves first, so the client need not wait for the bookkeeping.

@@ -1,6 +1,10 @@
-"""The OpenAI API, as a translation to and from the tensors of a vLLM model.
+"""The OpenAI API.
 
-`exchanges.py` serves the POST routes. It reads a body with `requests.py`, makes the model's inputs
-with `tensors.py`, and writes the outputs with `replies.py` or a failure with `errors.py`.
-`models.py` serves GET /v1/models.
+`exchanges.py` serves the POST routes, and finds a request's model with `addressing.py`. A vLLM
+model then gets the body as it is, and `passthrough.py` reads its reply.
+
+Any other model with the tensors of Triton's vLLM backend, such as an ensemble, needs a translation:
+`requests.py` reads the body, `tensors.py` makes the inputs, and `replies.py` writes the outputs.
+
+`errors.py` writes failures, and `models.py` serves GET /v1/models.
 """

@@ -3,6 +3,7 @@
 from typing import Any
 
 from clearspan_engines.findings.finding import Finding
+from clearspan_engines.protocol.openai import OPENAI_ROUTES
 
 from ...tracing.records import Record
 from ..errors import HTTP_STATUS, ErrorFormat
@@ -22,6 +23,6 @@ def openai_error(finding: Finding, record: Record | None, errors: ErrorFormat) -
 
 def error_for_path(path: str, finding: Finding, errors: ErrorFormat) -> dict[str, Any]:
     """Make the error body for a request that is not inference, as its path's clients expect."""
-    if path.startswith("/v1/"):
+    if path.startswith("/v1/") or path in OPENAI_ROUTES:
         return openai_error(finding, None, errors)
     return errors.document(finding, None)

@@ -29,8 +29,6 @@ _read_logprobs = msgspec.json.Decoder(list[dict[int, _Logprob]] | None).decode
 class OpenAiReply:
     """Builds one request's reply a response at a time, and keeps the token counts between them."""
 
-    id_prefix = "embd"
-
     def __init__(self, request: CompletionRequest, model: str, id: str, created: int) -> None:
         self._request = replace(request, inputs={})  # A reply has no use for the prompt.
         self._model = model
@@ -80,7 +78,6 @@ class EmbeddingReply(OpenAiReply):
 class CompletionReply(OpenAiReply):
     """The reply of /v1/completions, whole or in chunks."""
 
-    id_prefix = "cmpl"
     _whole_object = _chunk_object = "text_completion"
 
     def __init__(self, request: CompletionRequest, model: str, id: str, created: int) -> None:
@@ -160,7 +157,6 @@ class CompletionReply(OpenAiReply):
 class ChatReply(CompletionReply):
     """The reply of /v1/chat/completions, which differs in how a choice is written."""
 
-    id_prefix = "chatcmpl"
     _whole_object, _chunk_object = "chat.completion", "chat.completion.chunk"
 
     def _content(self, index: int, text: str) -> Document:

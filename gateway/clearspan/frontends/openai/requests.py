@@ -1,4 +1,4 @@
-"""OpenAI's request bodies, as the inputs of a vLLM model."""
+"""OpenAI's request bodies, as the tensors of Triton's vLLM backend."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,38 +8,28 @@ import msgspec
 from msgspec import Meta, Raw, Struct
 
 from clearspan_engines.findings.catalogue.llms import OPTION_UNSUPPORTED
-from clearspan_engines.findings.finding import Fault, Finding, near_match
+from clearspan_engines.findings.finding import Fault, near_match
+from clearspan_engines.protocol.openai import HARMLESS_OPTIONS, NO_OP_VALUES
 
 from ...transport.refusals import malformed
 from ..json_codec.documents import build_values, compact, is_raw_object, read_fields
-from ..offload import catch_fault
 
 T = TypeVar("T", bound=Struct)
 
 _Choices = Annotated[int, Meta(ge=1, le=128)]
 _TopLogprobs = Annotated[int, Meta(ge=0)]
-_MAX_USER_CHARS = 8192
 # These lists can be long, and the engine checks their elements, so they are passed on as text.
 _PASSED_ON = ("messages", "input")
-# These options are not supported, but are accepted with the values that ask for nothing.
-_NO_OP_VALUES: dict[str, tuple[Any, ...]] = {
-    "best_of": (1,),
-    "echo": (False,),
-    "function_call": ("none",),
-    "functions": ([],),
-    "modalities": (["text"],),
-    "parallel_tool_calls": (False,),
-    "service_tier": ("auto", "default"),
-    "store": (False,),
-    "suffix": ("",),
-    "tool_choice": ("none",),
-    "tools": ([],),
+# These say how to use tools, so they ask for nothing while a request may have none.
+_NO_OP_VALUES = NO_OP_VALUES | {
+    "parallel_tool_calls": (False, True),
+    "tool_choice": ("none", "auto"),
 }
 
 
 class _StreamOptions(Struct, forbid_unknown_fields=True):
     include_usage: bool | None = None
-    include_obfuscation: Literal[False] | None = None
+    include_obfuscation: bool | None = None  # This only pads chunks, to hide their sizes.
 
 
 class _JsonSchema(Struct, forbid_unknown_fields=True):
@@ -81,7 +71,7 @@ class _SamplingOptions(Struct, kw_only=True):
 
 
 class _GenerationBody(_SamplingOptions, kw_only=True):
-    model: str
+    model: str = ""
     stream: bool = False
     stream_options: _StreamOptions | None = None
     response_format: _ResponseFormat | None = None
@@ -101,7 +91,7 @@ class _ChatBody(_GenerationBody, kw_only=True):
 
 
 class _EmbeddingBody(Struct, kw_only=True):
-    model: str
+    model: str = ""
     input: str | list[Any]
     dimensions: int | None = None
     encoding_format: Literal["float", "base64"] = "float"
@@ -121,30 +111,14 @@ class CompletionRequest:
 
 def read_body(
     body: bytes, read_request: Callable[[dict[str, Any]], CompletionRequest], max_depth: int
-) -> tuple[str, str, CompletionRequest | Finding]:
-    """Return the model's name, the `user` field, and the request or its refusal.
-
-    The refusal is not raised, so that an unknown model is reported first.
-    """
+) -> CompletionRequest:
+    """Decode a body with one of the `read_` functions below. Raises Fault."""
     fields = read_fields(body, max_depth)
     for key in _PASSED_ON:
         if type(value := fields.get(key)) is Raw and not is_raw_object(value):
             # A list of one Raw, which holds all the elements, is encoded as the list that was sent.
             fields[key] = [Raw(memoryview(compact(value))[1:-1])]
-    user = fields.get("user")
-    return (
-        _model_name(fields),
-        user[:_MAX_USER_CHARS] if isinstance(user, str) else "",
-        catch_fault(lambda: read_request(build_values(fields))),
-    )
-
-
-def _model_name(fields: dict[str, Any]) -> str:
-    name = fields.get("model")
-    if not isinstance(name, str):
-        hint = "name one of those that GET /v1/models lists"
-        raise malformed("`model` is missing, or is not a string", hint, parameter="model")
-    return name
+    return read_request(build_values(fields))
 
 
 def read_completion(fields: dict[str, Any]) -> CompletionRequest:
@@ -192,7 +166,7 @@ def _unsupported(option: str, detail: str, hint: str) -> Fault:
 
 def _convert(fields: dict[str, Any], form: type[T]) -> T:
     """Validate the fields as a `form`, and refuse any option that would be ignored."""
-    given = {key: value for key, value in fields.items() if value is not None}
+    given = {k: v for k, v in fields.items() if v is not None and k not in HARMLESS_OPTIONS}
     for key, value in given.items():
         if key not in form.__struct_fields__ and value not in _NO_OP_VALUES.get(key, ()):
             meant = key not in _NO_OP_VALUES and near_match(key, form.__struct_fields__)

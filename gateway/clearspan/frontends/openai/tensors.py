@@ -13,6 +13,11 @@ def is_served(signature: Signature) -> bool:
     return takes and "text_output" in signature.outputs
 
 
+def takes_whole_requests(signature: Signature) -> bool:
+    """Say whether a model reads the OpenAI API's bodies itself, as a vLLM model does."""
+    return "openai_request" in signature.inputs and "openai_response" in signature.outputs
+
+
 def check_served(signature: Signature) -> None:
     if not is_served(signature):
         raise _lacks(signature, "the tensors of a vLLM model")
@@ -30,6 +35,17 @@ def input_tensors(signature: Signature, values: Mapping[str, bool | bytes]) -> l
         else Tensor(name, "BYTES", shape, pack_elements([value]))
         for name, value in values.items()
     ]
+
+
+def route_unsupported(signature: Signature, path: str) -> Fault:
+    return Fault(
+        OPTION_UNSUPPORTED(
+            f"model `{signature.model}` cannot serve {path}, as it does not run on vLLM",
+            'name a model with `backend: "vllm"`; others serve completions, chats and embeddings',
+            model=signature.model,
+            parameter="model",
+        )
+    )
 
 
 def _lacks(signature: Signature, what: str) -> Fault:

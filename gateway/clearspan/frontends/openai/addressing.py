@@ -1,0 +1,39 @@
+"""Reads which model an OpenAI request is for, and who says that they sent it."""
+
+from email import message_from_bytes
+from email.policy import HTTP
+from typing import NamedTuple
+
+from ...transport.refusals import malformed
+from ..json_codec.documents import read_fields
+
+_MAX_CHARS = 8192
+
+
+class Addressing(NamedTuple):
+    """The fields `model` and `user`. One that is left out is empty."""
+
+    model: str
+    user: str
+
+
+def read_json_addressing(body: bytes, max_depth: int) -> Addressing:
+    fields = read_fields(body, max_depth)
+    model, user = fields.get("model"), fields.get("user")
+    if not isinstance(model, str | None):
+        hint = "name one of those that GET /v1/models lists"
+        raise malformed("`model` is not a string", hint, parameter="model")
+    return Addressing(model or "", user[:_MAX_CHARS] if isinstance(user, str) else "")
+
+
+def read_form_addressing(body: bytes, content_type: bytes) -> Addressing:
+    form = message_from_bytes(b"content-type: %b\r\n\r\n%b" % (content_type, body), policy=HTTP)
+    if form.get_content_type() != "multipart/form-data" or not form.is_multipart():
+        hint = "send the audio as a form's field `file`, as `curl -F file=@speech.wav` does"
+        raise malformed("the body is not multipart/form-data", hint)
+    values = {"model": "", "user": ""}
+    for part in form.iter_parts():
+        name = part.get_param("name", header="content-disposition")
+        if name in values and isinstance(value := part.get_payload(decode=True), bytes):
+            values[name] = value[:_MAX_CHARS].decode(errors="replace")
+    return Addressing(**values)
