@@ -9,6 +9,7 @@ from contextlib import contextmanager
 
 import httpx
 import pytest
+import yaml
 
 from . import needs
 from .launch import HOST, free_port
@@ -39,6 +40,21 @@ def with_variables(query, *, interval_secs=60, **selected):
     return query
 
 
+def autoscaler_query(group_by, matchers):
+    """The chart's query for queue time, filled in as prometheus-adapter does."""
+    values = yaml.safe_load((needs.ROOT / "deploy/helm/prometheus-adapter.yaml").read_text())
+    (rule,) = values["rules"]["custom"]
+    query = rule["metricsQuery"].replace("<<.GroupBy>>", group_by)
+    return query.replace("<<.LabelMatchers>>", matchers)
+
+
+def _hurried_rules(names):
+    """A rule file with these shipped alerts. Each fires after seconds, and not after minutes."""
+    shipped = yaml.safe_load((FOLDER / "alerts.yml").read_text())["groups"][0]["rules"]
+    rules = [rule | {"for": "3s"} for rule in shipped if rule["alert"] in names]
+    return {"groups": [{"name": "hurried", "interval": "1s", "rules": rules}]}
+
+
 class Prometheus:
     def __init__(self, url):
         self._url = url
@@ -59,13 +75,20 @@ class Prometheus:
 
         return wait_until(numbers, f"there is data for {query}")
 
+    def firing(self, alert):
+        """The models for which an alert that was given to `watched` fires now."""
+        results = self.get("query", f'ALERTS{{alertname="{alert}", alertstate="firing"}}')["result"]
+        return {result["metric"]["model"] for result in results}
+
 
 @contextmanager
-def watched(directory, servers, send_traffic):
+def watched(directory, servers, send_traffic=lambda: None, alerts=()):
     port = free_port()
     targets = [{"targets": [server.address["metrics"] for server in servers]}]
     job = {"job_name": "test", "scrape_interval": "1s", "static_configs": targets}
-    (directory / "prometheus.yml").write_text(json.dumps({"scrape_configs": [job]}))
+    config = {"scrape_configs": [job], "rule_files": ["rules.yml"]}
+    (directory / "prometheus.yml").write_text(json.dumps(config))
+    (directory / "rules.yml").write_text(json.dumps(_hurried_rules(alerts)))
     command = [needs.program("prometheus"), "--config.file=prometheus.yml"]
     command += [f"--web.listen-address={HOST}:{port}", "--storage.tsdb.path=data"]
     command += ["--enable-feature=exemplar-storage"]

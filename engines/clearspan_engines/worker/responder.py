@@ -126,13 +126,20 @@ class Responder:
                 self.fail(call, too_slow)
 
     def mark_enqueued(self, call: WorkerCall, at_ns: int) -> None:
-        """Say that a call waits in the model's own queue, so that the wait counts as queue time."""
+        """Say that a call waits in the model's own queue, so that the wait counts as queue time.
+
+        Only a call's first wait counts.
+        """
+        call.enqueued = True
         call.batch.announce(self._link)
         self._link.send(Enqueued(call.id, at_ns))
 
     def mark_dequeued(self, call: WorkerCall, at_ns: int) -> None:
-        """Say when the wait that `mark_enqueued` began was over."""
-        self._link.send(Dequeued(call.id, at_ns))
+        """Say when the wait that `mark_enqueued` began was over, if there was one."""
+        if call.enqueued:
+            now_ns = monotonic_ns()
+            call.batch.progress_ns, call.enqueued = now_ns, False
+            self._link.send(Dequeued(call.id, min(at_ns, now_ns)))
 
     def count_tokens(self, call: WorkerCall, usage: TokenUsage) -> None:
         """Give a call's tokens so far. The last count must come before the call's end."""

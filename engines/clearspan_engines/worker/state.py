@@ -107,7 +107,8 @@ class WorkerCall(Struct, eq=False):
     object weakly. `kept_sender` keeps it alive between the iterations of a rescheduled request.
     `held_response` is a response of a model that is not decoupled, which waits for FINAL.
     The calls of a batch share one `profile`, unless they were rescheduled. `profile_ended` is set
-    once a cancelled call has had its last sample.
+    once a cancelled call has had its last sample. `enqueued` is set while the call waits in the
+    model's own queue.
     """
 
     id: int
@@ -132,6 +133,7 @@ class WorkerCall(Struct, eq=False):
     stream_detectors: dict[tuple[str, str], Any] | None = None
     profile: Profile | None = None
     profile_ended: bool = False
+    enqueued: bool = False
 
     def __repr__(self) -> str:  # The default would show the tensors' values.
         return f"<call {self.id}>"

@@ -6,13 +6,22 @@ from typing import Any
 from urllib.parse import quote
 
 from clearspan_engines.findings.catalogue.lifecycles import MODEL_ERROR
-from clearspan_engines.findings.catalogue.requests import REQUEST_HALF_SENT
+from clearspan_engines.findings.catalogue.remotes import REMOTE_UNAVAILABLE
+from clearspan_engines.findings.catalogue.requests import (
+    OVERLOADED,
+    QUEUE_FULL,
+    QUEUE_TIMEOUT,
+    REQUEST_HALF_SENT,
+    SERVER_STOPPING,
+    TOO_MANY_CONNECTIONS,
+)
 from clearspan_engines.findings.finding import Finding, Status
 
 from ..privacy.plain_errors import plain_finding
 from ..text import printable
 from ..tracing.records import Record
 from ..transport.grpc.hints import HINT_LEAD
+from ..workers.retry_after import RETRY_AFTER_KEY
 
 HTTP_STATUS: dict[Status, int] = {
     "UNKNOWN": 500,
@@ -34,6 +43,15 @@ _PLAIN_GRPC_MESSAGE_BYTES = 7000
 # A shorter piece of a hint would say nothing.
 _MIN_HINT_BYTES = 100
 _STATUS_OF_OVERSIZED_PART = {"headers": 431, "trailers": 431, "target": 414}
+# These refusals pass by themselves, and are safe to retry, but nothing tells when they will pass.
+_USUAL_RETRY_AFTER_SECS = {
+    OVERLOADED.name: 1,
+    QUEUE_FULL.name: 1,
+    QUEUE_TIMEOUT.name: 1,
+    TOO_MANY_CONNECTIONS.name: 1,
+    SERVER_STOPPING.name: 1,
+    REMOTE_UNAVAILABLE.name: 5,
+}
 # gRPC leaves these unescaped in a status message. Space is left out, as some proxies encode it.
 _UNRESERVED = "".join(chr(code) for code in range(0x21, 0x7F) if chr(code) != "%")
 
@@ -139,4 +157,13 @@ def _shorten(text: str, limit: int) -> str:
 
 def error_headers(finding: Finding) -> bytes:
     """Return the header lines of an HTTP error response."""
-    return JSON + (b"www-authenticate: Bearer\r\n" if finding.status == "UNAUTHENTICATED" else b"")
+    lines = (f"{name}: {value}\r\n" for name, value in advice_headers(finding).items())
+    return JSON + "".join(lines).encode()
+
+
+def advice_headers(finding: Finding) -> dict[str, str]:
+    """Return the headers that tell a refused client how to authenticate, or when to try again."""
+    if finding.status == "UNAUTHENTICATED":
+        return {"www-authenticate": "Bearer"}
+    secs = finding.context.get(RETRY_AFTER_KEY) or _USUAL_RETRY_AFTER_SECS.get(finding.code)
+    return {"retry-after": f"{secs:d}"} if secs and finding.status == "UNAVAILABLE" else {}

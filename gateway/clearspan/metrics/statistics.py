@@ -56,6 +56,8 @@ class Statistics:
     def record_failure(self, step: Step, finished_ns: int, reason: str) -> None:
         """Count a call that ended with an error. `reason` is Triton's label for it."""
         self.failures[reason] += 1
+        if step.queued and not step.begun_ns:
+            self.timings.add_unserved_wait(step)
         self.record_success(step, finished_ns, _FAILED)
 
     def record_success(self, step: Step, finished_ns: int, rows: int) -> None:

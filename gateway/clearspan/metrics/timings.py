@@ -28,6 +28,12 @@ class Timings:
         self.queue.add((begun - start)[ran])
         self.execute.add((finished - begun)[ran])
 
+    def add_unserved_wait(self, step: Step) -> None:
+        """Count the wait of a call that ended in a queue, as the longest waits often do."""
+        self.queue.pending.append(step.end_ns - step.start_ns)
+        if len(self.queue.pending) > PENDING_LIMIT:
+            self.queue.flush()
+
     def add_response(self, step: Step, at_ns: int) -> None:
         """Call this for each response of a stream, before it is added to the step."""
         if step.response_count:
@@ -44,7 +50,9 @@ class Timings:
         if step.begun_ns:
             finished_ns = step.responses[-1].at_ns if step.responses else step.end_ns
             self.queue.add_exemplar(step.begun_ns - step.start_ns, record)
-            self.execute.add_exemplar(finished_ns - step.begun_ns, record)
+            self.execute.add_exemplar(max(0, finished_ns - step.begun_ns), record)
+        elif step.queued:
+            self.queue.add_exemplar(step.end_ns - step.start_ns, record)
         if step.response_count:
             self.first_response.add_exemplar(step.responses[0].at_ns - step.start_ns, record)
         if step.response_count > 1:

@@ -29,9 +29,10 @@ from ..detectors.base import WatchedModel
 from ..detectors.model_watch import ModelWatch
 from ..tasks import reporting_exceptions
 from ..tracing.recorder import Recorder
-from ..tracing.waits import WaitReason, begin_wait, end_wait
+from ..tracing.waits import WaitReason, begin_wait, end_wait, find_wait
 from ..workers.instance import Instance, InstanceOwner, SentBatch
 from ..workers.pool import Pool, QueuedCall, Respawn
+from ..workers.retry_after import with_retry_after
 from ..workers.worker import Worker
 from .deadlock import explain_deadlock, is_deadlocked
 from .model import Model
@@ -82,8 +83,14 @@ class LocalModel(Model, InstanceOwner):
         return await self.pool.is_ready()
 
     def pending_count(self) -> int:
-        sent_ahead = sum(len(worker.instance.unbegun()) for worker in self.pool.live())
-        return self._scheduler.size + sent_ahead
+        return self._scheduler.size + len(self._queued_in_workers())
+
+    def oldest_wait_ns(self) -> int:
+        """Return how long the oldest queued call has waited, or 0 if there is none."""
+        steps = [call.step for call in (*self._scheduler.waiting(), *self._queued_in_workers())]
+        # A rescheduled call has begun, and one that its own client holds back needs no capacity.
+        starts = [s.start_ns for s in steps if not (s.begun_ns or find_wait(s, "backpressure"))]
+        return monotonic_ns() - min(starts) if starts else 0
 
     def refresh(self) -> None:
         for worker in self.pool.live():
@@ -157,6 +164,7 @@ class LocalModel(Model, InstanceOwner):
         if not is_closing:
             self.pool.replace(index, lost, len(failed))
             self._wake()
+            cause = self._with_restart_time(cause)
         refusals = [(call, cause) for call in again]
         with reporting_exceptions():
             refusals = self._scheduler.put_back(again)
@@ -183,7 +191,7 @@ class LocalModel(Model, InstanceOwner):
                 self._wake()
             return
         if self.pool.failure is not None and not self.is_up():
-            call.fail(self._unavailable(self.pool.failure.message))
+            call.fail(self._restart_failed(self.pool.failure))
             return
         self._wake()  # Even a refusal can change the queue, by dropping the call's sequence.
         try:
@@ -197,6 +205,11 @@ class LocalModel(Model, InstanceOwner):
         if first is not None and first.bls.holding and is_deadlocked(self.pool):
             self._refuse(scheduler.remove(call))
             call.fail(explain_deadlock(call))
+
+    def _queued_in_workers(self) -> list[Call]:
+        """List the calls that were sent ahead, and those that wait in the model's own queue."""
+        instances = [worker.instance for worker in self.pool.live()]
+        return [sent.call for each in instances for sent in (*each.unbegun(), *each.enqueued())]
 
     def _resume(self) -> None:
         """Look at the queue again, because backpressure has eased."""
@@ -282,8 +295,18 @@ class LocalModel(Model, InstanceOwner):
         self._scheduler.avoid(self.pool.vacancies())
         self._note_restarts()
         if self.pool.failure is not None and not self.is_up():
-            self._refuse_waiting(self._unavailable(self.pool.failure.message))
+            self._refuse_waiting(self._restart_failed(self.pool.failure))
         self._wake()
+
+    def _restart_failed(self, failure: Finding) -> Finding:
+        return self._with_restart_time(self._unavailable(failure.message))
+
+    def _with_restart_time(self, finding: Finding) -> Finding:
+        """Tell a client who may try again when the model should have a worker."""
+        if finding.status != "UNAVAILABLE":
+            return finding
+        secs = 0 if self.is_up() else self.pool.secs_until_restarted(self.statistics.load_secs)
+        return with_retry_after(finding, secs)
 
     def _unavailable(self, why: str) -> Finding:
         return MODEL_UNAVAILABLE(

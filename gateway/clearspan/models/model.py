@@ -327,7 +327,7 @@ def _failure_reason(error: Finding, step: Step) -> str:
     """Return the `reason` label that Triton gives to such a failure."""
     if error.status == "CANCELLED":
         return "CANCELED"
-    if step.begun_ns:
+    if step.begun_ns or step.called_ns:  # A call in the model's own queue has only the second.
         return "BACKEND"
     return "REJECTED" if error.status == "UNAVAILABLE" else "OTHER"
 

@@ -27,6 +27,7 @@ from ..tasks import Tasks, reporting_exceptions, start_task
 from ..tracing.recorder import Recorder
 from .hang_watch import HangWatch
 from .instance import MAX_BATCHES_AHEAD, Instance, InstanceOwner
+from .retry_after import load_remaining_secs
 from .worker import Worker
 
 # This returns a loaded replacement for the worker at an index, or raises Fault.
@@ -69,6 +70,9 @@ class Pool:
         # This has, by index, the wait before the next restart and the time of the last one.
         self._back_off: dict[int, tuple[float, int]] = {}
         self.restarting: set[int] = set()
+        # This has, by index, the time at which the latest or the next restart begins to load.
+        self._load_starts_ns: dict[int, int] = {}
+        self._last_restart_secs = 0.0
         self._readiness: asyncio.Task[bool] | None = None
 
     def adopt(self, workers: list[Worker], passive: list[Worker], respawn: Respawn) -> None:
@@ -108,6 +112,7 @@ class Pool:
         if lost.instance.calls_sent > _STABLE_CALLS or monotonic_ns() - started_ns > _STABLE_NS:
             wait_secs = 0
         self.restarting.add(index)
+        self._plan_load(index, wait_secs)
         self._tasks.spawn(self._restart(index, wait_secs))
         self._recorder.log.write(
             "warning",
@@ -117,6 +122,14 @@ class Pool:
             failed_requests=failed_requests,
             restart_in_s=wait_secs,
         )
+
+    def secs_until_restarted(self, first_load_secs: float) -> float:
+        """Estimate when the first replacement will serve, from its back-off and the last load."""
+        start_ns = min((self._load_starts_ns[index] for index in self.restarting), default=None)
+        if start_ns is None:
+            return 0
+        elapsed_secs = (monotonic_ns() - start_ns) / 1e9  # This is negative during the back-off.
+        return load_remaining_secs(elapsed_secs, self._last_restart_secs or first_load_secs)
 
     async def is_ready(self) -> bool:
         """Say whether some worker is alive, and the model's `is_ready` is true in all that are."""
@@ -157,10 +170,15 @@ class Pool:
                     self.failure = self._recorder.report_bug(error)
             else:
                 self._back_off[index], self.failure = (wait_secs, monotonic_ns()), None
+                self._last_restart_secs = (monotonic_ns() - self._load_starts_ns[index]) / 1e9
                 self.restarting.remove(index)
                 self._install(index, worker)
+            self._plan_load(index, wait_secs)
             with reporting_exceptions():
                 self._on_restart()
+
+    def _plan_load(self, index: int, wait_secs: float) -> None:
+        self._load_starts_ns[index] = monotonic_ns() + int(wait_secs * 1e9)
 
     async def _watch(self) -> None:
         while True:

@@ -119,6 +119,7 @@ def test_a_stream_needs_a_key(keyed):
 
 def test_probes_metrics_and_the_debug_api_do_not_take_the_key(keyed):
     assert status(keyed, "GET /v2/health/live") == status(keyed, "GET /v2/health/ready") == 200
+    assert status(keyed, "GET /health") == 200
     assert keyed.scrape().status_code == 200
     assert status(keyed, "GET /debug/findings", bearer(KEY) | {"via": "1.1 proxy"}) == 401
     assert status(keyed, "GET /v2", bearer(keyed.token)) == 401

@@ -29,7 +29,16 @@ from harness import (
     wait_until,
 )
 from harness.collector import Collector
-from harness.dashboards import BOARDS, FOLDER, PANELS, check_panel, is_llm, panels, watched
+from harness.dashboards import (
+    BOARDS,
+    FOLDER,
+    PANELS,
+    autoscaler_query,
+    check_panel,
+    is_llm,
+    panels,
+    watched,
+)
 from harness.gpus import fake_gpus
 from harness.remotes import remote
 
@@ -156,8 +165,5 @@ def test_the_alerts_read_metrics_that_exist_and_see_the_nan(fleet):
 
 
 def test_the_autoscalers_query_gives_each_server_a_queue_time(fleet):
-    values = yaml.safe_load((needs.ROOT / "deploy/helm/prometheus-adapter.yaml").read_text())
-    (rule,) = values["rules"]["custom"]
-    query = rule["metricsQuery"].replace("<<.GroupBy>>", "instance")
-    query = query.replace("<<.LabelMatchers>>", 'job="test"')
+    query = autoscaler_query("instance", 'job="test"')
     wait_until(lambda: len(fleet[1].wait_for(query)) == 2, "both servers have one")

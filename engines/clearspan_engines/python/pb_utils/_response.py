@@ -2,6 +2,7 @@
 
 import json
 import sys
+from time import monotonic_ns
 from typing import Any
 
 from ...sdk import (
@@ -82,6 +83,19 @@ class InferenceResponseSender(CallHolder):
 
     def is_cancelled(self) -> bool:
         return self._call.cancelled
+
+    def mark_queued(self) -> None:
+        """Say that the request now waits in the model's own queue. Triton has no such method."""
+        if not _state.worker.state.signature.decoupled:
+            raise TritonModelException(
+                "only a decoupled model can call `mark_queued`; add "
+                "`model_transaction_policy { decoupled: true }` to its config.pbtxt"
+            )
+        _state.worker.responder.mark_enqueued(self._call, monotonic_ns())
+
+    def mark_started(self) -> None:
+        """Say that the wait which `mark_queued` began is over. Triton has no such method."""
+        _state.worker.responder.mark_dequeued(self._call, monotonic_ns())
 
     def held_call(self) -> WorkerCall:
         return self._call

@@ -61,6 +61,8 @@ class StallDetector(WorkerDetector):
         if any(call.paused or call.rescheduled for call in calls):
             batch.progress_ns = now_ns
         since_ns = batch.progress_ns
+        if calls and all(call.enqueued for call in calls):  # It waits while others make progress.
+            since_ns = max(since_ns, self.state.last_send_ns)
         if batch.is_idle():  # It may be queued for a shared thread that is busy with others.
             since_ns = max(since_ns, self.state.progress_ns)
             if self.state.gateway_waits or all(call.cancelled for call in calls):

@@ -11,7 +11,7 @@ from starlette.exceptions import HTTPException
 from clearspan_engines.findings.catalogue.requests import MALFORMED_REQUEST, UNKNOWN_ROUTE
 from clearspan_engines.findings.finding import Fault, Finding
 
-from ..errors import HTTP_STATUS, ErrorFormat
+from ..errors import HTTP_STATUS, ErrorFormat, advice_headers
 from ..exchange import FrontendContext
 from ..kserve_http.routes import json_response, management_routes, restrictions
 from ..management import Management
@@ -74,8 +74,7 @@ async def _error_response(
         finding = misdirected or _unknown_route(request, error, wrong_port.name)
     document = error_for_path(request.scope["path"], finding, errors)
     response = json_response(document, status or HTTP_STATUS[finding.status])
-    if finding.status == "UNAUTHENTICATED":
-        response.headers["www-authenticate"] = "Bearer"
+    response.headers.update(advice_headers(finding))
     return response
 
 

@@ -33,7 +33,7 @@ _INFERENCE = re.compile(
 )
 _EXCHANGES = {b"infer": Infer, b"generate": Generate, b"generate_stream": GenerateStream}
 _MAX_CACHED_TARGET_BYTES = 512
-_PROBES = (b"/v2/health/live", b"/v2/health/ready")
+_PROBES = (b"/v2/health/live", b"/v2/health/ready", b"/health")
 
 
 def _route(target: bytes) -> HttpRoute | None:

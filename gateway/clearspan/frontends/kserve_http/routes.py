@@ -87,6 +87,11 @@ def _add_health(router: APIRouter, api: Management) -> None:
     async def ready() -> Response:
         return Response(status_code=200 if api.is_ready() else 400)
 
+    @router.get("/health")
+    async def health() -> Response:
+        """Answer the same question with the statuses that vLLM's probes and routers expect."""
+        return Response(status_code=200 if api.is_ready() else 503)
+
     @router.get(f"{_MODEL}/ready")
     @router.get(f"{_VERSION}/ready")
     async def model_ready(request: Request) -> Response:

@@ -13,6 +13,7 @@ from clearspan_engines.findings.catalogue.remotes import REMOTE_ERROR, REMOTE_LO
 from clearspan_engines.findings.finding import Finding, Status
 
 from ...transport.grpc.hints import without_hint
+from ...workers.retry_after import RETRY_AFTER_KEY, with_retry_after
 from .endpoints import describe_failure
 
 # Other codes become INTERNAL. A refused key, for example, is not the fault of our client.
@@ -101,6 +102,8 @@ def _remote_finding(
         **context,
     )
     finding = replace(finding, severity="error", status=_STATUS.get(error.code(), "INTERNAL"))
+    if (secs := theirs.get(RETRY_AFTER_KEY, "")).isdecimal():
+        finding = with_retry_after(finding, float(secs))
     if code == MODEL_ERROR.name:
         # A remote server that runs with --error-text=plain has added nothing to the model's text.
         unwrapped = cause.removesuffix(f" [{where}]").split(" answered with an error: ", 1)[-1]

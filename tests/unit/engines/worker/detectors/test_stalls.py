@@ -58,3 +58,17 @@ def test_a_load_that_stays_on_one_line_is_reported_until_it_moves_on(worker, sta
 
     assert [stalls_after(0), stalls_after(6), stalls_after(1), stalls_after(1)] == [0, 1, 1, 2]
     assert "it is still loading" in worker.reported()[0].message
+
+
+def test_a_call_in_the_models_own_queue_stalls_only_when_nothing_is_sent(
+    worker, clock, stalls_after
+):
+    (waiting,), (busy,) = worker.execute(1), worker.execute(2)
+    waiting.batch.executing = True  # Its own code still runs, so it is not merely idle.
+    worker.responder.mark_enqueued(waiting, clock.now_ns)
+    for _ in range(5):
+        worker.send(busy)
+        assert stalls_after(4) == 0
+    worker.send(busy, final=True)
+
+    assert [stalls_after(4), stalls_after(2)] == [0, 1]
