@@ -14,6 +14,7 @@ from typing import Any
 
 from clearspan_engines.protocol.frames import Limits
 
+from .llm_arguments import llm_argument, name_or_folder, split_llm_arguments
 from .mute_rules import MuteRule, rule
 from .parse_values import (
     Restriction,
@@ -55,6 +56,8 @@ class Flag:
     secret: bool = False  # The value is kept out of messages and of models' environments.
     # An empty variable is parsed, not skipped, so a secret that failed to arrive stops the server.
     reject_empty: bool = False
+    # This divides the variable of a flag that may be repeated into its values.
+    split: Callable[[str], list[str]] = lambda text: text.split(",")
 
     @property
     def option(self) -> str:
@@ -82,6 +85,7 @@ class _Topic:
 
 
 _MODELS = _Topic("Models")
+_LLM = _Topic("One language model")
 _SERVER = _Topic("Start-up and shutdown")
 _HTTP = _Topic("HTTP")
 _GRPC = _Topic("gRPC")
@@ -104,7 +108,7 @@ class Settings:
     model_repository: tuple[Path, ...] = _MODELS.triton(
         (),
         Path,
-        "A folder that holds one folder for each model. At least one is required.",
+        "A folder that holds one folder for each model. It is required, unless --llm is given.",
         alias="--model-store",
     )
     model_control_mode: str = _MODELS.triton(
@@ -142,6 +146,27 @@ class Settings:
         (), str, "Has no effect but a warning: each model's config sets up its engine."
     )
     require_gpu: bool = _MODELS.own(False, boolean, "Refuse to run KIND_GPU models on the CPU.")
+
+    llm: str = _LLM.own(
+        "",
+        name_or_folder,
+        "A Hugging Face model's name, or a folder of weights, to serve on vLLM with no "
+        "repository. The flags of `vllm serve` may follow `--`.",
+    )
+    # Each value is kept as a word of vLLM's command line, and the words after `--` are added.
+    llm_arg: tuple[str, ...] = _LLM.own(
+        (),
+        llm_argument,
+        "A flag of `vllm serve` for that model, such as max_model_len=32k or enforce_eager=true. "
+        "The variable takes a list with commas, whose values may be JSON.",
+        secret=True,
+        split=split_llm_arguments,
+    )
+    llm_env: Path | None = _LLM.own(
+        None,
+        Path,
+        "The virtualenv or conda environment that has vLLM, or its Python. Default: clearspan's.",
+    )
 
     exit_on_error: bool = _SERVER.triton(
         True, boolean, "Exit if a model fails to load at the start."
@@ -270,6 +295,12 @@ class Settings:
         boolean,
         "Mask values in the exception messages and logs that are kept or exported.",
         reject_empty=True,
+    )
+    media_host: tuple[str, ...] = _ACCESS.own(
+        (),
+        host,
+        "A host from which vLLM models may fetch the images, audio and video that clients name "
+        "by URL. With none, the server fetches nothing.",
     )
     error_text: str = _ACCESS.own(
         "full",

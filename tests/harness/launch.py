@@ -54,13 +54,18 @@ class ServerProcess:
     def __init__(
         self, directory, repository, flags=(), *, env=None, command=None, ports=None, output=None
     ):
-        """`output` is where the server writes, if not to the file that `log` reads."""
+        """`output` is where the server writes, if not to the file that `log` reads.
+
+        `repository` is None for a server that has only --llm.
+        """
         self.directory = Path(directory)
         self.ports = ports or {service: free_port() for service in SERVICES}
         self.address = {service: f"{HOST}:{port}" for service, port in self.ports.items()}
         self.env = isolated_environment(directory) | (env or {})
         self.log_path = self.directory / "server.log"
-        arguments = [*(command or server_command()), "--model-repository", str(repository)]
+        arguments = [*(command or server_command())]
+        if repository is not None:
+            arguments += ["--model-repository", str(repository)]
         for service, port in self.ports.items():
             arguments += [f"--{service}-address", HOST, f"--{service}-port", str(port)]
         with self.log_path.open("ab") as log:

@@ -23,7 +23,7 @@ LABEL = re.compile(r'(\w+)="([^"]*)"')
 
 
 class Server(ServerProcess):
-    """Runs SERVER_CMD in `directory`, on a repository made of `models`.
+    """Runs SERVER_CMD in `directory`, on a repository made of `models`, or on none if None.
 
     As a context manager, it is ready on entry and gone on exit.
     """
@@ -31,9 +31,9 @@ class Server(ServerProcess):
     def __init__(self, directory, models, flags=(), **options):
         self.repository = Path(directory) / "repository"
         self.repository.mkdir(parents=True, exist_ok=True)
-        for model in models:
+        for model in models or ():
             model.write(self.repository)
-        super().__init__(directory, self.repository, flags, **options)
+        super().__init__(directory, None if models is None else self.repository, flags, **options)
         self.http = httpx.Client(
             base_url=f"http://{self.address['http']}", timeout=TIMEOUT, trust_env=False
         )

@@ -13,6 +13,18 @@ from ..findings.finding import Code, Fault, Finding
 
 # This key holds flags of `vllm serve`, as a list of words. Only `clearspan serve --llm` writes it.
 COMMAND_LINE = "command_line"
+# These arguments of `vllm serve` are about its own HTTP server. Each maps to what does that here.
+LISTENER_KEYS = {
+    "api_key": "--api-key",
+    "host": "--http-address",
+    "middleware": "a proxy in front of the server",
+    "port": "--http-port",
+    "ssl_ca_certs": "the TLS flags in docs/security.md",
+    "ssl_cert_reqs": "the TLS flags in docs/security.md",
+    "ssl_certfile": "the TLS flags in docs/security.md",
+    "ssl_keyfile": "the TLS flags in docs/security.md",
+    "uds": "--http-address and --http-port",
+}
 
 
 class ModelJson:

@@ -7,6 +7,8 @@ from msgspec import Struct
 FutureKind = Literal["execute", "task", "thread", "job", "call", "sender"]
 FutureState = Literal["created", "running", "done", "failed", "cancelled", "leaked"]
 LogLevel = Literal["debug", "info", "warning", "error"]
+# An event of this name says, in its attribute `stage`, what a load has begun to do.
+LOAD_STAGE = "load_stage"
 
 
 class Event(Struct, array_like=True):

@@ -5,7 +5,7 @@ from typing import Any
 
 from ..sdk import Code, Fault, Finding, name_list, near_match
 from ..sdk.codes import CONFIG_INVALID, SETTING_IGNORED
-from ..sdk.llm import ModelJson, as_flag
+from ..sdk.llm import LISTENER_KEYS, ModelJson, as_flag
 
 _NO_EFFECT = "remove it"
 _STRUCTURED = 'use `"structured_outputs_config": {"backend": ...}`'
@@ -37,18 +37,6 @@ _RETIRED = {
     "use_v2_block_manager": _NO_EFFECT,
     "worker_use_ray": 'use `"distributed_executor_backend": "ray"`',
 }
-# These arguments of `vllm serve` are about its own HTTP server. Each maps to what does that here.
-_LISTENER = {
-    "api_key": "--api-key",
-    "host": "--http-address",
-    "middleware": "a proxy in front of the server",
-    "port": "--http-port",
-    "ssl_ca_certs": "the TLS flags in docs/security.md",
-    "ssl_cert_reqs": "the TLS flags in docs/security.md",
-    "ssl_certfile": "the TLS flags in docs/security.md",
-    "ssl_keyfile": "the TLS flags in docs/security.md",
-    "uds": "--http-address and --http-port",
-}
 # These are about that server too, but nothing is exposed or broken if they are dropped.
 _WITHOUT_EFFECT = (
     "allow_credentials", "allowed_headers", "allowed_methods", "allowed_origins", "root_path",
@@ -70,9 +58,9 @@ def engine_arguments(
     """
     arguments = {}
     for key, value in model_json.values.items():
-        if key in _LISTENER:
+        if key in LISTENER_KEYS:
             problem = f"sets `{key}`, but clients connect to clearspan, and not to vLLM"
-            hint = f"remove it, and use {_LISTENER[key]}"
+            hint = f"remove it, and use {LISTENER_KEYS[key]}"
             raise Fault(_about_key(model_json, CONFIG_INVALID, key, problem, hint))
         if key in _WITHOUT_EFFECT:
             problem = f"sets `{key}`, which only vLLM's own HTTP server uses, so it is dropped"

@@ -1,12 +1,14 @@
-"""Watches vLLM's child processes. Why one failed is only ever in what it printed."""
+"""Watches vLLM's child processes, which say neither how far a load is nor why one failed."""
 
 import fcntl
 import os
+import re
 import threading
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from importlib.util import find_spec
+from pathlib import Path
 from time import monotonic, monotonic_ns, thread_time
 
 from ..sdk import Reporter, WorkerState, start_own_thread
@@ -17,6 +19,15 @@ _KEPT_PIECES = 256
 _RECENT_SECS = 30
 _SAMPLE_SECS = 1.0
 _BUSY_CPU_SECS = 0.02  # The worker's own threads use less than this in one sample.
+# A process gets vLLM's own title only once it has imported vLLM.
+_ENGINE_COMMAND = re.compile(r"VLLM::|--multiprocessing-fork")
+_WEIGHTS_FILE = re.compile(
+    rb"\.(safetensors|gguf|pth?)$|pytorch_model[^/]*\.bin$|/blobs/\w{64}$", re.M
+)
+_IMPORTING = "importing vLLM and reading the model's config"
+_STARTING = "starting vLLM's engine"
+_LOADING = "loading weights"
+_WARMING = "compiling and warming up"
 
 
 class ChildOutput:
@@ -60,16 +71,23 @@ class ChildOutput:
 
 @contextmanager
 def work_is_progress(state: WorkerState, reporter: Reporter) -> Iterator[None]:
-    """Count CPU use by any of the worker's processes as progress, since a load takes minutes."""
+    """Count CPU use by any of the worker's processes as progress, since a load takes minutes.
+
+    This also reports each stage of the load.
+    """
     done = threading.Event()
 
     def watch() -> None:
-        before = _cpu_secs()
+        before, stage = _cpu_secs(), _IMPORTING
+        reporter.note_load_stage(stage)
         while not done.wait(_SAMPLE_SECS):
             now = _cpu_secs()
             if abs(now - before) > _BUSY_CPU_SECS:
                 state.progress_ns = monotonic_ns()
-            before = now
+            before, earlier_stage = now, stage
+            stage = next_stage(stage, *_look_at_engine())
+            if stage != earlier_stage and not done.is_set():
+                reporter.note_load_stage(stage)
 
     if find_spec("psutil"):  # Without it, vLLM is missing too, and the load is about to fail.
         start_own_thread("loading", watch, reporter.report_bug)
@@ -77,6 +95,29 @@ def work_is_progress(state: WorkerState, reporter: Reporter) -> Iterator[None]:
         yield
     finally:
         done.set()
+
+
+def next_stage(stage: str, has_engine: bool, maps_weights: bool) -> str:
+    """Work out a load's stage from the last one, and from what the engine's processes hold."""
+    if maps_weights:
+        return _LOADING
+    if stage in (_LOADING, _WARMING):
+        return _WARMING
+    return _STARTING if has_engine else stage
+
+
+def _look_at_engine() -> tuple[bool, bool]:
+    """Say whether the engine has a process yet, and whether it has a file of weights mapped."""
+    import psutil
+
+    has_engine = maps_weights = False
+    for process in psutil.Process().children(recursive=True):
+        with suppress(psutil.Error, OSError):
+            if _ENGINE_COMMAND.search(" ".join(process.cmdline())):
+                has_engine = True
+                maps = Path(f"/proc/{process.pid}/maps").read_bytes()
+                maps_weights |= bool(_WEIGHTS_FILE.search(maps))
+    return has_engine, maps_weights
 
 
 def _cpu_secs() -> float:

@@ -6,6 +6,7 @@ import os
 from collections.abc import Awaitable, Coroutine
 from concurrent.futures import Future
 from contextlib import suppress
+from functools import partial
 from time import monotonic_ns, sleep
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -24,11 +25,12 @@ from ..sdk import (
 )
 from ..sdk.codes import CONFIG_INVALID, REQUEST_CANCELLED, SETTING_IGNORED, WORKER_CRASHED
 from ..sdk.extras import import_extra
-from ..sdk.llm import ModelJson
+from ..sdk.llm import COMMAND_LINE, ModelJson
 from ..sdk.parameters import ConfigParameters
 from . import explain
 from .arguments import check_one_device, check_tool_parser, engine_arguments, with_defaults
 from .children import ChildOutput, work_is_progress
+from .command_line import in_terms_of_flags, parse_command_line
 from .metrics import EngineStats
 from .prefixes import RecentPrefixes
 from .request import Inputs
@@ -124,6 +126,10 @@ class VllmEngine(Engine):
         from . import library
 
         types = library.ENGINE_TYPES | library.SERVING_TYPES
+        if (words := self._model_json.values.pop(COMMAND_LINE, None)) is not None:
+            self.reporter.reword = partial(in_terms_of_flags, keys=types)
+            parser = library.serve_parser()
+            self._model_json.values |= parse_command_line(parser, words, self.reporter)
         arguments = engine_arguments(self._model_json, types, self.reporter.report)
         library.import_parser_plugins(
             arguments.get("tool_parser_plugin"), arguments.get("reasoning_parser_plugin")

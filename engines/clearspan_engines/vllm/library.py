@@ -5,13 +5,14 @@ the official releases.
 """
 
 import dataclasses
-from argparse import Namespace
+from argparse import ArgumentParser, Namespace
 from collections.abc import AsyncIterator, Callable
 from contextlib import aclosing
 from typing import Any
 
 import msgspec
 from vllm import AsyncEngineArgs, PoolingParams, SamplingParams
+from vllm.entrypoints.cli.serve import make_arg_parser
 from vllm.entrypoints.launchers.api_server.app_state import init_app_state
 from vllm.entrypoints.launchers.app import build_app
 from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
@@ -22,6 +23,7 @@ from vllm.reasoning import ReasoningParserManager
 from vllm.sampling_params import RequestOutputKind, StructuredOutputsParams
 from vllm.tool_parsers import ToolParserManager
 from vllm.usage.usage_lib import UsageContext
+from vllm.utils.argparse_utils import FlexibleArgumentParser
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.metrics.loggers import StatLoggerBase
 
@@ -43,6 +45,12 @@ KNOWN_OPTIONS = {
     "/v1/completions": frozenset(CompletionRequest.model_fields),
     "/v1/responses": frozenset(ResponsesRequest.model_fields),
 }
+
+
+def serve_parser() -> ArgumentParser:
+    """Make the parser of `vllm serve`'s command line."""
+    parser: ArgumentParser = make_arg_parser(FlexibleArgumentParser(add_help=False))
+    return parser
 
 
 def tool_parser_names() -> list[str]:
@@ -131,6 +139,7 @@ class Vllm:
         # The gateway checks keys and counts requests. Exceptions must reach us to be explained.
         app.user_middleware.clear()
         app.exception_handlers.clear()
+        app.middleware_stack = app.build_middleware_stack()
         await init_app_state(llm, app.state, args, tasks)
         return cls(llm, app, tasks)
 

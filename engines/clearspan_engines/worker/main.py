@@ -101,7 +101,7 @@ class WorkerRuntime:
             self._state.signature = frame.signature
             engine.initialize(frame.config)
         except Fault as fault:
-            self._link.send(frames.LoadFailed(fault.finding))
+            self._link.send(frames.LoadFailed(self._reporter.reword(fault.finding)))
             return None
         except BaseException as error:
             lead = f"model `{self._reporter.model}` failed to load: {stage}, it raised"
@@ -154,6 +154,8 @@ class WorkerRuntime:
                 return line_of(batch) if batch else ""
             case queries.CountFutures():
                 return Counter(future.kind for future in self._context.ledger.live.copy().values())
+            case queries.CollectMetrics():
+                return self._engine.collect_metrics() if self._engine else None
         return self._engine is not None and self._engine.is_ready()
 
 

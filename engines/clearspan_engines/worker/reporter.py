@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 from ..findings.bugs import bug_finding
 from ..findings.finding import Code, Finding, clip
-from ..protocol.events import Event, LogLevel
+from ..protocol.events import LOAD_STAGE, Event, LogLevel
 from ..protocol.frames import Load, Logged, Noted, Reported, Unfit
 from .device_faults import as_lost_context, as_out_of_memory, is_out_of_memory, library_text
 from .file_hints import file_hint
@@ -40,10 +40,13 @@ class Reporter:
         self.places = Places(load.directory, load.label)
         self.deferred: SimpleQueue[Callable[[], object]] = SimpleQueue()
         self.soon = self.deferred.put
+        # An engine replaces this if its usual messages name files that the user never wrote.
+        self.reword: Callable[[Finding], Finding] = lambda finding: finding
 
     def finding(self, code: Code, message: str, hint: str, **context: Any) -> Finding:
         """Make a finding that names this model and its version."""
-        return code(message, hint, model=self.model, version=self.load.version, **context)
+        finding = code(message, hint, model=self.model, version=self.load.version, **context)
+        return self.reword(finding)
 
     def explain(
         self, code: Code, error: BaseException, lead: str, hint: str, **context: Any
@@ -106,11 +109,15 @@ class Reporter:
 
     def report(self, finding: Finding, calls: tuple[int, ...] = ()) -> None:
         """Send a finding about these calls, or about the instance, without ending any request."""
-        self._link.send(Reported(calls, finding))
+        self._link.send(Reported(calls, self.reword(finding)))
 
     def note(self, event: Event, calls: tuple[int, ...]) -> None:
         """Add an event to the traces of these calls. It leaves with the next frame that is sent."""
         self._link.post(Noted(calls, event))
+
+    def note_load_stage(self, stage: str) -> None:
+        """Say what the load is doing now, such as "loading weights", for its log and its trace."""
+        self._link.send(Noted((), Event(monotonic_ns(), LOAD_STAGE, {"stage": stage})))
 
     def log(self, level: LogLevel, source: str, text: str) -> None:
         """Send a line of the log at once, since the last line before a crash matters most."""

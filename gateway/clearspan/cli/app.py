@@ -11,7 +11,7 @@ from .explain import explain
 from .findings import findings
 from .ps import ps
 from .replay import replay
-from .serve import serve
+from .serve import UnparsedCommand, serve
 from .stats import stats
 from .trace import trace
 from .traces import traces
@@ -48,9 +48,6 @@ def _main_options(
 
 
 # `serve` parses its own flags, in flags.py, since it must read them as tritonserver does.
-app.command(
-    add_help_option=False,
-    context_settings={"allow_extra_args": True, "ignore_unknown_options": True},
-)(serve)
+app.command(cls=UnparsedCommand, add_help_option=False)(serve)
 for command in (demo, check, ui, why, stats, trace, traces, ps, findings, diff, replay, explain):
     app.command()(command)

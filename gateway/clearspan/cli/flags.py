@@ -23,11 +23,15 @@ def read_flags(
     The command line wins over the environment. A bad flag ends the process with status 2.
     """
     parser = _parser()
-    given, unknown = parser.parse_known_args(arguments)
+    own, for_vllm = _split_at_dashes(arguments)
+    given, unknown = parser.parse_known_args(own)
     if unknown:
         typed = unknown[0].partition("=")[0]
-        meant = near_match(typed, parser._option_string_actions)
-        parser.error(f"unknown argument {typed!r}" + (f"; did you mean {meant}?" if meant else ""))
+        has_llm = "llm" in given or bool(environment.get("CLEARSPAN_LLM"))
+        hint = "; the flags of `vllm serve` go after `--`" if has_llm else ""
+        if meant := near_match(typed, parser._option_string_actions):
+            hint += f"; {'or ' if hint else ''}did you mean {meant}?"
+        parser.error(f"unknown argument {typed!r}{hint}")
     values = vars(given)
     ignored = {option: values.pop(option) for option in IGNORED if option in values}
     for flag in FLAGS:
@@ -38,9 +42,12 @@ def read_flags(
             except (ValueError, argparse.ArgumentTypeError) as error:
                 parser.error(f"{flag.variable}: {error}")
     values |= {name: tuple(value) for name, value in values.items() if isinstance(value, list)}
+    if for_vllm:
+        values["llm_arg"] = (*values.get("llm_arg", ()), *for_vllm)
     settings = Settings(**values)
     if problem := (
-        _contradiction(settings)
+        _llm_contradiction(settings, for_vllm)
+        or _contradiction(settings)
         or _access_contradiction(settings, values)
         or _console_contradiction(settings, values)
     ):
@@ -48,12 +55,19 @@ def read_flags(
     return settings, flag_warnings(ignored, settings)
 
 
+def _split_at_dashes(arguments: Sequence[str]) -> tuple[Sequence[str], Sequence[str]]:
+    """Return our own arguments, and those after `--`, which are vLLM's."""
+    end = arguments.index("--") if "--" in arguments else len(arguments)
+    return arguments[:end], arguments[end + 1 :]
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="clearspan serve",
-        usage="%(prog)s --model-repository DIR [flags]",
-        description="Serve a Triton model repository. Takes tritonserver's flags; those that have "
-        "no meaning here give a warning.",
+        usage="%(prog)s --model-repository DIR [flags]\n"
+        "       %(prog)s --llm NAME_OR_FOLDER [flags] [-- flags of `vllm serve`]",
+        description="Serve a Triton model repository, or a language model on vLLM. Takes "
+        "tritonserver's flags; those that have no meaning here give a warning.",
         argument_default=argparse.SUPPRESS,
     )
     groups = {
@@ -89,7 +103,7 @@ def _parse_argument(flag: Flag, text: str) -> Any:
 def _parse_variable(flag: Flag, text: str) -> Any:
     """Parse an environment variable. For a repeatable flag, it is a comma-separated list."""
     if isinstance(flag.default, tuple):
-        items = filter(None, map(str.strip, text.split(",")))
+        items = filter(None, map(str.strip, flag.split(text)))
         return tuple(_parse_argument(flag, item) for item in items)
     return flag.parse(text)
 
@@ -116,8 +130,11 @@ def default_text(flag: Flag) -> str:
 
 def _contradiction(settings: Settings) -> str:
     """Say why these settings cannot be served, or return "" if they can."""
-    if not settings.model_repository:
-        return "--model-repository is required; to try the bundled models, run `clearspan demo`"
+    if not (settings.model_repository or settings.llm):
+        return (
+            "--model-repository is required, or --llm for one language model; "
+            "to try the bundled models, run `clearspan demo`"
+        )
     if remote := [
         path
         for path in settings.model_repository
@@ -131,6 +148,18 @@ def _contradiction(settings: Settings) -> str:
     if settings.access_log and not settings.log_info:
         return "--access-log writes info lines, which --log-info=false turns off"
     return ""
+
+
+def _llm_contradiction(settings: Settings, for_vllm: Sequence[str]) -> str:
+    """Say what is wrong with the flags of --llm, or return "" if nothing is."""
+    if for_vllm and not for_vllm[0].startswith("-"):
+        return "only flags may follow `--`; the model's name or folder goes after --llm"
+    if settings.llm:
+        return ""
+    if for_vllm:
+        return "the flags after `--` are for vLLM, so they need --llm"
+    stray = "--llm-arg" if settings.llm_arg else "--llm-env" if settings.llm_env else ""
+    return f"{stray} needs --llm" if stray else ""
 
 
 def _access_contradiction(settings: Settings, given: Mapping[str, Any]) -> str:

@@ -4,9 +4,10 @@ import os
 import sys
 from collections.abc import Iterable
 from contextlib import suppress
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import typer
+from typer.core import TyperCommand
 
 if TYPE_CHECKING:
     from clearspan_engines.findings.finding import Finding
@@ -16,8 +17,16 @@ if TYPE_CHECKING:
     from ..settings import Settings
 
 
+class UnparsedCommand(TyperCommand):
+    """A command that gets its arguments as they were typed. Click's parser would drop `--`."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        ctx.args = args
+        return args
+
+
 def serve(context: typer.Context) -> None:
-    """Serve a Triton model repository. Takes tritonserver's flags."""
+    """Serve a Triton model repository with tritonserver's flags, or one LLM with --llm."""
     from .flags import read_flags
 
     settings, warnings = read_flags(context.args, os.environ)
@@ -43,21 +52,23 @@ def run_server(
     """Run a server until it stops. If it cannot start, print the reason and exit with 1."""
     # gRPC's own lines would break a JSON log.
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    from ..repository.llm_repository import llm_repository
     from ..server.assemble import StartError
     from ..server.lifecycle import LoadError, run
     from ..settings import SettingError
 
     try:
-        run(settings, warnings, companion)
+        with llm_repository(settings) as completed:
+            run(completed, warnings, companion)
     except (StartError, SettingError) as error:
         print(f"clearspan: {error}", file=sys.stderr)
         raise typer.Exit(1) from None
     except LoadError as error:
-        _show_load_failures(error.findings)
+        _show_load_failures(error.findings, has_others=bool(settings.model_repository))
         raise typer.Exit(1) from None
 
 
-def _show_load_failures(findings: list["Finding"]) -> None:
+def _show_load_failures(findings: list["Finding"], *, has_others: bool) -> None:
     from rich.console import Console
 
     from ..render.terminal.finding import render_finding
@@ -65,8 +76,5 @@ def _show_load_failures(findings: list["Finding"]) -> None:
     console = Console(stderr=True, soft_wrap=True, highlight=False)
     for finding in findings:
         console.print(render_finding(finding), end="\n\n")
-    console.print(
-        "clearspan: stopped, because a model failed to load. "
-        "To serve the others anyway, add --exit-on-error=false.",
-        markup=False,
-    )
+    advice = " To serve the others anyway, add --exit-on-error=false." if has_others else ""
+    console.print(f"clearspan: stopped, because a model failed to load.{advice}", markup=False)

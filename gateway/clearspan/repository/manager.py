@@ -15,6 +15,7 @@ model's state in the repository index and to later requests.
 import asyncio
 from collections.abc import Mapping
 from pathlib import Path
+from time import monotonic
 
 from clearspan_engines.findings.catalogue.requests import FEATURE_UNAVAILABLE, MALFORMED_REQUEST
 from clearspan_engines.findings.finding import Fault
@@ -33,6 +34,7 @@ from .aliases import aliases_in
 from .changes import load_failed
 from .checks.mutes import mute_rules
 from .fingerprint import stamp
+from .llm_repository import llm_model_name
 from .loading.ensembles import assemble, find_steps, refuse_cycle
 from .loading.versions import VersionLoader
 from .model_source import ModelSource, ReadOptions, raise_first_error
@@ -54,7 +56,7 @@ class Repository:
         cache: ResponseCache | None,
         capture_recorder: CaptureRecorder,
     ) -> None:
-        self.registry = Registry(settings.model_repository)
+        self.registry = Registry(settings.model_repository, llm_model_name(settings))
         self._entries = self.registry.entries
         self._control_mode = settings.model_control_mode
         self._recorder = recorder
@@ -169,6 +171,7 @@ class Repository:
     ) -> None:
         try:
             async with entry.lock:
+                entry.loading_since = monotonic()
                 current_stamp = await asyncio.to_thread(stamp, directory)
                 is_unchanged = current_stamp == entry.stamps.get(None) and not restart
                 # An unchanged ensemble is loaded all the same, since its steps may have changed.

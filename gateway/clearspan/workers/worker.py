@@ -18,7 +18,7 @@ from typing import Any
 from clearspan_engines.findings.catalogue.workers import LOAD_FAILED, STALL, WORKER_CRASHED
 from clearspan_engines.findings.finding import Fault, Finding, clip
 from clearspan_engines.protocol import frames, queries
-from clearspan_engines.protocol.events import Event, LogLevel
+from clearspan_engines.protocol.events import LOAD_STAGE, Event, LogLevel
 from clearspan_engines.protocol.packets import ENCODING_ERRORS, explain_unencodable
 from clearspan_engines.protocol.signature import Signature
 
@@ -60,6 +60,8 @@ class Worker:
         self.has_readiness_check = False
         # While the worker loads, events and findings that belong to no request go into this record.
         self.load_record: Record | None = None
+        # This is what its load is doing, in words for the log. It is empty once it has loaded.
+        self.load_stage = "preparing its environment"
         self._is_stopping = False
         self.exit_cause: Finding | None = None  # This says why it died, or is being killed.
         self._load_reply: asyncio.Future[Any] | None = None
@@ -94,7 +96,7 @@ class Worker:
 
     async def import_model(self, interpreter: Interpreter, record: Record) -> dict[str, Any] | None:
         """Start the process. Returns the config if the model completed it. Raises Fault."""
-        self.load_record = record
+        self.load_record, self.load_stage = record, "importing"
         try:
             await self.process.start(interpreter)
         except OSError as error:
@@ -106,6 +108,7 @@ class Worker:
 
     async def initialize(self, config: dict[str, Any], signature: Signature) -> None:
         """Give the model its final config, and wait until it is ready. Raises Fault."""
+        self.load_stage = "initializing"
         ready = await self._load_step(frames.Initialize(config, signature))
         self.has_readiness_check = ready.has_readiness_check
 
@@ -233,6 +236,8 @@ class Worker:
             self._recorder.amend(call.record)
         if not ids and self.load_record is not None:
             add_event(self.load_record, event)
+            if event.name == LOAD_STAGE:
+                self.load_stage = event.attributes["stage"]
 
     def _on_profiled(self, frame: frames.Profiled) -> None:
         # A profile holds places in code and times but no values, so --redact has nothing to mask.

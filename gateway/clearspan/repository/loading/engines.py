@@ -27,6 +27,7 @@ from ...parse_values import seconds
 from ...tasks import reporting_exceptions
 from ...tracing.records import Record
 from ...workers.environment import Environments, Interpreter, UnusableEnvironmentError
+from ...workers.load_report import reporting_load
 from ...workers.services import WorkerServices
 from ...workers.worker import Worker
 from .. import fingerprint
@@ -62,24 +63,29 @@ class EngineLoader:
 
     async def load(self, environments: Environments, record: Record) -> LocalModel:
         """Return the model, ready to serve. If this raises Fault, no process is left behind."""
-        self._interpreter = await self._find_interpreter(environments)
         may_complete = self._source.options.auto_complete
         workers = [
             self._new_worker(index, completes=may_complete and index == 0)
             for index in range(len(self._placements))
         ]
         try:
-            configs = await _all_or_none(w.import_model(self._interpreter, record) for w in workers)
-            if configs[0] is not None:
-                self._source = complete(self._source, configs[0])
-                raise_first_error(self._source.findings)
-            digest = await asyncio.to_thread(fingerprint.digest, self._source, self._version)
-            model = self._new_model(digest)
-            await _all_or_none(self._initialize(worker, record) for worker in workers)
+            with reporting_load(self._services.recorder.log, workers):
+                self._interpreter = await self._find_interpreter(environments)
+                model = await self._start(workers, record)
         except BaseException:
             await asyncio.gather(*(worker.stop(gently=False) for worker in workers))
             raise
         model.adopt(workers[: self._active_count], workers[self._active_count :], self._respawn)
+        return model
+
+    async def _start(self, workers: list[Worker], record: Record) -> LocalModel:
+        configs = await _all_or_none(w.import_model(self._interpreter, record) for w in workers)
+        if configs[0] is not None:
+            self._source = complete(self._source, configs[0])
+            raise_first_error(self._source.findings)
+        digest = await asyncio.to_thread(fingerprint.digest, self._source, self._version)
+        model = self._new_model(digest)
+        await _all_or_none(self._initialize(worker, record) for worker in workers)
         return model
 
     async def _respawn(self, index: int) -> Worker:
@@ -88,8 +94,9 @@ class EngineLoader:
         record = recorder.begin("load", f"restart {name}", name)
         worker = self._new_worker(index, completes=False)
         try:
-            await worker.import_model(self._interpreter, record)
-            await self._initialize(worker, record)
+            with reporting_load(recorder.log, [worker]):
+                await worker.import_model(self._interpreter, record)
+                await self._initialize(worker, record)
         except BaseException as error:
             with reporting_exceptions():
                 recorder.end(record, "", error.finding if isinstance(error, Fault) else None)
@@ -108,7 +115,9 @@ class EngineLoader:
     async def _initialize(self, worker: Worker, record: Record) -> None:
         source, signature = self._source, self._worker_signature
         await worker.initialize(config_to_json(source.config), signature)
+        worker.load_stage = "warming up"
         await warm_up(worker.instance, self._services.recorder, source, signature, record)
+        worker.load_stage = ""
 
     def _new_model(self, digest: str) -> LocalModel:
         config = self._source.config
