@@ -28,6 +28,27 @@ class CountFutures(_Query):
     """The answer is the number of live futures of each kind."""
 
 
+class CollectMetrics(_Query):
+    """The answer is a list of `EngineFamily`. If it is empty, it will always be."""
+
+
+class EngineSeries(Struct, array_like=True):
+    """The samples that share a set of labels: one, or all those of a histogram."""
+
+    labels: dict[str, str]
+    # Each has the ending of its name, such as `_bucket`, then its `le` or "", and then its value.
+    samples: list[tuple[str, str, float]]
+
+
+class EngineFamily(Struct, array_like=True):
+    """A metric family that an engine's library counts inside the worker."""
+
+    name: str  # A counter's ends in `_total`.
+    kind: MetricType
+    description: str
+    series: list[EngineSeries]
+
+
 class GetTraceparent(_Query):
     """The answer is a `traceparent` that names this call's `execute` span."""
 
@@ -86,7 +107,7 @@ class ReadMetric(_Query):
     series: int
 
 
-QueryToWorker = CheckReadiness | LocateCalls | LocateExecution | CountFutures
+QueryToWorker = CheckReadiness | LocateCalls | LocateExecution | CountFutures | CollectMetrics
 MetricQuery = DeclareMetricFamily | DeclareMetricSeries | ChangeMetric | ReadMetric
 RepositoryQuery = LoadModel | UnloadModel | IsModelReady
 QueryToGateway = GetTraceparent | RepositoryQuery | MetricQuery

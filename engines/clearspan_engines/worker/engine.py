@@ -5,6 +5,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+from ..protocol.queries import EngineFamily
 from .context import WorkerContext
 from .state import WorkerCall
 
@@ -50,6 +51,10 @@ class Engine:
     def is_ready(self) -> bool:
         """Return whether the model can serve. This runs on a thread of its own."""
         return True
+
+    def collect_metrics(self) -> list[EngineFamily]:
+        """Return the metrics that the library counts itself. This runs on a thread of its own."""
+        return []
 
     def finalize(self) -> None:
         """Release what the model holds, just before the process exits."""

@@ -1,12 +1,14 @@
-"""Reads from Linux how processes use the CPU. Whatever cannot be read counts as nothing."""
+"""Reads from Linux how processes use CPU and memory. What cannot be read counts as nothing."""
 
 import os
+import re
 from collections.abc import Collection, Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 _PROC = Path("/proc")
+_PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
 _TICKS_PER_SEC = os.sysconf("SC_CLK_TCK")
 # In a `stat` file, these are the user and system times of a process and of its ended children.
 _CPU_TIME_FIELDS = slice(11, 15)
@@ -33,6 +35,24 @@ def cpu_secs(pids: Iterable[int]) -> float:
     """Return the CPU time that some processes have used."""
     fields = (_stat_fields(f"{_PROC}/{pid}/stat")[_CPU_TIME_FIELDS] for pid in pids)
     return sum(int(ticks) for times in fields for ticks in times) / _TICKS_PER_SEC
+
+
+def resident_bytes(pids: Iterable[int]) -> int:
+    """Return the resident memory of related processes, with the pages that they share counted once.
+
+    They map mostly the same files and shared memory, so the largest such amount stands for all.
+    This walks their page tables, which takes milliseconds for each GB, so keep off the loop.
+    """
+    anonymous_bytes = mapped_bytes = 0
+    for pid in pids:
+        if len(pages := _read(f"{_PROC}/{pid}/statm").split()) < 3:
+            continue
+        resident, mapped = (int(count) * _PAGE_BYTES for count in pages[1:3])
+        mapped_bytes = max(mapped_bytes, mapped)
+        # This figure divides a page among the forks that share it. Linux has it since 5.3.
+        share = re.search(rb"^Pss_Anon: +(\d+) kB", _read(f"{_PROC}/{pid}/smaps_rollup"), re.M)
+        anonymous_bytes += int(share[1]) * 1024 if share else resident - mapped
+    return anonymous_bytes + mapped_bytes
 
 
 def allowed_cpus(thread_ids: Iterable[int]) -> frozenset[int]:

@@ -3,22 +3,18 @@
 import asyncio
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass
-from weakref import WeakKeyDictionary
 
-import psutil
 from prometheus_client import ProcessCollector, exposition
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.openmetrics import exposition as open_exposition
-
-from clearspan_engines.protocol import queries
 
 from ..metrics.clients import ClientMeter
 from ..metrics.custom import CustomMetrics
 from ..metrics.gpu import GpuMetrics
 from ..metrics.loads import Deployment, ModelKind, load_families
 from ..metrics.loop_lag import LoopLag
+from ..metrics.merge import merge_families
 from ..metrics.models import ModelState, Workers, state_families
 from ..metrics.relays import RelaySplitter
 from ..metrics.requests import RequestMeter
@@ -34,10 +30,10 @@ from ..storage.trace_store import TraceStore
 from ..tracing.recorder import Recorder
 from ..workers.worker import Worker
 from .admission import Budget
+from .worker_readings import WorkerReadings
 
 _TEXT = "text/plain; version=0.0.4; charset=utf-8"
 _OPEN_METRICS = "application/openmetrics-text; version=1.0.0; charset=utf-8"
-_ASK_SECS = 0.25
 
 
 class Scraper:
@@ -66,13 +62,13 @@ class Scraper:
         self._gpus = GpuMetrics() if settings.allow_metrics and settings.allow_gpu_metrics else None
         self._loop_lag = LoopLag()
         self._process = ProcessCollector(namespace="clearspan", registry=None)
-        # A worker whose model holds the GIL cannot answer, so its last answer stands.
-        self._futures: WeakKeyDictionary[Worker, dict[str, int]] = WeakKeyDictionary()
+        self._readings = WorkerReadings()
+        self._clashes: set[str] = set()
 
     async def page(self, accept: str) -> tuple[bytes, str]:
         """Return the body and its media type. Only OpenMetrics has room for exemplars."""
         workers = [worker for model in self._registry.models() for worker in _live_workers(model)]
-        await asyncio.gather(*map(self._ask_futures, workers))
+        await self._readings.refresh(workers)
         models = list(self._registry.models())
         page = _MetricsPage(list(self._text_families(models)), list(self._own_families(models)))
         # With many models, writing the lines takes long enough to delay requests.
@@ -85,7 +81,15 @@ class Scraper:
             yield from cpu_families()
         if self._gpus is not None:
             yield from self._gpus.families
-        yield from self._custom.families()
+        workers = [worker for model in models for worker in _live_workers(model)]
+        from_engines = self._readings.engine_families(workers)
+        yield from merge_families(self._custom.families(), from_engines, self._note_clash)
+
+    def _note_clash(self, name: str) -> None:
+        if name not in self._clashes:
+            self._clashes.add(name)
+            reason = "a model has declared a metric of that name with another type"
+            self._recorder.log.write("warning", "metric_left_out", metric=name, reason=reason)
 
     def _own_families(self, models: list[Model]) -> Iterator[Metric]:
         """Yield the `clearspan_*` metrics, which prometheus_client writes."""
@@ -128,6 +132,7 @@ class Scraper:
             isinstance(model, Ensemble),
             self._workers(model) if isinstance(model, LocalModel) else None,
             model.endpoint_counts() if isinstance(model, RemoteModel) else None,
+            oldest_wait_ns=model.oldest_wait_ns() if isinstance(model, LocalModel) else None,
         )
 
     def _deployment(self, model: Model) -> Deployment:
@@ -142,20 +147,12 @@ class Scraper:
     def _workers(self, model: LocalModel) -> Workers:
         live = _live_workers(model)
         futures: Counter[str] = Counter()
-        resident_bytes = 0
         for worker in live:
-            futures.update(self._futures.get(worker, {}), call=len(worker.bls))
-            with suppress(psutil.Error):
-                memory = psutil.Process(worker.process.pid).memory_info()
-                resident_bytes = max(resident_bytes, memory.rss)
+            futures.update(self._readings.futures(worker), call=len(worker.bls))
+        resident_bytes = max(map(self._readings.resident_bytes, live), default=0)
         return Workers(
             len(model.pool.workers), len(live), model.pool.restarts, resident_bytes, futures
         )
-
-    async def _ask_futures(self, worker: Worker) -> None:
-        answer = await worker.ask(queries.CountFutures(), _ASK_SECS)
-        if answer.value is not None:
-            self._futures[worker] = answer.value
 
 
 @dataclass

@@ -1,7 +1,7 @@
 """The `clearspan_*` metrics of each model version."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from prometheus_client.core import (
@@ -42,6 +42,7 @@ class ModelState:
     workers: Workers | None
     # A remote model has the counts of its ready endpoints and of all.
     endpoints: tuple[int, int] | None
+    oldest_wait_ns: int | None = None  # Only a local model has this.
 
 
 def state_families(states: Sequence[ModelState]) -> Iterator[Metric]:
@@ -49,7 +50,7 @@ def state_families(states: Sequence[ModelState]) -> Iterator[Metric]:
     executing = [state for state in states if not state.is_ensemble]
     for name, timing, description, chosen in (
         ("step_duration", "step", "A call of a model, whoever made it", states),
-        ("queue_duration", "queue", "A call's wait for a batch and an instance", executing),
+        ("queue_duration", "queue", "A call's wait in queues, even if it gave up", executing),
         ("execute_duration", "execute", "From the end of that wait to the last answer", executing),
         ("time_to_first_response", "first_response", "A stream's wait to begin", streaming),
         ("response_gap", "response_gap", "Between two responses of a stream", streaming),
@@ -62,13 +63,15 @@ def state_families(states: Sequence[ModelState]) -> Iterator[Metric]:
     yield _gauge("model_up", "Whether it can serve", {s.labels: s.is_up for s in states})
     yield _gauge("open_calls", "Calls queued or running", {s.labels: s.open_calls for s in states})
     yield _gauge("open_streams", "Streams not ended", {s.labels: s.open_calls for s in streaming})
+    waits = {s.labels: s.oldest_wait_ns / 1e9 for s in states if s.oldest_wait_ns is not None}
+    yield _gauge("oldest_queued_seconds", "How long the oldest queued call has waited", waits)
     remotes = {state.labels: state.endpoints for state in states if state.endpoints}
     yield _gauge("endpoints_up", "Ready endpoints", {k: v[0] for k, v in remotes.items()})
     yield _gauge("endpoints_known", "Endpoints resolved", {k: v[1] for k, v in remotes.items()})
     yield from _worker_families({state.labels: state.workers for state in states if state.workers})
 
 
-def _gauge(name: str, description: str, values: dict[tuple[str, str], int]) -> Metric:
+def _gauge(name: str, description: str, values: Mapping[tuple[str, str], float]) -> Metric:
     family = GaugeMetricFamily(f"clearspan_{name}", description, labels=_LABELS)
     for labels, value in values.items():
         family.add_metric(labels, value)
@@ -92,7 +95,7 @@ def _worker_families(workers: dict[tuple[str, str], Workers]) -> Iterator[Metric
     for name, attribute, description in (
         ("workers_wanted", "wanted", "Instances in the config"),
         ("workers_up", "up", "Instances that have a live worker"),
-        ("worker_memory_bytes", "resident_bytes", "Resident memory of the largest worker"),
+        ("worker_memory_bytes", "resident_bytes", "The largest worker, with its child processes"),
     ):
         yield _gauge(name, description, {k: getattr(v, attribute) for k, v in workers.items()})
     restarts = CounterMetricFamily(
