@@ -75,12 +75,28 @@ groups:
           panel: /d/clearspan-overview?viewPanel=14
           runbook: dashboards/runbook.md#clearspanloadfailed
 
+      # A gateway's calls to a remote model are left out, since it counts the node's queue as
+      # execution. Histograms count only calls that have ended, so the second half sees a queue
+      # behind calls that run for minutes. Where more calls wait than run, they also wait longer.
       - alert: ClearspanQueueing
         expr: |
           sum by (job, model) (rate(clearspan_queue_duration_seconds_sum[5m]))
-            / sum by (job, model) (rate(clearspan_queue_duration_seconds_count[5m])) > 0.25
+            / sum by (job, model) (
+              rate(clearspan_queue_duration_seconds_count[5m])
+              unless on (job, instance, model) clearspan_model_info{kind="remote"}
+            ) > 0.25
           and sum by (job, model) (rate(clearspan_queue_duration_seconds_sum[5m]))
-            > sum by (job, model) (rate(clearspan_execute_duration_seconds_sum[5m]))
+            > sum by (job, model) (
+              rate(clearspan_execute_duration_seconds_sum[5m])
+              unless on (job, instance, model) clearspan_model_info{kind="remote"}
+            )
+          or max by (job, model) (
+            clearspan_oldest_queued_seconds > 5
+            and on (job, instance, model, version) (
+              2 * nv_inference_pending_request_count
+                > on (job, instance, model, version) clearspan_open_calls
+            )
+          )
         for: 10m
         labels: {severity: warning}
         annotations:
@@ -143,6 +159,33 @@ groups:
           summary: "Some endpoints of the remote model {{ $labels.model }} are not ready."
           panel: /d/clearspan-overview?viewPanel=10
           runbook: dashboards/runbook.md#clearspanendpointsdown
+
+      # The last line keeps one long prompt on a quiet model from alerting.
+      - alert: ClearspanFirstTokenSlow
+        expr: |
+          histogram_quantile(0.9, sum by (job, model, le) (rate(vllm:time_to_first_token_seconds_bucket[5m]))) > 10
+          and sum by (job, model) (increase(vllm:time_to_first_token_seconds_count[5m])) >= 10
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Over 10% of the requests to {{ $labels.model }} wait over 10 s for their first token."
+          panel: /d/clearspan-streams?viewPanel=6
+          runbook: dashboards/runbook.md#clearspanfirsttokenslow
+
+      # A full cache alone is well used, and a queue alone may be due to `max_num_seqs`. So the two
+      # must meet in one engine.
+      - alert: ClearspanKvCachePressure
+        expr: |
+          max by (job, model) (
+            avg_over_time(vllm:kv_cache_usage_perc[5m]) > 0.9
+            and avg_over_time(vllm:num_requests_waiting[5m]) >= 1
+          )
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Requests to {{ $labels.model }} wait while its KV cache is {{ $value | humanizePercentage }} full."
+          panel: /d/clearspan-streams?viewPanel=9
+          runbook: dashboards/runbook.md#clearspankvcachepressure
 
       - alert: ClearspanKvCacheFull
         expr: sum by (job, model) (rate(vllm:num_preemptions_total[5m])) > 0.1

@@ -125,6 +125,66 @@ tests:
               panel: /d/clearspan-steps?viewPanel=3
               runbook: dashboards/runbook.md#clearspanqueueing
 
+  - name: a node's queue, although a gateway in the same job counts it as execution
+    interval: 1m
+    input_series:
+      - series: clearspan_queue_duration_seconds_sum{job="j", instance="node", model="far"}
+        values: 0+40x30
+      - series: clearspan_queue_duration_seconds_count{job="j", instance="node", model="far"}
+        values: 0+100x30
+      - series: clearspan_execute_duration_seconds_sum{job="j", instance="node", model="far"}
+        values: 0+10x30
+      - series: clearspan_queue_duration_seconds_sum{job="j", instance="gateway", model="far"}
+        values: 0x30
+      - series: clearspan_queue_duration_seconds_count{job="j", instance="gateway", model="far"}
+        values: 0+100x30
+      - series: clearspan_execute_duration_seconds_sum{job="j", instance="gateway", model="far"}
+        values: 0+50x30
+      - series: clearspan_model_info{job="j", instance="gateway", model="far", kind="remote"}
+        values: 1x30
+    alert_rule_test:
+      - {alertname: ClearspanQueueing, eval_time: 5m, exp_alerts: []}
+      - alertname: ClearspanQueueing
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {job: j, model: far, severity: warning}
+            exp_annotations:
+              summary: "Calls to far wait longer than they run."
+              panel: /d/clearspan-steps?viewPanel=3
+              runbook: dashboards/runbook.md#clearspanqueueing
+
+  - name: a queue while no call ends, but not a short one, or a few calls behind many
+    interval: 1m
+    input_series:
+      - series: clearspan_oldest_queued_seconds{job="j", model="blocked"}
+        values: 0+60x30
+      - series: nv_inference_pending_request_count{job="j", model="blocked"}
+        values: 6x30
+      - series: clearspan_open_calls{job="j", model="blocked"}
+        values: 8x30
+      - series: clearspan_oldest_queued_seconds{job="j", model="brisk"}
+        values: 0.2x30
+      - series: nv_inference_pending_request_count{job="j", model="brisk"}
+        values: 6x30
+      - series: clearspan_open_calls{job="j", model="brisk"}
+        values: 8x30
+      - series: clearspan_oldest_queued_seconds{job="j", model="nearly_enough"}
+        values: 20x30
+      - series: nv_inference_pending_request_count{job="j", model="nearly_enough"}
+        values: 1x30
+      - series: clearspan_open_calls{job="j", model="nearly_enough"}
+        values: 8x30
+    alert_rule_test:
+      - {alertname: ClearspanQueueing, eval_time: 5m, exp_alerts: []}
+      - alertname: ClearspanQueueing
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {job: j, model: blocked, severity: warning}
+            exp_annotations:
+              summary: "Calls to blocked wait longer than they run."
+              panel: /d/clearspan-steps?viewPanel=3
+              runbook: dashboards/runbook.md#clearspanqueueing
+
   - name: lasting lag, but not one pause
     interval: 1m
     input_series:
@@ -234,6 +294,68 @@ tests:
               summary: "Some endpoints of the remote model short are not ready."
               panel: /d/clearspan-overview?viewPanel=10
               runbook: dashboards/runbook.md#clearspanendpointsdown
+
+  - name: slow first tokens, but not a few of them, a burst, a quiet model or an idle one
+    interval: 1m
+    input_series:
+      - {series: 'vllm:time_to_first_token_seconds_bucket{job="j", model="slow", le="10.0"}', values: 0+40x30}
+      - {series: 'vllm:time_to_first_token_seconds_bucket{job="j", model="slow", le="80.0"}', values: 0+60x30}
+      - {series: 'vllm:time_to_first_token_seconds_bucket{job="j", model="slow", le="+Inf"}', values: 0+60x30}
+      - {series: 'vllm:time_to_first_token_seconds_count{job="j", model="slow"}', values: 0+60x30}
+      - {series: 'vllm:time_to_first_token_seconds_bucket{job="j", model="few", le="10.0"}', values: 0+57x30}
+      - {series: 'vllm:time_to_first_token_seconds_bucket{job="j", model="few", le="80.0"}', values: 0+60x30}
+      - {series: 'vllm:time_to_first_token_seconds_bucket{job="j", model="few", le="+Inf"}', values: 0+60x30}
+      - {series: 'vllm:time_to_first_token_seconds_count{job="j", model="few"}', values: 0+60x30}
+      - {series: 'vllm:time_to_first_token_seconds_bucket{job="j", model="burst", le="10.0"}', values: 0+60x12 720+60x17}
+      - {series: 'vllm:time_to_first_token_seconds_bucket{job="j", model="burst", le="80.0"}', values: 0+60x30}
+      - {series: 'vllm:time_to_first_token_seconds_bucket{job="j", model="burst", le="+Inf"}', values: 0+60x30}
+      - {series: 'vllm:time_to_first_token_seconds_count{job="j", model="burst"}', values: 0+60x30}
+      - {series: 'vllm:time_to_first_token_seconds_bucket{job="j", model="quiet", le="10.0"}', values: 0x30}
+      - {series: 'vllm:time_to_first_token_seconds_bucket{job="j", model="quiet", le="80.0"}', values: 0+1x30}
+      - {series: 'vllm:time_to_first_token_seconds_bucket{job="j", model="quiet", le="+Inf"}', values: 0+1x30}
+      - {series: 'vllm:time_to_first_token_seconds_count{job="j", model="quiet"}', values: 0+1x30}
+      - {series: 'vllm:time_to_first_token_seconds_bucket{job="j", model="idle", le="10.0"}', values: 0x30}
+      - {series: 'vllm:time_to_first_token_seconds_bucket{job="j", model="idle", le="80.0"}', values: 50x30}
+      - {series: 'vllm:time_to_first_token_seconds_bucket{job="j", model="idle", le="+Inf"}', values: 50x30}
+      - {series: 'vllm:time_to_first_token_seconds_count{job="j", model="idle"}', values: 50x30}
+    alert_rule_test:
+      - {alertname: ClearspanFirstTokenSlow, eval_time: 5m, exp_alerts: []}
+      - alertname: ClearspanFirstTokenSlow
+        eval_time: 16m
+        exp_alerts:
+          - exp_labels: {job: j, model: slow, severity: warning}
+            exp_annotations:
+              summary: "Over 10% of the requests to slow wait over 10 s for their first token."
+              panel: /d/clearspan-streams?viewPanel=6
+              runbook: dashboards/runbook.md#clearspanfirsttokenslow
+
+  - name: a queue behind a full KV cache, but not either alone, in different engines or in a burst
+    interval: 1m
+    input_series:
+      - {series: 'vllm:kv_cache_usage_perc{job="j", model="tight", model_instance="a"}', values: 0.95x30}
+      - {series: 'vllm:num_requests_waiting{job="j", model="tight", model_instance="a"}', values: 6x30}
+      - {series: 'vllm:kv_cache_usage_perc{job="j", model="tight", model_instance="b"}', values: 0.2x30}
+      - {series: 'vllm:num_requests_waiting{job="j", model="tight", model_instance="b"}', values: 0x30}
+      - {series: 'vllm:kv_cache_usage_perc{job="j", model="well_used", model_instance="a"}', values: 0.97x30}
+      - {series: 'vllm:num_requests_waiting{job="j", model="well_used", model_instance="a"}', values: 0x30}
+      - {series: 'vllm:kv_cache_usage_perc{job="j", model="few_slots", model_instance="a"}', values: 0.3x30}
+      - {series: 'vllm:num_requests_waiting{job="j", model="few_slots", model_instance="a"}', values: 6x30}
+      - {series: 'vllm:kv_cache_usage_perc{job="j", model="split", model_instance="a"}', values: 0.97x30}
+      - {series: 'vllm:num_requests_waiting{job="j", model="split", model_instance="a"}', values: 0x30}
+      - {series: 'vllm:kv_cache_usage_perc{job="j", model="split", model_instance="b"}', values: 0.3x30}
+      - {series: 'vllm:num_requests_waiting{job="j", model="split", model_instance="b"}', values: 6x30}
+      - {series: 'vllm:kv_cache_usage_perc{job="j", model="burst", model_instance="a"}', values: 0.3x12 1x7 0.3x9}
+      - {series: 'vllm:num_requests_waiting{job="j", model="burst", model_instance="a"}', values: 0x12 9x7 0x9}
+    alert_rule_test:
+      - {alertname: ClearspanKvCachePressure, eval_time: 5m, exp_alerts: []}
+      - alertname: ClearspanKvCachePressure
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {job: j, model: tight, severity: warning}
+            exp_annotations:
+              summary: "Requests to tight wait while its KV cache is 95% full."
+              panel: /d/clearspan-streams?viewPanel=9
+              runbook: dashboards/runbook.md#clearspankvcachepressure
 
   - name: steady preemption, but not the odd one
     interval: 1m

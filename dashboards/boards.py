@@ -70,6 +70,7 @@ FAILED = f'{MODEL}, outcome="error"'
 REQUESTS = "clearspan_requests_total"
 LATENCY = "clearspan_request_duration_seconds"
 VERSION = "model, version"
+FIRST_TOKEN = "vllm:time_to_first_token_seconds"
 CALLS = "clearspan_step_duration_seconds_count"
 
 
@@ -359,6 +360,12 @@ STREAMS_FIGURES = [
         "The time between two responses, over the time range.",
         overall_quantile(0.99, "clearspan_response_gap_seconds"),
     ),
+    Figure(
+        "First token p90",
+        "s",
+        "Of language models, over the time range.",
+        overall_quantile(0.9, FIRST_TOKEN),
+    ),
 ]
 
 STREAMS = [
@@ -403,8 +410,8 @@ STREAMS = [
     Panel(
         "LLM time to first token",
         "s",
-        "vLLM's own queue and the prefill.",
-        percentiles("vllm:time_to_first_token_seconds"),
+        "vLLM's own queue and the prefill. The alert watches p90.",
+        percentiles(FIRST_TOKEN) | {"{{model}} p90": quantile(0.9, FIRST_TOKEN)},
     ),
     Panel(
         "LLM time for each output token",
@@ -436,6 +443,21 @@ STREAMS = [
         "ops",
         "A preempted request loses its KV cache, and computes it again.",
         by_model(rate("vllm:num_preemptions_total")),
+    ),
+    Panel(
+        "LLM time by phase",
+        "s",
+        "The mean of requests that finished. The first token comes after the queue and prefill.",
+        {
+            f"{{{{model}}}} {phase}": mean(f"vllm:request_{phase}_time_seconds")
+            for phase in ("queue", "prefill", "decode")
+        },
+    ),
+    Panel(
+        "LLM prompt length",
+        "short",
+        "In tokens. A long prompt fills the KV cache, and delays the requests behind it.",
+        percentiles("vllm:request_prompt_tokens"),
     ),
 ]
 
@@ -511,7 +533,8 @@ HEALTH = [
     Panel(
         "Memory",
         "bytes",
-        "Resident memory of each model's largest worker, and of the largest gateway.",
+        "Resident memory of the largest gateway, and of each model's largest worker with its "
+        "child processes.",
         {
             "{{model}}": f"max by (model) (clearspan_worker_memory_bytes{{{MODEL}}})",
             "gateway": f"max(clearspan_process_resident_memory_bytes{{{SERVERS}}})",
