@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from time import time
+from time import monotonic, time
 
 from clearspan_engines.findings.catalogue.configs import FILE_INVALID
 from clearspan_engines.findings.catalogue.requests import MODEL_UNAVAILABLE, UNKNOWN_MODEL
@@ -12,6 +12,7 @@ from clearspan_engines.findings.catalogue.workers import STEP_UNAVAILABLE
 from clearspan_engines.findings.finding import Fault, Finding, name_list, near_match
 
 from ..models.model import Model
+from ..workers.retry_after import load_remaining_secs, with_retry_after
 from .aliases import Aliases, is_language_model
 from .fingerprint import Stamp
 from .layout import looks_like_model, models_by_name
@@ -31,6 +32,8 @@ class ModelEntry:
     - `overridden` means that its config came with a load request. `uploaded` means that its files
       did too, so it stays listed with no folder.
     - `loading` counts the loads that hold or wait for `lock`, which an unload takes too.
+    - `loading_since` is the monotonic time at which the latest load took the lock, and
+      `last_load_secs` is how long the last one that succeeded took.
     - `draining` counts the sets of old versions that are finishing their requests.
     - `unloaded` has the versions that it used to serve.
     - `aliases` has its other names on the OpenAI routes. They are known as soon as a load begins.
@@ -48,6 +51,8 @@ class ModelEntry:
     overridden: bool = False
     uploaded: bool = False
     loading: int = 0
+    loading_since: float = field(default_factory=monotonic)
+    last_load_secs: float = 0.0
     draining: int = 0
     lock: asyncio.Lock = field(default_factory=asyncio.Lock)
     unloaded: list[str] = field(default_factory=list)
@@ -80,6 +85,7 @@ class ModelEntry:
         self.models = {model.version: model for model in models}
         if models:
             self.models[""] = models[-1]
+            self.last_load_secs = max(model.statistics.load_secs for model in models)
 
 
 class Registry:
@@ -226,7 +232,9 @@ class Registry:
                 requested=version,
             )
         if entry.loading:
-            return MODEL_UNAVAILABLE(f"model `{name}` is still loading", "try again", model=name)
+            secs = load_remaining_secs(monotonic() - entry.loading_since, entry.last_load_secs)
+            message = f"model `{name}` is still loading"
+            return with_retry_after(MODEL_UNAVAILABLE(message, "try again", model=name), secs)
         if cause := entry.failure:
             finding = MODEL_UNAVAILABLE(
                 f"model `{name}` is not available: {cause.message}",

@@ -1,8 +1,13 @@
 """A refusal during a load or a restart says when to try again."""
 
+from base64 import b64decode
+
+import grpc
 import pytest
 
-from clearspan.frontends.errors import error_headers
+from clearspan.frontends.errors import ErrorFormat, error_headers
+from clearspan.frontends.kserve_grpc import status
+from clearspan.models.remote.errors import read_failure
 from clearspan.repository.registry import ModelEntry
 from clearspan.workers.retry_after import load_remaining_secs, with_retry_after
 from clearspan_engines.findings.catalogue.lifecycles import MODEL_ERROR
@@ -69,6 +74,15 @@ def test_a_model_that_loads_again_asks_for_its_last_load_time(gateway):
         gateway.model("m")
 
     assert retry_after(refusal.value.finding) == 60
+
+
+def test_a_gateway_passes_on_its_nodes_estimate():
+    refusal = with_retry_after(MODEL_UNAVAILABLE("it is still loading", ""), 42)
+    details = dict(status.failure(refusal, None, ErrorFormat()))[b"grpc-status-details-bin"]
+    trailers = grpc.aio.Metadata(("grpc-status-details-bin", b64decode(details + b"==")))
+    error = grpc.aio.AioRpcError(grpc.StatusCode.UNAVAILABLE, grpc.aio.Metadata(), trailers)
+
+    assert retry_after(read_failure(error, "m", "m", endpoint="node:8001").finding) == 42
 
 
 def test_only_a_refusal_that_passes_by_itself_has_the_header(gateway):
