@@ -25,7 +25,7 @@ def stats(
     state_dir: options.StateDir = None,
     as_json: options.AsJson = False,
 ) -> None:
-    """Show the rate, errors and percentiles of requests, and what changed meanwhile."""
+    """Show the rate, errors, percentiles and tokens of requests, and what changed meanwhile."""
     from ..render.terminal.stats import render_stats
     from .open_reader import open_reader
 

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from clearspan_engines.protocol.events import Event
 
 from .records import Fold, Record, ResponseFact, Step
+from .token_totals import add_totals, totals_within
 
 _RESPONSE_ENDS = 16  # This many responses are kept at each end of a stream.
 _MAX_NOTABLE = 8
@@ -116,6 +117,8 @@ def fold_children(parent: Step, ends: int = _STEP_ENDS) -> None:
                 fold.failed += bool(step.error)
                 fold.total_ns += step.end_ns - step.start_ns
                 fold.longest_ns = max(fold.longest_ns, step.end_ns - step.start_ns)
+                if step.tokens or step.served_tokens or step.children:
+                    fold.tokens = add_totals([fold.tokens, totals_within(step)])
     parent.children = [child for child in children if id(child) not in dropped]
     parent.folds = list(folds.values()) or None
     # Doubling keeps the cost per step constant even if few could be folded.

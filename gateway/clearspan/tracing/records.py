@@ -70,6 +70,22 @@ class Origin(Struct, array_like=True, gc=False, frozen=True):
     shared: bool = False  # A whole batch made the call, so each member's trace shows it.
 
 
+class TokenTotals(Struct, array_like=True, gc=False, frozen=True):
+    """The tokens of one or more calls to language models. See `TokenUsage` for the counts."""
+
+    input_tokens: int = 0
+    output_tokens: int = 0
+    cached_tokens: int = 0
+    repeated_tokens: int = 0
+    preemptions: int = 0
+    sequences: int = 0
+    prefill_ns: int = 0
+    decode_ns: int = 0
+    decode_steps: int = 0  # A sequence made this many tokens in `decode_ns`.
+    slots: int = 0
+    first_token_ns: int = 0  # Unlike the other times, this is an instant.
+
+
 class Fold(Struct, array_like=True, gc=False):
     """A summary that stands for the repeats of a step that were not kept."""
 
@@ -79,6 +95,7 @@ class Fold(Struct, array_like=True, gc=False):
     failed: int = 0
     total_ns: int = 0
     longest_ns: int = 0
+    tokens: TokenTotals | None = None  # These include the tokens of the models below the repeats.
 
 
 @plain_writes
@@ -87,7 +104,8 @@ class Step(Struct, array_like=True, gc=False):
 
     It arrives at `start_ns`, and an instance takes it up at `begun_ns`. The model's code runs from
     `called_ns` to `returned_ns`. `output_ns` is the time then spent on its outputs, and the call
-    ends at `end_ns`.
+    ends at `end_ns`. A wait in the model's own queue makes `begun_ns` and `called_ns` that much
+    later, so they may lie after `returned_ns`. During that wait, `begun_ns` is 0.
     """
 
     number: int  # This is unique within the record, and the step's span IDs derive from it.
@@ -124,6 +142,8 @@ class Step(Struct, array_like=True, gc=False):
     # A remote step lists the models that the other server ran for it, outermost first.
     served_by: tuple[ServedModel, ...] = ()
     tokens: TokenUsage | None = None  # Only a language model's engine gives this.
+    # A remote step has the tokens that the other server counted for it.
+    served_tokens: TokenTotals | None = None
 
     def walk(self) -> Iterator["Step"]:
         """Yield this step and all below it, parents first."""

@@ -2,22 +2,30 @@
 
 The gateway sends its own name and its client's. A node that was told a gateway's name answers with
 a trailer that lists the models it ran, so that the gateway's trace shows a deploy on the node.
-Metadata must be printable ASCII, so every name is percent-encoded. Triton ignores all of this.
+Another has the call's tokens, if a language model took part. Metadata must be printable ASCII, so
+every name is percent-encoded. Triton ignores all of this.
 """
 
 from collections.abc import Iterable, Iterator
 from itertools import islice
 from urllib.parse import quote, unquote
 
+from msgspec.structs import astuple, replace
+
 from ..text import printable
-from .records import Record, ServedModel
+from .records import Record, ServedModel, TokenTotals
+from .token_totals import totals_within
 
 CALLER = "clearspan-caller"
 CLIENT = "clearspan-client"
 SERVED_BY = "clearspan-served-by"
+# A stream's first response has this as a parameter too, since a cancelled call gets no trailers.
+TOKENS = "clearspan-tokens"
 MAX_SERVED_MODELS = 32
 MAX_SERVED_BY_BYTES = 2048
 _MAX_FIELD_CHARS = 256
+# The history sums these numbers in 64 bits. This many digits of nanoseconds make over a day.
+_MAX_DIGITS = 14
 
 
 def request_metadata(record: Record, server: str, baggage: str) -> list[tuple[str, str]]:
@@ -66,6 +74,31 @@ def parse_served_by(text: str) -> tuple[ServedModel, ...]:
     entries = (entry.split("/") for entry in text[:MAX_SERVED_BY_BYTES].split(","))
     models = (served_model(*map(unquote, fields[:3])) for fields in entries if len(fields) >= 3)
     return tuple(islice(models, MAX_SERVED_MODELS))
+
+
+def format_tokens(record: Record) -> str:
+    """Write the fields of a request's `TokenTotals` so far, with commas, or "" if it has none.
+
+    The two servers share no clock, so the first token's time is counted from the request's start.
+    """
+    totals = totals_within(record.steps[0], record.span_id) if record.steps else None
+    if totals is None:
+        return ""
+    after_ns = totals.first_token_ns and max(1, totals.first_token_ns - record.start_ns)
+    return ",".join(map(str, astuple(replace(totals, first_token_ns=after_ns))))
+
+
+def parse_tokens(text: object, sent_ns: int) -> TokenTotals | None:
+    """Read a node's count for a call that was sent at `sent_ns`, or return None if it is malformed.
+
+    Later releases may add fields, which are ignored.
+    """
+    count = len(TokenTotals.__struct_fields__)
+    fields = str(text).split(",", count)[:count]
+    if not all(each.isascii() and each.isdigit() and len(each) <= _MAX_DIGITS for each in fields):
+        return None
+    totals = TokenTotals(*map(int, fields))
+    return replace(totals, first_token_ns=totals.first_token_ns and sent_ns + totals.first_token_ns)
 
 
 def served_model(model: str, version: str, digest: str = "") -> ServedModel:

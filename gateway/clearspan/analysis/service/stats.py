@@ -7,7 +7,7 @@ from typing import NamedTuple
 from clearspan_engines.findings.catalogue.requests import MALFORMED_REQUEST, UNKNOWN_MODEL
 from clearspan_engines.findings.finding import Fault, clip, near_match
 
-from ...storage.history.sketch import percentiles
+from ...storage.history.sketch import Sketch, percentiles
 from ...storage.history.source import HistorySource
 from ...storage.history.summaries import (
     INPUT_PREFIX,
@@ -17,6 +17,7 @@ from ...storage.history.summaries import (
     Tally,
     bounded_keys,
 )
+from ...storage.history.token_tally import add_token_tallies
 from ...tracing.schema import SCHEMA, Document
 from .breakdown import path_shares
 from .changes import change_documents
@@ -260,6 +261,7 @@ def _group_document(key: str, members: Sequence[_GroupMember], span: Window) -> 
         "rate": figures["count"] * _SECOND_NS / max(_SECOND_NS, span.length_ns),
         "mean_ns": sum(tally.total_ns for tally in tallies) // max(1, figures["count"]),
         "busy_ns": sum(tally.busy_ns for tally in tallies),
+        **_token_figures(tallies, span),
         "trend": [
             {"start_ns": span.since_ns + index * bin_ns, **_figures(of_bin)}
             for index, of_bin in enumerate(bins)
@@ -274,6 +276,28 @@ def _figures(tallies: Sequence[Tally]) -> Document:
         "errors": sum([tally.errors for tally in tallies]),
         **dict(zip(_PERCENTILES, values, strict=True)),
     }
+
+
+def _token_figures(tallies: Sequence[Tally], span: Window) -> Document:
+    """Return a group's field `tokens`, or nothing if no language model took part."""
+    tokens = add_token_tallies([tally.tokens for tally in tallies])
+    if tokens is None:
+        return {}
+    figures = {
+        "input": tokens.input_tokens,
+        "output": tokens.output_tokens,
+        "cached": tokens.cached_tokens,
+        "output_rate": tokens.output_tokens * _SECOND_NS / max(_SECOND_NS, span.length_ns),
+        "first_token": _percentiles_of(tokens.first_token),
+        "per_token": _percentiles_of(tokens.per_token),
+    }
+    return {"tokens": figures}
+
+
+def _percentiles_of(sketch: Sketch | None) -> Document | None:
+    if sketch is None:
+        return None
+    return dict(zip(_PERCENTILES, percentiles([sketch], [*_PERCENTILES.values()]), strict=True))
 
 
 def _callers(members: Sequence[_GroupMember]) -> list[str]:

@@ -67,6 +67,11 @@ def with_served_by(trailers: HeaderFields, models: Iterable[ServedModel]) -> Hea
     return (*trailers, (relay.SERVED_BY.encode(), listed)) if listed else trailers
 
 
+def with_tokens(trailers: HeaderFields, tokens: str) -> HeaderFields:
+    """Add the trailer that tells a gateway a call's tokens, if it had any."""
+    return (*trailers, (relay.TOKENS.encode(), tokens.encode())) if tokens else trailers
+
+
 def _ids(record: Record) -> HeaderFields:
     return (b"x-trace-id", record.trace_id.encode()), (b"x-span-id", record.span_id.encode())
 

@@ -24,7 +24,7 @@ from clearspan_engines.protocol.tensors import Tensor
 
 from ...kserve import ONE_TRACE
 from ...tracing.records import Record, ServedModel
-from ...tracing.relay import MAX_SERVED_MODELS, models_run
+from ...tracing.relay import MAX_SERVED_MODELS, TOKENS, format_tokens, models_run
 from ...transport.grpc.reader import Message
 from ...transport.http2.session import HeaderFields
 from ...transport.http2.streams import Http2Stream, Piece
@@ -128,6 +128,8 @@ class _StreamExchange(GrpcExchange):
         parameters = parameters | {"triton_final_response": final}
         if not self._sent_ids:
             parameters |= {"trace_id": self.record.trace_id, "span_id": self.record.span_id}
+            if self.record.caller and (tokens := format_tokens(self.record)):
+                parameters[TOKENS] = tokens
             self._sent_ids = True
         return messages.encode_parameters(self.request_id, parameters)
 
@@ -157,6 +159,7 @@ class ModelStreamInfer(Rpc):
         self.origin = context.origins.read(metadata, is_grpc=True)
         # This is an ordered set of the models that ran for a gateway, which the trailers list.
         self._served_by: dict[ServedModel, None] = {}
+        self._tokens = ""  # A gateway sends one request on each stream, so the latest will do.
         self.ends_on_error = metadata.get(b"triton_grpc_error") == b"true"
         self._open: dict[_StreamExchange, int] = {}  # The values are their sizes in `flow`.
         self._decoding: _StreamExchange | None = None  # The next message waits for this one.
@@ -181,6 +184,7 @@ class ModelStreamInfer(Rpc):
         self._abandon("its stream was refused", "CANCELLED")
 
     def end(self, trailers: HeaderFields) -> None:
+        trailers = status.with_tokens(trailers, self._tokens)
         super().end(status.with_served_by(trailers, self._served_by))
 
     def end_if_idle(self) -> None:
@@ -287,6 +291,7 @@ class ModelStreamInfer(Rpc):
         return request
 
     def _note_models(self, record: Record) -> None:
+        self._tokens = format_tokens(record)
         if len(self._served_by) < MAX_SERVED_MODELS:
             self._served_by |= dict.fromkeys(models_run(record))
 

@@ -7,7 +7,7 @@ from clearspan_engines.findings.finding import Finding
 from clearspan_engines.protocol.frames import Response
 from clearspan_engines.protocol.tensors import Tensor
 
-from ...tracing.relay import models_run
+from ...tracing.relay import format_tokens, models_run
 from ...tracing.stage_times import server_timing
 from ...transport.grpc.reader import Message
 from ...transport.http2.session import HeaderFields
@@ -55,6 +55,7 @@ class _UnaryExchange(GrpcExchange):
         if self.context.settings.server_timing:
             trailers += ((b"server-timing", server_timing(self.record, monotonic_ns())),)
         if self.record.caller:
+            trailers = status.with_tokens(trailers, format_tokens(self.record))
             trailers = status.with_served_by(trailers, models_run(self.record))
         self._rpc.end(trailers)
 

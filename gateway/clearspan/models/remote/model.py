@@ -175,7 +175,8 @@ class RemoteModel(Model):
             target.model, target.version, call.inputs, call.outputs, call.options
         )
         step.called_ns = monotonic_ns()
-        step.served_by = ()  # An earlier attempt may have been refused by another server.
+        # An earlier attempt may have been refused by another server.
+        step.served_by, step.served_tokens = (), None
         metadata = (
             *target.metadata,
             ("traceparent", call.traceparent()),
@@ -237,6 +238,8 @@ class RemoteModel(Model):
         outputs = [tensor for tensor in outputs if tensor.name in wanted]
         parameters = kserve.read_parameters(message.parameters)
         parameters.pop("triton_final_response", None)
+        if counted := parameters.pop(relay.TOKENS, None):
+            call.step.served_tokens = relay.parse_tokens(counted, call.step.called_ns)
         if "span_id" in parameters and "trace_id" in parameters:
             ids = {f"x-{key}-id": parameters.pop(f"{key}_id") for key in ("span", "trace")}
             self._link_remote_trace(call, endpoint, ids)
@@ -247,6 +250,8 @@ class RemoteModel(Model):
         self._link_remote_trace(call, endpoint, trailers)
         if trailers and (listed := trailers.get(relay.SERVED_BY)):
             call.step.served_by = relay.parse_served_by(listed)
+        if trailers and (counted := trailers.get(relay.TOKENS)):
+            call.step.served_tokens = relay.parse_tokens(counted, call.step.called_ns)
 
     def _link_remote_trace(self, call: Call, endpoint: Endpoint, trailers: Any) -> None:
         """Note the id of the remote server's span in the call's trace, once."""

@@ -6,6 +6,7 @@ from ... import wording
 from ...tracing.schema import Document
 from ..history_wording import JUMPS_TITLE, cause_extent, jump_sentence, period
 from ..stage_wording import stage_label
+from ..token_wording import token_time
 from .finding import add_remark
 from .headers import add_next_steps
 from .history import add_changes, add_config_diff, add_gaps
@@ -18,7 +19,7 @@ _VERDICTS = {
 }
 # `stats` shows each kind of cause best by this field.
 _FIELDS = {"deploy": "version", "batching": "batch_size", "errors": "code", "saturation": "step"}
-_FIELDS |= {kind: kind for kind in ("client", "instance", "server")}
+_FIELDS |= {"prefix_cache": "client"} | {kind: kind for kind in ("client", "instance", "server")}
 _MIN_SHARE = 0.02
 _MODEL_COLUMNS = 30
 _STAGE_COLUMNS = 16
@@ -72,6 +73,11 @@ def _add_header(page: TextPage, diagnosis: Document) -> None:
         *(f"p{share} {wording.duration(requests[f'p{share}_ns'])}" for share in (50, 99)),
     ]
     page.faint(" · ".join(facts))
+    if tokens := requests.get("tokens"):
+        facts = [f"{tokens['input']:,} tokens in", f"{tokens['output']:,} out"]
+        for title, name in (("first token", "first_token"), ("each token", "per_token")):
+            facts += [f"{title} p50 {token_time(tokens[name], 50)}"] if tokens[name] else []
+        page.faint(" · ".join(facts))
 
 
 def _add_cause(page: TextPage, cause: Document, number: str, style: str) -> None:

@@ -10,6 +10,7 @@ from ... import wording
 from ...text import printable
 from ...tracing.schema import Document
 from ..history_wording import period
+from ..token_wording import PERCENTILES, cached_share, token_time
 from .history import add_changes, add_gaps
 from .page import Piece, TextPage, cell, styled
 
@@ -27,6 +28,7 @@ def render_stats(document: Document, width: int | None) -> TextPage:
     if document["groups"]:
         page.faint(f"Requests{subject} {period(document['first_ns'], document['last_ns'])}")
         _add_table(page, document, width)
+        _add_token_table(page, document, width)
     elif document["first_ns"]:
         page.paragraph(f"No request{subject} in the window has the field `{document['by']}`.")
         if document["by"].startswith("input:") and document["inputs"]:
@@ -50,7 +52,7 @@ def sparkline(trend: Sequence[Document], columns: int) -> str:
 def _add_table(page: TextPage, document: Document, width: int | None) -> None:
     groups = document["groups"]
     keys = [printable(group["key"]) or "-" for group in groups]
-    title = document["by"] if ":" in document["by"] else document["by"].upper()
+    title = _key_title(document)
     figures = [_figures(group) for group in groups]
     widths = {name: max(len(name), *(len(row[name]) for row in figures)) for name in figures[0]}
     room = (width or 1000) - sum(len(_GAP) + columns for columns in widths.values()) - len(_GAP)
@@ -70,6 +72,45 @@ def _add_table(page: TextPage, document: Document, width: int | None) -> None:
         add_row(_without_middle(key, key_columns), {**row, "ERRORS": errors}, trend)
     if "critical_path_share" in groups[0]:
         page.faint("PATH is its share of the critical path. BUSY is that of its instances' time.")
+
+
+def _add_token_table(page: TextPage, document: Document, width: int | None) -> None:
+    groups = [group for group in document["groups"] if "tokens" in group]
+    if not groups:
+        return
+    keys = [_key_title(document), *(printable(group["key"]) or "-" for group in groups)]
+    figures = [_token_figures(group["tokens"]) for group in groups]
+    rows = [{name: name for name in figures[0]}, *figures]
+    widths = {name: max(len(row[name]) for row in rows) for name in figures[0]}
+    room = (width or 1000) - sum(len(_GAP) + columns for columns in widths.values())
+    key_columns = min(max(map(cell_len, keys)), max(_MIN_KEY_COLUMNS, room))
+    page.heading("Tokens")
+    for key, row in zip(keys, rows, strict=True):
+        style = "dim" if row is rows[0] else ""
+        aligned = (cell((row[name], style), widths[name], right=True) for name in widths)
+        name_cell = cell((_without_middle(key, key_columns), style), key_columns)
+        page.row(styled(_GAP).join([name_cell, *aligned]))
+    page.faint(
+        "TTFT is the time to the first token, with the queue. TPOT is the time for each later "
+        "one. CACHED is the share of the input that the prefix cache supplied."
+    )
+
+
+def _key_title(document: Document) -> str:
+    return str(document["by"] if ":" in document["by"] else document["by"].upper())
+
+
+def _token_figures(tokens: Document) -> dict[str, str]:
+    return {
+        "INPUT": f"{tokens['input']:,}",
+        "CACHED": cached_share(tokens),
+        "OUTPUT": f"{tokens['output']:,}",
+        **{
+            f"{title} P{percentile}": token_time(tokens[name], percentile)
+            for title, name in (("TTFT", "first_token"), ("TPOT", "per_token"))
+            for percentile in PERCENTILES
+        },
+    }
 
 
 def _figures(group: Document) -> dict[str, str]:

@@ -15,8 +15,9 @@ import numpy as np
 
 from clearspan_engines.findings.finding import clip
 
-from ...tracing.records import Record, Step, TensorFact
-from .samples import MAX_NAME_CHARS, largest_inputs, sample_of
+from ...tracing.records import Record, Step, TensorFact, TokenTotals
+from ...tracing.token_totals import add_totals, is_charged, own_totals
+from .samples import MAX_NAME_CHARS, largest_inputs, sample_of, slots_freed_ns
 from .sketch import Integers, bins_of, sketch_of
 from .summaries import (
     INPUT_PREFIX,
@@ -33,6 +34,7 @@ from .summaries import (
     input_key,
     merge_tallies,
 )
+from .token_tally import TokenTally, pack_tokens, tally_tokens
 
 SAMPLE_SIZE = 128
 # Any gRPC client can claim to be a gateway, and each name would get a summary of its own.
@@ -79,10 +81,11 @@ class _Candidates:
 
 
 class _Cell:
-    __slots__ = ("candidates", "fields", "times")
+    __slots__ = ("candidates", "fields", "times", "tokens")
 
     def __init__(self, fields: _Fields, candidates: _Candidates) -> None:
         self.fields, self.candidates, self.times = fields, candidates, bytearray()
+        self.tokens = bytearray()  # This has a row only for the members that had tokens.
 
 
 class _SeriesCells:
@@ -127,25 +130,35 @@ class Collector:
                 step.inputs,
             )
             cell = cells.get(key) or self._new_cell(key, record)
+            freed_ns = step.returned_ns + step.output_ns
+            if step.tokens:
+                freed_ns = slots_freed_ns(step, step.end_ns or record.end_ns)
             cell.times += _pack_times(
                 record.wall_ns,
                 record.start_ns,
                 record.end_ns,
                 step.start_ns,
                 step.begun_ns,
-                step.returned_ns + step.output_ns,
+                freed_ns,
                 step.end_ns,
             )
             if record.span_id < cell.candidates.limit:
                 cell.candidates.offer(record)
-            if step.children:
-                self._add_calls_below(step, record)
+            if (step.children or step.tokens or step.served_tokens) and (
+                totals := self._add_within(step, record, True)
+            ):
+                cell.tokens += pack_tokens(totals, record.start_ns)
 
     def summaries(self, gateway_percent: int = 0) -> list[Summary]:
         """Summarize each series. Nothing may be added from now on."""
         return [_summary(*entry, gateway_percent) for entry in self._series.items()]
 
-    def _add_calls_below(self, parent: Step, record: Record) -> None:
+    def _add_within(self, parent: Step, record: Record, has_tokens: bool) -> TokenTotals | None:
+        """Count the calls below a step, and return the tokens of the step and of those calls.
+
+        `has_tokens` is false if the tokens count toward another request.
+        """
+        found = own_totals(parent)
         for step in parent.children or ():
             end_ns = step.end_ns or record.end_ns
             key = (
@@ -161,17 +174,29 @@ class Collector:
             )
             cell = self._cells.get(key) or self._new_cell(key, record, parent.model)
             start_ns, freed_ns = step.start_ns, step.returned_ns + step.output_ns
+            if step.tokens:
+                freed_ns = slots_freed_ns(step, end_ns)
             cell.times += _pack_times(
                 0, start_ns, end_ns, start_ns, step.begun_ns, freed_ns, end_ns
             )
-            if step.children:
-                self._add_calls_below(step, record)
+            if step.children or step.tokens or step.served_tokens:
+                is_ours = has_tokens and is_charged(step, parent, record.span_id)
+                if totals := self._add_within(step, record, is_ours):
+                    cell.tokens += pack_tokens(totals, start_ns)
+                    found = add_totals([found, totals])
         if parent.folds:
-            self._add_folded_calls(parent, record)
+            found = add_totals([found, *self._add_folded_calls(parent, record, has_tokens)])
+        return found if has_tokens else None
 
-    def _add_folded_calls(self, parent: Step, record: Record) -> None:
-        """Count the repeats that a trace has folded, as copies of one that it has kept."""
+    def _add_folded_calls(
+        self, parent: Step, record: Record, has_tokens: bool
+    ) -> list[TokenTotals]:
+        """Count the repeats that a trace has folded, as copies of one that it has kept.
+
+        Their tokens are exact. This returns those that count toward the request.
+        """
         kept = {step.model: step for step in parent.children or ()}
+        found = []
         for fold in parent.folds or ():
             like = kept.get(fold.model, _NO_STEP)
             mean_ns = fold.total_ns // fold.count
@@ -180,11 +205,19 @@ class Collector:
             end_ns = 1 + mean_ns
             times = _pack_times(0, 1, end_ns, 1, ran_ns and end_ns - ran_ns, end_ns, end_ns)
             shared = (like.version, like.instance, like.batch and like.batch.size, like.inputs)
+            is_ours = has_tokens and is_charged(like, parent, record.span_id)
+            tokens = fold.tokens if is_ours else None
             for ending, repeats in ((None, fold.count - fold.failed), (("error", ""), fold.failed)):
                 key = (record.model, record.caller, record.client, ending, *shared, fold.model)
                 if repeats:
                     cell = self._cells.get((*key, repeats))
-                    (cell or self._new_cell((*key, repeats), record, parent.model)).times += times
+                    cell = cell or self._new_cell((*key, repeats), record, parent.model)
+                    cell.times += times
+                    if tokens is not None:  # A fold does not say which of its repeats had them.
+                        cell.tokens += pack_tokens(tokens, None)
+                        found.append(tokens)
+                        tokens = None
+        return found
 
     def _new_cell(self, key: tuple[Any, ...], record: Record, parent: str = "") -> _Cell:
         fields = _Fields(*key)
@@ -236,6 +269,7 @@ class _Table:
 
     def __init__(self, cells: Sequence[_Cell]) -> None:
         self._fields = [cell.fields for cell in cells]
+        self._tokens = {index: cell.tokens for index, cell in enumerate(cells) if cell.tokens}
         times = np.frombuffer(b"".join([cell.times for cell in cells]), np.int64)
         wall, start, end, arrived, begun, freed, ended = times.reshape(-1, _TIME_COLUMNS).T
         rows = [len(cell.times) // (8 * _TIME_COLUMNS) for cell in cells]
@@ -269,10 +303,11 @@ class _Table:
                 rows = np.concatenate([np.arange(starts[c], starts[c + 1]) for c in cells])
                 tally = self._tally(rows, self._took_ns)
             totals = (tally.count, tally.errors, tally.total_ns, tally.busy_ns, tally.sketch)
-            tallies[field][key] = Tally(*totals, sizes[field, key])
+            tallies[field][key] = Tally(*totals, sizes[field, key], self._tokens_of(cells))
         if self._ran.any():
             stages = self._stages_ns.items()
             tallies["stage"] = {name: self._tally(self._ran, ns.clip(0)) for name, ns in stages}
+            tallies["stage"]["execute"].tokens = self._tokens_of(self._tokens)
         return merge_tallies([tallies])
 
     def _tally(self, rows: Any, durations_ns: Integers) -> Tally:
@@ -284,6 +319,11 @@ class _Table:
             int(repeats @ self._busy_ns[rows]),
             sketch_of(bins_of(durations_ns), repeats),
         )
+
+    def _tokens_of(self, cells: Iterable[int]) -> TokenTally | None:
+        if not self._tokens:
+            return None
+        return tally_tokens(b"".join([self._tokens.get(index, b"") for index in cells]))
 
     def _of_rows(self, of_cells: Sequence[int]) -> Integers:
         return np.array(of_cells, np.int64)[self._cell]

@@ -11,14 +11,16 @@ from msgspec import Struct
 
 from clearspan_engines.findings.finding import clip
 
-from ...tracing.records import Record, ServedModel, Step, TensorFact
-from ...tracing.waits import SHAPE_SPLIT_EVENT, has_event, queue_waits
+from ...tracing.records import Record, ServedModel, Step, TensorFact, TokenTotals
+from ...tracing.token_totals import add_totals, own_totals
+from ...tracing.waits import SHAPE_SPLIT_EVENT, has_event, model_queue_waits, queue_waits
 
 MAX_NAME_CHARS = 128
 SPLIT_BY_SHAPE = "next_has_other_shape"
 _MAX_INPUTS = 4
 _MAX_DIMENSIONS = 8
 _MAX_LENGTH = 2**63 - 1
+_SUMMED_TIMES = ("total", "own", "queue", "batching", "work", "busy", "held", "model_queue")
 
 
 class StepSample(Struct, array_like=True, gc=False, omit_defaults=True):
@@ -54,6 +56,9 @@ class StepSample(Struct, array_like=True, gc=False, omit_defaults=True):
     line_ns: int = 0
     line_cpu_ns: int = 0
     profiled_ns: int = 0  # The stacks cover this much of the call, which leaves out its start.
+    # These are the model's own tokens, and not those of the models it called.
+    tokens: TokenTotals | None = None
+    model_queue_ns: int = 0  # This much of `queue_ns` was in a queue that the model keeps itself.
 
     @property
     def staged_ns(self) -> int:
@@ -91,6 +96,20 @@ def sample_of(record: Record, gateway_percent: int = 0) -> Sample:
         sample.code, sample.is_cancelled = error.code, record.outcome == "cancelled"
         sample.blamed = clip(str(error.context.get("model", "")), MAX_NAME_CHARS)
     return sample
+
+
+def slots_freed_ns(step: Step, end_ns: int) -> int:
+    """Return when a language model's call would have freed its instance, had it used all of it.
+
+    Its `execute` returns at once, so the instance counts as busy by the share of its slots in use.
+    The result allows for the division of a batch's time among its members.
+    """
+    usage = step.tokens
+    if usage is None or not usage.slots:
+        return step.returned_ns + step.output_ns
+    members = step.batch.size if step.batch else 1
+    used = min(usage.sequences, usage.slots)
+    return step.begun_ns + (end_ns - step.begun_ns) * members * used // usage.slots
 
 
 def largest_inputs(inputs: Sequence[TensorFact], limit: int) -> tuple[TensorFact, ...]:
@@ -132,11 +151,15 @@ class _StepReducer:
             folded_ns = min(fold.total_ns, max(0, to_ns - from_ns - path_below_ns))
             if repeated := self._by_model.get(fold.model):
                 repeated.path_ns += folded_ns
+                if repeated.tokens:
+                    repeated.tokens = add_totals([repeated.tokens, fold.tokens])
             below_ns, path_below_ns = below_ns + fold.total_ns, path_below_ns + folded_ns
         sample.calls += 1
         sample.total_ns += total_ns
         sample.own_ns += max(0, total_ns - below_ns)
         sample.path_ns += to_ns - from_ns - path_below_ns
+        if step.tokens or step.served_tokens:
+            sample.tokens = add_totals([sample.tokens, own_totals(step)])
         if step.queued:
             self._add_stages(sample, step, below_ns)
 
@@ -144,7 +167,7 @@ class _StepReducer:
         """Return the sums. A repeat that was folded away counts as one of average length."""
         for model, count in self._folded.items():
             if sample := self._by_model.get(model):
-                for name in ("total", "own", "queue", "batching", "work", "busy", "held"):
+                for name in _SUMMED_TIMES:
                     summed_ns = getattr(sample, f"{name}_ns")
                     setattr(sample, f"{name}_ns", summed_ns + summed_ns * count // sample.calls)
                 sample.calls += count
@@ -195,12 +218,16 @@ class _StepReducer:
         if step.paused_ns > sample.held_ns:
             sample.held_for = "slow_reader"
         sample.held_ns += step.paused_ns
+        for since_ns, until_ns in model_queue_waits(step) if step.events else ():
+            sample.model_queue_ns += max(0, (until_ns or end_ns) - since_ns)
         if not step.begun_ns:
             return
         freed_ns = step.returned_ns + step.output_ns if step.returned_ns else end_ns
         # A decoupled model works on after `execute` has returned and freed its instance.
         worked_ns = max(freed_ns, step.responses[-1].at_ns) if step.responses else end_ns
         sample.work_ns += max(0, min(worked_ns, end_ns) - step.begun_ns - below_ns - step.paused_ns)
+        if step.tokens:
+            freed_ns = slots_freed_ns(step, end_ns)
         sample.busy_ns += max(0, freed_ns - step.begun_ns) // (step.batch.size if step.batch else 1)
 
 

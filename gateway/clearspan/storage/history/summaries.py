@@ -14,6 +14,7 @@ from ...tracing.ranges import BuildRange, merge_ranges
 from ...tracing.records import TensorFact
 from .samples import Sample
 from .sketch import Sketch, merge_sketches
+from .token_tally import TokenTally, add_token_tallies
 
 # Every request counts under this field, whose one key is empty.
 TOTAL = ""
@@ -37,6 +38,7 @@ class Tally(Struct, array_like=True, gc=False):
     busy_ns: int  # They held instances for this long. A batch's members share its time.
     sketch: Sketch
     input_bytes: int = 0  # In a field of an input, this is the size of the largest.
+    tokens: TokenTally | None = None  # These include the tokens of the models that they called.
 
 
 # This maps a field, such as "client", to the tally of each of its keys.
@@ -167,6 +169,7 @@ def add_up(tallies: Sequence[Tally]) -> Tally:
         sum([tally.busy_ns for tally in tallies]),
         merge_sketches([tally.sketch for tally in tallies]),
         max([tally.input_bytes for tally in tallies]),
+        add_token_tallies([tally.tokens for tally in tallies]),
     )
 
 

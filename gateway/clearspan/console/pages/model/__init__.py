@@ -26,6 +26,7 @@ from .diagnosis import diagnosis_card
 from .latency import latency_card, region_of
 from .selection import selection_card
 from .steps import steps_card
+from .tokens import tokens_card
 from .usage import batches_card, clients_card, workers_card
 
 
@@ -38,6 +39,7 @@ def model_page(visit: Visit, model: str, diagnoses: RecentAnswers) -> View:
         return visit.reader.get("stats", model=model, by=field, **visit.range_query)
 
     builders: dict[str, Callable[[], Element | None]] = {
+        "tokens": lambda: tokens_card(visit, model, stats("model"), stats("client")),
         "steps": lambda: steps_card(visit, model, entry, stats("step")),
         "clients": lambda: clients_card(visit, model, stats("client")),
         "batches": lambda: batches_card(stats("batch_size")),
@@ -62,6 +64,7 @@ def model_page(visit: Visit, model: str, diagnoses: RecentAnswers) -> View:
         else no_traffic(visit, model),
         selection_card(visit, model, region) if region else None,
         _diagnosis(visit, diagnoses.of_model(visit, "diagnosis", model)),
+        section("tokens") if "tokens" in heat_map["requests"] else None,
         section("steps"),
         element("div.columns", section("clients"), section("batches")) if has_traffic else None,
         section("workers"),

@@ -34,6 +34,8 @@ _SUBJECTS = {
     "batch_size": "`{name}` in a batch of",
     "calls": "Calls to `{name}`:",
     "responses": "Responses of `{name}`:",
+    "input_tokens": "Input tokens of `{name}`:",
+    "output_tokens": "Output tokens of `{name}`:",
 }
 _MAX_STAGES = 4
 _MIN_STAGE_SHARE = 0.03

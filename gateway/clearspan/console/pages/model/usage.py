@@ -21,7 +21,7 @@ from ....tracing.schema import Document
 from ...parts import NOT_NAMED, failed_share
 from ...visit import Visit
 
-_MAX_ROWS = 12
+MAX_ROWS = 12
 _MAX_WORKERS = 64
 _WORKER_TONES = {"idle": "ok", "busy": "running", "stalled": "warning", "restarting": "error"}
 _LATENCY_COLUMNS = (TableColumn("p50", "number"), TableColumn("p99", "number"))
@@ -38,7 +38,7 @@ def clients_card(visit: Visit, model: str, stats: Document) -> Element:
         g["key"]: g["busy_ns"] if has_instances else g["count"] * g["mean_ns"] for g in groups
     }
     count, total_ns = sum(group["count"] for group in groups), max(1, sum(spent_ns.values()))
-    shown = sorted(groups, key=lambda group: -spent_ns[group["key"]])[:_MAX_ROWS]
+    shown = sorted(groups, key=lambda group: -spent_ns[group["key"]])[:MAX_ROWS]
     columns = [
         TableColumn("Client"),
         TableColumn("Requests", "number"),
@@ -48,12 +48,7 @@ def clients_card(visit: Visit, model: str, stats: Document) -> Element:
     ]
     rows = (
         [
-            link(
-                ""
-                if g["key"] in ("", OTHER)
-                else visit.url("/traces", model=model, client=g["key"]),
-                g["key"] or NOT_NAMED,
-            ),
+            client_link(visit, model, g["key"]),
             wording.percent(g["count"] / count),
             share_with_meter(spent_ns[g["key"]] / total_ns),
             failed_share(g),
@@ -64,8 +59,14 @@ def clients_card(visit: Visit, model: str, stats: Document) -> Element:
     whose = "the instances' working time" if has_instances else "all the requests' time"
     note = f"Requests and Time are each client's shares, the latter of {whose}."
     return card(
-        "Clients", table(columns, rows), _rest(groups, shown, "client"), id="clients", note=note
+        "Clients", table(columns, rows), rest_note(groups, shown, "client"), id="clients", note=note
     )
+
+
+def client_link(visit: Visit, model: str, client: str) -> Content:
+    """Name a client, with a link to its requests if they can be listed."""
+    url = "" if client in ("", OTHER) else visit.url("/traces", model=model, client=client)
+    return link(url, client or NOT_NAMED)
 
 
 def batches_card(stats: Document) -> Element:
@@ -77,7 +78,7 @@ def batches_card(stats: Document) -> Element:
     if not groups:
         return card("Batch sizes", empty("Every call ran alone."), id="batches")
     totals = {step: sum(g["count"] for g in groups if steps[g["key"]] == step) for step in batching}
-    commonest = {g["key"] for g in sorted(groups, key=lambda group: -group["count"])[:_MAX_ROWS]}
+    commonest = {g["key"] for g in sorted(groups, key=lambda group: -group["count"])[:MAX_ROWS]}
     shown = [group for group in groups if group["key"] in commonest]
     columns = [
         TableColumn("Requests in the batch"),
@@ -88,7 +89,7 @@ def batches_card(stats: Document) -> Element:
         [g["key"], share_with_meter(g["count"] / totals[steps[g["key"]]]), *_latencies(g)]
         for g in shown
     )
-    return card("Batch sizes", table(columns, rows), _rest(groups, shown, "size"), id="batches")
+    return card("Batch sizes", table(columns, rows), rest_note(groups, shown, "size"), id="batches")
 
 
 def workers_card(entry: Document | None, server: str, stats: Document) -> Element | None:
@@ -124,7 +125,7 @@ def workers_card(entry: Document | None, server: str, stats: Document) -> Elemen
     return card(
         "Workers",
         table(columns, rows),
-        _rest(pairs, pairs[:_MAX_WORKERS], "instance"),
+        rest_note(pairs, pairs[:_MAX_WORKERS], "instance"),
         id="workers",
         note=note,
     )
@@ -154,7 +155,7 @@ def _latencies(group: Document) -> list[Content]:
     return [wording.duration(group["p50_ns"]), wording.duration(group["p99_ns"])]
 
 
-def _rest(everything: Sequence[object], shown: Sequence[object], noun: str) -> Element | None:
+def rest_note(everything: Sequence[object], shown: Sequence[object], noun: str) -> Element | None:
     more = len(everything) - len(shown)
     text = f"And {wording.counted(more, f'more {noun}')}, which `clearspan stats` lists."
     return element("p.note", *prose(text)) if more else None
