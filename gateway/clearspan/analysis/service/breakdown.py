@@ -31,6 +31,15 @@ def time_breakdown(traffic: Traffic) -> list[Document]:
             stages.BATCHING: calls.batching_ns,
             stages.REMOTE if is_remote(calls) else stages.EXECUTE: calls.work_ns * calls.calls,
         }
+        if calls.model_queue_ns.any():
+            times[stages.MODEL_QUEUE] = np.minimum(calls.model_queue_ns, calls.queue_ns)
+            times[stages.BUSY] = calls.queue_ns - times[stages.MODEL_QUEUE]
+        if calls.is_timed.any() and not is_remote(calls):
+            decode_ns = np.minimum(calls.decode_ns, calls.work_ns)
+            prefill_ns = np.minimum(calls.prefill_ns, calls.work_ns - decode_ns)
+            times[stages.PREFILL] = prefill_ns * calls.calls
+            times[stages.DECODE] = decode_ns * calls.calls
+            times[stages.EXECUTE] = (calls.work_ns - prefill_ns - decode_ns) * calls.calls
         for reason in {step.held_for for step in calls.step} - {""}:
             times[reason] = np.array([s.held_ns * (s.held_for == reason) for s in calls.step])
         on_path = calls.path_ns / np.maximum(1, np.maximum(calls.own_ns, sum(times.values())))

@@ -100,7 +100,11 @@ def _amounts_of(call: SampledCall) -> Iterator[tuple[Attribute, int]]:
         if step.batch_size:
             yield Attribute("batch_size", step.model), step.batch_size
         yield Attribute("calls", step.model), step.calls
-        if not call.sample.code:  # A failure has no responses, and that is no news.
+        if step.tokens:
+            yield Attribute("input_tokens", step.model), step.tokens.input_tokens
+        if step.tokens and not call.sample.code:
+            yield Attribute("output_tokens", step.model), step.tokens.output_tokens
+        elif not call.sample.code:  # A failure has no responses, and that is no news.
             yield Attribute("responses", step.model), step.responses
 
 

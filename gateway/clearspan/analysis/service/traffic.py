@@ -12,8 +12,15 @@ import numpy as np
 
 from ...storage.history.samples import Sample, StepSample
 from ...storage.history.summaries import Reservoir, Summary
-from ...tracing.records import ServedModel
+from ...tracing.records import ServedModel, TokenTotals
 
+_TOKEN_COLUMNS = (
+    *("input_tokens", "uncached_tokens", "repeated_tokens", "output_tokens", "sequences"),
+    *("preemptions", "prefill_ns", "decode_ns", "decode_steps"),
+)
+_NO_TOKENS = (0,) * len(_TOKEN_COLUMNS) + (False,)
+# A cancelled call's last count may have come too late. It has not if it covers this much of it.
+_MIN_TIMED_SHARE = 0.8
 # A table has a row for each sampled request that called the model, in the order of their arrival.
 Calls = np.recarray[Any, Any]
 _COLUMNS = np.dtype(
@@ -29,6 +36,10 @@ _COLUMNS = np.dtype(
         # This is `work_ns` and, for the service's own model, the request's time in the gateway.
         ("service_ns", float),
         ("calls", float),
+        ("model_queue_ns", float),
+        # These are for a language model's mean call, as `work_ns` is. They are 0 for other models.
+        *((name, float) for name in _TOKEN_COLUMNS),
+        ("is_timed", bool),  # The call's tokens and their times are known.
         ("build", object),  # This is equal for calls that ran the same version, code and config.
         ("client", object),
         ("server", object),
@@ -222,10 +233,26 @@ def _rows_of(
             *(step.input_bytes, step.batch_size or 1),
             *(ns / repeats for ns in (*sums, step.busy_ns)),
             *(work_ns, work_ns + (gateway_ns if step is top else 0), step.calls / repeats),
+            step.model_queue_ns / repeats,
+            *(_token_columns(step, sample) if step.tokens else _NO_TOKENS),
             f"{step.version} {step.digest}",
             *(sample.client, server, step.instance, step, sample),
         )
         yield step.model or model, row
+
+
+def _token_columns(step: StepSample, sample: Sample) -> tuple[float, ...]:
+    tokens = step.tokens or TokenTotals()
+    uncached = max(0, tokens.input_tokens - tokens.cached_tokens)
+    sums = (
+        *(tokens.input_tokens, uncached, tokens.repeated_tokens, tokens.output_tokens),
+        *(tokens.sequences, tokens.preemptions, tokens.prefill_ns, tokens.decode_ns),
+        tokens.decode_steps,
+    )
+    is_whole = (
+        not sample.code or tokens.prefill_ns + tokens.decode_ns >= _MIN_TIMED_SHARE * step.work_ns
+    )
+    return *(each / max(1, step.calls) for each in sums), tokens.prefill_ns > 0 and is_whole
 
 
 def steps_from(model: str, sample: Sample) -> list[StepSample]:

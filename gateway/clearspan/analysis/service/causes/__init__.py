@@ -10,29 +10,39 @@ from collections.abc import Callable, Iterable
 from .base import Cause, Inquiry
 from .batching import find_batching_faults
 from .clients import find_heavy_clients
+from .crowded_engine import find_crowded_engines, find_preemptions
 from .deploys import find_deploys
 from .errors import find_errors
 from .fanout import find_fanout
 from .gateway import find_busy_gateway
 from .inputs import find_grown_inputs
+from .long_prompts import find_long_prompts
+from .model_queue import find_full_model_queues
 from .restarts import find_restarts
 from .saturation import find_saturation
 from .sequence_slots import find_full_sequence_slots
 from .slowdowns import find_slowdowns
 from .stragglers import find_slow_instances, find_slow_servers
+from .token_growth import find_missed_prefix_caches, find_token_growth
 
 FINDERS: list[Callable[[Inquiry], Iterable[Cause]]] = [
     find_deploys,
     find_slow_servers,
     find_slow_instances,
+    find_missed_prefix_caches,
+    find_long_prompts,
     find_heavy_clients,
+    find_token_growth,
     find_grown_inputs,
     find_fanout,
     find_restarts,
     find_busy_gateway,
+    find_preemptions,
     find_slowdowns,
     find_batching_faults,
     find_saturation,
+    find_full_model_queues,
+    find_crowded_engines,
     find_full_sequence_slots,
     find_errors,
 ]

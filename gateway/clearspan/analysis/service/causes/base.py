@@ -25,6 +25,7 @@ CauseKind = Literal[
     "slowdown",
     "fanout",
     "restarts",
+    "prefix_cache",
 ]
 
 MILLISECOND_NS = 10**6
@@ -37,6 +38,7 @@ _IDLE_GAP_NS = 5000 * MILLISECOND_NS
 # In the ranking, one request in ten failing weighs as much as all the time that requests take.
 _ERROR_WEIGHT = 10
 _EXAMPLES = 3
+_DRAINED_SHARE = 0.4
 
 
 @dataclass
@@ -140,6 +142,12 @@ def latest_run(calls: Calls, holds: Any) -> Calls:
 def is_sustained(calls: Calls) -> bool:
     """Say whether these calls have gone on for longer than a burst would."""
     return span_ns(calls) >= _SUSTAINED_NS / (2 if calls.weight.sum() >= _MANY_CALLS else 1)
+
+
+def is_draining(run: Calls) -> bool:
+    """Say whether a queue is a backlog that the model is working off, as after a cold start."""
+    latest_ns = np.median(run.queue_ns[len(run) * 3 // 4 :])
+    return bool(latest_ns < _DRAINED_SHARE * np.quantile(run.queue_ns, 0.75))
 
 
 def slowest_half(calls: Calls, values: Any) -> Calls:

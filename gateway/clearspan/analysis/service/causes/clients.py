@@ -2,13 +2,16 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
 from .... import wording
+from ....tracing.schema import Document
+from .. import token_load
 from ..change_points import latest_rise_in_mean
 from ..shifts import MIN_GROUP, find_outliers, find_shift
-from ..traffic import Calls, mean, pick, rate, utilization
+from ..traffic import Calls, mean, pick, rate, since, utilization
 from . import evidence
 from .base import (
     MILLISECOND_NS,
@@ -19,6 +22,7 @@ from .base import (
     slowest_half,
     waited_on_path_ns,
 )
+from .model_queue import standing_queues
 
 _FACTOR = 1.5
 _MIN_WAIT_NS = 2 * MILLISECOND_NS
@@ -38,23 +42,47 @@ _VICTIMS_NAMED = 4
 
 def find_heavy_clients(inquiry: Inquiry) -> Iterator[Cause]:
     for model, calls in inquiry.unexplained():
+        if calls.model_queue_ns.any():
+            # Such a model's calls hold no instance, so they cost the time for which they run.
+            calls = calls.copy()
+            calls.busy_ns = calls.work_ns * calls.calls
         if len(set(calls.client)) > 1 and (cause := _cause(inquiry, model, calls)):
             yield cause
 
 
-def _cause(inquiry: Inquiry, model: str, calls: Calls) -> Cause | None:
+def latest_calls(inquiry: Inquiry, calls: Calls) -> Calls:
+    """Return enough of the window's latest calls to show which client is the heaviest now."""
     recent = inquiry.traffic.in_window(calls)
-    recent = pick(recent, slice(-max(_MIN_RECENT, len(recent) // 10), None))
-    busy = _sum_by_client(recent, recent.busy_ns)
+    return pick(recent, slice(-max(_MIN_RECENT, len(recent) // 10), None))
+
+
+def victims_context(others: Calls, waits_ns: Any) -> Document:
+    """Name the clients that waited the most, and their latest requests that waited long."""
+    waits = sum_by_client(others, waits_ns)
+    longest_waits = pick(others, waits_ns >= np.quantile(waits_ns, 0.9))
+    return {
+        "waiting_clients": sorted(waits, key=lambda name: -waits[name])[:_VICTIMS_NAMED],
+        "waiting_ids": [sample.span_id for sample in longest_waits.sample[::-1][:3]],
+    }
+
+
+def _cause(inquiry: Inquiry, model: str, calls: Calls) -> Cause | None:
+    recent = latest_calls(inquiry, calls)
+    busy = sum_by_client(recent, recent.busy_ns)
     client = max(busy, key=busy.__getitem__)
     # Waits rise and fall in long runs even when nothing changes, so they cannot tell the onset.
     onset = latest_rise_in_mean(calls.busy_ns * (calls.client == client), _ONSET_FACTOR)
     before = pick(calls, slice(max(0, onset - _MAX_BASELINE), onset))
     during = pick(calls, slice(onset, None))
     present = inquiry.traffic.in_window(during)
+    if present.model_queue_ns.any():
+        # A few long answers in a row make others wait by chance, so only a standing queue counts.
+        if not (runs := standing_queues(inquiry, calls)):
+            return None
+        present = since(present, min(run.wall_ns[0] for run in runs))
     if not client or not is_sustained(present):
         return None
-    busy = _sum_by_client(present, present.busy_ns)
+    busy = sum_by_client(present, present.busy_ns)
     busy_share = busy.get(client, 0) / max(1, sum(busy.values()))
     theirs, others = (
         pick(present, present.client == client),
@@ -68,28 +96,27 @@ def _cause(inquiry: Inquiry, model: str, calls: Calls) -> Cause | None:
     if not size_ns or how is None:
         return None
     behaviour, hint = how
+    if others.model_queue_ns.any():  # A request's priority does not order the model's own queue.
+        hint = f"limit the rate of `{client}` or the size of its requests, or give it a replica"
     message = (
         f"client `{client}` {behaviour}, and takes {wording.percent(busy_share)} of the time of "
         f"`{model}`; other clients wait {wording.duration(mean(others, others.queue_ns))} behind it"
     )
     cause = Cause("client", model, message, hint, during, slowest_half(theirs, theirs.busy_ns))
     cause.size_ns, cause.has_onset = size_ns, bool(onset)
-    waits = _sum_by_client(others, others.queue_ns)
-    victims = sorted(waits, key=lambda name: -waits[name])[:_VICTIMS_NAMED]
+    victims = victims_context(others, others.queue_ns)
     request_share = theirs.weight.sum() / present.weight.sum()
     cause.evidence += [
         f"it sends {wording.percent(request_share)} of the requests",
-        "those who waited: " + ", ".join(f"`{name}`" if name else "(unnamed)" for name in victims),
+        evidence.victims(victims["waiting_clients"]),
     ]
     if len(earlier_others) >= MIN_GROUP:
         cause.evidence.append(f"their {next(evidence.before_and_after(earlier_others, others))}")
-    longest_waits = pick(others, others.queue_ns >= np.quantile(others.queue_ns, 0.9))
     cause.context = {
         "client": client,
         "request_share": float(request_share),
         "busy_share": busy_share,
-        "waiting_clients": victims,
-        "waiting_ids": [sample.span_id for sample in longest_waits.sample[::-1][:3]],
+        **victims,
     }
     return cause
 
@@ -125,6 +152,10 @@ def _by_size(client: str, theirs: Calls, others: Calls, before: Calls) -> tuple[
     usual = evidence.typical_step(others)
     large = evidence.typical_step(pick(theirs, theirs.busy_ns > shift.line))
     hint = f"give `{client}` a lower priority or a copy of the model, or limit its requests' size"
+    if token_load.has_tokens(others):
+        long, short = (np.median(of.output_tokens) for of in (theirs, others))
+        if long >= _GROWTH_FACTOR * max(1, short):
+            return f"gets answers of {long:,.0f} tokens where others get {short:,.0f}", hint
     if large.input_bytes < _GROWTH_FACTOR * max(1, usual.input_bytes):
         return f"sends requests that take {evidence.took(shift, 'of the others')}", hint
     name = evidence.most_grown_input(usual, large)
@@ -134,12 +165,12 @@ def _by_size(client: str, theirs: Calls, others: Calls, before: Calls) -> tuple[
 
 def _by_rate(client: str, present: Calls, before: Calls) -> tuple[str, str] | None:
     """Say how a client's rate stands out, and what to do, if it does."""
-    counts = _sum_by_client(present, 1)
+    counts = sum_by_client(present, 1)
     now = rate(present) * counts[client] / sum(counts.values())
     hint = f"limit the rate of `{client}` or give it a lower priority, or add instances for it"
     sends = f"sends {wording.rate(now)} requests a second"
     if len(before):
-        earlier = _sum_by_client(before, 1)
+        earlier = sum_by_client(before, 1)
         share, old_share = (of.get(client, 0) / sum(of.values()) for of in (counts, earlier))
         then = rate(before) * old_share
         # If everyone sends more, the cause is the load and not one client.
@@ -158,7 +189,7 @@ def _growth(now: Calls, then: Calls) -> float:
     return uses / used if len(then) >= MIN_GROUP and used else float("inf")
 
 
-def _sum_by_client(calls: Calls, values: object) -> dict[str, float]:
+def sum_by_client(calls: Calls, values: object) -> dict[str, float]:
     sums: Counter[str] = Counter()
     for client, value in zip(calls.client, calls.weight * values, strict=True):
         sums[client] += value

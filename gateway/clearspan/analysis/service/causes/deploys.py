@@ -8,6 +8,7 @@ import numpy as np
 
 from .... import wording
 from ....tracing.records import ServedModel
+from .. import token_load
 from ..change_points import steady_stretches
 from ..changes import config_diff, load_of
 from ..epochs import Epoch, epochs_of
@@ -102,6 +103,7 @@ def _changed_more_than_its_work(
     made, makes = (_calls_made(calls, below) for calls in (before, after))
     return (
         len(set(after.instance)) < len(set(before.instance))
+        or token_load.slot_count(after) < token_load.slot_count(before)
         or (was_batched and not is_batched)
         or bool(old and new and new.max_batch_size < old.max_batch_size)
         or (bool(config_diff(old, new)) and any(_batching_delay(before, after)))

@@ -1,17 +1,19 @@
 """Sentences that several kinds of cause give as their evidence."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
 from .... import wording
 from ....storage.history.samples import StepSample
-from ..shifts import Shift
-from ..traffic import Calls, mean
+from .. import token_load
+from ..shifts import MIN_GROUP, Shift
+from ..traffic import Calls, mean, pick, rate, since
 from .base import MILLISECOND_NS, Inquiry
 
 _MIN_LINE_SHARE = 0.3
+_MIN_PREEMPTED_SHARE = 0.05
 # A change may be this long before the first slow sample, and still be what began it.
 _NEARBY_NS = 60 * 10**9
 _CHANGE_WORDS = {
@@ -53,10 +55,56 @@ def before_and_after(before: Calls, after: Calls) -> Iterator[str]:
     old, new = (np.quantile(calls.request_ns, [0.5, 0.99]) for calls in (before, after))
     p50, p99 = (" to ".join(map(wording.duration, pair)) for pair in zip(old, new, strict=True))
     yield f"requests went from {p50} at p50, and from {p99} at p99"
+    yield from _token_changes(token_load.timed(before), token_load.timed(after))
     waited_ns, waits_ns = mean(before, before.queue_ns), mean(after, after.queue_ns)
     if waits_ns > max(2 * waited_ns, mean(after, after.work_ns) / 2, MILLISECOND_NS):
         waits = " to ".join(map(wording.duration, (waited_ns, waits_ns)))
-        yield f"as a result, the mean wait for an instance went from {waits}"
+        where = "in its own queue" if after.model_queue_ns.any() else "for an instance"
+        yield f"as a result, the mean wait {where} went from {waits}"
+
+
+def _token_changes(before: Calls, after: Calls) -> Iterator[str]:
+    """Say what became of a language model's median call, in tokens and in their times."""
+    if not (len(before) and len(after)):
+        return
+
+    def change(column: str, words: Callable[[float], str]) -> str:
+        return " to ".join(words(np.median(calls[column])) for calls in (before, after))
+
+    yield (
+        f"prompts went from {change('input_tokens', '{:,.0f}'.format)} tokens, "
+        f"and prefill from {change('prefill_ns', wording.duration)}"
+    )
+    if all(times_ns := [token_load.usual_per_token_ns(calls) for calls in (before, after)]):
+        yield (
+            f"answers went from {change('output_tokens', '{:,.0f}'.format)} tokens, and the time "
+            f"for each token from {' to '.join(map(wording.duration, times_ns))}"
+        )
+    then, now = (token_load.preempted_share(calls) for calls in (before, after))
+    if now > max(2 * then, _MIN_PREEMPTED_SHARE):
+        yield f"its KV cache is full: {wording.percent(now)} of the calls are now preempted"
+
+
+def served_rate(run: Calls, earlier: Calls) -> str:
+    """Give the rate of the calls in a queue, and of those before it if there were enough."""
+    serves = f"it serves {wording.rate(rate(run))} requests a second"
+    if len(earlier) < MIN_GROUP:
+        return serves
+    earlier = pick(earlier, slice(-len(run), None))
+    return f"{serves}, against {wording.rate(rate(earlier))} before the queue formed"
+
+
+def overloaded_servers(calls: Calls, run: Calls, overloaded: int) -> Iterator[str]:
+    """Say whose queue `run` is, if several servers have the model."""
+    if (servers := len(set(since(calls, run.wall_ns[0]).server))) > 1:
+        which = f"{overloaded} of {servers} servers are overloaded"
+        yield f"these figures are of {run.server[0]}; {which}"
+
+
+def victims(clients: Sequence[str]) -> str:
+    return "those who waited: " + ", ".join(
+        f"`{each}`" if each else "(unnamed)" for each in clients
+    )
 
 
 def hottest_line(inquiry: Inquiry, calls: Calls) -> Iterator[str]:

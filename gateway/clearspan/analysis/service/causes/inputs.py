@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from .... import wording
+from .. import token_load
 from ..change_points import latest_rise
 from ..shifts import MIN_GROUP, find_shift, is_more_common
 from ..sizes import expected_ns, of_like_size
@@ -34,6 +35,8 @@ def find_grown_inputs(inquiry: Inquiry) -> Iterator[Cause]:
 
 
 def _cause(inquiry: Inquiry, model: str, calls: Calls) -> Cause | None:
+    if token_load.has_tokens(calls):
+        return None  # `token_growth` judges a language model's prompts.
     rise = latest_rise(calls.wall_ns, calls["size"], _SIZE_FACTOR, 1)
     if rise is None:
         return None
@@ -69,7 +72,7 @@ def _cause(inquiry: Inquiry, model: str, calls: Calls) -> Cause | None:
         "before_bytes": usual.input_bytes,
         "after_bytes": larger.input_bytes,
     }
-    if client := _sender(large, pick(calls, calls["size"] <= rise.shift.line)):
+    if client := sender_of(large, pick(calls, calls["size"] <= rise.shift.line)):
         cause.message += f"; the large ones come from client `{client}`"
         cause.context["client"] = client
     return cause
@@ -104,7 +107,7 @@ def _growth_in_requests(inquiry: Inquiry, model: str, before: Calls, large: Call
     return "" if words == _growth_in_words(before, large) else words
 
 
-def _sender(large: Calls, small: Calls) -> str:
+def sender_of(large: Calls, small: Calls) -> str:
     """Name the client that sends the large inputs, if one sends most of them and little else."""
     client, count = Counter(large.client).most_common(1)[0]
     stands_out = is_more_common(large.client == client, small.client == client)

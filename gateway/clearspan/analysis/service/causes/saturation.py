@@ -6,12 +6,13 @@ import numpy as np
 
 from .... import wording
 from ..shifts import MIN_GROUP
-from ..traffic import Calls, instance_count, mean, pick, rate, since, utilization
+from ..traffic import Calls, instance_count, mean, pick, rate, utilization
 from . import evidence
 from .base import (
     MILLISECOND_NS,
     Cause,
     Inquiry,
+    is_draining,
     is_sustained,
     latest_run,
     slowest_half,
@@ -30,12 +31,13 @@ _MIN_CALLS_AFTER_CALM = 100
 # never without a call.
 _BUSY_BETWEEN_PAUSES = 0.5
 _NEVER_EMPTY = 0.95
-_DRAINED_SHARE = 0.4
 
 
 def queueing_calls(inquiry: Inquiry, calls: Calls) -> Iterator[Calls]:
     """Yield, for each server at which calls have long been queueing, its calls since that began."""
     calls = inquiry.traffic.in_window(calls)
+    if 2 * calls.model_queue_ns.sum() > calls.queue_ns.sum():
+        return  # More instances or batches would not shorten a queue that the model keeps itself.
     for server in dict.fromkeys(calls.server[len(calls) * 3 // 4 :]):
         own = pick(calls, calls.server == server)
         if len(own) < _MIN_CALLS:
@@ -45,14 +47,8 @@ def queueing_calls(inquiry: Inquiry, calls: Calls) -> Iterator[Calls]:
         if len(run) < least_calls or not is_sustained(run):
             continue
         least_ns = max(_MIN_WAIT_NS, _MIN_WAIT_SHARE * mean(run, run.request_ns))
-        if waited_on_path_ns(run, run.queue_ns) >= least_ns and not _is_draining(run):
+        if waited_on_path_ns(run, run.queue_ns) >= least_ns and not is_draining(run):
             yield run
-
-
-def _is_draining(run: Calls) -> bool:
-    """Say whether the queue is a backlog that the model is working off, as after a cold start."""
-    latest_ns = np.median(run.queue_ns[len(run) * 3 // 4 :])
-    return bool(latest_ns < _DRAINED_SHARE * np.quantile(run.queue_ns, 0.75))
 
 
 def is_overloaded(run: Calls) -> bool:
@@ -79,9 +75,7 @@ def find_saturation(inquiry: Inquiry) -> Iterator[Cause]:
             run = max(runs, key=lambda run: mean(run, run.queue_ns))
             own = pick(calls, calls.server == run.server[0])
             cause = _cause(inquiry, model, run, pick(own, own.wall_ns < run.wall_ns[0]))
-            if (servers := len(set(since(calls, run.wall_ns[0]).server))) > 1:
-                which = f"{len(runs)} of {servers} servers are overloaded"
-                cause.evidence.insert(0, f"these figures are of {run.server[0]}; {which}")
+            cause.evidence[:0] = evidence.overloaded_servers(calls, run, len(runs))
             yield cause
 
 
@@ -96,12 +90,8 @@ def _cause(inquiry: Inquiry, model: str, run: Calls, earlier: Calls) -> Cause:
     hint = f"raise `count` in the `instance_group` of `{model}`, add replicas, or make it faster"
     cause = Cause("saturation", model, message, hint, run, slowest_half(run, run.queue_ns))
     cause.size_ns, cause.has_onset = waited_on_path_ns(run, run.queue_ns), len(earlier) >= MIN_GROUP
-    serves = f"it serves {wording.rate(rate(run))} requests a second"
-    if cause.has_onset:
-        earlier = pick(earlier, slice(-len(run), None))
-        serves += f", against {wording.rate(rate(earlier))} before the queue formed"
     cause.evidence += [
-        serves,
+        evidence.served_rate(run, earlier),
         *_spare_capacity(inquiry, model, run),
         *evidence.hottest_line(inquiry, run),
     ]

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from .. import token_load
 from ..change_points import latest_rise
 from ..sizes import slower_for_size, times_for_size
 from ..traffic import Calls, is_remote, mean, pick
@@ -33,13 +34,23 @@ def _cause(inquiry: Inquiry, model: str, calls: Calls) -> Cause | None:
     slowdown = slower_for_size(before, present, "service_ns", _FACTOR, _MIN_EXCESS_NS)
     if slowdown is None or not is_material(added_ns(before, present, slowdown.excess_ns), before):
         return None
+    has_tokens = token_load.has_tokens(present)
+    if has_tokens and slowdown.shift.percentile > 0.5:
+        return None  # A language model's tail is mostly the calls that ran beside a long prompt.
     took = evidence.took(slowdown.shift, "of before")
     kind: CauseKind = "decay" if rise.is_gradual else "slowdown"
     sent, sends = (np.mean([step.responses for step in of.step]) for of in (before, present))
-    if mean(present, present.work_ns) - mean(before, before.work_ns) < slowdown.excess_ns / 2:
+    worked_longer_ns = mean(present, present.work_ns) - mean(before, before.work_ns)
+    same = "the same code and sizes"
+    if has_tokens:
+        # Its mean work varies with the answers' lengths, whereas the gateway's time does not.
+        then_ns, now_ns = (mean(of, of.service_ns - of.work_ns) for of in (before, present))
+        worked_longer_ns = slowdown.excess_ns - (now_ns - then_ns)
+        same = "the same code and as many tokens"
+    if worked_longer_ns < slowdown.excess_ns / 2:
         message = f"requests to `{model}` spend longer outside the models: they take {took}"
         hint = "look at the clients' links, at large JSON tensors, and at the gateway's CPU"
-    elif sends >= _FACTOR * max(1, sent):
+    elif sends >= _FACTOR * max(1, sent) and not has_tokens:
         kind = "fanout"
         message = f"`{model}` streams {sends:,.0f} responses, up from {sent:,.0f}, and takes {took}"
         hint = "find out why its answers are longer; limit their length, or size it for them"
@@ -52,8 +63,10 @@ def _cause(inquiry: Inquiry, model: str, calls: Calls) -> Cause | None:
         message = f"`{model}` has grown gradually slower, and takes {took}"
         hint = "look for a list, cache or leak that grows with each call; a reload would reset it"
     else:
-        message = f"`{model}` has slowed: it takes {took}, with the same code and sizes"
+        message = f"`{model}` has slowed: it takes {took}, with {same}"
         hint = "look at what it depends on: a service that it calls, its data, or the machine"
+        if has_tokens:
+            hint = "look at its GPU or CPU: at what else runs there, and at throttling"
     cause = Cause(kind, model, message, hint, during, present)
     cause.examples = slowdown.affected
     cause.size_ns = added_ns(before, present, slowdown.excess_ns)
