@@ -1,14 +1,13 @@
-"""Tokens per second through clearspan, against vLLM's engine used directly.
+"""Tokens per second through clearspan, against `vllm serve` on the same model and arguments.
 
 Both engines stay loaded and take turns, so a change in the machine's load falls on all paths
-alike. Each ratio is the median of the rounds' own ratios.
+alike. Each ratio is the median of the rounds' own ratios. It exits 1 if that of the OpenAI API is
+under 0.97.
 """
 
 import argparse
 import json
-import os
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
@@ -16,30 +15,31 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
+import httpx
+
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 
 from e2e.llm import support
-from harness import Server, Stream
+from harness import Server, Stream, strings
 
-
-def direct_rate(process, prompts, sampling):
-    print(json.dumps([prompts, sampling]), file=process.stdin, flush=True)
-    for line in process.stdout:
-        if "RESULT " in line:
-            return float(line.rpartition("RESULT ")[2])
-    sys.exit("the direct engine has failed")
+TARGET = 0.97
+BASELINE = "vllm serve"
 
 
 def over_grpc(server, prompt, sampling):
+    messages = json.dumps([{"role": "user", "content": prompt}])
+    flags = ("stream", "return_num_output_tokens")
     with Stream(server) as stream:
-        stream.send("llm", support.inputs(prompt, sampling, "stream", "return_num_output_tokens"))
+        stream.send(
+            "llm", support.inputs("", sampling, *flags, messages=strings([messages.encode()]))
+        )
         return sum(message.outputs["num_output_tokens"][0] for message in stream.read_to_final())
 
 
-def over_openai(server, prompt, sampling):
-    body = {"model": "llm", "prompt": prompt, "stream": True, **sampling}
-    body["stream_options"] = {"include_usage": True}
-    with server.http.stream("POST", "/v1/completions", json=body) as response:
+def over_openai(client, prompt, sampling):
+    body = {"model": "llm", "messages": [{"role": "user", "content": prompt}], **sampling}
+    body |= {"stream": True, "stream_options": {"include_usage": True}}
+    with client.stream("POST", "/v1/chat/completions", json=body) as response:
         events = [json.loads(line[6:]) for line in response.iter_lines() if line[:7] == "data: {"]
     return events[-1]["usage"]["completion_tokens"]
 
@@ -65,20 +65,21 @@ def measure(paths, options):
 
 
 def report(rates):
-    print(f"{'path':8} {'tokens/s':>9} {'of direct':>10} {'range':>12}")
+    """Print each path's rate, and return its ratio to the baseline's."""
+    print(f"{'path':10} {'tokens/s':>9} {'ratio':>10} {'range':>12}")
+    medians = {}
     for name, own in rates.items():
-        ratios = [rate / direct for rate, direct in zip(own, rates["direct"], strict=True)]
-        spread = f"{min(ratios):.2f}-{max(ratios):.2f}"
-        print(
-            f"{name:8} {statistics.median(own):9.1f} {statistics.median(ratios):10.3f} {spread:>12}"
-        )
+        ratios = [rate / other for rate, other in zip(own, rates[BASELINE], strict=True)]
+        spread, medians[name] = f"{min(ratios):.2f}-{max(ratios):.2f}", statistics.median(ratios)
+        print(f"{name:10} {statistics.median(own):9.1f} {medians[name]:10.3f} {spread:>12}")
+    return medians
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--streams", type=int, default=8)
     parser.add_argument("--tokens", type=int, default=64, help="for each stream in a round")
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--rounds", type=int, default=21)
     parser.add_argument(
         "--model-json", type=Path, help="run this on the installed vLLM, not on .venv-vllm's"
     )
@@ -99,26 +100,19 @@ def main():
         try:
             if failed := support.wait_loaded(server):
                 sys.exit(failed["llm"])
-            with subprocess.Popen(
-                [python, Path(__file__).with_name("llm_direct.py")],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                text=True,
-                env=os.environ | variables,
-                # A session of its own, as a worker has: Linux shares the cores out by session.
-                start_new_session=True,
-            ) as direct:
-                print(json.dumps(arguments), file=direct.stdin, flush=True)
+            with (
+                support.vllm_serve(Path(directory), "llm", arguments, python, variables) as url,
+                httpx.Client(base_url=url, timeout=600, trust_env=False) as theirs,
+            ):
                 paths = {
-                    "direct": partial(direct_rate, direct),
+                    BASELINE: partial(served_rate, over_openai, theirs),
+                    "openai": partial(served_rate, over_openai, server.http),
                     "grpc": partial(served_rate, over_grpc, server),
-                    "openai": partial(served_rate, over_openai, server),
                 }
                 rates = measure(paths, options)
-                direct.communicate()
         finally:
             server.__exit__()
-    report(rates)
+    sys.exit(report(rates)["openai"] < TARGET)
 
 
 if __name__ == "__main__":

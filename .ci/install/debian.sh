@@ -2,7 +2,7 @@
 # The system programs that tests use.
 set -euo pipefail
 
-packages=(chromium g++ gcc git haproxy nginx-light openssl redis-server)
+packages=(chromium espeak-ng g++ gcc git haproxy nginx-light openssl redis-server)
 missing=()
 for package in "${packages[@]}"; do
   dpkg -s "$package" >/dev/null 2>&1 || missing+=("$package")

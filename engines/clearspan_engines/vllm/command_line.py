@@ -80,7 +80,7 @@ def _parse(parser: ArgumentParser, words: Sequence[str]) -> dict[str, Any]:
     def refuse(message: str) -> NoReturn:
         # Only the flag's name is repeated, since the value of a misspelled one may be a secret.
         if unknown := _UNKNOWN.match(message):
-            meant = near_match(unknown[1], options)
+            meant = near_match(unknown[1], [name for name in options if name.startswith("--")])
             hint = f"did you mean `{meant}`?" if meant else _HELP
             raise _RefusedError(f"this vLLM has no flag `{unknown[1]}`", hint)
         raise _RefusedError(f"vLLM refuses its flags: {message}", _HELP)
@@ -88,13 +88,16 @@ def _parse(parser: ArgumentParser, words: Sequence[str]) -> dict[str, Any]:
     parser.error = refuse  # type: ignore[method-assign]
     for action in parser._actions:  # The result then holds only what was given.
         action.default = SUPPRESS
+    words = [part for word in words for part in _spell_out(parser, word)]
     try:
-        values = vars(parser.parse_args([part for w in words for part in _spell_out(parser, w)]))
+        values = vars(parser.parse_args(words))
     except IndexError:  # vLLM looks past the end for the value of a flag such as `--a.b`.
         refuse(f"`{words[-1]}` needs a value")
-    except (ValueError, TypeError, AssertionError, OSError) as error:  # These come from --config.
-        refuse(str(error))
-    if values.pop("config", None):
+    except _RefusedError:
+        raise
+    except Exception as error:  # vLLM does not check the file of --config before it uses it.
+        refuse(f"`--config`: {error}" if "--config" in words else str(error))
+    if "--config" in words:
         values.pop("model", None)  # As in vLLM, the command line's model wins over the file's.
     if stray := values.get("model_tag") or values.get("model"):
         raise _RefusedError(

@@ -65,7 +65,7 @@ class VllmEngine(Engine):
             self.model_file, self.where, self.reporter.model, self.load.version
         )
         self._adapters = self._model_json.adapters
-        self._stats = EngineStats(self.reporter, context.bls)
+        self._stats = EngineStats(self.reporter)
         self._child_output = ChildOutput(self.reporter)
         self._running: dict[WorkerCall, asyncio.Task[Any]] = {}
         self._timelines: set[Timeline] = set()

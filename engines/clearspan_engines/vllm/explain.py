@@ -35,7 +35,8 @@ _REMEDIES = {
     "`gpu_memory_utilization` or `kv_cache_memory_bytes`",
     r"dtype|bfloat16": 'set `dtype` in model.json to one that the device has, such as "float16"',
     r"infer device type": "this build of vLLM needs a GPU, and sees none: try `nvidia-smi`",
-    r"repository|hugging ?face|repo id": "check `model` in model.json; a gated one needs HF_TOKEN",
+    r"repository|hugging ?face|repo id|snapshot folder": "check `model` in model.json, which must "
+    "be a folder here or a name on the hub; a gated one needs HF_TOKEN",
 }
 
 
@@ -88,7 +89,7 @@ def stalled_engine(reporter: Reporter) -> Finding:
 
 def failed_request(reporter: Reporter, error: Exception) -> Finding:
     lead = f"model `{reporter.model}` cannot take the request:"
-    if "RequestValidationError" in _kinds(error):
+    if _kinds(error) & {"RequestValidationError", "ValidationError"} and hasattr(error, "errors"):
         error = _invalid_field(error)
     if isinstance(error, Unacceptable):
         code = OPTION_UNSUPPORTED if isinstance(error, UnsupportedOption) else PROMPT_REFUSED
@@ -125,15 +126,18 @@ def _refusal_hint(message: str) -> str:
 
 
 def _invalid_field(error: Any) -> Unacceptable:
-    """Word FastAPI's validation error, whose own text would quote the request."""
+    """Word a validation error of FastAPI or pydantic, whose own text would quote the request."""
+    problems = error.errors()
+    if not hasattr(error, "body"):  # vLLM validates the parts of a message only as it reads them.
+        problem = f"a part or a tool call of a message is not valid: {problems[0]['msg']}"
+        return Unacceptable(problem, "check its `type`, and the fields of that type", "messages")
     # A union has an error for each of its members. The one that got furthest is the best guess.
-    located = [(_locate(each, error.body), each) for each in error.errors()]
-    steps, problem = max(located, key=lambda pair: len(pair[0]))
+    located = [(_locate(each, error.body), each) for each in problems]
+    steps, found = max(located, key=lambda pair: len(pair[0]))
     path = "".join(f"[{s}]" if isinstance(s, int) else f".{s}" for s in steps).lstrip(".")
-    cause = problem.get("ctx", {}).get("error")
-    parameter = path or getattr(cause, "parameter", None) or ""
+    parameter = path or getattr(found.get("ctx", {}).get("error"), "parameter", None) or ""
     subject = f"`{path[:200]}`" if path else "the body"
-    return Unacceptable(f"{subject} is not valid: {problem['msg']}", "correct it", parameter)
+    return Unacceptable(f"{subject} is not valid: {found['msg']}", "correct it", parameter)
 
 
 def _locate(problem: dict[str, Any], body: Any) -> list[str | int]:

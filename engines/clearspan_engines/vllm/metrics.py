@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 from msgspec.structs import replace
 
-from ..sdk import BlsClient, Reporter, queries
+from ..sdk import Reporter, queries
 
 if TYPE_CHECKING:
     from prometheus_client import Histogram, Metric
@@ -22,7 +22,7 @@ _SHORT_WAITS = (0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 0.75
 class EngineStats:
     """Notes when vLLM last stepped, and gives its metric families the worker's labels."""
 
-    def __init__(self, reporter: Reporter, bls: BlsClient) -> None:
+    def __init__(self, reporter: Reporter) -> None:
         self._reporter = reporter
         self._labels: dict[str, str] = {}
         self._queue_time: Histogram | None = None

@@ -10,6 +10,8 @@ from .request import ServingError, wait_for_reader
 from .timeline import Timeline
 
 _ERROR_EVENT = b'data: {"error"'
+# Every chunk has this key for other models, so clients may read it without a check.
+_NO_USAGE = b',"usage":null}\n\n'
 
 
 class ReplyRelay:
@@ -44,6 +46,8 @@ class ReplyRelay:
         if self._is_stream and piece.startswith(_ERROR_EVENT):
             self._error = _read_error(piece.removeprefix(b"data:"), 500)
             return
+        if self._is_stream and piece.startswith(b"data: {") and b'"usage":' not in piece:
+            piece = piece.removesuffix(b"}\n\n") + _NO_USAGE
         self._held.append(piece.replace(*self._rename, 1) if self._rename else piece)
         # Events wait for the first token, so that an early error still sets the reply's status. A
         # keep-alive comment cannot wait.

@@ -16,7 +16,7 @@ from . import openai_body
 from .library import KNOWN_OPTIONS, Vllm
 from .media import check_media
 from .openai_reply import ReplyRelay
-from .request import Inputs, Unacceptable, find_adapter
+from .request import Inputs, ServingError, Unacceptable, find_adapter
 from .timeline import Timeline
 
 _INLINE_BYTES = 64 << 10  # A larger body is prepared on a thread, so that streams go on meanwhile.
@@ -126,4 +126,6 @@ async def _post(
         disconnected.set()
         await asyncio.gather(task, return_exceptions=True)
         raise
+    except TypeError as error:  # vLLM's own server puts this down to the request too.
+        raise ServingError(str(error), 400, None) from error
     relay.finish()

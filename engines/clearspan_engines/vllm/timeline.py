@@ -136,18 +136,19 @@ class Timeline:
             slots=self._slots,
         )
         if started := [each for each in stats if each.scheduled_ts]:
-            usage.scheduled_ns = self._ns(min(each.scheduled_ts for each in started))
-            usage.last_token_ns = self._ns(max(each.last_token_ts for each in started))
-            usage.first_token_ns = (
-                self._ns(min(each.first_token_ts for each in started))
-                if usage.output_tokens
-                else usage.last_token_ns
+            last_secs = max(each.last_token_ts for each in started)
+            first_secs = min(each.first_token_ts for each in started)
+            times_secs = (
+                min(each.scheduled_ts for each in started),
+                first_secs if usage.output_tokens else last_secs,
+                last_secs,
+            )
+            # An engine on another machine has another clock, so its times are held within bounds.
+            now_ns = monotonic_ns()
+            usage.scheduled_ns, usage.first_token_ns, usage.last_token_ns = (
+                min(now_ns, max(self._enqueued_ns, int(secs * 1e9))) for secs in times_secs
             )
         return usage
-
-    def _ns(self, engine_secs: float) -> int:
-        # An engine on another machine has another clock, so its times are held within bounds.
-        return min(monotonic_ns(), max(self._enqueued_ns, int(engine_secs * 1e9)))
 
     def _attributes(self, model: str, usage: TokenUsage, error: str) -> dict[str, Any]:
         attributes: dict[str, Any] = {

@@ -3,6 +3,7 @@
 The structs are encoded as maps, so a new field needs only a default.
 """
 
+import re
 import sqlite3
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
@@ -15,7 +16,7 @@ from msgspec import Struct, msgpack
 from clearspan_engines.findings.catalogue.requests import UNKNOWN_TRACE
 from clearspan_engines.findings.finding import Finding
 from clearspan_engines.protocol.frames import Options
-from clearspan_engines.protocol.tensors import Tensor
+from clearspan_engines.protocol.tensors import Tensor, unpack_elements
 
 from .blocks import StoreError
 
@@ -35,6 +36,8 @@ CREATE INDEX IF NOT EXISTS captures_by_worth ON captures (failed, id);
 PRAGMA user_version = {FORMAT_VERSION};
 COMMIT;
 """
+# These fields of an OpenAI reply are new each time, so a replay must not be judged by them.
+_VOLATILE_FIELDS = re.compile(rb'"(?:id|item_id|call_id|created|\w+ed_at)":(?:"[^"]*"|\d+)')
 
 
 class Answers(Struct):
@@ -46,6 +49,11 @@ class Answers(Struct):
     def add(self, outputs: Iterable[Tensor]) -> None:
         self.count += 1
         for tensor in outputs:
+            if tensor.name == "openai_response" and tensor.datatype == "BYTES":
+                # The pieces are one text, wherever it was cut.
+                text = _VOLATILE_FIELDS.sub(b"", b"".join(unpack_elements(tensor.data)))
+                self.checksums[tensor.name] = zlib.crc32(text, self.checksums.get(tensor.name, 0))
+                continue
             layout = f"{tensor.datatype}{tensor.shape}".encode()
             so_far = zlib.crc32(layout, self.checksums.get(tensor.name, 0))
             self.checksums[tensor.name] = zlib.crc32(tensor.data, so_far)

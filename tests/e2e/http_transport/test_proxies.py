@@ -10,6 +10,7 @@ import pytest
 from harness import DECOUPLED, NUMBERS, TIMEOUT, python_model, scale
 from harness.launch import HOST, free_port
 from harness.needs import program
+from harness.openai_models import whole_request_model
 from harness.services import service
 
 TWO_EVENTS = """
@@ -24,7 +25,11 @@ class TritonPythonModel:
             support.wait_at(support.parameters(requests[0])["gate"])
         sender.send(flags=pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
 """
-MODELS = [scale("double", 2), python_model("events", NUMBERS + DECOUPLED, TWO_EVENTS)]
+MODELS = [
+    scale("double", 2),
+    python_model("events", NUMBERS + DECOUPLED, TWO_EVENTS),
+    whole_request_model("llm"),
+]
 FLAGS = ["--api-key=right", "--max-request-bytes=16MiB"]
 GENERATE = "/v2/models/double/generate"
 
@@ -121,3 +126,13 @@ def test_each_event_arrives_before_the_next_is_made(proxied, gate):
         assert next(events) == 1
         gate.open()
         assert list(events) == [2]
+
+
+def test_each_chunk_of_a_chat_arrives_before_the_next_is_made(proxied, gate):
+    pieces = ["data: 1\n\n", "data: [DONE]\n\n"]
+    body = {"model": "llm", "type": "text/event-stream", "pieces": pieces, "gate": gate.path}
+    with proxied.stream("POST", "/v1/chat/completions", json=body) as response:
+        lines = filter(None, response.iter_lines())
+        assert next(lines) == "data: 1"
+        gate.open()
+        assert list(lines) == ["data: [DONE]"]

@@ -2,20 +2,20 @@
 
 import shutil
 
-import openai
 import pytest
-
-from harness import TIMEOUT
 
 from .support import (
     CHAT_EXAMPLE,
     EMBEDDING_MODEL,
     TEXT_MODEL,
+    TOOL_CALLING,
     VISION_MODEL,
     downloaded,
+    openai_client_for,
     serving,
     vllm_model,
     vllm_python,
+    with_bos_token,
     write_adapter,
 )
 
@@ -31,22 +31,18 @@ def server(tmp_path_factory):
     shutil.copytree(CHAT_EXAMPLE / "models", directory / "repository")
     write_adapter(directory / "repository/llm/1/noise")
     models = [
-        vllm_model("llm", downloaded(LLM), files={"1/multi_lora.json": '{"noise": "noise"}'}),
+        vllm_model(
+            "llm", downloaded(LLM | TOOL_CALLING), files={"1/multi_lora.json": '{"noise": "noise"}'}
+        ),
         vllm_model("embedder", downloaded(EMBEDDING_MODEL)),
-        vllm_model("vision", downloaded(VISION_MODEL)),
+        vllm_model("vision", with_bos_token(downloaded(VISION_MODEL))),
     ]
-    with serving(directory, models) as (server, failed):
+    with serving(directory, models, ["--media-host=127.0.0.1"]) as (server, failed):
         assert failed == {}, server.log()[-4000:]
         yield server
 
 
 @pytest.fixture
 def openai_client(server):
-    with openai.OpenAI(
-        base_url=f"http://{server.address['http']}/v1",
-        api_key="unused",
-        max_retries=0,
-        timeout=5 * TIMEOUT,
-        http_client=openai.DefaultHttpxClient(trust_env=False),
-    ) as client:
+    with openai_client_for(f"http://{server.address['http']}") as client:
         yield client

@@ -9,13 +9,15 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
+import openai
 import pytest
 from huggingface_hub import hf_hub_download, list_repo_files
 from PIL import Image
 from safetensors.numpy import save_file
 
-from harness import Model, Server, launch, param, strings, wait_until
+from harness import TIMEOUT, Model, Server, launch, param, strings, wait_until
 from harness.needs import ROOT, TOOLS
+from harness.services import service
 
 VLLM_ENVIRONMENT = ROOT / ".venv-vllm"
 CHAT_EXAMPLE = ROOT / "examples" / "chat"
@@ -45,7 +47,26 @@ VISION_MODEL = _SMALL | {
     "mm_processor_kwargs": {"do_image_splitting": False, "size": {"longest_edge": 512}},
 }
 EMBEDDING_MODEL = _SMALL | {"model": "sentence-transformers/all-MiniLM-L6-v2", "runner": "pooling"}
+RERANKING_MODEL = EMBEDDING_MODEL | {"model": "cross-encoder/ms-marco-MiniLM-L6-v2"}
+SPEECH_MODEL = _SMALL | {
+    "model": "openai/whisper-tiny",
+    "max_num_seqs": 2,
+    "max_num_batched_tokens": 2048,
+}
+TOOL_CALLING = {
+    "enable_auto_tool_choice": True,
+    "tool_call_parser": "hermes",
+    "chat_template": str(Path(__file__).with_name("tools.jinja")),
+}
 PROMPT = "The capital of France is"
+WEATHER_QUESTION = [{"role": "user", "content": "What is the weather in Paris?"}]
+WEATHER_TOOL = {
+    "type": "function",
+    "function": {
+        "name": "weather",
+        "parameters": {"type": "object", "properties": {"city": {"type": "string"}}},
+    },
+}
 COLOR_PROMPT = "<|im_start|>User:<image>What color is this image?<end_of_utterance>\nAssistant:"
 
 
@@ -70,6 +91,36 @@ def downloaded(arguments):
             if file.endswith(_MODEL_FILES) and not file.startswith(("onnx/", "openvino/")):
                 hf_hub_download(name, file, local_dir=folder)
         complete.touch()
+    return arguments | {"model": str(folder)}
+
+
+def with_bos_token(arguments):
+    """Copy a model so that its tokenizer adds a BOS token, as does its chat template.
+
+    Gemma 3 is like that, but is too large for a test.
+    """
+    original = Path(arguments["model"])
+    folder = original.with_name(f"{original.name}-bos")
+    if not (config := folder / "tokenizer_config.json").exists():
+        folder.mkdir(exist_ok=True)
+        for file in original.iterdir():
+            if not (file.name.startswith("tokenizer") or (folder / file.name).exists()):
+                (folder / file.name).symlink_to(Path("..", original.name, file.name))
+        settings = json.loads((original / config.name).read_text())
+        document, bos = json.loads((original / "tokenizer.json").read_text()), settings["bos_token"]
+        bos_id = document["model"]["vocab"][bos]
+        first, text = (
+            {"SpecialToken": {"id": bos, "type_id": 0}},
+            {"Sequence": {"id": "A", "type_id": 0}},
+        )
+        document["post_processor"] = {
+            "type": "TemplateProcessing",
+            "single": [first, text],
+            "pair": [first, text, {"Sequence": {"id": "B", "type_id": 1}}],
+            "special_tokens": {bos: {"id": bos, "ids": [bos_id], "tokens": [bos]}},
+        }
+        (folder / "tokenizer.json").write_text(json.dumps(document))
+        config.write_text(json.dumps(settings | {"add_bos_token": True}))
     return arguments | {"model": str(folder)}
 
 
@@ -120,6 +171,39 @@ def serving(directory, models, flags=(), env=CPU_VARIABLES):
         server.__exit__()
 
 
+@contextmanager
+def vllm_serve(directory, name, arguments, python=None, env=CPU_VARIABLES):
+    """Run vLLM's own server on the arguments of a model.json, and yield its URL."""
+    port = launch.free_port()
+    command = [
+        python or vllm_python(),
+        "-m",
+        "vllm.entrypoints.cli.main",
+        "serve",
+        arguments["model"],
+    ]
+    command += [f"--served-model-name={name}", f"--host={launch.HOST}", f"--port={port}"]
+    for key, value in arguments.items():
+        flag = key.replace("_", "-")
+        if isinstance(value, bool):
+            command.append(f"--{flag}" if value else f"--no-{flag}")
+        elif key != "model":
+            command.append(f"--{flag}={value if isinstance(value, str) else json.dumps(value)}")
+    url = f"http://{launch.HOST}:{port}"
+    with service(directory, command, f"{url}/health", env=env):
+        yield url
+
+
+def openai_client_for(url):
+    return openai.OpenAI(
+        base_url=f"{url}/v1",
+        api_key="unused",
+        max_retries=0,
+        timeout=5 * TIMEOUT,
+        http_client=openai.DefaultHttpxClient(trust_env=False),
+    )
+
+
 def call_directly(python, environment, **job):
     """What direct.py gets from the libraries themselves, with no clearspan in between."""
     done = subprocess.run(
@@ -154,6 +238,19 @@ def image_base64(color, size=(64, 48), format="PNG"):
     file = io.BytesIO()
     Image.new("RGB", size, color).save(file, format)
     return base64.b64encode(file.getvalue())
+
+
+def about_image(url, **more):
+    parts = [
+        {"type": "image_url", "image_url": {"url": url}},
+        {"type": "text", "text": "What color is this image?"},
+    ]
+    messages = [{"role": "user", "content": parts}]
+    return {"model": "vision", "messages": messages, "temperature": 0} | more
+
+
+def image_url(color):
+    return f"data:image/png;base64,{image_base64(color).decode()}"
 
 
 def vllm_metric(server, name, model="llm"):

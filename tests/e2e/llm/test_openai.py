@@ -7,7 +7,7 @@ import openai
 import pydantic
 import pytest
 
-from .support import engine_spans, image_base64
+from .support import about_image, engine_spans, image_url
 
 # The client marks /v1/completions as legacy.
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
@@ -17,16 +17,13 @@ CHAT = {"model": "llm", "messages": QUESTION, "temperature": 0}
 COMPLETION = {"model": "llm", "prompt": "The capital of France is", "temperature": 0}
 
 
-def about_image(url):
-    parts = [
-        {"type": "image_url", "image_url": {"url": url}},
-        {"type": "text", "text": "What color is this image?"},
-    ]
-    return {"model": "vision", "messages": [{"role": "user", "content": parts}], "temperature": 0}
-
-
 def test_only_language_models_are_listed(openai_client):
-    assert [model.id for model in openai_client.models.list()] == ["embedder", "llm", "vision"]
+    assert [model.id for model in openai_client.models.list()] == [
+        "embedder",
+        "llm",
+        "noise",
+        "vision",
+    ]
     assert openai_client.models.retrieve("llm").object == "model"
 
 
@@ -123,8 +120,10 @@ def test_vllms_own_options_go_in_extra_body(openai_client):
     plain = openai_client.completions.create(**COMPLETION, max_tokens=8)
     extra = {"lora_name": "noise"}
     adapted = openai_client.completions.create(**COMPLETION, max_tokens=8, extra_body=extra)
+    by_name = openai_client.completions.create(**COMPLETION | {"model": "noise"}, max_tokens=8)
 
-    assert adapted.choices[0].text != plain.choices[0].text
+    assert by_name.choices[0].text == adapted.choices[0].text != plain.choices[0].text
+    assert (adapted.model, by_name.model) == ("llm", "noise")
 
 
 def test_closing_a_stream_aborts_the_generation(server, openai_client):
@@ -137,14 +136,16 @@ def test_closing_a_stream_aborts_the_generation(server, openai_client):
     assert server.trace(id)["spans"][0]["attributes"]["clearspan.request.outcome"] == "cancelled"
 
 
-def test_an_image_is_seen_even_after_a_request_with_it_was_refused(openai_client):
+@pytest.mark.parametrize(("color", "stream"), [("red", False), ("blue", True)])
+def test_an_image_is_seen_even_after_a_request_with_it_was_refused(openai_client, color, stream):
     """The refusal comes after vLLM's cache has noted the image as sent to the engine."""
-    request = about_image(f"data:image/png;base64,{image_base64('red').decode()}")
+    request = about_image(image_url(color))
     with pytest.raises(openai.BadRequestError, match="logprobs"):
         openai_client.chat.completions.create(**request, logprobs=True, top_logprobs=999)
-    reply = openai_client.chat.completions.create(**request, max_tokens=8)
+    reply = openai_client.chat.completions.create(**request, max_tokens=8, stream=stream)
 
-    assert "red" in reply.choices[0].message.content.lower()
+    parts = [chunk.choices[0].delta for chunk in reply] if stream else [reply.choices[0].message]
+    assert color in "".join(part.content for part in parts).lower()
 
 
 def test_embeddings_as_base64_and_as_numbers(openai_client):
@@ -169,8 +170,13 @@ def test_embeddings_as_base64_and_as_numbers(openai_client):
         ("embeddings", {"model": "embedder", "input": ["x"] * 2049}, "input"),
         ("embeddings", {"model": "llm", "input": "x"}, "model"),
         ("chat/completions", CHAT | {"temperature": 3}, "temperature"),
-        ("chat/completions", CHAT | {"messages": []}, "messages"),
-        ("chat/completions", CHAT | {"messages": [{"role": "tool"}]}, "messages[0].role"),
+        ("chat/completions", CHAT | {"messages": []}, "empty conversation"),
+        ("chat/completions", CHAT | {"messages": [{"content": "x"}]}, "messages[0].role"),
+        ("chat/completions", CHAT | {"temprature": 1}, "temprature"),
+        ("chat/completions", CHAT | {"best_of": 2}, "best_of"),
+        ("chat/completions", CHAT | {"tools": [{"type": "function"}]}, "tools[0].function"),
+        ("chat/completions", CHAT | {"lora_name": "nose"}, "lora_name"),
+        ("responses", {"model": "llm", "input": "x", "background": True}, "background"),
         ("chat/completions", about_image("cat.png"), "messages[0].content[0].image_url.url"),
     ],
 )

@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 
 from clearspan.frontends.openai import requests
 from clearspan_engines.findings.finding import Fault
-from clearspan_engines.protocol import llm
 from clearspan_engines.vllm.media import read_messages
 from clearspan_engines.vllm.request import Unacceptable
-from harness import DECOUPLED, Server, inp, out, python_model, scale
+from harness import Server, python_model, scale
+from harness.openai_models import llm_config
 
 # It answers with the sampling parameters that it was given, or fails after one response.
 MIRROR = """
@@ -44,11 +44,7 @@ JSON_VALUES = st.recursive(
 
 
 def mirror(name, without=""):
-    config = DECOUPLED
-    for declare, tensors, extra in ((inp, llm.INPUTS, "optional: true"), (out, llm.OUTPUTS, "")):
-        for tensor, (datatype, size) in tensors.items():
-            if tensor != without:
-                config += declare(tensor, datatype.replace("BYTES", "STRING"), [size], extra)
+    config = llm_config(lambda tensor: tensor != without and not tensor.startswith("openai_"))
     return python_model(name, config, MIRROR)
 
 
@@ -81,6 +77,22 @@ def test_options_become_sampling_parameters(openai_client):
     }
 
 
+def test_options_that_change_no_answer_are_accepted(server):
+    harmless = {"metadata": {"tenant": "a"}, "store": True, "safety_identifier": "u1"}
+    harmless |= {"prompt_cache_key": "k", "parallel_tool_calls": True, "tool_choice": "auto"}
+
+    assert server.http.post("/v1/chat/completions", json=CHAT | harmless).status_code == 200
+
+
+@pytest.mark.parametrize(("sent", "is_echoed"), [(b"lb-req-42", True), ("é".encode(), False)])
+def test_a_clients_request_id_comes_back_and_finds_the_trace(server, sent, is_echoed):
+    reply = server.http.post("/v1/chat/completions", json=CHAT, headers={"x-request-id": sent})
+
+    id, span_id = reply.headers["x-request-id"], reply.headers["x-span-id"]
+    assert id == (sent.decode() if is_echoed else span_id)
+    assert server.trace(id)["span_id"] == span_id
+
+
 def test_options_that_ask_for_nothing_are_accepted(server):
     idle = {"tools": [], "tool_choice": "none", "store": False, "audio": None, "stop": None}
 
@@ -91,7 +103,8 @@ def test_options_that_ask_for_nothing_are_accepted(server):
     ("path", "fields", "status", "code", "parameter"),
     [
         ("chat/completions", {"tools": [{"type": "function"}]}, 400, "option_unsupported", "tools"),
-        ("chat/completions", {"store": True}, 400, "option_unsupported", "store"),
+        ("chat/completions", {"tool_choice": "required"}, 400, "option_unsupported", "tool_choice"),
+        ("responses", {"input": "x"}, 400, "option_unsupported", "model"),
         ("chat/completions", {"temprature": 1}, 400, "option_unsupported", "temprature"),
         ("chat/completions", {"model": "scale"}, 400, "option_unsupported", "model"),
         ("chat/completions", {"model": "no_chat"}, 400, "option_unsupported", "model"),

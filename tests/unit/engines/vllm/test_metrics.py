@@ -37,7 +37,7 @@ def registry(monkeypatch):
 
 def engine(instance="llm_0", device_id=0, published=True):
     load = SimpleNamespace(model="llm", version="1", instance=instance, device_id=device_id)
-    stats = EngineStats(SimpleNamespace(load=load, log=lambda *_: None), None)
+    stats = EngineStats(SimpleNamespace(load=load, log=lambda *_: None))
     if published:
         stats.publish()
     return stats
