@@ -154,6 +154,8 @@ def _llm_contradiction(settings: Settings, for_vllm: Sequence[str]) -> str:
     """Say what is wrong with the flags of --llm, or return "" if nothing is."""
     if for_vllm and not for_vllm[0].startswith("-"):
         return "only flags may follow `--`; the model's name or folder goes after --llm"
+    if any(word.partition("=")[0] in ("-h", "--help") for word in for_vllm):
+        return "`vllm serve --help=all` lists the flags that may follow `--`"
     if settings.llm:
         return ""
     if for_vllm:

@@ -17,7 +17,7 @@ MODEL = "SmolLM2-135M-Instruct"
 HELLO = [{"role": "user", "content": "Name a fruit."}]
 VLLM_FLAGS = """--max-model-len 0.3k -tp 1 --kv_cache_memory_bytes=256M --no-enable-prefix-caching
 --override-generation-config.max_new_tokens 5 --enable-auto-tool-choice --tool-call-parser hermes
---enable-lora --lora-modules noise=adapter --max-lora-rank 8"""
+--enable-lora --lora-modules noise=adapter --config more.yaml"""
 
 
 @pytest.fixture(scope="module")
@@ -30,6 +30,7 @@ def folder():
 def server(tmp_path_factory, folder):
     directory = tmp_path_factory.mktemp("one_command")
     write_adapter(directory / "adapter")
+    (directory / "more.yaml").write_text("model: ignored/name\nmax-lora-rank: 8\n")
     flags = ["--llm", folder, "--llm-env", vllm_python(), "--", *VLLM_FLAGS.split()]
     variables = CPU_VARIABLES | {"CLEARSPAN_LLM_ARG": "dtype=float32,enforce_eager=true"}
     server = Server(directory, None, flags, env=variables)

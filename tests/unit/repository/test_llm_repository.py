@@ -65,6 +65,7 @@ def test_the_variable_is_split_at_commas_but_not_inside_json():
     ("line", "environment", "error"),
     [
         ("--llm a/b --max-model-len 8", {}, "the flags of `vllm serve` go after `--`"),
+        ("--llm a/b -- --help", {}, "`vllm serve --help=all` lists"),
         ("--llm a/b -- c/d", {}, "only flags may follow `--`"),
         ("--model-repository m -- --seed 1", {}, "so they need --llm"),
         ("--model-repository m --llm-arg seed=1", {}, "--llm-arg needs --llm"),

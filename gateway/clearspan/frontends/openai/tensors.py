@@ -7,10 +7,7 @@ from clearspan_engines.findings.finding import Fault, name_list
 from clearspan_engines.protocol.signature import Signature
 from clearspan_engines.protocol.tensors import Tensor, pack_elements
 
-
-def is_served(signature: Signature) -> bool:
-    takes = {"text_input", "return_num_input_tokens"} <= signature.inputs.keys()
-    return takes and "text_output" in signature.outputs
+from ...repository.aliases import is_language_model
 
 
 def takes_whole_requests(signature: Signature) -> bool:
@@ -19,7 +16,7 @@ def takes_whole_requests(signature: Signature) -> bool:
 
 
 def check_served(signature: Signature) -> None:
-    if not is_served(signature):
+    if not is_language_model(signature):
         raise _lacks(signature, "the tensors of a vLLM model")
 
 
