@@ -1,6 +1,6 @@
 """Every call into vLLM, so that a new version of it means reading one file.
 
-Importing this module imports vLLM. `benchmarks/vllm_versions.py` checks it against the source of
+Importing this module imports vLLM. `.ci/check_vllm_versions.py` checks it against the source of
 the official releases.
 """
 
@@ -24,6 +24,7 @@ from vllm.sampling_params import RequestOutputKind, StructuredOutputsParams
 from vllm.tool_parsers import ToolParserManager
 from vllm.usage.usage_lib import UsageContext
 from vllm.utils.argparse_utils import FlexibleArgumentParser
+from vllm.utils.gc_utils import freeze_gc_heap
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.metrics.loggers import StatLoggerBase
 
@@ -31,9 +32,17 @@ from .request import Text, Unacceptable
 from .timeline import Submission, current_timeline
 
 try:
-    from vllm.entrypoints.common.cli_args import FrontendArgs, validate_parsed_serve_args
+    from vllm.entrypoints.common.cli_args import (
+        FrontendArgs,
+        propagate_flash_late_interaction,
+        validate_parsed_serve_args,
+    )
 except ImportError:  # Older releases, such as 0.32, keep these in another package.
-    from vllm.entrypoints.launchers.cli_args import FrontendArgs, validate_parsed_serve_args
+    from vllm.entrypoints.launchers.cli_args import (
+        FrontendArgs,
+        propagate_flash_late_interaction,
+        validate_parsed_serve_args,
+    )
 
 ENGINE_TYPES = {field.name: field.type for field in dataclasses.fields(AsyncEngineArgs)}
 SERVING_TYPES = {field.name: field.type for field in dataclasses.fields(FrontendArgs)}
@@ -107,6 +116,7 @@ class Vllm:
         self.adapters: dict[str, Any] = app.state.openai_serving_models.lora_requests
         self.max_model_len: int = llm.model_config.max_model_len
         self.media_hosts: list[str] = llm.model_config.allowed_media_domains
+        self.reads_media_files = bool(llm.model_config.allowed_local_media_path)
         self.slots: int = llm.vllm_config.scheduler_config.max_num_seqs
         self.block_size: int = llm.vllm_config.cache_config.block_size
 
@@ -127,6 +137,7 @@ class Vllm:
         engine = AsyncEngineArgs(**{k: v for k, v in arguments.items() if k in ENGINE_TYPES})
         serving = FrontendArgs(**{k: v for k, v in arguments.items() if k in SERVING_TYPES})
         validate_parsed_serve_args(Namespace(**vars(serving) | vars(engine)))
+        propagate_flash_late_interaction(serving, engine)
         # The context chooses the default batch sizes: those of a server, as under Triton.
         llm = _ObservedLlm.from_engine_args(
             engine, usage_context=UsageContext.OPENAI_API_SERVER, stat_loggers=[StepLogger]
@@ -141,6 +152,8 @@ class Vllm:
         app.exception_handlers.clear()
         app.middleware_stack = app.build_middleware_stack()
         await init_app_state(llm, app.state, args, tasks)
+        # vLLM's own server does this too, or each full garbage collection would pause every stream.
+        freeze_gc_heap()
         return cls(llm, app, tasks)
 
     async def add_adapter(self, name: str, folder: str) -> None:

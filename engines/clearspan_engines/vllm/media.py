@@ -32,17 +32,21 @@ def decode_image(text: str | bytes, name: str, *, header_only: bool = False) -> 
         raise Unacceptable(f"`{name}` is not an image: {reason}", hint, name) from None
 
 
-def check_media(fields: dict[str, Any], hosts: Collection[str]) -> None:
+def check_media(
+    fields: dict[str, Any], hosts: Collection[str], *, may_read_files: bool = False
+) -> None:
     """Refuse an OpenAI request whose media are on another host, or are images of an odd format.
 
     vLLM checks the host again when it fetches. This check is the one that names the field.
     """
     for field in _CONTENT_FIELDS:
         for path, key, url in _media_urls(fields.get(field), field):
-            if url[:5].lower() != "data:":
+            scheme = url[:5].lower()
+            if scheme == "data:":
+                if key == "image_url":
+                    decode_image(url.partition(",")[2], path, header_only=True)
+            elif not (scheme == "file:" and may_read_files):
                 _check_host(url, hosts, path)
-            elif key == "image_url":
-                decode_image(url.partition(",")[2], path, header_only=True)
 
 
 def _media_urls(value: Any, path: str) -> Iterator[tuple[str, str, str]]:
@@ -64,8 +68,7 @@ def _media_urls(value: Any, path: str) -> Iterator[tuple[str, str, str]]:
 def _check_host(url: str, hosts: Collection[str], path: str) -> None:
     try:
         parts = urlsplit(url)
-        # vLLM opens a file only below its argument `allowed_local_media_path`.
-        is_allowed = parts.scheme == "file" or parts.hostname in hosts
+        is_allowed = parts.scheme in ("http", "https") and parts.hostname in hosts
     except ValueError:
         is_allowed = False
     if not is_allowed:

@@ -9,6 +9,10 @@ from .choices import tensor
 from .request import ServingError, wait_for_reader
 from .timeline import Timeline
 
+# This is a JSON field as vLLM writes it, and as the client expects it. A model's text cannot look
+# like one, since its quotes are escaped.
+Edit = tuple[bytes, bytes]
+
 _ERROR_EVENT = b'data: {"error"'
 # Every chunk has this key for other models, so clients may read it without a check.
 _NO_USAGE = b',"usage":null}\n\n'
@@ -22,11 +26,11 @@ class ReplyRelay:
         call: WorkerCall,
         responder: Responder,
         timeline: Timeline,
-        rename: tuple[bytes, bytes] | None,
+        edits: list[Edit],
     ) -> None:
-        """`rename` is the reply's `model` field as vLLM writes it, and as the client expects it."""
+        """Prepare for a reply, to each of whose events or whole body the `edits` apply."""
         self._call, self._responder, self._timeline = call, responder, timeline
-        self._rename = rename
+        self._edits = edits
         self._status = 0
         self._content_type = ""
         self._is_stream = self.has_sent = False
@@ -48,7 +52,9 @@ class ReplyRelay:
             return
         if self._is_stream and piece.startswith(b"data: {") and b'"usage":' not in piece:
             piece = piece.removesuffix(b"}\n\n") + _NO_USAGE
-        self._held.append(piece.replace(*self._rename, 1) if self._rename else piece)
+        for written, expected in self._edits:
+            piece = piece.replace(written, expected, 1)
+        self._held.append(piece)
         # Events wait for the first token, so that an early error still sets the reply's status. A
         # keep-alive comment cannot wait.
         if self._is_stream and (self._timeline.has_output or piece.startswith(b":")):

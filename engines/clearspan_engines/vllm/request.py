@@ -119,8 +119,8 @@ class Inputs:
 
 
 def check_text_count(count: int) -> None:
-    if count > _MAX_TEXTS:
-        raise Unacceptable(f"`input` holds {count} texts", f"send at most {_MAX_TEXTS}", "input")
+    if not 0 < count <= _MAX_TEXTS:
+        raise Unacceptable(f"`input` holds {count} texts", f"send 1 to {_MAX_TEXTS}", "input")
 
 
 def find_adapter(name: str | None, adapters: Mapping[str, Any]) -> Any:

@@ -15,12 +15,14 @@ from ..sdk.llm import OPENAI_ROUTES
 from . import openai_body
 from .library import KNOWN_OPTIONS, Vllm
 from .media import check_media
-from .openai_reply import ReplyRelay
+from .openai_reply import Edit, ReplyRelay
 from .request import Inputs, ServingError, Unacceptable, find_adapter
 from .timeline import Timeline
 
 _INLINE_BYTES = 64 << 10  # A larger body is prepared on a thread, so that streams go on meanwhile.
 _WARNING_INTERVAL_SECS = 60
+# Clients that ask for logprobs read them from every chunk, even the first, which has no token.
+_EMPTY_LOGPROBS = (b'"logprobs":null', b'"logprobs":{"content":[]}')
 _ID_SUFFIX = re.compile(r"[0-9A-Za-z]{1,64}\Z")
 
 
@@ -42,27 +44,28 @@ class OpenAiServer:
         timeline.operation = route.operation
         # vLLM puts its own prefix before this, which makes the reply's id that of the request.
         id = found[0] if (found := _ID_SUFFIX.search(call.options.id)) else os.urandom(8).hex()
-        body, content_type, names = inputs.element("openai_request"), b"application/json", None
+        body, content_type = inputs.element("openai_request"), b"application/json"
+        edits: list[Edit] = []
         if route.takes_form:
             content_type = inputs.element("openai_content_type")
         elif len(body) <= _INLINE_BYTES:
-            body, names = self._prepare(call, path, id, body)
+            body, edits = self._prepare(call, path, id, body)
         else:
-            body, names = await asyncio.to_thread(self._prepare, call, path, id, body)
+            body, edits = await asyncio.to_thread(self._prepare, call, path, id, body)
         headers = [(b"content-type", content_type), (b"x-request-id", id.encode())]
-        relay = ReplyRelay(call, self._responder, timeline, names)
+        relay = ReplyRelay(call, self._responder, timeline, edits)
         try:
             await _post(self._vllm.app, path, headers, body, relay)
         except Exception:
             if relay.has_sent or not timeline.begin_retry():
                 raise
-            relay = ReplyRelay(call, self._responder, timeline, names)
+            relay = ReplyRelay(call, self._responder, timeline, edits)
             await _post(self._vllm.app, path, headers, body, relay)
 
     def _prepare(
         self, call: WorkerCall, path: str, id: str, body: bytes
-    ) -> tuple[bytes, tuple[bytes, bytes] | None]:
-        """Return the body for vLLM, and the `rename` that its reply needs."""
+    ) -> tuple[bytes, list[Edit]]:
+        """Return the body for vLLM, and the edits that its reply needs."""
         vllm, fields = self._vllm, openai_body.read_body(body)
         asked = served = str(fields.get("model") or vllm.name)
         if (adapter := fields.pop("lora_name", None)) is not None:
@@ -77,9 +80,11 @@ class OpenAiServer:
             fields["request_id"] = OPENAI_ROUTES[path].id_prefix + id
         elif path == "/v1/embeddings":
             openai_body.unify_embedding_input(fields, vllm.token_ids)
-        check_media(fields, vllm.media_hosts)
-        names = None if asked == served else (_model_field(served), _model_field(asked))
-        return json.dumps(fields).encode(), names
+        check_media(fields, vllm.media_hosts, may_read_files=vllm.reads_media_files)
+        edits = [] if asked == served else [(_model_field(served), _model_field(asked))]
+        if path == "/v1/chat/completions" and fields.get("logprobs") and fields.get("stream"):
+            edits.append(_EMPTY_LOGPROBS)
+        return json.dumps(fields).encode(), edits
 
     def _warn_of(self, call: WorkerCall, ignored: list[str]) -> None:
         if ignored and monotonic() >= self._next_warning_at:

@@ -173,21 +173,19 @@ def serving(directory, models, flags=(), env=CPU_VARIABLES):
 
 @contextmanager
 def vllm_serve(directory, name, arguments, python=None, env=CPU_VARIABLES):
-    """Run vLLM's own server on the arguments of a model.json, and yield its URL."""
+    """Run vLLM's own server on the arguments of a model.json, and yield its URL.
+
+    The command `vllm serve` looks for a distribution named vllm, which the CPU build is not. So
+    this starts the module whose server that command runs.
+    """
     port = launch.free_port()
-    command = [
-        python or vllm_python(),
-        "-m",
-        "vllm.entrypoints.cli.main",
-        "serve",
-        arguments["model"],
-    ]
+    command = [python or vllm_python(), "-m", "vllm.entrypoints.launchers.api_server.entry"]
     command += [f"--served-model-name={name}", f"--host={launch.HOST}", f"--port={port}"]
     for key, value in arguments.items():
         flag = key.replace("_", "-")
         if isinstance(value, bool):
             command.append(f"--{flag}" if value else f"--no-{flag}")
-        elif key != "model":
+        else:
             command.append(f"--{flag}={value if isinstance(value, str) else json.dumps(value)}")
     url = f"http://{launch.HOST}:{port}"
     with service(directory, command, f"{url}/health", env=env):

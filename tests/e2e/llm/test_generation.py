@@ -81,7 +81,8 @@ def test_the_config_is_completed(server):
     assert [tensor["name"] for tensor in config["input"] if not tensor["optional"]] == [
         "text_input"
     ]
-    assert [tensor["name"] for tensor in config["output"]] == ["text_output", *OPTIONAL_OUTPUTS]
+    outputs = [tensor["name"] for tensor in config["output"]]
+    assert outputs == ["text_output", *OPTIONAL_OUTPUTS, "openai_response"]
 
 
 def test_a_retired_key_warns_with_its_line_and_nothing_else_does(server):

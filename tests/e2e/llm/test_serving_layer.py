@@ -49,7 +49,7 @@ def image_host():
 def gateway(server, tmp_path_factory):
     """A second server, whose model `far` is the first one's `llm`."""
     with Server(
-        tmp_path_factory.mktemp("gateway"), [remote("far", [server], model="llm")]
+        tmp_path_factory.mktemp("gateway"), [remote("far", [server], remote_model="llm")]
     ) as front:
         yield front
 

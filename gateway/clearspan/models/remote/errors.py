@@ -97,6 +97,7 @@ def _remote_finding(
         theirs.get("hint", "look at that server's trace"),
         where=where,
         tensor=theirs.get("tensor"),
+        parameter=theirs.get("parameter"),
         failed_model=theirs.get("model"),
         remote_span_id=theirs.get("span_id"),
         **context,
