@@ -26,6 +26,8 @@ MODEL_QUEUE = "queue"
 # These are the spans in which a language model reads its prompt, and generates the rest.
 PREFILL = "prefill"
 DECODE = "decode"
+POOL = "pool"  # An embedding model has this in place of both.
+TOKEN_STAGES = (PREFILL, DECODE, POOL)
 # These are spelled as in tracing/waits.py, which records them.
 BACKPRESSURE = "backpressure"
 CACHE = "response_cache"
@@ -169,7 +171,10 @@ def _measured_stages(node: SpanNode) -> tuple[list[_Share], str]:
             return [*waits, batching], GATEWAY if step.is_remote else BUSY
         case "execute" if step.is_remote:
             encoding = (model, GATEWAY, node.get("execute.input_ns", 0))
-            return [*_measured_waits(step), encoding], REMOTE
+            # Without the remote's own spans, its count of tokens still gives these two times.
+            phases = () if node.stage("request") else (PREFILL, DECODE)
+            counted = [(model, phase, step.get(f"tokens.{phase}_ns", 0)) for phase in phases]
+            return [*counted, *_measured_waits(step), encoding], REMOTE
         case "execute":
             copying_ns = node.get("execute.input_ns", 0) + node.get("execute.output_ns", 0)
             return [*_measured_waits(step), (model, TRANSFER, copying_ns)], EXECUTE

@@ -11,6 +11,14 @@ from ..tracing.ids import inner_span_id
 from ..tracing.records import Record, Step
 from ..tracing.schema import Document
 from ..tracing.spans import tensor_document
+from .engine_neighbours import (
+    Neighbour,
+    active_neighbours,
+    caller_document,
+    engine_document,
+    model_queue_intervals,
+    overlap_ns,
+)
 
 # These bound the work, which a server does beside its requests.
 _MAX_NEIGHBOURS = 2000
@@ -36,12 +44,15 @@ def neighbour_documents(store: Store, match: Match, running: Sequence[Record]) -
 def _candidates(
     store: Store, record: Record, step: Step, running: Sequence[Record]
 ) -> list[Record]:
-    """List the requests that used a step's model while the step waited."""
-    to_wall_ns = record.wall_ns - record.start_ns
+    """List the requests that used a step's model while the step waited, or shared its engine."""
+    to_wall_ns, now_ns = record.wall_ns - record.start_ns, monotonic_ns()
+    until_ns = _waited_until_ns(step, now_ns)
+    if step.tokens or waits.model_queue_waits(step):
+        until_ns = step.end_ns or now_ns
     meanwhile = TraceFilter(
         step.model,
         since_wall_ns=step.start_ns + to_wall_ns,
-        until_wall_ns=_waited_until_ns(step, monotonic_ns()) + to_wall_ns,
+        until_wall_ns=until_ns + to_wall_ns,
         limit=_MAX_NEIGHBOURS,
     )
     return list({other.span_id: other for other in (*search(store, meanwhile), *running)}.values())
@@ -69,6 +80,8 @@ def _neighbours(
         # A restart set the queue back by no more than it lasted, so any further backlog is load.
         outage_ns = max(_restart_ns(call) for _, members in batches.values() for call in members)
         held["restart_backlog"] = min(held["restart_backlog"], outage_ns - _restart_ns(step))
+    active = active_neighbours(step, [*own, *others], now_ns)
+    ahead = _ahead_in_model_queue(step, active, parts, now_ns) or ahead
     return {
         "span_id": inner_span_id(record.span_id, step.number),
         "model": step.model,
@@ -78,7 +91,26 @@ def _neighbours(
         "ahead_count": len(ahead),
         # If the search was cut short, these sums would make the instance look idle.
         "held_by": dict(+held) if len(candidates) < _MAX_NEIGHBOURS else None,
+        "engine": engine_document(step, active, now_ns),
     }
+
+
+def _ahead_in_model_queue(
+    step: Step, active: list[Neighbour], parts: Sequence[Record], now_ns: int
+) -> dict[str, Document]:
+    """Find the requests that ran while a step waited, if it waited mostly in its model's queue."""
+    waited = model_queue_intervals(step, now_ns)
+    if (
+        2 * sum(end - start for start, end in waited)
+        < _waited_until_ns(step, now_ns) - step.start_ns
+    ):
+        return {}
+    ahead: dict[str, Document] = {}
+    for other, theirs, interval in active:
+        if (held_ns := overlap_ns(waited, interval)) and all(other is not part for part in parts):
+            entry = ahead.setdefault(other.span_id, _member(other, theirs) | {"held_ns": 0})
+            entry["held_ns"] += held_ns
+    return ahead
 
 
 def _calls_to_its_model(
@@ -155,9 +187,7 @@ def _blocked_ns(step: Step, other: Step, now_ns: int) -> int:
 
 
 def _member(record: Record, step: Step) -> Document:
-    return {
-        "span_id": record.span_id,
-        "request_id": record.request_id,
+    return caller_document(record, step) | {
         "code": step.error or None,
         "inputs": [tensor_document(fact) for fact in step.inputs],
     }

@@ -7,13 +7,16 @@ from functools import cached_property
 from statistics import median_low
 from typing import NamedTuple
 
+from clearspan_engines.protocol.tokens import TokenUsage
+
 from ..storage.history.samples import Sample, StepSample, sample_of
-from ..tracing.records import Record, Step
+from ..tracing.records import Record, Step, TokenTotals
 
 # Requests are of like size if their inputs are within this factor. It is narrow enough that a model
 # whose cost is quadratic does not take twice as long for one as for the other.
 _LIKE_INPUT_FACTOR = 4 / 3
 _LIKE_RESPONSES_FACTOR = 1.5
+_LIKE_OUTPUT_TOKENS_FACTOR = 1.5
 
 
 class Component(NamedTuple):
@@ -50,6 +53,8 @@ class Observation:
     builds: Builds
     executed: frozenset[str]  # These are the models that ran, and did not answer from the cache.
     source: Record | Sample
+    # These are the input and output tokens of each call to a language model.
+    tokens: tuple[tuple[int, int], ...] = ()
 
     @cached_property
     def steps(self) -> dict[str, StepSample]:
@@ -64,6 +69,12 @@ class Observation:
         )
 
     def has_like_input(self, other: "Observation") -> bool:
+        """Whether two requests are of like size. A language model's work is its tokens."""
+        if self.tokens and other.tokens:
+            ours, theirs = (list(map(sum, zip(*e.tokens, strict=True))) for e in (self, other))
+            return _within(ours[0], theirs[0], _LIKE_INPUT_FACTOR) and _within(
+                ours[1], theirs[1], _LIKE_OUTPUT_TOKENS_FACTOR
+            )
         return _within(self.input_bytes, other.input_bytes, _LIKE_INPUT_FACTOR)
 
     def has_like_responses(self, other: "Observation") -> bool:
@@ -87,6 +98,7 @@ def observe_record(record: Record) -> Observation:
         _builds_of(steps),
         frozenset(step.model for step in steps if step.queued),
         record,
+        _token_counts(step.tokens or step.served_tokens for step in steps),
     )
 
 
@@ -101,6 +113,7 @@ def observe_sample(sample: Sample) -> Observation:
         _builds_of(sample.steps),
         frozenset(step.model for step in sample.steps if step.dispatch),
         sample,
+        _token_counts(step.tokens for step in sample.steps),
     )
 
 
@@ -128,6 +141,10 @@ def _builds_of(steps: Iterable[Step | StepSample]) -> Builds:
         for model, version, digest in step.served_by:
             builds[Component(model, step.model)].add(Build(version, digest))
     return {component: frozenset(found) for component, found in builds.items()}
+
+
+def _token_counts(calls: Iterable[TokenUsage | TokenTotals | None]) -> tuple[tuple[int, int], ...]:
+    return tuple((call.input_tokens, call.output_tokens) for call in calls if call)
 
 
 def _within(one: int, other: int, factor: float) -> bool:

@@ -27,6 +27,13 @@ Reason = Literal[
     "sequence_order",
     "backpressure",
     "batching_delay",
+    "model_queue",
+    "long_output",
+    "long_prompt_ahead",
+    "slots_busy",
+    "preempted",
+    "prefix_not_kept",
+    "prefix_differs",
 ]
 _RECORDED: dict[str, Reason] = {
     stages.RESTART: "restart",
@@ -34,10 +41,19 @@ _RECORDED: dict[str, Reason] = {
     stages.SEQUENCE_ORDER: "sequence_order",
     stages.BACKPRESSURE: "backpressure",
     stages.BATCHING: "batching_delay",
+    stages.MODEL_QUEUE: "model_queue",
 }
 # A slower model lengthens these waits, so after a bad deploy they are only its symptoms.
-_SYMPTOMS = (None, "load", "own_calls", "batching_delay", "sequence_order")
-_SYMPTOM_STAGES = (stages.BUSY, stages.BATCHING, stages.SEQUENCE_ORDER)
+_SYMPTOMS = (
+    None,
+    "load",
+    "own_calls",
+    "batching_delay",
+    "sequence_order",
+    "model_queue",
+    "slots_busy",
+)
+_SYMPTOM_STAGES = (stages.BUSY, stages.BATCHING, stages.SEQUENCE_ORDER, stages.MODEL_QUEUE)
 _FAIR_SHARE = 1 / 3
 # A request within this factor of the usual time has lost too little for a deploy to explain.
 _NOISE_FACTOR = 1.2
@@ -56,27 +72,48 @@ def reason_for(
     if part is None:
         return None
     reason = _RECORDED.get(part["stage"])
-    if step and part["stage"] == stages.BUSY:
+    if cause := _cause_in_engine(verdict):
+        reason = cause
+    elif step and part["stage"] == stages.BUSY:
         reason = _why_busy(verdict, step, held_by)
     elif step and stages.is_execution(part["stage"]) and _was_cold(verdict, step):
         reason = "first_use"
     if reason in _SYMPTOMS and _is_due_to_deploy(verdict, request):
         return "deploy"
     if reason is None and _size_explains(verdict) and part["stage"] not in stages.WAITS:
-        return "large_input"
+        tokens = verdict["tokens"]
+        is_output = tokens and tokens["long_output"] and part["stage"] != stages.PREFILL
+        return "long_output" if is_output else "large_input"
     return reason
+
+
+def _cause_in_engine(verdict: Document) -> Reason | None:
+    """Return the cause that cost the bottleneck most, if that is in a language model's engine."""
+    tokens, part = verdict["tokens"], verdict["bottleneck"]
+    if not (tokens and tokens["span_id"] == part["span_id"]):
+        return None
+    stage = stages.PREFILL if part["stage"] == stages.POOL else part["stage"]
+    costs = {cause["cause"]: cause["stages"].get(stage, 0) for cause in tokens["causes"]}
+    return max(costs, key=lambda cause: costs[cause]) if any(costs.values()) else None
+
+
+def is_judged_by_tokens(verdict: Document) -> bool:
+    """Whether the usual time that a request is compared with allows for its tokens."""
+    return bool(verdict["tokens"] and verdict["tokens"]["usual"])
 
 
 def _size_explains(verdict: Document) -> bool:
     """Whether a request is large, and is not known to be slow for its size."""
-    return bool(verdict["large"] and not (verdict["slow"] and verdict["usual"]["like_size"]))
+    if not verdict["large"]:
+        return False
+    return not (verdict["slow"] and (verdict["usual"]["like_size"] or is_judged_by_tokens(verdict)))
 
 
 def _is_due_to_deploy(verdict: Document, request: SpanNode) -> bool:
     change = verdict["change"]
     if not (change and change["kind"] == "deploy" and (change["slowed"] or verdict["slow"])):
         return False
-    took_ns, usual_ns = verdict["duration_ns"], verdict["usual"]["median_ns"]
+    took_ns, usual_ns = verdict["duration_ns"], verdict["expected_ns"]
     if took_ns <= _NOISE_FACTOR * usual_ns:
         return False
     return bool(_deploy_cost_ns(verdict, request) >= _FAIR_SHARE * (took_ns - usual_ns))
@@ -158,7 +195,7 @@ def _was_cold(verdict: Document, step: SpanNode) -> bool:
     if not (verdict["slow"] and execute and execute.get("execute.first_use")):
         return False
     call, part = verdict["bottleneck_step"], verdict["bottleneck"]
-    if usual := call["usual"]:
+    if (usual := call["usual"]) and not is_judged_by_tokens(verdict):
         ratio = _size_ratio([call, *call["batch"]["mates"]], usual["inputs"])
         if 0 < ODD_SIZE_FACTOR * usual["responses"] < call["responses"]:
             ratio = max(ratio, call["responses"] / usual["responses"])

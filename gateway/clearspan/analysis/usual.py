@@ -4,13 +4,14 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from statistics import median_low
 
-from ..storage.history.samples import StepSample
+from ..storage.history.samples import Sample, StepSample
 from ..tracing.records import Record
 from ..tracing.schema import Document
 from ..tracing.spans import spans_of, tensor_document
 from . import critical_path as stages
 from .observations import Observation, Observations, median_ns, p90_ns
 from .tree import SpanNode, input_bytes, span_tree
+from .usual_tokens import usual_tokens_document
 
 _MAX_SUMMARIZED_STEPS = 1000
 _StageTimes = dict[str, dict[str, int]]  # The keys are a model, and then a stage.
@@ -20,8 +21,8 @@ def usual_document(peers: Observations, remote_parts: Mapping[str, Sequence[Reco
     """Summarize peers. `remote_parts` has other servers' records, by their caller's span ID."""
     peers = _affordable(peers)
     records = [each.source for each in peers if isinstance(each.source, Record)]
+    trees = [_tree(record, remote_parts.get(record.span_id, ())) for record in records]
     if is_traced := len(records) == len(peers):
-        trees = [_tree(record, remote_parts.get(record.span_id, ())) for record in records]
         times = [_traced_times(tree) for tree in trees]
         calls = [_traced_call(step) for tree in trees for step in tree.steps()]
     else:
@@ -34,14 +35,20 @@ def usual_document(peers: Observations, remote_parts: Mapping[str, Sequence[Reco
         "source": "traces" if is_traced else "history",
         "stages": list(_median_stages(times)),
         "models": list(_median_calls(calls)),
+        "tokens": usual_tokens_document(
+            trees, [e.source for e in peers if isinstance(e.source, Sample)]
+        ),
     }
 
 
 def size_document(requests: Observations) -> Document:
     """Describe the median-sized of some requests, and give their median time."""
     middle = sorted(requests, key=lambda each: each.input_bytes)[(len(requests) - 1) // 2]
+    calls = [call for each in requests for call in each.tokens]
+    medians = map(median_low, zip(*calls, strict=True))
     return {
         "median_ns": median_ns(requests),
+        "tokens": dict(zip(("input_tokens", "output_tokens"), medians, strict=False)) or None,
         "inputs": [tensor_document(fact) for fact in middle.source.steps[0].inputs],
         "responses": median_low([e.responses for e in requests if e.responses is not None] or [0]),
     }

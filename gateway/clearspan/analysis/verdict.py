@@ -2,7 +2,8 @@
 
 The `cause` is the finding that ended the request, or else its first fault. The `bottleneck` is the
 longest stage of its critical path or, if the request was slow, the stage most above its usual time.
-Its `reason` says what lies behind that stage (reasons.py).
+Its `reason` says what lies behind that stage (reasons.py). A request to a language model is
+compared with what its own tokens usually take (token_verdict.py).
 
 Here, slow means slower than the baseline. The trace store and the OTLP exporter must decide as each
 request ends, so they look for a latency spike instead (tracing/durations.py).
@@ -17,11 +18,16 @@ from .critical_path import critical_path, is_execution
 from .peers import MIN_EXCESS_NS, MIN_SAMPLE
 from .profile import profile_summary
 from .reasons import reason_for
+from .token_causes import token_causes
+from .token_verdict import main_token_step, scale_to_tokens, tokens_document, usual_for
 from .tree import ODD_SIZE_FACTOR, SpanNode, input_bytes, tree_of
 
 # A request must exceed its baseline by this and by MIN_EXCESS_NS, or noise would be blamed.
 BASELINE_FACTOR = 2
 _SMALL_SAMPLE_FACTOR = 10
+# A cause in an engine is named if it cost this share of a request, or of what a slow one lost.
+_MIN_CAUSE_SHARE = 1 / 5
+_MIN_CAUSE_SHARE_OF_LOSS = 1 / 4
 _VERDICTS = {"error": "failed", "cancelled": "cancelled", "running": "running"}
 _USUAL_KEYS = ("requests", "median_ns", "p90_ns", "source", "like_size", "any_size")
 _SUMMARY_KEYS = ("span_id", "trace_id", "request_id", "model", "status", "start_ns", "duration_ns")
@@ -33,10 +39,11 @@ def verdict_document(trace: Document, baseline: Document | None = None) -> Docum
     # The request may be the remote part of another, whose time is not the one in question.
     request = next((node for node in root.walk() if node.span["span_id"] == trace["span_id"]), root)
     usual = baseline and baseline["usual"]
-    slow = bool(usual and _is_slower_than_baseline(request.duration_ns, usual))
+    path = _compared_path(request, usual)
+    expected = usual and scale_to_tokens(request, path, usual)
+    slow = bool(expected and _is_slower_than_baseline(request.duration_ns, expected))
     faults = [finding for finding in trace["findings"] if finding["severity"] != "info"]
     cause = trace["findings"][0] if trace["code"] else next(iter(faults), None)
-    path = _compared_path(request, usual)
     bottleneck = max(
         path, key=lambda part: part["ns"] - ((slow and part["usual_ns"]) or 0), default=None
     )
@@ -44,6 +51,10 @@ def verdict_document(trace: Document, baseline: Document | None = None) -> Docum
     step = blamed_step(root, cause) if cause else None
     if bottleneck and not trace["code"]:
         step = slowest
+    tokens = None
+    if llm := main_token_step(request, path, slowest):
+        lost_ns = request.duration_ns - expected["median_ns"] if expected and slow else math.inf
+        tokens = _tokens(llm, baseline, request.duration_ns, lost_ns)
     otherwise = "flagged" if faults else "slow" if slow else "ok"
     verdict = {
         "schema": SCHEMA,
@@ -51,7 +62,9 @@ def verdict_document(trace: Document, baseline: Document | None = None) -> Docum
         "more_matches": trace["more_matches"],
         "verdict": _VERDICTS.get(trace["status"], otherwise),
         "slow": slow,
-        "large": bool(usual and _is_large(request, usual)),
+        "large": bool(usual and _is_large(request, usual, tokens)),
+        "expected_ns": expected and expected["median_ns"],
+        "tokens": tokens,
         "cause": cause,
         "findings": trace["findings"],
         # A server of an earlier release sends only some of these.
@@ -107,16 +120,28 @@ def _is_slower_than_baseline(took_ns: int, usual: Document) -> bool:
     )
 
 
-def _is_large(request: SpanNode, usual: Document) -> bool:
+def _tokens(step: SpanNode, baseline: Document | None, took_ns: int, lost_ns: float) -> Document:
+    """Describe a language model's step, with the causes that matter to the whole request."""
+    usual, neighbours = baseline and baseline["usual"], _neighbours_of(step, baseline)
+    share_ns = min(_MIN_CAUSE_SHARE * took_ns, _MIN_CAUSE_SHARE_OF_LOSS * lost_ns)
+    causes = token_causes(step, usual_for(step, usual), neighbours, max(MIN_EXCESS_NS, share_ns))
+    return tokens_document(step, usual, neighbours) | {"causes": causes}
+
+
+def _is_large(request: SpanNode, usual: Document, tokens: Document | None) -> bool:
     """Whether a request has far more input or responses than most, and took far longer."""
     most, step = usual.get("any_size"), request.stage("model")
     if not (most and step):
         return False
+    long_ns = max(BASELINE_FACTOR * most["median_ns"], most["median_ns"] + MIN_EXCESS_NS)
+    if tokens and tokens["usual"]:
+        work_ns = (tokens["prefill_ns"] or 0) + (tokens["decode_ns"] or 0)
+        is_long = tokens["long_input"] or tokens["long_output"]
+        return bool(is_long and request.duration_ns > long_ns and work_ns > most["median_ns"])
     has_more = input_bytes(step.get("inputs", ())) > ODD_SIZE_FACTOR * input_bytes(most["inputs"])
     made_more = 0 < ODD_SIZE_FACTOR * most["responses"] < step.get("responses.count", 0)
     # If requests of its own size are about as quick as the rest, then size explains nothing.
     took_ns = usual["median_ns"] if usual["like_size"] and has_more else request.duration_ns
-    long_ns = max(BASELINE_FACTOR * most["median_ns"], most["median_ns"] + MIN_EXCESS_NS)
     return bool((has_more or made_more) and took_ns > long_ns)
 
 

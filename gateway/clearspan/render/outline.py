@@ -9,6 +9,7 @@ from clearspan_engines.findings.catalogue.requests import REQUEST_CANCELLED
 from clearspan_engines.findings.finding import Finding
 
 from .. import wording
+from ..analysis.critical_path import MODEL_QUEUE
 from ..analysis.tree import SpanNode
 from ..tracing.schema import Document
 
@@ -63,6 +64,11 @@ def rows_below(node: SpanNode) -> list[SpanNode]:
         is_stage = node.kind == "model" and child.kind in ("queue", "execute")
         rows += child.children if is_stage else [child]
     return rows
+
+
+def queue_of(node: SpanNode) -> SpanNode | None:
+    """Return the span for the part of a row that is drawn as a wait, which may be all of it."""
+    return node if node.kind == "inner" and node.name == MODEL_QUEUE else node.stage("queue")
 
 
 def outcome_of(node: SpanNode) -> str:

@@ -7,6 +7,7 @@ _PHRASES = {
     stages.RECEIVE: "receiving the request",
     stages.BATCHING: "waiting for a batch of `{model}` to fill",
     stages.BUSY: "waiting for a free instance of `{model}`",
+    stages.MODEL_QUEUE: "waiting in the queue inside `{model}`",
     stages.EXECUTE: "executing `{model}`",
     stages.TRANSFER: "moving tensors to and from `{model}`",
     stages.SLOW_READER: "waiting for the reader of `{model}`'s stream",
@@ -26,6 +27,7 @@ RESTART_ADVICE = (
 _ADVICE = {
     stages.RECEIVE: "look at the client's link, and send large tensors as binary data, not JSON",
     stages.BATCHING: "lower `max_queue_delay_microseconds` in the config of `{model}`",
+    stages.MODEL_QUEUE: "let `{model}` run more calls at once, or add an instance or a replica",
     stages.TRANSFER: "if its tensors are small, the gateway or the machine was short of CPU",
     stages.SLOW_READER: "the model was ahead: look at the client, or at the step that reads it",
     stages.REPLY: "look at the client's link, and ask for large outputs as binary data",

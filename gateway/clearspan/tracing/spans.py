@@ -10,7 +10,7 @@ from clearspan_engines.protocol.events import Event
 
 from . import token_times, waits
 from .ids import inner_span_id, parse_traceparent
-from .records import BatchFact, Record, Source, Step, TensorFact
+from .records import BatchFact, Record, Source, Step, TensorFact, TokenTotals
 
 Span = dict[str, Any]
 _SPAN_ID_CHARS = 16
@@ -252,13 +252,19 @@ def _holds(outer: tuple[int, int], inner: tuple[int, int]) -> bool:
 
 
 def _token_attributes(step: Step) -> dict[str, Any]:
-    """Describe a step's tokens.
+    """Describe a step's tokens, which for a remote step are those that its server counted.
 
     The engine's own span has the `gen_ai.usage.*` attributes. Backends add those up over a trace,
     so these have other names.
     """
-    if (usage := step.tokens) is None:
+    if (usage := step.tokens or step.served_tokens) is None:
         return {}
+    if isinstance(usage, TokenTotals):
+        prefill_ns, decode_ns = usage.prefill_ns or None, usage.decode_ns or None
+        each_ns = usage.decode_ns // usage.decode_steps if usage.decode_steps else None
+    else:
+        prefill_ns, decode_ns = token_times.prefill_ns(usage), token_times.decode_ns(usage) or None
+        each_ns = token_times.time_per_output_token_ns(usage)
     return {
         "clearspan.tokens.input": usage.input_tokens,
         "clearspan.tokens.output": usage.output_tokens,
@@ -268,9 +274,9 @@ def _token_attributes(step: Step) -> dict[str, Any]:
         "clearspan.tokens.preemptions": usage.preemptions,
         "clearspan.tokens.slots": usage.slots or None,
         "clearspan.tokens.first_ns": token_times.time_to_first_token_ns(step),
-        "clearspan.tokens.prefill_ns": token_times.prefill_ns(usage),
-        "clearspan.tokens.decode_ns": token_times.decode_ns(usage) or None,
-        "clearspan.tokens.per_output_ns": token_times.time_per_output_token_ns(usage),
+        "clearspan.tokens.prefill_ns": prefill_ns,
+        "clearspan.tokens.decode_ns": decode_ns,
+        "clearspan.tokens.per_output_ns": each_ns,
     }
 
 

@@ -8,6 +8,7 @@ from ... import wording
 from ...analysis.tree import SpanNode
 from ...tracing.schema import Document
 from .neighbours import batch_failure_notes
+from .tokens import named_requests
 
 REMOTE_TRACE = "The server that ran that step has its own trace, with any traceback:"
 _SHOWN_AS_EVIDENCE = ("call_path", "version", "instance")
@@ -85,6 +86,9 @@ def next_steps(trace: Document, verdict: Document) -> dict[str, str]:
     suspect = batch.get("suspect")
     if suspect and suspect["span_id"] != trace["span_id"] and verdict["verdict"] != "ok":
         purposes[f"trace {wording.short_id(suspect['span_id'])}"] = "the batch mate"
+    ahead = (r for cause, r in named_requests(verdict) if cause["cause"] == "long_prompt_ahead")
+    if (other := next(ahead, None)) and other["span_id"] != trace["span_id"]:
+        purposes[f"trace {wording.short_id(other['span_id'])}"] = "the long prompt"
     if (change := verdict["change"]) and verdict["slow"]:
         if before := change["example_id"]:
             purposes[f"diff {wording.short_id(before)} {id}"] = "compare it with an earlier request"

@@ -4,8 +4,10 @@ from collections.abc import Iterator
 
 from ... import wording
 from ...analysis import critical_path as stages
+from ...analysis.reasons import is_judged_by_tokens
 from ...analysis.tree import ODD_SIZE_FACTOR, input_bytes
 from ...tracing.schema import Document
+from .tokens import caller_name
 
 _MATES_NAMED = 4
 _BUSY_NOTES = {
@@ -23,6 +25,12 @@ def slowness_notes(verdict: Document) -> Iterator[str]:
         if note := _BUSY_NOTES.get(verdict["reason"]):
             yield note.format(model=step["model"])
         yield from _queue_notes(step)
+    elif stage == stages.MODEL_QUEUE:
+        # A cause in a language model's engine names the requests itself.
+        if verdict["reason"] in ("model_queue", "deploy") and step["ahead"]:
+            first, count = step["ahead"][0], wording.counted(step["ahead_count"], "other request")
+            longest = f"{caller_name(first)} for {wording.duration(first['held_ns'])}"
+            yield f"the model worked on {count} while it waited, longest on {longest}"
     elif stage == stages.BATCHING:
         if batch := step["batch"]:
             reason = batch["reason"].replace("_", " ")
@@ -37,7 +45,7 @@ def slowness_notes(verdict: Document) -> Iterator[str]:
 
 def size_notes(verdict: Document) -> Iterator[str]:
     """If a request is large, and is compared with others that are, say how it differs from most."""
-    if not (verdict["large"] and verdict["usual"]["like_size"]):
+    if not (verdict["large"] and verdict["usual"]["like_size"]) or is_judged_by_tokens(verdict):
         return
     most = verdict["usual"]["any_size"]
     typical = f"most requests take {wording.duration(most['median_ns'])}"
@@ -106,9 +114,10 @@ def _batch_notes(verdict: Document) -> Iterator[str]:
 def _unusual_notes(verdict: Document) -> Iterator[str]:
     step = verdict["bottleneck_step"]
     usual = step["usual"]
-    if input_bytes(step["inputs"]) > ODD_SIZE_FACTOR * input_bytes(usual["inputs"]):
+    by_size = not is_judged_by_tokens(verdict)
+    if by_size and input_bytes(step["inputs"]) > ODD_SIZE_FACTOR * input_bytes(usual["inputs"]):
         yield f"its input is large: {_contrast(step['inputs'], usual['inputs'], 'usually')}"
-    if 0 < ODD_SIZE_FACTOR * usual["responses"] < step["responses"]:
+    if by_size and 0 < ODD_SIZE_FACTOR * usual["responses"] < step["responses"]:
         yield f"it sent {step['responses']:,} responses, and usually sends {usual['responses']:,}"
     if step["hash"] not in usual["hashes"] and not verdict["change"]:
         yield f"the model's config or code differs: hash {step['hash']}, not {usual['hashes'][0]}"

@@ -3,14 +3,16 @@
 from collections.abc import Callable, Iterator
 
 from ... import wording
-from ...analysis.critical_path import BATCHING, REMOTE, WAITS
+from ...analysis.critical_path import BATCHING, DECODE, MODEL_QUEUE, PREFILL, REMOTE, WAITS
 from ...analysis.peers import MIN_EXCESS_NS
+from ...analysis.reasons import is_judged_by_tokens
 from ...tracing.schema import Document
 from ..outline import NON_REQUEST_KINDS
 from ..stage_wording import RESTART_ADVICE, stage_advice, stage_phrase
 from .changes import change_advice, change_notes
 from .neighbours import size_notes, slowness_notes
 from .profile import profile_notes
+from .tokens import token_hints, token_notes
 
 _REASON_ADVICE = {
     "load": "raise `count` in the `instance_group` of `{model}`, or batch its requests",
@@ -20,6 +22,14 @@ _REASON_ADVICE = {
     "restart": RESTART_ADVICE,
     "first_use": "add `model_warmup` to the config of `{model}`, or do that work in `initialize`",
     "large_input": "the time grows with the input: limit its size, or split it",
+}
+# This is for a language model's stages, when no cause in its engine was found.
+_ENGINE_ADVICE = {
+    MODEL_QUEUE: "the engine was short of slots or of KV cache: look at `max_num_seqs` and "
+    "`gpu_memory_utilization` in the model.json of `{model}`, or add a replica",
+    PREFILL: "look at what else used the engine or the device of `{model}` at that time",
+    DECODE: "each token takes longer when more sequences run at once: lower `max_num_seqs` in the "
+    "model.json of `{model}` or add a replica, and look at what else used its device",
 }
 # A request with a fault gets a table only if it took so long that time may be part of the problem.
 _LONG_NS = 10**9
@@ -49,11 +59,13 @@ def timing_headline(verdict: Document) -> str:
     usual, spent = verdict["usual"], time_spent(verdict)
     if usual is None:
         return f"There is no healthy request to compare it with. Here, {spent}."
-    typical = wording.duration(usual["median_ns"])
+    typical = wording.duration(verdict["expected_ns"])
     sized = " for its size" if verdict["large"] and usual["like_size"] else ""
+    if is_judged_by_tokens(verdict):
+        sized = " for its tokens"
     if not verdict["slow"]:
         return f"The usual time{sized} is {typical}. Here, {spent}."
-    ratio = wording.times(verdict["duration_ns"] / max(1, usual["median_ns"]))
+    ratio = wording.times(verdict["duration_ns"] / max(1, verdict["expected_ns"]))
     return f"slow{sized}: {ratio} the usual {typical}; {spent}"
 
 
@@ -62,6 +74,7 @@ def timing_remarks(
 ) -> Iterator[tuple[str, str]]:
     """Yield each "note" and any "help", with its label. `clock` formats an instant."""
     yield from (("note", note) for note in _notes(verdict, clock))
+    yield from (("help", hint) for hint in token_hints(verdict))
     if _needs_advice(verdict) and (advice := _advice(verdict)):
         yield "help", advice
 
@@ -84,7 +97,8 @@ def baseline_note(verdict: Document) -> str:
         text += f", from before the {'deploy' if change['kind'] == 'deploy' else 'slowdown'}"
     if usual["source"] == "history":
         text += ", as sampled in the history"
-    return f"Usual is the median of {text}."
+    scaled = " Prefill and decode are scaled to this one's tokens." * is_judged_by_tokens(verdict)
+    return f"Usual is the median of {text}.{scaled}"
 
 
 def _notes(verdict: Document, clock: Callable[[int], str]) -> Iterator[str]:
@@ -95,6 +109,7 @@ def _notes(verdict: Document, clock: Callable[[int], str]) -> Iterator[str]:
             yield "that deploy is not the main reason why this request was slow"
     yield from profile_notes(verdict["profile"])
     yield from size_notes(verdict)
+    yield from token_notes(verdict)
     if step := verdict["bottleneck_step"]:
         yield from slowness_notes(verdict)
         if verdict["bottleneck"]["stage"] == REMOTE and (id := step["remote_span_id"]):
@@ -117,4 +132,13 @@ def _advice(verdict: Document) -> str:
         return change_advice(verdict["change"])
     if reason in _REASON_ADVICE:
         return _REASON_ADVICE[reason].format(**part)
+    tokens = verdict["tokens"]
+    if tokens and tokens["span_id"] == part["span_id"] and part["stage"] in _ENGINE_ADVICE:
+        # Without a first token, what looks like a wait may have been the call's own prefill.
+        may_be_prefill = tokens["prefill_ns"] is None and not verdict["slow"]
+        return (
+            ""
+            if tokens["causes"] or may_be_prefill
+            else _ENGINE_ADVICE[part["stage"]].format(**part)
+        )
     return stage_advice(part)

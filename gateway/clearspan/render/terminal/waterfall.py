@@ -8,7 +8,7 @@ from ... import wording
 from ...analysis.tree import SpanNode, tree_of
 from ...tracing.schema import Document
 from ..details import details_of, notable_rows
-from ..outline import finding_of, outcome_of, rows_below, title_of
+from ..outline import finding_of, outcome_of, queue_of, rows_below, title_of
 from .finding import add_headline
 from .headers import add_header
 from .page import STATUS_STYLES, TextPage, cell, styled
@@ -126,6 +126,6 @@ class _Waterfall:
         start, end = column(node.start_ns), column(node.end_ns)
         if start == end:
             return styled(" " * min(start, self._bar_columns - 1), ("▏", style))
-        queue = node.stage("queue")
+        queue = queue_of(node)
         begun = min(end, max(start, column(queue.end_ns))) if queue else start
         return styled(" " * start, ("░" * (begun - start), style), ("█" * (end - begun), style))

@@ -6,6 +6,7 @@ from xml.etree.ElementTree import Element
 from .... import wording
 from ....analysis.tree import SpanNode, input_bytes
 from ....tracing.schema import Document
+from ...explanation.tokens import token_counts
 from ..components import TableColumn, badge, card, table
 from ..elements import Content, element
 from .facts import RequestReport
@@ -63,6 +64,7 @@ def _cells(report: RequestReport, other: Document, *, is_odd: bool = False) -> l
         "span.inline",
         request_link(report, other["span_id"]),
         element("small", other["request_id"]) if other.get("request_id") else None,
+        element("small", f"from {other['client']}") if other.get("client") else None,
         badge("warning", "the odd one out") if is_odd else None,
     )
-    return [name, wording.tensors(other.get("inputs", ()))]
+    return [name, token_counts(other) or wording.tensors(other.get("inputs", ()))]

@@ -8,7 +8,7 @@ from .... import wording
 from ....analysis.critical_path import critical_intervals
 from ....analysis.tree import SpanNode
 from ...details import details_of, notable_rows
-from ...outline import outcome_of, rows_below, title_of
+from ...outline import outcome_of, queue_of, rows_below, title_of
 from ..components import badge, card, link
 from ..elements import Content, element
 from .facts import RequestReport
@@ -97,7 +97,7 @@ class _WaterfallDrawing:
 
     def _bars(self, node: SpanNode) -> Iterator[Element]:
         begun_ns = node.start_ns
-        if queue := node.stage("queue"):
+        if queue := queue_of(node):
             begun_ns = queue.end_ns
             yield self.axis.bar("queue", node.start_ns, begun_ns)
         if not queue or begun_ns < node.end_ns:

@@ -7,7 +7,7 @@ from xml.etree.ElementTree import Element
 from .... import wording
 from ....analysis.verdict import blamed_step
 from ....tracing.schema import Document
-from ...explanation import evidence, timing
+from ...explanation import evidence, timing, tokens
 from ...stage_wording import stage_label
 from ..components import TableColumn, badge, card, link, notice, prose, share_with_meter, table
 from ..elements import Content, element
@@ -106,13 +106,21 @@ def _critical_path(report: RequestReport) -> Element:
     columns = (TableColumn("Stage"), *times, TableColumn("Share", "number"))
     note = element("p.note", timing.baseline_note(verdict)) if verdict["usual"] else None
     heading = element("h3", "Critical path")
-    return element("div.stack", heading, table(columns, rows), note, id="critical-path")
+    parts = (heading, table(columns, rows), note, *_tokens(verdict))
+    return element("div.stack", *parts, id="critical-path")
+
+
+def _tokens(verdict: Document) -> Iterator[Element]:
+    if facts := tokens.token_facts(verdict):
+        yield element("h3", f"Tokens of {verdict['tokens']['model']}")
+        yield labelled("evidence", ((label, [fact]) for label, fact in facts))
 
 
 def _with_links(report: RequestReport, text: str) -> list[Content]:
     """Format a sentence like `prose`, and link each request ID in it to that request's page."""
     steps = (report.baseline or {}).get("steps", ())
-    others = (other["span_id"] for step in steps for other in (*step["mates"], *step["ahead"]))
+    others = [other["span_id"] for step in steps for other in (*step["mates"], *step["ahead"])]
+    others += (other["span_id"] for _, other in tokens.named_requests(report.verdict))
     span_ids = {wording.short_id(span_id): span_id for span_id in others}
 
     def linked(words: str) -> Iterator[Content]:
