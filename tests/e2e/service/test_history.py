@@ -171,6 +171,17 @@ def test_the_stored_sample_of_format_1_reads_as_it_did(tmp_path):
     assert any("config_diff" in cause["context"] for cause in deployed)
 
 
+def test_the_stored_sample_with_tokens_reads_as_it_did(tmp_path):
+    folder = shutil.copytree(SAMPLE.with_name("token-history-format-1"), tmp_path / "state")
+
+    groups = offline_json(folder, "stats", "--by", "client", *ALWAYS)["groups"]
+    now = {group["key"]: group["tokens"] for group in groups}
+    for client, tokens in json.loads((folder / "tokens.json").read_text()).items():
+        assert {name: now[client][name] for name in tokens} == tokens
+    causes = offline_json(folder, "why", "--model", "chat", *ALWAYS)["causes"]
+    assert {cause["kind"] for cause in causes} == {"saturation", "client"}
+
+
 @pytest.mark.parametrize(
     ("words", "complaint"),
     [

@@ -7,13 +7,15 @@ import numpy as np
 from .. import token_load
 from ..change_points import latest_rise
 from ..sizes import slower_for_size, times_for_size
-from ..traffic import Calls, is_remote, mean, pick
+from ..traffic import Calls, is_remote, mean, pick, span_ns
 from . import evidence
 from .base import MILLISECOND_NS, Cause, CauseKind, Inquiry, added_ns, is_material
 
 # Nothing else points to this cause, so it must be larger than the others need to be.
 _FACTOR = 1.6
 _MIN_EXCESS_NS = 3 * MILLISECOND_NS
+# A language model must have been slow for this many times as long as a call runs.
+_MIN_CALL_LENGTHS = 5
 
 
 def find_slowdowns(inquiry: Inquiry) -> Iterator[Cause]:
@@ -35,8 +37,10 @@ def _cause(inquiry: Inquiry, model: str, calls: Calls) -> Cause | None:
     if slowdown is None or not is_material(added_ns(before, present, slowdown.excess_ns), before):
         return None
     has_tokens = token_load.has_tokens(present)
-    if has_tokens and slowdown.shift.percentile > 0.5:
-        return None  # A language model's tail is mostly the calls that ran beside a long prompt.
+    # A long prompt slows all the calls beside it, so neither a tail nor a short stretch counts.
+    is_brief = span_ns(during) < _MIN_CALL_LENGTHS * np.median(present.work_ns)
+    if has_tokens and (slowdown.shift.percentile > 0.5 or is_brief):
+        return None
     took = evidence.took(slowdown.shift, "of before")
     kind: CauseKind = "decay" if rise.is_gradual else "slowdown"
     sent, sends = (np.mean([step.responses for step in of.step]) for of in (before, present))

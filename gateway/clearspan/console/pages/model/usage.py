@@ -69,12 +69,14 @@ def client_link(visit: Visit, model: str, client: str) -> Content:
     return link(url, client or NOT_NAMED)
 
 
-def batches_card(stats: Document) -> Element:
+def batches_card(stats: Document) -> Element | None:
     groups = stats["groups"]
     # With several steps, a key is "MODEL: SIZE". Steps that never batch are left out.
     steps = {group["key"]: group["key"].rpartition(": ")[0] for group in groups}
     batching = {steps[key] for key in steps if key.rpartition(": ")[2] != "1"}
     groups = [group for group in groups if steps[group["key"]] in batching]
+    if not groups and any("tokens" in group for group in stats["groups"]):
+        return None  # A language model's engine makes its own batches, so its calls ran together.
     if not groups:
         return card("Batch sizes", empty("Every call ran alone."), id="batches")
     totals = {step: sum(g["count"] for g in groups if steps[g["key"]] == step) for step in batching}
