@@ -89,6 +89,10 @@ def stalled_engine(reporter: Reporter) -> Finding:
 
 def failed_request(reporter: Reporter, error: Exception) -> Finding:
     lead = f"model `{reporter.model}` cannot take the request:"
+    # When a generation fails in a stream of /v1/responses, vLLM builds an error event that its own
+    # types refuse. That is no fault of the request.
+    if "ValidationError" in _kinds(error) and "ResponseCreatedEvent" in getattr(error, "title", ""):
+        error = RuntimeError("vLLM ended the generation with the finish reason `error`")
     if _kinds(error) & {"RequestValidationError", "ValidationError"} and hasattr(error, "errors"):
         error = _invalid_field(error)
     if isinstance(error, Unacceptable):
