@@ -21,8 +21,6 @@ GATEWAY = "gateway"
 REMOTE = (
     "remote_call"  # This is all the time of a remote step that the remote's spans do not cover.
 )
-# This is a wait in the model's own queue. vLLM's engine gives its span for it the same name.
-MODEL_QUEUE = "queue"
 # These are the spans in which a language model reads its prompt, and generates the rest.
 PREFILL = "prefill"
 DECODE = "decode"
@@ -35,6 +33,7 @@ RESTART = "instance_restart"
 SEQUENCE_SLOT = "sequence_slot"
 SEQUENCE_ORDER = "sequence_order"
 RESPONSE_ORDER = "response_order"
+MODEL_QUEUE = "model_queue"
 # In these stages, a step waits for something other than the work on its own request.
 WAITS = frozenset(
     (
@@ -157,7 +156,7 @@ def _measured_stages(node: SpanNode) -> tuple[list[_Share], str]:
     """Return the separately measured shares of a span's own time, and the stage of the rest."""
     model, step = node.model, node.parent or node
     match node.kind:
-        case "queue" if is_model_queue(node):
+        case "queue" | "inner" if is_model_queue(node):
             return [], MODEL_QUEUE
         case "execute" if node.get("execute.interrupted"):  # The last part has the measured shares.
             return [], EXECUTE

@@ -40,7 +40,12 @@ def stages_in_true_order(step: SpanNode) -> list[SpanNode]:
 
 
 def is_model_queue(node: SpanNode) -> bool:
-    """Whether a span is the stand-in for a wait in the model's own queue."""
+    """Whether a span is a wait in the model's own queue: a stand-in, or vLLM's span for it.
+
+    A model's code may name any span `queue`, so the name alone does not make it a wait.
+    """
+    if node.kind == "inner" and node.name == "queue" and node.parent:
+        return bool(node.parent.span["attributes"].get("gen_ai.provider.name") == "vllm")
     return bool(node.get(_IS_MODEL_QUEUE))
 
 

@@ -9,7 +9,7 @@ from clearspan_engines.findings.catalogue.requests import REQUEST_CANCELLED
 from clearspan_engines.findings.finding import Finding
 
 from .. import wording
-from ..analysis.critical_path import MODEL_QUEUE
+from ..analysis.model_queue import is_model_queue
 from ..analysis.tree import SpanNode
 from ..tracing.schema import Document
 
@@ -68,7 +68,7 @@ def rows_below(node: SpanNode) -> list[SpanNode]:
 
 def queue_of(node: SpanNode) -> SpanNode | None:
     """Return the span for the part of a row that is drawn as a wait, which may be all of it."""
-    return node if node.kind == "inner" and node.name == MODEL_QUEUE else node.stage("queue")
+    return node if is_model_queue(node) else node.stage("queue")
 
 
 def outcome_of(node: SpanNode) -> str:

@@ -34,7 +34,7 @@ def test_a_request_that_ran_alone_has_its_three_phases_and_no_cause(server, open
     assert (tokens["input_tokens"], tokens["output_tokens"], tokens["causes"]) == (12, 5, [])
     stages = {part["stage"]: part["ns"] for part in verdict["critical_path"]}
     assert (stages["prefill"], stages["decode"]) == (tokens["prefill_ns"], tokens["decode_ns"])
-    assert stages["busy_instance"] + stages["queue"] == tokens["queue_ns"]
+    assert stages["busy_instance"] + stages["model_queue"] == tokens["queue_ns"]
     assert sum(stages.values()) == verdict["duration_ns"]
 
 
@@ -47,7 +47,7 @@ def test_the_request_that_held_every_slot_is_named(server, openai_client):
     list(chunks)
 
     verdict = why(server, waiter, "--json")
-    assert (verdict["bottleneck"]["stage"], verdict["reason"]) == ("queue", "slots_busy")
+    assert (verdict["bottleneck"]["stage"], verdict["reason"]) == ("model_queue", "slots_busy")
     (named,) = verdict["tokens"]["causes"][0]["requests"]
     assert named["span_id"] == holder.headers["x-span-id"]
     assert "raise `max_num_seqs`" in why(server, waiter)

@@ -33,6 +33,7 @@ EPOCH_NS = 1_700_000_000 * 10**9
 NOW_MS = 1_000_000  # The usual requests come before this time, and the unusual ones after it.
 # The engine takes this long for a step, and this long for each token of a prompt.
 STEP_MS, PROMPT_TOKEN_MS = 20, 0.5
+VLLM = {"gen_ai.provider.name": "vllm"}
 
 
 class Engine:
@@ -62,7 +63,8 @@ class Engine:
         step.batch = BatchFact(number, 1, 1, "unbatched")
         step.begun_ns = step.called_ns = begun_ns
         step.returned_ns, step.end_ns, step.response_count = begun_ns + 1000, end_ns + MS, 1
-        step.tokens, step.events = usage, [span_event("generate", begun_ns, end_ns, id="e" * 16)]
+        step.tokens = usage
+        step.events = [span_event("generate", begun_ns, end_ns, dict(VLLM), id="e" * 16)]
         edges = (begun_ns, enqueued_ns, usage.scheduled_ns, usage.first_token_ns, end_ns)
         phases = ("prefill", "decode") if output else ("pool",)
         for index, name in enumerate(("tokenize", "queue", *phases)):
@@ -145,7 +147,7 @@ def cancel(record, after_ms):
     step.tokens = TokenUsage(step.tokens.input_tokens, slots=2)
     begun_ns, enqueued_ns, heard_ns = step.start_ns + MS, step.start_ns + 3 * MS, step.end_ns + MS
     step.events = [
-        span_event("generate", begun_ns, heard_ns, id="e" * 16),
+        span_event("generate", begun_ns, heard_ns, dict(VLLM), id="e" * 16),
         span_event("tokenize", begun_ns, enqueued_ns, parent="e" * 16),
         span_event("queue", enqueued_ns, heard_ns, parent="e" * 16),
     ]
@@ -184,7 +186,7 @@ def test_a_wait_in_the_engine_is_queue_time_and_is_counted_once(engine):
 
     assert_nested(trace)
     assert engine.why(record)["ms"] == {
-        "busy_instance": 1, "tokenize": 2, "queue": 5000, "prefill": 40, "decode": 380,
+        "busy_instance": 1, "tokenize": 2, "model_queue": 5000, "prefill": 40, "decode": 380,
         "transfer": 1,
     }  # fmt: skip
     text = printed(render_trace(trace, 100))
@@ -209,7 +211,7 @@ def test_a_call_that_is_cancelled_in_the_queue_keeps_its_spans(engine):
     assert {"generate", "tokenize"} < {span["name"] for span in trace["spans"]}
     found = engine.why(record)
     assert (found["verdict"], found["reason"]) == ("cancelled", "slots_busy")
-    assert found["ms"]["queue"] == 1997
+    assert found["ms"]["model_queue"] == 1997
 
 
 def test_a_long_prompt_that_is_cancelled_in_prefill_is_not_blamed_on_the_queue(engine):
@@ -248,8 +250,26 @@ def test_a_python_model_s_own_queue_is_explained_without_tokens(engine):
 
     assert_nested(trace_document(Match(record, 0), private=False))
     assert (found["reason"], found["tokens"]) == ("model_queue", None)
-    assert (found["ms"]["queue"], found["ms"]["generate"]) == (2000, 422)
+    assert (found["ms"]["model_queue"], found["ms"]["generate"]) == (2000, 422)
     assert f"longest on {first.span_id[:8]} from client batch" in found["text"]
+
+
+@pytest.mark.parametrize(
+    ("attributes", "stage", "reason"), [({}, "queue", None), (VLLM, "model_queue", "model_queue")]
+)
+def test_a_span_named_queue_is_a_wait_only_if_it_is_vllm_s(engine, attributes, stage, reason):
+    """A trace from before engines reported their waits has only the span."""
+    record = engine.call(queue_ms=2000)
+    step = record.steps[0]
+    step.tokens, step.events = None, [event for event in step.events if event.name == "span"]
+    step.begun_ns = step.called_ns = step.start_ns + MS
+    step.events[0].attributes["attributes"] = attributes
+
+    found = engine.why(record)
+
+    assert (found["bottleneck"]["stage"], found["reason"]) == (stage, reason)
+    drawn = printed(render_trace(trace_document(Match(record, 0), private=False), 100))
+    assert ("░░░░" in drawn) == bool(reason)
 
 
 def test_an_ordinary_request_has_no_cause_and_no_advice(anywhere):
@@ -309,10 +329,10 @@ def test_choices_decode_side_by_side(engine):
     assert found["tokens"]["per_output_token_ns"] == STEP_MS * MS
 
 
-@pytest.mark.parametrize("stage", ["queue", "prefill", "decode"])
+@pytest.mark.parametrize("stage", ["model_queue", "prefill", "decode"])
 def test_a_short_request_is_slow_although_longer_ones_take_longer(engine, stage):
     engine.usual(output=500)
-    option = "queue_ms" if stage == "queue" else f"slow_{stage}_ms"
+    option = "queue_ms" if stage == "model_queue" else f"slow_{stage}_ms"
 
     found = engine.why(engine.call(**{option: 2000}))
 
@@ -362,7 +382,7 @@ def test_a_wait_with_a_free_slot_is_not_put_down_to_slots(engine, other):
 @pytest.mark.parametrize(
     ("stage", "at_ms", "delay"),
     [
-        ("queue", 10, "queue_ms"),
+        ("model_queue", 10, "queue_ms"),
         ("prefill", 0, "slow_prefill_ms"),
         ("decode", -100, "slow_decode_ms"),
     ],

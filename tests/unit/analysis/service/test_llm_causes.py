@@ -137,7 +137,7 @@ def test_a_queue_with_free_slots_is_not_put_down_to_max_num_seqs(rng):
 def test_the_time_is_divided_into_queue_prefill_and_decode(rng):
     parts = diagnose(generate(rng, users(rng, 8, 0, 30), Engine(slots=2)))["time"]
 
-    assert [part["stage"] for part in parts[:3]] == ["queue", "decode", "prefill"]
+    assert [part["stage"] for part in parts[:3]] == ["model_queue", "decode", "prefill"]
     assert sum(part["share"] for part in parts[:3]) == pytest.approx(1, abs=0.01)
 
 
