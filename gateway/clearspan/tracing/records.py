@@ -68,6 +68,8 @@ class Origin(Struct, array_like=True, gc=False, frozen=True):
     sources: dict[str, Source] | None = None
     where: str = ""
     shared: bool = False  # A whole batch made the call, so each member's trace shows it.
+    # A shared call's tokens count once, for the step that has this record's span ID and number.
+    charged_to: tuple[str, int] | None = None
 
 
 class TokenTotals(Struct, array_like=True, gc=False, frozen=True):

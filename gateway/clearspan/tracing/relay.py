@@ -20,12 +20,15 @@ CALLER = "clearspan-caller"
 CLIENT = "clearspan-client"
 SERVED_BY = "clearspan-served-by"
 # A stream's first response has this as a parameter too, since a cancelled call gets no trailers.
+# The gateway asks for that with metadata of this name. An older one would pass it to its client.
 TOKENS = "clearspan-tokens"
 MAX_SERVED_MODELS = 32
 MAX_SERVED_BY_BYTES = 2048
 _MAX_FIELD_CHARS = 256
-# The history sums these numbers in 64 bits. This many digits of nanoseconds make over a day.
+# This many digits of nanoseconds make over a day.
 _MAX_DIGITS = 14
+# The history sums tokens over many calls and days, in 64 bits.
+_MAX_TOKENS = 10**9
 
 
 def request_metadata(record: Record, server: str, baggage: str) -> list[tuple[str, str]]:
@@ -95,9 +98,13 @@ def parse_tokens(text: object, sent_ns: int) -> TokenTotals | None:
     """
     count = len(TokenTotals.__struct_fields__)
     fields = str(text).split(",", count)[:count]
-    if not all(each.isascii() and each.isdigit() and len(each) <= _MAX_DIGITS for each in fields):
+    numbers = [int(f) for f in fields if f.isascii() and f.isdigit() and len(f) <= _MAX_DIGITS]
+    if len(numbers) < count:
         return None
-    totals = TokenTotals(*map(int, fields))
+    totals = TokenTotals(*numbers)
+    is_too_many = max(totals.input_tokens, totals.output_tokens) > _MAX_TOKENS
+    if is_too_many or totals.cached_tokens > totals.input_tokens:
+        return None
     return replace(totals, first_token_ns=totals.first_token_ns and sent_ns + totals.first_token_ns)
 
 

@@ -10,7 +10,7 @@ from clearspan_engines.protocol.events import Event
 
 from . import token_times, waits
 from .ids import inner_span_id, parse_traceparent
-from .records import BatchFact, Record, Source, Step, TensorFact, TokenTotals
+from .records import BatchFact, Fold, Record, Source, Step, TensorFact, TokenTotals
 
 Span = dict[str, Any]
 _SPAN_ID_CHARS = 16
@@ -280,6 +280,13 @@ def _token_attributes(step: Step) -> dict[str, Any]:
     }
 
 
+def _fold_document(fold: Fold) -> dict[str, Any]:
+    document = asdict(fold)
+    if totals := document.pop("tokens"):
+        document |= {"input_tokens": totals.input_tokens, "output_tokens": totals.output_tokens}
+    return document
+
+
 def _model_attributes(step: Step) -> dict[str, Any]:
     origin = step.origin
     sources = (origin and origin.sources) or {}
@@ -316,5 +323,5 @@ def _model_attributes(step: Step) -> dict[str, Any]:
             for model, version, digest in step.served_by
         ]
     if step.folds:
-        attributes["clearspan.folded"] = [asdict(fold) for fold in step.folds]
+        attributes["clearspan.folded"] = [_fold_document(fold) for fold in step.folds]
     return attributes | _token_attributes(step)

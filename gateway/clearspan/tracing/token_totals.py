@@ -28,19 +28,21 @@ def own_totals(step: Step) -> TokenTotals | None:
 
 def totals_within(step: Step, span_id: str = "") -> TokenTotals | None:
     """Return the tokens of a step and of all below it. `span_id` is that of the step's record."""
+    if not (step.children or step.folds):  # A node comes here for each of a gateway's requests.
+        return own_totals(step)
     children = (child for child in step.children or () if is_charged(child, step, span_id))
     below = (totals_within(child, span_id) for child in children)
     return add_totals([own_totals(step), *below, *(fold.tokens for fold in step.folds or ())])
 
 
 def is_charged(child: Step, parent: Step, span_id: str) -> bool:
-    """Say whether a call's tokens count toward the request that has this span ID.
+    """Say whether a call's tokens count toward `parent`, in the record that has this span ID.
 
-    A call that a whole batch made is in the trace of each member, and counts for the first.
+    A call that a whole batch made is in the trace of each member, and counts for only one. If the
+    span ID is not known, it counts.
     """
-    if child.origin is None or not child.origin.shared or parent.batch is None:
-        return True
-    return parent.batch.members.startswith(span_id)
+    charged_to = child.origin and child.origin.charged_to
+    return not (charged_to and span_id) or charged_to == (span_id, parent.number)
 
 
 def add_totals(parts: Iterable[TokenTotals | None]) -> TokenTotals | None:

@@ -68,7 +68,8 @@ class BlsDispatcher:
             return
         _restore_bf16(request.inputs, model)
         dispatched = DispatchedCall(self, request.call, callers, frame.blocks_loop)
-        origin = Origin("call", where=frame.where, shared=len(callers) > 1)
+        charged_to = (record.span_id, parent.step.number) if parent and len(callers) > 1 else None
+        origin = Origin("call", where=frame.where, shared=len(callers) > 1, charged_to=charged_to)
         call = dispatched.call = Call(
             record, request.inputs, request.outputs, request.options, dispatched, parent, origin
         )

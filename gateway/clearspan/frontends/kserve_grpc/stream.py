@@ -128,7 +128,7 @@ class _StreamExchange(GrpcExchange):
         parameters = parameters | {"triton_final_response": final}
         if not self._sent_ids:
             parameters |= {"trace_id": self.record.trace_id, "span_id": self.record.span_id}
-            if self.record.caller and (tokens := format_tokens(self.record)):
+            if self._stream.wants_tokens and (tokens := format_tokens(self.record)):
                 parameters[TOKENS] = tokens
             self._sent_ids = True
         return messages.encode_parameters(self.request_id, parameters)
@@ -160,6 +160,7 @@ class ModelStreamInfer(Rpc):
         # This is an ordered set of the models that ran for a gateway, which the trailers list.
         self._served_by: dict[ServedModel, None] = {}
         self._tokens = ""  # A gateway sends one request on each stream, so the latest will do.
+        self.wants_tokens = TOKENS.encode() in metadata
         self.ends_on_error = metadata.get(b"triton_grpc_error") == b"true"
         self._open: dict[_StreamExchange, int] = {}  # The values are their sizes in `flow`.
         self._decoding: _StreamExchange | None = None  # The next message waits for this one.

@@ -40,7 +40,11 @@ from .endpoints import Endpoint, Endpoints, Target
 from .errors import read_failure
 
 _MAX_SEQUENCES = 1 << 16
-_STREAM_METADATA = (("triton_grpc_error", "true"), (kserve.ONE_TRACE, "true"))
+_STREAM_METADATA = (
+    ("triton_grpc_error", "true"),
+    (kserve.ONE_TRACE, "true"),
+    (relay.TOKENS, "true"),
+)
 # The margin lets the client's own deadline pass first, so that the trace reports that one.
 _DEADLINE_MARGIN_SECS = 0.05
 

@@ -103,11 +103,11 @@ def _pace(tokens: Document, usual: Document, key: str) -> str:
     unit = (
         "per uncached token" if key == "per_input_token_ns" and tokens["cached_tokens"] else "each"
     )
-    typical = f", usually {_token_time(usual[key])}" if usual.get(key) else ""
-    return f": {_token_time(tokens[key])} {unit}{typical}"
+    typical = f", usually {_fine_duration(usual[key])}" if usual.get(key) else ""
+    return f": {_fine_duration(tokens[key])} {unit}{typical}"
 
 
-def _token_time(ns: int) -> str:
+def _fine_duration(ns: int) -> str:
     """Format a token's time. A GPU reads one in microseconds, which `duration` would round away."""
     return f"{ns / 1000:.2g} µs" if ns < 99_500 else wording.duration(ns)
 

@@ -1,6 +1,7 @@
 """The history counts every token once, and keeps the percentiles of their times."""
 
 import copy
+import json
 import random
 
 import numpy as np
@@ -13,7 +14,8 @@ from clearspan.storage.history.rows import summary_row
 from clearspan.storage.history.summaries import Tally, merge_summaries
 from clearspan.tracing import relay, token_times
 from clearspan.tracing.folding import fold_children
-from clearspan.tracing.records import BatchFact, Origin, TokenTotals
+from clearspan.tracing.records import TokenTotals
+from clearspan.tracing.spans import spans_of
 from harness.simulated_llm import Engine, Prompt, generate, looping_client, prompts
 from harness.simulated_service import (
     SimulatedHistory,
@@ -108,17 +110,16 @@ def test_the_tokens_of_calls_that_a_trace_has_folded_still_count():
         assert counts_in(SimulatedHistory([record]).stats("model", model)[model]) == expected
 
 
-def test_a_call_that_a_whole_batch_made_counts_once():
-    first, second = chats("agent")[:2]
-    (call,) = first.steps[0].children
-    call.origin = Origin("call", shared=True)
-    for record in (first, second):
-        record.steps[0].children = [call]
-        record.steps[0].batch = BatchFact(0, 2, 2, "full", first.span_id + second.span_id)
+def test_a_fold_shows_its_tokens_as_plain_numbers():
+    record, *others = chats("agent")
+    record.steps[0].children += llm_steps(others)
+    fold_children(record.steps[0])
+    (fold,) = record.steps[0].folds
 
-    for model in ("agent", "llm"):
-        group = SimulatedHistory([first, second]).stats("model", model)[model]
-        assert counts_in(group) == counts_of([first])
+    spans = json.loads(json.dumps(list(spans_of(record, private=False))))
+
+    (shown,) = spans[1]["attributes"]["clearspan.folded"]
+    assert shown["input_tokens"] == fold.tokens.input_tokens > 0
 
 
 def relayed_to(node_records):
@@ -144,15 +145,23 @@ def test_a_remote_models_tokens_count_once(by, is_shared):
     assert all(group["tokens"]["first_token"] for group in groups.values())
 
 
-@pytest.mark.parametrize("text", ["", "1,x", "-1", "1,,2", "9" * 15, "²", True, 1.5])
+@pytest.mark.parametrize(
+    "text",
+    [
+        *("", "1", True, 1.5),
+        *(start + ",0" * 8 for start in ("1,x,0", "-1,0,0", "1,,0", "²,0,0", "1,0,2")),
+        *(f"{10**10},0,0" + ",0" * 8, f"1,{10**10},0" + ",0" * 8, "0," * 10 + "9" * 15),
+    ],
+)
 def test_a_nodes_malformed_count_is_ignored(text):
     assert relay.parse_tokens(text, 0) is None
 
 
 def test_a_later_nodes_further_fields_are_ignored():
-    fields = [*range(1, 12), "anything"]
+    known = range(11, 1, -1)
+    text = ",".join(map(str, [*known, 1, "anything"]))
 
-    assert relay.parse_tokens(",".join(map(str, fields)), 100) == TokenTotals(*range(1, 11), 111)
+    assert relay.parse_tokens(text, 100) == TokenTotals(*known, 101)
 
 
 def test_an_engine_is_as_busy_as_its_slots_are_used():

@@ -14,7 +14,6 @@ from .base import MILLISECOND_NS, Cause, Inquiry, is_material, is_sustained, wai
 from .model_queue import KV_CACHE_ADVICE, standing_queues
 
 _MIN_PREEMPTED = 6
-_MIN_PREEMPTED_SHARE = 0.05
 _ONSET_FACTOR = 2
 _SLOWER_FACTOR = 2
 _MORE_RUNNING_FACTOR = 2
@@ -40,7 +39,8 @@ def find_preemptions(inquiry: Inquiry) -> Iterator[Cause]:
         usual_ns = token_load.usual_per_token_ns(pick(calls, calls.preemptions == 0))
         lost_ns = (present.decode_ns - usual_ns * present.decode_steps).clip(0) * is_preempted
         size_ns = waited_on_path_ns(present, lost_ns * present.calls)
-        if min(share, latest_share) < _MIN_PREEMPTED_SHARE or not is_material(size_ns, present):
+        is_common = min(share, latest_share) >= token_load.MIN_PREEMPTED_SHARE
+        if not (is_common and is_material(size_ns, present)):
             continue
         message = (
             f"the KV cache of `{model}` is too small: {wording.percent(share)} of the calls are "

@@ -13,7 +13,6 @@ from ..traffic import Calls, mean, pick, rate, since
 from .base import MILLISECOND_NS, Inquiry
 
 _MIN_LINE_SHARE = 0.3
-_MIN_PREEMPTED_SHARE = 0.05
 # A change may be this long before the first slow sample, and still be what began it.
 _NEARBY_NS = 60 * 10**9
 _CHANGE_WORDS = {
@@ -81,7 +80,7 @@ def _token_changes(before: Calls, after: Calls) -> Iterator[str]:
             f"for each token from {' to '.join(map(wording.duration, times_ns))}"
         )
     then, now = (token_load.preempted_share(calls) for calls in (before, after))
-    if now > max(2 * then, _MIN_PREEMPTED_SHARE):
+    if now > max(2 * then, token_load.MIN_PREEMPTED_SHARE):
         yield f"its KV cache is full: {wording.percent(now)} of the calls are now preempted"
 
 

@@ -36,7 +36,6 @@ _DEEP_FACTOR = 2
 _MAX_IDLE_SHARE = 0.1
 # Between sampled calls, a gap must be this many times the usual one to show that none was running.
 _SAMPLED_GAP_FACTOR = 10
-_MIN_PREEMPTED_SHARE = 0.05
 _LONG_PROMPT_FACTOR = 3
 KV_CACHE_ADVICE = (
     "give its KV cache more memory (`gpu_memory_utilization` or `kv_cache_memory_bytes`)"
@@ -90,12 +89,11 @@ def _is_standing(run: Calls, everything: Calls) -> bool:
 
 def _idle_share(run: Calls) -> float:
     """Return the share of the time in which the model had no call, as it has between bursts."""
-    starts = run.wall_ns - run.wall_ns[0]
-    ends = np.maximum.accumulate(starts + run.request_ns)
-    gaps = (starts[1:] - ends[:-1]).clip(0)
+    gaps, whole_ns = token_load.idle_gaps_ns(run)
     weights = np.maximum(run.weight[1:], run.weight[:-1])
-    least = _SAMPLED_GAP_FACTOR * np.median(np.diff(starts) / weights) * weights * (weights > 1)
-    return float(gaps[gaps > least].sum() / ends[-1])
+    usual_gap_ns = np.median(np.diff(run.wall_ns) / weights)
+    least = _SAMPLED_GAP_FACTOR * usual_gap_ns * weights * (weights > 1)
+    return float(gaps[gaps > least].sum() / whole_ns)
 
 
 def _has_led_to_it(inquiry: Inquiry, cause: Cause, model: str, calls: Calls) -> bool:
@@ -163,7 +161,7 @@ def _limit(model: str, run: Calls, running: float) -> tuple[str, str, str]:
         hint = f"let `{model}` work on more calls at once, add replicas, or make it faster"
         return "model_queue", "", hint
     where = f"in the model.json of `{model}`"
-    if (preempted := token_load.preempted_share(run)) >= _MIN_PREEMPTED_SHARE:
+    if (preempted := token_load.preempted_share(run)) >= token_load.MIN_PREEMPTED_SHARE:
         state = f", because its KV cache is full: {wording.percent(preempted)} are preempted"
         return "kv_cache", state, f"{where}, {KV_CACHE_ADVICE}; or add replicas"
     if running >= token_load.FULL_SHARE * slots:
