@@ -80,16 +80,20 @@ groups:
       # behind calls that run for minutes. Where more calls wait than run, they also wait longer.
       - alert: ClearspanQueueing
         expr: |
-          sum by (job, model) (rate(clearspan_queue_duration_seconds_sum[5m]))
-            / sum by (job, model) (
-              rate(clearspan_queue_duration_seconds_count[5m])
-              unless on (job, instance, model) clearspan_model_info{kind="remote"}
-            ) > 0.25
-          and sum by (job, model) (rate(clearspan_queue_duration_seconds_sum[5m]))
-            > sum by (job, model) (
-              rate(clearspan_execute_duration_seconds_sum[5m])
-              unless on (job, instance, model) clearspan_model_info{kind="remote"}
-            )
+          sum by (job, model) (
+            rate(clearspan_queue_duration_seconds_sum[5m])
+            unless on (job, instance, model) clearspan_model_info{kind="remote"}
+          ) / sum by (job, model) (
+            rate(clearspan_queue_duration_seconds_count[5m])
+            unless on (job, instance, model) clearspan_model_info{kind="remote"}
+          ) > 0.25
+          and sum by (job, model) (
+            rate(clearspan_queue_duration_seconds_sum[5m])
+            unless on (job, instance, model) clearspan_model_info{kind="remote"}
+          ) > sum by (job, model) (
+            rate(clearspan_execute_duration_seconds_sum[5m])
+            unless on (job, instance, model) clearspan_model_info{kind="remote"}
+          )
           or max by (job, model) (
             clearspan_oldest_queued_seconds > 5
             and on (job, instance, model, version) (

@@ -153,6 +153,22 @@ tests:
               panel: /d/clearspan-steps?viewPanel=3
               runbook: dashboards/runbook.md#clearspanqueueing
 
+  - name: no queue at a node, although a gateway in the same job holds back a sequence's calls
+    interval: 1m
+    input_series:
+      - series: clearspan_queue_duration_seconds_sum{job="j", instance="node", model="far"}
+        values: 0x30
+      - series: clearspan_queue_duration_seconds_count{job="j", instance="node", model="far"}
+        values: 0+100x30
+      - series: clearspan_execute_duration_seconds_sum{job="j", instance="node", model="far"}
+        values: 0+10x30
+      - series: clearspan_queue_duration_seconds_sum{job="j", instance="gateway", model="far"}
+        values: 0+40x30
+      - series: clearspan_model_info{job="j", instance="gateway", model="far", kind="remote"}
+        values: 1x30
+    alert_rule_test:
+      - {alertname: ClearspanQueueing, eval_time: 20m, exp_alerts: []}
+
   - name: a queue while no call ends, but not a short one, or a few calls behind many
     interval: 1m
     input_series:

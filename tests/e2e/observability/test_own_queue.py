@@ -100,6 +100,7 @@ def test_the_autoscalers_query_sees_a_wait_that_the_mean_hides(tmp_path):
         "diluted": ("0+16x10", "0+1x10", "0x10"),
         "nothing_ends": ("0x10", "0x10", "30x10"),
         "one_burst": ("0x10", "0x10", "0x9 30"),
+        "one_late_call": ("0x8 3 3", "0x8 1 1", "0x10"),
         "idle": ("0x10", "0x10", "0x10"),
     }
     names = ("queue_duration_seconds_sum", "queue_duration_seconds_count", "oldest_queued_seconds")
@@ -109,7 +110,7 @@ def test_the_autoscalers_query_sees_a_wait_that_the_mean_hides(tmp_path):
         for model, given in (("llm", own), ("quick", ("0x10", "0+1000x10", "0x10")))
         for name, values in zip(names, given, strict=True)
     ]
-    expected = {"diluted": 16, "nothing_ends": 30, "one_burst": 0, "idle": 0}
+    expected = {"diluted": 16, "nothing_ends": 30, "one_burst": 0, "one_late_call": 0, "idle": 0}
     check = {
         "expr": f"round({autoscaler_query('pod', 'pod=~`.+`')})",
         "eval_time": "5m",
