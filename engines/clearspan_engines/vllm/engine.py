@@ -48,6 +48,7 @@ _SHUTDOWN_SECS = 10
 _ENVIRONMENT = {
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
     "VLLM_LOGGING_LEVEL": "WARNING",
+    "VLLM_MAX_STOP_STRINGS": "1024",  # vLLM allows 4, but only on the OpenAI routes.
     "VLLM_MEDIA_URL_ALLOW_REDIRECTS": "0",  # A redirect could lead away from an allowed host.
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_WORKER_MULTIPROC_METHOD": "spawn",  # A fork would copy the worker's locks and sockets.

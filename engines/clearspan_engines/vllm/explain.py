@@ -25,6 +25,8 @@ _EXCEPTION = re.compile(r"(?:^|[\])] )(?:\w+\.)*(\w*(?:Error|Exception): .+)$", 
 _POINTS_ELSEWHERE = re.compile(r"root cause|stack trace", re.IGNORECASE)
 # vLLM's own server answers these with a 400, because a request's values cause them.
 _CLIENTS_FAULTS = {"VLLMClientError", "ValueError", "OverflowError", "TemplateError"}
+# Transformers quotes the whole chat after these words, and findings must not hold a prompt.
+_QUOTED_CHAT = "Final message to continue:"
 _REMEDIES = {
     # A GPU's shared memory is on the chip, so this must come before the container's.
     r"out of resource: shared memory": "a kernel needs more on-chip memory than this GPU has; try "
@@ -106,8 +108,9 @@ def failed_request(reporter: Reporter, error: Exception) -> Finding:
     is_missing = isinstance(cause, NotImplementedError)
     if _kinds(cause) & _CLIENTS_FAULTS or is_missing or 400 <= status < 500 or status == 501:
         parameter = getattr(error, "parameter", None)
+        problem = str(cause).partition(_QUOTED_CHAT)[0]
         return reporter.finding(
-            PROMPT_REFUSED, f"{lead} {cause}", _refusal_hint(str(cause)), parameter=parameter
+            PROMPT_REFUSED, f"{lead} {problem}", _refusal_hint(problem), parameter=parameter
         )
     lead = f"model `{reporter.model}` failed in vLLM with"
     return reporter.explain(EXECUTE_RAISED, error, lead, "the trace has the traceback")
@@ -135,13 +138,33 @@ def _invalid_field(error: Any) -> Unacceptable:
     if not hasattr(error, "body"):  # vLLM validates the parts of a message only as it reads them.
         problem = f"a part or a tool call of a message is not valid: {problems[0]['msg']}"
         return Unacceptable(problem, "check its `type`, and the fields of that type", "messages")
-    # A union has an error for each of its members. The one that got furthest is the best guess.
-    located = [(_locate(each, error.body), each) for each in problems]
-    steps, found = max(located, key=lambda pair: len(pair[0]))
+    steps, found = _likeliest(problems, error.body)
     path = "".join(f"[{s}]" if isinstance(s, int) else f".{s}" for s in steps).lstrip(".")
     parameter = path or getattr(found.get("ctx", {}).get("error"), "parameter", None) or ""
     subject = f"`{path[:200]}`" if path else "the body"
     return Unacceptable(f"{subject} is not valid: {found['msg']}", "correct it", parameter)
+
+
+def _likeliest(problems: list[dict[str, Any]], body: Any) -> tuple[list[str | int], dict[str, Any]]:
+    """Choose among the errors of a union, which has some for each of its members.
+
+    The best guess is the one that got furthest. Among equals it is that of a member that has all
+    its fields and the right `role` or `type`, and then one about a value of the right JSON type.
+    """
+    misfits = {
+        each["loc"][:-1]
+        for each in problems
+        if each["type"] == "missing"
+        or (each["type"] == "literal_error" and each["loc"][-1] in ("role", "type"))
+    }
+
+    def rank(problem: dict[str, Any]) -> tuple[int, bool, bool]:
+        location = problem["loc"]
+        fits = not any(location[:length] in misfits for length in range(len(location)))
+        return len(_locate(problem, body)), fits, not problem["type"].endswith("_type")
+
+    found = max(problems, key=rank)
+    return _locate(found, body), found
 
 
 def _locate(problem: dict[str, Any], body: Any) -> list[str | int]:

@@ -15,6 +15,8 @@ Fields = dict[str, Any]
 
 # This is stricter than a hint's match, since another provider's option must not be refused.
 _MISSPELLING_SIMILARITY = 0.85
+# Clients send these on every route. On one that lacks them, they would change no answer.
+_QUIETLY_IGNORED = HARMLESS_OPTIONS | {"parallel_tool_calls", "stream_options"}
 
 
 def read_body(body: bytes) -> Fields:
@@ -38,14 +40,40 @@ def read_body(body: bytes) -> Fields:
     form = fields.get("response_format")
     if isinstance(form, dict) and isinstance(schema := form.get("json_schema"), dict):
         schema.setdefault("name", "response")  # vLLM demands a name, and has no use for it.
+    for message in _objects_in(fields.get("messages")):
+        _tidy_message(message)
     return fields
+
+
+def _tidy_message(message: Fields) -> None:
+    """Remove what vLLM would refuse, such as the null fields of a reply that is sent back."""
+    _drop_empty(message, but="content")
+    if isinstance(message.get("name"), int):
+        message["name"] = str(message["name"])
+    for part in _objects_in(message.get("content")):
+        _drop_empty(part, but=part.get("type"))
+        if isinstance(image := part.get("image_url"), dict):
+            _drop_empty(image, but="url")
+            # Many tools break base64 into lines.
+            if isinstance(url := image.get("url"), str) and url.startswith("data:"):
+                image["url"] = "".join(url.split())
+
+
+def _objects_in(value: Any) -> list[Fields]:
+    return [item for item in value if isinstance(item, dict)] if isinstance(value, list) else []
+
+
+def _drop_empty(fields: Fields, *, but: Any) -> None:
+    for key in [key for key, value in fields.items() if value in (None, []) and key != but]:
+        del fields[key]
 
 
 def find_ignored(fields: Fields, known: Collection[str]) -> list[str]:
     """List the options that vLLM will ignore. Raises for one that the client surely relies on."""
-    ignored = [key for key in fields if key not in known and key not in HARMLESS_OPTIONS]
+    ignored = [key for key in fields if key not in known and key not in _QUIETLY_IGNORED]
+    options = set(known) - {"model"}  # Some routers take `models`, and it is no misspelling.
     for key in ignored[:20]:
-        meant = get_close_matches(key[:200], known, 1, _MISSPELLING_SIMILARITY)
+        meant = get_close_matches(key[:200], options, 1, _MISSPELLING_SIMILARITY)
         if meant or key in NO_OP_VALUES:
             hint = f"did you mean `{meant[0]}`?" if meant else "leave it out"
             raise UnsupportedOption(f"the option `{key[:200]}` is not supported", hint, key)

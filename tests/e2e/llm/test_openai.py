@@ -172,6 +172,7 @@ def test_embeddings_as_base64_and_as_numbers(openai_client):
         ("chat/completions", CHAT | {"temperature": 3}, "temperature"),
         ("chat/completions", CHAT | {"messages": []}, "empty conversation"),
         ("chat/completions", CHAT | {"messages": [{"content": "x"}]}, "messages[0].role"),
+        ("chat/completions", CHAT | {"messages": [QUESTION[0] | {"name": {}}]}, "messages[0].name"),
         ("chat/completions", CHAT | {"temprature": 1}, "temprature"),
         ("chat/completions", CHAT | {"best_of": 2}, "best_of"),
         ("chat/completions", CHAT | {"tools": [{"type": "function"}]}, "tools[0].function"),

@@ -62,6 +62,21 @@ def test_the_relevant_document_scores_highest(server):
     assert server.trace(reply["id"])["status"] == "ok"
 
 
+def test_each_text_is_classified(server):
+    reply = server.http.post("/classify", json={"model": "ranker", "input": DOCUMENTS}).json()
+
+    assert [item["index"] for item in reply["data"]] == [0, 1]
+    assert server.trace(reply["id"])["findings"] == []
+
+
+def test_speech_is_translated(server, speech):
+    form = {"model": "whisper", "language": "en", "temperature": "0"}
+    files = {"file": speech.read_bytes()}
+    reply = server.http.post("/v1/audio/translations", data=form, files=files)
+
+    assert "morning" in reply.json()["text"].lower()
+
+
 def test_speech_is_transcribed_whole_and_streamed(server, openai_client, speech):
     request = {"model": "whisper", "file": speech, "language": "en", "temperature": 0}
     whole = openai_client.audio.transcriptions.with_raw_response.create(**request)

@@ -4,8 +4,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from harness import Server, scale, wait_until
-from harness.openai_models import whole_request_model
+from clearspan_engines.protocol import llm
+from harness import DECOUPLED, Server, ensemble, scale, step, wait_until
+from harness.openai_models import llm_config, whole_request_model
 
 
 @pytest.fixture(scope="module")
@@ -28,6 +29,21 @@ def test_the_pieces_of_a_whole_reply_are_joined_and_compressed(server):
         "text/vtt",
         "gzip",
     )
+
+
+def test_an_ensemble_streams_though_it_drops_its_steps_content_type(tmp_path, gate):
+    maps = ({name: name for name in tensors} for tensors in (llm.INPUTS, llm.OUTPUTS))
+    wrapper = ensemble("wrapper", llm_config().replace(DECOUPLED, ""), step("llm", *maps))
+    body = {"model": "wrapper", "type": "text/event-stream", "pieces": ["data: {}\n\n"]}
+    with Server(tmp_path / "server", [whole_request_model("llm"), wrapper]) as server:
+        whole = server.http.post("/v1/responses", json=body | {"pieces": ["{}"]})
+        with server.http.stream("POST", "/v1/responses", json=body | {"gate": gate.path}) as reply:
+            first = next(reply.iter_text())
+            gate.open()
+
+    assert (whole.headers["content-type"], whole.text) == ("application/json", "{}")
+    assert reply.headers["content-type"].startswith("text/event-stream")
+    assert first == "data: {}\n\n"
 
 
 def test_a_models_content_type_cannot_add_a_header(server):

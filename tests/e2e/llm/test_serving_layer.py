@@ -2,13 +2,14 @@
 
 import base64
 import json
+import socket
 import threading
 from http.client import HTTPConnection
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
-from harness import Server, rejected, strings, wait_until
+from harness import TIMEOUT, Server, rejected, strings, wait_until
 from harness.remotes import remote
 
 from .support import (
@@ -60,7 +61,8 @@ def gateway(server, tmp_path_factory):
         {"tools": [], "tool_choice": "none", "functions": [], "best_of": 1, "suffix": ""},
         {"stream": None, "n": None, "audio": None, "modalities": ["text"], "store": True},
         {"tool_choice": "auto", "metadata": {"tenant": "a"}, "service_tier": "default"},
-        {"max_tokens": 4096, "stop": [" "]},
+        {"max_tokens": 4096, "stop": [" ", *"12345"]},
+        {"messages": [{"role": "assistant", "content": "Hi", "name": None, "refusal": []}]},
         {"response_format": {"type": "json_schema", "json_schema": {"schema": {"const": 1}}}},
     ],
 )
@@ -72,6 +74,15 @@ def test_what_openai_or_an_earlier_release_accepts_is_answered_quietly(server, o
 
     assert reply.status_code == 200, reply.text
     assert server.trace(reply.json()["id"])["findings"] == []
+
+
+def test_an_image_may_have_null_fields_and_line_breaks(server):
+    lines = base64.encodebytes(base64.b64decode(image_base64("red"))).decode()
+    body = about_image(f"data:image/png;base64,{lines}", max_tokens=8)
+    body["messages"][0]["content"][0]["image_url"]["detail"] = None
+    reply = server.http.post("/v1/chat/completions", json=body)
+
+    assert "red" in reply.json()["choices"][0]["message"]["content"].lower()
 
 
 def test_texts_and_token_ids_are_embedded_together(openai_client):
@@ -163,6 +174,20 @@ def test_media_are_fetched_only_from_an_allowed_host(server, image_host):
     assert "--media-host" in refused.json()["error"]["hint"]
     assert image_host.fetched == ["/away"]
     assert "red" in ask("127.0.0.1", "/red").json()["choices"][0]["message"]["content"].lower()
+
+
+def test_a_client_that_leaves_while_its_image_is_fetched_ends_the_call(server):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        silent.settimeout(TIMEOUT)
+        body = about_image(f"http://127.0.0.1:{silent.getsockname()[1]}/red")
+        client = HTTPConnection(server.address["http"])
+        client.request("POST", "/v1/chat/completions", json.dumps(body), {"x-request-id": "fetch"})
+        with silent.accept()[0]:
+            client.close()
+            spans = engine_spans(server, "fetch")
+
+    assert spans.keys() == {"generate", "tokenize"}
+    assert spans["tokenize"]["attributes"]["error.type"] == "request_cancelled"
 
 
 def test_no_file_of_the_server_is_read(server, tmp_path):

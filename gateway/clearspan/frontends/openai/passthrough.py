@@ -9,6 +9,7 @@ from clearspan_engines.protocol.tensors import Tensor, unpack_elements
 from ..errors import JSON
 
 _MEDIA_TYPE = re.compile(r"[ -~]{1,200}")
+_EVENTS = re.compile(rb"(?:data|event|): .*\n\n", re.DOTALL)
 _DONE = b"data: [DONE]\n\n"
 _LAST_RESPONSE_EVENTS = (b"event: response.completed\n", b"event: response.incomplete\n")
 
@@ -19,17 +20,25 @@ class PassthroughReply:
     def __init__(self) -> None:
         self.is_stream = False
         self.content_type_line = JSON
+        self._has_type = False
         self._held: list[bytes] = []
 
     def add(self, outputs: list[Tensor] | None, response: Response) -> None:
         if response.parameters:
             media_type = str(response.parameters.get("content_type", ""))
             if _MEDIA_TYPE.fullmatch(media_type):  # A model's text must not end the header line.
-                self.is_stream = media_type.startswith(EVENT_STREAM)
-                self.content_type_line = b"content-type: %b\r\n" % media_type.encode()
+                self._set_type(media_type)
         for tensor in outputs or ():
             if tensor.name == "openai_response":
                 self._held += unpack_elements(tensor.data)
+        # An ensemble passes on no response parameter, so there the first piece has to tell.
+        if self._held and not self._has_type:
+            self._set_type(EVENT_STREAM if _EVENTS.match(self._held[0]) else "application/json")
+
+    def _set_type(self, media_type: str) -> None:
+        self._has_type = True
+        self.is_stream = media_type.startswith(EVENT_STREAM)
+        self.content_type_line = b"content-type: %b\r\n" % media_type.encode()
 
     def take(self, *, final: bool) -> bytes:
         """Return the pieces that were added since the last time.
