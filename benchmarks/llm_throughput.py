@@ -66,20 +66,22 @@ def measure(paths, options):
 
 def report(rates):
     """Print each path's rate, and return its ratio to the baseline's."""
-    print(f"{'path':10} {'tokens/s':>9} {'ratio':>10} {'range':>12}")
+    print(f"{'path':10} {'tokens/s':>9} {'ratio':>10} {'std. error':>12}")
     medians = {}
     for name, own in rates.items():
         ratios = [rate / other for rate, other in zip(own, rates[BASELINE], strict=True)]
-        spread, medians[name] = f"{min(ratios):.2f}-{max(ratios):.2f}", statistics.median(ratios)
-        print(f"{name:10} {statistics.median(own):9.1f} {medians[name]:10.3f} {spread:>12}")
+        medians[name] = statistics.median(ratios)
+        # A median's standard error is about 1.25 times a mean's.
+        error = 1.25 * statistics.stdev(ratios) / len(ratios) ** 0.5
+        print(f"{name:10} {statistics.median(own):9.1f} {medians[name]:10.3f} {error:12.3f}")
     return medians
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--streams", type=int, default=8)
-    parser.add_argument("--tokens", type=int, default=64, help="for each stream in a round")
-    parser.add_argument("--rounds", type=int, default=21)
+    parser.add_argument("--tokens", type=int, default=24, help="for each stream in a round")
+    parser.add_argument("--rounds", type=int, default=60)
     parser.add_argument(
         "--model-json", type=Path, help="run this on the installed vLLM, not on .venv-vllm's"
     )

@@ -129,6 +129,8 @@ def _refusal_hint(message: str) -> str:
         )
     if " --" in message:
         return "a flag of `vllm serve` is a key of the model's model.json, with _ for -"
+    if not re.search(r"length|tokens|at most|limit", message, re.IGNORECASE):
+        return "correct the request"
     return "change the request; the limits on length and images are in the model's model.json"
 
 

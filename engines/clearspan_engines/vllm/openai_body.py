@@ -9,7 +9,7 @@ from difflib import get_close_matches
 from typing import Any
 
 from ..sdk.llm import HARMLESS_OPTIONS, NO_OP_VALUES
-from .request import Unacceptable, UnsupportedOption, check_text_count
+from .request import Unacceptable, UnsupportedOption, check_text_count, typed
 
 Fields = dict[str, Any]
 
@@ -40,6 +40,10 @@ def read_body(body: bytes) -> Fields:
     form = fields.get("response_format")
     if isinstance(form, dict) and isinstance(schema := form.get("json_schema"), dict):
         schema.setdefault("name", "response")  # vLLM demands a name, and has no use for it.
+    structure = fields.get("structured_outputs")
+    # Triton's clients send a list as JSON text.
+    if isinstance(structure, dict) and isinstance(structure.get("choice"), str):
+        structure |= typed({"choice": structure["choice"]}, {"choice": list[str]}, "option")
     for message in _objects_in(fields.get("messages")):
         _tidy_message(message)
     return fields

@@ -207,10 +207,11 @@ def _diff_times(a: SpanNode, b: SpanNode, model: str) -> Iterator[Document]:
         {part.stage: part.ns for part in critical_path(node) if part.model == name}
         for node, name in ((a, model and a.name), (b, model))
     )
-    for stage in ours | theirs:
-        times = ours.get(stage, 0), theirs.get(stage, 0)
-        if _differ_in_time(*times):
-            yield _difference(b, "time", *times, stage)
+    times = {stage: (ours.get(stage, 0), theirs.get(stage, 0)) for stage in ours | theirs}
+    # The largest change comes first, or a few milliseconds in an early stage would hide it.
+    for stage in sorted(times, key=lambda stage: min(times[stage]) - max(times[stage])):
+        if _differ_in_time(*times[stage]):
+            yield _difference(b, "time", *times[stage], stage)
 
 
 def _differ_in_time(*times_ns: int) -> bool:

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
+from clearspan_engines.checks.model_json import LISTENER_KEYS
 from clearspan_engines.findings.finding import Finding, near_match
 
 from ..parse_values import boolean, size
@@ -31,6 +32,10 @@ def read_flags(
         hint = "; the flags of `vllm serve` go after `--`" if has_llm else ""
         if meant := near_match(typed, parser._option_string_actions):
             hint += f"; {'or ' if hint else ''}did you mean {meant}?"
+        if has_llm and (ours := LISTENER_KEYS.get(typed.lstrip("-").replace("-", "_"))):
+            hint = f"; use {ours}"
+        elif not (has_llm or typed.startswith("-") or "model_repository" in given):
+            hint = "; a language model goes after --llm, and a repository after --model-repository"
         parser.error(f"unknown argument {typed!r}{hint}")
     values = vars(given)
     ignored = {option: values.pop(option) for option in IGNORED if option in values}

@@ -71,8 +71,10 @@ def find_oversubscription(
         is_too_many = sum(min(1, each) for each in workers) > _MAX_SINGLE_THREADS_PER_CORE * cores
         blamed = [model for model in models if _busy_workers(model) > cores]
     if is_too_many:
+        # vLLM keeps several threads busy even with pools of one, so no remedy here fits it.
         for model in blamed:
-            yield _finding(model, models, cores, limit)
+            if model.engine != "vllm":
+                yield _finding(model, models, cores, limit)
 
 
 def _busy_workers(model: ModelThreads) -> int:

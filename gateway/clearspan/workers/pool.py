@@ -60,6 +60,7 @@ class Pool:
         self.workers: list[Worker | None] = []
         self.restarts = 0
         self.failure: Finding | None = None
+        self.last_loss: tuple[int, Finding] | None = None  # This has its time and its cause.
         self.is_closing = False
         self.owner = owner
         self._recorder = recorder
@@ -111,6 +112,8 @@ class Pool:
         wait_secs, started_ns = self._back_off.get(index, (0, 0))
         if lost.instance.calls_sent > _STABLE_CALLS or monotonic_ns() - started_ns > _STABLE_NS:
             wait_secs = 0
+        if lost.exit_cause is not None:
+            self.last_loss = monotonic_ns(), lost.exit_cause
         self.restarting.add(index)
         self._plan_load(index, wait_secs)
         self._tasks.spawn(self._restart(index, wait_secs))

@@ -72,7 +72,7 @@ def test_a_streamed_chat_equals_the_whole_one(openai_client):
     assert (last.choices, last.usage) == ([], whole.usage)
     for expected in whole.choices:
         own = [c.choices[0] for c in chunks if c.choices[0].index == expected.index]
-        assert "".join(choice.delta.content for choice in own) == expected.message.content
+        assert "".join(choice.delta.content or "" for choice in own) == expected.message.content
         assert [choice.delta.role for choice in own] == ["assistant"] + [None] * (len(own) - 1)
         assert [c.finish_reason for c in own] == [None] * (len(own) - 1) + [expected.finish_reason]
         tokens = [entry.token for choice in own for entry in choice.logprobs.content]

@@ -194,3 +194,17 @@ def test_no_part_but_text_and_decoded_images_reaches_vllm(part):
         assert refusal.parameter.startswith("messages[0].content[0].")
     else:
         assert message["content"] == [{"type": "text", "text": part["text"]}]
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "words"),
+    [
+        ("/chat/completions", b"{}", "POST /v1/chat/completions"),
+        ("/v1/tokenize", b"{}", "POST /tokenize"),
+        ("/v1/messages", b"{}", "GET /v1/models"),
+        ("/v1/completions", b'{"model": ', "send one JSON object"),
+        ("/v1/completions", b'{"model": "scale", "prompt": "x"}', "`return_num_input_tokens`"),
+    ],
+)
+def test_a_mistake_gets_advice_about_the_openai_api(server, path, body, words):
+    assert words in server.http.post(path, content=body).text

@@ -47,3 +47,20 @@ def test_an_extreme_text_leads_the_bad_output_that_it_caused(text_bytes, counts)
     failed = counting(text_bytes, counts, "byte_size_mismatch")
 
     assert diff_document(counting(25, 4), failed)["first"]["subject"] == "TEXT"
+
+
+def test_the_largest_change_in_time_leads_a_small_one_that_came_before_it():
+    def timed(waited_ms, total_ms):
+        return trace(
+            span("m", "root", "model", 0, total_ms, model="m"),
+            span("queue", "m", "queue", 0, waited_ms),
+            span("execute", "m", "execute", waited_ms, total_ms),
+            total_ms=total_ms,
+        )
+
+    differences = diff_document(timed(20, 1000), timed(1, 4000))["differences"]
+
+    assert [(each["a"] // 10**6, each["b"] // 10**6) for each in differences] == [
+        (980, 3999),
+        (20, 1),
+    ]

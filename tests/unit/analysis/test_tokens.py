@@ -277,7 +277,7 @@ def test_an_ordinary_request_has_no_cause_and_no_advice(anywhere):
 
     assert (found["verdict"], found["reason"], found["large"]) == ("ok", None, False)
     assert "= note" not in found["text"] and "= help" not in found["text"]
-    assert "decode 380 ms for 20 tokens: 20 ms each, usually 20 ms" in found["text"]
+    assert "decode 380 ms for 20 tokens: 20 ms apart, usually 20 ms" in found["text"]
 
 
 def test_a_long_output_at_the_usual_pace_is_long_and_not_slow(anywhere):

@@ -143,3 +143,7 @@ def test_a_standing_fault_is_reported_soon_and_then_at_most_once_a_minute(gatewa
     gateway.loop.advance(115)
     assert gateway.codes() == ["cpu_oversubscribed"] * 2
     assert not caller.record.findings
+
+
+def test_vllm_is_not_blamed_for_its_own_threads():
+    assert judge([16], engine="python") and not judge([16], engine="vllm")

@@ -64,6 +64,8 @@ def test_the_variable_is_split_at_commas_but_not_inside_json():
 @pytest.mark.parametrize(
     ("line", "environment", "error"),
     [
+        ("--llm a/b --port 9000", {}, "use --http-port"),
+        ("a/b", {}, "goes after --llm"),
         ("--llm a/b --max-model-len 8", {}, "the flags of `vllm serve` go after `--`"),
         ("--llm a/b -- --help", {}, "`vllm serve --help=all` lists"),
         ("--llm a/b -- c/d", {}, "only flags may follow `--`"),

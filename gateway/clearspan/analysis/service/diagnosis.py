@@ -17,7 +17,6 @@ from ...tracing.schema import SCHEMA, Document
 from .breakdown import time_breakdown
 from .causes import FINDERS
 from .causes.base import Cause, Inquiry
-from .causes.stalls import Stall, stall_causes
 from .change_points import regimes
 from .changes import change_documents
 from .relays import split_relayed
@@ -41,14 +40,14 @@ def diagnosis_document(
     history: HistorySource,
     model: str,
     window: Window,
-    stalls: Sequence[Stall] = (),
+    live_causes: Sequence[Document] = (),
     findings: Sequence[FindingCount] = (),
     *,
     private: bool,
 ) -> Document:
     """Diagnose a model's requests. `private` adds the diffs of configs and lines of source.
 
-    The history has only requests that have ended, so a server passes in those that are stuck.
+    The history has only requests that have ended, so a server passes in its stalls and outages.
     The caller passes in `findings` too, because the history does not keep their messages.
     """
     reach = Window(max(0, window.since_ns - LOOKBACK_NS), window.until_ns)
@@ -65,7 +64,7 @@ def diagnosis_document(
             causes += [cause for cause in theirs if cause.kind != "errors"]
     causes.sort(key=lambda cause: -cause.rank)
     totals = totals_document([s for s in summaries if s.last_ns >= window.since_ns], model)
-    found = [*stall_causes(stalls), *(cause.document() for cause in causes)][:_MAX_CAUSES]
+    found = [*live_causes, *(cause.document() for cause in causes)][:_MAX_CAUSES]
     otherwise = "healthy" if totals["count"] >= MIN_REQUESTS else "too_few"
     models = {*traffic.succeeded, *traffic.failed}
     values = ValueHistory(summaries)

@@ -4,19 +4,25 @@ Each answer is made in a helper process, which reads the stores itself. On a thr
 the GIL for long enough to delay inference.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import partial
-from time import monotonic_ns
+from time import monotonic_ns, time_ns
 from typing import Annotated
 
 from fastapi import APIRouter, Query, Request, Response
 
-from ...analysis.service.causes.stalls import stalls_among
+from clearspan_engines.findings.finding import Fault
+
+from ...analysis.service.causes.outages import Outage, outage_causes
+from ...analysis.service.causes.stalls import stall_causes, stalls_among
 from ...analysis.service.diagnosis import diagnosis_document
 from ...analysis.service.heat_map import heat_map_document
 from ...analysis.service.selection import Region, selection_document
 from ...analysis.service.stats import check_field, overview_document, stats_document
 from ...analysis.service.window import window_of
+from ...models.local import LocalModel
+from ...repository.registry import Registry
 from ...storage.trace_store import TraceStore
 from ...tracing.recorder import Recorder
 from ...tracing.schema import Document
@@ -29,7 +35,11 @@ ModelName = Annotated[str, Query(min_length=1)]
 
 
 def history_routes(
-    access: DebugAccess, recorder: Recorder, store: TraceStore, offloader: Offloader
+    access: DebugAccess,
+    registry: Registry,
+    recorder: Recorder,
+    store: TraceStore,
+    offloader: Offloader,
 ) -> APIRouter:
     router = guarded_router(access)
 
@@ -65,10 +75,11 @@ def history_routes(
         until_ns: Nanoseconds = None,
     ) -> Response:
         window, private = window_of(since_ns, until_ns), has_token(access, request)
-        stalls = [] if until_ns else stalls_among(recorder.running.values(), model, monotonic_ns())
+        stalls = stalls_among(recorder.running.values(), model, monotonic_ns())
+        now = [] if until_ns else [*outage_causes(_outages(registry, model)), *stall_causes(stalls)]
         findings = recorder.finding_counts.snapshot()
         warnings = [entry for entry in findings if entry.finding.severity == "warning"]
-        return await answer(diagnosis_document, model, window, stalls, warnings, private=private)
+        return await answer(diagnosis_document, model, window, now, warnings, private=private)
 
     @router.get("/heatmap")
     async def heat_map(
@@ -95,3 +106,13 @@ def history_routes(
         return await answer(selection_document, model, window_of(since_ns, until_ns), region)
 
     return router
+
+
+def _outages(registry: Registry, model: str) -> Iterator[Outage]:
+    """Yield the model, or those of its steps, that have no worker."""
+    with suppress(Fault):  # The history also has models that are not loaded here.
+        for part in dict.fromkeys(registry.find(model, "").parts()):
+            if isinstance(part, LocalModel) and not part.is_up() and part.pool.last_loss:
+                lost_ns, cause = part.pool.last_loss
+                age_ns = monotonic_ns() - lost_ns
+                yield Outage(part.name, time_ns() - age_ns, age_ns, part.pool.failure or cause)

@@ -10,6 +10,7 @@ from starlette.exceptions import HTTPException
 
 from clearspan_engines.findings.catalogue.requests import MALFORMED_REQUEST, UNKNOWN_ROUTE
 from clearspan_engines.findings.finding import Fault, Finding
+from clearspan_engines.protocol.openai import OPENAI_ROUTES
 
 from ..errors import HTTP_STATUS, ErrorFormat, advice_headers
 from ..exchange import FrontendContext
@@ -80,6 +81,11 @@ async def _error_response(
 
 def _unknown_route(request: Request, error: HTTPException, port: PortName) -> Finding:
     hint = "inference is POST /v2/models/NAME/infer, /generate or /generate_stream"
+    name = request.scope["path"].rstrip("/").removeprefix("/v1")
+    if meant := next((path for path in OPENAI_ROUTES if path.removeprefix("/v1") == name), None):
+        hint = f"the OpenAI API has POST {meant}; a client's base URL ends in /v1"
+    elif request.scope["path"].startswith("/v1/"):
+        hint = f"the OpenAI API has GET /v1/models, and POST {', '.join(OPENAI_ROUTES)}"
     if port == "metrics":
         hint = "this port serves only GET /metrics"
     elif allowed := (error.headers or {}).get("Allow"):

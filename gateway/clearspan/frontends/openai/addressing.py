@@ -4,6 +4,11 @@ from email import message_from_bytes
 from email.policy import HTTP
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
+from clearspan_engines.findings.catalogue.requests import MALFORMED_REQUEST
+from clearspan_engines.findings.finding import Fault
+
 from ...transport.refusals import malformed
 from ..json_codec.documents import read_fields
 
@@ -18,7 +23,13 @@ class Addressing(NamedTuple):
 
 
 def read_json_addressing(body: bytes, max_depth: int) -> Addressing:
-    fields = read_fields(body, max_depth)
+    try:
+        fields = read_fields(body, max_depth)
+    except Fault as fault:
+        if fault.finding.code != MALFORMED_REQUEST.name:
+            raise
+        # The decoder's own hints are about KServe's bodies.
+        raise Fault(replace(fault.finding, hint="send one JSON object, in UTF-8")) from None
     model, user = fields.get("model"), fields.get("user")
     if not isinstance(model, str | None):
         hint = "name one of those that GET /v1/models lists"

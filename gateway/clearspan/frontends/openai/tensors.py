@@ -9,6 +9,12 @@ from clearspan_engines.protocol.tensors import Tensor, pack_elements
 
 from ...repository.aliases import is_language_model
 
+# The plainest completion needs these.
+_COMPLETION_TENSORS = (
+    "text_input", "sampling_parameters", "stream", "exclude_input_in_output",
+    "return_finish_reason", "return_num_input_tokens", "return_num_output_tokens", "text_output",
+)  # fmt: skip
+
 
 def takes_whole_requests(signature: Signature) -> bool:
     """Say whether a model reads the OpenAI API's bodies itself, as a vLLM model does."""
@@ -17,7 +23,9 @@ def takes_whole_requests(signature: Signature) -> bool:
 
 def check_served(signature: Signature) -> None:
     if not is_language_model(signature):
-        raise _lacks(signature, "the tensors of a vLLM model")
+        declared = {*signature.inputs, *signature.outputs}
+        missing = [name for name in _COMPLETION_TENSORS if name not in declared]
+        raise _lacks(signature, f"these tensors of a vLLM model: {name_list(missing)}")
 
 
 def input_tensors(signature: Signature, values: Mapping[str, bool | bytes]) -> list[Tensor]:

@@ -100,9 +100,9 @@ def token_counts(other: Document) -> str:
 
 
 def _pace(tokens: Document, usual: Document, key: str) -> str:
-    unit = (
-        "per uncached token" if key == "per_input_token_ns" and tokens["cached_tokens"] else "each"
-    )
+    unit = "apart"  # The first output token comes with the prefill, so decode has one fewer.
+    if key == "per_input_token_ns":
+        unit = "per uncached token" if tokens["cached_tokens"] else "each"
     typical = f", usually {_fine_duration(usual[key])}" if usual.get(key) else ""
     return f": {_fine_duration(tokens[key])} {unit}{typical}"
 

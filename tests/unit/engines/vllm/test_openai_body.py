@@ -63,3 +63,9 @@ def test_any_json_is_prepared_or_refused(document):
 
         assert fields.keys() <= document.keys() and None not in fields.values()
         assert type(fields.get("max_tokens")) is not int or fields["max_tokens"] <= 8
+
+
+def test_choices_may_be_given_as_json_text():
+    body = json.dumps({"structured_outputs": {"choice": '["a", "b"]'}}).encode()
+
+    assert read_body(body) == {"structured_outputs": {"choice": ["a", "b"]}}
