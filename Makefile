@@ -33,7 +33,7 @@ test-slow: $(VENV)/.dev
 	$(BIN)/pytest -m slow $(PYTEST_ARGS)
 
 # Each of these exits 1 if it misses its target.
-BENCHMARKS ?= race latency embeddings rivals observability footprint growth history profiling false_alarms console
+BENCHMARKS ?= race latency embeddings rivals observability footprint growth history profiling false_alarms console llm_streams
 bench: $(VENV)/.dev
 	@$(BIN)/python examples/embeddings/download.py >/dev/null
 	@missed=; for name in $(BENCHMARKS); do \

@@ -91,8 +91,8 @@ def _add_cause(page: TextPage, cause: Document, number: str, style: str) -> None
         add_config_diff(page, diff, " " * 11)
     if "until_ns" not in cause:
         add_remark(page, "help", cause["hint"])
-    ids = " ".join(map(wording.short_id, cause["example_ids"]))
-    page.paragraph((ids, ID_STYLE), lead=("   examples: ", "dim"))
+    if ids := " ".join(map(wording.short_id, cause["example_ids"])):
+        page.paragraph((ids, ID_STYLE), lead=("   examples: ", "dim"))
 
 
 def _add_warning(page: TextPage, warning: Document) -> None:
@@ -128,8 +128,8 @@ def _next_steps(diagnosis: Document, window: str) -> dict[str, str]:
     if diagnosis["causes"]:
         cause = diagnosis["causes"][0]
         context = cause["context"]
-        example = (context.get("waiting_ids") or cause["example_ids"])[0]
-        purposes[f"why {wording.short_id(example)}"] = "one of the requests that it affects"
+        if examples := context.get("waiting_ids") or cause["example_ids"]:
+            purposes[f"why {wording.short_id(examples[0])}"] = "one of the requests that it affects"
         field = (
             f"input:{context['input']}" if "input" in context else _FIELDS.get(cause["kind"], field)
         )
