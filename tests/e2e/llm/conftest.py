@@ -35,7 +35,7 @@ def server(tmp_path_factory):
             "llm", downloaded(LLM | TOOL_CALLING), files={"1/multi_lora.json": '{"noise": "noise"}'}
         ),
         vllm_model("embedder", downloaded(EMBEDDING_MODEL)),
-        vllm_model("vision", with_bos_token(downloaded(VISION_MODEL))),
+        vllm_model("vision", with_bos_token(downloaded(VISION_MODEL), directory / "weights")),
     ]
     with serving(directory, models, ["--media-host=127.0.0.1"]) as (server, failed):
         assert failed == {}, server.log()[-4000:]

@@ -94,33 +94,29 @@ def downloaded(arguments):
     return arguments | {"model": str(folder)}
 
 
-def with_bos_token(arguments):
-    """Copy a model so that its tokenizer adds a BOS token, as does its chat template.
+def with_bos_token(arguments, folder):
+    """Copy a model to `folder`, so that its tokenizer adds a BOS token, as does its chat template.
 
     Gemma 3 is like that, but is too large for a test.
     """
     original = Path(arguments["model"])
-    folder = original.with_name(f"{original.name}-bos")
-    if not (config := folder / "tokenizer_config.json").exists():
-        folder.mkdir(exist_ok=True)
-        for file in original.iterdir():
-            if not (file.name.startswith("tokenizer") or (folder / file.name).exists()):
-                (folder / file.name).symlink_to(Path("..", original.name, file.name))
-        settings = json.loads((original / config.name).read_text())
-        document, bos = json.loads((original / "tokenizer.json").read_text()), settings["bos_token"]
-        bos_id = document["model"]["vocab"][bos]
-        first, text = (
-            {"SpecialToken": {"id": bos, "type_id": 0}},
-            {"Sequence": {"id": "A", "type_id": 0}},
-        )
-        document["post_processor"] = {
-            "type": "TemplateProcessing",
-            "single": [first, text],
-            "pair": [first, text, {"Sequence": {"id": "B", "type_id": 1}}],
-            "special_tokens": {bos: {"id": bos, "ids": [bos_id], "tokens": [bos]}},
-        }
-        (folder / "tokenizer.json").write_text(json.dumps(document))
-        config.write_text(json.dumps(settings | {"add_bos_token": True}))
+    folder.mkdir()
+    for file in original.iterdir():
+        if not file.name.startswith("tokenizer"):
+            (folder / file.name).symlink_to(file)
+    settings = json.loads((original / "tokenizer_config.json").read_text())
+    document, bos = json.loads((original / "tokenizer.json").read_text()), settings["bos_token"]
+    first = {"SpecialToken": {"id": bos, "type_id": 0}}
+    text = {"Sequence": {"id": "A", "type_id": 0}}
+    bos_id = document["model"]["vocab"][bos]
+    document["post_processor"] = {
+        "type": "TemplateProcessing",
+        "single": [first, text],
+        "pair": [first, text, {"Sequence": {"id": "B", "type_id": 1}}],
+        "special_tokens": {bos: {"id": bos, "ids": [bos_id], "tokens": [bos]}},
+    }
+    (folder / "tokenizer.json").write_text(json.dumps(document))
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings | {"add_bos_token": True}))
     return arguments | {"model": str(folder)}
 
 

@@ -42,8 +42,9 @@ def text_reference(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def vision_reference(tmp_path_factory):
-    arguments = with_bos_token(downloaded(VISION_MODEL))
-    yield from reference(tmp_path_factory.mktemp("vision"), "vision", arguments)
+    directory = tmp_path_factory.mktemp("vision")
+    arguments = with_bos_token(downloaded(VISION_MODEL), directory / "weights")
+    yield from reference(directory, "vision", arguments)
 
 
 def answer(client, request):
