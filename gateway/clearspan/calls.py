@@ -112,6 +112,8 @@ class Call(Struct, eq=False, gc=False):
     client_deadline_ns: int = 0
     # The W3C `baggage` header is kept here and not in the record, so that it is never stored.
     client_baggage: str = ""
+    # If a whole batch made this call, these are the batch's calls. `parent` is one of them.
+    shared_by: tuple[Call, ...] = ()
 
     # The model sets these when the call is submitted.
     model: Callee = _SET_BY_SUBMIT
@@ -210,8 +212,10 @@ class SingleResponse:
 
 def cancellation(model: str, why: str = "its caller gave up") -> Finding:
     """Make the finding for a call that was cancelled. `why` completes the message."""
+    # A gRPC request names its model in its body, which may not have arrived.
+    subject = f"the request to model `{model}`" if model else "the request"
     return REQUEST_CANCELLED(
-        f"the request to model `{model}` was cancelled: {why}",
+        f"{subject} was cancelled: {why}",
         "if a deadline passed, the trace shows where the time went",
         model=model,
     )

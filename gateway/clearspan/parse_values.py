@@ -9,6 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 _SIZE = re.compile(r"(\d+(?:\.\d+)?) *(?:([kmg])i?)?b?", re.IGNORECASE)
+_SHARE = re.compile(r"((?:\d+\.?\d*|\.\d+)(?:e-\d+)?) *(%?)", re.ASCII)
 _RESTRICTION = re.compile(r"([^:]+):([\w.-]+)=([!-~](?:[ -~]*[!-~])?)", re.ASCII)
 _TOKEN = re.compile(r"[-\w!#$%&'*+.^`|~]+", re.ASCII)
 _HOST_NAME = re.compile(r"[\w-]{1,63}(\.[\w-]{1,63})*\.?", re.ASCII)
@@ -63,7 +64,7 @@ def seconds(text: str) -> float:
 
 def count(text: str) -> int:
     if not text.isdigit():
-        raise ValueError("expected a whole number")
+        raise ValueError("expected a whole number of 0 or more")
     return int(text)
 
 
@@ -95,6 +96,23 @@ def field_name(text: str) -> str:
             "API keys apart, end their lines in --api-key-file with `# NAME`"
         )
     return text
+
+
+def capture_mode(text: str) -> str:
+    """Accept a name, or a share of healthy requests, which is returned as a percentage."""
+    word = text.strip().lower()
+    if word in ("none", "failures", "all"):
+        return word
+    match = _SHARE.fullmatch(word)
+    percent = float(match[1]) * (1 if match[2] else 100) if match else None
+    if percent is None or percent > 100:
+        raise ValueError(
+            "expected none, failures, all, or a share of healthy requests, such as 5% or 0.05"
+        )
+    return {0.0: "failures", 100.0: "all"}.get(percent, f"{percent:g}%")
+
+
+capture_mode.__name__ = "none|failures|all|SHARE"
 
 
 def redis_url(text: str) -> str:

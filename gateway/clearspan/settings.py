@@ -5,6 +5,7 @@ the command line and --help from the fields, and `python docs/generate_flags.py`
 docs/flags.md.
 """
 
+import os
 import re
 import socket
 from collections.abc import Callable
@@ -19,6 +20,7 @@ from .mute_rules import MuteRule, rule
 from .parse_values import (
     Restriction,
     boolean,
+    capture_mode,
     count,
     depth,
     field_name,
@@ -123,6 +125,12 @@ class Settings:
     repository_poll_secs: int = _MODELS.triton(
         15, count, "In poll mode, the seconds between scans."
     )
+    reload: bool = _MODELS.own(
+        False,
+        boolean,
+        "For development: load a model as soon as its files are saved, and print what broke. It "
+        "replaces the scans of poll mode, and in explicit mode follows only the loaded models.",
+    )
     model_config_name: str = _MODELS.triton(
         "", str, "Read each model's configs/NAME.pbtxt, if it has one, in place of config.pbtxt."
     )
@@ -146,6 +154,13 @@ class Settings:
         (), str, "Has no effect but a warning: each model's config sets up its engine."
     )
     require_gpu: bool = _MODELS.own(False, boolean, "Refuse to run KIND_GPU models on the CPU.")
+    share_weights: str = _MODELS.own(
+        "auto",
+        one_of("auto", "always", "never"),
+        "Whether an ONNX or PyTorch model's instances on one device are threads of one worker, "
+        "with one copy of the weights: always, never, or auto, which is for ONNX models on the "
+        "CPU that have no sequences.",
+    )
 
     llm: str = _LLM.own(
         "",
@@ -169,13 +184,21 @@ class Settings:
     )
 
     exit_on_error: bool = _SERVER.triton(
-        True, boolean, "Exit if a model fails to load at the start."
+        True,
+        boolean,
+        "Exit if a model fails to load at the start. --reload makes the default false.",
     )
     strict_readiness: bool = _SERVER.triton(
         True, boolean, "Report the server ready only while every model is."
     )
     exit_timeout_secs: int = _SERVER.triton(
         30, count, "The seconds that open requests get to finish at shutdown."
+    )
+    frontends: int = _SERVER.own(
+        0,
+        count,
+        "How many further processes serve the HTTP and gRPC ports, so that a busy server can use "
+        "several cores. With 0, one process does everything.",
     )
     id: str = _SERVER.triton("clearspan", str, "The server's name in its metadata.")
 
@@ -370,6 +393,12 @@ class Settings:
         count,
         "Sample the stack of a call that has run for this many milliseconds; 0 turns that off.",
     )
+    worker_start_method: str = _WORKERS.own(
+        "fork",
+        one_of("fork", "spawn"),
+        "Whether workers are forked from a template that has imported numpy (fork), or each starts "
+        "a new Python (spawn), which takes more time and memory.",
+    )
     max_call_depth: int = _WORKERS.own(32, depth, "How deep calls between models (BLS) may nest.")
     max_call_fanout: int = _WORKERS.own(
         10_000,
@@ -409,8 +438,15 @@ class Settings:
     )
     capture: str = _TRACES.own(
         "none",
-        one_of("none", "failures", "all"),
-        "Which requests have their input tensors kept, for `clearspan replay`.",
+        capture_mode,
+        "Which requests have their tensors kept, for `replay`, `verify` and `tune`. A share, such "
+        "as 5% or 0.05, keeps all failures and that share of the healthy requests.",
+    )
+    capture_calls: int = _TRACES.own(
+        1, positive, "How many calls of each model below a request its capture keeps."
+    )
+    max_capture_output_bytes: int = _TRACES.own(
+        1 << 20, size, "The most output that a captured call keeps. Of more, it keeps checksums."
     )
     max_capture_bytes: int = _TRACES.own(
         256 << 20, size, "The most that all captured requests may hold."
@@ -479,6 +515,7 @@ class Settings:
 FLAGS = tuple(Flag(f.name, f.default, **f.metadata) for f in fields(Settings))
 
 
-def secret_variables() -> list[str]:
-    """List the environment variables that no model should inherit."""
-    return [flag.variable for flag in FLAGS if flag.secret]
+def environment_without_secrets() -> dict[str, str]:
+    """Return the environment for a child process, which must not inherit the secret flags."""
+    secret = {flag.variable for flag in FLAGS if flag.secret}
+    return {name: value for name, value in os.environ.items() if name not in secret}

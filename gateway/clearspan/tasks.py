@@ -63,6 +63,15 @@ async def rerun_on_error(work: Callable[[], Awaitable[object]]) -> None:
         await asyncio.sleep(_RERUN_SECS)
 
 
+async def sleep_until_next_second() -> None:
+    """Sleep for about a second, until the loop's clock shows a whole one.
+
+    The ticks of all who sleep this way fall together, so an idle server wakes once for them all.
+    """
+    now = asyncio.get_running_loop().time()
+    await asyncio.sleep(round(now) + 1 - now)
+
+
 def _report_failure(task: asyncio.Task[Any]) -> None:
     error = None if task.cancelled() else task.exception()
     if error is not None and not isinstance(error, Fault):

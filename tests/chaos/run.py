@@ -12,6 +12,7 @@ import numpy as np
 import psutil
 
 from harness import TIMEOUT, Server, wait_until
+from harness.server import is_frontend
 
 from .clients import Grpc, Http
 from .repository import ENGINES, MODELS, STREAMING, UNARY
@@ -41,6 +42,11 @@ class Chaos:
         self.grpc = Grpc(self.server.address["grpc"], self.complain)
         await asyncio.gather(self.cause_faults(), *(self.client() for _ in range(CLIENTS)))
         await asyncio.wait_for(self.grpc.close(), TIMEOUT)
+
+    def workers(self):
+        """The gateway's children, except for front ends, whose death may drop connections."""
+        children = self.gateway.children()
+        return [child for child in children if not is_frontend(child)]
 
     def goes_on(self):
         return self.sent < self.requests and len(self.failures) < 20
@@ -128,7 +134,7 @@ class Chaos:
             if dice.random() < 0.3:
                 reloads.append(asyncio.create_task(self.reload(dice.choice(ENGINES).name)))
             else:
-                workers, place = self.gateway.children(), dice.random()
+                workers, place = self.workers(), dice.random()
                 with suppress(psutil.NoSuchProcess, IndexError):
                     workers[int(place * len(workers))].kill()
                     self.counts["kills"] += 1
@@ -156,9 +162,9 @@ class Chaos:
                 "open futures": server.metric("clearspan_open_futures") or 0,
                 "charged bytes": server.metric("clearspan_inflight_bytes"),
                 "queued": server.metric("nv_inference_pending_request_count"),
-                "workers": len(self.gateway.children()),
+                "workers": len(self.workers()),
                 "leaking workers": sum(
-                    child.num_fds() > MAX_WORKER_DESCRIPTORS for child in self.gateway.children()
+                    child.num_fds() > MAX_WORKER_DESCRIPTORS for child in self.workers()
                 ),
                 # The trace store's files come and go.
                 "descriptors": Counter(re.findall(r"socket|pipe|memfd", " ".join(links))),

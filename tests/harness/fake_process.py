@@ -48,6 +48,7 @@ class FakeProcess:
         self.exited = asyncio.Event()
         self.memory = SimpleNamespace(begun=(0, 0), trim=lambda: None)
         self.sender = SimpleNamespace(outbound=lambda given: given, take_back=lambda _: None)
+        self.lender = SimpleNamespace(**vars(self.sender), forget_returned=lambda: None)
         # These are the Execute frames that are not finished, and all the frames sent aside.
         self.batches = deque()
         self.aside = []
@@ -139,6 +140,12 @@ class FakeProcess:
 
     def crash(self):
         self._exit(-signal.SIGSEGV)
+        self._loop.run_ready()
+
+    def crash_beside(self, culprit):
+        """Die because `culprit` crashed in the process that the two share."""
+        self.exited.set()
+        self._worker.on_exit(-signal.SIGSEGV, culprit=culprit._worker)
         self._loop.run_ready()
 
     def _response(self, request, answer, final=True):

@@ -19,7 +19,7 @@ class FakeLink:
         self.frames = []
         self.send = self.post = self.frames.append
         self.copy_out = to_bytes
-        self.memory = SimpleNamespace(begun=[0, 0])
+        self.memory = SimpleNamespace(begun=[0, 0], loan_flags=[0] * 32)
 
     def flush(self):
         pass

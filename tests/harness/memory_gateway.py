@@ -16,7 +16,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 from clearspan.calls import cancellation
-from clearspan.core import Core, Submit
+from clearspan.core import LocalCore, Submit
 from clearspan.metrics.custom import CustomMetrics
 from clearspan.repository import fingerprint
 from clearspan.repository.config.defaults import fill_backend, fill_defaults
@@ -148,7 +148,7 @@ class MemoryGateway:
         self.recorder = Recorder(log, self.stored.append)
         self.recorder.meter = _FindingList(self.findings)
         self.registry = Registry([])
-        self.core = Core(self.registry, self.recorder)
+        self.core = LocalCore(self.registry, self.recorder)
         for name, module in list(sys.modules.items()):
             if name.startswith(_CLOCK_READERS) and hasattr(module, "monotonic_ns"):
                 monkeypatch.setattr(module, "monotonic_ns", lambda: loop.now_ns)

@@ -4,10 +4,12 @@ import json
 import re
 import socket
 import subprocess
+from contextlib import suppress
 from pathlib import Path
 
 import grpc
 import httpx
+import psutil
 from tritonclient.grpc import service_pb2_grpc
 
 from .launch import CLEARSPAN, HOST, ServerProcess
@@ -20,6 +22,13 @@ CHANNEL_OPTIONS = [
 ]
 SAMPLE = re.compile(r"^(\w+)(?:\{(.*)\})? (\S+)", re.MULTILINE)
 LABEL = re.compile(r'(\w+)="([^"]*)"')
+
+
+def is_frontend(process):
+    """Whether a psutil.Process is one of those that --frontends starts."""
+    with suppress(psutil.NoSuchProcess):
+        return "clearspan.server.frontend_processes.main" in process.cmdline()
+    return False
 
 
 class Server(ServerProcess):

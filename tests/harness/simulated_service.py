@@ -9,6 +9,7 @@ from clearspan.analysis.service.diagnosis import diagnosis_document
 from clearspan.analysis.service.stats import stats_document
 from clearspan.analysis.service.window import Window
 from clearspan.storage.history.collector import Collector
+from clearspan.storage.history.loop_load import IDLE_LOOP
 from clearspan.storage.history.rows import change_row, summary_row
 from clearspan.storage.history.source import HistorySource
 from clearspan.tracing.records import BatchFact, Record, ResponseFact, Step
@@ -118,7 +119,7 @@ def _record(rng, flight, model):
     return record
 
 
-def summarize(records, period_secs=1):
+def summarize(records, period_secs=1, loop=IDLE_LOOP):
     """Summarize records as their servers would have."""
     periods = defaultdict(list)
     for record in records:
@@ -127,15 +128,16 @@ def summarize(records, period_secs=1):
     for (server, _), members in periods.items():
         collector = Collector(server, lambda name: True)
         collector.add(members)
-        summaries += collector.summaries()
+        summaries += collector.summaries(loop)
     return summaries
 
 
 class SimulatedHistory:
     """A history in memory, and the questions that can be asked of it."""
 
-    def __init__(self, records, changes=(), period_secs=1):
-        self.rows = [*map(summary_row, summarize(records, period_secs)), *map(change_row, changes)]
+    def __init__(self, records, changes=(), period_secs=1, loop=IDLE_LOOP):
+        summaries = summarize(records, period_secs, loop)
+        self.rows = [*map(summary_row, summaries), *map(change_row, changes)]
         self.end_ns = max(record.end_wall_ns for record in records)
 
     def source(self):

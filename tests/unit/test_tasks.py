@@ -2,7 +2,6 @@
 
 import asyncio
 import threading
-from types import SimpleNamespace
 
 import pytest
 
@@ -38,7 +37,7 @@ WAYS = {
 def test_it_is_reported_even_while_something_still_refers_to_the_work(way):
     async def first_report():
         reported = asyncio.get_running_loop().create_future()
-        with uncaught_exceptions_reported(SimpleNamespace(report_bug=reported.set_result)):
+        with uncaught_exceptions_reported(reported.set_result, print):
             _held = WAYS[way]()
             return await asyncio.wait_for(reported, TIMEOUT)
 

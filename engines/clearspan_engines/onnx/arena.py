@@ -32,6 +32,9 @@ class ArenaWatch:
         for call in calls:
             for tensor in call.inputs:
                 elements += prod(tensor.shape)
+        if self._state.signature.pad_values:  # Padding makes every row as large as the largest.
+            per_row = (sum(prod(tensor.shape[1:]) for tensor in call.inputs) for call in calls)
+            elements = sum(call.rows for call in calls) * max(per_row)
         if elements <= self._most_elements:
             return False
         self._most_elements = elements
@@ -54,6 +57,7 @@ class ArenaWatch:
             self._first_bytes = size
         growth = size - self._first_bytes
         least = _MIN_GROWTH_BYTES if self._row_size_varies else _MIN_GROWTH_FROM_ROWS_BYTES
+        least *= self._reporter.load.shared_by or 1  # Each instance's run needs its own memory.
         least = max(least, self._first_bytes // 2, 2 * self._reported_growth)
         if growth < least or size - self._before_bytes < _MIN_STEP_BYTES:
             return

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from ..sdk import Shape, Signature, TensorSpec, describe, fits, name_list, near_match
-from ..sdk.tensor_engine import sequence_inputs, sequence_outputs
+from ..sdk.ragged import RaggedBatching, ragged_inputs
+from ..sdk.tensor_engine import sequence_outputs, supplied_inputs
 
 _DATATYPES = {
     "float": "FP32",
@@ -17,6 +18,10 @@ _DATATYPES = {
 _TENSOR = re.compile(r"(?:optional\()?tensor\((\w+)\)+")
 _DEFAULT_MAX_BATCH_SIZE = 4  # This is Triton's default.
 _SCHEDULERS = ("dynamic_batching", "sequence_batching")
+_ROWLESS_HINTS = {
+    "input": "if it takes the requests' elements end to end, give it `allow_ragged_batch: true`",
+    "output": "if it has the requests' elements end to end, make it a `batch_output`",
+}
 
 
 class GraphTensor(NamedTuple):
@@ -68,18 +73,27 @@ def complete(config: dict[str, Any], graph: Graph) -> dict[str, Any]:
     if config["input"] and config["output"] and all(map(_is_whole, written)):
         return config
     tensors = {"input": graph.inputs, "output": graph.outputs}
-    unseen_by_clients = {*sequence_inputs(config), *sequence_outputs(config)}
+    unseen_by_clients = {*supplied_inputs(config), *sequence_outputs(config)}
     if not config["max_batch_size"] and _means_to_batch(config, tensors):
         config["max_batch_size"] = _DEFAULT_MAX_BATCH_SIZE
         if not any(scheduler in config for scheduler in _SCHEDULERS):
             config["dynamic_batching"] = {}
+    scattered = RaggedBatching(config).scattered
     for kind, declared in tensors.items():
         names = [name for name in declared if name not in unseen_by_clients]
         config[kind] = config[kind] or [{"name": name} for name in names]
         for tensor in config[kind]:
             if in_graph := declared.get(tensor["name"]) or graph.optional.get(tensor["name"]):
-                _fill(tensor, in_graph, config["max_batch_size"] > 0)
+                is_flat = tensor.get("allow_ragged_batch") and len(in_graph.shape) == 1
+                has_rows = not is_flat and tensor["name"] not in scattered
+                _fill(tensor, in_graph, config["max_batch_size"] > 0 and has_rows)
     return config
+
+
+def flat_inputs(config: dict[str, Any], graph: Graph) -> set[str]:
+    """Return the ragged inputs that the graph takes in one dimension."""
+    ragged = ragged_inputs(config) if config["max_batch_size"] else set()
+    return {name for name in ragged & graph.inputs.keys() if len(graph.inputs[name].shape) == 1}
 
 
 def _is_whole(tensor: dict[str, Any]) -> bool:
@@ -114,21 +128,62 @@ def _config_type(datatype: str) -> str:
     return f"TYPE_{datatype.replace('BYTES', 'STRING')}"
 
 
-def disagreements(signature: Signature, graph: Graph, supplied: set[str]) -> Iterator[Disagreement]:
-    """Compare the config with the graph. `supplied` names the inputs that the scheduler adds."""
+def disagreements(
+    signature: Signature, graph: Graph, supplied: set[str], ragged: RaggedBatching
+) -> Iterator[Disagreement]:
+    """Compare the config with the graph. `supplied` names the inputs that the server adds."""
+    inputs = signature.inputs | {
+        name: TensorSpec(
+            name, each.datatype, (-1, -1) if each.kind == "BATCH_ITEM_SHAPE" else (-1,)
+        )
+        for name, each in ragged.batch_inputs.items()
+    }
+    # The graph's shape of these is not their shape in the config.
+    unshaped = {"input": {*ragged.flattened, *ragged.batch_inputs}, "output": {*ragged.scattered}}
+    is_ragged = bool(ragged.flattened or ragged.batch_inputs or ragged.scattered)
     for kind, specs, tensors in (
-        ("input", signature.inputs, graph.inputs | graph.optional),
+        ("input", inputs, graph.inputs | graph.optional),
         ("output", signature.outputs, graph.outputs),
     ):
         for spec in specs.values():
-            if problem := _compare(kind, spec, tensors, signature.max_batch_size > 0):
+            if spec.name in unshaped[kind] and spec.name in tensors:
+                problem = _compare_ragged(
+                    kind, spec, tensors[spec.name], spec.name in ragged.flattened
+                )
+            else:
+                problem = _compare(kind, spec, tensors, signature.max_batch_size > 0)
+                if problem and is_ragged and _lacks_rows(spec, tensors.get(spec.name)):
+                    problem = problem[0], _ROWLESS_HINTS[kind]
+            if problem:
                 yield Disagreement(*problem, spec.name, spec.where)
     for name in sorted(graph.inputs.keys() - signature.inputs.keys() - supplied):
         message = f"the ONNX graph needs the input `{name}`, which the config lacks"
         datatype, shape = graph.inputs[name]
         dims = list(shape[signature.max_batch_size > 0 :])
         hint = f"declare it with `data_type: {_config_type(datatype)}`"
-        yield Disagreement(message, hint + (f" and `dims: {dims}`" if dims else ""), name)
+        hint += f" and `dims: {dims}`" if dims else ""
+        hint += ", or as a `batch_input` if it describes the batch" if is_ragged else ""
+        yield Disagreement(message, hint, name)
+
+
+def _lacks_rows(spec: TensorSpec, in_graph: GraphTensor | None) -> bool:
+    """Say whether the graph's tensor matches the config's, except that it has no batch axis."""
+    return in_graph == GraphTensor(spec.datatype, spec.shape[1:])
+
+
+def _compare_ragged(
+    kind: str, spec: TensorSpec, in_graph: GraphTensor, is_flattened: bool
+) -> tuple[str, str] | None:
+    """Compare a flattened input, a batch input or a batch output, whose layout is the batch's."""
+    shape = (-1,) if is_flattened else spec.shape
+    subject = f"{kind} `{spec.name}` is {describe(*in_graph)} in the ONNX graph"
+    if in_graph.datatype != spec.datatype:
+        hint = "give the graph and the config one type; a `batch_input` must be INT32 or FP32"
+        return f"{subject}, but {spec.datatype} in the config", hint
+    if kind == "input" and in_graph.shape and not fits(shape, in_graph.shape):
+        hint = "export the graph with that shape; to batch it as it is, use CLEARSPAN_PAD instead"
+        return f"{subject}, but a ragged batch gives it the shape {list(shape)}", hint
+    return None
 
 
 def _compare(

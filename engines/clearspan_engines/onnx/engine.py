@@ -10,14 +10,15 @@ from ..sdk import Array, PrivateMemory, WorkerCall, WorkerContext, summarize
 from ..sdk.codes import OUT_OF_MEMORY
 from ..sdk.extras import import_extra, install_command
 from ..sdk.inspection import Flaw
-from ..sdk.tensor_engine import Arrays, TensorEngine, sequence_inputs
+from ..sdk.tensor_engine import Arrays, TensorEngine, supplied_inputs
 from .arena import ArenaWatch
-from .config import complete, disagreements, read_graph
+from .config import complete, disagreements, flat_inputs, read_graph
 from .hints import load_hint, run_hint
 from .inspection import find_flaws
 from .model_file import UnreadableModel, graph_path, read_model
 from .options import (
     CUDA,
+    DENORMAL_AS_ZERO,
     TENSORRT,
     Providers,
     run_options,
@@ -27,6 +28,8 @@ from .options import (
 )
 
 _BFLOAT16 = 16  # This is the type's number in ONNX's TensorProto.
+_MATH_LIBRARY = "libm.so.6"
+_MAX_FENV_BYTES = 256  # C's `fenv_t` takes 32 bytes on x86-64, and 8 on Arm.
 
 
 class OnnxEngine(TensorEngine):
@@ -41,29 +44,42 @@ class OnnxEngine(TensorEngine):
         self._runtime = import_extra(self.reporter, "onnxruntime", extra)
         wanted = wanted_providers(self)
         self._run_options = run_options(self._runtime, self)
-        self._session = self._open(wanted)
+        # Each instance reads the options, or it would take their parameters for misspellings.
+        threads = session_options(self._runtime, self).intra_op_num_threads
+        # A session may be run from several threads at once.
+        self._session = self.state.shared.get("session", lambda: self._open(wanted))
+        if self.load.shared_by and DENORMAL_AS_ZERO in self.parameters.given:
+            # Of the threads that run a session, ONNX Runtime sets up only the one that opened it.
+            _set_float_mode(self.state.shared.get("float_mode", _float_mode))
         self.parameters.warn_of_misspellings()
         in_use = self._session.get_providers()
         self._check_providers(wanted, in_use)
         self._gpu = self.load.device_id if CUDA in in_use else None
-        self.record_device(self._gpu, version=self._runtime.__version__, providers=in_use)
+        version = self._runtime.__version__
+        self.record_device(self._gpu, version=version, providers=in_use, threads=threads)
 
         graph = self._graph = read_graph(self._session)
         self._datatypes = {
             name: tensor.datatype for tensors in graph for name, tensor in tensors.items()
         }
         # Binding keeps the copies apart from the run, and is the only way to pass BF16.
-        # It cannot carry strings.
+        # It cannot carry strings. It also waits for the whole GPU, and so for the other instances
+        # of a shared session, whereas a plain run waits only for its own stream.
         datatypes = set(self._datatypes.values())
-        self._binds = "BYTES" not in datatypes and (self._gpu is not None or "BF16" in datatypes)
+        times_copies = self._gpu is not None and not self.load.shared_by
+        self._binds = "BYTES" not in datatypes and (times_copies or "BF16" in datatypes)
         self._arena: ArenaWatch | None = None
 
     def complete_config(self, config: dict[str, Any]) -> dict[str, Any]:
         return complete(config, self._graph)
 
     def initialize(self, config: dict[str, Any]) -> None:
-        supplied = set(sequence_inputs(config))
-        if found := next(disagreements(self.state.signature, self._graph, supplied), None):
+        super().initialize(config)
+        padded = self.state.signature.pad_values.keys()
+        self.ragged.flattened |= flat_inputs(config, self._graph) - padded
+        supplied = set(supplied_inputs(config))
+        found = next(disagreements(self.state.signature, self._graph, supplied, self.ragged), None)
+        if found:
             raise self.load_fault(found.message, found.hint, tensor=found.tensor, where=found.where)
         if {"BF16", "BYTES"} <= set(self._datatypes.values()):
             reason = "ONNX Runtime's Python API cannot pass BF16 and strings in one run"
@@ -174,6 +190,17 @@ class OnnxEngine(TensorEngine):
             reason = "ONNX Runtime could not start TensorRT, so it runs on CUDA alone"
             hint = "the log has its reason; TensorRT's libraries must be on LD_LIBRARY_PATH"
             self.fall_back(reason, hint, to_cpu=False, providers=in_use)
+
+
+def _float_mode() -> bytes:
+    """Return this thread's floating-point environment, which says how it treats denormals."""
+    environment = ctypes.create_string_buffer(_MAX_FENV_BYTES)
+    ctypes.CDLL(_MATH_LIBRARY).fegetenv(environment)
+    return environment.raw
+
+
+def _set_float_mode(environment: bytes) -> None:
+    ctypes.CDLL(_MATH_LIBRARY).fesetenv(environment)
 
 
 def _as_text(array: Array) -> Array:

@@ -6,7 +6,7 @@ from typing import Any
 
 from ..sdk.batch_flow import fixed_reshapes, reshape_flaws
 from ..sdk.inspection import CannotInspect, Flaw, fixed_input_flaws, input_ranks, training_flaws
-from ..sdk.tensor_engine import sequence_inputs
+from ..sdk.tensor_engine import supplied_inputs
 from .config import Graph, GraphTensor, complete
 from .constants import constants_of
 from .model_file import ModelFile, UnreadableModel, graph_path, read_model
@@ -28,7 +28,7 @@ def inspect_file(name: str, file: Path, config: dict[str, Any], *, completes: bo
 def find_flaws(name: str, model: ModelFile, config: dict[str, Any]) -> Iterator[Flaw]:
     """Yield the flaws of a graph under its final config."""
     ranks = input_ranks(config)
-    constants = constants_of(model, {*ranks, *sequence_inputs(config)})
+    constants = constants_of(model, {*ranks, *supplied_inputs(config)})
     yield from training_flaws(name, list(training_operations(model, constants)))
     if (max_batch_size := config["max_batch_size"]) <= 1:
         return

@@ -12,6 +12,8 @@ Providers = dict[str, dict[str, str]]  # This maps each provider's name to its o
 _OPTIMIZATION_LEVELS = {-1: "ORT_ENABLE_BASIC", 1: "ORT_ENABLE_EXTENDED", 2: "ORT_DISABLE_ALL"}
 ARENA_SHRINKAGE = "memory.enable_memory_arena_shrinkage"
 _SPINNING = "session.intra_op.allow_spinning"
+_AFFINITIES = "session.intra_op_thread_affinities"
+DENORMAL_AS_ZERO = "session.set_denormal_as_zero"
 _FATAL_ONLY = 4
 
 
@@ -44,7 +46,7 @@ _PRECISIONS = {"FP32": {}, "FP16": {"trt_fp16_enable": "True"}, "INT8": {"trt_in
 def session_options(runtime: Any, engine: TensorEngine) -> Any:
     setting, config = engine.parameters.get, engine.load.config
     options = runtime.SessionOptions()
-    options.intra_op_num_threads = setting("intra_op_thread_count", whole_number, 0)
+    options.intra_op_num_threads = _pool_size(engine)
     options.inter_op_num_threads = setting("inter_op_thread_count", whole_number, 0)
     options.enable_cpu_mem_arena = uses_arena(engine)
     options.enable_mem_pattern = setting("enable_mem_pattern", switch, True)
@@ -61,6 +63,20 @@ def session_options(runtime: Any, engine: TensorEngine) -> Any:
         if key.startswith("session."):
             options.add_session_config_entry(key, setting(key, str, ""))
     return options
+
+
+def _pool_size(engine: TensorEngine) -> int:
+    """Return the session's intra-op thread count, or 0 to leave that to ONNX Runtime."""
+    load = engine.load
+    # ONNX Runtime refuses a list of affinities unless it has one for each thread of the pool.
+    is_pinned = _AFFINITIES in engine.parameters.given
+    share = 0 if is_pinned else load.threads
+    each = engine.parameters.get("intra_op_thread_count", whole_number, share)
+    if is_pinned or not (each and load.shared_by):
+        return each
+    # The count includes the thread that calls `run`. A shared session has one such thread for each
+    # instance, and one pool for all their other threads.
+    return load.shared_by * (each - 1) + 1
 
 
 def run_options(runtime: Any, engine: TensorEngine) -> Any:

@@ -9,6 +9,8 @@ FutureState = Literal["created", "running", "done", "failed", "cancelled", "leak
 LogLevel = Literal["debug", "info", "warning", "error"]
 # An event of this name says, in its attribute `stage`, what a load has begun to do.
 LOAD_STAGE = "load_stage"
+# An event of this name says that an engine ran several requests' ragged inputs end to end.
+RAGGED_BATCH = "ragged_batch"
 
 
 class Event(Struct, array_like=True):

@@ -21,6 +21,8 @@ from .tokens import TokenUsage
 from .values import ValueRange
 
 PACKET_LENGTH = struct.Struct("<I")
+# These bytes, which begin no packet, carry the descriptors of an instance that is to be a thread.
+NEW_THREAD = PACKET_LENGTH.pack(0)
 SEQUENCE_START, SEQUENCE_END = 1, 2
 
 Parameters = dict[str, bool | int | float | str]
@@ -71,6 +73,8 @@ class Load(Frame):
     """Import the model. The worker answers Imported, or LoadFailed.
 
     `directory` is the model's folder, which holds the version's. `label` is how findings show it.
+    `shared_by` counts the active instances that are threads of this process, and is 0 if the
+    process is this instance's own. `threads` is its share of the cores, and is 0 if it has all.
     """
 
     engine: str
@@ -84,6 +88,8 @@ class Load(Frame):
     config: dict[str, Any]
     complete_config: bool
     limits: Limits
+    shared_by: int = 0
+    threads: int = 0
 
 
 class Initialize(Frame):
@@ -105,6 +111,13 @@ class Stop(Frame):
 
 
 # These frames come from the worker.
+
+
+class ThreadStarted(Frame):
+    """The instance runs on this thread. faulthandler uses `ident`, and the kernel `native_id`."""
+
+    ident: int
+    native_id: int
 
 
 class Imported(Frame):
@@ -289,7 +302,8 @@ class Answer(Frame):
 WorkFrame = Load | Initialize | Execute | Stop
 SideFrame = Response | Cancel | Pause | Ask | Answer
 WorkerFrame = (
-    Imported
+    ThreadStarted
+    | Imported
     | Ready
     | LoadFailed
     | Unfit

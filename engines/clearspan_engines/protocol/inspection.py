@@ -23,7 +23,11 @@ class FileToInspect(Struct, frozen=True):
 
 
 class Inspected(Struct, frozen=True):
-    """What a file showed, or else the `obstacle` that kept it from being read."""
+    """What a file showed, or else the `obstacle` that kept it from being read.
+
+    `config` has the tensors that the file adds to it, with their dims but not their datatypes.
+    """
 
     findings: list[Finding] = field(default_factory=list)
     obstacle: str = ""
+    config: dict[str, Any] | None = None

@@ -27,7 +27,11 @@ class TensorSpec(Struct, frozen=True):
 
 
 class Signature(Struct, frozen=True):
-    """The inputs and outputs of one version of a model, and whether it batches or streams."""
+    """The inputs and outputs of one version of a model, and whether it batches or streams.
+
+    `pad_values` has the bytes of the element that each input of CLEARSPAN_PAD is padded with.
+    `trims` has the inputs whose lengths each output of CLEARSPAN_TRIM is cut to.
+    """
 
     model: str
     version: str
@@ -35,6 +39,8 @@ class Signature(Struct, frozen=True):
     outputs: dict[str, TensorSpec]
     max_batch_size: int = 0
     decoupled: bool = False
+    pad_values: dict[str, bytes] = {}
+    trims: dict[str, tuple[str, ...]] = {}
 
 
 def fits(shape: Sequence[int], pattern: Sequence[int]) -> bool:

@@ -9,7 +9,16 @@ from pathlib import Path
 from time import monotonic_ns
 from typing import Any
 
-from ..sdk import Engine, Fault, WorkerCall, WorkerContext, name_list, python_source
+from ..sdk import (
+    Engine,
+    Fault,
+    WorkerCall,
+    WorkerContext,
+    embedded_worker,
+    name_list,
+    pad_inputs,
+    python_source,
+)
 from ..sdk.codes import BAD_EXECUTE_RETURN, LOAD_FAILED
 from . import for_children, pb_utils
 from .importing import import_model
@@ -24,7 +33,8 @@ class PythonEngine(Engine):
 
     def __init__(self, context: WorkerContext) -> None:
         super().__init__(context)
-        _state.worker = context
+        if embedded_worker.get() is None:
+            _state.worker = context
         for name in ("triton_python_backend_utils", "c_python_backend_utils"):
             sys.modules[name] = pb_utils
         sys.path += for_children.__path__
@@ -62,7 +72,12 @@ class PythonEngine(Engine):
             raise self._not_a_model("has a TritonPythonModel with no `execute` method")
 
     def execute(self, calls: list[WorkerCall]) -> Awaitable[None] | None:
-        requests = [received_request(call, self.state.signature) for call in calls]
+        signature = self.state.signature
+        if signature.pad_values:
+            inputs = pad_inputs(signature, calls, [call.take_inputs(signature) for call in calls])
+            requests = list(map(received_request, calls, inputs))
+        else:
+            requests = [received_request(call, call.take_inputs(signature)) for call in calls]
         calls[0].batch.called_ns = monotonic_ns()
         returned = self._model.execute(requests.copy())  # A model may sort or empty its list.
         if type(returned) is not list and inspect.isawaitable(returned):

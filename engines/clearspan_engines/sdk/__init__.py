@@ -15,6 +15,7 @@ The worker explains any other exception, and checks every output.
 The submodules are imported only by the engines that need them:
 
 - `tensor_engine` batches and times a model that is a plain function of tensors. Start there.
+- `ragged` has `batch_input` and `batch_output`, which the tensor engine applies.
 - `inspection` and `batch_flow` help to read a model's file against its config.
 - `file_hints` has hints for a file that does not open.
 - `parameters` reads the config's `parameters`.
@@ -47,11 +48,12 @@ from ..worker.detectors.memory_growth import PrivateMemory
 from ..worker.engine import Engine
 from ..worker.instrument.failures import CallHolder
 from ..worker.loaded_source import remember_source
+from ..worker.padding import pad_inputs
 from ..worker.places import root_cause, summarize
 from ..worker.reporter import Reporter
 from ..worker.responder import Responder, SendRefused
 from ..worker.state import NamedArray, WorkerCall, WorkerState, active_batch, current_batch
-from ..worker.threads import start_own_thread
+from ..worker.threads import embedded_worker, start_own_thread
 
 __all__ = [
     "DTYPES", "SEQUENCE_END", "SEQUENCE_START", "Array", "BlsCall", "BlsClient", "CallHolder",
@@ -59,7 +61,8 @@ __all__ = [
     "Parameters", "PrivateMemory", "QueryToGateway", "Reporter", "Responder", "Response",
     "SendRefused", "Shape", "Signature", "TensorSpec", "WorkerCall", "WorkerContext", "WorkerState",
     "active_batch", "clip", "current_batch", "datatype_of", "describe", "describe_folder",
-    "find_file", "fits", "name_list", "near_match", "python_source", "queries",
+    "embedded_worker", "find_file", "fits", "name_list", "near_match", "pad_inputs",
+    "python_source", "queries",
     "remember_source", "response_cost", "root_cause", "span_event", "start_own_thread", "summarize",
     "to_array", "to_bytes", "unpack_elements",
 ]  # fmt: skip

@@ -22,7 +22,8 @@ def inspect(request: FileToInspect) -> Inspected:
         flaws = engine.inspect_file(
             request.model, Path(request.file), request.config, completes=request.completes
         )
-        return Inspected([f.finding(request.model, request.version, request.where) for f in flaws])
+        findings = [flaw.finding(request.model, request.version, request.where) for flaw in flaws]
+        return Inspected(findings, config=request.config)
     except CannotInspect as error:
         return Inspected(obstacle=str(error))
     except Exception as error:

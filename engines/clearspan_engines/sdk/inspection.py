@@ -1,7 +1,8 @@
 """The flaws that reading a model's file can show, in words that all engines share.
 
 An engine that can read its file has a module `inspection.py` with an `inspect_file` function, which
-`clearspan check` calls through `inspect_main.py`. At load, see `TensorEngine.report_flaws`.
+`clearspan check` calls through `inspect_main.py`, and which may complete the config that it is
+given. At load, see `TensorEngine.report_flaws`.
 """
 
 from collections.abc import Iterator, Sequence
@@ -9,6 +10,7 @@ from typing import Any, Literal, NamedTuple
 
 from ..findings.catalogue.model_files import BATCH_SIZE_FIXED, TRAINING_MODE
 from ..findings.finding import Code, Finding, name_list
+from .ragged import RaggedBatching
 
 _MAX_NAMED = 3
 _TRAINING_EFFECTS = {
@@ -77,8 +79,9 @@ def input_ranks(config: dict[str, Any]) -> dict[str, int]:
     """Return the rank of each input that has the batch as its first dimension."""
     states = config.get("sequence_batching", {}).get("state", ())
     ranks = {state["input_name"]: 1 + len(state["dims"]) for state in states}
+    flattened = RaggedBatching(config).flattened
     for tensor in config["input"]:
-        if not tensor.get("is_shape_tensor"):
+        if not tensor.get("is_shape_tensor") and tensor["name"] not in flattened:
             dims = tensor["reshape"]["shape"] if "reshape" in tensor else tensor.get("dims", ())
             ranks[tensor["name"]] = 1 + len(dims)
     return ranks

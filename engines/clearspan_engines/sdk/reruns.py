@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from time import monotonic_ns
 
 from ..findings.catalogue.model_files import BATCH_RERUN, BATCHING_FAILED
+from ..findings.catalogue.tensors import TRIM_FAILED
 from ..findings.finding import Finding
 from ..worker.reporter import Reporter
 from ..worker.state import WorkerCall
@@ -36,12 +37,16 @@ class RerunReporter:
         if failed:
             outcome = f"because of {failed} of them, so the other {len(succeeded)} ran twice"
             hint = "correct or refuse such requests before they reach this model"
+        elif error.code == TRIM_FAILED.name:
+            outcome, hint = "and ran again one by one, so batching only costs it time", error.hint
         else:
             outcome = "although each then succeeded alone, so batching only costs it time"
             hint = (
                 "export the model with a free batch dimension, in its inner shapes too; until "
                 "then, set `max_batch_size: 1`"
             )
+            if "CLEARSPAN_PAD" in self._reporter.load.config.get("parameters", ()):
+                hint = f"check that the model takes the values in CLEARSPAN_PAD; if it does, {hint}"
         # The message has the library's text last, where --redact looks for it.
         cause = error.message.partition(" with ")[2] if "exception" in error.context else ""
         finding = self._reporter.finding(

@@ -1,7 +1,7 @@
 """The base of engines whose model is a function of tensors. It batches, times and reports."""
 
 from collections.abc import Callable, Iterable
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from time import monotonic_ns
 from typing import Any
 
@@ -12,16 +12,18 @@ from ..findings.catalogue.lifecycles import EXECUTE_RAISED
 from ..findings.catalogue.tensors import BATCH_ROWS_MISMATCH
 from ..findings.catalogue.workers import LOAD_FAILED
 from ..findings.finding import Fault, Finding
-from ..protocol.events import Event, span_event
+from ..protocol.events import RAGGED_BATCH, Event, span_event
 from ..protocol.tensors import Array
 from ..worker.context import WorkerContext
 from ..worker.cuda import GpuStopwatch
 from ..worker.device_faults import batch_shapes
 from ..worker.engine import Engine
+from ..worker.padding import pad_inputs, trim_index
 from ..worker.places import summarize
 from ..worker.state import NamedArray, WorkerCall
 from .inspection import Flaw
 from .parameters import ConfigParameters
+from .ragged import RaggedBatching
 from .reruns import RerunReporter
 
 Arrays = dict[str, Array]
@@ -33,7 +35,8 @@ class TensorEngine(Engine):
     """Concatenates a batch, runs it in three phases, and splits the outputs among its calls.
 
     A subclass opens its model in its constructor, calls `record_device`, and defines `copy_in`,
-    `compute` and `copy_out`. If a batch fails, its requests are run again one by one.
+    `compute` and `copy_out`. If it defines `initialize`, it calls this one first. If a batch fails,
+    its requests are run again one by one, with no padding.
     """
 
     library = ""  # Messages call the library by this name.
@@ -42,8 +45,12 @@ class TensorEngine(Engine):
         super().__init__(context)
         self.parameters = ConfigParameters(self.reporter)
         self._reruns = RerunReporter(self.reporter)
+        self.ragged = RaggedBatching(self.load.config)
         self._device = "cpu"
         self._stopwatch: GpuStopwatch | None = None
+
+    def initialize(self, config: dict[str, Any]) -> None:
+        self.ragged = RaggedBatching(config)
 
     def copy_in(self, inputs: Arrays) -> Any:
         """Convert the batch's arrays to the library's tensors, on the model's device."""
@@ -68,21 +75,25 @@ class TensorEngine(Engine):
             self._run(calls, [calls[0].take_inputs(self.state.signature)])
             return
         # The batcher keeps shapes apart, unless the config calls an input ragged or optional.
+        may_differ = self.ragged.flattened | self.state.signature.pad_values.keys()
         groups: dict[Any, tuple[list[WorkerCall], list[Arrays]]] = {}
         for call in calls:
             inputs = call.take_inputs(self.state.signature)
-            layout = frozenset((name, array.shape[1:]) for name, array in inputs.items())
+            layout = frozenset(
+                (name, None if name in may_differ else array.shape[1:])
+                for name, array in inputs.items()
+            )
             members, arrays = groups.setdefault(layout if call.rows else call.id, ([], []))
             members.append(call)
             arrays.append(inputs)
         for members, arrays in groups.values():
             self._run(members, arrays)
 
-    def record_device(self, gpu: int | None, **facts: Any) -> None:
+    def record_device(self, gpu: int | None, stream: int = 0, **facts: Any) -> None:
         """Put in the load's trace where the model really runs and, on a GPU, start timing."""
         if gpu is not None:
             self._device = f"cuda:{gpu}"
-            self._stopwatch = GpuStopwatch(gpu, len(_PHASES))
+            self._stopwatch = GpuStopwatch(gpu, len(_PHASES), stream)
         facts |= {"instance": self.load.instance, "device": self._device}
         self.reporter.note(Event(monotonic_ns(), "engine", {"library": self.library} | facts), ())
 
@@ -127,14 +138,19 @@ class TensorEngine(Engine):
             dict.fromkeys(name for call in calls for name in call.requested_outputs or declared)
         )
         try:
+            joined = self._join(calls, inputs)
             if self._stopwatch is None:
-                outputs = self._run_on_cpu(calls, _join(inputs), names)
+                outputs = self._run_on_cpu(calls, joined, names)
             else:
-                outputs = self._run_on_gpu(self._stopwatch, calls, _join(inputs), names)
+                outputs = self._run_on_gpu(self._stopwatch, calls, joined, names)
+            # One request can make trimming or scattering fail. Both are checked before any answer
+            # is sent, so that the batch's requests can still be run again one by one.
+            self._check_trims(calls, names, outputs)
+            scattered = self.ragged.scatter(self.state.signature, names, outputs, inputs)
         except Exception as error:
             finding = self._explain(error, calls)
         else:
-            self._answer(calls, names, outputs)
+            self._answer(calls, names, outputs, scattered)
             return True
         # One bad input must not fail its batch mates. A sequence's step may not be run twice.
         is_stateless = "sequence_batching" not in self.load.config
@@ -148,6 +164,36 @@ class TensorEngine(Engine):
             for call in calls:
                 self.responder.fail(call, finding)
         return False
+
+    def _join(self, calls: list[WorkerCall], inputs: list[Arrays]) -> Arrays:
+        """Make the model's inputs from those of its requests."""
+        ragged, signature = self.ragged, self.state.signature
+        described = ragged.describe(inputs) if ragged.batch_inputs else {}
+        if signature.pad_values:
+            inputs = pad_inputs(signature, calls, inputs)
+        if flattened := ragged.flattened:
+            inputs = [
+                {
+                    name: array.ravel() if name in flattened else array
+                    for name, array in each.items()
+                }
+                for each in inputs
+            ]
+            if len(calls) > 1:
+                event = Event(monotonic_ns(), RAGGED_BATCH, {"batch_size": len(calls)}, shared=True)
+                self.reporter.note(event, tuple(call.id for call in calls))
+        if len(inputs) == 1:
+            return inputs[0] | described
+        joined = {name: np.concatenate([arrays[name] for arrays in inputs]) for name in inputs[0]}
+        return joined | described
+
+    def _check_trims(self, calls: list[WorkerCall], names: list[str], outputs: list[Array]) -> None:
+        """Raise Fault if an output cannot be trimmed, while the calls can still run one by one."""
+        signature = self.state.signature
+        if signature.trims:
+            for name, array in zip(names, outputs, strict=True):
+                for call in calls if name in signature.trims else ():
+                    trim_index(self.state, call, name, array.shape, may_be_cut=False)
 
     def _run_on_cpu(self, calls: list[WorkerCall], inputs: Arrays, names: list[str]) -> list[Array]:
         batch = calls[0].batch
@@ -188,47 +234,53 @@ class TensorEngine(Engine):
         )
         return self.reporter.blame(finding, error, calls)
 
-    def _answer(self, calls: list[WorkerCall], names: list[str], outputs: list[Array]) -> None:
-        if len(calls) == 1:
+    def _answer(
+        self,
+        calls: list[WorkerCall],
+        names: list[str],
+        outputs: list[Array],
+        scattered: dict[str, list[Array]],
+    ) -> None:
+        if len(calls) == 1 and not scattered:
             self.responder.answer(calls[0], list(map(NamedArray, names, outputs)))
             return
-        pairs = list(zip(names, outputs, strict=True))
-        self._check_rows(pairs, sum(call.rows for call in calls))
-        start = 0
-        for call in calls:
-            rows = slice(start, start + call.rows)
-            self.responder.answer(call, [NamedArray(name, array[rows]) for name, array in pairs])
-            start = rows.stop
+        pairs = zip(names, outputs, strict=True)
+        shares = [scattered.get(name) or self._split(name, array, calls) for name, array in pairs]
+        for index, call in enumerate(calls):
+            arrays = [parts[index] for parts in shares]
+            self.responder.answer(call, list(map(NamedArray, names, arrays)))
 
-    def _check_rows(self, outputs: list[tuple[str, Array]], rows: int) -> None:
+    def _split(self, name: str, array: Array, calls: list[WorkerCall]) -> list[Array]:
+        """Return each call's rows of an output."""
+        if len(calls) == 1:
+            return [array]
+        bounds = [0, *accumulate(call.rows for call in calls)]
+        self._check_rows(name, array, bounds[-1])
+        return [array[start:stop] for start, stop in pairwise(bounds)]
+
+    def _check_rows(self, name: str, array: Array, rows: int) -> None:
         """Refuse to split an output with the wrong rows, which would mix up the requests' data."""
-        for name, array in outputs:
-            if array.shape[:1] != (rows,):
-                finding = self.reporter.finding(
-                    BATCH_ROWS_MISMATCH,
-                    f"output `{name}` of model `{self.load.model}` has shape {list(array.shape)}, "
-                    f"so it cannot be split among a batch of {rows} rows",
-                    "export the model with the batch as this output's first dimension, or set "
-                    "`max_batch_size: 1`",
-                    tensor=name,
-                    actual_shape=array.shape,
-                    expected_rows=rows,
-                )
-                raise Fault(finding.with_status("INTERNAL"))
+        if array.shape[:1] != (rows,):
+            finding = self.reporter.finding(
+                BATCH_ROWS_MISMATCH,
+                f"output `{name}` of model `{self.load.model}` has shape {list(array.shape)}, "
+                f"so it cannot be split among a batch of {rows} rows",
+                "export the model with the batch as this output's first dimension, or set "
+                "`max_batch_size: 1`",
+                tensor=name,
+                actual_shape=array.shape,
+                expected_rows=rows,
+            )
+            raise Fault(finding.with_status("INTERNAL"))
 
 
-def sequence_inputs(config: dict[str, Any]) -> list[str]:
-    """Return the inputs that the sequence batcher adds to each request: controls, then state."""
+def supplied_inputs(config: dict[str, Any]) -> list[str]:
+    """Return the inputs that the server adds: a sequence's controls, its state, batch inputs."""
     sequences = config.get("sequence_batching", {})
     controls = [control["name"] for control in sequences.get("control_input", ())]
-    return controls + [state["input_name"] for state in sequences.get("state", ())]
+    states = [state["input_name"] for state in sequences.get("state", ())]
+    return [*controls, *states, *RaggedBatching(config).batch_inputs]
 
 
 def sequence_outputs(config: dict[str, Any]) -> list[str]:
     return [state["output_name"] for state in config.get("sequence_batching", {}).get("state", ())]
-
-
-def _join(inputs: list[Arrays]) -> Arrays:
-    if len(inputs) == 1:
-        return inputs[0]
-    return {name: np.concatenate([arrays[name] for arrays in inputs]) for name in inputs[0]}

@@ -1,5 +1,6 @@
 """A saved PyTorch module, on the CPU or on one GPU."""
 
+import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,19 +10,17 @@ from ..sdk import Array, Fault, WorkerContext, name_list, near_match, summarize
 from ..sdk.codes import BAD_EXECUTE_RETURN
 from ..sdk.extras import import_extra
 from ..sdk.parameters import switch, whole_number
-from ..sdk.tensor_engine import Arrays, TensorEngine, sequence_inputs, sequence_outputs
+from ..sdk.tensor_engine import Arrays, TensorEngine, sequence_outputs, supplied_inputs
 from .hints import load_hint, run_hint
 from .inspection import find_flaws
 from .modules import Module, NotAModule, kind_of_file
 from .naming import NamingError, match_inputs, positions
 
-_IGNORED = {
-    **dict.fromkeys(
-        ("ENABLE_JIT_EXECUTOR", "ENABLE_JIT_PROFILING", "ENABLE_TENSOR_FUSER", "ENABLE_NVFUSER"),
-        "PyTorch's defaults apply; DISABLE_OPTIMIZED_EXECUTION turns the JIT's optimizer off",
-    ),
-    "ENABLE_WEIGHT_SHARING": "each instance is a process, with weights of its own",
-}
+_IGNORED = dict.fromkeys(
+    ("ENABLE_JIT_EXECUTOR", "ENABLE_JIT_PROFILING", "ENABLE_TENSOR_FUSER", "ENABLE_NVFUSER"),
+    "PyTorch's defaults apply; DISABLE_OPTIMIZED_EXECUTION turns the JIT's optimizer off",
+)
+_THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS")
 _IN_TORCHSCRIPT = "The following operation failed in the TorchScript interpreter"
 
 
@@ -36,13 +35,20 @@ class TorchEngine(TensorEngine):
         self._apply_settings()
         gpu = self._choose_gpu()
         self._torch_device = torch.device("cpu" if gpu is None else f"cuda:{gpu}")
-        self._module = self._open()
-        self.record_device(gpu, version=str(torch.__version__))
+        stream = 0
+        if self.load.shared_by:
+            self._module = self.state.shared.get("module", self._open).replicate()
+            stream = 0 if gpu is None else self._use_own_stream()
+        else:
+            self._module = self._open()
+        version, threads = str(torch.__version__), torch.get_num_threads()
+        self.record_device(gpu, stream, version=version, threads=threads)
         self._argument_of_input: dict[str, str] = {}
         self._position_of_output: dict[str, int] = {}
         self._bf16_inputs: set[str] = set()
 
     def initialize(self, config: dict[str, Any]) -> None:
+        super().initialize(config)
         module, signature = self._module, self.state.signature
         declared = [output["name"] for output in config["output"]]
         outputs = list(dict.fromkeys(declared + sequence_outputs(config)))
@@ -54,7 +60,7 @@ class TorchEngine(TensorEngine):
         self._bf16_inputs = {s.name for s in signature.inputs.values() if s.datatype == "BF16"}
         self._bf16_inputs |= {s["input_name"] for s in states if s["data_type"] == "TYPE_BF16"}
         if not module.takes_dict:
-            inputs = [*signature.inputs, *sequence_inputs(config)]
+            inputs = [*signature.inputs, *supplied_inputs(config)]
             try:
                 self._argument_of_input = match_inputs(inputs, module.arguments, module.required)
             except NamingError as error:
@@ -98,10 +104,14 @@ class TorchEngine(TensorEngine):
         self._cleans_cache = setting("ENABLE_CACHE_CLEANING", switch, False)
         if setting("DISABLE_CUDNN", switch, False):
             torch.backends.cudnn.enabled = False
-        if threads := setting("INTRA_OP_THREAD_COUNT", whole_number, 0):
+        share = 0 if any(map(os.environ.get, _THREAD_VARIABLES)) else self.load.threads
+        # Each thread that calls PyTorch has an intra-op pool of its own.
+        if threads := setting("INTRA_OP_THREAD_COUNT", whole_number, share):
             torch.set_num_threads(threads)
         if threads := setting("INTER_OP_THREAD_COUNT", whole_number, 0):
-            torch.set_num_interop_threads(threads)
+            # A process has one inter-op pool, and PyTorch refuses to size it twice.
+            self.state.shared.get("inter_op", lambda: torch.set_num_interop_threads(threads))
+        setting("ENABLE_WEIGHT_SHARING", str, "")  # The gateway has acted on it.
         for key, hint in _IGNORED.items():
             if setting(key, str, ""):
                 self.parameters.warn_ignored(key, hint)
@@ -117,6 +127,13 @@ class TorchEngine(TensorEngine):
         hint = "install a CUDA build of PyTorch that suits the driver, or write KIND_CPU"
         self.fall_back(f"PyTorch {torch.__version__} cannot use CUDA", hint)
         return None
+
+    def _use_own_stream(self) -> int:
+        """Give this thread a CUDA stream, so that its kernels can overlap the other instances'."""
+        cuda = self._torch.cuda
+        cuda.synchronize()  # The weights were copied on the default stream.
+        cuda.set_stream(stream := cuda.Stream())
+        return int(stream.cuda_stream)
 
     def _open(self) -> Module:
         # Under KIND_MODEL, a module stays on the devices that it was saved from.

@@ -9,7 +9,7 @@ from typing import Any
 from ..sdk.batch_flow import fixed_reshapes, reshape_flaws
 from ..sdk.codes import LOAD_FAILED
 from ..sdk.inspection import CannotInspect, Flaw, fixed_input_flaws, input_ranks, training_flaws
-from ..sdk.tensor_engine import sequence_inputs, sequence_outputs
+from ..sdk.tensor_engine import sequence_outputs, supplied_inputs
 from .misbinding import misbinding_flaws
 from .modules import Module, NotAModule, kind_of_file
 from .naming import NamingError, match_inputs, positions
@@ -35,7 +35,7 @@ def inspect_file(name: str, file: Path, config: dict[str, Any], *, completes: bo
 
 def find_flaws(name: str, module: Module, config: dict[str, Any]) -> Iterator[Flaw]:
     """Yield the flaws of a module under its config. Raises NamingError if the inputs do not fit."""
-    inputs = [tensor["name"] for tensor in config["input"]] + sequence_inputs(config)
+    inputs = [tensor["name"] for tensor in config["input"]] + supplied_inputs(config)
     bound = {} if module.takes_dict else match_inputs(inputs, module.arguments, module.required)
     yield from misbinding_flaws(name, "input", bound, module.arguments)
 

@@ -1,8 +1,14 @@
-"""The two kinds of saved module, each as a function of its named arguments."""
+"""The two kinds of saved module, each as a function of its named arguments.
 
+Instances that share a process each run a *replica*. Replicas share the module's parameters and
+code. Each has its own buffers and attributes, since `forward` may keep state in those.
+"""
+
+import copy
 import re
 import warnings
 import zipfile
+from functools import reduce
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -12,6 +18,8 @@ from .operators import Program, exported_program, scripted_program
 
 SAVE_HINT = "save it with `torch.jit.save` or `torch.export.save`"
 _USE_PYTHON = 'load it in a Python model, with `backend: "python"`'
+# A quantized layer keeps its weights in this attribute, and not in parameters.
+_PACKED = "_packed_params"
 _FIELD = re.compile(r"(?:NamedTuple\(|, )(\w+) : ")
 
 
@@ -50,6 +58,31 @@ class ScriptedModule:
     def __call__(self, values: dict[str, Any]) -> Any:
         return self._module.forward(**values)
 
+    def replicate(self) -> "ScriptedModule":
+        """Make a replica. This module must not be running."""
+        # TorchScript's `deepcopy` cannot be told to skip a tensor, so the parameters are emptied.
+        # That is done in place, because attributes may refer to them too, as an LSTM's list does.
+        owners = dict(self._module.named_modules(remove_duplicate=False))
+        parameters = [
+            (path, name, parameter, parameter.data)
+            for path, owner in owners.items()
+            for name, parameter in owner._parameters.items()
+        ]
+        replica = copy.copy(self)
+        try:
+            for _, _, parameter, data in parameters:
+                parameter.data = data.new_empty(0)
+            replica._module = copy.deepcopy(self._module)
+        finally:
+            for _, _, parameter, data in parameters:
+                parameter.data = data
+        for path, name, _, data in parameters:
+            getattr(_submodule(replica._module, path), name).data = data
+        for path, owner in owners.items():
+            if owner._c.hasattr(_PACKED) and _PACKED not in owner._modules:
+                _submodule(replica._module, path)._c.setattr(_PACKED, owner._c.getattr(_PACKED))
+        return replica
+
 
 class ExportedModule:
     """A file from `torch.export.save`. Its arguments are the leaves of what `forward` took."""
@@ -85,8 +118,25 @@ class ExportedModule:
         positional, named = self._layout.unflatten(leaves)
         return self._module(*positional, **named)
 
+    def replicate(self) -> "ExportedModule":
+        """Make a replica. This module must not be running."""
+        replica = copy.copy(self)
+        replica._module = self._exported.module()  # This refers to the program's own tensors.
+        torch, clones = import_module("torch"), dict[int, Any]()
+        for node in replica._module.graph.nodes:
+            if node.op == "get_attr":  # This is how the graph reads every tensor of the module's.
+                path, _, name = node.target.rpartition(".")
+                value = getattr(owner := _submodule(replica._module, path), name)
+                if torch.is_tensor(value) and not isinstance(value, torch.nn.Parameter):
+                    setattr(owner, name, clones.setdefault(id(value), value.clone()))
+        return replica
+
 
 Module = ScriptedModule | ExportedModule
+
+
+def _submodule(module: Any, path: str) -> Any:
+    return reduce(getattr, filter(None, path.split(".")), module)
 
 
 def kind_of_file(file: Path) -> type[Module]:

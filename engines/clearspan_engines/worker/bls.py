@@ -162,7 +162,7 @@ class BlsClient:
             return False
         # A decoupled `execute` need not wait for its tasks and threads. Any other has to, if it
         # is to return what they find.
-        on_main_thread = threading.current_thread() is threading.main_thread()
+        on_main_thread = threading.current_thread() is self._state.main_thread
         return on_main_thread or (
             not self._state.signature.decoupled and not any(call.sender for call in batch.calls)
         )

@@ -15,6 +15,7 @@ from .reporter import Reporter
 from .responder import Responder
 from .sampling.clocks import Clocks
 from .sampling.sampler import Sampler
+from .shared_objects import SharedObjects
 from .stacks import StackInspector
 from .state import WorkerState
 from .unencodable import substitutes
@@ -24,9 +25,16 @@ from .value_watcher import ValueWatcher
 class WorkerContext:
     """The parts of one worker. An engine is given this, and keeps the parts that it needs."""
 
-    def __init__(self, link: Link, load: Load, clocks: Clocks | None = None) -> None:
+    def __init__(
+        self,
+        link: Link,
+        load: Load,
+        clocks: Clocks | None = None,
+        shared: SharedObjects | None = None,
+    ) -> None:
         self.link = link
-        self.state = state = WorkerState(load.model, load.version)
+        self.state = state = WorkerState(load.model, load.version, shared)
+        state.loan_flags = link.memory.loan_flags
         self.reporter = reporter = Reporter(link, load, state)
         self.ledger = ledger = Ledger(link, reporter.places)
         self.loop = loop = LoopThread(reporter.report_bug)

@@ -29,14 +29,15 @@ def fatal_error() -> str:
 
 
 class GpuStopwatch:
-    """Times consecutive phases on one GPU's default stream, without waiting between them.
+    """Times consecutive phases on one stream of a GPU, without waiting between them.
 
     The host's clock would charge a kernel's time to whichever later call waits for it.
     """
 
-    def __init__(self, device_id: int, phases: int) -> None:
+    def __init__(self, device_id: int, phases: int, stream: int = 0) -> None:
         """Raise OSError or CudaError if the GPU cannot be used. Only this thread may use it."""
         self._driver = ctypes.CDLL(_DRIVER)
+        self._stream = ctypes.c_void_p(stream)  # The default stream's handle is 0.
         device, context = ctypes.c_int(), ctypes.c_void_p()
         self._call("cuInit", 0)
         self._call("cuDeviceGet", ctypes.byref(device), device_id)
@@ -54,7 +55,7 @@ class GpuStopwatch:
 
     def lap(self) -> None:
         """End a phase."""
-        self._call("cuEventRecord", self._events[self._recorded], None)
+        self._call("cuEventRecord", self._events[self._recorded], self._stream)
         self._recorded += 1
 
     def read(self) -> list[int]:

@@ -62,6 +62,7 @@ class Engine:
 
 def open_engine(context: WorkerContext) -> Engine:
     """Make the model's engine, by calling `create` in `clearspan_engines.NAME.engine`."""
-    module = import_module(f"clearspan_engines.{context.reporter.load.engine}.engine")
-    engine: Engine = module.create(context)
+    with context.state.shared.opening:
+        module = import_module(f"clearspan_engines.{context.reporter.load.engine}.engine")
+        engine: Engine = module.create(context)
     return engine

@@ -61,6 +61,8 @@ class Executor:
         # The gateway reads these from shared memory. The id goes last, as it makes the time valid.
         self._begun[1] = begun_ns
         self._begun[0] = frame.batch
+        if (wake_watchdog := self._state.before_batch) is not None:
+            wake_watchdog()
         with self._admitting:
             for request in frame.requests:
                 self._admit(batch, request)

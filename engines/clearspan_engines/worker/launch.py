@@ -1,6 +1,9 @@
 """A worker's entry point. It is run by path, under this interpreter or the model's own.
 
-Usage: launch.py WORK_FD SIDE_FD MEMORY_FD DUMP_FD LIFELINE_FD [MSGSPEC_FOLDER]
+Usage: launch.py spawn MSGSPEC_FOLDER WORK_FD SIDE_FD LOAN_FD MEMORY_FD DUMP_FD LIFELINE_FD
+       launch.py fork MSGSPEC_FOLDER CONTROL_FD LIFELINE_FD
+
+The first is a worker. The second is the template (`template.py`), each of whose forks is a worker.
 """
 
 import fcntl
@@ -41,6 +44,11 @@ def _outlast_stop_signals() -> None:
     os.register_at_fork(after_in_child=restore)
 
 
+def _tie_to_gateway(lifeline: int) -> None:
+    _die_with_gateway(lifeline)
+    _outlast_stop_signals()
+
+
 def _import_package(folder: Path) -> None:
     """Import one package of the gateway's install, and expose none of the others beside it."""
     spec = importlib.util.spec_from_file_location(folder.name, folder / "__init__.py")
@@ -60,19 +68,22 @@ def borrow_packages() -> None:
 
 def _launch() -> None:
     sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() != _HERE]
-    descriptors = [int(argument) for argument in sys.argv[1:6]]
+    mode, os.environ[_MSGSPEC_FOLDER], *numbers = sys.argv[1:]
+    del sys.argv[1:]  # A model's libraries may parse the arguments.
+    descriptors = [int(number) for number in numbers]
+    _tie_to_gateway(lifeline=descriptors[-1])
+    borrow_packages()
+    if mode == "fork":
+        from clearspan_engines.worker.template import serve_forks
+
+        descriptors = serve_forks(*descriptors)
+        _tie_to_gateway(lifeline=descriptors[-1])  # A fork inherits neither tie.
     for descriptor in descriptors:
         os.set_inheritable(descriptor, False)
-    _die_with_gateway(descriptors.pop())
-    _outlast_stop_signals()
-    if sys.argv[6:]:
-        os.environ[_MSGSPEC_FOLDER] = sys.argv[6]
-    borrow_packages()
-    del sys.argv[1:]  # A model's libraries may parse the arguments.
 
     from clearspan_engines.worker.main import run
 
-    run(*descriptors)
+    run(*descriptors[:-1])
 
 
 if __name__ == "__main__":

@@ -4,56 +4,89 @@ The gateway sends Load, Initialize, any number of Execute frames, and Stop. The 
 them in that order, so the model is imported and run on the main thread, as in Triton. The `side`
 thread reads what cannot wait for `execute`, such as cancellations. The `watchdog` thread does the
 periodic work and samples stacks, and the `loop` thread starts only for async code.
+
+Instances that share weights each do all this on a thread, which `instance_threads.py` starts.
 """
 
 import atexit
 import faulthandler
 import os
+import socket
 import sys
+import threading
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from time import monotonic_ns
 from typing import Any, NoReturn
 
-from ..findings.catalogue.workers import LOAD_FAILED
-from ..findings.finding import Fault
+from ..findings.catalogue.workers import LOAD_FAILED, WORKER_CRASHED
+from ..findings.finding import Fault, Finding
 from ..protocol import frames, queries
+from ..protocol.input_loans import BorrowError
 from .context import WorkerContext
 from .detectors import WORKER_DETECTORS
 from .detectors.base import WorkerDetector
 from .engine import Engine, open_engine
+from .instance_threads import host_instances, is_asked_for_threads
 from .instrument.hooks import install_hooks
 from .instrument.model_spans import capture_spans
 from .instrument.printed_output import capture_output
 from .link import Link
 from .places import summarize
-from .threads import start_own_thread
+from .shared_objects import SharedObjects
+from .threads import embedded_worker, start_own_thread
 from .watchdog import Watchdog
 
 
 class WorkerRuntime:
     """Runs the threads of a worker, and hands each frame from the gateway to its part."""
 
-    def __init__(self, link: Link, load: frames.Load, dump_fd: int) -> None:
-        self._context = context = WorkerContext(link, load)
+    def __init__(
+        self,
+        link: Link,
+        load: frames.Load,
+        dump_fd: int | None,
+        detectors: Sequence[type[WorkerDetector]] = WORKER_DETECTORS,
+        shared: SharedObjects | None = None,
+    ) -> None:
+        self._context = context = WorkerContext(link, load, shared=shared)
         self._link, self._state, self._reporter = link, context.state, context.reporter
         self._executor = context.executor
         parts = context.state, context.reporter, context.stacks
-        self._detectors = [kind(*parts) for kind in WORKER_DETECTORS]
+        self._detectors = [kind(*parts) for kind in detectors]
         self._watchdog = Watchdog(
-            link, *parts, context.failures, context.sampler, self._detectors, dump_fd
+            link,
+            *parts,
+            context.failures,
+            context.ledger,
+            context.sampler,
+            self._detectors,
+            dump_fd,
         )
         self._engine: Engine | None = None
 
     def serve(self, work: Iterator[frames.WorkFrame]) -> None:
-        """Load the model, then run batches on this thread until the gateway says to stop."""
-        install_hooks(self._context.ledger, self._context.failures, self._reporter)
+        """Take over this process, and run the model in it."""
+        context = self._context
+        install_hooks(lambda: context)
         capture_output(self._reporter)
         capture_spans(self._reporter)
-        start_own_thread("side", self._read_side, self._ask_for_replacement)
-        start_own_thread("watchdog", self._watchdog.run, self._ask_for_replacement)
+        self._run_model(work)
+
+    def serve_on_thread(self, work: Iterator[frames.WorkFrame]) -> None:
+        """Run the model on this thread, beside other instances of it."""
+        embedded_worker.set(self._context)
+        self._state.main_thread = threading.current_thread()
+        try:
+            self._run_model(work)
+        finally:
+            self._watchdog.stop()
+
+    def _run_model(self, work: Iterator[frames.WorkFrame]) -> None:
+        """Load the model, then run batches on this thread until the gateway says to stop."""
+        self._start_threads()
         engine = self._engine = self._load(work)
         if engine is None:
             return
@@ -75,9 +108,20 @@ class WorkerRuntime:
                         detector.after_batch(count)
                     except Exception as error:  # A detector's bug must not cost the worker.
                         self._reporter.report_bug(error)
+        except BorrowError as error:
+            self._reporter.retire(_cannot_borrow(self._reporter.load, error))
         except Exception as error:
             self._ask_for_replacement(error)
             raise
+        self._finalize(engine)
+
+    def _start_threads(self) -> list[threading.Thread]:
+        return [
+            start_own_thread("side", self._read_side, self._ask_for_replacement),
+            start_own_thread("watchdog", self._watchdog.run, self._ask_for_replacement),
+        ]
+
+    def _finalize(self, engine: Engine) -> None:
         try:
             engine.finalize()
         except BaseException as error:
@@ -165,6 +209,16 @@ def _load_hint(engine: str) -> str:
     return f"fix {what}, then load the model again"
 
 
+def _cannot_borrow(load: frames.Load, error: BorrowError) -> Finding:
+    return WORKER_CRASHED(
+        f"a worker of model `{load.model}` was replaced, because it could not map a large input "
+        f"into its memory: {error}",
+        "look for files, sockets or memory that the model opens for each request and never frees",
+        model=load.model,
+        version=load.version,
+    )
+
+
 def _trace_exits(dump_fd: int) -> Callable[[int], NoReturn]:
     """Make `os._exit` dump the stack, as a crash does, and return the original function."""
     pid, exit_now = os.getpid(), os._exit
@@ -180,7 +234,14 @@ def _trace_exits(dump_fd: int) -> Callable[[int], NoReturn]:
     return exit_now
 
 
-def run(work_fd: int, side_fd: int, memory_fd: int, dump_fd: int) -> NoReturn:
+def _serve_on_thread(dump_fd: int, link: Link, shared: SharedObjects) -> None:
+    work = link.work_frames()
+    load = next(work, None)
+    if isinstance(load, frames.Load):
+        WorkerRuntime(link, load, dump_fd, shared=shared).serve_on_thread(work)
+
+
+def run(work_fd: int, side_fd: int, loan_fd: int, memory_fd: int, dump_fd: int) -> NoReturn:
     """Serve on the descriptors that the gateway passed, then end the process."""
     faulthandler.enable(dump_fd)
     # With every core busy, a worker that wakes would push out the gateway, which all requests
@@ -188,7 +249,11 @@ def run(work_fd: int, side_fd: int, memory_fd: int, dump_fd: int) -> NoReturn:
     with suppress(OSError):
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     exit_now = _trace_exits(dump_fd)
-    link = Link(work_fd, side_fd, memory_fd)
+    with socket.socket(fileno=os.dup(work_fd)) as first:
+        if is_asked_for_threads(first):
+            host_instances(first, partial(_serve_on_thread, dump_fd))
+            exit_now(0)
+    link = Link(work_fd, side_fd, loan_fd, memory_fd)
     work = link.work_frames()
     load = next(work, None)
     if isinstance(load, frames.Load):

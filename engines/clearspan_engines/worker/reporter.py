@@ -42,6 +42,8 @@ class Reporter:
         self.soon = self.deferred.put
         # An engine replaces this if its usual messages name files that the user never wrote.
         self.reword: Callable[[Finding], Finding] = lambda finding: finding
+        # An embedded worker replaces this, to keep the exception for a post-mortem debugger.
+        self.on_blame: Callable[[Finding, BaseException], None] = lambda *_: None
 
     def finding(self, code: Code, message: str, hint: str, **context: Any) -> Finding:
         """Make a finding that names this model and its version."""
@@ -81,6 +83,7 @@ class Reporter:
         Exhausted memory gets a code of its own. If the CUDA context is lost, this never returns.
         """
         finding = self.places.blame(finding, error)
+        self.on_blame(finding, error)
         self.retire_if_cuda_is_lost(finding, library_text(error))
         if is_out_of_memory(error):
             return as_out_of_memory(finding, calls, self.load.instance)

@@ -22,6 +22,7 @@ from .backpressure import Backpressure
 from .ledger import Ledger
 from .link import Link
 from .output_checks import OutputChecker
+from .padding import trim_outputs
 from .reporter import Reporter
 from .sampling.sampler import Sampler
 from .state import NamedArray, WorkerCall, WorkerState
@@ -175,6 +176,8 @@ class Responder:
             self._reporter.retire_if_cuda_is_lost(error, error.message)
             return Response(call.id, None, error, final, monotonic_ns(), parameters)
         warnings: list[Finding] = []
+        if self._state.signature.trims:
+            outputs = trim_outputs(self._state, call, outputs)
         tensors = self._checker.check(call, outputs, warnings)
         # Only a response that is sure to be sent may take a block of shared memory.
         leaves_now = not call.cancelled and (final or self._state.signature.decoupled)

@@ -1,6 +1,5 @@
 """Finds the line of the model at which a batch or a load is waiting, from another thread."""
 
-import threading
 from collections.abc import Iterator
 from time import monotonic_ns
 from typing import NamedTuple
@@ -85,7 +84,7 @@ class StackInspector:
                 yield self._on_thread(doing, future.thread_id)
 
     def _on_main_thread(self, doing: str) -> WaitSite:
-        return self._on_thread(doing, threading.main_thread().ident or 0)
+        return self._on_thread(doing, self._state.main_thread.ident or 0)
 
     def _on_thread(self, doing: str, thread_id: int) -> WaitSite:
         stack = snapshot_threads([thread_id])[thread_id]

@@ -9,8 +9,9 @@ Several threads read this data without a lock, so copy a list or a dict before i
 
 from __future__ import annotations
 
+import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from time import monotonic_ns
 from typing import Any
@@ -24,9 +25,10 @@ from ..protocol.events import FutureKind, FutureState
 from ..protocol.frames import Begun, Options, Request, Response
 from ..protocol.signature import Signature, recast
 from ..protocol.structs import plain_writes
-from ..protocol.tensors import DTYPES, Array, Tensor, to_array
+from ..protocol.tensors import DTYPES, Array, Shape, Tensor, to_array
 from .link import Link
 from .profile import Profile
+from .shared_objects import SharedObjects
 
 # Tasks inherit this variable, and the hooks carry it into threads.
 current_batch: ContextVar[WorkerBatch | None] = ContextVar("current_batch", default=None)
@@ -35,17 +37,26 @@ current_batch: ContextVar[WorkerBatch | None] = ContextVar("current_batch", defa
 class WorkerState:
     """What this worker is doing now."""
 
-    def __init__(self, model: str, version: str) -> None:
+    def __init__(self, model: str, version: str, shared: SharedObjects | None = None) -> None:
+        self.shared = shared or SharedObjects()
         self.signature = Signature(model, version, {}, {})  # The Initialize frame replaces it.
         self.calls: dict[int, WorkerCall] = {}
         self.executing: WorkerBatch | None = None
         self.loading = True
+        # This thread loads the model and calls `execute`. A worker on a thread changes it.
+        self.main_thread = threading.main_thread()
         self.progress_ns = monotonic_ns()
         self.last_send_ns = 0
         # An engine sets this when it knows why memory has just grown, so that is not called a leak.
         self.growth_is_explained = False
+        # This has a byte for each input that the worker may borrow, which is 1 while it does.
+        self.loan_flags: Sequence[int] = ()
+        # These are the axes of each trimmed output that have been seen not to follow its input.
+        self.untrimmed_axes: dict[str, set[int]] = {}
         # These are the ids of unanswered queries, and of BLS calls that belong to no batch.
         self.gateway_waits: set[int] = set()
+        # The watchdog sets this while it dozes, and the executor then calls it to wake it.
+        self.before_batch: Callable[[], None] | None = None
 
     def open_batches(self) -> set[WorkerBatch]:
         """Return the batches that are executing or still have an open call."""
@@ -108,7 +119,7 @@ class WorkerCall(Struct, eq=False):
     `held_response` is a response of a model that is not decoupled, which waits for FINAL.
     The calls of a batch share one `profile`, unless they were rescheduled. `profile_ended` is set
     once a cancelled call has had its last sample. `enqueued` is set while the call waits in the
-    model's own queue.
+    model's own queue. `padded_shapes` has the shapes that `pad_inputs` gave its batch.
     """
 
     id: int
@@ -134,6 +145,7 @@ class WorkerCall(Struct, eq=False):
     profile: Profile | None = None
     profile_ended: bool = False
     enqueued: bool = False
+    padded_shapes: dict[str, Shape] | None = None
 
     def __repr__(self) -> str:  # The default would show the tensors' values.
         return f"<call {self.id}>"

@@ -2,8 +2,13 @@
 
 import threading
 from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any
 
 start_untracked = threading.Thread.start  # This is taken before the hooks replace it.
+# A process may hold several workers (see `embedded/` and `instance_threads.py`). This is then the
+# `WorkerContext` that the running code belongs to, and is carried into threads. Else it is None.
+embedded_worker: ContextVar[Any] = ContextVar("embedded_worker", default=None)
 
 
 def start_own_thread(
@@ -14,7 +19,10 @@ def start_own_thread(
     An exception goes to `report_bug`, since a model may have replaced `threading.excepthook`.
     """
 
+    worker = embedded_worker.get()
+
     def run() -> None:
+        embedded_worker.set(worker)
         try:
             target()
         except BaseException as error:

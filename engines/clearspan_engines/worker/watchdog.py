@@ -3,16 +3,21 @@
 Four times a second it reviews failed futures, looks for dropped senders, ticks the worker detectors
 and flushes the link. Between ticks it runs what was passed to `Reporter.soon`, and polls the
 stack sampler.
+
+After two seconds with nothing to do, it *dozes*: it ticks only rarely, so that an idle worker
+costs almost nothing. A batch, a queued frame or a failure ends that at once. The rare ticks remain
+because a model's background code can freeze the worker at any time.
 """
 
-import faulthandler
 import gc
 import queue
 from collections.abc import Sequence
 from time import monotonic_ns
 
 from .detectors.base import WorkerDetector
+from .freeze_timer import FreezeTimer
 from .instrument.failures import FailureTracker
+from .ledger import Ledger
 from .link import Link
 from .reporter import Reporter
 from .sampling.sampler import Sampler
@@ -21,6 +26,10 @@ from .state import WorkerBatch, WorkerState
 
 _TICK_SECS = 0.25
 _TICKS_BETWEEN_TRIMS = 8
+_QUIET_TICKS_BEFORE_DOZING = 8
+_DOZING_TICK_SECS = 20.0
+# A freeze is reported up to a tick late, and a model's own threads and tasks can cause one.
+_DOZING_TICK_SECS_WITH_FUTURES = 2.0
 _SECOND_NS = 10**9
 
 
@@ -34,40 +43,90 @@ class Watchdog:
         reporter: Reporter,
         stacks: StackInspector,
         failures: FailureTracker,
+        ledger: Ledger,
         sampler: Sampler,
         detectors: Sequence[WorkerDetector],
-        dump_fd: int,
+        dump_fd: int | None,
     ) -> None:
         self._link, self._state, self._reporter = link, state, reporter
-        self._failures, self._stacks, self._dump_fd = failures, stacks, dump_fd
-        self._sampler, self._detectors = sampler, detectors
-        self._ticks = 0
+        self._failures, self._stacks = failures, stacks
+        self._freeze_timer = FreezeTimer(dump_fd, reporter.limits.stall_secs)
+        self._ledger, self._sampler, self._detectors = ledger, sampler, detectors
+        self._ticks = self._quiet_ticks = 0
+        self._due_ns = 0
+        self._last_begun_ns = 0
+        self._may_trim_more = False
         self._next_collection_ns = 0
+        self._is_stopped = False
+
+    def stop(self) -> None:
+        """Make `run` return, once it has done what it was asked to do before."""
+        self._reporter.soon(lambda: setattr(self, "_is_stopped", True))
 
     def run(self) -> None:
-        due_ns = 0
-        while True:
+        while not self._is_stopped:
             try:
                 # This is first, because anything that releases the GIL lets the model move on.
                 self._sampler.run_if_due()
-                if monotonic_ns() >= due_ns:
-                    due_ns = monotonic_ns() + int(_TICK_SECS * _SECOND_NS)
-                    self._tick(monotonic_ns())
-                timeout_secs = (
-                    max(0, min(due_ns, self._sampler.due_ns) - monotonic_ns()) / _SECOND_NS
-                )
-                self._reporter.deferred.get(timeout=timeout_secs)()
+                self.tick_if_due()
+                wait_ns = min(self._due_ns, self._sampler.due_ns) - monotonic_ns()
+                self._reporter.deferred.get(timeout=max(0, wait_ns) / _SECOND_NS)()
             except queue.Empty:
                 pass
             except Exception as error:  # Without this thread, lost requests would wait for ever.
                 self._reporter.report_bug(error)
+        self._freeze_timer.stop()
+
+    def tick_if_due(self) -> None:
+        """Tick if it is time to. `run` calls this whenever the thread wakes."""
+        now_ns = monotonic_ns()
+        if self._is_dozing() and self._failures.has_suspects():
+            self._stop_dozing()
+        if now_ns < self._due_ns:
+            return
+        self._due_ns = now_ns + int(_TICK_SECS * _SECOND_NS)
+        self._quiet_ticks = self._quiet_ticks + 1 if self._is_quiet() else 0
+        if self._is_dozing():
+            self._doze(now_ns)
+        else:
+            self._state.before_batch = None
+            self._freeze_timer.expect_tick(_TICK_SECS)
+        self._tick(now_ns)
+
+    def _is_dozing(self) -> bool:
+        return self._quiet_ticks > _QUIET_TICKS_BEFORE_DOZING
+
+    def _is_quiet(self) -> bool:
+        """Return whether no batch has begun since the last call, and nothing is left to watch."""
+        last_ns, self._last_begun_ns = self._last_begun_ns, self._link.memory.begun[1]
+        return not (
+            last_ns != self._last_begun_ns
+            or self._state.loading
+            or self._state.open_batches()
+            or self._failures.has_suspects()
+            or self._may_trim_more
+        )
+
+    def _doze(self, now_ns: int) -> None:
+        secs = _DOZING_TICK_SECS_WITH_FUTURES if self._ledger.live else _DOZING_TICK_SECS
+        self._due_ns = now_ns + int(secs * _SECOND_NS)
+        self._state.before_batch = self._wake_for_batch
+        self._link.on_next_post(lambda: self._reporter.soon(self._stop_dozing))
+        self._freeze_timer.expect_tick(secs)
+        if not self._is_quiet():  # A batch began before it could see `before_batch`.
+            self._wake_for_batch()
+
+    def _wake_for_batch(self) -> None:
+        # The batch's own thread sets the timer, since the model may take the GIL and keep it.
+        self._state.before_batch = None
+        self._freeze_timer.expect_tick(_TICK_SECS)
+        self._reporter.soon(self._stop_dozing)
+
+    def _stop_dozing(self) -> None:
+        self._quiet_ticks = 0
+        self._due_ns = min(self._due_ns, monotonic_ns() + int(_TICK_SECS * _SECOND_NS))
 
     def _tick(self, now_ns: int) -> None:
-        # This thread cannot run while the model holds the GIL. Then it cannot re-arm the timer
-        # either, which fires and writes every thread's stack to the gateway. It repeats, because
-        # the gateway ignores it while a load is busy.
-        timeout_secs = self._reporter.limits.stall_secs + 2 * _TICK_SECS
-        faulthandler.dump_traceback_later(timeout_secs, repeat=True, file=self._dump_fd)
         self._failures.review()
         self._collect_cycles(self._state.open_batches(), now_ns)
         self._stacks.ping_loop(now_ns)
@@ -78,8 +137,8 @@ class Watchdog:
                 self._reporter.report_bug(error)
         self._link.flush()
         self._ticks += 1
-        if self._ticks % _TICKS_BETWEEN_TRIMS == 0:
-            self._link.memory.trim()
+        if self._ticks % _TICKS_BETWEEN_TRIMS == 0 or self._is_dozing():
+            self._may_trim_more = self._link.memory.trim()
 
     def _collect_cycles(self, batches: set[WorkerBatch], now_ns: int) -> None:
         """Run the garbage collector for an idle batch, whose sender may be dropped in a cycle."""

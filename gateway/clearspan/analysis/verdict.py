@@ -201,6 +201,8 @@ def _step_document(step: SpanNode, trace: Document, baseline: Document | None) -
         members = [own | {"code": step.error or None}, *mates]
         batch = {key: execute.get(f"batch.{key}") for key in ("id", "size", "rows", "reason")}
         batch |= {"mates": mates, "own_mates": neighbours.get("own_mates", 0)}
+        batch["padding_share"] = execute.get("batch.padding_share")
+        batch["padded_inputs"] = execute.get("execute.padded_inputs", [])
         batch["suspect"] = _outlier(members, usual) if step.error else _oversized(members)
     return {
         "span_id": step.span["span_id"],

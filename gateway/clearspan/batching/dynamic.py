@@ -71,7 +71,8 @@ class DynamicBatcher(Scheduler):
 
     def __init__(self, signature: Signature, settings: Any) -> None:
         self._signature = signature
-        self._ragged = frozenset(spec.name for spec in signature.inputs.values() if spec.ragged)
+        ragged = (spec.name for spec in signature.inputs.values() if spec.ragged)
+        self._may_differ = frozenset((*ragged, *signature.pad_values))
         self._policy = BatchPolicy(
             max(1, signature.max_batch_size),
             frozenset(settings.preferred_batch_size),
@@ -180,12 +181,12 @@ class DynamicBatcher(Scheduler):
         """Return the inputs of the next queued call, if only its shapes kept it out of a batch."""
         first, following = batch[0], next(self._in_order())
         has_room = sum(call.rows for call in batch) + following.rows <= self._policy.max_rows
-        if has_room and following.layout != layout_of(first.input_facts, self._ragged):
+        if has_room and following.layout != layout_of(first.input_facts, self._may_differ):
             return following.call.input_facts
         return None
 
     def _enqueue(self, level: _PriorityLevel, call: Call) -> None:
-        layout = layout_of(call.input_facts, self._ragged)
+        layout = layout_of(call.input_facts, self._may_differ)
         level.on_time[call] = Waiting(call, call.rows, call.arrived_ns, layout)
         self.size += 1
 

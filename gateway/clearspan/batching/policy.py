@@ -10,6 +10,9 @@ from msgspec import Struct
 from ..calls import Call
 from ..tracing.records import TensorFact
 
+# These engines concatenate a batch's requests into one tensor for each input. Requests of different
+# shapes therefore run separately, unless the input is padded or flattened.
+JOINING_ENGINES = ("onnx", "torch")
 # The reason goes on the batch's span, so these words are part of what traces promise.
 DispatchReason = Literal[
     "unbatched",
@@ -21,6 +24,7 @@ DispatchReason = Literal[
     "instance_free",
     "next_has_other_shape",
     "next_would_overflow",
+    "padding_limit",
 ]
 
 

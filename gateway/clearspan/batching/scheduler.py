@@ -11,6 +11,7 @@ carries out what is returned:
 - `take` asks for a batch for an instance that has room.
 - `next_deadline_ns` says when to ask again, and `expire` returns the calls that have timed out.
 - `answered` and `executed` say how a call that was taken is getting on.
+- `measure` says how long a padded batch took.
 - `put_back`, `instance_lost` and `avoid` follow the death of a worker.
 
 Several methods return `Refusals`: calls that have left the queue, which the model must fail with
@@ -26,7 +27,7 @@ from clearspan_engines.findings.finding import Finding
 from clearspan_engines.protocol.frames import Request, Response
 
 from ..calls import Call, Resume
-from ..tracing.records import TensorFact
+from ..tracing.records import PaddingFact, TensorFact
 from ..tracing.waits import begin_wait
 from .policy import DispatchReason
 
@@ -46,6 +47,7 @@ class Dispatch(Struct, gc=False):
     max_batching_ns: int = 2**63
     # These are the inputs of a queued call that would have joined the batch, but for its shapes.
     left_out: tuple[TensorFact, ...] | None = None
+    padding: PaddingFact | None = None
 
 
 class Scheduler:
@@ -128,6 +130,9 @@ class Scheduler:
         `again` means that the model has asked for the request to be rescheduled.
         """
         return False
+
+    def measure(self, padding: PaddingFact, took_ns: int) -> None:
+        """Note how long a batch with this `Dispatch.padding` held its instance."""
 
     def instance_lost(self, instance: int) -> Refusals:
         """Give up what depended on a dead worker's state, and return the calls that this fails."""

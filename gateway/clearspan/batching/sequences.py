@@ -323,6 +323,11 @@ class SequenceBatcher(Scheduler):
         self._free_slots = sorted(slot for slot in slots if slot[1] not in instances)
         self._fill_slots()
 
+    def abandon(self, id: int | str) -> Refusals:
+        """Drop a sequence whose client will send no more, without waiting for it to expire."""
+        sequence = self._sequences.get(id)
+        return self._drop(sequence, _DropReason.CANCELLED) if sequence else []
+
     def backlog(self) -> Backlog | None:
         """Describe the sequences that wait for a slot, unless a lost worker is the reason."""
         first = next(iter(self._backlog), None)

@@ -49,6 +49,8 @@ def read_flags(
     values |= {name: tuple(value) for name, value in values.items() if isinstance(value, list)}
     if for_vllm:
         values["llm_arg"] = (*values.get("llm_arg", ()), *for_vllm)
+    if values.get("reload"):  # A model that is broken at the start can be fixed while it waits.
+        values.setdefault("exit_on_error", False)
     settings = Settings(**values)
     if problem := (
         _llm_contradiction(settings, for_vllm)
@@ -88,7 +90,10 @@ def _parser() -> argparse.ArgumentParser:
             dest=flag.name,
             type=partial(_parse_argument, flag),
             metavar=value_name(flag),
-            help=help_text(flag) + (f" Default: {text}." if (text := default_text(flag)) else ""),
+            # argparse takes the help as a format string.
+            help=(
+                help_text(flag) + (f" Default: {text}." if (text := default_text(flag)) else "")
+            ).replace("%", "%%"),
             **options,
         )
     for option in IGNORED:

@@ -1,12 +1,13 @@
 """`clearspan replay ID`: its flags. The work is done in replaying.py."""
 
+import math
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from . import options
-from .output import CommandError
+from .capture import open_captures
 
 
 def replay(
@@ -26,6 +27,18 @@ def replay(
         Path | None,
         typer.Option(metavar="DIR", help="Where the step's code is. [default: as on the server]"),
     ] = None,
+    rtol: Annotated[
+        float | None,
+        typer.Option(metavar="X", min=0, help="Relative tolerance. [default: float rounding]"),
+    ] = None,
+    atol: Annotated[
+        float | None,
+        typer.Option(metavar="X", min=0, help="Absolute tolerance. [default: float rounding]"),
+    ] = None,
+    exit_code: Annotated[
+        bool,
+        typer.Option("--exit-code", help="Exit with 1 if it differs by more than the tolerance."),
+    ] = False,
     url: options.Url = None,
     token: options.Token = None,
     state_dir: Annotated[
@@ -46,17 +59,20 @@ def replay(
 ) -> None:
     """Send a captured request again, and compare the outcome."""
     from ..readers.server import ServerReader
-    from ..replay.resend import ReplayError
-    from .open_reader import open_reader
+    from ..replay.differences import Tolerance
+    from ..replay.lookup import find_capture
     from .replaying import Replayer
 
-    with open_reader(None if state_dir else url, token, state_dir) as reader:
-        replayer = Replayer(reader, state_dir, ServerReader(url, token), with_batch, as_json)
+    if any(map(math.isnan, (rtol or 0, atol or 0))):
+        raise typer.BadParameter("--rtol and --atol take numbers, and not NaN.")
+    with open_captures(None if state_dir else url, token, state_dir) as (reader, source):
+        original, server = find_capture(reader, source, id), ServerReader(url, token)
+        replayer = Replayer(original, source, server, Tolerance(rtol, atol), with_batch, as_json)
         sender = replayer.sender(grpc_url, api_key, timeout)
-        try:
-            if step or pdb:
-                replayer.run_step(id, step, model_repository, sender, pdb=pdb)
-            else:
-                replayer.resend(id, sender)
-        except ReplayError as error:
-            raise CommandError(str(error)) from None
+        if step or pdb:
+            from ..replay.debugger import exit_process
+
+            is_same = replayer.run_step(step, model_repository, sender, pdb=pdb)
+            exit_process(int(exit_code and not is_same))
+        if not replayer.resend(sender) and exit_code:
+            raise typer.Exit(1)

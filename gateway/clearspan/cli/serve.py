@@ -3,7 +3,7 @@
 import os
 import sys
 from collections.abc import Iterable
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import TYPE_CHECKING, Any
 
 import typer
@@ -12,6 +12,7 @@ from typer.core import TyperCommand
 if TYPE_CHECKING:
     from clearspan_engines.findings.finding import Finding
 
+    from ..repository.reloader import ReloadObserver
     from ..server.gateway import Gateway
     from ..server.lifecycle import Companion, Ports
     from ..settings import Settings
@@ -58,14 +59,22 @@ def run_server(
     from ..settings import SettingError
 
     try:
-        with llm_repository(settings) as completed:
-            run(completed, warnings, companion)
+        with llm_repository(settings) as completed, _reload_observer(settings) as observer:
+            run(completed, warnings, companion, observer)
     except (StartError, SettingError) as error:
         print(f"clearspan: {error}", file=sys.stderr)
         raise typer.Exit(1) from None
     except LoadError as error:
         _show_load_failures(error.findings, has_others=bool(settings.model_repository))
         raise typer.Exit(1) from None
+
+
+def _reload_observer(settings: "Settings") -> AbstractContextManager["ReloadObserver | None"]:
+    if not settings.reload:
+        return nullcontext()
+    from .reload_report import reload_report
+
+    return reload_report()
 
 
 def _show_load_failures(findings: list["Finding"], *, has_others: bool) -> None:

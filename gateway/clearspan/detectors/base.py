@@ -36,13 +36,16 @@ class CallDetector:
 
 @dataclass(frozen=True)
 class WatchedModel:
-    """What a `ModelDetector` may read of its model. `pids` are those of its first workers."""
+    """What a `ModelDetector` may read of its model.
+
+    `thread_ids` has the kernel's id of the thread that runs each instance, as of the load.
+    """
 
     signature: Signature
     config: Any
     engine: str
     scheduler: Scheduler
-    pids: tuple[int, ...]
+    thread_ids: tuple[int, ...]
 
 
 class ModelDetector:

@@ -75,10 +75,16 @@ def sample_threads(pids: Iterable[int]) -> ThreadSample:
     return ThreadSample(len(runnable), allowed_cpus(runnable))
 
 
-def run_queue_wait_ns(pid: int) -> int:
-    """Return how long a process's main thread has waited for a CPU in all."""
-    fields = _read(f"{_PROC}/{pid}/schedstat").split()
+def run_queue_wait_ns(thread_id: int) -> int:
+    """Return how long a thread has waited for a CPU in all. A main thread's id is the pid."""
+    fields = _read(f"{_PROC}/{thread_id}/schedstat").split()
     return int(fields[1]) if len(fields) > 1 else 0
+
+
+def written_bytes(pid: int) -> int:
+    """Return how much a process has written to files and pipes."""
+    count = re.search(rb"^wchar: (\d+)", _read(f"{_PROC}/{pid}/io"), re.M)
+    return int(count[1]) if count else 0
 
 
 def _numbered_entries(folder: str | Path) -> list[int]:

@@ -23,7 +23,7 @@ _MAX_NAME_CHARS = 200
 class SliceUse(Struct, eq=False, gc=False):
     """The bytes of a shared-memory object that one tensor of an open request reads or writes."""
 
-    object_id: Hashable
+    object_id: tuple[int, int]  # This is the object's device and inode.
     start: int
     end: int
     is_output: bool

@@ -53,7 +53,7 @@ class SlowFirstRequest(ModelDetector):
 
     def __init__(self, model: WatchedModel) -> None:
         super().__init__(model)
-        self._cpu_waits_at_load_ns = {pid: run_queue_wait_ns(pid) for pid in model.pids}
+        self._cpu_waits_at_load_ns = {id: run_queue_wait_ns(id) for id in model.thread_ids}
         self._first_cpu_wait_ns = 0
         self._first: _TimedCall | None = None
         self._later: list[Step] = []
@@ -64,7 +64,7 @@ class SlowFirstRequest(ModelDetector):
         if first is None:
             self._first = sample
             waits = self._cpu_waits_at_load_ns.items()
-            self._first_cpu_wait_ns = max(0, *(run_queue_wait_ns(pid) - ns for pid, ns in waits))
+            self._first_cpu_wait_ns = max(0, *(run_queue_wait_ns(id) - ns for id, ns in waits))
         elif _is_comparable(sample, first) and all(sample.step is not s for s in self._later):
             self._later.append(sample.step)
         self._batch_count += 1
@@ -96,7 +96,7 @@ class SlowFirstRequest(ModelDetector):
         slow_repeats = len(times_ns) - len(settled_ns)
         # A model that is slow again after being quick has some other cause, such as its data.
         is_slow_again = max(settled_ns) > first_ns / 2 or median_low(settled_ns) > quick_ns
-        if is_slow_again or slow_repeats > _SLOW_REPEATS_PER_INSTANCE * len(self.model.pids):
+        if is_slow_again or slow_repeats > _SLOW_REPEATS_PER_INSTANCE * len(self.model.thread_ids):
             return None
         return self._finding(first, median_low(settled_ns), slow_repeats)
 

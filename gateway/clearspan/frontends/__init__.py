@@ -16,4 +16,5 @@ The rest is shared between protocols:
 - `management.py`, `runtime_settings.py` and `server_state.py` answer all that is not inference.
 - `classification.py` and `shared_memory.py` are Triton's extensions of those names.
 - `json_codec/` and `compression.py` decode bodies, and `offload/` moves large ones off the loop.
+- `allocator.py` lets one large body reuse the memory of the last.
 """

@@ -28,9 +28,9 @@ class Access:
     Each check returns the refusal, or None. No refusal quotes what the client sent.
     """
 
-    def __init__(self, settings: Settings) -> None:
-        """Read the key file and the TLS files. Raises SettingError if one is unusable."""
-        names = _read_keys(settings)
+    def __init__(self, settings: Settings, keys: dict[str, str] | None = None) -> None:
+        """Read the TLS files, and the keys unless they are given. Raises SettingError."""
+        names = self.names_by_key = _read_keys(settings) if keys is None else keys
         self._keys = [text.encode() for text in names]
         self._named_keys = [(text.encode(), name) for text, name in names.items() if name]
         self._http = _by_api(settings.http_restricted_api)

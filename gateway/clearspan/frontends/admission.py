@@ -35,6 +35,15 @@ _MODEL_FLAG = "--max-model-inflight-bytes"
 _SERVER_FLAG = "--max-inflight-bytes"
 
 
+class ByteCounter(Protocol):
+    """One of a budget's counts. Under --frontends, it covers all of the server's processes."""
+
+    @property
+    def total(self) -> int: ...
+    def add(self, model: str, size: int) -> None: ...
+    def of(self, model: str) -> int: ...
+
+
 class ByteCounts:
     """A count of bytes, in all and by model. The model "" stands for one that is not yet known."""
 
@@ -49,6 +58,9 @@ class ByteCounts:
         self.total += size
         if held := self.by_model.pop(model, 0) + size:
             self.by_model[model] = held
+
+    def of(self, model: str) -> int:
+        return self.by_model.get(model, 0)
 
 
 class Budget:
@@ -67,18 +79,19 @@ class Budget:
         }
         self.lowest_limit = min(self._limits.values())  # Nothing is refused below this.
         self._models = models
-        self.in_flight = ByteCounts()
-        self.slot_waits = ByteCounts()
-        self.answers = ByteCounts()
-        self.paused_queues: set[Resume] = set()
+        self.in_flight: ByteCounter = ByteCounts()
+        self.slot_waits: ByteCounter = ByteCounts()
+        self.answers: ByteCounter = ByteCounts()
+        # Queues resume oldest first, or an ordered gRPC stream would have to buffer early answers.
+        self.paused_queues: dict[Resume, None] = {}
 
-    def exceeded_flag(self, counts: ByteCounts, model: str, held: int = 0, wanted: int = 0) -> str:
+    def exceeded_flag(self, counts: ByteCounter, model: str, held: int = 0, wanted: int = 0) -> str:
         """Return the flag whose limit `counts` has reached, or "" if there is room.
 
         `held` is what the asking request holds already, which does not count against it. `wanted`
         is the size that it would grow to.
         """
-        others = counts.by_model.get(model, 0) - held
+        others = counts.of(model) - held
         if others >= self._limits[_MODEL_FLAG] and model:
             return _MODEL_FLAG
         if counts.total - held >= self._limits[_SERVER_FLAG] and (
@@ -103,8 +116,13 @@ class Budget:
     def slot_wait_share(self, model: str) -> float:
         """Return the share of its limits that a model's waits for sequence slots use."""
         waits, limits = self.slot_waits, self._limits
-        own_share = waits.by_model.get(model, 0) / limits[_MODEL_FLAG]
+        own_share = waits.of(model) / limits[_MODEL_FLAG]
         return max(own_share, waits.total / limits[_SERVER_FLAG])
+
+    def move_to_slot_waits(self, model: str, size: int) -> None:
+        """Move bytes from `in_flight` to `slot_waits`, or back if `size` is negative."""
+        self.in_flight.add(model, -size)
+        self.slot_waits.add(model, size)
 
     def is_backed_up(self, model: str) -> bool:
         """Say whether answers fill the budget, so that the model's requests must not start."""
@@ -120,9 +138,10 @@ class Budget:
             self.resume_queues()
 
     def resume_queues(self) -> None:
-        """Have every queue that holds requests back look at them again."""
-        while self.paused_queues:
-            self.paused_queues.pop()()
+        """Have every queue that holds requests back look at them again, oldest first."""
+        paused, self.paused_queues = self.paused_queues, {}
+        for resume in paused:
+            resume()
 
 
 class SharedStream(Protocol):
@@ -166,8 +185,7 @@ class Reservation(Struct, eq=False, gc=False):
             if is_near_limit and (flag := budget.exceeded_flag(counts, model, self.size, size)):
                 raise budget.refusal(model, flag, "the open requests and unread answers of")
             self.size = size
-            counts.total += more  # This is `counts.add`, inlined because every request runs it.
-            counts.by_model[model] = counts.by_model.get(model, 0) + more
+            counts.add(model, more)
 
     def keep(self, size: int) -> None:
         """Add bytes that exist already, and so cannot be refused."""
@@ -176,27 +194,29 @@ class Reservation(Struct, eq=False, gc=False):
 
     def release(self) -> None:
         """Give everything back to the budget. Calling this again does no harm."""
-        if self.slot_waits:
-            self.slot_waits = 1
-            self.end_slot_wait()
+        if self.size or self.slot_waits:
+            self.release_request()
         # The garbage collector does not track this struct, so it could not break this cycle.
         self.stream = None
-        if self.size:
-            counts = self.budget.in_flight
-            counts.total -= self.size
-            if left := counts.by_model.pop(self.model) - self.size:
-                counts.by_model[self.model] = left
-            self.size = 0
         if self.answer_bytes:
             size, self.answer_bytes = self.answer_bytes, 0
             self.budget.release_answer(self.model, size)
+
+    def release_request(self) -> None:
+        """Give back the bytes that count for admission, but not those of an expected answer."""
+        if self.slot_waits:
+            self.slot_waits = 1
+            self.end_slot_wait()
+        if self.size:
+            self.budget.in_flight.add(self.model, -self.size)
+            self.size = 0
 
     def must_wait(self, resume: Resume) -> bool:
         budget, stream = self.budget, self.stream
         if budget.answers.total and (
             budget.is_backed_up(self.model) or (stream is not None and stream.is_reader_behind())
         ):
-            budget.paused_queues.add(resume)
+            budget.paused_queues[resume] = None
             return True
         return False
 
@@ -205,6 +225,11 @@ class Reservation(Struct, eq=False, gc=False):
             budget, model = self.budget, self.model
             if flag := budget.exceeded_flag(budget.slot_waits, model, wanted=self.size):
                 raise budget.refusal(model, flag, "the requests that wait for a sequence slot of")
+        self.count_slot_wait()
+
+    def count_slot_wait(self) -> None:
+        """Count a wait that has been allowed already."""
+        if not self.slot_waits:
             self._move_to_slot_waits(1)
         self.slot_waits += 1
 
@@ -221,9 +246,7 @@ class Reservation(Struct, eq=False, gc=False):
         self.budget.answers.add(self.model, _JSON_GROWTH * tensor_bytes)
 
     def _move_to_slot_waits(self, sign: int) -> None:
-        """Move the bytes from `in_flight` to `slot_waits`, or back if `sign` is -1."""
-        self.budget.in_flight.add(self.model, -sign * self.size)
-        self.budget.slot_waits.add(self.model, sign * self.size)
+        self.budget.move_to_slot_waits(self.model, sign * self.size)
         if self.stream is not None:
             self.stream.count_slot_wait(self.model, sign * self.size)
 

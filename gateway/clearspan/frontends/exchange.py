@@ -29,9 +29,8 @@ from ..calls import cancellation
 from ..core import Core, Submit
 from ..detectors.json_tensors import JsonTensors
 from ..detectors.label_counts import LabelCounts
-from ..detectors.shared_memory_overlaps import SharedMemoryOverlaps, SliceUse
+from ..detectors.shared_memory_overlaps import SliceUse
 from ..settings import Settings
-from ..tasks import reporting_exceptions
 from ..tracing.recorder import internal_error
 from ..tracing.records import Record
 from .access import Access
@@ -66,7 +65,6 @@ class FrontendContext:
     exchanges: set[Exchange] = field(default_factory=set)
     json_tensors: JsonTensors = field(default_factory=JsonTensors)
     label_counts: LabelCounts = field(default_factory=LabelCounts)
-    overlaps: SharedMemoryOverlaps = field(default_factory=SharedMemoryOverlaps)
 
 
 class Exchange:
@@ -77,7 +75,7 @@ class Exchange:
         "_baggage",
         "_is_paused",
         "_labels",
-        "_slice_uses",
+        "asked_version",
         "context",
         "done",
         "is_submitted",
@@ -102,11 +100,10 @@ class Exchange:
         self.reservation = Reservation(context.budget, record.model)
         # This stays empty if the client wants every output, as it is.
         self.requested: dict[str, RequestedOutput] = {}
-        self.request_id = ""
+        self.request_id = self.asked_version = ""
         self.is_submitted = self._is_paused = self.done = False
         # Responses wait here while an earlier one is encoded off the loop.
         self._backlog: deque[Response] | None = None
-        self._slice_uses: list[SliceUse] | None = None
         context.exchanges.add(self)
 
     def write_response(self, outputs: list[Tensor] | None, response: Response) -> None:
@@ -121,6 +118,10 @@ class Exchange:
         """Say whether a stream's producer should stay paused until its client has read more."""
         return False
 
+    def reads_steps(self) -> bool:
+        """Say whether the reply is made partly from the record's steps."""
+        return self.context.settings.server_timing or bool(self.record.caller)
+
     def identify(self, model: str, request_id: str) -> None:
         """Put the names that the client gave in the trace, so that even a refusal is found."""
         self.request_id = request_id
@@ -132,7 +133,7 @@ class Exchange:
         self, inputs: list[Tensor], options: Options, *, streaming: bool, deadline_ns: int = 0
     ) -> None:
         """Hand the request to the core. Raises Fault if the byte budget has no room for it."""
-        core, model, version = self.context.core, self.signature.model, self.signature.version
+        model = self.signature.model
         size = 0  # Compressed, JSON and shared-memory inputs may be larger than what was sent.
         uses_shared_memory = False
         for tensor in inputs:
@@ -141,29 +142,36 @@ class Exchange:
                 uses_shared_memory = True
         self.reservation.hold(size, model)
         if outputs := tuple(self.requested):
-            # The labels are fetched now, because the model may be unloaded before it answers.
-            self._labels: dict[str, list[str]] = {}
-            for name, wanted in self.requested.items():
-                if wanted.classes:
-                    self._labels[name] = core.labels(model, version, name)
-                elif wanted.shared_memory is not None:
-                    uses_shared_memory = True
+            self._fetch_labels()
+            uses_shared_memory |= any(each.shared_memory for each in self.requested.values())
+        slices = None
         if uses_shared_memory:
-            self._track_slices([t.source for t in inputs if type(t) is SharedMemoryInput])
+            slices = self._slices([t.source for t in inputs if type(t) is SharedMemoryInput])
             inputs = [Tensor(t.name, t.datatype, t.shape, t.data) for t in inputs]
         self.is_submitted = True
         request = Submit(
             self.record,
             model,
-            version,
+            self.asked_version,
             inputs,
             outputs,
             options,
             streaming,
             deadline_ns,
             self._baggage,
+            slices,
         )
-        core.submit(request, self, self.reservation)
+        self.context.core.submit(request, self, self.reservation)
+
+    def take_refusal(self, finding: Finding) -> None:
+        """Take an error that a core in this process would have given during `submit`."""
+        self.is_submitted = False
+        self.respond(Response(0, None, finding))
+
+    def use_version(self, version: str) -> None:
+        """Follow a request to the model that took it, which a reload may have replaced."""
+        self.signature = self.context.core.describe(self.signature.model, version)
+        self._fetch_labels()
 
     def respond(self, response: Response) -> None:
         """Take a response from the core."""
@@ -178,9 +186,6 @@ class Exchange:
             return
         try:
             outputs = response.outputs
-            # A client may reuse the memory once it has its answer, even if the stream ends later.
-            if self._slice_uses is not None and outputs:
-                self._release_slices()
             if self.requested and outputs:
                 if self._labels:
                     self._check_labels(outputs)
@@ -229,8 +234,6 @@ class Exchange:
     def finish(self, status: str, error: Finding | None = None) -> None:
         """Free the request's part of the budget, and close its trace."""
         self.done = True
-        if self._slice_uses is not None:
-            self._release_slices()
         self.reservation.release()
         self.context.exchanges.discard(self)
         self.context.core.end(self.record, status, error)
@@ -251,6 +254,14 @@ class Exchange:
 
         self._off_loop(("responses", self.signature.model), work, write)
 
+    def _fetch_labels(self) -> None:
+        """Fetch the class labels now, because the model may be unloaded before it answers."""
+        self._labels: dict[str, list[str]] = {}
+        for name, wanted in self.requested.items():
+            if wanted.classes:
+                model, version = self.signature.model, self.signature.version
+                self._labels[name] = self.context.core.labels(model, version, name)
+
     def _check_labels(self, outputs: list[Tensor]) -> None:
         inspect = self.context.label_counts.inspect
         for tensor in outputs:
@@ -258,28 +269,20 @@ class Exchange:
             if finding := inspect(self.signature, tensor, labels, monotonic_ns()):
                 self.context.core.warn(finding, self.record)
 
-    def _track_slices(self, read: list[SharedMemorySlice]) -> None:
-        """Note the shared memory that the request uses, and warn if that is in use already."""
-        with reporting_exceptions():  # A bug in a detector must not fail the request.
-            signature, span_id = self.signature, self.record.span_id
-            # A tensor that the model lacks fails the request, which then overwrites nothing.
-            uses = self._slice_uses = [
-                wanted.shared_memory.used_by(signature.model, span_id, is_output=True)
-                for name, wanted in self.requested.items()
-                if wanted.shared_memory is not None and name in signature.outputs
-            ]
-            uses += [
-                source.used_by(signature.model, span_id, is_output=False)
-                for source in read
-                if source.tensor in signature.inputs
-            ]
-            if finding := self.context.overlaps.add(signature, uses, monotonic_ns()):
-                self.context.core.warn(finding, self.record)
-
-    def _release_slices(self) -> None:
-        uses, self._slice_uses = self._slice_uses or [], None
-        with reporting_exceptions():
-            self.context.overlaps.remove(uses)
+    def _slices(self, read: list[SharedMemorySlice]) -> list[SliceUse]:
+        """List the shared memory that the request uses, for the detector of overlaps."""
+        signature, span_id = self.signature, self.record.span_id
+        # A tensor that the model lacks fails the request, which then overwrites nothing.
+        outputs = [
+            wanted.shared_memory.used_by(signature.model, span_id, is_output=True)
+            for name, wanted in self.requested.items()
+            if wanted.shared_memory is not None and name in signature.outputs
+        ]
+        return outputs + [
+            source.used_by(signature.model, span_id, is_output=False)
+            for source in read
+            if source.tensor in signature.inputs
+        ]
 
     def _catch_up(self, backlog: deque[Response]) -> None:
         """Deliver the responses that arrived while an earlier one was encoded."""

@@ -6,6 +6,7 @@ object then gets an error, where a mapping would kill the server with SIGBUS.
 
 import os
 import stat
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -19,14 +20,18 @@ _MAX_REGIONS = 4096
 
 
 @dataclass
-class _SharedMemoryRegion:
+class SharedMemoryRegion:
+    """A part of a client's shared-memory object. It owns `descriptor`."""
+
     name: str
     key: str
     offset: int
     byte_size: int
     descriptor: int
-    # This is the object's device and inode, since several keys can name one object.
-    object_id: tuple[int, int] = (0, 0)
+
+    def __post_init__(self) -> None:
+        status = os.fstat(self.descriptor)
+        self.object_id = status.st_dev, status.st_ino  # Several keys can name one object.
 
     def __del__(self) -> None:
         """Close the file once no request uses the region, so unregistering never has to wait."""
@@ -36,7 +41,7 @@ class _SharedMemoryRegion:
 class SharedMemorySlice(NamedTuple):
     """The part of a region that one tensor of a request names."""
 
-    region: _SharedMemoryRegion
+    region: SharedMemoryRegion
     offset: int
     size: int
     tensor: str
@@ -90,7 +95,13 @@ class SharedMemoryRegions:
 
     def __init__(self, *, is_allowed: bool) -> None:
         self._is_allowed = is_allowed
-        self._regions: dict[str, _SharedMemoryRegion] = {}
+        self._regions: dict[str, SharedMemoryRegion] = {}
+        # These keep the copies in front-end processes up to date.
+        self.on_register: Callable[[SharedMemoryRegion], None] = lambda region: None
+        self.on_unregister: Callable[[str], None] = lambda name: None
+
+    def __iter__(self) -> Iterator[SharedMemoryRegion]:
+        return iter(self._regions.values())
 
     def register(self, name: str, key: str, offset: int, byte_size: int) -> None:
         if not self._is_allowed:
@@ -117,20 +128,24 @@ class SharedMemoryRegions:
                 "`--ipc=host` or a volume"
             )
             raise _fault(message, hint) from None
-        region = _SharedMemoryRegion(name, key, offset, byte_size, descriptor)
+        region = SharedMemoryRegion(name, key, offset, byte_size, descriptor)
         status = os.fstat(descriptor)
-        region.object_id = status.st_dev, status.st_ino
         size = status.st_size if stat.S_ISREG(status.st_mode) else -1
         if offset + byte_size > size:
             message = f"{subject} ends at byte {offset + byte_size}, but `{key}` has {max(0, size)}"
             raise _fault(message, "register a part that lies inside the object")
-        self._regions[name] = region
+        self.add(region)
+
+    def add(self, region: SharedMemoryRegion) -> None:
+        self._regions[region.name] = region
+        self.on_register(region)
 
     def unregister(self, name: str) -> None:
         """Forget a region, or all of them if the name is empty."""
         self._regions = {
             key: region for key, region in self._regions.items() if name and key != name
         }
+        self.on_unregister(name)
 
     def status(self, name: str) -> list[dict[str, Any]]:
         return [
@@ -155,7 +170,7 @@ class SharedMemoryRegions:
             )
         return SharedMemorySlice(region, offset, size, tensor)
 
-    def _find(self, name: str) -> _SharedMemoryRegion:
+    def _find(self, name: str) -> SharedMemoryRegion:
         if name not in self._regions:
             message = f"no shared-memory region is called `{name[:200]}`"
             raise _fault(message, f"those registered are {name_list(self._regions)}", "NOT_FOUND")

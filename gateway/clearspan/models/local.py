@@ -72,8 +72,8 @@ class LocalModel(Model, InstanceOwner):
         self._needs_no_queue = self._sends_ahead and not self._scheduler.gathers
         self.pool.adopt(workers, passive, respawn)
         if workers:
-            engine, pids = workers[0].load.engine, tuple(each.process.pid for each in workers)
-            watched = WatchedModel(self.signature, self.config, engine, self._scheduler, pids)
+            engine, threads = workers[0].load.engine, tuple(each.thread_id for each in workers)
+            watched = WatchedModel(self.signature, self.config, engine, self._scheduler, threads)
             self._watch.start(watched, MODEL_DETECTORS)
 
     def is_up(self) -> bool:
@@ -132,6 +132,8 @@ class LocalModel(Model, InstanceOwner):
         if self._watch.observers:
             self._watch.observe([sent.call for sent in batch.members], batch.left_out)
         scheduler = self._scheduler
+        if batch.fact.padding is not None:
+            scheduler.measure(batch.fact.padding, frame.ended_ns - frame.begun_ns)
         if self.routes_responses or scheduler.size:
             self._wake()
         if not (scheduler.follows_calls or frame.rescheduled):
@@ -141,7 +143,7 @@ class LocalModel(Model, InstanceOwner):
             queued = scheduler.executed(call, frame.ended_ns, again=again)
             if again and not queued and not call.ended:
                 sent.instance.cancel(sent)
-                call.fail(self._not_iterative())
+                call.fail(not_iterative(self.signature))
 
     def tick(self) -> None:
         self._watch.tick(monotonic_ns())
@@ -152,10 +154,12 @@ class LocalModel(Model, InstanceOwner):
         index, lost = self.pool.vacate(instance)
         cause = cause or self._unavailable("it is being unloaded")
         # A request that brought a second worker down before it began is not tried on a third.
+        # If another instance ended the process, these requests are innocent and keep their retry.
         self._retried = {call for call in self._retried if not call.ended}
         is_closing = self.pool.is_closing
-        again = [call for call in unbegun if call not in self._retried and not is_closing]
-        self._retried.update(again)
+        retried = set() if instance.is_bystander else self._retried
+        again = [call for call in unbegun if call not in retried and not is_closing]
+        retried.update(again)
         for call in again:
             call.execution, call.step.batch = QueuedCall(self.pool, call), None
         failed = [call for call in (*begun, *unbegun) if call not in again]
@@ -173,7 +177,7 @@ class LocalModel(Model, InstanceOwner):
             self._scheduler.avoid(self.pool.vacancies())
             self._note_restarts()
         self._refuse([(call, cause) for call in failed] + refusals)
-        if not (failed or is_closing):
+        if not (failed or is_closing or instance.is_bystander):
             self.recorder.report_alone(cause)
 
     def _start(self, call: Call, now_ns: int) -> None:
@@ -316,13 +320,15 @@ class LocalModel(Model, InstanceOwner):
             version=self.version,
         )
 
-    def _not_iterative(self) -> Finding:
-        return RESCHEDULE_REFUSED(
-            f"model `{self.name}` rescheduled a request, but its sequences are not iterative",
-            "add `sequence_batching { iterative_sequence: true }` to its config.pbtxt",
-            model=self.name,
-            version=self.version,
-        )
+
+def not_iterative(signature: Signature) -> Finding:
+    """Make the finding for a model that reschedules a request, although its config does not."""
+    return RESCHEDULE_REFUSED(
+        f"model `{signature.model}` rescheduled a request, but its sequences are not iterative",
+        "add `sequence_batching { iterative_sequence: true }` to its config.pbtxt",
+        model=signature.model,
+        version=signature.version,
+    )
 
 
 class _RoutedReceiver(Struct, gc=False):

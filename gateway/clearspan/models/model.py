@@ -18,6 +18,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from clearspan_engines.findings.catalogue.tensors import NAN_OUTPUT
+from clearspan_engines.findings.catalogue.workers import FRONTEND_EXITED
 from clearspan_engines.findings.finding import Fault, Finding
 from clearspan_engines.protocol.frames import Response
 from clearspan_engines.protocol.signature import Signature
@@ -325,7 +326,8 @@ def _with_call_path(finding: Finding, call: Call) -> Finding:
 
 def _failure_reason(error: Finding, step: Step) -> str:
     """Return the `reason` label that Triton gives to such a failure."""
-    if error.status == "CANCELLED":
+    # A front end that dies takes its clients with it, which is no fault of the model's.
+    if error.status == "CANCELLED" or error.code == FRONTEND_EXITED.name:
         return "CANCELED"
     if step.begun_ns or step.called_ns:  # A call in the model's own queue has only the second.
         return "BACKEND"

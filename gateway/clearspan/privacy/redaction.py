@@ -43,7 +43,7 @@ _END_OF_OWN_WORDS = re.compile(
     r"`[^`]*`|(: | raised | died of | failed in [\w ]+? with | exited with status \d+ (?=\())"
 )
 _QUOTED = re.compile(r"""(`[^`]*`)|(?<!\w)b?(['"])(?:\\.|(?!\2).)*\2?""")
-_VALUE_FREE_EVENTS = ("engine", "batch_split")
+_VALUE_FREE_EVENTS = ("engine", "batch_split", "ragged_batch")
 _FUTURE_KEYS = ("id", "kind", "state", "name", "where")
 # Models cannot set `clearspan.` attributes. The others are those of the vLLM engine's spans.
 _ENGINE_ATTRIBUTE = re.compile(

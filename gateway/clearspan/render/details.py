@@ -119,6 +119,8 @@ def _stages(step: SpanNode) -> Iterator[str]:
         yield f"execute {wording.duration(execute.duration_ns)}{instance}"
         if (size := execute.get("batch.size", 1)) > 1:
             yield f"batch of {size} ({execute.get('batch.reason', '').replace('_', ' ')})"
+        if share := execute.get("batch.padding_share"):
+            yield f"{wording.percent(share)} padding"
     if paused_ns := step.get("responses.paused_ns"):
         yield f"slow reader {wording.duration(paused_ns)}"
     if execute and not step.is_running:

@@ -1,40 +1,32 @@
 """Runs one Python model in this process, on captured inputs.
 
 The real worker runs on the main thread, so the model sees what it sees in a server. Another
-thread plays the gateway: it loads the model, sends one batch, and gathers what comes back.
+thread loads the model, sends it one batch, and gathers what comes back.
 """
 
-import os
-import socket
 import sys
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TypeVar
 
 from clearspan_engines.findings.catalogue.lifecycles import MODEL_ERROR
 from clearspan_engines.findings.finding import Fault, Finding
-from clearspan_engines.protocol import frames, queries, shared_memory
-from clearspan_engines.protocol.packets import Unpacker, pack
+from clearspan_engines.protocol import frames, queries
 from clearspan_engines.protocol.tensors import Tensor
-from clearspan_engines.worker.link import Link
-from clearspan_engines.worker.main import WorkerRuntime
 
-from ..metrics.custom import CustomMetrics
-from ..repository.config.json_form import config_to_json
 from ..repository.gpus import Gpus, find_gpus
-from ..repository.loading.engines import load_frame, placements, sequence_controls
-from ..repository.model_source import ModelSource, ReadOptions, raise_first_error, signature_of
-from ..repository.reader import complete, read_model
+from ..repository.model_source import ModelSource, ReadOptions, raise_first_error
+from ..repository.reader import read_model
 from ..storage.captures import Answers, CapturedCall
 from ..text import printable
 from .debugger import debug_execute
-from .resend import OutgoingCall, ReplayError, ReplaySender
-
-F = TypeVar("F", bound=frames.Frame)
-_NEVER_SECS = 10**7  # A pause in the debugger is not a stall.
+from .errors import ReplayError
+from .in_process import BatchAnswer, InProcessGateway
+from .in_process_calls import Emit
+from .outgoing import OutgoingCall
+from .resend import ReplaySender
 
 
 @dataclass
@@ -44,6 +36,8 @@ class StepResult:
     answers: Answers = field(default_factory=Answers)
     last_outputs: list[Tensor] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
+    responses: list[list[Tensor]] = field(default_factory=list)
+    version: str = ""  # This is the version that ran.
 
 
 def run_step(
@@ -63,37 +57,64 @@ def run_step(
     if source.engine != "python":
         kind = "an ensemble" if source.engine == "ensemble" else "not a Python model"
         raise ReplayError(f"`{source.name}` is {kind}, so it cannot run in this process.")
-    (work, their_work), (side, their_side) = socket.socketpair(), socket.socketpair()
-    memory_fd = shared_memory.create_file()
-    link = Link(their_work.detach(), their_side.detach(), memory_fd)
-    gateway = _StandInGateway(work, side, memory_fd, sender)
     version = int(own.version) if int(own.version) in source.versions else source.versions[-1]
-    limits = frames.Limits(stall_secs=_NEVER_SECS)
-    load = load_frame(source, version, limits, next(placements(source.config)))
+    unattached: list[Finding] = []
+    gateway = InProcessGateway(source, version, _LiveServer(sender), _print_log, unattached.append)
     outcome: Future[StepResult] = Future()
 
-    def play_gateway() -> None:
+    def replay() -> None:
         try:
-            outcome.set_result(gateway.run(source, load, own, mates))
+            gateway.load()
+            answers = _run_batch(gateway, sorted([own, *mates], key=lambda call: call.start_ns))
+            outcome.set_result(_result(own, answers, unattached, version))
         except Exception as error:
             outcome.set_exception(error)
-        work.sendall(pack([frames.Stop()]))
-        gateway.drain()
+        gateway.stop()
 
-    def work_frames() -> Iterator[frames.WorkFrame]:
-        for frame in link.work_frames():
-            if pdb and isinstance(frame, frames.Execute):
-                # pdb needs them for its prompt.
-                sys.stdout, sys.stderr = sys.__stdout__, sys.__stderr__
-                debug_execute(_model_class(source, version))
-            yield frame
+    def start_debugging() -> None:
+        sys.stdout, sys.stderr = sys.__stdout__, sys.__stderr__  # pdb needs them for its prompt.
+        debug_execute(_model_class(source, version))
 
-    threading.Thread(target=play_gateway, daemon=True).start()
+    if pdb:
+        gateway.runtime.before_execute = start_debugging
+    threading.Thread(target=replay, daemon=True).start()
     try:
-        WorkerRuntime(link, load, os.open(os.devnull, os.O_WRONLY)).serve(work_frames())
+        gateway.runtime.run(captures_output=True)
+        return outcome.result()
     finally:
-        sys.stdout, sys.stderr = sys.__stdout__, sys.__stderr__
-    return outcome.result()
+        gateway.close()
+
+
+def _run_batch(
+    gateway: InProcessGateway, calls: list[CapturedCall]
+) -> list[tuple[CapturedCall, BatchAnswer]]:
+    requests = [frames.Request(0, call.inputs, call.outputs, call.options) for call in calls]
+    if controls := gateway.controls:
+        for request in requests:
+            added = controls.tensors(request.options.sequence_id, request.options.flags, ready=True)
+            request.inputs = [*request.inputs, *added, *controls.initial_state.values()]
+    return list(zip(calls, gateway.run_batch(requests), strict=True))
+
+
+def _result(
+    own: CapturedCall,
+    answers: list[tuple[CapturedCall, BatchAnswer]],
+    unattached: list[Finding],
+    version: int,
+) -> StepResult:
+    answer = next(answer for call, answer in answers if call is own)
+    answer.ended.wait()
+    result = StepResult(findings=[*answer.findings, *unattached], version=str(version))
+    for response in answer.responses:
+        if response.outputs:
+            result.answers.add(response.outputs)
+            result.responses.append(response.outputs)
+            result.last_outputs = response.outputs
+    return result
+
+
+def _print_log(frame: frames.Logged) -> None:
+    print("\n".join(map(printable, frame.text.splitlines())), file=sys.__stderr__, flush=True)
 
 
 def _model_class(source: ModelSource, version: int) -> object:
@@ -102,102 +123,17 @@ def _model_class(source: ModelSource, version: int) -> object:
     return next(modules).TritonPythonModel
 
 
-class _StandInGateway:
-    """Plays the gateway's side of the protocol, for one load and one batch."""
+@dataclass
+class _LiveServer:
+    """Sends the model's calls to a running server. Its other models all count as ready."""
 
-    def __init__(
-        self, work: socket.socket, side: socket.socket, memory: int, sender: ReplaySender
-    ) -> None:
-        self._work, self._side, self._sender = work, side, sender
-        self._memory = shared_memory.SharedMemory(memory, is_worker=False)
-        self._metrics = CustomMetrics()
-        self._frames = self._read()
+    sender: ReplaySender
 
-    def run(
-        self,
-        source: ModelSource,
-        load: frames.Load,
-        own: CapturedCall,
-        mates: Sequence[CapturedCall],
-    ) -> StepResult:
-        imported = self._load_reply(frames.Imported)
-        if imported.config is not None:
-            source = complete(source, imported.config)
-            raise_first_error(source.findings)
-        signature = signature_of(source, int(load.version))
-        self._work.sendall(pack([frames.Initialize(config_to_json(source.config), signature)]))
-        self._load_reply(frames.Ready)
+    def check(self, frame: frames.Invoke) -> None:
+        pass
 
-        calls = sorted([own, *mates], key=lambda call: call.start_ns)
-        requests = [
-            frames.Request(id, call.inputs, call.outputs, call.options)
-            for id, call in enumerate(calls, 1)
-        ]
-        if source.config.HasField("sequence_batching"):
-            controls = sequence_controls(source, signature)
-            for request in requests:
-                id, flags = request.options.sequence_id, request.options.flags
-                added = controls.tensors(id, flags, ready=True)
-                request.inputs = [*request.inputs, *added, *controls.initial_state.values()]
-        self._work.sendall(pack([frames.Execute(1, requests)]))
-        return self._gather(next(id for id, call in enumerate(calls, 1) if call is own))
-
-    def drain(self) -> None:
-        """Read until the worker exits, so that a model that still prints never blocks."""
-        for _ in self._frames:
-            pass
-
-    def _load_reply(self, kind: type[F]) -> F:
-        for frame in self._frames:
-            if isinstance(frame, frames.LoadFailed):
-                raise Fault(frame.finding)
-            if isinstance(frame, kind):
-                return frame
-        raise ReplayError("The model closed its worker's socket.")
-
-    def _gather(self, own_id: int) -> StepResult:
-        result, executed, answered = StepResult(), False, False
-        for frame in self._frames:
-            responses = [frame] if isinstance(frame, frames.Response) else []
-            if isinstance(frame, frames.Reported):
-                result.findings.append(frame.finding)
-            elif isinstance(frame, frames.Executed):
-                # One iteration of a request that asks for more is all that was captured.
-                responses, executed = frame.responses, True
-                answered |= own_id in frame.rescheduled
-            for response in (each for each in responses if each.call == own_id):
-                result.findings += filter(None, (response.error, *(response.warnings or ())))
-                answered |= response.final
-                if response.outputs:
-                    result.answers.add(response.outputs)
-                    result.last_outputs = response.outputs
-            if executed and answered:
-                break
-        return result
-
-    def _read(self) -> Iterator[frames.WorkerFrame]:
-        """Yield the worker's frames, except logs, BLS calls and queries, which are handled here."""
-        unpacker = Unpacker(frames.WorkerFrame, self._memory.open_block)
-        while data := self._side.recv(1 << 16):
-            for frame in unpacker.feed(data):
-                if isinstance(frame, frames.Logged):
-                    lines = "\n".join(map(printable, frame.text.splitlines()))
-                    print(lines, file=sys.__stderr__, flush=True)
-                elif isinstance(frame, frames.Invoke):
-                    self._call(frame)
-                elif isinstance(frame, frames.Ask):
-                    self._answer(frame)
-                else:
-                    yield frame
-
-    def _call(self, frame: frames.Invoke) -> None:
+    def call(self, frame: frames.Invoke, emit: Emit) -> None:
         request = frame.request
-
-        def respond(outputs: list[Tensor] | None, error: Finding | None = None) -> None:
-            final = outputs is None or not frame.streaming
-            self._side.sendall(pack([frames.Response(request.call, outputs, error, final)]))
-
-        got: list[list[Tensor]] = []
         outgoing = OutgoingCall(
             frame.model,
             frame.version,
@@ -205,25 +141,16 @@ class _StandInGateway:
             request.outputs,
             request.options,
             frame.streaming,
-            respond if frame.streaming else got.append,
+            emit,
         )
         try:
-            self._sender.send([outgoing])
+            self.sender.send([outgoing])
         except ReplayError as error:
             outgoing.error = f"the call to `{frame.model}` needs a running server. {error}"
-        failure = MODEL_ERROR(outgoing.error, "see the server's trace") if outgoing.error else None
-        respond(got[0] if got else None, failure)
+        if outgoing.error:
+            raise Fault(MODEL_ERROR(outgoing.error, "see the server's trace"))
 
-    def _answer(self, ask: frames.Ask) -> None:
-        answer = frames.Answer(ask.id)
-        try:
-            if isinstance(ask.query, queries.MetricQuery):
-                answer.value = self._metrics.handle(self, ask.query)
-            elif isinstance(ask.query, queries.LoadModel | queries.UnloadModel):
-                raise ValueError("a replayed step cannot load or unload models")
-            else:  # Other models count as ready, and there is no trace context.
-                answer.value = isinstance(ask.query, queries.IsModelReady)
-        except ValueError as error:
-            answer.error = str(error)
-        if ask.id:
-            self._side.sendall(pack([answer]))
+    def ask(self, query: queries.RepositoryQuery) -> bool:
+        if not isinstance(query, queries.IsModelReady):
+            raise ValueError("a replayed step cannot load or unload models")
+        return True

@@ -5,5 +5,6 @@ checks/ finds its faults. None of that runs the model's code, so `clearspan chec
 whole repository (survey.py).
 
 In a server, manager.py decides when to load. loading/ makes running models from a ModelSource, and
-publisher.py puts them in the registry, where requests find them.
+publisher.py puts them in the registry, where requests find them. Under --reload, reloader.py tells
+the manager which models' files were saved.
 """

@@ -23,14 +23,14 @@ def stamp(directory: Path, version: int | None = None) -> Stamp:
     """
     return frozenset(
         (name, status.st_size, status.st_mtime_ns, status.st_ino)
-        for name, status in _files(directory, version)
+        for name, status in model_files(directory, version)
     )
 
 
 def digest(source: ModelSource, version: int) -> str:
     """Hash a version's config and files. The result is the same on any machine."""
     hasher = blake2b(source.config.SerializeToString(deterministic=True), digest_size=6)
-    for name, status in sorted(_files(source.directory, version)):
+    for name, status in sorted(model_files(source.directory, version)):
         if name.endswith(".pbtxt"):
             continue
         hasher.update(os.fsencode(f"{name.removeprefix(f'{version}/')}:{status.st_size}:"))
@@ -43,7 +43,10 @@ def digest(source: ModelSource, version: int) -> str:
     return hasher.hexdigest()
 
 
-def _files(directory: Path, version: int | None) -> Iterator[tuple[str, os.stat_result]]:
+def model_files(
+    directory: Path, version: int | None = None
+) -> Iterator[tuple[str, os.stat_result]]:
+    """Yield each file's relative path and status, without hidden files and environments."""
     seen: set[str] = set()
     for folder, subfolders, names in os.walk(directory, followlinks=True):
         real = os.path.realpath(folder)

@@ -1,4 +1,4 @@
-"""Decides what is loaded and unloaded, and when: at the start, on request, and by polling.
+"""Decides what is loaded and unloaded, and when: at the start, on request, and when files change.
 
 Every load takes the same way, in a task of its own and under the lock of the model's entry:
 
@@ -17,7 +17,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from time import monotonic
 
-from clearspan_engines.findings.catalogue.requests import FEATURE_UNAVAILABLE, MALFORMED_REQUEST
+from clearspan_engines.findings.catalogue.requests import (
+    FEATURE_UNAVAILABLE,
+    MALFORMED_REQUEST,
+    REQUEST_CANCELLED,
+)
 from clearspan_engines.findings.finding import Fault
 from clearspan_engines.protocol import queries
 
@@ -91,12 +95,36 @@ class Repository:
                 await self._unload(entry)
             elif entry.stamps.get(None) != await asyncio.to_thread(stamp, entry.directories[0]):
                 changed.append(entry.name)
-        # An ensemble's new config may have failed only because its step was still to be changed.
-        ensembles = [entry for entry in self._entries.values() if entry.is_ensemble()]
-        failed = [entry.name for entry in ensembles if entry.failure and not entry.waits_for_step()]
+        failed = self.failed_ensembles()
         await self.load_all(changed)
         if changed:
             await self.load_all([name for name in failed if name not in changed])
+
+    async def reload(self, name: str) -> bool:
+        """Load a model from its folder, even if it looks unchanged. Returns whether that worked.
+
+        Unlike the other loads, this one stops if its task is cancelled.
+        """
+        entry = self._entries.get(name)
+        if entry is None or not entry.directories:
+            return False
+        entry.wanted = True
+        entry.loading += 1
+        entry.stamps.clear()
+        try:
+            await self._load_if_changed(entry, entry.directories[0], None, restart=False)
+        except Fault:
+            return False
+        return True
+
+    async def withdraw(self, entry: ModelEntry) -> None:
+        """Unload a model whose folder is gone, in any control mode."""
+        await self._unload(entry)
+
+    def failed_ensembles(self) -> list[str]:
+        """Name the ensembles whose config may have failed only because a step was yet to change."""
+        ensembles = [entry for entry in self._entries.values() if entry.is_ensemble()]
+        return [entry.name for entry in ensembles if entry.failure and not entry.waits_for_step()]
 
     async def load(self, name: str, config: str = "", files: Mapping[str, bytes] = {}) -> None:
         """Carry out a load request. Raises Fault.
@@ -112,7 +140,7 @@ class Repository:
                 message = f"the load request for model `{name[:200]}` has files but no config"
                 raise Fault(MALFORMED_REQUEST(message, "add the `config` parameter"))
             upload = await asyncio.to_thread(self._uploads.write, name, files)
-            self._entries.setdefault(name, ModelEntry(name))
+            self.registry.ensure_entry(name)
         if entry := self._entries.get(name):
             entry.asked_for = True
         await self._load(name, config or None, upload, restart=True)
@@ -141,7 +169,7 @@ class Repository:
         """Cancel the loads, stop every model, and close the captures and the cache."""
         await self._loads.cancel()
         await self._publisher.close()
-        self._versions.close()
+        await self._versions.close()
         self._uploads.close()
         await self._capture_recorder.close()
         if self._cache is not None:
@@ -203,6 +231,11 @@ class Repository:
             else:
                 models = await self._versions.load(entry, source, record, may_keep=not restart)
             self._publisher.publish(entry, source, models, record)
+        except asyncio.CancelledError:
+            message = f"the load of model `{entry.name}` was cancelled"
+            hint = "nothing, if its files were saved again or the server stopped"
+            self._recorder.end(record, "", REQUEST_CANCELLED(message, hint, model=entry.name))
+            raise
         except Exception as error:
             entry.failure = error.finding if isinstance(error, Fault) else internal_error(error)
             self._recorder.end(record, "", entry.failure)

@@ -11,10 +11,13 @@ from clearspan_engines.findings.finding import Code, Fault, Finding, Severity, c
 from clearspan_engines.findings.places import python_source
 from clearspan_engines.protocol.signature import Signature, TensorSpec
 
+from ..batching.policy import JOINING_ENGINES
+from .config.padding import pad_values, trims
 from .config.schema import FieldPath, ModelConfig, protocol_type
 from .gpus import NO_GPUS, Gpus
 
 _MAX_EXCERPT_CHARS = 2000
+PADDING_ENGINES = (*JOINING_ENGINES, "python")
 
 
 @dataclass(frozen=True)
@@ -151,6 +154,7 @@ def signature_of(source: ModelSource, version: int) -> Signature:
             found.setdefault(tensor.name, spec)
         return found
 
+    pads = source.engine in PADDING_ENGINES and config.max_batch_size > 0
     return Signature(
         source.name,
         str(version),
@@ -158,4 +162,6 @@ def signature_of(source: ModelSource, version: int) -> Signature:
         specs("output"),
         config.max_batch_size,
         config.model_transaction_policy.decoupled,
+        pad_values(config) if pads else {},
+        trims(config) if pads else {},
     )

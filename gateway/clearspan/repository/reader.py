@@ -23,6 +23,7 @@ from clearspan_engines.findings.finding import Fault, Finding, clip
 from . import layout
 from .aliases import add_vllm_aliases
 from .checks import files, run_checks, templates
+from .checks.padding import check_padding
 from .config import defaults, schema
 from .config.backends import may_auto_complete
 from .config.json_form import config_from_json
@@ -68,7 +69,8 @@ def read_model(directory: Path, options: ReadOptions, override: str | None = Non
 def complete(source: ModelSource, config: dict[str, Any]) -> ModelSource:
     """Return the model with the config that auto-complete gave it.
 
-    The result's findings are only the errors that the new config brought.
+    The result's findings are only those that the new config brought: its errors, and the warnings
+    about padding, which depend on the tensors and the batching that auto-complete adds.
     """
     result = dataclasses.replace(source, findings=[], provisional=False)
     try:
@@ -81,11 +83,9 @@ def complete(source: ModelSource, config: dict[str, Any]) -> ModelSource:
     defaults.fill_backend(result.config, ())
     defaults.fill_defaults(result.config, source.name, source.options.gpus)
     known = {finding.message for finding in source.findings}
-    result.findings = [
-        finding
-        for finding in run_checks(result)
-        if finding.severity == "error" and finding.message not in known
-    ]
+    found = [finding for finding in run_checks(result) if finding.severity == "error"]
+    found += [finding for finding in check_padding(result) if finding.severity != "error"]
+    result.findings = [finding for finding in found if finding.message not in known]
     if not source.options.gpus.visible:
         defaults.move_to_cpu(result.config)
     return result

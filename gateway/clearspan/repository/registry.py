@@ -7,13 +7,12 @@ from pathlib import Path
 from time import monotonic, time
 
 from clearspan_engines.findings.catalogue.configs import FILE_INVALID
-from clearspan_engines.findings.catalogue.requests import MODEL_UNAVAILABLE, UNKNOWN_MODEL
 from clearspan_engines.findings.catalogue.workers import STEP_UNAVAILABLE
-from clearspan_engines.findings.finding import Fault, Finding, name_list, near_match
+from clearspan_engines.findings.finding import Fault, Finding
 
 from ..models.model import Model
-from ..workers.retry_after import load_remaining_secs, with_retry_after
 from .aliases import Aliases, is_language_model
+from .directory import ModelDirectory
 from .fingerprint import Stamp
 from .layout import looks_like_model, models_by_name
 from .model_source import ModelSource, signature_of
@@ -57,6 +56,13 @@ class ModelEntry:
     lock: asyncio.Lock = field(default_factory=asyncio.Lock)
     unloaded: list[str] = field(default_factory=list)
     aliases: Aliases = field(default_factory=Aliases)
+    on_change: Callable[[], None] | None = None
+
+    def __setattr__(self, name: str, value: object) -> None:
+        """Announce every write, so that no part of a load can leave the front ends behind."""
+        super().__setattr__(name, value)
+        if self.on_change is not None:
+            self.on_change()
 
     def versions(self) -> list[Model]:
         return [model for version, model in self.models.items() if version]
@@ -88,19 +94,27 @@ class ModelEntry:
             self.last_load_secs = max(model.statistics.load_secs for model in models)
 
 
-class Registry:
+class Registry(ModelDirectory[Model]):
     """The entries of all models, by name. Requests look models up here, and loads change it."""
 
+    entries: dict[str, ModelEntry]
+
     def __init__(self, repositories: Sequence[Path], llm_name: str = "") -> None:
+        super().__init__({})
         self._repositories = repositories
         self.llm_name = llm_name  # This is the model that --llm made, if there is one.
-        self.entries: dict[str, ModelEntry] = {}
+        # This callback gets a model's name whenever its entry is added, changed or to be removed.
+        self.on_change: Callable[[str], None] = lambda name: None
+
+    def ensure_entry(self, name: str) -> None:
+        if name not in self.entries:
+            self.entries[name] = ModelEntry(name, on_change=lambda: self.on_change(name))
 
     def scan(self) -> None:
         """Learn which model folders there are. Raises OSError."""
         found = models_by_name(self._repositories)
         for name in found:
-            self.entries.setdefault(name, ModelEntry(name))
+            self.ensure_entry(name)
         for name, entry in list(self.entries.items()):
             entry.directories = found.get(name, [])
             is_in_use = entry.models or entry.loading or entry.draining
@@ -122,34 +136,6 @@ class Registry:
                 parent = repository.absolute().parent
                 return f"{repository} is one model's folder; give --model-repository {parent}"
         return ""
-
-    def find(self, name: str, version: str) -> Model:
-        """Find a serving model, or raise a Fault that says why not. No version means the latest."""
-        try:
-            return self.entries[name].models[version]
-        except KeyError:
-            entry = self.entries.get(name)
-        if entry is not None and (model := entry.models.get(_canonical_version(version))):
-            return model
-        raise Fault(self._why_not_serving(name, version))
-
-    def resolve_alias(self, name: str) -> str:
-        """Return the name of the model that `name` stands for, or `name` if it is no alias.
-
-        A model's own name always wins. Of the models that share an alias, one that serves comes
-        first, then one that should, and then the first by name.
-        """
-        if name in self.entries:
-            return name
-        holders = [entry for entry in self.entries.values() if name in entry.aliases]
-        if not holders:
-            return name
-        return min(holders, key=lambda entry: (not entry.models, not entry.wanted, entry.name)).name
-
-    def only_openai_model(self) -> str:
-        """Name the one model that serves the OpenAI API, or soon will. Otherwise return ""."""
-        names = [entry.name for entry in self.entries.values() if entry.serves_openai()]
-        return names[0] if len(names) == 1 else ""
 
     def models(self) -> Iterator[Model]:
         for entry in self.entries.values():
@@ -207,47 +193,3 @@ class Registry:
                 yield {"name": name, "version": str(version), **state}
             if not (state and versions):
                 yield {"name": name, **state}
-
-    def not_in_repository(self, name: str) -> Finding:
-        """Make the finding for a model name that no repository has."""
-        known = [entry.name for entry in self.entries.values() if entry.name != name]
-        meant = near_match(name, known)
-        # With no `model` in its context, all unknown names count as one finding.
-        return UNKNOWN_MODEL(
-            f"there is no model `{name[:200]}` in the repository",
-            f"did you mean `{meant}`?" if meant else f"its models are {name_list(known)}",
-            requested=name,
-            near_match=meant,
-        )
-
-    def _why_not_serving(self, name: str, version: str) -> Finding:
-        entry = self.entries.get(name)
-        if entry is None:
-            return self.not_in_repository(name)
-        if served := [model.version for model in entry.versions()]:
-            return UNKNOWN_MODEL(
-                f"model `{name}` does not serve version `{version[:40]}`, only {', '.join(served)}",
-                "leave the version out for the latest, or change `version_policy`",
-                model=name,
-                requested=version,
-            )
-        if entry.loading:
-            secs = load_remaining_secs(monotonic() - entry.loading_since, entry.last_load_secs)
-            message = f"model `{name}` is still loading"
-            return with_retry_after(MODEL_UNAVAILABLE(message, "try again", model=name), secs)
-        if cause := entry.failure:
-            finding = MODEL_UNAVAILABLE(
-                f"model `{name}` is not available: {cause.message}",
-                cause.hint,
-                model=name,
-                where=cause.context.get("where"),
-                cause=cause.code,
-            )
-            return finding.with_origin_of(cause)
-        hint = f"load it with POST /v2/repository/models/{name}/load, or with --load-model"
-        return UNKNOWN_MODEL(f"model `{name}` is not loaded", hint, model=name)
-
-
-def _canonical_version(version: str) -> str:
-    """Triton reads a version as a number, so `01` is version 1. Its -1 means the latest."""
-    return "" if version == "-1" else version.lstrip("0") or "0"

@@ -12,11 +12,13 @@ from clearspan_engines.protocol.signature import Signature
 from ..tracing.mutes import Mutes, as_muted
 from .checks.code import check_code
 from .checks.mutes import mute_rules
+from .checks.padding import check_padding
+from .checks.ragged import check_ragged
 from .checks.wiring import check_wiring, ensemble_cycle, missing_step
 from .inspection import files_to_inspect, inspect_files
 from .layout import models_by_name
 from .model_source import ModelSource, ReadOptions, signature_of
-from .reader import duplicate_model, read_model
+from .reader import complete, duplicate_model, read_model
 
 
 @dataclass
@@ -56,7 +58,12 @@ def inspect_model_files(survey: Survey, limit_secs: float) -> None:
     """Add what the ONNX and PyTorch files show, giving each at most `limit_secs`."""
     files = [file for source in survey.models.values() for file in files_to_inspect(source)]
     for file, result in zip(files, inspect_files(files, limit_secs), strict=True):
-        survey.models[file.model].findings += result.findings
+        source = survey.models[file.model]
+        source.findings += result.findings
+        if source.provisional and result.config is not None:
+            completed, known = complete(source, result.config), {f.message for f in source.findings}
+            found = (*check_padding(completed), *check_ragged(completed))
+            source.findings += [finding for finding in found if finding.message not in known]
         if result.obstacle:
             survey.uninspected[file.where] = result.obstacle
 

@@ -9,7 +9,7 @@ from functools import partial
 from clearspan_engines.findings.catalogue.workers import STORE_DEGRADED
 from clearspan_engines.findings.finding import Fault, Finding
 
-from ..core import Core
+from ..core import LocalCore
 from ..frontends.access import Access
 from ..frontends.admission import Budget
 from ..frontends.errors import ErrorFormat
@@ -33,6 +33,7 @@ from ..settings import Settings
 from ..storage.capture_recorder import CaptureRecorder
 from ..storage.captures import CaptureStore
 from ..storage.debug_token import ensure_token
+from ..storage.pending_capture import CapturePolicy
 from ..storage.trace_store import open_trace_store
 from ..tasks import rerun_on_error, start_task
 from ..tracing.access_log import AccessLog
@@ -40,6 +41,7 @@ from ..tracing.log import Log
 from ..tracing.mutes import Mutes
 from ..tracing.recorder import Recorder
 from ..tracing.records import Record
+from .frontend_processes.pool import FrontendPool
 from .gateway import Gateway
 from .thread_watch import ThreadWatch
 
@@ -61,7 +63,13 @@ def assemble(settings: Settings) -> Gateway:
     cache = _open_cache(settings, lambda finding: recorder.report_alone(finding))
     trace_store = open_trace_store(settings, lambda finding: recorder.report_alone(finding))
     capture_recorder = CaptureRecorder(
-        settings.capture,
+        CapturePolicy(
+            settings.capture,
+            settings.capture_calls,
+            settings.max_capture_output_bytes,
+            settings.model_config_name,
+            settings.mute,
+        ),
         CaptureStore(settings.state_dir, settings.max_capture_bytes),
         lambda error: recorder.report_alone(_captures_lost(settings, error)),
     )
@@ -76,7 +84,7 @@ def assemble(settings: Settings) -> Gateway:
     recorder.keep_ranges = trace_store.history.add_ranges
     recorder.mutes = Mutes(settings.mute)
     if settings.redact and capture_recorder.is_on:
-        hint = "--capture stores inputs for replay, and --redact does not mask them"
+        hint = "--capture stores tensors for replay, and --redact does not mask them"
         log.write("warning", "captures_not_redacted", hint=hint)
     if export := _export_config(settings):
         for problem in export.ignored:
@@ -93,12 +101,15 @@ def assemble(settings: Settings) -> Gateway:
     repository = Repository(settings, recorder, options, metrics_config, cache, capture_recorder)
     token = settings.debug_token or _saved_debug_token(log)
     registry, state, offloader = repository.registry, ServerState(), Offloader()
-    budget = Budget(settings, registry.entries)
     errors = ErrorFormat(is_plain=settings.error_text == "plain")
     regions = SharedMemoryRegions(is_allowed=settings.allow_client_shm)
-    core, custom_metrics = Core(registry, recorder), repository.custom_metrics
+    core, custom_metrics = LocalCore(registry, recorder), repository.custom_metrics
     access = Access(settings)
     origins = OriginReader(settings, access, other_secrets=[token])
+    pool = FrontendPool(settings, core, recorder, registry, regions) if settings.frontends else None
+    budget = pool.budget if pool else Budget(settings, registry.entries)
+    if pool is not None:
+        trace_store.history.frontend_pids = pool.pids
     gateway = Gateway(
         settings,
         state,
@@ -120,6 +131,7 @@ def assemble(settings: Settings) -> Gateway:
         ),
         Scraper(settings, metrics_config, registry, custom_metrics, recorder, trace_store, budget),
         token,
+        pool,
     )
     if settings.access_log:  # This comes after the scraper, which gives the recorder its meter.
         recorder.meter = AccessLog(log, recorder.meter)

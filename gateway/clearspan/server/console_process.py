@@ -8,7 +8,6 @@ by SIGKILL, and `cli/ui_beside_server.py` then exits.
 """
 
 import asyncio
-import os
 import re
 import socket
 import subprocess
@@ -17,17 +16,17 @@ from contextlib import suppress
 from time import monotonic
 
 from ..frontends.access import is_loopback
-from ..settings import Settings, secret_variables
+from ..settings import Settings, environment_without_secrets
 from ..tasks import Tasks, rerun_on_error
 from ..tracing.log import Log
 from .addresses import console_link, local_url, open_port, why_not_opened
 from .assemble import StartError
+from .child_output import read_output
 
 _MODULE = "clearspan.cli.ui_beside_server"
 _CERTIFICATE = re.compile(r"-----BEGIN CERTIFICATE-----[^-]+-----END CERTIFICATE-----")
 _FIRST_RESTART_SECS = 1
 _LONGEST_RESTART_SECS = 60
-_MAX_OUTPUT_BYTES = 64 << 10
 
 
 class ConsoleProcess:
@@ -86,8 +85,6 @@ class ConsoleProcess:
 
     async def _run(self, arguments: list[str], listener: socket.socket) -> int:
         """Run one process to its end, and return its status, which is -N after signal N."""
-        secret = secret_variables()
-        inherited = {name: value for name, value in os.environ.items() if name not in secret}
         process = subprocess.Popen(
             # -P keeps the working directory's modules from hiding ours.
             [sys.executable, "-P", "-m", _MODULE, *arguments],
@@ -95,12 +92,13 @@ class ConsoleProcess:
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             pass_fds=[listener.fileno()],
-            env=inherited | {"CLEARSPAN_DEBUG_TOKEN": self._token, "OPENBLAS_NUM_THREADS": "1"},
+            env=environment_without_secrets()
+            | {"CLEARSPAN_DEBUG_TOKEN": self._token, "OPENBLAS_NUM_THREADS": "1"},
             start_new_session=True,  # A Ctrl-C is for the server, which then ends this process.
         )
         assert process.stdin is not None
         try:
-            await self._log_output(process)
+            await read_output(process, self._log_output)
             return await asyncio.to_thread(process.wait)
         finally:
             process.stdin.close()
@@ -108,18 +106,8 @@ class ConsoleProcess:
             with suppress(subprocess.TimeoutExpired):
                 await asyncio.to_thread(process.wait, _FIRST_RESTART_SECS)
 
-    async def _log_output(self, process: "subprocess.Popen[bytes]") -> None:
-        """Log what the process prints, such as a traceback, until it exits."""
-        output = asyncio.StreamReader()
-        pipe, _ = await asyncio.get_running_loop().connect_read_pipe(
-            lambda: asyncio.StreamReaderProtocol(output), process.stdout
-        )
-        try:
-            while printed := await output.read(_MAX_OUTPUT_BYTES):
-                text = printed.decode(errors="replace").replace(self._token, "<token>")
-                self._log.write("warning", "console_output", text=text.rstrip())
-        finally:
-            pipe.close()
+    def _log_output(self, text: str) -> None:
+        self._log.write("warning", "console_output", text=text.replace(self._token, "<token>"))
 
 
 def _server_certificate(settings: Settings) -> str:

@@ -3,18 +3,18 @@
 import asyncio
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
-
-from ..tracing.recorder import Recorder
 
 # asyncio's context has one of these keys if the exception came from a task or a callback.
 _OUR_CODE = {"task", "future", "handle"}
 
 
 @contextmanager
-def uncaught_exceptions_reported(recorder: Recorder) -> Iterator[None]:
+def uncaught_exceptions_reported(
+    report_bug: Callable[[BaseException], object], log: Callable[..., None]
+) -> Iterator[None]:
     """Report what is raised in the running loop's tasks and callbacks, threads and finalizers."""
     loop = asyncio.get_running_loop()
 
@@ -26,15 +26,15 @@ def uncaught_exceptions_reported(recorder: Recorder) -> Iterator[None]:
 
     def record(error: BaseException) -> None:
         try:
-            recorder.report_bug(error)
+            report_bug(error)
         except Exception:  # Raising here would report this failure in turn, without end.
-            recorder.log.write("error", "internal_error", message=type(error).__name__)
+            log("error", "internal_error", message=type(error).__name__)
 
     def on_loop_error(_loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
         error = context.get("exception")
         # The loop's own I/O can fail through no bug of ours, as when descriptors run out.
         if error is None or (isinstance(error, OSError) and _OUR_CODE.isdisjoint(context)):
-            recorder.log.write("warning", "loop_error", message=context["message"], why=str(error))
+            log("warning", "loop_error", message=context["message"], why=str(error))
         else:
             report(error)
 

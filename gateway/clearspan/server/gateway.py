@@ -11,6 +11,7 @@ from ..settings import Settings
 from ..storage.capture_recorder import CaptureRecorder
 from ..storage.trace_store import TraceStore
 from ..tracing.recorder import Recorder
+from .frontend_processes.pool import FrontendPool
 
 
 @dataclass(frozen=True)
@@ -27,3 +28,4 @@ class Gateway:
     management: Management
     scraper: Scraper
     debug_token: str
+    frontend_pool: FrontendPool | None  # There is one only under --frontends.

@@ -33,7 +33,7 @@ class _ActiveModel:
     name: str
     version: str
     engine: str
-    pids: tuple[int, ...]
+    pids: tuple[int, ...]  # This has one for each instance, so a shared process is repeated.
 
 
 class ThreadWatch:
@@ -64,11 +64,11 @@ class ThreadWatch:
         self._calls_sent = {}
         for model in self._list_models():
             if isinstance(model, LocalModel) and (workers := model.pool.live()):
-                sent = {worker.process.pid: worker.instance.calls_sent for worker in workers}
+                sent = {worker.thread_id: worker.instance.calls_sent for worker in workers}
                 self._calls_sent |= sent
-                if model.open_calls or any(n != before.get(pid, 0) for pid, n in sent.items()):
-                    engine = workers[0].load.engine
-                    active.append(_ActiveModel(model.name, model.version, engine, tuple(sent)))
+                if model.open_calls or any(n != before.get(id, 0) for id, n in sent.items()):
+                    engine, pids = workers[0].load.engine, tuple(w.process.pid for w in workers)
+                    active.append(_ActiveModel(model.name, model.version, engine, pids))
         return active
 
     async def _inspect(self, models: list[_ActiveModel]) -> bool:
@@ -94,7 +94,9 @@ class ThreadWatch:
         used_cores = (third_secs - second_secs) / (loop.time() - began)
 
         measured = [
-            ModelThreads(m.name, m.version, m.engine, [runnable[pid] for pid in m.pids])
+            ModelThreads(
+                m.name, m.version, m.engine, [runnable[p] / m.pids.count(p) for p in m.pids]
+            )
             for m in models
         ]
         # The CPUs of a worker that is mostly idle are of no use to others that may not run there.

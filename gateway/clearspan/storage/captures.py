@@ -1,6 +1,6 @@
 """Captured tensors: their format, and the file that keeps them apart from the traces.
 
-The structs are encoded as maps, so a new field needs only a default.
+The structs are encoded as maps. A new field needs only a default, and older releases skip it.
 """
 
 import re
@@ -8,6 +8,7 @@ import sqlite3
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
+from itertools import islice
 from pathlib import Path
 
 import msgspec
@@ -22,6 +23,8 @@ from .blocks import StoreError
 
 FORMAT_VERSION = 1
 FILE_NAME = "captures.sqlite"
+MAX_LISTED = 100_000  # A server encodes a list on its event loop.
+_MIN_PREFIX_CHARS = 4
 
 # A full auto-vacuum gives the pages of dropped captures back, so their values do not linger.
 _SCHEMA = f"""
@@ -59,6 +62,14 @@ class Answers(Struct):
             self.checksums[tensor.name] = zlib.crc32(tensor.data, so_far)
 
 
+class SequencePlace(Struct):
+    """Where a call stands among those that one model got in one sequence."""
+
+    key: int  # Unlike the client's sequence ID, this is never used for another sequence.
+    position: int  # This counts the calls before it, whether or not they were captured.
+    previous: str = ""  # This is the root span ID of the request that made the call before it.
+
+
 class CapturedCall(Struct):
     """One call of one model, with all that is needed to make it again."""
 
@@ -74,6 +85,26 @@ class CapturedCall(Struct):
     batch: int = 0
     mates: list[str] = []  # These are the root span IDs of the other requests in its batch.
     blamed: bool = False  # The call failed, or has a finding.
+    # These are the models that led to this call, from the client's on. Older captures lack them.
+    callers: tuple[str, ...] = ()
+    sequence: SequencePlace | None = None
+    error: str = ""  # This is the code of the finding that ended the call.
+    cancelled: bool = False
+    # These are the outputs of each response, unless `why_no_outputs` has a reason.
+    responses: list[list[Tensor]] | None = None
+    output_bytes: int = 0
+    missed_responses: bool = False  # It was captured from the middle of its stream on.
+    kept_in: str = ""  # In `Capture.shared`, this is the request whose capture has the tensors.
+
+    def why_no_outputs(self) -> str:
+        """Say why the values of the outputs are unknown, or return "" if they were kept."""
+        if self.responses is not None:
+            return ""
+        if self.missed_responses:
+            return "the call was captured only from its first finding on; raise --capture-calls"
+        if self.output_bytes:
+            return "the outputs were over the server's --max-capture-output-bytes"
+        return "the capture is from an older clearspan, which kept only checksums of outputs"
 
 
 class Capture(Struct):
@@ -85,25 +116,134 @@ class Capture(Struct):
     # This has one call for each model below the request: the first that was blamed, or else the
     # first.
     steps: dict[str, CapturedCall] = {}
+    # These are the other calls of models that ran several times, as --capture-calls allows.
+    repeats: list[CapturedCall] = []
+    client: str = ""
+    config_name: str = ""  # This is the server's --model-config-name.
+    muted: list[str] = []  # These are the codes that the server's --mute covered for its models.
+    omitted: dict[str, int] = {}  # This counts each model's calls beyond --capture-calls.
+    # A call that a whole batch made is kept with one member. The others list it here, without its
+    # tensors, once for each model.
+    shared: list[CapturedCall] = []
+    wall_ns: int = 0
+    status: str = ""  # This is the request's outcome, as its trace has it.
+    # With these, the capture can be found when its trace has aged out.
+    trace_id: str = ""
+    request_id: str = ""
+    header_id: str = ""
 
     def calls(self) -> list[CapturedCall]:
-        return [self.request, *self.steps.values()]
+        return [self.request, *self.steps.values(), *self.repeats]
+
+    @property
+    def is_complete(self) -> bool:
+        """Say whether it has callers and outputs, which the first release did not keep."""
+        return bool(self.status)
+
+    @property
+    def outcome(self) -> str:
+        return self.status or ("error" if self.request.blamed else "ok")
+
+    def calls_below(self, call: CapturedCall) -> list[CapturedCall]:
+        """List the calls that `call`'s model led to, in order, with those kept by a batch mate.
+
+        If the capture lacks callers, this is every call that began later.
+        """
+        others = sorted([*self.calls()[1:], *self.shared], key=lambda other: other.start_ns)
+        if call is self.request:
+            return others
+        if self.is_complete:
+            return [other for other in others if call.model in other.callers]
+        return [other for other in others if other.start_ns > call.start_ns]
+
+
+class CaptureSummary(Struct):
+    """One line of a list of captures."""
+
+    span_id: str
+    model: str
+    version: str
+    steps: list[str]
+    status: str
+    client: str
+    time_unix_ns: int | None
+    bytes: int
+
+
+class _CallOutline(Struct):
+    model: str
+    version: str
+    options: Options
+    blamed: bool = False
+
+
+class _CaptureOutline(Struct):
+    """The fields of a `Capture` that a list needs. Decoding only these skips the tensors."""
+
+    request: _CallOutline
+    steps: dict[str, _CallOutline] = {}
+    client: str = ""
+    wall_ns: int = 0
+    status: str = ""
+    trace_id: str = ""
+    request_id: str = ""
+    header_id: str = ""
 
 
 def decode_capture(data: bytes) -> Capture:
     try:
         return msgpack.decode(data, type=Capture)
-    except msgspec.DecodeError as error:
+    except (ValueError, msgspec.DecodeError) as error:
         raise StoreError(f"the capture cannot be read: {error}") from error
+
+
+def _outlines(
+    rows: Iterable[tuple[str, bytes]], model: str
+) -> Iterator[tuple[CaptureSummary, _CaptureOutline]]:
+    for span_id, data in rows:
+        try:
+            outline = msgpack.decode(data, type=_CaptureOutline)
+        except (ValueError, TypeError, msgspec.DecodeError):
+            continue  # One damaged capture must not hide the others.
+        request = outline.request
+        if model in ("", request.model, *outline.steps):
+            summary = CaptureSummary(
+                span_id,
+                request.model,
+                request.version,
+                list(outline.steps),
+                outline.status or ("error" if request.blamed else "ok"),
+                outline.client,
+                outline.wall_ns or None,
+                len(data),
+            )
+            yield summary, outline
+
+
+def _named(
+    found: Iterable[tuple[CaptureSummary, _CaptureOutline]], id: str
+) -> list[CaptureSummary]:
+    """Pick what an ID names, as for traces: a prefix only if nothing matches whole."""
+    whole, by_prefix = [], []
+    for summary, outline in found:
+        hex_ids = summary.span_id, outline.trace_id
+        given = outline.request.options.id, outline.request_id, outline.header_id
+        if id.lower() in hex_ids or id in given:
+            whole.append(summary)
+        elif len(id) >= _MIN_PREFIX_CHARS and any(i.startswith(id.lower()) for i in hex_ids):
+            by_prefix.append(summary)
+    return sorted(whole or by_prefix, key=lambda summary: summary.status != "error")
 
 
 def not_captured(span_id: str, mode: str = "") -> Finding:
     """Explain why a request has no capture. `mode` is the server's --capture, if known."""
     hint = "it was refused before its tensors were read, or --max-capture-bytes left no room"
     if mode in ("", "none"):
-        hint = "tensor values are kept only by a server that has --capture failures or all"
+        hint = "tensor values are kept only by a server that has --capture failures, 5% or all"
     elif mode == "failures":
         hint = f"it was healthy, and only failures are captured; or {hint}"
+    elif mode != "all":
+        hint = f"it was healthy, and not among the {mode} that are sampled; or {hint}"
     return UNKNOWN_TRACE(f"the inputs of request {span_id[:40]} were not captured", hint)
 
 
@@ -133,6 +273,22 @@ class CaptureStore:
         with self._open(writing=False) as db:
             row = db.execute("SELECT data FROM captures WHERE span_id = ?", (span_id,)).fetchone()
             return bytes(row[0]) if row else None
+
+    def summaries(self, model: str, limit: int, id: str = "") -> list[CaptureSummary]:
+        """List the latest requests in which `model` took part, or all for "", newest first.
+
+        With an `id`, list only those that it names, and the failed ones first.
+        """
+        if not self._file.is_file():
+            return []
+        # SQLite passes over other models' captures without the GIL, which the event loop needs.
+        query = "SELECT span_id, data FROM captures "
+        query += "WHERE instr(data, ?) AND (instr(data, ?) OR instr(data, ?)) ORDER BY id DESC"
+        mention = msgpack.encode("model") + (msgpack.encode(model) if model else b"")
+        needles = [mention, *(t.encode(errors="replace") or mention for t in (id, id.lower()))]
+        with self._open(writing=False) as db, closing(db.execute(query, needles)) as rows:
+            found = _outlines(rows, model)
+            return list(islice(_named(found, id) if id else (each for each, _ in found), limit))
 
     def _make_room(self, db: sqlite3.Connection) -> None:
         used = "SELECT (page_count - freelist_count) * page_size FROM pragma_page_count, "

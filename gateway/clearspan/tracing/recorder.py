@@ -75,6 +75,23 @@ class TraceExporter(Protocol):
         """Send what is still queued, and stop."""
 
 
+class RecordMaker:
+    """Makes the records of one server. A front-end process has one, but no recorder."""
+
+    def __init__(self, server: str) -> None:
+        self._server = server
+        self._ids = new_ids()
+
+    def new_record(self, kind: Kind, route: str, model: str, parent: Parent | None) -> Record:
+        """Make a record. With a `parent` from a `traceparent` header, it joins that trace."""
+        span_id, trace_id = next(self._ids)
+        record = Record(span_id, trace_id, kind, route, model, time_ns(), monotonic_ns(), [])
+        record.server = self._server
+        if parent is not None:
+            record.trace_id, record.parent_id, record.sampled = parent
+        return record
+
+
 class Recorder:
     """The one place where requests are opened and closed, and where findings are reported."""
 
@@ -92,18 +109,14 @@ class Recorder:
         self.exporter: TraceExporter | None = None
         self._keep = keep
         self._redact = redact
-        self._ids = new_ids()
+        self._new_record = RecordMaker(server).new_record
         # This has the keys of the muted findings that each running request has been counted for.
         self._muted_in: dict[str, set[tuple[str, ...]]] = {}
 
     def begin(self, kind: Kind, route: str, model: str, parent: Parent | None = None) -> Record:
-        """Open a record. With a `parent` from a `traceparent` header, it joins that trace."""
-        span_id, trace_id = next(self._ids)
-        record = Record(span_id, trace_id, kind, route, model, time_ns(), monotonic_ns(), [])
-        record.server = self.server
-        if parent is not None:
-            record.trace_id, record.parent_id, record.sampled = parent
-        self.running[span_id] = record
+        """Open a record, and list it as running."""
+        record = self._new_record(kind, route, model, parent)
+        self.running[record.span_id] = record
         return record
 
     def end(self, record: Record, status: str, error: Finding | None = None) -> None:

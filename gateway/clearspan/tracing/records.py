@@ -41,6 +41,14 @@ class ResponseFact(Struct, array_like=True, gc=False):
     codes: tuple[str, ...] = ()  # These are the codes of its error and its warnings.
 
 
+class PaddingFact(Struct, array_like=True, gc=False, frozen=True):
+    """A batch's padded inputs: the shape of a row of each, the elements sent, and those added."""
+
+    shapes: dict[str, tuple[int, ...]]
+    elements: int
+    added: int
+
+
 @plain_writes
 class BatchFact(Struct, array_like=True, gc=False):
     """The batch in which a step ran. `size` counts requests, and `reason` says why it was sent."""
@@ -51,6 +59,7 @@ class BatchFact(Struct, array_like=True, gc=False):
     reason: str
     # If several requests shared the batch, this is their root span IDs, concatenated.
     members: str = ""
+    padding: PaddingFact | None = None
 
 
 class Source(Struct, array_like=True, gc=False, frozen=True):

@@ -1,6 +1,7 @@
 """Turns a record into spans. Every span, event and attribute name is spelled here."""
 
 from collections.abc import Iterator
+from math import prod
 from time import monotonic_ns
 from typing import Any
 
@@ -141,6 +142,7 @@ class _SpanBuilder:
                 "clearspan.execute.input_ns": max(0, step.called_ns - step.begun_ns),
                 "clearspan.execute.output_ns": step.output_ns,
                 "clearspan.execute.first_use": waits.has_event(step, waits.FIRST_USE_EVENT) or None,
+                **_padding_attributes(step, step.batch),
             },
             links=[{"span_id": id} for id in batch_mates(step.batch, self._record.span_id)],
         )
@@ -245,6 +247,26 @@ def _execution_times(step: Step) -> tuple[int, int] | None:
         worked_ns = step.end_ns
     begun_ns = min(step.begun_ns, step.end_ns)
     return begun_ns, max(begun_ns, min(worked_ns, step.end_ns))
+
+
+def _padding_attributes(step: Step, batch: BatchFact) -> dict[str, Any]:
+    """Say how much of a batch's padded inputs, and of this step's part of them, was padding."""
+    if (padding := batch.padding) is None:
+        return {}
+    sent = {name: shape for name, _, shape, _ in step.inputs if name in padding.shapes}
+    padded = {name: (shape[0], *padding.shapes[name]) for name, shape in sent.items()}
+    own, own_padded = (sum(map(prod, shapes.values())) for shapes in (sent, padded))
+    return {
+        "clearspan.batch.padding_elements": padding.added,
+        "clearspan.batch.padding_share": padding.added / max(1, padding.elements + padding.added),
+        "clearspan.execute.padding_share": (own_padded - own) / max(1, own_padded),
+        "clearspan.execute.padded_inputs": [
+            {"name": name, "shape": list(shape), "padded_shape": list(padded[name])}
+            for name, shape in sent.items()
+            if shape != padded[name]
+        ]
+        or None,
+    }
 
 
 def _holds(outer: tuple[int, int], inner: tuple[int, int]) -> bool:

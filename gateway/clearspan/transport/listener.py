@@ -3,6 +3,7 @@
 import asyncio
 import socket
 import ssl
+from collections.abc import Callable
 from time import monotonic
 
 from ..tasks import rerun_on_error, start_task
@@ -15,6 +16,24 @@ from .tls import TlsLayer
 _BACKLOG = 4096
 
 
+async def open_server(
+    protocol: Callable[[], asyncio.Protocol],
+    address: str,
+    port: int,
+    *,
+    reuse_port: bool,
+    both_families: bool,
+) -> asyncio.Server:
+    """Start accepting. With `both_families`, 0.0.0.0 and :: each mean IPv4 and IPv6."""
+    loop, host = asyncio.get_running_loop(), address.strip("[]")
+    if both_families and host in ("0.0.0.0", "::") and socket.has_dualstack_ipv6():
+        both = socket.create_server(
+            ("::", port), family=socket.AF_INET6, reuse_port=reuse_port, dualstack_ipv6=True
+        )
+        return await loop.create_server(protocol, sock=both, backlog=_BACKLOG)
+    return await loop.create_server(protocol, host, port, backlog=_BACKLOG, reuse_port=reuse_port)
+
+
 class Listener:
     """Accepts connections on one port, with or without TLS.
 
@@ -22,7 +41,6 @@ class Listener:
     With `on_wrong_protocol`, a client that does not speak the port's protocol is told so.
     """
 
-    # If this is set, 0.0.0.0 and :: each mean every IPv4 and IPv6 address.
     takes_both_families = False
     speaks: WireProtocol = "http1"
 
@@ -34,6 +52,8 @@ class Listener:
     ) -> None:
         self.tracker = ConnectionTracker(limits)
         self._tls = tls
+        self._server: asyncio.Server | None = None
+        self._sweeper = start_task(rerun_on_error(self.tracker.sweep))
         self._gated: GatedPort | None = None
         if on_wrong_protocol is not None:
             self._gated = GatedPort(self.speaks, limits, self.tracker, on_wrong_protocol)
@@ -46,22 +66,27 @@ class Listener:
 
         Raises OSError if the address cannot be bound.
         """
-        loop, host = asyncio.get_running_loop(), address.strip("[]")
-        if self.takes_both_families and host in ("0.0.0.0", "::") and socket.has_dualstack_ipv6():
-            both = socket.create_server(
-                ("::", port), family=socket.AF_INET6, reuse_port=reuse_port, dualstack_ipv6=True
-            )
-            self._server = await loop.create_server(self._protocol, sock=both, backlog=_BACKLOG)
-        else:
-            self._server = await loop.create_server(
-                self._protocol, host, port, backlog=_BACKLOG, reuse_port=reuse_port
-            )
-        self._sweeper = start_task(rerun_on_error(self.tracker.sweep))
+        self._server = await open_server(
+            self._protocol,
+            address,
+            port,
+            reuse_port=reuse_port,
+            both_families=self.takes_both_families,
+        )
         return int(self._server.sockets[0].getsockname()[1])
+
+    async def adopt(self, descriptor: int) -> None:
+        """Serve a connection that another process has accepted."""
+        sock = socket.socket(fileno=descriptor)
+        try:
+            await asyncio.get_running_loop().connect_accepted_socket(self._protocol, sock)
+        except OSError:  # The client has gone already.
+            sock.close()
 
     def drain(self) -> None:
         """Take no new connection, and close each open one once it has its answers."""
-        self._server.close()
+        if self._server is not None:
+            self._server.close()
         self.tracker.is_draining = True
         for connection in self.tracker.everyone():
             connection.close_when_idle()

@@ -19,7 +19,7 @@ from ..privacy.plain_errors import plain_finding
 from ..tasks import reporting_exceptions
 from ..tracing import folding
 from ..tracing.records import Origin, Record
-from .process import WorkerProcess
+from .connection import WorkerConnection
 from .services import WorkerServices
 
 
@@ -41,7 +41,7 @@ class DispatchedCall:
 class BlsDispatcher:
     """Submits the calls that one worker makes, and sends their responses back to it."""
 
-    def __init__(self, services: WorkerServices, process: WorkerProcess, load: Load) -> None:
+    def __init__(self, services: WorkerServices, process: WorkerConnection, load: Load) -> None:
         self._services = services
         self._recorder = services.recorder
         self._process = process
@@ -73,6 +73,8 @@ class BlsDispatcher:
         call = dispatched.call = Call(
             record, request.inputs, request.outputs, request.options, dispatched, parent, origin
         )
+        if origin.shared:
+            call.shared_by = tuple(callers)
         if model.signature.decoupled and not frame.streaming:
             call.receiver = SingleResponse(call)
         self._open[request.call] = dispatched

@@ -11,9 +11,13 @@ from clearspan_engines.findings.finding import Finding, clip
 from clearspan_engines.findings.places import Place, is_models_file, show_place
 from clearspan_engines.protocol.frames import Load
 
+# The dump of a crash begins with this, and that of a freeze does not.
+FATAL_MARKER = "Fatal Python error"
+MAX_DUMP_CHARS = 256 << 10
 _FRAME = re.compile(r'^  File "(.*)", line (\d+) in ', re.MULTILINE)
 _ESCAPE = re.compile(r"\\(?:x[0-9a-f]{2}|u[0-9a-f]{4}|U[0-9a-f]{8})")
 _THREAD = re.compile(r"^(?=(?:Current thread|Thread) 0x)", re.MULTILINE)
+_CRASHED_THREAD = re.compile(r"^Current thread (0x[0-9a-f]+)", re.MULTILINE)
 _NATIVE_CRASH = "native code crashed; check that library's version, and the arguments on that line"
 _SIGNAL_HINTS = {
     "SIGKILL": "look for the kernel's out-of-memory killer (`dmesg`) or a container's memory limit",
@@ -55,6 +59,25 @@ def explain_crash(load: Load, status: int, dump: str, output: str, *, loading: b
     finding = replace(finding, traceback=clip(f"{output[-2000:]}\n{dump[:14000]}".strip(), 16_000))
     current_first = sorted(_THREAD.split(dump), key=lambda text: not text.startswith("Current"))
     return _with_model_line(finding, load, current_first)
+
+
+def crashed_thread(dump: str) -> int | None:
+    """Return the `threading.get_ident` of the thread that crashed, if it was one of Python's."""
+    found = _CRASHED_THREAD.search(dump)
+    return int(found[1], 16) if found else None
+
+
+def explain_bystander(load: Load, culprit: str, cause: Finding | None) -> Finding:
+    """Make the finding for an instance whose process was ended by another instance, `culprit`."""
+    return WORKER_CRASHED(
+        f"instance `{load.instance}` of model `{load.model}` was lost with `{culprit}`, whose "
+        "process it shares" + (f": {cause.message}" if cause else ""),
+        "fix that fault; to give each instance a process of its own, set the parameter "
+        "CLEARSPAN_SHARE_WEIGHTS to false",
+        model=load.model,
+        version=load.version,
+        instance=load.instance,
+    )
 
 
 def explain_freeze(load: Load, dump: str) -> Finding:

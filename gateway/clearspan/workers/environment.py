@@ -12,6 +12,8 @@ from pathlib import Path
 from clearspan_engines.findings.finding import name_list
 from clearspan_engines.findings.nearby import find_file, visible_names
 
+from .template import Template
+
 _MODEL_DIRECTORY = "$$TRITON_MODEL_DIRECTORY"
 _ARCHIVE_SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 _WHAT_TO_NAME = "name a virtualenv's folder or a conda-pack archive, with numpy in it"
@@ -27,16 +29,22 @@ class UnusableEnvironmentError(ValueError):
 
 @dataclass(frozen=True)
 class Interpreter:
-    """A Python to start a worker with, and the environment variables that it needs."""
+    """A Python to start a worker with, and the environment variables that it needs.
+
+    If it has a `template`, the worker is forked from that, and has the template's variables.
+    """
 
     python: str = sys.executable
     variables: dict[str, str] = field(default_factory=dict)
+    template: Template | None = None
 
 
 class Environments:
     """Unpacks each archive once, and removes them all when it is closed."""
 
-    def __init__(self) -> None:
+    def __init__(self, template: Template | None = None) -> None:
+        """`template` forks the workers that run under the server's own Python."""
+        self._template = template
         self._scratch: tempfile.TemporaryDirectory[str] | None = None
         self._unpacked: dict[tuple[Path, int], Path] = {}
         self._lock = asyncio.Lock()
@@ -44,7 +52,7 @@ class Environments:
     async def interpreter(self, setting: str, model_directory: Path) -> Interpreter:
         """Find the Python for a value of EXECUTION_ENV_PATH. Raises UnusableEnvironmentError."""
         if not setting:
-            return Interpreter()
+            return Interpreter(template=self._template)
         path = Path(setting.replace(_MODEL_DIRECTORY, str(model_directory))).absolute()
         if not os.path.exists(path):  # noqa: PTH110 - Path.exists raises on a forbidden path
             raise await asyncio.to_thread(_explain_absent, setting, model_directory)

@@ -32,8 +32,8 @@ from ..tracing.recorder import Recorder
 from ..tracing.records import BatchFact, TensorFact
 from ..tracing.waits import FIRST_USE_EVENT
 from .bls import BlsDispatcher
+from .connection import WorkerConnection
 from .own_queue import OwnQueueWait
-from .process import WorkerProcess
 
 MAX_BATCHES_AHEAD = 64
 # The batches that are sent ahead add up to about this much work.
@@ -104,7 +104,7 @@ class Instance:
     """Sends batches to one worker, and passes its responses to their calls."""
 
     def __init__(
-        self, process: WorkerProcess, load: frames.Load, bls: BlsDispatcher, recorder: Recorder
+        self, process: WorkerConnection, load: frames.Load, bls: BlsDispatcher, recorder: Recorder
     ) -> None:
         self.process = process
         self.bls = bls
@@ -113,6 +113,8 @@ class Instance:
         self.free_since_ns = self._progress_ns = monotonic_ns()
         self.calls_sent = 0
         self.is_stalled = False
+        # This is set if it was lost only because another instance ended their shared process.
+        self.is_bystander = False
         self._load = load
         self._recorder = recorder
         self._usual_batch_ns = 0
@@ -132,7 +134,7 @@ class Instance:
     def run(self, dispatch: Dispatch, now_ns: int) -> None:
         """Add a batch, which leaves at the next `flush`."""
         calls = dispatch.calls
-        fact = BatchFact(next(_batch_ids), len(calls), 0, dispatch.reason)
+        fact = BatchFact(next(_batch_ids), len(calls), 0, dispatch.reason, padding=dispatch.padding)
         if len(calls) > 1:
             fact.members = "".join([call.record.span_id for call in calls[:_MAX_LINKED_MEMBERS]])
         was_free = not self.batches and dispatch.reason != UNBATCHED
@@ -150,7 +152,7 @@ class Instance:
                     waited_ns = now_ns - max(call.arrived_ns, self.free_since_ns)
                     call.step.batching_ns = min(waited_ns, dispatch.max_batching_ns)
             members.append(sent)
-        requests, outbound = dispatch.requests, self.process.sender.outbound
+        requests, outbound = dispatch.requests, self.process.lender.outbound
         if requests is None:
             requests = [
                 Request(sent.id, outbound(sent.call.inputs), sent.call.outputs, sent.call.options)
@@ -170,7 +172,7 @@ class Instance:
         if not self.calls_sent:
             call.note(FIRST_USE_EVENT, call.arrived_ns)
         sent = self._take(call, fact)
-        inputs = self.process.sender.outbound(call.inputs)
+        inputs = self.process.lender.outbound(call.inputs)
         request = Request(sent.id, inputs, call.outputs, call.options)
         self._outbox.append(Execute(fact.id, [request]))
         # A worker that is idle, or soon will be, need not wait for a long turn of the loop.
@@ -264,6 +266,11 @@ class Instance:
             self.note_begun()
         unbegun = [sent.call for sent in self.unbegun() if not sent.is_rescheduled]
         open_calls = [sent.call for sent in self._unanswered.values() if not sent.call.ended]
+        # A sequence's step may not be run twice. Any other request of an ONNX or PyTorch model may.
+        if self.is_bystander and "sequence_batching" not in self._load.config:
+            unbegun = open_calls
+            for call in unbegun:
+                call.step.begun_ns = call.step.called_ns = 0
         begun = [call for call in open_calls if call not in unbegun]
         self.batches.clear()
         self._unanswered.clear()
@@ -355,7 +362,7 @@ class Instance:
                     options = Options(flags=request.options.flags)
                     kept.append(Request(next(self._filler_ids), request.inputs, (), options))
                 else:
-                    self.process.sender.take_back(request.inputs)
+                    self.process.lender.take_back(request.inputs)
             else:
                 kept.append(request)
         try:
@@ -363,7 +370,7 @@ class Instance:
         except ENCODING_ERRORS as error:  # Together they are too large for one packet.
             for request in kept:
                 self._refuse(request, explain_unencodable(frame, error, self._load))
-                self.process.sender.take_back(request.inputs)
+                self.process.lender.take_back(request.inputs)
             self.process.send([Execute(frame.batch, [])])
 
     def _refuse(self, request: Request, finding: Finding) -> None:

@@ -87,7 +87,7 @@ async def _report(log: Log, workers: Sequence[Worker]) -> None:
     while True:
         await asyncio.sleep(_SAMPLE_SECS)
         pids = [w.process.pid for w in workers if w.process.pid and not w.process.exited.is_set()]
-        sample = await asyncio.to_thread(sample_load, pids)
+        sample = await asyncio.to_thread(sample_load, list(set(pids)))
         stage = ", ".join(dict.fromkeys(w.load_stage for w in workers if w.load_stage))
         if fields := report.observe(sample, stage, clock() - began):
             log.write("info", "model_loading", model=load.model, version=load.version, **fields)

@@ -23,17 +23,17 @@ from clearspan_engines.findings.finding import Fault, Finding
 from clearspan_engines.protocol import queries
 
 from ..calls import Call
-from ..tasks import Tasks, reporting_exceptions, start_task
+from ..tasks import Tasks, reporting_exceptions, sleep_until_next_second, start_task
 from ..tracing.recorder import Recorder
 from .hang_watch import HangWatch
 from .instance import MAX_BATCHES_AHEAD, Instance, InstanceOwner
 from .retry_after import load_remaining_secs
 from .worker import Worker
 
-# This returns a loaded replacement for the worker at an index, or raises Fault.
-Respawn = Callable[[int], Awaitable[Worker]]
+# This returns a loaded replacement for the worker at an index, or raises Fault. The flag says
+# whether the history should count it as a restart.
+Respawn = Callable[[int, bool], Awaitable[Worker]]
 
-_TICK_SECS = 1.0
 _FIRST_BACK_OFF_SECS = 0.25
 _MAX_BACK_OFF_SECS = 10.0
 # A worker that lived this long, or took this many requests, was not in a crash loop.
@@ -112,11 +112,13 @@ class Pool:
         wait_secs, started_ns = self._back_off.get(index, (0, 0))
         if lost.instance.calls_sent > _STABLE_CALLS or monotonic_ns() - started_ns > _STABLE_NS:
             wait_secs = 0
-        if lost.exit_cause is not None:
+        if lost.exit_cause is not None and lost.counts_its_loss:
             self.last_loss = monotonic_ns(), lost.exit_cause
         self.restarting.add(index)
         self._plan_load(index, wait_secs)
-        self._tasks.spawn(self._restart(index, wait_secs))
+        self._tasks.spawn(self._restart(index, wait_secs, counts=lost.counts_its_loss))
+        if not (lost.counts_its_loss or failed_requests):
+            return
         self._recorder.log.write(
             "warning",
             "worker_lost",
@@ -159,13 +161,13 @@ class Pool:
         if worker.process.exited.is_set():  # It died while the others were loading.
             asyncio.get_running_loop().call_soon(worker.announce_loss)
 
-    async def _restart(self, index: int, wait_secs: float) -> None:
+    async def _restart(self, index: int, wait_secs: float, *, counts: bool) -> None:
         while self.workers[index] is None:
             await asyncio.sleep(wait_secs)
             wait_secs = min(_MAX_BACK_OFF_SECS, max(_FIRST_BACK_OFF_SECS, 2 * wait_secs))
-            self.restarts += 1
+            self.restarts += int(counts)
             try:
-                worker = await self._respawn(index)
+                worker = await self._respawn(index, counts)
             except Fault as fault:
                 self.failure = fault.finding
             except Exception as error:  # Whatever it was, the next try may work.
@@ -185,7 +187,7 @@ class Pool:
 
     async def _watch(self) -> None:
         while True:
-            await asyncio.sleep(_TICK_SECS)
+            await sleep_until_next_second()
             with reporting_exceptions():
                 self.owner.tick()
             for index, worker in enumerate(self.workers):
@@ -194,6 +196,7 @@ class Pool:
                         worker.instance.note_begun()
                         await self._hang_watch.check(index, worker)
                     with reporting_exceptions():
+                        worker.process.lender.forget_returned()
                         worker.process.memory.trim()
 
     async def _ask_readiness(self) -> bool:

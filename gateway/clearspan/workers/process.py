@@ -1,11 +1,8 @@
 """One worker process: how it is started, spoken to, killed and reaped.
 
-The worker inherits these channels:
+A worker is a fork of the template or, failing that, a new interpreter. Either way it is the
+gateway's child. Beside the channels of `connection.py`, it has these:
 
-- The work socket carries frames to its main thread, which reads them between batches.
-- The side socket carries what it must see even during `execute`, such as a cancellation. All its
-  frames to the gateway come back on this socket.
-- A shared-memory file holds large tensors, and the id of the batch that it has begun.
 - The output pipe is its stdout and stderr, and the dump pipe takes faulthandler's stacks.
 - The lifeline is a pipe that is never written to. It closes if the gateway dies, and the kernel
   then kills the worker.
@@ -18,39 +15,25 @@ reports the exit, so the observer has the last responses and the stacks by then.
 import asyncio
 import os
 import signal
-import socket
 import subprocess
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from pathlib import Path
-from typing import Any, Protocol, cast
+from typing import Protocol
 
-import msgspec
-
-import clearspan_engines
-from clearspan_engines.protocol import shared_memory
-from clearspan_engines.protocol.frames import Frame, WorkerFrame
-from clearspan_engines.protocol.packets import Unpacker
-from clearspan_engines.protocol.shared_memory import SharedMemory
-
-from ..settings import secret_variables
 from ..tasks import report_exception, reporting_exceptions, start_task
+from .adoption import ForkedProcess
+from .connection import FrameObserver, WorkerConnection
 from .environment import Interpreter
-from .frame_sender import FrameSender
+from .launcher import launch
 
-_LAUNCHER = Path(clearspan_engines.__file__).parent / "worker" / "launch.py"
 _MAX_LINE_BYTES = 64 << 10
-_WORK_SOCKET, _SIDE_SOCKET = range(2)
 # A process that is stuck in a driver does not die of SIGKILL. It is given up after this long.
 _DYING_SECS = 30.0
 
 
-class ProcessObserver(Protocol):
+class ProcessObserver(FrameObserver, Protocol):
     """Hears all that comes from a worker process. `Worker` implements it."""
-
-    def on_frames(self, frames: list[WorkerFrame]) -> None:
-        """Take the frames that have arrived, in order."""
 
     def on_output(self, text: str) -> None:
         """Take whole lines that native code wrote to stdout or stderr."""
@@ -58,29 +41,22 @@ class ProcessObserver(Protocol):
     def on_dump(self, text: str) -> None:
         """Take the next piece of faulthandler's stacks."""
 
-    def on_garbled(self, problem: str) -> None:
-        """Kill the worker, because nothing more can be read from it."""
-
     def on_exit(self, status: int) -> None:
         """Note the exit status, which is negative for a signal. No other call follows."""
 
 
-class WorkerProcess(asyncio.Protocol):
-    """The operating system's side of a worker. It is also the side socket's asyncio protocol."""
+class WorkerProcess(WorkerConnection):
+    """Starts, kills and reaps one worker process."""
 
     def __init__(self, observer: ProcessObserver) -> None:
+        super().__init__(observer)
         self._observer = observer
-        self._loop = asyncio.get_running_loop()
-        self._transports: list[asyncio.Transport] = []
         self._pipes: dict[int, Callable[[bytes], None]] = {}
         self._partial_line = b""
-        self._socket_closed = asyncio.Event()
         # This is set when the process has died, or has outlived SIGKILL by _DYING_SECS.
         self._is_gone = asyncio.Event()
-        self._popen: subprocess.Popen[bytes] | None = None
+        self._child: subprocess.Popen[bytes] | ForkedProcess | None = None
         self._give_up: asyncio.TimerHandle | None = None
-        self.exited = asyncio.Event()
-        self.pid = 0
 
     async def start(self, interpreter: Interpreter) -> None:
         """Start the process, and connect its sockets. Raises OSError.
@@ -88,7 +64,10 @@ class WorkerProcess(asyncio.Protocol):
         The `theirs` stack closes our copies of the worker's ends. The `ours` stack closes our own
         ends, but only if the start fails.
         """
+        forked = await interpreter.template.fork() if interpreter.template else None
         with ExitStack() as theirs, ExitStack() as ours:
+            if forked:
+                ours.callback(forked.discard)
 
             def pipe(reader: ExitStack, writer: ExitStack) -> tuple[int, int]:
                 ends = os.pipe()
@@ -96,94 +75,47 @@ class WorkerProcess(asyncio.Protocol):
                 writer.callback(os.close, ends[1])
                 return ends
 
-            def socket_pair() -> tuple[socket.socket, socket.socket]:
-                near, far = socket.socketpair()
-                return ours.enter_context(near), theirs.enter_context(far)
-
-            (work, their_work), (side, their_side) = socket_pair(), socket_pair()
-            memory_fd = shared_memory.create_file()
-            theirs.callback(os.close, memory_fd)
-            self.memory = SharedMemory(memory_fd, is_worker=False)
-            self.sender = FrameSender(self.memory)
-            ours.callback(self.memory.close)
-            self._unpacker = Unpacker(WorkerFrame, self.memory.open_block)
+            channels = self._open_channels(ours, theirs)
             (output, their_output), (dump, their_dump) = pipe(ours, theirs), pipe(ours, theirs)
             their_lifeline, self._lifeline = pipe(theirs, ours)
-            their_sockets = their_work.fileno(), their_side.fileno()
-            passed = (*their_sockets, memory_fd, their_dump, their_lifeline)
-            secret = secret_variables()
-            inherited = {name: value for name, value in os.environ.items() if name not in secret}
-            self._popen = subprocess.Popen(
-                [interpreter.python, _LAUNCHER, *map(str, passed), *msgspec.__path__],
-                stdin=subprocess.DEVNULL,
-                stdout=their_output,
-                stderr=their_output,
-                pass_fds=passed,
-                env=inherited | interpreter.variables,
-                start_new_session=True,
+            passed = (*channels, their_dump, their_lifeline)
+            if forked:
+                forked.hand_over(their_output, passed)
+            self._child = forked or launch(
+                interpreter.python, interpreter.variables, "spawn", their_output, passed
             )
             ours.pop_all()
-        self.pid = self._popen.pid
+        self.pid = self._child.pid
         self._pipes = {output: self._on_output, dump: self._on_dump}
         for descriptor in self._pipes:
             os.set_blocking(descriptor, False)
             self._loop.add_reader(descriptor, self._read_pipe, descriptor)
-        self._reaper = start_task(self._connect_and_reap(work, side))
+        self._reaper = start_task(self._connect_and_reap())
         while len(self._transports) < 2 and not self._reaper.done():
             await asyncio.sleep(0)
-
-    def send(self, frames: Sequence[Frame]) -> None:
-        """Send frames on the work socket. Raises ENCODING_ERRORS."""
-        self._write(_WORK_SOCKET, frames)
-
-    def send_aside(self, frame: Frame) -> None:
-        """Send a frame that must arrive even while `execute` runs. Raises ENCODING_ERRORS."""
-        self._write(_SIDE_SOCKET, (frame,))
 
     def kill(self) -> None:
         """Send SIGKILL to the worker and its children."""
         # Until it is reaped, its id cannot have passed to another process.
-        if self._popen is not None and self._popen.returncode is None:
+        if self._child is not None and self._child.returncode is None:
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(self.pid, signal.SIGKILL)
             if self._give_up is None and not self._is_gone.is_set():
                 self._give_up = self._loop.call_later(_DYING_SECS, self._is_gone.set)
 
-    def data_received(self, data: bytes) -> None:
-        try:
-            frames = self._unpacker.feed(data)
-        except msgspec.MsgspecError as error:
-            self._transports[_SIDE_SOCKET].abort()
-            self._observer.on_garbled(str(error))
-        else:
-            self._observer.on_frames(frames)
-
-    def connection_lost(self, exc: Exception | None) -> None:
-        self._socket_closed.set()
-        self._loop.call_later(1, self.kill)  # A worker that cannot be reached must not live on.
-
-    def _write(self, index: int, frames: Sequence[Frame]) -> None:
-        if index < len(self._transports):
-            self.sender.send(self._transports[index], frames)
-
-    async def _connect_and_reap(self, work: socket.socket, side: socket.socket) -> None:
+    async def _connect_and_reap(self) -> None:
         """Connect, wait for the death, and clean up. The observer hears of it whatever fails."""
         try:
-            for sock, protocol in ((work, asyncio.Protocol()), (side, self)):
-                factory = cast(Any, lambda protocol=protocol: protocol)
-                transport, _ = await self._loop.create_unix_connection(factory, sock=sock)
-                self._transports.append(transport)
+            await self._connect()
         except Exception as error:
             report_exception(error)
             self.kill()
-            for sock in (work, side)[len(self._transports) :]:
-                sock.close()
         with reporting_exceptions():
             await self._wait_for_death()
         self.kill()  # Its children may live on, and hold the socket open.
-        status = self._popen.poll() if self._popen else 0
+        status = self._child.poll() if self._child else 0
         with suppress(TimeoutError):
-            await asyncio.wait_for(self._socket_closed.wait(), 0.5)
+            await asyncio.wait_for(self.socket_closed.wait(), 0.5)
         with reporting_exceptions():
             self._close()
         self.exited.set()
@@ -214,8 +146,6 @@ class WorkerProcess(asyncio.Protocol):
     def _close(self) -> None:
         if self._give_up is not None:
             self._give_up.cancel()
-        for transport in self._transports:
-            transport.abort()
         for descriptor in self._pipes:
             with reporting_exceptions():
                 for _ in range(32):
@@ -224,8 +154,7 @@ class WorkerProcess(asyncio.Protocol):
             self._loop.remove_reader(descriptor)
             os.close(descriptor)
         os.close(self._lifeline)
-        self.sender.close()
-        self.memory.close()
+        self._close_channels()
         self._on_output(b"\n")
 
     def _read_pipe(self, descriptor: int) -> bool:

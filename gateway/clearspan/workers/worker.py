@@ -3,15 +3,16 @@
 Loading takes two round trips: `import_model` starts the process and lets the model complete its
 config, and `initialize` gives it the final config.
 
-The `WorkerProcess` below moves frames and reports the exit. This class routes each frame: those
-about batches go to its `Instance`, calls to other models go to its `BlsDispatcher`, and logs,
-events, findings and queries are handled here.
+The `WorkerConnection` below moves frames and reports the exit. It is a process, or a thread of one
+(`shared_process.py`). This class routes each frame: those about batches go to its `Instance`, calls
+to other models go to its `BlsDispatcher`, and logs, events, findings and queries are handled here.
 """
 
 import asyncio
 import itertools
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from time import monotonic, monotonic_ns, time_ns
 from typing import Any
 
@@ -27,27 +28,26 @@ from ..tracing.folding import add_event, set_profile
 from ..tracing.ranges import BuildRange
 from ..tracing.records import Record
 from .bls import BlsDispatcher
-from .crashes import explain_crash, explain_freeze
+from .connection import WorkerConnection
+from .crashes import FATAL_MARKER, MAX_DUMP_CHARS, explain_bystander, explain_crash, explain_freeze
 from .environment import Interpreter
 from .instance import Instance
 from .load_progress import LoadProgress
-from .process import ProcessObserver, WorkerProcess
+from .process import WorkerProcess
 from .services import WorkerServices
 
 _MAX_TRACED_LOG_CHARS = 500
-_MAX_DUMP_CHARS = 256 << 10
 _FINALIZE_SECS = 30
-_FATAL_MARKER = "Fatal Python error"
 
 
 class Worker:
-    """The process that runs one instance of one model."""
+    """The process or thread that runs one instance of one model."""
 
     def __init__(
         self,
         services: WorkerServices,
         load: frames.Load,
-        new_process: Callable[[ProcessObserver], WorkerProcess] = WorkerProcess,
+        new_process: Callable[["Worker"], WorkerConnection] = WorkerProcess,
     ) -> None:
         self._services = services
         self._recorder = services.recorder
@@ -58,12 +58,15 @@ class Worker:
         # This is called last when the worker is gone, with the number of requests it had begun.
         self.after_loss: Callable[[int], None] = lambda _: None
         self.has_readiness_check = False
+        self.thread: frames.ThreadStarted | None = None  # This is None if it has its own process.
         # While the worker loads, events and findings that belong to no request go into this record.
         self.load_record: Record | None = None
         # This is what its load is doing, in words for the log. It is empty once it has loaded.
         self.load_stage = "preparing its environment"
-        self._is_stopping = False
+        self.is_stopping = False
         self.exit_cause: Finding | None = None  # This says why it died, or is being killed.
+        # Instances that share a process are lost together, and only one of them counts the loss.
+        self.counts_its_loss = True
         self._load_reply: asyncio.Future[Any] | None = None
         # This outlives the load, because the report of a slow load may arrive just after its end.
         self._load_progress: LoadProgress | None = None
@@ -78,6 +81,7 @@ class Worker:
             frames.Enqueued: self.instance.on_enqueued,
             frames.Dequeued: self.instance.on_dequeued,
             frames.Counted: self._on_counted,
+            frames.ThreadStarted: partial(setattr, self, "thread"),
             frames.Imported: self._on_load_reply,
             frames.Ready: self._on_load_reply,
             frames.LoadFailed: self._on_load_reply,
@@ -93,6 +97,11 @@ class Worker:
             frames.Ask: self._on_ask,
             frames.Answer: self._on_answer,
         }
+
+    @property
+    def thread_id(self) -> int:
+        """The kernel's id of the thread that runs the batches. A main thread's is the pid."""
+        return self.thread.native_id if self.thread else self.process.pid
 
     async def import_model(self, interpreter: Interpreter, record: Record) -> dict[str, Any] | None:
         """Start the process. Returns the config if the model completed it. Raises Fault."""
@@ -114,7 +123,7 @@ class Worker:
 
     async def stop(self, *, gently: bool = True) -> None:
         """End the process and wait for that. If `gently`, the model first runs `finalize`."""
-        self._is_stopping = True
+        self.is_stopping = True
         if not self.process.pid:
             return
         try:
@@ -152,13 +161,17 @@ class Worker:
                 self._recorder.report_bug(error)
 
     def on_output(self, text: str) -> None:
-        self._last_output = f"{self._last_output}\n{text}"[-4000:]
+        self.keep_output(text)
         self._log("info", "native", text)
+
+    def keep_output(self, text: str) -> None:
+        """Remember what native code wrote, since it may explain a crash."""
+        self._last_output = f"{self._last_output}\n{text}"[-4000:]
 
     def on_dump(self, text: str) -> None:
         if not self._dump:  # A dump arrives in pieces, so it is read a little later.
             asyncio.get_running_loop().call_later(0.2, self._read_dump)
-        self._dump = (self._dump + text)[:_MAX_DUMP_CHARS]
+        self._dump = (self._dump + text)[:MAX_DUMP_CHARS]
 
     def on_garbled(self, problem: str) -> None:
         model, version = self.load.model, self.load.version
@@ -171,12 +184,18 @@ class Worker:
             )
         )
 
-    def on_exit(self, status: int) -> None:
+    def on_exit(self, status: int, culprit: "Worker | None" = None) -> None:
+        """Note the exit. A `culprit` is another instance, which ended the process of both."""
         with reporting_exceptions():
             self._services.custom_metrics.release(self)
         self.bls.cancel_all()
-        if self.exit_cause is None and not self._is_stopping:
-            self.exit_cause = self._explain_exit(status)
+        if self.exit_cause is None and not self.is_stopping:
+            if culprit is None:
+                self.exit_cause = self._explain_exit(status)
+            else:
+                self.instance.is_bystander = True
+                name, cause = culprit.load.instance, culprit.exit_cause
+                self.exit_cause = explain_bystander(self.load, name, cause)
         self._dump = ""
         if self.exit_cause is not None:
             self._on_load_reply(frames.LoadFailed(self.exit_cause))
@@ -191,7 +210,7 @@ class Worker:
             self.after_loss(begun_count)
 
     def _explain_exit(self, status: int) -> Finding:
-        dump = "".join(self._dump.partition(_FATAL_MARKER)[1:])
+        dump = "".join(self._dump.partition(FATAL_MARKER)[1:])
         loading = self.load_record is not None
         try:
             return explain_crash(self.load, status, dump, self._last_output, loading=loading)
@@ -223,7 +242,7 @@ class Worker:
 
     def _read_dump(self) -> None:
         """Report a dump that came from a freeze. That of a crash is left for `on_exit`."""
-        if self._dump and _FATAL_MARKER not in self._dump:
+        if self._dump and FATAL_MARKER not in self._dump:
             running = tuple(sent.id for sent in self.instance.running())
             self._report(running, explain_freeze(self.load, self._dump))
             self._dump = ""

@@ -66,6 +66,7 @@ TENSORRT = """optimization { execution_accelerators {
 """
 DENSE = dense_graph()
 ON_SECOND = "instance_group { kind: KIND_GPU gpus: [1] }\n"
+TWO_ON_EACH = "instance_group { kind: KIND_GPU count: 2 gpus: [0, 1] }\n"
 X = np.ones((2, 3), np.float32)
 TENSORS = inp("x", "FP32", [2]) + out("y", "FP32", [2])
 
@@ -77,6 +78,7 @@ def server(tmp_path_factory):
     models = [
         onnx_model("cuda", DENSE, ON_SECOND + IN_FOURS),
         onnx_model("cuda_trt", DENSE, ON_SECOND + TENSORRT + param("cudnn_conv_algo_search", 1)),
+        onnx_model("cuda_shared", DENSE, TWO_ON_EACH + param("CLEARSPAN_SHARE_WEIGHTS", "true")),
         onnx_model("no_cudnn", DENSE, ON_SECOND),
         python_model("device_array", ON_SECOND + TENSORS, DEVICE_ARRAY),
     ]
@@ -101,6 +103,14 @@ def test_a_run_on_a_gpu_has_three_spans_inside_execute(server, grpc_client):
             assert span["attributes"]["clearspan.device"] == "cuda:1"
             assert span["attributes"]["clearspan.shared"]
     assert server.findings(model="cuda") == []
+
+
+def test_instances_that_share_weights_have_one_session_on_each_gpu(server, grpc_client):
+    asked = map(json.loads, (server.repository / "cuda_shared/1/asked").read_text().splitlines())
+
+    assert sorted(providers[0][1]["device_id"] for providers in asked) == ["0", "1"]
+    assert grpc_client.infer("cuda_shared", {"x": X}, request_id="shared")["y"].shape == (2, 64)
+    assert spans_named(server, "shared", "compute")
 
 
 def test_tritons_accelerator_settings_become_provider_options(server):

@@ -4,7 +4,7 @@ import numpy as np
 import onnxruntime
 import pytest
 
-from harness import Server, floats, inp, out, python_model, rejected
+from harness import Server, floats, inp, out, param, python_model, rejected
 from harness.gpus import ON_GPU, need_gpu
 from harness.saved_models import SavedModel, dense_graph, graph, onnx_model
 from harness.spans import spans_named
@@ -17,6 +17,9 @@ IDS = np.array([4, 0])
 FILL = graph("(int64[1] size) => (float[M] y) { z = ConstantOfShape(size)  y = Exp(z) }")
 LOOKUP_IO = inp("ids", "INT64", [-1]) + out("y", "FP32", [-1, 3])
 FILL_IO = inp("size", "INT64", [1]) + out("y", "FP32", [-1])
+SHARED = "instance_group { kind: KIND_GPU count: 3 gpus: [0] }\n" + param(
+    "CLEARSPAN_SHARE_WEIGHTS", "true"
+)
 DLPACK = """
 import torch
 
@@ -52,6 +55,8 @@ def torch_models(torch):
     return [
         SavedModel("script", ON_GPU + LOOKUP_IO, scripted(Lookup())),
         SavedModel("export", ON_GPU + LOOKUP_IO, exported),
+        SavedModel("shared_script", SHARED + LOOKUP_IO, scripted(Lookup())),
+        SavedModel("shared_export", SHARED + LOOKUP_IO, exported),
         SavedModel("torch_fill", ON_GPU + FILL_IO, scripted(Fill())),
     ]
 
@@ -62,6 +67,7 @@ def server(tmp_path_factory):
     models = [
         *torch_models(pytest.importorskip("torch", reason="needs the `torch` extra")),
         onnx_model("onnx", dense_graph(), ON_GPU),
+        onnx_model("shared_onnx", dense_graph(), SHARED),
         onnx_model("onnx_fill", FILL, ON_GPU + FILL_IO),
         python_model("dlpack", ON_GPU + inp("x", "FP32", [2]) + out("y", "FP32", [2]), DLPACK),
     ]
@@ -104,6 +110,28 @@ def test_a_device_side_assert_replaces_the_worker(server, grpc_client):
         grpc_client.infer("script", {"ids": IDS + 9})
     assert server.findings("cuda_context_lost", "script")
     assert grpc_client.infer("script", {"ids": IDS})["y"].shape == (2, 3)
+
+
+@pytest.mark.parametrize("kind", ["onnx", "script", "export"])
+def test_instances_that_share_a_context_keep_their_answers_apart(server, grpc_client, kind):
+    model = f"shared_{kind}"
+    inputs = [{"x": X * n / 60} if kind == "onnx" else {"ids": (IDS + n) % 5} for n in range(60)]
+
+    replies = [grpc_client.submit(model, each, request_id=model) for each in inputs]
+
+    for each, reply in zip(inputs, replies, strict=True):
+        expected = grpc_client.infer(kind, each)["y"]
+        np.testing.assert_allclose(reply.result()["y"], expected, atol=1e-5)
+    (entry,) = [each for each in server.debug("models")["models"] if each["model"] == model]
+    assert len({worker["pid"] for worker in entry["workers"]}) == 1
+    assert spans_named(server, model, "compute")
+
+
+def test_a_device_side_assert_replaces_a_shared_worker(server, grpc_client):
+    with rejected(naming="CUDA_ERROR_ASSERT"):
+        grpc_client.infer("shared_script", {"ids": IDS + 9})
+    for _ in range(3):
+        assert grpc_client.infer("shared_script", {"ids": IDS})["y"].shape == (2, 3)
 
 
 def test_a_python_model_answers_with_a_cuda_tensor(server, grpc_client):

@@ -66,6 +66,12 @@ class Counter(torch.nn.Module):
         return total * 10, total
 
 
+class Uneven(torch.nn.Module):
+    def forward(self, logits, flat, counts):
+        totals = [part.sum() for part in flat.split([int(count) for count in counts])]
+        return logits.softmax(1), -flat, torch.stack(totals)[:, None]
+
+
 NETWORK = Network()
 IDS = np.array([[0, 1], [2, 3], [4, 0], [1, 1]])
 SHIFT = np.random.default_rng(0).normal(size=(4, 3)).astype(np.float32)
@@ -146,7 +152,8 @@ MODELS = [
         + out("extra", "FP32", [1])
         + param("INFERENCE_MODE", "false")
         + param("INTRA_OP_THREAD_COUNT", 1)
-        + param("ENABLE_WEIGHT_SHARING", "true"),
+        + param("ENABLE_WEIGHT_SHARING", "true")
+        + param("ENABLE_NVFUSER", "true"),
     ),
     scripted(
         "by_key",
@@ -176,6 +183,20 @@ MODELS = [
         "swapped",
         NETWORK,
         inp("Shift__0", "FP32", [3]) + inp("ids__1", "INT64", [2]) + NETWORK_OUTPUTS,
+    ),
+    scripted(
+        "uneven",
+        Uneven(),
+        IN_FOURS
+        + inp("padded", "BF16", [-1])
+        + inp("ragged", "FP32", [-1], "allow_ragged_batch: true")
+        + out("shares", "BF16", [-1])
+        + out("negated", "FP32", [-1])
+        + out("total", "FP32", [1])
+        + param("CLEARSPAN_PAD", "padded=-inf")
+        + param("CLEARSPAN_TRIM", "shares=padded")
+        + """batch_input { target_name: "sizes" source_input: "ragged" data_type: TYPE_INT32 }
+            batch_output { target_name: "negated" source_input: "ragged" }""",
     ),
     scripted("unfed", NETWORK, inp("ids", "INT64", [2]) + NETWORK_OUTPUTS),
     SavedModel(
@@ -259,7 +280,7 @@ def test_out_of_memory_is_a_finding_and_the_model_goes_on(server, grpc_client):
 
 def test_a_setting_without_effect_is_flagged(server):
     (finding,) = server.findings("setting_ignored", "mixed")
-    assert finding["context"]["field"] == "ENABLE_WEIGHT_SHARING"
+    assert finding["context"]["field"] == "ENABLE_NVFUSER"
 
 
 def test_dicts_go_by_key(client):
@@ -320,3 +341,19 @@ def test_a_files_flaw_is_reported_at_load_and_only_there(server):
 
 def test_healthy_models_log_nothing(server):
     assert not [event for event in server.log_events() if event["event"] == "model_output"]
+
+
+def test_padded_and_ragged_inputs_of_any_lengths_are_one_run(server, grpc_client):
+    def submit(length):
+        inputs = {"padded": np.ones((1, length), ml_dtypes.bfloat16)}
+        inputs["ragged"] = np.full((1, 9 - length), length, np.float32)
+        return grpc_client.submit("uneven", inputs, request_id="uneven")
+
+    for length, reply in [(length, submit(length)) for length in (1, 2, 4, 8)]:
+        assert reply.result().lists() == {
+            "shares": [[1 / length] * length],
+            "negated": [[-length] * (9 - length)],
+            "total": [[length * (9 - length)]],
+        }
+    assert batch_size(server, "uneven") == 4
+    assert not server.findings(model="uneven")

@@ -9,7 +9,8 @@ import pathlib, time
 
 class TritonPythonModel:
     def initialize(self, args):
-        self.weights = np.ones(64 << 20, np.uint8)
+        with open("/dev/zero", "rb") as file:
+            self.weights = file.read(64 << 20)
         while not pathlib.Path("go").exists():
             time.sleep(0.05)
 
@@ -48,7 +49,7 @@ def test_a_slow_load_logs_its_progress_and_its_alias_gets_503_until_it_serves(tm
         assert server.http.get("/v1/models/org/chat").json()["id"] == "org/chat"
         line = next(line for line in server.log_events() if line["event"] == "model_loading")
         assert (line["model"], line["stage"]) == ("chat", "initializing")
-        assert line["memory_mib"] > 64 and line["read_mib"] > 0
+        assert line["memory_mib"] > 64 and line["read_mib"] >= 64
     finally:
         server.__exit__()
 

@@ -1,6 +1,7 @@
 """`--capture` and `clearspan replay`, end to end."""
 
 import json
+import re
 import sqlite3
 import stat
 import subprocess
@@ -36,6 +37,13 @@ DIVIDE = """
             divisor = int(requests[0].inputs()[0].as_numpy()[0]) - 6
             share = 60 // divisor
             return [pb_utils.InferenceResponse([pb_utils.Tensor("OUT", np.array([share], "i4"))])]
+"""
+FLOATS = inp("IN", "FP32", [-1]) + out("OUT", "FP32", [-1])
+TIMES = """
+    class TritonPythonModel:
+        def execute(self, requests):
+            given = requests[0].inputs()[0].as_numpy()
+            return [pb_utils.InferenceResponse([pb_utils.Tensor("OUT", given * FACTOR)])]
 """
 PIPELINE = [
     scale("double", 2),
@@ -197,6 +205,46 @@ def test_another_exception_from_a_newer_version_is_not_the_same_fault(tmp_path):
         text = replay(server, id)
 
     assert text.startswith("Different") and "KeyError" in text and "version 1 is not served" in text
+
+
+def test_a_difference_has_a_size_and_rounding_is_told_from_a_change(tmp_path):
+    def times(factor):
+        return python_model("times", FLOATS, TIMES.replace("FACTOR", factor))
+
+    with (
+        Server(tmp_path, [times("2")], ["--capture=all"]) as server,
+        Client(server, "http") as client,
+    ):
+        for id, value in (("small", 1), ("large", 100)):
+            client.infer("times", {"IN": np.array([value], np.float32)}, request_id=id)
+    times("(2.0000005 if given[0] < 10 else 2000)").write(server.repository)
+    (server.repository / "times/1").rename(server.repository / "times/2")
+
+    with Server(tmp_path, []) as server:
+        rounded = replay(server, "small", "--exit-code")
+        changed = replay(server, "large", "--json")
+        strict = server.cli("replay", "small", "--exit-code", "--rtol=0", "--atol=0")
+        lenient = replay(server, "large", "--exit-code", "--atol=1e6", "--step=times")
+        step = server.cli("replay", "large", "--exit-code", "--step=times")
+
+    assert rounded.startswith("Nearly the same") and re.search(r"version +1 +2\n", rounded)
+    assert [changed[side]["version"] for side in ("original", "replay")] == ["1", "2"]
+    assert changed["differences"][0]["max_rel"] == 999 and not changed["within_tolerance"]
+    assert (strict.returncode, step.returncode) == (1, 1) and "within the tolerance" in lenient
+    assert "by up to 2e+05" in step.stdout and "version 2 ran" in step.stdout
+
+
+def test_a_capture_outlives_its_trace(tmp_path):
+    with Server(tmp_path, PIPELINE, FLAGS) as server:
+        id = send(server, "pipeline", [3])
+    for file in (tmp_path / ".clearspan").glob("traces.*"):
+        file.unlink()
+
+    with Server(tmp_path, []) as server:
+        text = replay(server, id[:6])
+        step = replay(server, id[:6], "--pdb", input="continue\nquit\n")
+
+    assert text.startswith("Reproduced") and "aged out" in text and "ZeroDivisionError" in step
 
 
 def test_a_replayed_sequence_keeps_no_slot(tmp_path):

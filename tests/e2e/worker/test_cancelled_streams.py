@@ -14,7 +14,7 @@ class TritonPythonModel:
                 sender.send(pb_utils.InferenceResponse([pb_utils.Tensor("OUT", values)]))
         memory = _state.worker.link.memory
         memory._forget_released()
-        lent = pb_utils.Tensor("OUT", np.int32([len(memory._lent)]))
+        lent = pb_utils.Tensor("OUT", np.int32([len(memory._in_use)]))
         sender.send(pb_utils.InferenceResponse([lent]), flags=1)
 """
 MODELS = [python_model("large", NUMBERS + DECOUPLED, SOURCE)]

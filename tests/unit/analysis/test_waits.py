@@ -88,9 +88,9 @@ def delay_restarts(gateway, monkeypatch):
     pool = gateway.model("m").pool
     respawn, may_load = pool._respawn, gateway.loop.create_future()
 
-    async def respawn_later(index):
+    async def respawn_later(*arguments):
         await may_load
-        return await respawn(index)
+        return await respawn(*arguments)
 
     monkeypatch.setattr(pool, "_respawn", respawn_later)
     return may_load

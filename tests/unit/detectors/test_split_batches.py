@@ -5,7 +5,7 @@ import itertools
 import pytest
 
 from clearspan_engines.protocol.frames import SEQUENCE_START
-from harness import NUMBERS, ensemble, inp, out, step
+from harness import NUMBERS, ensemble, inp, out, param, step
 from harness.fake_process import tensors
 
 BATCHING = "max_batch_size: 8 dynamic_batching {}"
@@ -76,7 +76,22 @@ def test_an_engine_that_concatenates_needs_padding_even_for_a_ragged_input(gatew
     run(gateway, worker, uneven())
 
     (finding,) = gateway.findings
-    assert finding.hint.startswith("pad `IN`")
+    assert finding.hint.startswith("pad `IN` with the parameter `CLEARSPAN_PAD`, as in `IN=0`")
+
+
+@pytest.mark.parametrize("backend", ["", 'backend: "onnxruntime"'])
+def test_a_model_that_pads_is_told_only_of_the_input_that_it_left_out(gateway, backend):
+    config = f"{backend} {BATCHING} {param('CLEARSPAN_PAD', 'IN=0')}"
+    config += param("CLEARSPAN_TRIM", "OUT=IN")
+    io = NUMBERS + inp("MASK", "INT32", [-1], "optional: true")
+    (worker,) = gateway.load("m", config, io=io)
+    run(gateway, worker, uneven())
+    assert gateway.findings == []
+
+    run(gateway, worker, [tensors((1, 1), IN=[1] * n, MASK=[1] * n) for n in range(1, 65)])
+
+    (finding,) = gateway.findings
+    assert finding.context["tensor"] == "MASK"
 
 
 def test_an_optional_input_that_comes_and_goes_is_named(gateway):
@@ -87,6 +102,17 @@ def test_an_optional_input_that_comes_and_goes_is_named(gateway):
 
     (finding,) = gateway.findings
     assert (finding.context["tensor"], finding.hint[:11]) == ("MASK", "send `MASK`")
+
+
+def test_a_ragged_input_is_not_blamed_for_an_optional_one(gateway):
+    io = RAGGED + inp("MASK", "INT32", [1], "optional: true")
+    io += 'batch_output { target_name: "OUT" source_input: "IN" }'
+    (worker,) = gateway.load("m", f'backend: "onnxruntime" {BATCHING}', io=io)
+
+    run(gateway, worker, [row(2), tensors((1, 1), IN=1, MASK=1)] * 32)
+
+    (finding,) = gateway.findings
+    assert finding.context["tensor"] == "MASK"
 
 
 @pytest.mark.parametrize("strategy", ["direct {}", "oldest { max_candidate_sequences: 8 }"])

@@ -177,6 +177,15 @@ def test_a_request_abandoned_before_it_is_submitted_blames_no_model():
     assert not exchange.core.cancellations[0].context
 
 
+def test_a_request_abandoned_before_it_names_a_model_is_described_without_one():
+    exchange = NotingExchange()
+    exchange.identify("", "")
+
+    exchange.abandon("the client left", "499")
+
+    assert exchange.core.cancellations[0].message == "the request was cancelled: the client left"
+
+
 def test_a_queued_job_keeps_its_bytes_after_an_abandon_and_is_then_skipped(exchange):
     send(exchange, "large", "a")
     exchange.abandon("the client left", "499")

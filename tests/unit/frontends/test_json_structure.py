@@ -29,9 +29,9 @@ def test_the_pieces_of_an_array_hold_its_elements_in_order(value, piece_bytes, i
     assert flat([json.loads(piece) for piece in pieces]) == flat(value)
 
 
-@given(arrays.array_shapes(max_dims=4, max_side=3), TEXTS, PIECE_BYTES)
-def test_the_shape_of_a_regular_array_is_found(shape, text, piece_bytes):
-    document = json.dumps(np.full(shape, text, object).tolist()).encode()
+@given(arrays.array_shapes(max_dims=4, max_side=3), TEXTS, PIECE_BYTES, st.sampled_from([None, 1]))
+def test_the_shape_of_a_regular_array_is_found(shape, text, piece_bytes, indent):
+    document = json.dumps(np.full(shape, text, object).tolist(), indent=indent).encode()
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(json_structure, "_PIECE_BYTES", piece_bytes)
         assert json_structure.leading_shape(document) == shape

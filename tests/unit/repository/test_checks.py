@@ -4,6 +4,7 @@ from clearspan.repository import checks
 from clearspan.repository.checks.devices import check_devices
 from clearspan.repository.checks.mutes import check_mutes
 from clearspan.repository.checks.name import check_name
+from clearspan.repository.checks.sharing import asks_to_share, check_sharing
 from clearspan.repository.gpus import Gpus
 from clearspan_engines.findings.catalogue.configs import SETTING_IGNORED
 from harness import NUMBERS, param
@@ -25,6 +26,34 @@ def test_a_missing_gpu_is_an_error_only_if_one_is_required(model_source):
     (strict,) = check_devices(model_source(config, require_gpu=True))
     assert (lenient.severity, strict.severity) == ("warning", "error")
     assert not list(check_devices(model_source(config, gpus=Gpus(1))))
+
+
+def test_our_name_for_weight_sharing_wins_over_tritons(model_source):
+    config = 'backend: "pytorch"\n'
+    tritons, ours = param("ENABLE_WEIGHT_SHARING", "true"), param("CLEARSPAN_SHARE_WEIGHTS", "off")
+
+    sources = [model_source(config + more) for more in ("", tritons, tritons + ours)]
+
+    assert [asks_to_share(source) for source in sources] == [None, True, False]
+    assert not [finding for source in sources for finding in check_sharing(source)]
+
+
+def test_weight_sharing_that_cannot_be_read_or_done_is_flagged(model_source):
+    unsure = 'backend: "onnxruntime"\n' + param("CLEARSPAN_SHARE_WEIGHTS", "maybe")
+
+    (invalid,) = check_sharing(model_source(unsure))
+    (ignored,) = check_sharing(model_source(param("CLEARSPAN_SHARE_WEIGHTS", "true")))
+
+    assert (invalid.code, ignored.code) == ("config_invalid", "setting_ignored")
+    assert not list(check_sharing(model_source(param("ENABLE_WEIGHT_SHARING", "mine"))))
+
+
+def test_a_misspelt_sharing_parameter_is_flagged(model_source):
+    config = 'backend: "onnxruntime"\n' + param("CLEARSPAN_SHARE_WEIGHT", "false")
+
+    (ignored,) = check_sharing(model_source(config))
+
+    assert ignored.hint == "did you mean `CLEARSPAN_SHARE_WEIGHTS`?"
 
 
 def test_a_listed_check_is_run_by_both_serve_and_check(repository, monkeypatch):

@@ -6,6 +6,7 @@ from clearspan.batching.dynamic import DynamicBatcher
 from clearspan.metrics.custom import CustomMetrics
 from clearspan.models.local import LocalModel
 from clearspan_engines.findings.catalogue.workers import LOAD_FAILED
+from clearspan_engines.protocol.frames import SEQUENCE_START
 from harness import DECOUPLED, NUMBERS, ensemble, step
 
 CANNOT_LOAD = LOAD_FAILED("its weights are gone", "")
@@ -42,6 +43,47 @@ def test_an_unbegun_call_runs_again_only_once(gateway):
     assert (caller.results, newest(gateway).inputs()) == ([], [[1]])
     newest(gateway).crash()
     assert caller.results == ["worker_crashed"]
+
+
+def test_a_bystanders_call_runs_again_each_time_even_if_it_had_begun(gateway):
+    (culprit,) = gateway.load("other")
+    gateway.load("m")
+    caller = gateway.send("m", 1)
+
+    for _ in range(2):
+        newest(gateway).begin()
+        newest(gateway).crash_beside(culprit)
+        gateway.loop.advance(1)
+    newest(gateway).finish()
+
+    assert (caller.results, gateway.codes()) == ([10], [])
+
+
+def test_a_restart_that_another_instance_cuts_short_is_not_a_failure(gateway, monkeypatch):
+    (culprit,) = gateway.load("other")
+    (worker,) = gateway.load("m")
+    with monkeypatch.context() as patch:
+        patch.setattr(type(worker), "send", lambda *_: None)  # The replacement is slow to load.
+        worker.crash_beside(culprit)
+    waiting = gateway.send("m", 1)
+
+    newest(gateway).crash_beside(culprit)
+
+    assert (waiting.results, gateway.codes()) == ([], [])
+    newest(gateway).finish()
+    assert waiting.results == [10]
+
+
+def test_a_bystanders_sequence_step_is_never_run_twice(gateway):
+    (culprit,) = gateway.load("other")
+    (worker,) = gateway.load("m", "sequence_batching {}")
+    caller = gateway.send("m", 1, sequence_id=1, flags=SEQUENCE_START)
+    worker.begin()
+
+    worker.crash_beside(culprit)
+
+    assert (caller.results, newest(gateway).inputs()) == (["worker_crashed"], [])
+    assert "was lost with `other_0_0`" in caller.error.message
 
 
 def test_an_unbegun_call_goes_to_a_surviving_instance_and_keeps_its_pause(gateway):

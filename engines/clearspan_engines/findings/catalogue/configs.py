@@ -43,6 +43,15 @@ SETTING_IGNORED = Code(
     "The model loads without it. Settings that only tune speed, such as `optimization`, are "
     "accepted without a finding.",
 )
+OUTPUT_NOT_TRIMMED = Code(
+    "output_not_trimmed",
+    "warning",
+    "INVALID_ARG",
+    "A model pads its inputs, but an output has a variable dimension that is not cut back.",
+    "If that dimension follows a padded input's, a client gets an answer whose length depends on "
+    "the other requests of its batch. List the output in `CLEARSPAN_TRIM`. If it does not, as "
+    "with a list of detections, mute this warning for that output.",
+)
 ENGINE_UNSUPPORTED = Code(
     "engine_unsupported",
     "error",

@@ -37,6 +37,15 @@ BATCH_ROWS_MISMATCH = Code(
     "request's number of rows. An output with other rows is a warning, and an error once a later "
     "step gets it beside a tensor that has the right number.",
 )
+TRIM_FAILED = Code(
+    "trim_failed",
+    "error",
+    "INTERNAL",
+    "An output of `CLEARSPAN_TRIM` is shorter than the padded input, or has another rank.",
+    "Its shape does not show which part belongs to the request, so cutting it could deliver "
+    "padding. This happens when a model shortens its input, as a strided convolution does. ONNX "
+    "and PyTorch models then run the batch's requests one by one, and report `batching_failed`.",
+)
 OUTPUT_MISSING = Code(
     "output_missing",
     "error",

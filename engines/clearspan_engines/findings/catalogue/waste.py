@@ -9,8 +9,9 @@ BATCHES_SPLIT_BY_SHAPE = Code(
     "Requests wait together but run one by one, because their shapes differ.",
     "Only requests with the same inputs and shapes share a batch. This is reported, at most once a "
     "minute, when 30 of 50 requests in a row ran alone although their batch had room for another "
-    "that was waiting. A Python model can take unequal shapes with `allow_ragged_batch`. ONNX and "
-    "PyTorch models run each shape by itself even then, so their inputs need padding.",
+    "that was waiting. The parameter `CLEARSPAN_PAD` pads them into one batch. A Python model can "
+    "also take unequal shapes with `allow_ragged_batch`, and so can an ONNX or PyTorch model that "
+    "was made for a flattened input and a `batch_input`.",
 )
 BATCH_DELAY_WASTED = Code(
     "batch_delay_wasted",

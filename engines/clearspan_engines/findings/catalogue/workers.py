@@ -9,6 +9,14 @@ LOAD_FAILED = Code(
     "A model raised while it was being imported, configured, initialized or warmed up.",
     "The finding gives the exception, the root of its chain, and the model's line.",
 )
+FINALIZE_FAILED = Code(
+    "finalize_failed",
+    "error",
+    "INTERNAL",
+    "A model's `finalize` raised an exception in a test.",
+    "`clearspan.testing.load_model` reports it. A server only logs the exception, since the model "
+    "is being unloaded anyway.",
+)
 STEP_UNAVAILABLE = Code(
     "step_unavailable",
     "error",
@@ -23,7 +31,9 @@ WORKER_CRASHED = Code(
     "A worker process died.",
     "The finding gives the signal or exit status and, for a crash in native code, the Python "
     "line. Requests that it had begun fail, the others run again, and the worker is restarted. "
-    "SIGKILL usually comes from the kernel's out-of-memory killer.",
+    "SIGKILL usually comes from the kernel's out-of-memory killer. Instances that share weights "
+    "are restarted together, and the requests of those that were not to blame run again. With "
+    "`--frontends`, a worker that has no file descriptor left for a large input is restarted too.",
 )
 WORKER_HUNG = Code(
     "worker_hung",
@@ -35,6 +45,15 @@ WORKER_HUNG = Code(
     "gets ten times as long, and the time grows after each replacement that may have cut real work "
     "short. A model can set its own time with the config parameter `CLEARSPAN_ABANDON_SECS`. A "
     "slow worker with a patient client is never replaced.",
+)
+FRONTEND_EXITED = Code(
+    "frontend_exited",
+    "error",
+    "UNAVAILABLE",
+    "One of the processes of `--frontends` died, or stopped responding and was killed.",
+    "Its connections are lost and their requests are cancelled. The other front ends, the models "
+    "and open sequences go on, and the process is replaced. SIGKILL usually comes from the "
+    "kernel's out-of-memory killer.",
 )
 VALUE_UNENCODABLE = Code(
     "value_unencodable",

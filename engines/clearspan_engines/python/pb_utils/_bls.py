@@ -15,12 +15,13 @@ _MAX_KEPT_BYTES = 16 << 20
 class _FailedResponse(InferenceResponse):
     """A failed BLS response. It reports a model that drops it without checking its error."""
 
-    __slots__ = ("_bls_call", "_cause", "_seen")
+    __slots__ = ("_bls_call", "_cause", "_reporter", "_seen")
 
     def __init__(self, bls_call: BlsCall, cause: Finding) -> None:
         super().__init__(error=error_from_finding(cause))
         self._bls_call = bls_call
         self._cause = cause
+        self._reporter = _state.worker.reporter  # `__del__` may run on another worker's thread.
         self._seen = cause.status == "CANCELLED"
 
     def error(self) -> TritonError | None:
@@ -35,7 +36,7 @@ class _FailedResponse(InferenceResponse):
     def __del__(self) -> None:
         if self._seen:
             return
-        reporter, future = _state.worker.reporter, self._bls_call.future
+        reporter, future = self._reporter, self._bls_call.future
         finding = reporter.finding(
             BLS_ERROR_IGNORED,
             f"model `{reporter.model}` never checked its failed call to `{future.name}`: "
@@ -66,6 +67,7 @@ class ResponseIterator:
 
     def __init__(self, bls_call: BlsCall) -> None:
         self._bls_call = bls_call
+        self._worker = _state.worker
         self._ended = False
         self._kept: list[InferenceResponse] = []
         self._cost = 0
@@ -83,7 +85,7 @@ class ResponseIterator:
     def __next__(self) -> InferenceResponse:
         if self._ended:
             raise StopIteration
-        frame = _state.worker.bls.next_response(self._bls_call)
+        frame = self._worker.bls.next_response(self._bls_call)
         self._ended = frame.final
         response = to_response(self._bls_call, frame)
         self._cost += response_cost(frame)
@@ -94,9 +96,9 @@ class ResponseIterator:
         return response
 
     def cancel(self) -> None:
-        _state.worker.bls.cancel(self._bls_call)
+        self._worker.bls.cancel(self._bls_call)
 
     def __del__(self) -> None:
         if not self._ended:
-            worker, bls_call = _state.worker, self._bls_call
+            worker, bls_call = self._worker, self._bls_call
             worker.reporter.soon(lambda: worker.bls.discard(bls_call))

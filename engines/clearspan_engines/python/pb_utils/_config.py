@@ -3,14 +3,16 @@
 import json
 from typing import Any
 
+from ._typing import MaybeNone
+
 Config = dict[str, Any]
 
 
-def get_input_config_by_name(model_config: Config, name: str) -> Config | None:
+def get_input_config_by_name(model_config: Config, name: str) -> Config | MaybeNone:
     return _find(model_config.get("input", ()), name)
 
 
-def get_output_config_by_name(model_config: Config, name: str) -> Config | None:
+def get_output_config_by_name(model_config: Config, name: str) -> Config | MaybeNone:
     return _find(model_config.get("output", ()), name)
 
 

@@ -3,15 +3,15 @@
 import asyncio
 import json
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal, overload
 
 from ...sdk import (
     SEQUENCE_END,
     SEQUENCE_START,
+    Array,
     BlsCall,
     CallHolder,
     Options,
-    Signature,
     WorkerCall,
     near_match,
     queries,
@@ -22,6 +22,7 @@ from ._errors import TritonModelException
 from ._response import InferenceResponse, InferenceResponseSender, check_parameters
 from ._tensor import Tensor, check_tensors, received_tensor
 from ._text import as_text
+from ._typing import MaybeNone
 
 TRITONSERVER_REQUEST_FLAG_SEQUENCE_START = SEQUENCE_START
 TRITONSERVER_REQUEST_FLAG_SEQUENCE_END = SEQUENCE_END
@@ -73,7 +74,7 @@ class InferenceRequest(CallHolder):
         correlation_id: int | str = 0,
         inputs: Sequence[Tensor] = (),
         requested_output_names: Sequence[str] = (),
-        model_name: str = "",
+        model_name: str | bytes = "",
         model_version: int | str = -1,
         flags: int = 0,
         timeout: int = 0,
@@ -147,10 +148,28 @@ class InferenceRequest(CallHolder):
         call.rescheduled = bool(flags & TRITONSERVER_REQUEST_RELEASE_RESCHEDULE)
         call.kept_sender = sender if call.rescheduled else None
 
+    @overload
+    def exec(self, decoupled: Literal[False] = False) -> InferenceResponse: ...
+
+    @overload
+    def exec(self, decoupled: Literal[True]) -> ResponseIterator: ...
+
+    @overload
+    def exec(self, decoupled: bool) -> InferenceResponse | ResponseIterator: ...
+
     def exec(self, decoupled: bool = False) -> InferenceResponse | ResponseIterator:
         bls_call = self._invoke(decoupled, blocking=True)
         bls_call.answered.result()
         return _result(bls_call, decoupled)
+
+    @overload
+    async def async_exec(self, decoupled: Literal[False] = False) -> InferenceResponse: ...
+
+    @overload
+    async def async_exec(self, decoupled: Literal[True]) -> ResponseIterator: ...
+
+    @overload
+    async def async_exec(self, decoupled: bool) -> InferenceResponse | ResponseIterator: ...
 
     async def async_exec(self, decoupled: bool = False) -> InferenceResponse | ResponseIterator:
         bls_call = self._invoke(decoupled, blocking=False)
@@ -186,11 +205,10 @@ class InferenceRequest(CallHolder):
         )
 
 
-def received_request(call: WorkerCall, signature: Signature) -> InferenceRequest:
+def received_request(call: WorkerCall, arrays: dict[str, Array]) -> InferenceRequest:
     """Wrap a call for `execute`, without the checks that a model's own requests need."""
     request = InferenceRequest.__new__(InferenceRequest)
     request._inputs = inputs = []
-    arrays = call.take_inputs(signature)
     for tensor in call.inputs:
         inputs.append(received_tensor(tensor.name, tensor.datatype, arrays[tensor.name]))
     request._outputs = call.requested_outputs
@@ -200,7 +218,7 @@ def received_request(call: WorkerCall, signature: Signature) -> InferenceRequest
     return request
 
 
-def get_input_tensor_by_name(inference_request: InferenceRequest, name: str) -> Tensor | None:
+def get_input_tensor_by_name(inference_request: InferenceRequest, name: str) -> Tensor | MaybeNone:
     for tensor in inference_request._inputs:
         if tensor.label == name:
             return tensor

@@ -2,6 +2,7 @@
 
 import json
 import sys
+from collections.abc import Iterable
 from time import monotonic_ns
 from typing import Any
 
@@ -17,6 +18,7 @@ from ...sdk import (
 from . import _state
 from ._errors import TritonError, TritonModelException, finding_from_error
 from ._tensor import Tensor, check_tensors
+from ._typing import MaybeNone
 
 TRITONSERVER_RESPONSE_COMPLETE_FINAL = 1
 
@@ -30,9 +32,14 @@ class InferenceResponse:
 
     __slots__ = ("_error", "_parameters", "_tensors")
 
-    def __init__(self, output_tensors: Any = (), error: Any = None, parameters: Any = None) -> None:
+    def __init__(
+        self,
+        output_tensors: Iterable[Tensor] | None = (),
+        error: TritonError | None = None,
+        parameters: Any = None,
+    ) -> None:
         self._tensors = check_tensors(output_tensors or (), "output_tensors")
-        self._error: TritonError | None = error
+        self._error = error
         if error is not None and not isinstance(error, TritonError):
             self._error = TritonError(error)
         self._parameters = None if parameters is None else check_parameters(parameters)
@@ -43,7 +50,7 @@ class InferenceResponse:
     def has_error(self) -> bool:
         return self.error() is not None
 
-    def error(self) -> TritonError | None:
+    def error(self) -> TritonError | MaybeNone:
         return self._error
 
     def parameters(self) -> str:
@@ -57,16 +64,17 @@ class InferenceResponse:
 class InferenceResponseSender(CallHolder):
     """Sends the responses of one request. If it is dropped before FINAL, the request fails."""
 
-    __slots__ = ("__weakref__", "_call")
+    __slots__ = ("__weakref__", "_call", "_worker")
 
     def __init__(self, call: WorkerCall) -> None:
         self._call = call
+        self._worker = _state.worker  # Any thread may send, even one of another embedded worker.
 
     def send(self, response: InferenceResponse | None = None, flags: int = 0) -> None:
         caller = sys._getframe(1)
         place = (caller.f_code.co_filename, caller.f_lineno)
         final = bool(flags & TRITONSERVER_RESPONSE_COMPLETE_FINAL)
-        send = _state.worker.responder.send
+        send = self._worker.responder.send
         try:
             if isinstance(response, InferenceResponse):
                 error = response._finding()
@@ -86,22 +94,24 @@ class InferenceResponseSender(CallHolder):
 
     def mark_queued(self) -> None:
         """Say that the request now waits in the model's own queue. Triton has no such method."""
-        if not _state.worker.state.signature.decoupled:
+        if not self._worker.state.signature.decoupled:
             raise TritonModelException(
                 "only a decoupled model can call `mark_queued`; add "
                 "`model_transaction_policy { decoupled: true }` to its config.pbtxt"
             )
-        _state.worker.responder.mark_enqueued(self._call, monotonic_ns())
+        self._worker.responder.mark_enqueued(self._call, monotonic_ns())
 
     def mark_started(self) -> None:
         """Say that the wait which `mark_queued` began is over. Triton has no such method."""
-        _state.worker.responder.mark_dequeued(self._call, monotonic_ns())
+        self._worker.responder.mark_dequeued(self._call, monotonic_ns())
 
     def held_call(self) -> WorkerCall:
         return self._call
 
 
-def get_output_tensor_by_name(inference_response: InferenceResponse, name: str) -> Tensor | None:
+def get_output_tensor_by_name(
+    inference_response: InferenceResponse, name: str
+) -> Tensor | MaybeNone:
     for tensor in inference_response.output_tensors():
         if tensor.label == name:
             return tensor

@@ -93,7 +93,10 @@ class WorkerDetector:
         self.state, self.reporter, self.stacks = state, reporter, stacks
 
     def tick(self, now_ns: int) -> None:
-        """Called four times a second on the watchdog's thread, even while the model loads."""
+        """Called on the watchdog's thread, four times a second while a load or a batch is open.
+
+        An idle worker ticks only a few times a minute.
+        """
 
     def after_batch(self, request_count: int) -> None:
         """Called on the main thread after each batch. The next batch waits, so be quick."""

@@ -2,6 +2,7 @@
 
 import mmap
 import os
+import threading
 from collections import deque
 from collections.abc import Callable
 from itertools import pairwise
@@ -56,11 +57,15 @@ class MemoryGrowthDetector(WorkerDetector):
 
     def __init__(self, state: WorkerState, reporter: Reporter, stacks: StackInspector) -> None:
         super().__init__(state, reporter, stacks)
-        self._series = MemorySeries()
-        self._memory = PrivateMemory()
-        self._most_open = 0
+        # Instances that share a process count their requests together, since its memory is one.
+        self._series = state.shared.get("memory_series", MemorySeries)
+        self._memory = state.shared.get("private_memory", PrivateMemory)
+        self._most_open = self._most_borrowed = 0
 
     def after_batch(self, request_count: int) -> None:
+        if self.state.growth_is_explained:
+            self.state.growth_is_explained = False
+            self._series.forget()
         if leak := self._series.add(request_count, self._private_bytes):
             sizes = [sample.size for sample in leak]
             each_kib = _bytes_per_request(leak[0], leak[-1]) / 1024
@@ -83,8 +88,9 @@ class MemoryGrowthDetector(WorkerDetector):
         if len(self.state.calls) > self._most_open:  # More open streams do need more memory.
             self._most_open = len(self.state.calls)
             self._series.forget()
-        if self.state.growth_is_explained:
-            self.state.growth_is_explained = False
+        # A borrowed input becomes private when the model writes to it. A copied one never does.
+        if (borrowed := sum(self.state.loan_flags)) > self._most_borrowed:
+            self._most_borrowed = borrowed
             self._series.forget()
         return self._memory.size_bytes()
 
@@ -97,6 +103,7 @@ class MemorySeries:
     """
 
     def __init__(self) -> None:
+        self._lock = threading.RLock()  # `measure` may call `forget`.
         self._requests = 0
         self._due = _SAMPLE_EVERY
         self._samples = {
@@ -108,8 +115,18 @@ class MemorySeries:
         self._requests += requests
         if self._requests < self._due:
             return None
-        self._due = self._requests + _SAMPLE_EVERY
-        sample = MemorySample(self._requests, measure())
+        with self._lock:
+            if self._requests < self._due:  # Another instance has just taken this sample.
+                return None
+            self._due = self._requests + _SAMPLE_EVERY
+            return self._judge(MemorySample(self._requests, measure()))
+
+    def forget(self) -> None:
+        with self._lock:
+            for samples in self._samples.values():
+                samples.clear()
+
+    def _judge(self, sample: MemorySample) -> list[MemorySample] | None:
         for window, samples in self._samples.items():
             if samples and sample.requests - samples[-1].requests < window:
                 continue
@@ -119,10 +136,6 @@ class MemorySeries:
                 samples.clear()
                 return evidence
         return None
-
-    def forget(self) -> None:
-        for samples in self._samples.values():
-            samples.clear()
 
 
 def _is_leak(samples: deque[MemorySample], min_growth: int) -> bool:

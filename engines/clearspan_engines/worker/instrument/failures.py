@@ -101,6 +101,10 @@ class FailureTracker:
                 if self._waits_for(dead, call):
                     self._end(call, dead)
 
+    def has_suspects(self) -> bool:
+        """Return whether some failure may yet turn out to be unhandled."""
+        return bool(self._suspects)
+
     def watch_sender(self, call: WorkerCall, sender: object, taken_at: Place | None) -> None:
         """Hold the object that answers `call` weakly, and end the call if it is ever collected."""
         if call.sender is None and not call.ended:

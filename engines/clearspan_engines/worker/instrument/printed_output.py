@@ -53,5 +53,18 @@ class _LineCatcher:
 
 def capture_output(reporter: Reporter) -> None:
     """Replace `sys.stdout` and `sys.stderr` for the rest of this process's life."""
+    route_output(lambda: reporter)
+
+
+def route_output(find_reporter: Callable[[], Reporter | None]) -> None:
+    """Log each line under the instance that printed it. Other lines are printed as usual."""
+
+    def emit(name: str, stream: TextIO, text: str) -> None:
+        if reporter := find_reporter():
+            reporter.log("info", name, text)
+        else:
+            print(text, file=stream, flush=True)
+
     for name in ("stdout", "stderr"):
-        setattr(sys, name, _LineCatcher(getattr(sys, name), partial(reporter.log, "info", name)))
+        stream = getattr(sys, name)
+        setattr(sys, name, _LineCatcher(stream, partial(emit, name, stream)))

@@ -11,7 +11,7 @@ from ...storage.history.summaries import Summary
 from ...storage.queries import TraceFilter
 from ...tracing.schema import SCHEMA, Document
 from .breakdown import time_breakdown
-from .contrasts import contrasts
+from .call_contrasts import contrasts
 from .relays import split_relayed
 from .sampled_calls import SampledCall, calls_among, sampled_calls
 from .stats import check_model

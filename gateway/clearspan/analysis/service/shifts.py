@@ -16,7 +16,7 @@ _FACTORS = {0.5: 1.0, 0.75: 1.7, 0.9: 2.0, 0.95: 2.0, 0.98: 2.0, 0.99: 2.0}
 _TAIL_EXCESS = 6
 # A diagnosis makes dozens of tests, on groups that were chosen because they differ.
 MIN_SIGMAS = 4.5
-_MIN_ABOVE = 6
+MIN_ABOVE = 6
 _MIN_ODDS_RATIO = 4
 MIN_GROUP = 8
 # A group as small as this can stand out, if each of its values is this many times the usual one.
@@ -72,7 +72,7 @@ def find_outliers(usual: Any, few: Any, min_excess: float) -> Shift | None:
     return shift if is_far and stands_out else None
 
 
-def is_more_common(among: Any, than: Any, min_hits: int = _MIN_ABOVE) -> bool:
+def is_more_common(among: Any, than: Any, min_hits: int = MIN_ABOVE) -> bool:
     """Say whether the first of two masks is true far more often, and not by chance."""
     hits, misses, other_hits, other_misses = (
         int(count) for mask in (among, than) for count in (mask.sum(), len(mask) - mask.sum())

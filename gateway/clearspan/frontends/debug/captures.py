@@ -1,6 +1,11 @@
-"""The debug API's routes for `replay`."""
+"""The debug API's routes for the captures, which `replay`, `verify` and `tune` read."""
 
-from fastapi import APIRouter, Request, Response
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Annotated
+
+from fastapi import APIRouter, Query, Request, Response
+from msgspec import json
 
 from clearspan_engines.findings.catalogue.requests import TOKEN_REQUIRED
 from clearspan_engines.findings.catalogue.workers import STORE_DEGRADED
@@ -8,7 +13,7 @@ from clearspan_engines.findings.finding import Fault
 
 from ...storage.blocks import StoreError
 from ...storage.capture_recorder import CaptureRecorder
-from ...storage.captures import not_captured
+from ...storage.captures import MAX_LISTED, not_captured
 from ...tracing.schema import SCHEMA
 from ..kserve_http.routes import json_response
 from ..server_state import ServerState
@@ -20,16 +25,33 @@ def capture_routes(
 ) -> APIRouter:
     router = guarded_router(access)
 
-    @router.get("/captures/{span_id}")
-    async def capture(span_id: str, request: Request) -> Response:
+    @contextmanager
+    def reading(request: Request) -> Iterator[None]:
         if not has_token(access, request):
             hint = "the CLI takes --token or CLEARSPAN_DEBUG_TOKEN"
             raise Fault(TOKEN_REQUIRED("captured tensors need the debug token", hint))
         try:
-            data = await captures.read(span_id)
+            yield
         except StoreError as error:
             message = f"the captures cannot be read: {error}"
             raise Fault(STORE_DEGRADED(message, "check the disk under --state-dir")) from error
+
+    @router.get("/captures")
+    async def listing(
+        request: Request,
+        model: str = "",
+        id: str = "",
+        limit: Annotated[int, Query(ge=1, le=MAX_LISTED)] = 100,
+    ) -> Response:
+        with reading(request):
+            found = await captures.summaries(model, limit, id)
+        document = {"schema": SCHEMA, "mode": mode, "captures": found}
+        return Response(json.encode(document), media_type="application/json")
+
+    @router.get("/captures/{span_id}")
+    async def capture(span_id: str, request: Request) -> Response:
+        with reading(request):
+            data = await captures.read(span_id)
         if data is None:
             raise Fault(not_captured(span_id, mode))
         return Response(data, media_type="application/vnd.msgpack")

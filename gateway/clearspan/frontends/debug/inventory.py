@@ -53,6 +53,7 @@ def _workers(model: LocalModel) -> Iterator[Document]:
             "instance": worker and worker.load.instance,
             "device": worker and _device(worker),
             "pid": worker and worker.process.pid,
+            "thread_id": worker and worker.thread_id,
             "running": len(worker.instance.running()) if worker else 0,
         }
 

@@ -7,7 +7,8 @@ from clearspan_engines.findings.finding import Fault
 from ...transport.refusals import too_large
 
 _PIECE_BYTES = 128 << 10
-_IRRELEVANT = bytes(code for code in range(256) if code not in b'"[]{}')
+_MARKS = b'"[]{}'
+_IRRELEVANT = bytes(code for code in range(256) if code not in _MARKS)
 _STEPS = np.zeros(256, np.int8)
 _STEPS[list(b"[{")], _STEPS[list(b"]}")] = 1, -1
 
@@ -20,10 +21,11 @@ def check_depth(text: bytes, limit: int) -> None:
         text = text.replace(b"\\\\", b"").replace(b'\\"', b"")
     depth = quotes = 0
     for start in range(0, len(text), _PIECE_BYTES):
-        piece = text[start : start + _PIECE_BYTES].translate(None, _IRRELEVANT)
-        if not piece:
+        piece = text[start : start + _PIECE_BYTES]
+        # Most pieces of a flat tensor have no mark, and searching is far quicker than filtering.
+        if not any(mark in piece for mark in _MARKS):
             continue
-        marks = np.frombuffer(piece, np.uint8)
+        marks = np.frombuffer(piece.translate(None, _IRRELEVANT), np.uint8)
         quotes_so_far = quotes + np.cumsum(marks == ord('"'))
         depths = depth + np.cumsum(_STEPS[marks] * (quotes_so_far % 2 == 0))
         if depths.max() > limit:

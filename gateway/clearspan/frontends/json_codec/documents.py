@@ -25,6 +25,8 @@ T = TypeVar("T")
 
 _UTF16_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 _NON_FINITE = re.compile(rb"NaN|-Infinity|Infinity")
+# This matches the start of an array or an object that has at least one member.
+_NOT_EMPTY = re.compile(rb"[\[{]\s*+[^\]}]")
 _decode_any = msgspec.json.Decoder().decode
 _decode_object = msgspec.json.Decoder(dict[str, Any]).decode
 _decode_members = msgspec.json.Decoder(dict[str, Raw]).decode
@@ -59,7 +61,7 @@ def read_typed(body: bytes, kind: type[T], max_depth: int) -> T:
 
 def read_fields(body: bytes, max_depth: int) -> dict[str, Any]:
     """Decode an object's members. In a large body, arrays and objects among them stay Raw."""
-    decode = _decode_object if len(body) <= INLINE_BYTES else _decode_shallow
+    decode = _decode_small if len(body) <= INLINE_BYTES else _decode_shallow
     return decode_document(body, decode, max_depth)
 
 
@@ -95,10 +97,18 @@ def compact(value: Raw) -> bytes:
         raise _refusal(error) from None
 
 
+def _decode_small(text: bytes) -> dict[str, Any]:
+    try:
+        return _decode_object(text)
+    except msgspec.ValidationError:
+        # A number may be out of range. The reader of its field names it, as in a large body.
+        return _decode_shallow(text)
+
+
 def _decode_shallow(text: bytes) -> dict[str, Any]:
     check_value_count(count_keys(text))
     return {
-        key: raw if len(raw) > len("[]") and memoryview(raw)[0] in b"[{" else _decode_any(raw)
+        key: raw if _NOT_EMPTY.match(memoryview(raw)) else _decode_any(raw)
         for key, raw in _decode_members(text).items()
     }
 

@@ -5,9 +5,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-_MASK_STEP_BYTES = 1 << 20
+_MASK_STEP_BYTES = 128 << 10
 _PIECE_BYTES = 32 << 10
 _QUOTE, _FILLER = b'"_'
+_OPENING = re.compile(rb"[\[ \t\r\n]*")
 _B64_OBJECT = re.compile(rb'\{\s{0,200}"b64"')
 
 
@@ -15,13 +16,15 @@ def mask_strings(text: bytes) -> bytes | bytearray:
     """Overwrite the inside of each string, so that all the punctuation left is JSON's own."""
     if b'"' not in text:
         return text
-    masked = bytearray(text.replace(b"\\\\", b"__").replace(b'\\"', b"__"))
+    if b"\\" in text:
+        text = text.replace(b"\\\\", b"__").replace(b'\\"', b"__")
+    masked = bytearray(text)
     codes = np.frombuffer(masked, np.uint8)
     starts_inside = False
     for start in range(0, len(codes), _MASK_STEP_BYTES):
-        step = codes[start : start + _MASK_STEP_BYTES]
-        is_quote = step == _QUOTE
-        if starts_inside or is_quote.any():
+        if starts_inside or masked.find(b'"', start, start + _MASK_STEP_BYTES) >= 0:
+            step = codes[start : start + _MASK_STEP_BYTES]
+            is_quote = step == _QUOTE
             is_inside = np.logical_xor.accumulate(is_quote) ^ starts_inside
             starts_inside = bool(is_inside[-1])
             np.putmask(step, is_inside & ~is_quote, _FILLER)
@@ -53,7 +56,7 @@ def array_pieces(text: bytes) -> Iterator[bytes]:
         comma = masked.find(b",", start + _PIECE_BYTES, end)
         stop = end if comma < 0 else comma
         opening = b"[" * depth
-        depth += masked.count(b"[", start, stop) - masked.count(b"]", start, stop)
+        depth += _depth_change(masked, start, stop)
         ending = b""
         if stop == first_object:
             ending = b'{"b64":""}' if _B64_OBJECT.match(text, stop) else b"{}"
@@ -63,16 +66,29 @@ def array_pieces(text: bytes) -> Iterator[bytes]:
         start = comma + 1
 
 
+def _depth_change(masked: bytes | bytearray, start: int, stop: int) -> int:
+    # numpy counts several times as fast as `bytes.count`.
+    codes = np.frombuffer(masked, np.uint8, stop - start, start)
+    return int(np.count_nonzero(codes == ord("[")) - np.count_nonzero(codes == ord("]")))
+
+
 def leading_shape(text: bytes) -> tuple[int, ...]:
     """Return the length of a valid array, of its first element if that is an array, and so on."""
-    masked = mask_strings(text).translate(None, b" \t\r\n")
-    rank = len(masked) - len(masked.lstrip(b"["))
+    masked = mask_strings(text)
+    first = opening.end() if (opening := _OPENING.match(masked)) else 0
+    rank = masked.count(b"[", 0, first)
     shape = [1] * rank
-    if masked[rank : rank + 1] == b"]":
+    if masked[first : first + 1] == b"]":
         shape[-1] = 0
     depth = lowest = rank
-    for start in range(rank, len(masked), _PIECE_BYTES):
-        codes = np.frombuffer(masked[start : start + _PIECE_BYTES], np.uint8)
+    for start in range(first, len(masked), _PIECE_BYTES):
+        piece = masked[start : start + _PIECE_BYTES]
+        codes = np.frombuffer(piece, np.uint8)
+        if b"[" not in piece and b"]" not in piece:
+            if 0 < depth == lowest:
+                shape[depth - 1] += int(np.count_nonzero(codes == ord(",")))
+            continue
+        codes = codes[(codes == ord("[")) | (codes == ord("]")) | (codes == ord(","))]
         depths = depth + np.cumsum((codes == ord("[")).astype(np.int8) - (codes == ord("]")))
         # The first array at a level is open until the depth first falls below that level.
         lowests = np.minimum(np.minimum.accumulate(depths), lowest)

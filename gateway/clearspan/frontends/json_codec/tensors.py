@@ -1,7 +1,6 @@
 """Tensors as JSON arrays. Large ones are converted in pieces, to bound time and memory."""
 
 import io
-import json
 import math
 import struct
 from collections.abc import Callable, Iterable, Iterator
@@ -26,6 +25,7 @@ from clearspan_engines.protocol.tensors import (
 )
 
 from ...transport.refusals import malformed
+from .numbers import NumberReader, write_numbers
 from .structure import array_pieces
 
 _STRUCT_CODES = dict(
@@ -40,6 +40,8 @@ _VIEW_CODES = {name: code for name, code in _STRUCT_CODES.items() if name not in
 _N_OF_NULL = ord("n")  # msgspec writes NaN and Infinity as null.
 _PIECE_BYTES = 64 << 10
 _PIECE_ELEMENTS = 8192
+# Up to this many elements, a list of Python numbers is faster to encode than an array.
+_FEW_ELEMENTS = 256
 _NON_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
 _decode_any = msgspec.json.Decoder().decode
 _encode = msgspec.json.Encoder().encode
@@ -76,10 +78,13 @@ def pack_text(name: str, datatype: str, text: msgspec.Raw) -> tuple[bytes, int]:
     """Return the packed bytes of the elements in JSON text, and their count."""
     try:
         if len(text) <= _PIECE_BYTES:
-            return pack_values(name, datatype, _decode_any(text))
-        packed, count = io.BytesIO(), 0
+            return pack_values(name, datatype, _decode_elements(text))
+        packed, count, reader = io.BytesIO(), 0, NumberReader(datatype)
         for piece in array_pieces(bytes(text)):
-            data, more = pack_values(name, datatype, _decode_piece(piece), count)
+            if (numbers := reader.read(piece)) is not None:
+                data, more = numbers.tobytes(), numbers.size
+            else:
+                data, more = pack_values(name, datatype, _decode_piece(piece), count)
             packed.write(data)
             count += more
         return packed.getvalue(), count
@@ -95,7 +100,21 @@ def _decode_piece(piece: bytes) -> Any:
             return _decode_any(b"[%b]" % piece.translate(None, b"[]"))
         except msgspec.DecodeError:
             pass  # An empty list has left a stray comma.
-    return _decode_any(piece)
+    return _decode_elements(piece)
+
+
+def _decode_elements(text: bytes | msgspec.Raw) -> Any:
+    try:
+        return _decode_any(text)
+    except msgspec.ValidationError:
+        # A number is beyond FP64. msgspec would give its place in this piece, not in the tensor.
+        return msgspec.json.Decoder(float_hook=_keep_overflow).decode(text)
+
+
+def _keep_overflow(number: str) -> float:
+    """Read a float. One beyond FP64 becomes an integer that no datatype holds, to be refused."""
+    value = float(number)
+    return value if math.isfinite(value) else 1 << 1024
 
 
 def pack_values(name: str, datatype: str, data: Any, first_index: int = 0) -> tuple[bytes, int]:
@@ -196,21 +215,23 @@ def encode_data(tensor: Tensor, model: str) -> bytes:
     else:
         values = to_array(tensor).ravel()
         values = widen_bf16(values) if tensor.datatype == "BF16" else values
-    if len(values) <= _PIECE_ELEMENTS:
-        return _encode_numbers(values.tolist())
+    if len(values) <= _FEW_ELEMENTS and _N_OF_NULL not in (text := _encode(values.tolist())):
+        return text
+    values = np.asarray(values)
     starts = range(0, len(values), _PIECE_ELEMENTS)
-    return _join_arrays(
-        _encode_numbers(values[at : at + _PIECE_ELEMENTS].tolist()) for at in starts
-    )
+    return _join_arrays(write_numbers(values[at : at + _PIECE_ELEMENTS]) for at in starts)
 
 
 def _join_arrays(arrays: Iterable[bytes]) -> bytes:
-    return b"[%b]" % b",".join([array[1:-1] for array in arrays])
-
-
-def _encode_numbers(values: list[Any]) -> bytes:
-    text = _encode(values)
-    return json.dumps(values, separators=(",", ":")).encode() if _N_OF_NULL in text else text
+    """Join JSON arrays that are not empty. Only one of them is held at a time."""
+    joined = io.BytesIO()
+    joined.write(b"[")
+    for index, array in enumerate(arrays):
+        if index:
+            joined.write(b",")
+        joined.write(memoryview(array)[1:-1])
+    joined.write(b"]")
+    return joined.getvalue()
 
 
 def _encode_text(tensor: Tensor, model: str) -> bytes:

@@ -23,7 +23,7 @@ _DecodedMessage = tuple[list[Tensor], dict[str, Any], int]  # The int is the mes
 class GrpcExchange(Exchange):
     """Decodes a ModelInferRequest. A subclass submits it, and writes the responses."""
 
-    __slots__ = ("_version",)
+    __slots__ = ()
 
     def accept(self, message: Message, reservation: Reservation | None, metadata: Metadata) -> None:
         """Read a message and submit it, at once unless it is large."""
@@ -47,9 +47,9 @@ class GrpcExchange(Exchange):
         context, settings = self.context, self.context.settings
         data = messages.unpacked(message, settings)
         request, contents = messages.parse_request(data, settings)
-        name, self._version = request.model_name, request.model_version
+        name, self.asked_version = request.model_name, request.model_version
         self.identify(name, request.id)
-        self.signature = context.core.describe(name, self._version)
+        self.signature = context.core.describe(name, self.asked_version)
         inputs = messages.read_inputs(request, contents, context.regions, settings)
         parameters = read_parameters(request.parameters)
         if pattern := settings.grpc_header_forward_pattern:
@@ -68,7 +68,7 @@ class GrpcExchange(Exchange):
 
     def _admit_later(self, decoded: _DecodedMessage) -> None:
         # A reload may have replaced the model while the message was decoded.
-        self.signature = self.context.core.describe(self.signature.model, self._version)
+        self.signature = self.context.core.describe(self.signature.model, self.asked_version)
         self._admit(decoded)
 
 

@@ -17,12 +17,10 @@ from ...transport.listener import Listener
 from ...transport.refusals import malformed, too_large
 from ...transport.sniffing import Greeting
 from ..exchange import FrontendContext
-from ..management import Management
-from ..management_failures import ManagementFailures
 from ..wrong_port import WrongPortReporter
 from . import status, stream, unary
-from .management import APIS, PROBES, ManagementMethods
-from .methods import METHODS, MethodCall
+from .management import APIS, PROBES
+from .methods import METHODS, AnswerMethod, MethodCall
 from .rpc import Metadata, Rpc
 
 _DEFAULT_PING_STRIKES = 2
@@ -42,7 +40,7 @@ class GrpcServer(Listener):
     takes_both_families = True  # gRPC's own servers do the same.
     speaks = "http2"
 
-    def __init__(self, context: FrontendContext, api: Management) -> None:
+    def __init__(self, context: FrontendContext, answer_method: AnswerMethod) -> None:
         self._wrong_port = WrongPortReporter(context, "grpc")
         reject = partial(self._wrong_port.reject, status.failure)
         super().__init__(context.settings.connection_limits, context.access.grpc_tls, reject)
@@ -53,9 +51,8 @@ class GrpcServer(Listener):
             unary.ROUTE: _GrpcRoute(unary.ModelInfer, "inference"),
             stream.ROUTE: _GrpcRoute(partial(stream.ModelStreamInfer, self._streams), "inference"),
         }
-        failures = ManagementFailures(context.core.report, api.registry)
         for path, method in METHODS.items():
-            call = partial(MethodCall, method, ManagementMethods(api), failures)
+            call = partial(MethodCall, method, answer_method)
             routes[path] = _GrpcRoute(call, APIS[method.name], method.name in PROBES)
         self._routes = {f"/{path}".encode(): route for path, route in routes.items()}
 

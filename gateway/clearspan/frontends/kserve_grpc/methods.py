@@ -1,6 +1,7 @@
 """A call to one of the methods other than inference."""
 
 import asyncio
+from collections.abc import Awaitable, Callable
 from contextlib import nullcontext
 from functools import partial
 from typing import Any
@@ -18,7 +19,7 @@ from ...transport.grpc.reader import Message
 from ...transport.http2.streams import Http2Stream
 from ..admission import REQUEST_OVERHEAD_BYTES, Reservation
 from ..exchange import FrontendContext
-from ..management import MANAGEMENT_QUEUE
+from ..management import MANAGEMENT_QUEUE, Management
 from ..management_failures import ManagementFailures
 from ..offload import compute
 from . import messages, status
@@ -35,22 +36,38 @@ METHODS = {
 }
 
 
+# This takes a method's name and its request's fields, and gives the encoded response.
+AnswerMethod = Callable[[str, Any], Awaitable[bytes]]
+
+
+def method_answerer(api: Management, report: Callable[[Finding], None]) -> AnswerMethod:
+    """Make the function that answers the methods, in the process that has the models."""
+    methods, failures = ManagementMethods(api), ManagementFailures(report, api.registry)
+    response_types = {method.name: method.output_type.full_name for method in METHODS.values()}
+
+    async def answer(name: str, request: Any) -> bytes:
+        with failures.recorded(name) if is_failure_recorded(name, request) else nullcontext():
+            fields = await getattr(methods, name)(request)
+        response = symbol_database.Default().GetSymbol(response_types[name])(**fields)
+        return bytes(response.SerializeToString())
+
+    return answer
+
+
 class MethodCall(Rpc):
     """One call to a management method, which is answered in a task of its own."""
 
     def __init__(
         self,
         method: MethodDescriptor,
-        methods: ManagementMethods,
-        failures: ManagementFailures,
+        answer_method: AnswerMethod,
         context: FrontendContext,
         stream: Http2Stream,
         metadata: Metadata,
     ) -> None:
         super().__init__(context, stream, metadata)
         self._method = method
-        self._methods = methods
-        self._failures = failures
+        self._answer_method = answer_method
         self._task: asyncio.Task[None] | None = None
 
     def begin(self) -> None:
@@ -75,16 +92,18 @@ class MethodCall(Rpc):
         data = b"" if is_ignored else messages.unpacked(message, self.context.settings)
         return compute(len(data), read_fields, self._method.input_type.full_name, data)
 
-    async def _answer(self, message: Message, reservation: Reservation) -> None:
-        response_type = symbol_database.Default().GetSymbol(self._method.output_type.full_name)
-        name, recorded = self._method.name, self._failures.recorded
+    async def _read_off_loop(self, message: Message, reservation: Reservation) -> Any:
+        read = partial(self._read_request, message)
         try:
-            read = partial(self._read_request, message)
-            with recorded(name):
-                request = await self.context.offloader.run(MANAGEMENT_QUEUE, read, reservation)
-            with recorded(name) if is_failure_recorded(name, request) else nullcontext():
-                fields = await getattr(self._methods, name)(request)
-            self.outbox.put([response_type(**fields).SerializeToString()])
+            return await self.context.offloader.run(MANAGEMENT_QUEUE, read, reservation)
+        except Fault as fault:
+            self.context.core.report(fault.finding.with_context(operation=self._method.name))
+            raise
+
+    async def _answer(self, message: Message, reservation: Reservation) -> None:
+        try:
+            request = await self._read_off_loop(message, reservation)
+            self.outbox.put([await self._answer_method(self._method.name, request)])
             self.end(status.OK)
         except Fault as fault:
             self.fail(fault.finding, None)

@@ -72,6 +72,9 @@ class _StreamExchange(GrpcExchange):
     def is_reader_behind(self) -> bool:
         return self.unsent_bytes > _PAUSE_ABOVE_BYTES
 
+    def reads_steps(self) -> bool:
+        return self._stream.wants_tokens or bool(self.record.caller)
+
     def write_response(self, outputs: list[Tensor] | None, response: Response) -> None:
         if outputs is not None or self.wants_end or not self.signature.decoupled:
             stream, outputs = self._stream, outputs or []
@@ -198,7 +201,7 @@ class ModelStreamInfer(Rpc):
             asyncio.get_running_loop().call_later(_LAST_READ_SECS, self._stop_if_idle)
 
     def is_reader_behind(self) -> bool:
-        return self.flow.is_reader_behind()
+        return self.flow.is_reader_behind() and self in self._open_streams
 
     def count_slot_wait(self, model: str, size: int) -> None:
         self.flow.slot_waits.add(model, size)

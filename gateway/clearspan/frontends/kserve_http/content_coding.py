@@ -1,7 +1,6 @@
 """Unpacks the bodies of requests, and compresses those of responses."""
 
-import gzip
-import zlib
+from isal import isal_zlib
 
 from ...settings import Settings
 from ...transport.http1.body import Body, Chunks
@@ -9,6 +8,8 @@ from ...transport.http1.heads import Headers
 from ...transport.refusals import malformed
 from ..compression import CODINGS, decompress
 from ..offload import INLINE_COPY_BYTES, leave_loop
+
+_GZIP_HEADER = 16
 
 
 def unpack(chunks: Chunks, headers: Headers, settings: Settings) -> bytes:
@@ -51,5 +52,6 @@ def choose_coding(accepted: bytes) -> bytes | None:
 
 
 def compress(body: Body, coding: bytes) -> bytes:
-    data = b"".join(body)
-    return gzip.compress(data, 1, mtime=0) if coding == b"gzip" else zlib.compress(data, 1)
+    # Many clients ask for gzip by default, and zlib takes three times as long as ISA-L.
+    wbits = isal_zlib.MAX_WBITS | (_GZIP_HEADER if coding == b"gzip" else 0)
+    return isal_zlib.compress(b"".join(body), 1, wbits)

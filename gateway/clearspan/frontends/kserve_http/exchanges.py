@@ -106,6 +106,7 @@ class HttpExchange(Exchange):
         route = headers.route
         record = context.core.begin("http", route.template, route.model, headers.parent)
         Exchange.__init__(self, context, record, headers.origin)
+        self.asked_version = route.version
         self._connection = connection
         self._headers = headers
         self._json_conversions: tuple[JsonConversion, ...] = ()
@@ -222,7 +223,10 @@ class HttpExchange(Exchange):
         return JSON if len(body) == 1 else _BINARY % len(body[0])
 
     def _respond(self, reply: tuple[bytes, Body]) -> None:
-        # The answer leaves first, so the client need not wait for the bookkeeping.
+        # The request's bytes are released before the answer is sent. Otherwise the client's next
+        # request could reach another front-end process, and be refused for a full byte budget.
+        self.reservation.release_request()
+        # The answer leaves next, so the client need not wait for the rest of the bookkeeping.
         self._connection.respond(200, reply[0] + self._trace_headers(), reply[1])
         if self._json_conversions:
             self._inspect_json()

@@ -5,6 +5,7 @@ from typing import Any
 
 import msgspec
 from msgspec import Raw, Struct
+from msgspec.structs import replace
 
 from clearspan_engines.findings.catalogue.requests import INPUT_MISMATCH
 from clearspan_engines.findings.catalogue.tensors import BYTE_SIZE_MISMATCH
@@ -70,17 +71,19 @@ class _PackedHead(InferHead, gc=False):
     packed: list[bytes | Finding] = []
 
 
-class _InputOutline(Struct, gc=False):
+class _InputOutline(Struct, gc=False, omit_defaults=True):
     name: str
     datatype: str
     shape: Raw
+    data: Raw = _NO_DATA
     parameters: Raw = _NO_DATA
 
 
-class _Outline(Struct, gc=False):
-    """The parts of a head that would become Python objects, still as text."""
+class _Outline(Struct, gc=False, omit_defaults=True):
+    """A head whose parts are still text, so that they can be counted before they are built."""
 
     inputs: list[_InputOutline]
+    id: str | None = None
     outputs: Raw = _NO_DATA
     parameters: Raw = _NO_DATA
 
@@ -158,8 +161,9 @@ def _pack_head(
     """Decode a large head and pack its tensors. This may run in a helper process."""
 
     def decode(document: bytes) -> InferHead:
-        _check_outline(_decode_outline(document), max_tensors)
-        return _decode_head(document)
+        outline = _decode_outline(document)
+        _check_outline(outline, max_tensors)
+        return _build_head(outline)
 
     def pack(entry: _InputEntry) -> bytes:
         count = check_layout(entry.name[:200], entry.datatype, entry.shape, max_elements)
@@ -177,6 +181,15 @@ def _check_outline(outline: _Outline, max_tensors: int) -> None:
         raise too_many_tensors(max_tensors)
     parts = [part for entry in outline.inputs for part in (entry.shape, entry.parameters)]
     check_value_count(count_values(b" ".join([*parts, outline.outputs, outline.parameters])))
+
+
+def _build_head(outline: _Outline) -> InferHead:
+    """Decode the rest of a head, without a second pass over the text of its tensors."""
+    bare_inputs = [replace(entry, data=_NO_DATA) for entry in outline.inputs]
+    head = _decode_head(_encode(replace(outline, inputs=bare_inputs)))
+    for entry, outlined in zip(head.inputs, outline.inputs, strict=True):
+        entry.data = outlined.data
+    return head
 
 
 def read_request(

@@ -9,6 +9,7 @@ from contextlib import suppress
 from io import BufferedRWPair
 from pathlib import Path
 
+from ..allocator import keep_freed_memory
 from .outcomes import catch_fault
 from .pickling import send
 
@@ -19,6 +20,7 @@ def main() -> None:
     # When memory runs out, the kernel should end this process before the gateway or a model.
     with suppress(OSError):
         Path("/proc/self/oom_score_adj").write_text("1000")
+    keep_freed_memory()
     with socket.socket(fileno=sys.stdin.fileno()).makefile("rwb") as channel:
         while channel.peek(1):
             _serve_one(channel)

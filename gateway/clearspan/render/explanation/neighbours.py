@@ -43,6 +43,20 @@ def slowness_notes(verdict: Document) -> Iterator[str]:
             yield from _unusual_notes(verdict)
 
 
+def padding_notes(step: Document) -> Iterator[str]:
+    """Say how much of a step's batch was padding, and how far this request was padded."""
+    batch = step["batch"]
+    if not (batch and batch.get("padding_share")):
+        return
+    note = f"its batch in `{step['model']}` was {wording.percent(batch['padding_share'])} padding"
+    if batch["padded_inputs"]:
+        first = batch["padded_inputs"][0]
+        shapes = f"{wording.shape(first['shape'])} to {wording.shape(first['padded_shape'])}"
+        yield f"{note}; its own `{first['name']}` was padded from {shapes}"
+    else:
+        yield f"{note}, which brought the others up to its size"
+
+
 def size_notes(verdict: Document) -> Iterator[str]:
     """If a request is large, and is compared with others that are, say how it differs from most."""
     if not (verdict["large"] and verdict["usual"]["like_size"]) or is_judged_by_tokens(verdict):

@@ -10,15 +10,15 @@ from ...tracing.schema import Document
 from ..outline import NON_REQUEST_KINDS
 from ..stage_wording import RESTART_ADVICE, stage_advice, stage_phrase
 from .changes import change_advice, change_notes
-from .neighbours import size_notes, slowness_notes
+from .neighbours import padding_notes, size_notes, slowness_notes
 from .profile import profile_notes
 from .tokens import token_hints, token_notes
 
 _REASON_ADVICE = {
     "load": "raise `count` in the `instance_group` of `{model}`, or batch its requests",
     "own_calls": "make fewer and larger calls to `{model}`, or let it batch them",
-    "shapes": "pad the inputs of `{model}` to a few shapes or, if it is a Python model, set "
-    "`allow_ragged_batch` on them",
+    "shapes": "pad the inputs of `{model}` with its parameter `CLEARSPAN_PAD` or, if it is a "
+    "Python model, set `allow_ragged_batch` on them",
     "restart": RESTART_ADVICE,
     "first_use": "add `model_warmup` to the config of `{model}`, or do that work in `initialize`",
     "large_input": "the time grows with the input: limit its size, or split it",
@@ -112,6 +112,7 @@ def _notes(verdict: Document, clock: Callable[[int], str]) -> Iterator[str]:
     yield from token_notes(verdict)
     if step := verdict["bottleneck_step"]:
         yield from slowness_notes(verdict)
+        yield from padding_notes(step)
         if verdict["bottleneck"]["stage"] == REMOTE and (id := step["remote_span_id"]):
             yield f"that server has its own trace: clearspan why {id} --url ITS_HTTP_ADDRESS"
 

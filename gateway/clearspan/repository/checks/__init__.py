@@ -3,7 +3,8 @@
 A check is a function that takes a ModelSource and yields findings. It changes nothing. An error
 keeps the model from loading, and a warning does not. `clearspan serve` and `clearspan check` both
 run CHECKS, through `reader.read_model`. A server runs them again after auto-complete, and then
-reports only new errors. They are skipped if part of the config could not be read.
+reports only new errors and padding's warnings. They are skipped if part of the config could not be
+read.
 
 To add a check:
 
@@ -33,8 +34,11 @@ from .files import check_files
 from .ignored import check_ignored
 from .mutes import check_mutes
 from .name import check_name
+from .padding import check_padding
+from .ragged import check_ragged
 from .remote import check_remote
 from .scheduling import check_scheduling
+from .sharing import check_sharing
 from .tensors import check_tensors
 
 # The order matters: the first error is the one that a failed load gives to its client.
@@ -43,8 +47,11 @@ CHECKS: list[Callable[[ModelSource], Iterable[Finding]]] = [
     check_backend,
     check_tensors,
     check_scheduling,
+    check_padding,
+    check_ragged,
     check_remote,
     check_devices,
+    check_sharing,
     check_files,
     check_ignored,
     check_mutes,

@@ -5,10 +5,10 @@ scheduler are made from that final config. Then every worker is initialized and 
 """
 
 import asyncio
-from collections.abc import Awaitable, Iterable, Iterator
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Awaitable, Iterable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from msgspec.structs import replace
 
@@ -19,6 +19,7 @@ from clearspan_engines.protocol.signature import Signature
 
 from ...batching.controls import Controls
 from ...batching.dynamic import DynamicBatcher
+from ...batching.padding import PaddingBatcher
 from ...batching.scheduler import Scheduler
 from ...batching.sequences import SequenceBatcher
 from ...models.local import LocalModel
@@ -29,25 +30,18 @@ from ...tracing.records import Record
 from ...workers.environment import Environments, Interpreter, UnusableEnvironmentError
 from ...workers.load_report import reporting_load
 from ...workers.services import WorkerServices
+from ...workers.shared_process import ThreadGroup
 from ...workers.worker import Worker
 from .. import fingerprint
 from ..changes import restarted
+from ..checks.sharing import asks_to_share
 from ..config.json_form import config_to_json
 from ..model_source import ModelSource, raise_first_error, signature_of
 from ..reader import complete
+from .placement import Placement, plan_instances, usable_cores
 from .warmup import warm_up
 
 T = TypeVar("T")
-
-
-@dataclass(frozen=True)
-class Placement:
-    """One instance that `instance_group` asks for, with its name and its device."""
-
-    name: str
-    device_kind: str
-    device_id: int
-    passive: bool
 
 
 class EngineLoader:
@@ -57,7 +51,10 @@ class EngineLoader:
         self._services = services
         self._source = source
         self._version = version
-        self._placements = sorted(placements(source.config), key=lambda place: place.passive)
+        if (sharing := asks_to_share(source)) is None:
+            sharing = {"always": True, "never": False}.get(services.settings.share_weights)
+        self._placements = plan_instances(source.config, source.engine, sharing, usable_cores())
+        self._groups: defaultdict[tuple[str, int], ThreadGroup] = defaultdict(ThreadGroup)
         self._active_count = sum(not placement.passive for placement in self._placements)
         self._interpreter = Interpreter()
 
@@ -83,20 +80,21 @@ class EngineLoader:
         if configs[0] is not None:
             self._source = complete(self._source, configs[0])
             raise_first_error(self._source.findings)
+            for warning in self._source.findings:
+                self._services.recorder.report(warning, record)
         digest = await asyncio.to_thread(fingerprint.digest, self._source, self._version)
         model = self._new_model(digest)
         await _all_or_none(self._initialize(worker, record) for worker in workers)
         return model
 
-    async def _respawn(self, index: int) -> Worker:
+    async def _respawn(self, index: int, counts: bool) -> Worker:
         """Load a replacement for the worker at an index, in a trace of its own."""
         recorder, name = self._services.recorder, self._source.name
         record = recorder.begin("load", f"restart {name}", name)
         worker = self._new_worker(index, completes=False)
         try:
-            with reporting_load(recorder.log, [worker]):
-                await worker.import_model(self._interpreter, record)
-                await self._initialize(worker, record)
+            while not await self._load_replacement(worker, record):
+                worker = self._new_worker(index, completes=False)
         except BaseException as error:
             with reporting_exceptions():
                 recorder.end(record, "", error.finding if isinstance(error, Fault) else None)
@@ -104,13 +102,33 @@ class EngineLoader:
             raise
         with reporting_exceptions():
             recorder.end(record, "")
-            recorder.keep_change(restarted(self._version, worker.load.instance, record))
+            if counts:
+                recorder.keep_change(restarted(self._version, worker.load.instance, record))
         return worker
 
+    async def _load_replacement(self, worker: Worker, record: Record) -> bool:
+        """Load a worker, or return False if another instance ended their process. Raises Fault.
+
+        The caller then tries again, because counting that as a failed restart would fail the queued
+        requests for another instance's fault.
+        """
+        try:
+            with reporting_load(self._services.recorder.log, [worker]):
+                await worker.import_model(self._interpreter, record)
+                await self._initialize(worker, record)
+        except Fault:
+            if worker.instance.is_bystander:
+                return False
+            raise
+        return True
+
     def _new_worker(self, index: int, *, completes: bool) -> Worker:
-        limits = self._services.settings.worker_limits
-        load = load_frame(self._source, self._version, limits, self._placements[index])
-        return Worker(self._services, replace(load, complete_config=completes))
+        limits, placement = self._services.settings.worker_limits, self._placements[index]
+        load = load_frame(self._source, self._version, limits, placement)
+        load = replace(load, complete_config=completes)
+        if placement.shared_by:
+            return Worker(self._services, load, self._groups[placement.device].connect)
+        return Worker(self._services, load)
 
     async def _initialize(self, worker: Worker, record: Record) -> None:
         source, signature = self._source, self._worker_signature
@@ -139,7 +157,8 @@ class EngineLoader:
     def _new_scheduler(self, signature: Signature) -> Scheduler:
         config = self._source.config
         if config.HasField("dynamic_batching"):
-            return DynamicBatcher(signature, config.dynamic_batching)
+            kind = PaddingBatcher if signature.pad_values else DynamicBatcher
+            return kind(signature, config.dynamic_batching)
         if not config.HasField("sequence_batching"):
             return Scheduler()
         controls = sequence_controls(self._source, signature)
@@ -184,6 +203,8 @@ def load_frame(source: ModelSource, version: int, limits: Limits, placement: Pla
         config=config_to_json(source.config),
         complete_config=source.options.auto_complete,
         limits=limits,
+        shared_by=placement.shared_by,
+        threads=placement.threads,
     )
 
 
@@ -200,15 +221,6 @@ def sequence_controls(source: ModelSource, signature: Signature) -> Controls:
             raise Fault(source.finding(FILE_INVALID, path, message, hint)) from error
 
     return Controls(signature, source.config.sequence_batching, read_initial_state)
-
-
-def placements(config: Any) -> Iterator[Placement]:
-    """Yield the instances of a config. A GPU group has `count` on each of its GPUs."""
-    for group in config.instance_group:
-        kind = type(group).Kind.Name(group.kind).removeprefix("KIND_")
-        for index in range(group.count):
-            for device in (group.gpus if kind == "GPU" else None) or [0]:
-                yield Placement(f"{group.name}_{index}", kind, device, group.passive)
 
 
 async def _all_or_none(work: Iterable[Awaitable[T]]) -> list[T]:

@@ -8,6 +8,7 @@ from ...models.model import Model
 from ...tracing.records import Record
 from ...workers.environment import Environments
 from ...workers.services import WorkerServices
+from ...workers.template import Template
 from ..fingerprint import Stamp, stamp
 from ..model_source import ModelSource
 from ..registry import ModelEntry
@@ -20,7 +21,9 @@ class VersionLoader:
 
     def __init__(self, services: WorkerServices) -> None:
         self._services = services
-        self._environments = Environments()
+        may_fork = services.settings.worker_start_method == "fork"
+        self._template = Template(services.recorder.log) if may_fork else None
+        self._environments = Environments(self._template)
         self._slots = asyncio.Semaphore(services.settings.model_load_thread_count)
 
     async def load(
@@ -47,7 +50,9 @@ class VersionLoader:
         entry.stamps |= stamps
         return models
 
-    def close(self) -> None:
+    async def close(self) -> None:
+        if self._template is not None:
+            await self._template.close()
         self._environments.close()
 
     async def _load_version(self, source: ModelSource, version: int, record: Record) -> Model:

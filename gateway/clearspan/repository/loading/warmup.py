@@ -44,21 +44,34 @@ async def warm_up(
             continue
         where = source.where("model_warmup", position)
         try:
-            inputs = [_sample_tensor(source, signature, *item) for item in sample.inputs.items()]
+            inputs = sample_inputs(source, signature, sample)
             runner = _WarmupModel(_with_controls(signature, source, inputs), recorder)
             rows = sample.batch_size if signature.max_batch_size else 1
             for _ in range(max(1, sample.count)):
                 await runner.run(instance, record, inputs, rows, Origin("warmup", where=where))
         except (Fault, OSError, ValueError) as error:
-            cause = error.finding if isinstance(error, Fault) else None
-            finding = LOAD_FAILED(
-                f"model `{source.name}` failed to load: warm-up `{sample.name}` failed: {error}",
-                cause.hint if cause else "check the sample's `input_data_file`",
-                model=source.name,
-                version=signature.version,
-                where=cause.context.get("where", where) if cause else where,
-            )
-            raise Fault(finding.with_origin_of(cause) if cause else finding) from error
+            raise warm_up_failure(source, signature, position, error) from error
+
+
+def sample_inputs(source: ModelSource, signature: Signature, sample: Any) -> list[Tensor]:
+    """Make the inputs of one request of a sample. Raises OSError or ValueError."""
+    return [_sample_tensor(source, signature, *item) for item in sample.inputs.items()]
+
+
+def warm_up_failure(
+    source: ModelSource, signature: Signature, position: int, error: Exception
+) -> Fault:
+    """Make the fault that ends a load, because the sample at a position has failed."""
+    name, where = source.config.model_warmup[position].name, source.where("model_warmup", position)
+    cause = error.finding if isinstance(error, Fault) else None
+    finding = LOAD_FAILED(
+        f"model `{source.name}` failed to load: warm-up `{name}` failed: {error}",
+        cause.hint if cause else "check the sample's `input_data_file`",
+        model=source.name,
+        version=signature.version,
+        where=cause.context.get("where", where) if cause else where,
+    )
+    return Fault(finding.with_origin_of(cause) if cause else finding)
 
 
 class _WarmupModel(Model, InstanceOwner):

@@ -17,6 +17,7 @@ from clearspan_engines.findings.finding import clip
 
 from ...tracing.records import Record, Step, TensorFact, TokenTotals
 from ...tracing.token_totals import add_totals, is_charged, own_totals
+from .loop_load import IDLE_LOOP, BusiestLoop
 from .samples import MAX_NAME_CHARS, largest_inputs, sample_of, slots_freed_ns
 from .sketch import Integers, bins_of, sketch_of
 from .summaries import (
@@ -149,9 +150,9 @@ class Collector:
             ):
                 cell.tokens += pack_tokens(totals, record.start_ns)
 
-    def summaries(self, gateway_percent: int = 0) -> list[Summary]:
+    def summaries(self, loop: BusiestLoop = IDLE_LOOP) -> list[Summary]:
         """Summarize each series. Nothing may be added from now on."""
-        return [_summary(*entry, gateway_percent) for entry in self._series.items()]
+        return [_summary(*entry, loop) for entry in self._series.items()]
 
     def _add_within(self, parent: Step, record: Record, has_tokens: bool) -> TokenTotals | None:
         """Count the calls below a step, and return the tokens of the step and of those calls.
@@ -246,7 +247,7 @@ def _step_ending(step: Step) -> tuple[str, str]:
     return "cancelled" if step.error == "request_cancelled" else "error", step.error
 
 
-def _summary(series: Series, cells: _SeriesCells, gateway_percent: int) -> Summary:
+def _summary(series: Series, cells: _SeriesCells, loop: BusiestLoop) -> Summary:
     tables = {step: _Table(of_step) for step, of_step in cells.by_step.items()}
     requests = tables.pop("")
     calls = {step: table.tallies() for step, table in tables.items()}
@@ -256,7 +257,7 @@ def _summary(series: Series, cells: _SeriesCells, gateway_percent: int) -> Summa
     succeeded = counts.requests[TOTAL][""].count - failed
 
     def reservoir(population: int, candidates: _Candidates) -> Reservoir:
-        samples = (sample_of(record, gateway_percent) for record in candidates.lowest())
+        samples = (sample_of(record, loop) for record in candidates.lowest())
         return Reservoir.of(population, samples)
 
     samples = Samples(reservoir(succeeded, cells.succeeded), reservoir(failed, cells.failed))

@@ -14,6 +14,7 @@ from clearspan_engines.findings.finding import clip
 from ...tracing.records import Record, ServedModel, Step, TensorFact, TokenTotals
 from ...tracing.token_totals import add_totals, own_totals
 from ...tracing.waits import SHAPE_SPLIT_EVENT, has_event, model_queue_waits, queue_waits
+from .loop_load import IDLE_LOOP, BusiestLoop
 
 MAX_NAME_CHARS = 128
 SPLIT_BY_SHAPE = "next_has_other_shape"
@@ -78,20 +79,22 @@ class Sample(Struct, array_like=True, gc=False, omit_defaults=True):
     total_ns: int
     client: str
     steps: list[StepSample]
-    gateway_percent: int = 0  # The gateway's loop was busy for this share of the time.
+    gateway_percent: int = 0  # The server's busiest event loop was busy for this share of the time.
     code: str = ""  # This is the code of the error that ended the request.
     blamed: str = ""  # This is the model that the error blames.
     is_cancelled: bool = False
+    busiest_process: str = ""  # This names the process of that loop. See `BusiestLoop`.
 
 
-def sample_of(record: Record, gateway_percent: int = 0) -> Sample:
+def sample_of(record: Record, loop: BusiestLoop = IDLE_LOOP) -> Sample:
     """Reduce a finished request's record to a sample."""
     reducer = _StepReducer(record.end_ns)
     for step in record.steps[:1]:
         reducer.add(step, "", step.start_ns, reducer.end_of(step))
     took_ns = record.end_ns - record.start_ns
     client, steps = clip(record.client, MAX_NAME_CHARS), reducer.samples()
-    sample = Sample(record.span_id, record.wall_ns, took_ns, client, steps, gateway_percent)
+    sample = Sample(record.span_id, record.wall_ns, took_ns, client, steps, loop.percent)
+    sample.busiest_process = loop.process
     if (error := record.error) is not None:
         sample.code, sample.is_cancelled = error.code, record.outcome == "cancelled"
         sample.blamed = clip(str(error.context.get("model", "")), MAX_NAME_CHARS)

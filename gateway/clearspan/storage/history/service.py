@@ -21,7 +21,7 @@ from ...tracing.ranges import BuildRange
 from ...tracing.records import Record
 from ..blocks import StoreError
 from .collector import Collector
-from .loop_load import LoopLoad
+from .loop_load import BusiestLoop, LoopLoad
 from .rows import Row, change_row, summary_row
 from .source import HistorySource
 from .sqlite_history import SqliteHistory
@@ -46,6 +46,7 @@ class History:
         self._collector: Collector | None = None
         self._timer: asyncio.TimerHandle | None = None
         self._load = LoopLoad()
+        self.frontend_pids: Callable[[], list[int]] = list
         self._models: set[str] = set()
         # These wait for a summary in which their model took part. Only the summarizer uses them.
         self._ranges: deque[BuildRange] = deque(maxlen=_MAX_WAITING_RANGES)
@@ -65,7 +66,7 @@ class History:
         """Count finished records, each of which must come only once."""
         if self._collector is None:
             self._collector = Collector(self._settings.server_name, self._models.__contains__)
-            self._load = LoopLoad()
+            self._load = LoopLoad(self.frontend_pids())
             self._timer = self._loop.call_later(_MIN_PERIOD_SECS, self._end_period_if_due)
         self._collector.add(records)
 
@@ -110,11 +111,11 @@ class History:
             return
         if self._timer is not None:
             self._timer.cancel()
-        percent = self._load.percent()
-        self._summarizer.submit(self._store, lambda: self._summary_rows(collector, percent))
+        loop = self._load.busiest()
+        self._summarizer.submit(self._store, lambda: self._summary_rows(collector, loop))
 
-    def _summary_rows(self, collector: Collector, gateway_percent: int) -> list[Row]:
-        summaries = collector.summaries(gateway_percent)
+    def _summary_rows(self, collector: Collector, loop: BusiestLoop) -> list[Row]:
+        summaries = collector.summaries(loop)
         for summary in summaries:
             models = summary.models
             summary.counts.ranges = tuple(each for each in self._ranges if each.model in models)

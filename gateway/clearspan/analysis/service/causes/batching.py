@@ -80,7 +80,10 @@ def _no_batches(inquiry: Inquiry, model: str, run: Calls) -> Cause | None:
             f"{waits}, but batches do not form, because input `{name}` comes in "
             f"{len(set(shapes))} shapes: the mean batch has {size:.1f} requests"
         )
-        hint = f"pad `{name}` to a few fixed shapes or, in a Python model, set `allow_ragged_batch`"
+        hint = (
+            f"pad `{name}` with the model's parameter `CLEARSPAN_PAD` or, in a Python model, set "
+            "`allow_ragged_batch`"
+        )
         context = {"shapes": len(set(shapes))}
     cause = Cause("batching", model, message, hint, run, slowest_half(run, run.queue_ns))
     cause.size_ns = waited_on_path_ns(run, run.queue_ns)

@@ -1,6 +1,7 @@
 """Finds a gateway whose one core, and not any model, limits throughput."""
 
 from collections.abc import Iterator
+from statistics import mode
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,24 @@ from .base import Cause, Inquiry, is_sustained, latest_run, slowest_half
 _BUSY_PERCENT = 85
 _MIN_REQUESTS = 30
 _SATURATED = 0.85
+_LARGER_REQUESTS = "send fewer and larger requests, with binary tensors and not JSON"
+# For each process that can be the busiest, this has its core in words, and what would help.
+_ADVICE = {
+    "": (
+        "its one core",
+        "if the machine has cores to spare, start the server with `--frontends 2`; otherwise add "
+        f"replicas, or {_LARGER_REQUESTS}",
+    ),
+    "frontend": (
+        "one of its front ends",
+        "raise --frontends, and have the clients open at least as many connections, since each "
+        f"stays with one front end; or {_LARGER_REQUESTS}",
+    ),
+    "scheduler": (
+        "its scheduler",
+        "more front ends will not help; add replicas, or send fewer and larger requests",
+    ),
+}
 
 
 def find_busy_gateway(inquiry: Inquiry) -> Iterator[Cause]:
@@ -35,11 +54,12 @@ def find_busy_gateway(inquiry: Inquiry) -> Iterator[Cause]:
             inquiry.traffic.model,
             f" of {server}" if len(set(requests.server)) > 1 else "",
         )
+        process = mode(sample.busiest_process for sample in run.sample)
+        core, hint = _ADVICE.get(process, _ADVICE[""])
         message = (
-            f"the gateway{name} limits throughput: its one core is busy {wording.percent(share)} "
+            f"the gateway{name} limits throughput: {core} is busy {wording.percent(share)} "
             f"of the time, and no model of `{model}` more than {wording.percent(busiest)}"
         )
-        hint = "add replicas, or send fewer and larger requests, with binary tensors and not JSON"
         cause = Cause("saturation", model, message, hint, run, slowest_half(run, run.request_ns))
         worked_ns = sum(calls.weight @ (calls.work_ns * calls.calls) for calls in meanwhile)
         cause.size_ns = max(0, mean(run, run.request_ns) - worked_ns / run.weight.sum())
@@ -49,6 +69,7 @@ def find_busy_gateway(inquiry: Inquiry) -> Iterator[Cause]:
             "clients wait longer than traces show, since a request is timed from when it is read",
         ]
         cause.context = {"limit": "gateway", "busy": share, "server": server, "rate": rate(run)}
+        cause.context["process"] = process or "gateway"
         cause.also_explains = list(inquiry.traffic.succeeded)
         yield cause
         return

@@ -37,6 +37,8 @@ def _figures(report: RequestReport, step: SpanNode, entry: Document | None) -> I
     mates = (entry and entry["mates"]) or (execute.span["links"] if execute else [])
     if execute and mates:
         said.append(f"it ran in a batch of {execute.get('batch.size'):,}")
+        if share := execute.get("batch.padding_share"):
+            said[-1] += f" that was {wording.percent(share)} padding"
         tables += _mate_tables(report, step, mates)
     if tables:
         yield step_figure(step, ", and ".join(said), *tables)
