@@ -30,3 +30,9 @@ def downloaded(name, directory):
 def serve(folder):
     (folder / "repository").symlink_to("models")
     return Server(folder, [])
+
+
+def assert_own_tests_pass(folder):
+    """Run an example's tests from outside its folder, as its README does. None may skip."""
+    run = run_script(folder.parent, "-m", "pytest", "-q", folder.name)
+    assert run.returncode == 0 and "skipped" not in run.stdout, run.stdout + run.stderr

@@ -3,7 +3,7 @@
 The language of each fenced block says what to do with it:
 
 - `protobuf` or `python` is a file, whose path is the last one named before the block.
-- `diff` is an edit to that file.
+- `diff` is an edit to that file, after which the reader waits for the server to reload it.
 - `sh` is a command. If it is `clearspan serve`, it keeps running, on free ports.
 - `console` holds commands, each followed by the output that it must give.
 """
@@ -22,7 +22,7 @@ from harness.needs import ROOT, program
 
 BLOCK = re.compile(r"(.*?)^```(\w+)\n(.*?)^```$", re.DOTALL | re.MULTILINE)
 COMMAND = re.compile(r"^\$ (.*\n(?:> .*\n)*)((?:(?!\$ ).*\n)*)", re.MULTILINE)
-ID_OR_DURATION = re.compile(r"\b[0-9a-f]{16}\b|\b[\d.]+ (?:µs|ms|s)\b")
+ID_OR_DURATION = re.compile(r"\b[0-9a-f]{16}\b|\b[\d.]+ ?(?:µs|ms|s)\b")
 
 
 def comparable(output):
@@ -43,6 +43,7 @@ class Reader:
     def __init__(self, folder, cleanup):
         self.folder = folder
         self.cleanup = cleanup
+        self.server = None
         self.ports = {service: free_port() for service in SERVICES}
         self.address = f"{HOST}:{self.ports['http']}"
         tools = [Path(sys.executable).parent, Path(program("curl")).parent]
@@ -54,7 +55,7 @@ class Reader:
             "no_proxy": HOST,
         }
 
-    def run(self, command):
+    def run(self, command, status=0):
         result = subprocess.run(
             ["bash", "-eo", "pipefail", "-c", command.replace("localhost:8000", self.address)],
             cwd=self.folder,
@@ -63,13 +64,13 @@ class Reader:
             text=True,
             timeout=TIMEOUT,
         )
-        assert result.returncode == 0, f"{command}\n{result.stdout}{result.stderr}"
+        assert result.returncode == status, f"{command}\n{result.stdout}{result.stderr}"
         return result.stdout
 
     def serve(self, command):
         _, _, flag, repository, *flags = shlex.split(command.replace("\\\n", ""))
         assert flag == "--model-repository"
-        server = ServerProcess(
+        self.server = server = ServerProcess(
             self.folder, repository, flags, command=[CLEARSPAN, "serve"], ports=self.ports
         )
         self.cleanup.callback(server.reap, TIMEOUT)
@@ -88,10 +89,12 @@ class Reader:
         )
         text = file.read_text()
         assert text.count(before) == 1
+        loads = self.server.log().count("is ready")
         file.write_text(text.replace(before, after))
+        wait_until(lambda: self.server.log().count("is ready") > loads, "the model is reloaded")
 
     def file_named_in(self, prose):
-        return self.folder / re.findall(r"`(models/\S+)`", prose)[-1]
+        return self.folder / re.findall(r"`(\S+\.(?:py|pbtxt))`", prose)[-1]
 
 
 def test_each_step_gives_the_output_that_the_page_shows(tmp_path):
@@ -111,7 +114,8 @@ def test_each_step_gives_the_output_that_the_page_shows(tmp_path):
                     reader.run(block)
                 case "console":
                     for command, shown in COMMAND.findall(block):
-                        actual = reader.run(command.replace("\n> ", "\n"))
+                        status = 1 if re.search(r"^\d+ failed", shown, re.MULTILINE) else 0
+                        actual = reader.run(command.replace("\n> ", "\n"), status)
                         assert matches(shown, actual), f"$ {command}{actual}"
                         checked += 1
                 case _:

@@ -41,6 +41,17 @@ def test_embeddings_match_onnx_runtime_called_directly(client, expected):
     np.testing.assert_allclose(embeddings, expected, atol=1e-4, rtol=0)
 
 
+def test_sentences_sent_apart_share_batches_and_keep_their_embeddings(
+    server, grpc_client, expected
+):
+    before = server.statistics("minilm")["execution_count"]
+    texts = [strings([[sentence.encode()]]) for sentence in SENTENCES * 8]
+    replies = [grpc_client.submit("embeddings", {"TEXT": text}) for text in texts]
+    embeddings = np.concatenate([reply.result()["EMBEDDING"] for reply in replies])
+    np.testing.assert_allclose(embeddings, np.tile(expected, (8, 1)), atol=1e-4, rtol=0)
+    assert server.statistics("minilm")["execution_count"] - before < len(texts)
+
+
 @pytest.mark.parametrize("protocol", ["http", "grpc"])
 def test_the_client_ranks_by_meaning_and_names_its_trace(folder, server, protocol):
     options = ["--protocol", protocol, "--address", server.address[protocol]]
@@ -50,3 +61,7 @@ def test_the_client_ranks_by_meaning_and_names_its_trace(folder, server, protoco
     models = {span["attributes"].get("clearspan.model") for span in spans}
     assert models >= {"embeddings", "tokenizer", "minilm", "pooling"}
     assert server.findings() == []
+
+
+def test_its_own_tests_pass(folder):
+    examples.assert_own_tests_pass(folder)

@@ -61,3 +61,7 @@ def test_the_client_names_what_is_in_a_picture(folder, server):
 def test_a_file_that_is_no_picture_is_the_clients_fault(client):
     with rejected(400, "INVALID_ARGUMENT", naming="not a readable JPEG"):
         client.infer("classify", {"IMAGE": strings([[b"GIF89a"]])})
+
+
+def test_its_own_tests_pass(folder):
+    examples.assert_own_tests_pass(folder)

@@ -15,10 +15,33 @@ from harness.demo import run, running_demo
 from harness.needs import ROOT, program
 
 PYTHON = [sys.executable, "-m"]
+# Each line that ends in a comment has the mistake that the comment names, and no other has one.
+TYPED_MODEL = """\
+import triton_python_backend_utils as pb_utils
+
+async def respond(request: pb_utils.InferenceRequest) -> pb_utils.InferenceResponse:
+    tensor = pb_utils.get_input_tensor_by_name(request, "IN")
+    call = pb_utils.InferenceRequest(model_name="other", inputs=[tensor])
+    for response in (call.exec(), await call.async_exec(), *call.exec(decoupled=True)):
+        if response.has_error():
+            raise pb_utils.TritonModelException(response.error().message())
+    tensor.to_numpy()  # union-attr
+    pb_utils.get_input_by_name(request, "IN")  # attr-defined
+    pb_utils.InferenceResponse(tensor)  # arg-type
+    return pb_utils.Tensor("OUT", tensor.as_numpy())  # return-value
+"""
+TYPED_TEST = """\
+from clearspan.testing import load_model, serve_repository
+
+with load_model("models/one") as model, serve_repository("models") as server:
+    model.infer({"IN": [1]})["OUT"].tolist()
+    server.infer("one")  # call-arg
+    model.infer({"IN": [1]}).shape  # attr-defined
+"""
 
 
 def copy_source(source):
-    leftovers = shutil.ignore_patterns("__pycache__", "*.egg-info")
+    leftovers = shutil.ignore_patterns("__pycache__")
     for folder in ("gateway", "engines"):
         shutil.copytree(ROOT / folder, source / folder, ignore=leftovers)
     for file in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
@@ -39,6 +62,10 @@ def as_git_url(source):
     return [f"git+{source.as_uri()}"]
 
 
+def as_editable(source):
+    return ["--editable", source]
+
+
 def install(package, directory):
     """Install a copy of the source into a new virtualenv, and return that one's `bin` folder."""
     source, venv = directory / "source", directory / "venv"
@@ -46,7 +73,8 @@ def install(package, directory):
     subprocess.run([*PYTHON, "venv", "--without-pip", venv], check=True)
     arguments = ["--python", venv / "bin/python", "install", "--no-deps", *package(source)]
     subprocess.run([*PYTHON, "pip", *arguments], check=True)
-    shutil.rmtree(source)
+    if package is not as_editable:
+        shutil.rmtree(source)
     # This lends it our dependencies, but not the .pth files among them that lead to the checkout.
     (packages,) = venv.glob("lib/*/site-packages")
     Path(packages, "borrowed.pth").write_text(sysconfig.get_path("purelib"))
@@ -84,3 +112,33 @@ def test_an_installed_copy_runs_the_demo_and_its_console(package, tmp_path, monk
     styles = Path("clearspan/render/html/styles")
     (installed,) = programs.parent.glob(f"lib/*/site-packages/{styles}")
     assert names_in(installed) == names_in(ROOT / "gateway" / styles)
+
+
+@pytest.mark.parametrize("package", [as_wheel, as_editable])
+def test_mypy_finds_the_types_of_pb_utils_which_python_cannot_import(package, tmp_path):
+    python = install(package, tmp_path) / "python"
+    project = tmp_path / "project"
+    project.mkdir()
+    # mypy takes each name of a module once, and every model is called `model`.
+    files = {
+        f"{m.parts[-3]}.py": m.read_text() for m in ROOT.glob("examples/*/models/*/1/model.py")
+    }
+    assert len(files) >= 6
+    files |= {"typed_model.py": TYPED_MODEL, "typed_test.py": TYPED_TEST}
+    for name, text in files.items():
+        (project / name).write_text(text)
+
+    options = ["--python-executable", python, "--check-untyped-defs", "--config-file="]
+    checked = subprocess.run(
+        [*PYTHON, "mypy", *options, *files], cwd=project, capture_output=True, text=True
+    )
+    imported = run([python, "-c", "import triton_python_backend_utils"], project)
+
+    found = set(re.findall(r"^(\S+):(\d+): error: .*\[([\w-]+)\]$", checked.stdout, re.MULTILINE))
+    assert found == {
+        (name, str(number), line.partition("  # ")[2])
+        for name in ("typed_model.py", "typed_test.py")
+        for number, line in enumerate(files[name].splitlines(), 1)
+        if "  # " in line
+    }, checked.stdout + checked.stderr
+    assert "ModuleNotFoundError" in imported.stderr

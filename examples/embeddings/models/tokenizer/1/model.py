@@ -1,17 +1,15 @@
-"""Turns sentences into padded token ids."""
+"""Turns sentences into token ids, padded to the longest sentence of their request."""
 
 from __future__ import annotations  # Triton adds the classes to pb_utils after this import
 
 import json
-import math
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import triton_python_backend_utils as pb_utils
 from tokenizers import Tokenizer
 
-# Only requests of one length can share a batch, so lengths are rounded up to a few sizes.
-LENGTH_STEP = 16
 MAX_TOKENS = 256  # where sentence-transformers cuts this model's input
 
 
@@ -22,7 +20,7 @@ class TritonPythonModel:
         # between releases of `tokenizers`. The file's format does not.
         settings["padding"] = None
         settings["truncation"]["max_length"] = MAX_TOKENS
-        tokenizer = Tokenizer.from_str(json.dumps(settings))
+        tokenizer: Any = Tokenizer.from_str(json.dumps(settings))
         # From tokenizers 1.0 on, only a compiled tokenizer can encode.
         self.tokenizer = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
 
@@ -34,8 +32,7 @@ class TritonPythonModel:
     def tokenize(self, request: pb_utils.InferenceRequest) -> pb_utils.InferenceResponse:
         texts = pb_utils.get_input_tensor_by_name(request, "TEXT").as_numpy()[:, 0]
         rows = [self.tokenizer.encode(text.decode(errors="replace")).ids for text in texts]
-        length = math.ceil(max(map(len, rows)) / LENGTH_STEP) * LENGTH_STEP
-        ids = np.zeros((len(rows), length), np.int64)
+        ids = np.zeros((len(rows), max(map(len, rows))), np.int64)
         mask = np.zeros_like(ids)
         for index, row in enumerate(rows):
             ids[index, : len(row)] = row

@@ -19,7 +19,8 @@ def prepare(data: bytes) -> np.ndarray:
     picture = ImageOps.exif_transpose(Image.open(io.BytesIO(data), formats=FORMATS)).convert("RGB")
     side = min(picture.size) * KEPT
     left, top = (picture.width - side) / 2, (picture.height - side) / 2
-    square = picture.resize((SIZE, SIZE), Image.BICUBIC, (left, top, left + side, top + side))
+    box = (left, top, left + side, top + side)
+    square = picture.resize((SIZE, SIZE), Image.Resampling.BICUBIC, box)
     return ((np.asarray(square, np.float32) / 255 - MEAN) / DEVIATION).transpose(2, 0, 1)
 
 
