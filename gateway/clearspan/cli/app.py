@@ -4,11 +4,13 @@ from typing import Annotated
 
 import typer
 
+from .capture import capture
 from .check import check
 from .demo import demo
 from .diff import diff
 from .explain import explain
 from .findings import findings
+from .make_test import make_test
 from .ps import ps
 from .replay import replay
 from .serve import UnparsedCommand, serve
@@ -49,5 +51,6 @@ def _main_options(
 
 # `serve` parses its own flags, in flags.py, since it must read them as tritonserver does.
 app.command(cls=UnparsedCommand, add_help_option=False)(serve)
-for command in (demo, check, ui, why, stats, trace, traces, ps, findings, diff, replay, explain):
+_READERS = (ui, why, stats, trace, traces, ps, findings, diff)
+for command in (demo, check, *_READERS, capture, replay, make_test, explain):
     app.command()(command)
