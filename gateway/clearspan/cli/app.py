@@ -18,6 +18,7 @@ from .stats import stats
 from .trace import trace
 from .traces import traces
 from .ui import ui
+from .verify import verify
 from .why import why
 
 app = typer.Typer(
@@ -52,5 +53,5 @@ def _main_options(
 # `serve` parses its own flags, in flags.py, since it must read them as tritonserver does.
 app.command(cls=UnparsedCommand, add_help_option=False)(serve)
 _READERS = (ui, why, stats, trace, traces, ps, findings, diff)
-for command in (demo, check, *_READERS, capture, replay, make_test, explain):
+for command in (demo, check, *_READERS, capture, replay, make_test, verify, explain):
     app.command()(command)
