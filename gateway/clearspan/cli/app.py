@@ -17,6 +17,7 @@ from .serve import UnparsedCommand, serve
 from .stats import stats
 from .trace import trace
 from .traces import traces
+from .tune import tune
 from .ui import ui
 from .verify import verify
 from .why import why
@@ -53,5 +54,5 @@ def _main_options(
 # `serve` parses its own flags, in flags.py, since it must read them as tritonserver does.
 app.command(cls=UnparsedCommand, add_help_option=False)(serve)
 _READERS = (ui, why, stats, trace, traces, ps, findings, diff)
-for command in (demo, check, *_READERS, capture, replay, make_test, verify, explain):
+for command in (demo, check, *_READERS, capture, replay, make_test, verify, tune, explain):
     app.command()(command)
