@@ -12,7 +12,7 @@ OTHER_TESTS := $(addprefix --ignore=,$(QUICK_TESTS))
 # Without bytecode, every server and worker that a test starts compiles its imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all test-gpu test-slow bench lint format
+.PHONY: demo test test-all test-frontends test-gpu test-slow bench lint format
 
 demo: $(VENV)/.base
 	$(BIN)/clearspan demo
@@ -26,6 +26,12 @@ test-all: $(VENV)/.dev
 	status=$$?; \
 	$(BIN)/pytest $(OTHER_TESTS) -m 'not slow and serial' $(PYTEST_ARGS) && exit $$status
 
+# These suites start the server that SERVER_CMD names.
+FRONTEND_TESTS ?= tests/conformance tests/chaos tests/e2e/limits tests/drills
+test-frontends: $(VENV)/.dev
+	SERVER_CMD='$(abspath $(BIN))/clearspan serve --frontends 2' \
+		$(BIN)/pytest $(FRONTEND_TESTS) $(PYTEST_ARGS)
+
 test-gpu: $(VENV)/.dev
 	$(BIN)/pytest -m gpu $(PYTEST_ARGS)
 
@@ -33,7 +39,7 @@ test-slow: $(VENV)/.dev
 	$(BIN)/pytest -m slow $(PYTEST_ARGS)
 
 # Each of these exits 1 if it misses its target.
-BENCHMARKS ?= race latency embeddings rivals observability footprint growth history profiling false_alarms console llm_streams
+BENCHMARKS ?= race frontends latency embeddings padding shared_weights rivals observability footprint many_models growth history profiling false_alarms console llm_streams tuning
 bench: $(VENV)/.dev
 	@$(BIN)/python examples/embeddings/download.py >/dev/null
 	@missed=; for name in $(BENCHMARKS); do \

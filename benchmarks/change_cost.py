@@ -1,4 +1,4 @@
-"""Measures the CPU that a change adds to a small and to a large HTTP request.
+"""Measures the CPU that a change adds to a small, a batched and a large HTTP request.
 
 It compares two git revisions, each exported to a folder of its own. Each round starts new servers,
 because one can stay a few percent slower than its twin, and they take turns to start first.
@@ -11,9 +11,10 @@ import sys
 import tempfile
 from pathlib import Path
 
-from loads import HERE, HTTP_LARGE, HTTP_SMALL, measure_interleaved, serving
+from loads import HERE, HTTP_BATCHED, HTTP_LARGE, HTTP_SMALL, measure_interleaved, serving
 
 SECS = 5
+WORKLOADS = (HTTP_SMALL, HTTP_BATCHED, HTTP_LARGE)
 
 
 def export(revision, folder):
@@ -48,7 +49,7 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         before = export(arguments.before, Path(folder, "before"))
         after = export(arguments.after, Path(folder, "after"))
-        for work in (work for work in (HTTP_SMALL, HTTP_LARGE) if arguments.only in work.name):
+        for work in (work for work in WORKLOADS if arguments.only in work.name):
             ratios = [
                 cpu_ratio(work, before, after, is_swapped=n % 2) for n in range(arguments.rounds)
             ]

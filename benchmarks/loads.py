@@ -46,8 +46,11 @@ class Workload:
     headers: tuple = ()  # pairs, for JSON
     counts_in: str = ""  # a header whose value is a new number in each request
     is_traced: bool = False  # each gRPC call has a new traceparent
+    has_long_numbers: bool = False  # random fractions, which take about 20 characters in JSON
 
     def sample(self):
+        if self.has_long_numbers:
+            return np.random.default_rng(0).random(self.shape, np.float32)
         return np.arange(np.prod(self.shape), dtype=np.float32).reshape(self.shape) % 251
 
     def path(self):
@@ -82,7 +85,17 @@ class Workload:
 
 
 HTTP_SMALL = Workload("http-small", "json", "echo")
+HTTP_BATCHED = Workload("http-batched", "json", "batched", clients=64)
 HTTP_LARGE = Workload("http-3MiB", "binary", "image", (3, 512, 512), clients=4)
+HTTP_LARGE_JSON = Workload(
+    "http-large-json",
+    "json",
+    "image",
+    (3, 512, 512),
+    clients=1,
+    headers=(("accept-encoding", "identity"),),  # httpx would ask for gzip, and measure that too.
+    has_long_numbers=True,
+)
 
 
 @contextmanager
@@ -136,6 +149,19 @@ def _load_http(work, server, seconds):
     return int(re.findall(r"(\d+) requests in", report)[0])
 
 
+def _load_slowly(work, server, seconds):
+    """Send one request at a time, and return how many were answered and the seconds they took.
+
+    wrk abandons its last request, whose CPU would distort a round that has only a dozen.
+    """
+    body, headers = work.http_request()
+    count, start = 0, time.monotonic()
+    while time.monotonic() - start < seconds:
+        server.http.post(work.path(), content=body, headers=headers).raise_for_status()
+        count += 1
+    return count, time.monotonic() - start
+
+
 def _load_grpc(work, server, seconds):
     def successes():
         return server.statistics(work.model)["inference_stats"]["success"]["count"]
@@ -164,7 +190,10 @@ def measure(work, server, seconds):
     work.check(server)
     load = _load_http if work.protocol in ("json", "binary") else _load_grpc
     cpu = cpu_seconds(server)
-    count = max(load(work, server, seconds), 1)
+    if work is HTTP_LARGE_JSON:
+        count, seconds = _load_slowly(work, server, seconds)
+    else:
+        count = max(load(work, server, seconds), 1)
     time.sleep(0.3)  # deferred work, such as writing traces, is part of the cost
     return count / seconds, (cpu_seconds(server) - cpu) / count * 1e6
 

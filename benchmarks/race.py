@@ -8,18 +8,34 @@ import argparse
 import re
 import sys
 
-from loads import HTTP_LARGE, HTTP_SMALL, TRITON, Workload, in_turns, serving, timing_options
+from loads import (
+    HTTP_BATCHED,
+    HTTP_LARGE,
+    HTTP_LARGE_JSON,
+    HTTP_SMALL,
+    TRITON,
+    Workload,
+    in_turns,
+    serving,
+    timing_options,
+)
 
-TARGETS = {  # our rate over Triton's
-    HTTP_SMALL: 2.0,
-    Workload("http-one-client", "json", "echo", clients=1): 1.0,
-    Workload("http-batched", "json", "batched", clients=64): 1.2,
-    Workload("http-ensemble", "json", "chain", added=3): 2.0,
-    HTTP_LARGE: 1.2,
-    Workload("grpc-small", "grpc", "echo"): 0.8,
-    Workload("grpc-small-traced", "grpc", "echo", is_traced=True): 0.8,
-    Workload("grpc-stream", "stream", "tokens", clients=8, responses=64): 1.5,
-    Workload("grpc-stream-ensemble", "stream", "chat", clients=8, added=3, responses=64): 1.5,
+# A target is for our rate over Triton's, or for Triton's CPU over ours. So more is better in both.
+RATE, CPU = "rate", "CPU"
+TARGETS = {
+    HTTP_SMALL: (RATE, 2.0),
+    Workload("http-ensemble", "json", "chain", added=3): (RATE, 2.0),
+    HTTP_BATCHED: (RATE, 1.3),
+    Workload("http-one-client", "json", "echo", clients=1): (RATE, 1.1),
+    Workload("grpc-small", "grpc", "echo"): (RATE, 2.0),
+    Workload("grpc-small-traced", "grpc", "echo", is_traced=True): (CPU, 1.5),
+    HTTP_LARGE: (RATE, 2.0),
+    HTTP_LARGE_JSON: (CPU, 2.5),
+    Workload("grpc-stream", "stream", "tokens", clients=8, responses=64): (RATE, 1.5),
+    Workload("grpc-stream-ensemble", "stream", "chat", clients=8, added=3, responses=64): (
+        RATE,
+        1.5,
+    ),
 }
 # The gateway remembers the heads that it has read. These have no target, and show the cost of one
 # that it takes apart for its traceparent, and of one that it must parse every time.
@@ -33,22 +49,26 @@ OTHER_HEADS = (
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", default="", help="run workloads whose name matches this regex")
-    arguments = timing_options(parser, rounds=7)
+    arguments = timing_options(parser, rounds=11, seconds=2)
     chosen = [work for work in (*TARGETS, *OTHER_HEADS) if re.search(arguments.only, work.name)]
     short = []
     with serving() as ours, serving(TRITON) as peer:
-        columns = ("ours/s", "peer/s", "ours µs", "peer µs", "rate", "target", "CPU")
-        print(f"{'workload':22}" + "".join(f"{column:>9}" for column in columns))
+        print("`rate` is ours over the peer's, and `CPU` is the peer's over ours.")
+        columns = ("ours/s", "peer/s", "ours µs", "peer µs", RATE, CPU)
+        print(f"{'workload':22}" + "".join(f"{column:>9}" for column in columns) + "  target")
         for work in chosen:
             a, b = in_turns([(work, ours), (work, peer)], arguments)
-            figures = "".join(f"{value:9.0f}" for value in (a.rate, b.rate, a.micros, b.micros))
-            target = TARGETS.get(work, "")
-            print(
-                f"{work.name:22}{figures}{a.rate_ratio:9.2f}{target:9}{a.cpu_ratio:9.2f}",
-                flush=True,
-            )
-            if target and a.rate_ratio < target:
-                short.append(f"{work.name} {a.rate_ratio:.2f}")
+            ratios = {RATE: a.rate_ratio, CPU: 1 / a.cpu_ratio}
+            row = f"{work.name:22}"
+            row += "".join(f"{value:9.0f}" for value in (a.rate, b.rate, a.micros, b.micros))
+            row += "".join(f"{ratio:9.2f}" for ratio in ratios.values())
+            if work in TARGETS:
+                kind, target = TARGETS[work]
+                row += f"  {kind} {target}"
+                if ratios[kind] < target:
+                    row += ", missed"
+                    short.append(f"{work.name} {kind} {ratios[kind]:.2f}")
+            print(row, flush=True)
     count = sum(work in TARGETS for work in chosen)
     print(f"{count - len(short)}/{count} at target", *short, sep="; ")
     return 1 if short else 0

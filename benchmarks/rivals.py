@@ -13,7 +13,15 @@ from loads import HERE, HTTP_SMALL, Workload, in_turns, run, serving, timing_opt
 from harness.launch import HOST, NO_TELEMETRY, free_port
 from harness.services import service
 
-MLSERVER = ("mlserver==1.7.1", "httptools==0.9.0", "uvloop==0.21.0", "numpy==2.4.6")
+MLSERVER = (
+    "mlserver==1.7.1",
+    "httptools==0.9.0",
+    "uvloop==0.21.0",
+    "numpy==2.4.6",
+    # These two must have the same version, and pip does not find one by itself.
+    "opentelemetry-instrumentation-fastapi==0.65b0",
+    "opentelemetry-instrumentation-grpc==0.65b0",
+)
 LITSERVE = ("litserve==0.2.19", "numpy==2.4.6")
 RIVALS = {
     "MLServer, one worker": (MLSERVER, "/v2/models/echo/ready", "1"),
