@@ -29,8 +29,11 @@ from .scheduler import Dispatch
 
 # Padding may always add this share to a batch's own elements, whatever it is measured to cost.
 _ALLOWED_SHARE = 0.15
-# However cheap it is, it adds at most this multiple of them, or else this many elements. That
-# bounds the memory that one long request can cause.
+# Splitting a batch by size costs one more batch and saves about half of the padding. So padding
+# that costs more than two batches does not pay, however many requests it brings together.
+_MAX_BATCHES_SAVED = 2
+# However cheap padding is, it adds at most this multiple of a batch's own elements, or else this
+# many elements. That bounds the memory that one long request can cause.
 _MAX_ADDED_FACTOR = 2
 _MAX_ADDED_ELEMENTS = 1 << 14
 # The batcher looks only this far into the queue, so that a long queue does not slow it down.
@@ -158,8 +161,9 @@ class PaddingBatcher(DynamicBatcher):
 
         return sorted(requests, key=distance)
 
-    def _pays(self, batch: PaddedExtent, batches_saved: int) -> bool:
+    def _pays(self, batch: PaddedExtent, requests_joined: int) -> bool:
         added = batch.rows * batch.row_size() - batch.elements
+        batches_saved = min(requests_joined, _MAX_BATCHES_SAVED)
         worth = _ALLOWED_SHARE * batch.elements + batches_saved * self._cost.free_elements
         return added <= min(worth, max(_MAX_ADDED_FACTOR * batch.elements, _MAX_ADDED_ELEMENTS))
 

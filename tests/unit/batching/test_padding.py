@@ -110,6 +110,14 @@ def test_how_far_it_pads_follows_what_padding_costs_the_model(batches, element_n
     assert batches(batcher, [10, 200, 11, 190]) == expected
 
 
+def test_many_short_requests_are_not_all_padded_to_one_long_one(batches):
+    """Padding one short request costs less than a batch, but a second batch can hold them all."""
+    batcher = batcher_of(16)
+    for elements in range(100, 1700, 100):
+        batcher.measure(PaddingFact({}, elements, 0), 10**6 + 10_000 * elements)
+    assert batches(batcher, [100] + [10] * 15) == [[100, 10, 10], [10] * 13]
+
+
 def test_noise_and_a_slow_first_batch_are_not_taken_for_a_cost():
     cost, rng = PaddingCost(), random.Random(0)
     cost.add(10**6, 10**10)
