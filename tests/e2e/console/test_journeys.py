@@ -1,5 +1,7 @@
 """From the demo's one link to the cause of each of its faults, as a person would click."""
 
+import json
+import math
 import re
 
 import pytest
@@ -31,6 +33,14 @@ def drag(page, start, end):
         press()
 
 
+def column_after_the_marker(page):
+    """The middle of the first column wholly after the marker, as a share of the map's width."""
+    plot = page.locator(".heat-plot")
+    columns = len(json.loads(plot.get_attribute("data-grid"))["counts"])
+    marker = float(plot.locator(".marker").get_attribute("x1").rstrip("%")) / 100
+    return (math.floor(marker * columns) + 1.5) / columns
+
+
 def test_a_failed_request_leads_to_the_line_that_made_the_bad_tensor(overview):
     page = overview
 
@@ -51,8 +61,8 @@ def test_a_bad_deploy_leads_to_its_version_and_its_line(overview):
     expect(page.locator(".heat-markers")).to_contain_text("ranker version 2 was deployed")
     expect(page.locator("#diagnosis")).to_contain_text("Roll ranker back to version 1")
     expect(page.locator("#steps a", has_text="bottleneck")).to_contain_text("ranker")
-    marker = float(page.locator(".heat-plot .marker").get_attribute("x1").rstrip("%")) / 100
-    drag(page, (marker + 0.02, 0.01), (0.999, 0.99))
+    # The marker's own column also holds requests from just before the deploy.
+    drag(page, (column_after_the_marker(page), 0.01), (0.999, 0.99))
     expect(page.locator("#selection tbody tr").first).to_contain_text("ranker version 2")
 
     page.locator("#selection a.mono").first.click()
