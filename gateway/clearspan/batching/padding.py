@@ -29,9 +29,9 @@ from .scheduler import Dispatch
 
 # Padding may always add this share to a batch's own elements, whatever it is measured to cost.
 _ALLOWED_SHARE = 0.15
-# Splitting a batch by size costs one more batch and saves about half of the padding. So padding
-# that costs more than two batches does not pay, however many requests it brings together.
-_MAX_BATCHES_SAVED = 2
+# Splitting a batch of evenly spread sizes costs one more batch and removes about half of its
+# padding. So a split is cheaper once the padding costs more than two batches.
+_BREAK_EVEN_BATCHES = 2
 # However cheap padding is, it adds at most this multiple of a batch's own elements, or else this
 # many elements. That bounds the memory that one long request can cause.
 _MAX_ADDED_FACTOR = 2
@@ -56,6 +56,10 @@ class PaddedExtent(NamedTuple):
         pairs = zip(self.shapes, other.shapes, strict=True)
         shapes = tuple([tuple(map(max, one, another)) for one, another in pairs])
         return PaddedExtent(self.rows + other.rows, shapes, self.elements + other.elements)
+
+    def added(self) -> int:
+        """Return how many elements of the padded inputs are padding."""
+        return self.rows * sum(map(prod, self.shapes)) - self.elements
 
     def row_size(self) -> int:
         # An empty dimension counts as 1, so that it cannot hide a huge one beside it.
@@ -98,7 +102,8 @@ class PaddingBatcher(DynamicBatcher):
         group, obstacle, left_out = self._choose(waiting)
         plan = plan_batch(group, now_ns, policy)
         if isinstance(plan, WaitUntil):
-            if may_wait:
+            # Waiting would hold up the requests that cannot join, which may be a batch already.
+            if may_wait and not obstacle:
                 self._due_ns = due_ns
                 return None
             plan = Take([request.call for request in group], obstacle or "delay_elapsed")
@@ -162,10 +167,14 @@ class PaddingBatcher(DynamicBatcher):
         return sorted(requests, key=distance)
 
     def _pays(self, batch: PaddedExtent, requests_joined: int) -> bool:
-        added = batch.rows * batch.row_size() - batch.elements
-        batches_saved = min(requests_joined, _MAX_BATCHES_SAVED)
+        """Return whether the padding is worth its time, and within the bound on memory.
+
+        `requests_joined` counts the batch's requests other than the first.
+        """
+        batches_saved = min(requests_joined, _BREAK_EVEN_BATCHES)
         worth = _ALLOWED_SHARE * batch.elements + batches_saved * self._cost.free_elements
-        return added <= min(worth, max(_MAX_ADDED_FACTOR * batch.elements, _MAX_ADDED_ELEMENTS))
+        bound = max(_MAX_ADDED_FACTOR * batch.elements, _MAX_ADDED_ELEMENTS)
+        return batch.added() <= worth and batch.rows * batch.row_size() - batch.elements <= bound
 
     def _rank(self, request: Waiting) -> tuple[int, bool]:
         """Return a request's priority, and whether a time-out has moved it behind the others."""
@@ -179,8 +188,8 @@ class PaddingBatcher(DynamicBatcher):
         for call in calls[1:]:
             batch = batch.joined(self._extent(call))
         names = sorted(fact[0] for fact in calls[0].input_facts if fact[0] in self._padded)
-        added = batch.rows * sum(map(prod, batch.shapes)) - batch.elements
-        return PaddingFact(dict(zip(names, batch.shapes, strict=True)), batch.elements, added)
+        shapes = dict(zip(names, batch.shapes, strict=True))
+        return PaddingFact(shapes, batch.elements, batch.added())
 
 
 @lru_cache(maxsize=4096)
