@@ -102,7 +102,8 @@ class PaddingBatcher(DynamicBatcher):
         group, obstacle, left_out = self._choose(waiting)
         plan = plan_batch(group, now_ns, policy)
         if isinstance(plan, WaitUntil):
-            # Waiting would hold up the requests that cannot join, which may be a batch already.
+            # If some requests could not join this batch, it leaves now. They cannot leave before
+            # it, and they may already be enough for a batch of a preferred size.
             if may_wait and not obstacle:
                 self._due_ns = due_ns
                 return None

@@ -132,8 +132,7 @@ def test_many_short_requests_are_not_all_padded_to_one_long_one(batches):
     batcher = batcher_of(16)
     for elements in range(100, 1700, 100):
         batcher.measure(PaddingFact({}, elements, 0), 10**6 + 10_000 * elements)
-    with_the_long_one, _ = batches(batcher, [100] + [10] * 15)
-    assert len(with_the_long_one) <= 3
+    assert batches(batcher, [100] + [10] * 15) == [[100, 10, 10], [10] * 13]
 
 
 def test_noise_and_a_slow_first_batch_are_not_taken_for_a_cost():
