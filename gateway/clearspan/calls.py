@@ -1,4 +1,4 @@
-"""A call: one request to one model, and the three interfaces around it.
+"""A call: one request to one model, and the interfaces around it.
 
 Every model, whether local, an ensemble or remote, takes a `Call` and gives it zero or more
 responses, the last of which is marked `final`. A client's request, an ensemble's step and a model's
@@ -16,7 +16,7 @@ that, but nothing that schedules or routes a call does, because a step is a stor
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from time import monotonic_ns
 from typing import Any, Protocol
 
@@ -36,6 +36,9 @@ from .tracing.recorder import Recorder
 from .tracing.records import Origin, Record, Source, Step, TensorFact
 
 Resume = Callable[[], None]
+# This is given None once a model serves, or else the finding that says why it does not.
+AfterLoad = Callable[[Finding | None], None]
+StopWaiting = Callable[[], object]
 _SET_BY_SUBMIT: Any = None
 
 
@@ -93,6 +96,21 @@ class Callee(Protocol):
     def report(self, call: Call, finding: Finding) -> bool: ...
     def producer_of(self, output: str) -> tuple[Callee, str]: ...
     def sources_of(self, step: Origin) -> Mapping[str, Source]: ...
+
+
+class ModelLoader(Protocol):
+    """Loads the model that a call is for, under --model-control-mode=on-demand."""
+
+    def must_wait(self, name: str) -> bool:
+        """Say whether the model is not loaded, or earlier calls are still waiting for it."""
+
+    def wait(
+        self, name: str, traces: Sequence[Record | Step], resume: AfterLoad, caller: str = ""
+    ) -> StopWaiting:
+        """Have a model loaded, and call `resume` later. `traces` get the wait as a cold start.
+
+        `caller` is the model that makes the call, if it is not a client.
+        """
 
 
 @plain_writes

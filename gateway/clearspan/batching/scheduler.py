@@ -113,6 +113,10 @@ class Scheduler:
         """List the queued calls."""
         return list(self._queue)
 
+    def has_open_sequences(self) -> bool:
+        """Say whether any sequence has begun, and has neither ended nor expired."""
+        return False
+
     def expire(self, now_ns: int) -> Refusals:
         """Remove and return the calls that have timed out."""
         return []

@@ -241,6 +241,9 @@ class SequenceBatcher(Scheduler):
         queued = [call for sequence in self._sequences.values() for call in sequence.queue]
         return queued + [call for call, _ in self._refusals]
 
+    def has_open_sequences(self) -> bool:
+        return bool(self._sequences)
+
     def expire(self, now_ns: int) -> Refusals:
         while self._idle_since_ns:
             sequence, since_ns = next(iter(self._idle_since_ns.items()))

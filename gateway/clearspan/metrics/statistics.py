@@ -30,6 +30,7 @@ class Statistics:
     """The totals of one model version. They are up to date only after `flushed`."""
 
     last_inference_wall_ns: int = 0
+    last_finished_ns: int = 0
     rows: int = 0
     executions: int = 0
     successes: int = 0

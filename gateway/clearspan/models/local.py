@@ -85,6 +85,9 @@ class LocalModel(Model, InstanceOwner):
     def pending_count(self) -> int:
         return self._scheduler.size + len(self._queued_in_workers())
 
+    def has_open_sequences(self) -> bool:
+        return self._scheduler.has_open_sequences()
+
     def oldest_wait_ns(self) -> int:
         """Return how long the oldest queued call has waited, or 0 if there is none."""
         steps = [call.step for call in (*self._scheduler.waiting(), *self._queued_in_workers())]

@@ -102,6 +102,10 @@ class Model:
         """Count the calls that have not begun to execute."""
         return 0
 
+    def has_open_sequences(self) -> bool:
+        """Say whether the model holds the state of a sequence, which an unload would lose."""
+        return False
+
     def refresh(self) -> None:
         """Bring the steps of running calls up to date, for a reader of their traces."""
 
@@ -295,6 +299,7 @@ class Model:
         """Add a call that has ended to the model's statistics."""
         statistics, step = self.statistics, call.step
         statistics.last_inference_wall_ns = call.record.wall_ns
+        statistics.last_finished_ns = finished_ns
         if error is None:
             statistics.record_success(step, finished_ns, call.rows)
         else:

@@ -102,6 +102,9 @@ class RemoteModel(Model):
                 call.fail(self._finding(SERVER_STOPPING, "was unloaded", "send it again"))
         await self._endpoints.close()
 
+    def has_open_sequences(self) -> bool:
+        return bool(self._sequences)
+
     def _start(self, call: Call, now_ns: int) -> None:
         sequence = earlier = None
         if id := call.options.sequence_id:
