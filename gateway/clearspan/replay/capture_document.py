@@ -27,7 +27,7 @@ def capture_document(capture: Capture, call: CapturedCall, max_values: int | Non
     return {
         "schema": SCHEMA,
         "span_id": capture.span_id,
-        "status": capture.outcome if call is capture.request else _status(call),
+        "status": capture.outcome if call is capture.request else call.status,
         "request_status": capture.outcome,
         "time_unix_ns": capture.wall_ns or None,
         "models": list(dict.fromkeys(each.model for each in capture.calls())),
@@ -52,14 +52,6 @@ def keyed_tensors(call: CapturedCall) -> Iterator[tuple[str, Tensor]]:
     for number, outputs in enumerate(call.responses or ()):
         for tensor in outputs:
             yield f"outputs/{f'{number}/' if call.decoupled else ''}{tensor.name}", tensor
-
-
-def _status(call: CapturedCall) -> str:
-    if call.error:
-        return "cancelled" if call.cancelled else "error"
-    if call.blamed:  # An older capture has no `error`.
-        return "flagged" if call.answers.count else "error"
-    return "ok"
 
 
 def _tensor(tensor: Tensor, max_values: int | None) -> Document:

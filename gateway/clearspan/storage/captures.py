@@ -96,6 +96,15 @@ class CapturedCall(Struct):
     missed_responses: bool = False  # It was captured from the middle of its stream on.
     kept_in: str = ""  # In `Capture.shared`, this is the request whose capture has the tensors.
 
+    @property
+    def status(self) -> str:
+        """Say how the call ended, in the words that a trace uses."""
+        if self.error:
+            return "cancelled" if self.cancelled else "error"
+        if self.blamed:  # An older capture has no `error`, but a call that sent nothing had one.
+            return "flagged" if self.answers.count else "error"
+        return "ok"
+
     def why_no_outputs(self) -> str:
         """Say why the values of the outputs are unknown, or return "" if they were kept."""
         if self.responses is not None:
@@ -142,7 +151,7 @@ class Capture(Struct):
 
     @property
     def outcome(self) -> str:
-        return self.status or ("error" if self.request.blamed else "ok")
+        return self.status or _inferred_status(self.request)
 
     def calls_below(self, call: CapturedCall) -> list[CapturedCall]:
         """List the calls that `call`'s model led to, in order, with those kept by a batch mate.
@@ -174,6 +183,8 @@ class _CallOutline(Struct):
     model: str
     version: str
     options: Options
+    decoupled: bool
+    answers: Answers
     blamed: bool = False
 
 
@@ -188,6 +199,14 @@ class _CaptureOutline(Struct):
     trace_id: str = ""
     request_id: str = ""
     header_id: str = ""
+
+
+def _inferred_status(request: CapturedCall | _CallOutline) -> str:
+    """Infer the outcome of a request that the first release captured, since it stored none."""
+    if not request.blamed:
+        return "ok"
+    # A stream may have failed after its responses, but a call with a single answer has not.
+    return "flagged" if request.answers.count and not request.decoupled else "error"
 
 
 def decode_capture(data: bytes) -> Capture:
@@ -212,7 +231,7 @@ def _outlines(
                 request.model,
                 request.version,
                 list(outline.steps),
-                outline.status or ("error" if request.blamed else "ok"),
+                outline.status or _inferred_status(request),
                 outline.client,
                 outline.wall_ns or None,
                 len(data),

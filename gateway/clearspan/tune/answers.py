@@ -45,7 +45,7 @@ class AnswerRecord:
     def record(self, cases: list[Case], send: SendCases, secs: float, most_secs: float) -> None:
         """Send a sample of the cases, for about `secs`. Raises PlanRefusedError if all fail."""
         # A request that failed on the live server may crash or hang a worker here too.
-        healthy = [c for c in cases if all(r.call.cancelled or not r.call.error for r in c)]
+        healthy = [c for c in cases if all(request.call.status != "error" for request in c)]
         chosen = healthy or cases
         self.failed = len(cases) - len(chosen)
         began, error = time.monotonic(), ""

@@ -12,9 +12,8 @@ from clearspan_engines.protocol.tensors import Tensor
 
 
 def case(x, error="", sequence_id=0):
-    call = SimpleNamespace(
-        x=x, error=error, cancelled=False, options=Options(sequence_id=sequence_id)
-    )
+    status = "error" if error else "ok"
+    call = SimpleNamespace(x=x, status=status, options=Options(sequence_id=sequence_id))
     return (SimpleNamespace(call=call),)
 
 
