@@ -133,6 +133,9 @@ class Replayer:
             "step": own.model,
             "version": result.version,
             "original_version": own.version,
+            "status": "error" if failed else "flagged" if result.findings else "ok",
+            "original_status": own.status,
+            "original_code": own.error or None,
             "batch_size": 1 + len(mates),
             "responses": len(result.responses),
             "original_responses": own.answers.count,
@@ -144,8 +147,7 @@ class Replayer:
             show_json(document)
         else:
             show(render_step(document, _worded(document), result.findings))
-        # An older capture has no `error`, but a call that sent nothing and was blamed had one.
-        had_failed = bool(own.error) or (own.blamed and not own.answers.count)
+        had_failed = own.status in ("error", "cancelled")
         return failed == had_failed and bool(document["within_tolerance"])
 
     def _batch_mates(self, call: CapturedCall, notes: list[str]) -> Iterator[Capture]:

@@ -337,6 +337,31 @@ def test_a_step_runs_with_no_server_and_from_another_folder(tmp_path):
     assert "share = 60 // divisor" in run("--model-repository", moved).stdout
 
 
+def test_a_step_says_when_its_fault_is_gone(server, tmp_path):
+    id, fixed = send(server, "pipeline", [3]), ["--model-repository", str(tmp_path)]
+    python_model("divide", NUMBERS, DIVIDE.replace("// divisor", "// 5")).write(tmp_path)
+
+    before = replay(server, id, "--step", "divide")
+    after = replay(server, id, "--step", "divide", *fixed)
+    document = replay(server, id, "--step", "divide", *fixed, "--json")
+
+    assert "Not reproduced" not in before and "ZeroDivisionError" in before
+    assert after.startswith("Not reproduced: `divide` succeeded") and "`execute_raised`" in after
+    assert "unlike" not in after
+    assert (document["original_status"], document["status"]) == ("error", "ok")
+
+
+def test_a_fault_that_only_the_next_step_sees_is_not_called_gone(server):
+    with Stream(server) as stream:
+        stream.send("sized", {"IN": ints([7])}, id="miswired")
+        stream.finish()
+
+    text = replay(server, "miswired", "--step", "zeros")
+
+    assert server.trace("miswired")["status"] == "error"
+    assert "Not reproduced" not in text and "identical to the original's" in text
+
+
 def test_what_cannot_be_replayed_gets_a_sentence(server, tmp_path):
     failed = send(server, "pipeline", [3])
 

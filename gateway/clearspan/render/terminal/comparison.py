@@ -31,12 +31,18 @@ def render_step(
 ) -> TextPage:
     """Show the replay of one step."""
     summary = f"`{document['step']}` sent {wording.counted(document['responses'], 'response')}"
-    if document["outputs"]:
+    if document["outputs"] and document["original_responses"]:
         likeness = "within the tolerance of" if document["within_tolerance"] else "unlike"
         summary += f", {likeness if document['differing_outputs'] else 'identical to'}"
-        summary += f" the original's: {wording.tensors(document['outputs'])}"
+        summary += " the original's"
+    if document["outputs"]:
+        summary += f": {wording.tensors(document['outputs'])}"
     page = TextPage()
-    page.heading(summary)
+    if gone := _fault_gone(document):
+        page.heading(gone)
+        add_remark(page, "note", summary)
+    else:
+        page.heading(summary)
     now, then = document["version"], document["original_version"]
     how = "as in the original" if now == then else f"and version {then} in the original"
     add_remark(page, "note", f"version {now} ran, {how}")
@@ -45,7 +51,23 @@ def render_step(
             add_remark(page, "note", note)
     for finding in findings:
         add_finding(page, finding)
+    if gone:
+        advice = "only this step ran; to check the whole request, replay it without --step"
+        add_remark(page, "help", advice)
     return page
+
+
+def _fault_gone(document: Document) -> str:
+    """Say that a step no longer has the original's fault, or return "" if it may have."""
+    step, before, after = document["step"], document["original_status"], document["status"]
+    if before == "error" and after != "error":
+        code = f" with `{document['original_code']}`" if document["original_code"] else ""
+        return f"Not reproduced: `{step}` succeeded, and the original failed{code}."
+    # Only a server sees some faults, such as an output that the next step cannot take. So one is
+    # not called gone while the outputs are as they were.
+    if before == "flagged" and after == "ok" and not document["within_tolerance"]:
+        return f"Not reproduced: `{step}` has no finding, and the original had one."
+    return ""
 
 
 def _column(name: str, side: Document) -> list[str]:
