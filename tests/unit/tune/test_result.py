@@ -44,5 +44,17 @@ def test_a_proposal_shows_both_sides_its_costs_and_what_was_unsafe(tmp_path):
     assert "a change of instances is not safe for `m`: `Y` differs" in page
 
 
+def test_answers_that_outnumber_the_captures_are_said_to_be_of_those():
+    result = TuneResult("m", [], "faster", concurrency=32, pairs=2, requests=43)
+    result.before, result.after = Measurement(100, 3e8, 4e8), Measurement(250, 1e8, 2e8)
+    document = result.document(TuneLimits())
+
+    def page(compared):
+        return " ".join(page_of(document | {"verify": {"compared": compared}}).split())
+
+    assert "no difference in 64 answers to the 43 requests" in page(64)
+    assert page(43).endswith("no difference in 43 answers")
+
+
 def test_a_piped_diff_keeps_what_patch_needs_and_escapes_the_rest():
     assert patchable(" \ufeff\ta\r\n # \x1b[2J\rb\n") == " \ufeff\ta\r\n # \\x1b[2J\\rb\n"

@@ -36,11 +36,15 @@ def render_tuning(document: Document) -> TextPage:
         add_remark(page, "bottleneck", _bottleneck(document["bottleneck"]))
     if document["after"]:
         turns, compared = document["confirmations"], document["verify"]["compared"]
+        answers = wording.counted(compared, "answer")
+        # The captures are sent more than once if they are too few to fill the clients' batches.
+        if compared > document["requests"]:
+            answers += f" to the {wording.counted(document['requests'], 'request')}"
         add_remark(
             page,
             "confirmed",
             f"measured again {wording.how_often(turns)}, in turns with the present configs; "
-            f"verify found no difference in {wording.counted(compared, 'answer')}",
+            f"verify found no difference in {answers}",
         )
     for note in document["notes"]:
         add_remark(page, "note", note)
