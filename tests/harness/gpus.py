@@ -1,6 +1,5 @@
 """A real GPU for the tests marked `gpu`, and a stand-in for its driver for the others."""
 
-import os
 import subprocess
 from pathlib import Path
 
@@ -27,10 +26,9 @@ def fake_gpus(directory):
     for library in ("libcuda.so.1", "libnvidia-ml.so.1"):
         command = [needs.program("cc"), "-shared", "-fPIC", f"-Wl,-soname,{library}", source]
         subprocess.run([*command, "-o", directory / library], check=True)
-    (directory / "nvidia-smi").write_text("#!/bin/sh\necho 'GPU 0: Fake'; echo 'GPU 1: Fake'\n")
-    (directory / "nvidia-smi").chmod(0o755)
-    return {
-        "PATH": f"{directory}{os.pathsep}{os.environ['PATH']}",
-        "LD_LIBRARY_PATH": str(directory),
-        "CUDA_VISIBLE_DEVICES": "0,1",
-    }
+    return {"LD_LIBRARY_PATH": str(directory), "CUDA_VISIBLE_DEVICES": "0,1"}
+
+
+def fake_uuid(letter):
+    """The UUID of a fake device, without its `GPU-` or `MIG-`. The first device's letter is `a`."""
+    return "-".join(letter * count for count in (8, 4, 4, 4, 12))

@@ -21,7 +21,7 @@ def check(
     as_json: Annotated[bool, typer.Option("--json", help="Print the findings as JSON.")] = False,
     graph: Annotated[bool, typer.Option("--graph", help="Draw each ensemble.")] = False,
     require_gpu: Annotated[
-        bool, typer.Option("--require-gpu", help="Make KIND_GPU an error if there is no GPU.")
+        bool, typer.Option("--require-gpu", help="With no GPU, refuse all but KIND_CPU models.")
     ] = False,
     model_config_name: Annotated[
         str, typer.Option(metavar="NAME", help="Prefer configs/NAME.pbtxt to config.pbtxt.")

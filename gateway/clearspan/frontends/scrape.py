@@ -24,6 +24,7 @@ from ..models.ensemble.model import Ensemble
 from ..models.local import LocalModel
 from ..models.model import Model
 from ..models.remote.model import RemoteModel
+from ..repository.gpus import find_gpus
 from ..repository.registry import Registry
 from ..settings import Settings
 from ..storage.trace_store import TraceStore
@@ -59,7 +60,9 @@ class Scraper:
         self._requests = recorder.meter = RelaySplitter(lambda: _request_meter(settings, registry))
         for entry in recorder.finding_counts.newest_first():  # These came before the meter existed.
             self._requests.found(entry.finding, None)
-        self._gpus = GpuMetrics() if settings.allow_metrics and settings.allow_gpu_metrics else None
+        self._gpus: GpuMetrics | None = None
+        if settings.allow_metrics and settings.allow_gpu_metrics:
+            self._gpus = GpuMetrics([device.uuid for device in find_gpus().devices])
         self._loop_lag = LoopLag()
         self._process = ProcessCollector(namespace="clearspan", registry=None)
         self._readings = WorkerReadings()

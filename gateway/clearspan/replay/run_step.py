@@ -11,12 +11,13 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from clearspan_engines.findings.catalogue.configs import GPU_MISSING
 from clearspan_engines.findings.catalogue.lifecycles import MODEL_ERROR
 from clearspan_engines.findings.finding import Fault, Finding
 from clearspan_engines.protocol import frames, queries
 from clearspan_engines.protocol.tensors import Tensor
 
-from ..repository.gpus import Gpus, find_gpus
+from ..repository.gpus import find_gpus
 from ..repository.model_source import ModelSource, ReadOptions, raise_first_error
 from ..repository.reader import read_model
 from ..storage.captures import Answers, CapturedCall
@@ -52,8 +53,11 @@ def run_step(
 
     The model's calls to other models go to a running server, through `sender`.
     """
-    source = read_model(directory, ReadOptions(gpus=Gpus(find_gpus().visible)))
+    source = read_model(directory, ReadOptions(gpus=find_gpus()))
     raise_first_error(source.findings)
+    for finding in source.findings:
+        if finding.code == GPU_MISSING.name:  # The answer may differ from the server's for this.
+            print(printable(f"warning: {finding.message}"), file=sys.stderr, flush=True)
     if source.engine != "python":
         kind = "an ensemble" if source.engine == "ensemble" else "not a Python model"
         raise ReplayError(f"`{source.name}` is {kind}, so it cannot run in this process.")

@@ -81,7 +81,9 @@ def complete(source: ModelSource, config: dict[str, Any]) -> ModelSource:
     result.text = _remap_tensor_lines(source, result.config)
     result.config.backend = result.config.backend or source.config.backend
     defaults.fill_backend(result.config, ())
-    defaults.fill_defaults(result.config, source.name, source.options.gpus)
+    defaults.fill_defaults(
+        result.config, source.name, source.options.gpus, source.options.require_gpu
+    )
     known = {finding.message for finding in source.findings}
     found = [finding for finding in run_checks(result) if finding.severity == "error"]
     found += [finding for finding in check_padding(result) if finding.severity != "error"]
@@ -186,7 +188,7 @@ def _fill_in(source: ModelSource) -> None:
     source.versions = layout.served_versions(config, on_disk)
     newest = max(source.versions or on_disk, default=1)
     source.engine = defaults.fill_backend(config, layout.names_in(source.directory / str(newest)))
-    defaults.fill_defaults(config, source.name, source.options.gpus)
+    defaults.fill_defaults(config, source.name, source.options.gpus, source.options.require_gpu)
     if source.engine == "vllm":
         add_vllm_aliases(source)
     if not source.has_workers:

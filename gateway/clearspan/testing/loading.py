@@ -9,7 +9,7 @@ from clearspan_engines.findings.finding import name_list, near_match
 
 from ..repository import layout
 from ..repository.checks.mutes import mute_rules
-from ..repository.gpus import Gpus, find_gpus
+from ..repository.gpus import find_gpus
 from ..repository.model_source import ModelSource, ReadOptions
 from ..repository.reader import read_model
 from .errors import FindingError
@@ -41,7 +41,7 @@ def load_model(
     __tracebackhide__ = True
     findings = FindingLog(allow)
     folder, version_in_path = _find_model(Path(directory))
-    source = read_model(folder, ReadOptions(gpus=Gpus(find_gpus().visible)))
+    source = read_model(folder, ReadOptions(gpus=find_gpus()))
     _require_python(source)
     _set_parameters(source, parameters or {})
     _check_config(source, findings)

@@ -2,11 +2,11 @@
 
 import codecs
 import math
-import os
 
 import pytest
 
 from harness import LENIENT, NUMBERS, Client, Model, Server, inp, ints, out, scale, step
+from harness.gpus import fake_gpus
 
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
 ON_GPU = scale("on_gpu", 2, "instance_group { kind: KIND_GPU }")
@@ -66,14 +66,12 @@ def test_require_gpu_makes_that_an_error(tmp_path):
 
 
 def test_so_does_a_broken_driver_for_a_model_that_could_run_anywhere(tmp_path):
-    (program := tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho 'no driver'\nexit 9\n")
-    program.chmod(0o755)
-    env = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "CUDA_VISIBLE_DEVICES": "0"}
+    env = fake_gpus(tmp_path) | {"FAKE_FAULT": "803"}
     server = Server(tmp_path, [scale("anywhere", 2)], ["--require-gpu"], env=env)
     server.reap(60)
 
     assert server.process.returncode == 1
-    assert "nvidia-smi failed with status 9: no driver" in server.log()
+    assert "cuInit returned CUDA_ERROR_SYSTEM_DRIVER_MISMATCH" in server.log()
 
 
 def test_a_model_for_an_engine_that_we_lack_fails_alone(server):

@@ -11,7 +11,7 @@ import onnxruntime
 import pytest
 
 from harness import LENIENT, Client, Server, floats, inp, out, param, python_model, wait_until
-from harness.gpus import fake_gpus
+from harness.gpus import fake_gpus, fake_uuid
 from harness.saved_models import IN_FOURS, SavedModel, dense_graph, onnx_model
 from harness.spans import spans_named
 
@@ -165,7 +165,7 @@ def test_a_cuda_tensor_leaves_a_python_model_through_a_traced_copy(server, http_
 
 
 def test_gpu_metrics_have_tritons_names_and_units(server):
-    first, second = ({"gpu_uuid": uuid} for uuid in ("GPU-aaaa", "GPU-bbbb"))
+    first, second = ({"gpu_uuid": f"GPU-{fake_uuid(letter)}"} for letter in "ab")
     assert server.metric("nv_gpu_utilization", **second) == 0.5
     assert server.metric("nv_gpu_memory_used_bytes", **second) == 2 << 30
     assert server.metric("nv_gpu_memory_total_bytes", **first) == 16 << 30

@@ -107,33 +107,11 @@ def test_caret_stays_under_its_column_in_a_long_line():
     assert len(excerpt) < 130
 
 
-@pytest.mark.parametrize(
-    ("visible", "count"),
-    [(None, 3), ("", 0), ("-1", 0), ("2", 1), ("0, 2", 2), ("0,7,1", 1), ("GPU-8f3a", 1)],
-)
-def test_gpus_are_counted_as_cuda_would(tmp_path, monkeypatch, visible, count):
-    program = tmp_path / "nvidia-smi"
-    program.write_text('#!/bin/sh\nfor n in 0 1 2; do echo "GPU $n: Card"; done\n')
-    program.chmod(0o755)
-    monkeypatch.setenv("PATH", str(tmp_path))
-    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    if visible is not None:
-        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
-    assert gpus.find_gpus() == (count, "")
-
-
-def broken_driver(tmp_path, monkeypatch):
-    program = tmp_path / "nvidia-smi"
-    program.write_text("#!/bin/sh\necho 'Driver/library version mismatch'\nexit 18\n")
-    program.chmod(0o755)
-    monkeypatch.setenv("PATH", str(tmp_path))
-    monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
-
-
 def test_a_broken_driver_is_reported_for_each_model_that_would_use_a_gpu(
-    run, repository, tmp_path, monkeypatch
+    run, repository, monkeypatch
 ):
-    broken_driver(tmp_path, monkeypatch)
+    broken = gpus.Gpus(0, "cuInit returned CUDA_ERROR_SYSTEM_DRIVER_MISMATCH", "reboot")
+    monkeypatch.setattr(gpus, "find_gpus", lambda: broken)
     repository.add("anywhere", GOOD)
     repository.add("on_cpu", GOOD + "instance_group { kind: KIND_CPU }")
 
@@ -141,7 +119,8 @@ def test_a_broken_driver_is_reported_for_each_model_that_would_use_a_gpu(
 
     (finding,) = json.loads(lenient.output)["findings"]
     assert (finding["code"], finding["context"]["model"]) == ("gpu_missing", "anywhere")
-    assert "status 18: Driver/library version mismatch" in finding["message"]
+    assert broken.problem in finding["message"]
+    assert finding["hint"].startswith("reboot")
     assert (lenient.exit_code, strict.exit_code) == (0, 1)
 
 

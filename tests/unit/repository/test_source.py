@@ -283,6 +283,33 @@ def test_gpu_model_runs_on_the_cpu_unless_a_gpu_is_required(repository):
     assert repository.read(config, gpus=Gpus(2)).findings == []
 
 
+@pytest.mark.parametrize(
+    "group",
+    [
+        "",
+        "instance_group { count: 2 }",
+        "instance_group { kind: KIND_AUTO }",
+        "instance_group { kind: KIND_MODEL }",
+        "instance_group [{ kind: KIND_CPU }, { kind: KIND_AUTO }]",
+    ],
+)
+def test_a_model_that_could_use_a_gpu_never_loses_an_expected_one_in_silence(repository, group):
+    config, broken = TENSORS + group, Gpus(0, "the driver hung")
+
+    assert repository.read(config).findings == []
+    assert repository.read(config, gpus=Gpus(1), require_gpu=True).findings == []
+    assert said(repository.read(config, require_gpu=True)).startswith("error gpu_missing")
+    for required, severity in ((False, "warning"), (True, "error")):
+        (finding,) = repository.read(config, gpus=broken, require_gpu=required).findings
+        assert (finding.code, finding.severity) == ("gpu_missing", severity)
+        assert "the driver hung" in finding.message
+
+
+def test_a_cpu_model_needs_no_gpu_even_if_gpus_are_required(repository):
+    config = TENSORS + "instance_group { kind: KIND_CPU }"
+    assert repository.read(config, gpus=Gpus(0, "it hung"), require_gpu=True).findings == []
+
+
 def test_a_model_uses_every_gpu_by_default(repository):
     (group,) = config_to_json(repository.read(TENSORS, gpus=Gpus(2)).config)["instance_group"]
     assert (group["kind"], group["gpus"]) == ("KIND_GPU", [0, 1])

@@ -7,6 +7,8 @@ from clearspan_engines.findings.finding import Finding
 
 from ..model_source import ModelSource
 
+_NO_GPU_HINT = "run `clearspan doctor`, and check CUDA_VISIBLE_DEVICES and the container's `--gpus`"
+
 
 def check_devices(source: ModelSource) -> Iterator[Finding]:
     """Report GPUs that are asked for but absent, and `gpus` in a group of another kind."""
@@ -14,22 +16,8 @@ def check_devices(source: ModelSource) -> Iterator[Finding]:
         return
     gpus, model = source.options.gpus.visible, f"model `{source.name}`"
     groups = list(enumerate(source.config.instance_group))
-    on_gpu = [(index, group) for index, group in groups if group.kind == group.KIND_GPU]
-    if on_gpu and not gpus:
-        required, problem = source.options.require_gpu, source.options.gpus.problem
-        lead = (
-            f"{model} cannot use a GPU"
-            if problem
-            else f"{model} asks for KIND_GPU, but this machine has no GPU"
-        )
-        yield source.finding(
-            GPU_MISSING,
-            ("instance_group", on_gpu[0][0], "kind"),
-            lead + ("" if required else ", so it runs on the CPU") + (problem and f"; {problem}"),
-            "check `nvidia-smi`, CUDA_VISIBLE_DEVICES and the container's `--gpus`; "
-            + ("without --require-gpu it runs on the CPU" if required else "or write KIND_CPU"),
-            severity="error" if required else "warning",
-        )
+    if not gpus:
+        yield from _check_without_gpus(source)
     for index, group in groups:
         path = ("instance_group", index, "gpus")
         if group.gpus and group.kind != group.KIND_GPU:
@@ -39,3 +27,29 @@ def check_devices(source: ModelSource) -> Iterator[Finding]:
             message = f"{model} asks for GPU {absent[0]}, but this machine has {gpus}"
             hint = f"list only GPUs from 0 to {gpus - 1}, or remove `gpus` to use them all"
             yield source.finding(GPU_MISSING, path, message, hint, severity="error")
+
+
+def _check_without_gpus(source: ModelSource) -> Iterator[Finding]:
+    """Report the first group that would have used a GPU, if there were one."""
+    gpus, required = source.options.gpus, source.options.require_gpu
+    # A KIND_MODEL instance chooses its own device, and most choose the CPU without a word.
+    expects_gpu = required or bool(gpus.problem)
+    for index, group in enumerate(source.config.instance_group):
+        if group.kind == group.KIND_GPU or (expects_gpu and group.kind == group.KIND_MODEL):
+            if gpus.problem:
+                fault = "cannot use a GPU"
+            elif required:
+                fault = "needs a GPU under --require-gpu, but this machine has no GPU"
+            else:
+                fault = "asks for KIND_GPU, but this machine has no GPU"
+            outcome = "" if required else ", so it runs on the CPU"
+            remedy = gpus.hint or _NO_GPU_HINT
+            yield source.finding(
+                GPU_MISSING,
+                ("instance_group", index, "kind"),
+                f"model `{source.name}` {fault}{outcome}" + (gpus.problem and f"; {gpus.problem}"),
+                f"{remedy}; or write KIND_CPU in `instance_group`"
+                + (", or leave out --require-gpu" if required else ""),
+                severity="error" if required else "warning",
+            )
+            return

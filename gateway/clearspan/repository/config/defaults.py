@@ -29,7 +29,7 @@ def fill_backend(config: ModelConfig, version_files: Collection[str]) -> str:
     return backend.engine
 
 
-def fill_defaults(config: ModelConfig, name: str, gpus: Gpus) -> None:
+def fill_defaults(config: ModelConfig, name: str, gpus: Gpus, require_gpu: bool = False) -> None:
     """Fill in every default but the backend. Doing it again changes nothing."""
     config.name = config.name or name
     if not config.version_policy.WhichOneof("policy_choice"):
@@ -48,7 +48,7 @@ def fill_defaults(config: ModelConfig, name: str, gpus: Gpus) -> None:
         for pinned in ("input_pinned_memory", "output_pinned_memory"):
             if not config.optimization.HasField(pinned):
                 getattr(config.optimization, pinned).enable = True
-        _fill_instance_groups(config, gpus)
+        _fill_instance_groups(config, gpus, require_gpu)
 
 
 def _prefer_full_batches(batcher: Message, max_batch_size: int) -> None:
@@ -56,9 +56,10 @@ def _prefer_full_batches(batcher: Message, max_batch_size: int) -> None:
         batcher.preferred_batch_size.append(max_batch_size)
 
 
-def _fill_instance_groups(config: ModelConfig, gpus: Gpus) -> None:
+def _fill_instance_groups(config: ModelConfig, gpus: Gpus, require_gpu: bool) -> None:
     # A broken driver may hide GPUs, and a model must not leave them for the CPU without a finding.
-    prefers_gpu = gpus.visible or gpus.problem
+    # A container that was given no GPU has no driver at all, which only --require-gpu can reveal.
+    prefers_gpu = gpus.visible or gpus.problem or require_gpu
     if not config.instance_group:
         config.instance_group.add(name=config.name)
     for index, group in enumerate(config.instance_group):
