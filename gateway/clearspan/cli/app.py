@@ -8,6 +8,7 @@ from .capture import capture
 from .check import check
 from .demo import demo
 from .diff import diff
+from .doctor import doctor
 from .explain import explain
 from .findings import findings
 from .make_test import make_test
@@ -54,5 +55,5 @@ def _main_options(
 # `serve` parses its own flags, in flags.py, since it must read them as tritonserver does.
 app.command(cls=UnparsedCommand, add_help_option=False)(serve)
 _READERS = (ui, why, stats, trace, traces, ps, findings, diff)
-for command in (demo, check, *_READERS, capture, replay, make_test, verify, tune, explain):
+for command in (demo, check, doctor, *_READERS, capture, replay, make_test, verify, tune, explain):
     app.command()(command)

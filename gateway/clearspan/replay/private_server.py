@@ -10,7 +10,7 @@ import socket
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -56,10 +56,17 @@ class PrivateServer:
 
 
 @contextmanager
-def private_server(repository: Path, flags: Sequence[str] = ()) -> Iterator[PrivateServer]:
+def private_server(
+    repository: Path,
+    flags: Sequence[str] = (),
+    *,
+    variables: Mapping[str, str] | None = None,
+    start_secs: float | None = None,
+) -> Iterator[PrivateServer]:
     """Serve `repository` with further flags of `clearspan serve`, and wait for its models.
 
-    Raises ModelsFailedError if a model does not load, and ReplayError if nothing starts.
+    `variables` are added to its environment. Raises ModelsFailedError if a model does not load,
+    ReplayError if nothing starts, and TimeoutError if the start takes over `start_secs`.
     """
     token = secrets.token_urlsafe(32)
     ours, theirs = socket.socketpair()
@@ -80,13 +87,14 @@ def private_server(repository: Path, flags: Sequence[str] = ()) -> Iterator[Priv
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
-                env=_environment() | {"CLEARSPAN_DEBUG_TOKEN": token},
+                env={**_environment(), **(variables or {}), "CLEARSPAN_DEBUG_TOKEN": token},
                 pass_fds=[theirs.fileno()],
                 # Ctrl-C must reach only this process, which then stops the server in order.
                 start_new_session=True,
             )
         try:
             theirs.close()
+            ours.settimeout(start_secs)
             ports = _await_ports(ours, log_file)
             http, grpc, metrics = (
                 f"{_HOST}:{ports[name]}" if name in ports else ""
