@@ -13,19 +13,11 @@ from ..sdk.inspection import Flaw
 from ..sdk.tensor_engine import Arrays, TensorEngine, supplied_inputs
 from .arena import ArenaWatch
 from .config import complete, disagreements, flat_inputs, read_graph
-from .hints import load_hint, run_hint
+from .hints import load_hint, refuses_option, run_hint
 from .inspection import find_flaws
 from .model_file import UnreadableModel, graph_path, read_model
-from .options import (
-    CUDA,
-    DENORMAL_AS_ZERO,
-    TENSORRT,
-    Providers,
-    run_options,
-    session_options,
-    uses_arena,
-    wanted_providers,
-)
+from .options import DENORMAL_AS_ZERO, run_options, session_options, uses_arena
+from .providers import CUDA, TENSORRT, Providers, wanted_providers
 
 _BFLOAT16 = 16  # This is the type's number in ONNX's TensorProto.
 _MATH_LIBRARY = "libm.so.6"
@@ -43,7 +35,6 @@ class OnnxEngine(TensorEngine):
         extra = "onnx-gpu" if self.load.device_kind == "GPU" else "onnx"
         self._runtime = import_extra(self.reporter, "onnxruntime", extra)
         wanted = wanted_providers(self)
-        self._run_options = run_options(self._runtime, self)
         # Each instance reads the options, or it would take their parameters for misspellings.
         threads = session_options(self._runtime, self).intra_op_num_threads
         # A session may be run from several threads at once.
@@ -51,10 +42,11 @@ class OnnxEngine(TensorEngine):
         if self.load.shared_by and DENORMAL_AS_ZERO in self.parameters.given:
             # Of the threads that run a session, ONNX Runtime sets up only the one that opened it.
             _set_float_mode(self.state.shared.get("float_mode", _float_mode))
-        self.parameters.warn_of_misspellings()
         in_use = self._session.get_providers()
         self._check_providers(wanted, in_use)
         self._gpu = self.load.device_id if CUDA in in_use else None
+        self._run_options = run_options(self._runtime, self, self._gpu)
+        self.parameters.warn_of_misspellings()
         version = self._runtime.__version__
         self.record_device(self._gpu, version=version, providers=in_use, threads=threads)
 
@@ -170,7 +162,8 @@ class OnnxEngine(TensorEngine):
             except Exception as error:
                 hint = load_hint(str(error), file, self.load, runtime.__version__)
                 fault = self.unreadable_file_fault(error, hint)
-                if len(providers) == 1 or fault.finding.code == OUT_OF_MEMORY.name:
+                is_out_of_memory = fault.finding.code == OUT_OF_MEMORY.name
+                if len(providers) == 1 or is_out_of_memory or refuses_option(str(error)):
                     raise fault from error
                 self.reporter.log("warning", "engine", f"{providers[0][0]}: {summarize(error)}")
             del providers[0]

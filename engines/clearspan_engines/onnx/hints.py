@@ -11,15 +11,27 @@ from .options import ARENA_SHRINKAGE
 _NEWEST_IR = re.compile(r"max supported IR version: (\d+)")
 _NEWEST_OPSET = re.compile(r"is till opset (\d+)")
 _EXTERNAL_DATA = re.compile(r"external (?:data|initializer)", re.IGNORECASE)
+# CUDA's provider also fails to parse `device_id` when the driver is at fault.
+_REFUSED_OPTION = re.compile(
+    r'Unknown provider option|Failed to parse provider option "(?!device_id")'
+    r"|Invalid TensorRT EP option|\[TensorRT\] The value for the key"
+)
 _FREE_BATCH = (
     "if this fails only with several rows, export the model with a free batch dimension or set "
     "`max_batch_size: 1`"
 )
 
 
+def refuses_option(text: str) -> bool:
+    """Say whether an error blames a provider's option, and so the config and not the machine."""
+    return bool(_REFUSED_OPTION.search(text))
+
+
 def load_hint(text: str, file: Path, load: Load, version: str) -> str:
     """Return the hint for a file that ONNX Runtime `version` refused with this text."""
     upgrade = f"upgrade ONNX Runtime from {version}"
+    if refuses_option(text):
+        return f"correct that parameter of `gpu_execution_accelerator`; if it is new, {upgrade}"
     if newest := _NEWEST_IR.search(text):
         return f"{upgrade}, or save the model with `model.ir_version = {newest[1]}` or lower"
     if newest := _NEWEST_OPSET.search(text):
