@@ -15,6 +15,7 @@ from typing import Any
 
 from ..sdk.file_hints import damaged_file_hint
 from .operators import Program, exported_program, scripted_program
+from .relocation import open_for_device
 
 SAVE_HINT = "save it with `torch.jit.save` or `torch.export.save`"
 _USE_PYTHON = 'load it in a Python model, with `backend: "python"`'
@@ -90,7 +91,8 @@ class ExportedModule:
     takes_dict = False
 
     def __init__(self, torch: Any, file: Path, device: Any) -> None:
-        with file.open("rb") as stream:  # Given a path, it would insist on the suffix.
+        # Given a path, `torch.export.load` would insist on the suffix.
+        with file.open("rb") if device is None else open_for_device(torch, file, device) as stream:
             program = torch.export.load(stream)
         if device is not None:
             # `.to()` would miss constants, and the devices that are written into the graph.
