@@ -74,7 +74,9 @@ class Tensor(NamedArray):
     def __dlpack__(self, stream: Any = None, **options: Any) -> Any:
         if datatype_of(self.array.dtype) == "BYTES":
             raise TritonModelException(f"DLPack cannot carry the string tensor `{self.label}`")
-        return self.array.__dlpack__(**options)
+        # An unversioned capsule cannot say that it is read-only, so numpy would refuse to make it.
+        array = self.array if options.get("max_version") else writable(self.array)
+        return array.__dlpack__(**options)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return DLPACK_CPU
@@ -124,7 +126,12 @@ class _OnGpu(Tensor):
         return _TYPE_NAMES.index("BF16") + 1 if is_bf16 else super().triton_dtype()
 
     def __dlpack__(self, stream: Any = None, **options: Any) -> Any:
-        return self._source.__dlpack__(stream=stream, **options)
+        source, torch = self._source, sys.modules.get("torch")
+        # PyTorch exports a tensor only while its GPU is the thread's current one.
+        if torch and isinstance(source, torch.Tensor):
+            with torch.cuda.device(source.device):
+                return source.__dlpack__(stream=stream, **options)
+        return source.__dlpack__(stream=stream, **options)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         kind, index = self._source.__dlpack_device__()
