@@ -6,9 +6,9 @@ from clearspan_engines.findings.catalogue.configs import SETTING_IGNORED
 from clearspan_engines.findings.finding import Finding
 
 from ...batching.policy import JOINING_ENGINES
-from ..config.schema import Message
+from ..config.schema import Message, protocol_type
 from ..model_source import ModelSource
-from .messages import ENSEMBLE_HINT
+from .messages import ENSEMBLE_HINT, ignored_parameter, parameter_finding
 
 # Each field is given with the hint for it.
 _IGNORED = {
@@ -26,6 +26,7 @@ _IGNORED_IN_GROUPS = {
 }
 _IGNORED_IN_ENSEMBLES = ("instance_group", "model_warmup", *_IGNORED_UNLESS_JOINED)
 _IGNORED_IN_REMOTES = (*_IGNORED_IN_ENSEMBLES, "dynamic_batching")
+_FORCE_CPU = "FORCE_CPU_ONLY_INPUT_TENSORS"
 
 
 def check_ignored(source: ModelSource) -> Iterator[Finding]:
@@ -48,3 +49,29 @@ def check_ignored(source: ModelSource) -> Iterator[Finding]:
     yield from warn(source.config, hints)
     for index, group in enumerate(source.config.instance_group):
         yield from warn(group, _IGNORED_IN_GROUPS, "instance_group", index)
+    if source.engine == "python":
+        yield from _check_input_placement(source)
+
+
+def _check_input_placement(source: ModelSource) -> Iterator[Finding]:
+    """Inputs always arrive in host memory here, which is what Triton does for the value "yes"."""
+    value = source.parameters.get(_FORCE_CPU, "yes")
+    if value not in ("yes", "no"):
+        problem = f"is `{value}`, for which Triton would refuse the model"
+        hint = "remove it, or write `yes`: inputs always arrive in host memory"
+        yield parameter_finding(source, SETTING_IGNORED, _FORCE_CPU, problem, hint)
+    elif value == "no" and _could_get_gpu_inputs(source):
+        hint = (
+            "inputs always arrive in host memory, so move them in `execute`, as in "
+            "`torch.from_dlpack(tensor).to(device)`, and remove the parameter"
+        )
+        yield ignored_parameter(source, _FORCE_CPU, hint)
+
+
+def _could_get_gpu_inputs(source: ModelSource) -> bool:
+    """Say whether Triton could leave an input on a GPU. It never does that with strings."""
+    config = source.config
+    # `clearspan check` may run far from the GPUs that the config asks for.
+    asks_for_gpu = any(group.kind == group.KIND_GPU for group in config.instance_group)
+    datatypes = {protocol_type(tensor.data_type) for tensor in config.input}
+    return (asks_for_gpu or source.options.gpus.visible > 0) and datatypes != {"BYTES"}
