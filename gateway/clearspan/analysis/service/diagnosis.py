@@ -17,6 +17,7 @@ from ...tracing.schema import SCHEMA, Document
 from .breakdown import time_breakdown
 from .causes import FINDERS
 from .causes.base import Cause, Inquiry
+from .causes.failed_loads import FailedLoad, failed_load_cause
 from .change_points import regimes
 from .changes import change_documents
 from .relays import split_relayed
@@ -42,13 +43,14 @@ def diagnosis_document(
     window: Window,
     live_causes: Sequence[Document] = (),
     findings: Sequence[FindingCount] = (),
+    failed_loads: Sequence[FailedLoad] = (),
     *,
     private: bool,
 ) -> Document:
     """Diagnose a model's requests. `private` adds the diffs of configs and lines of source.
 
-    The history has only requests that have ended, so a server passes in its stalls and outages.
-    The caller passes in `findings` too, because the history does not keep their messages.
+    The history has only requests that have ended, so a server passes in its stalls, outages and
+    failed loads. The caller passes in `findings` too, because the history lacks their messages.
     """
     reach = Window(max(0, window.since_ns - LOOKBACK_NS), window.until_ns)
     summaries = split_relayed(history.summaries(model, *reach))[0]
@@ -64,7 +66,13 @@ def diagnosis_document(
             causes += [cause for cause in theirs if cause.kind != "errors"]
     causes.sort(key=lambda cause: -cause.rank)
     totals = totals_document([s for s in summaries if s.last_ns >= window.since_ns], model)
-    found = [*live_causes, *(cause.document() for cause in causes)][:_MAX_CAUSES]
+    # A failed load comes first if it leaves nothing serving, and otherwise it harms no request.
+    absent, outdated = (
+        [failed_load_cause(load, changes) for load in failed_loads if bool(load.serving) == serves]
+        for serves in (False, True)
+    )
+    measured = (cause.document() for cause in causes)
+    found = [*absent, *live_causes, *measured, *outdated][:_MAX_CAUSES]
     otherwise = "healthy" if totals["count"] >= MIN_REQUESTS else "too_few"
     models = {*traffic.succeeded, *traffic.failed}
     values = ValueHistory(summaries)

@@ -14,6 +14,7 @@ from fastapi import APIRouter, Query, Request, Response
 
 from clearspan_engines.findings.finding import Fault
 
+from ...analysis.service.causes.failed_loads import FailedLoad
 from ...analysis.service.causes.outages import Outage, outage_causes
 from ...analysis.service.causes.stalls import stall_causes, stalls_among
 from ...analysis.service.diagnosis import diagnosis_document
@@ -79,7 +80,10 @@ def history_routes(
         now = [] if until_ns else [*outage_causes(_outages(registry, model)), *stall_causes(stalls)]
         findings = recorder.finding_counts.snapshot()
         warnings = [entry for entry in findings if entry.finding.severity == "warning"]
-        return await answer(diagnosis_document, model, window, now, warnings, private=private)
+        loads = [] if until_ns else list(_failed_loads(registry, model))
+        return await answer(
+            diagnosis_document, model, window, now, warnings, loads, private=private
+        )
 
     @router.get("/heatmap")
     async def heat_map(
@@ -106,6 +110,17 @@ def history_routes(
         return await answer(selection_document, model, window_of(since_ns, until_ns), region)
 
     return router
+
+
+def _failed_loads(registry: Registry, model: str) -> Iterator[FailedLoad]:
+    """Yield the latest load of the model, and of each of its steps, if it failed."""
+    own = registry.entries.get(model)
+    steps = [part.name for version in own.versions() for part in version.parts()] if own else []
+    for name in dict.fromkeys([model, *steps]):
+        entry = registry.entries.get(name)
+        # An ensemble whose step was unloaded on purpose has not failed.
+        if entry and entry.failure and not entry.waits_for_step():
+            yield FailedLoad(name, entry.failure.code, [each.version for each in entry.versions()])
 
 
 def _outages(registry: Registry, model: str) -> Iterator[Outage]:

@@ -58,6 +58,8 @@ def _add_header(page: TextPage, diagnosis: Document) -> None:
     requests, verdict = diagnosis["requests"], _VERDICTS[diagnosis["verdict"]]
     if diagnosis["verdict"] == "healthy" and diagnosis.get("warnings"):
         verdict = ("has warnings, but no cause of slowness or failure was found", "bold yellow")
+    if diagnosis["verdict"] == "healthy" and requests["errors"]:
+        verdict = ("has had failures, but no lasting cause was found", "bold yellow")
     page.paragraph((diagnosis["model"], "bold"), " ", verdict, ".")
     if not requests["count"]:
         last_ns = diagnosis["last_request_ns"]
@@ -139,5 +141,7 @@ def _next_steps(diagnosis: Document, window: str) -> dict[str, str]:
     elif slowest := diagnosis["slowest"]:
         took = wording.duration(slowest["duration_ns"])
         purposes[f"why {wording.short_id(slowest['span_id'])}"] = f"a slow request, of {took}"
+    if diagnosis["requests"]["errors"] and not diagnosis["causes"]:
+        purposes[f"traces --model {shlex.quote(model)} --status error"] = "the failed requests"
     stats = f"stats --model {shlex.quote(model)} --by {shlex.quote(field)}{window}"
     return purposes | {stats: "the figures"}

@@ -1,11 +1,13 @@
 """Each planted cause is named first, in simulated traffic, and nothing else is blamed."""
 
+import itertools
 import random
 
 import pytest
 
 from clearspan.render.terminal.diagnosis import render_diagnosis
 from clearspan.tracing.changes import Change
+from clearspan_engines.findings.catalogue import CATALOGUE
 from harness.healthy_traffic import KINDS, MODEL
 from harness.simulated_service import (
     EPOCH_NS,
@@ -284,6 +286,35 @@ def test_a_service_that_only_fails_has_a_problem(rng):
     rank = Stage("rank", takes(0.005), fails=lambda _: True)
 
     only_cause(simulate(rng, arrivals(rng, 0, 5, 10), rank), "rank", "errors", "100%")
+
+
+def failing_in_turn(rng, count, every, codes):
+    """Every so many requests, counting back from the last, one fails with the next of `codes`."""
+    rank = Stage("rank", takes(0.005), fails=lambda request: (count - request.at) % every == 1)
+    records = simulate(rng, [Request(at) for at in range(count)], rank)
+    for record, code in zip((r for r in records if r.error), itertools.cycle(codes)):
+        record.error = CATALOGUE[code]("it failed", "", model="rank")
+        record.findings, record.steps[0].error = [record.error], code
+    return records
+
+
+def test_failures_that_are_too_few_under_each_code_count_together(rng):
+    codes = ["execute_raised", "model_error"]
+    records = failing_in_turn(rng, 67, 12, codes)
+
+    cause = only_cause(records, "rank", "errors", *codes)
+
+    assert (cause["context"]["codes"], cause["evidence"]) == (codes, ["that is about 6 requests"])
+
+
+def test_rare_failures_are_no_cause_even_together_but_the_page_does_not_say_healthy(rng):
+    records = failing_in_turn(rng, 1000, 100, ["execute_raised", "model_error"])
+
+    diagnosis = SimulatedHistory(records).diagnose("rank")
+
+    page = render_diagnosis(diagnosis).unwrapped().plain
+    assert (diagnosis["verdict"], diagnosis["ended"]) == ("healthy", [])
+    assert "looks healthy" not in page and "traces --model rank --status error" in page
 
 
 def test_gradual_decay_is_told_from_a_sudden_slowdown(rng):

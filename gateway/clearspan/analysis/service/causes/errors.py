@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from clearspan_engines.findings.finding import name_list
+
 from .... import wording
 from ..shifts import MIN_SIGMAS
 from ..traffic import Calls, pick, since
@@ -33,13 +35,22 @@ def find_errors(inquiry: Inquiry) -> Iterator[Cause]:
     everyone = np.concatenate([traffic.in_window(successes), failed]).view(np.recarray)
     everyone = pick(everyone, everyone.wall_ns.argsort())
     codes = np.array([sample.code for sample in failed.sample], object)
-    for code, _ in Counter(codes).most_common(_MAX_CODES):
-        failures = _at_present_rate(pick(failed, codes == code), everyone)
+
+    def cause_among(chosen: Any) -> Cause | None:
+        failures = _at_present_rate(pick(failed, chosen), everyone)
         # Clients that give up on a slow service are a symptom of the cause that has been found.
         if len(failures) < _MIN_FAILURES or (failures.sample[0].is_cancelled and inquiry.causes):
-            continue
-        if cause := _cause(inquiry, failures, successes, since(everyone, failures.wall_ns[0])):
+            return None
+        return _cause(inquiry, failures, successes, since(everyone, failures.wall_ns[0]))
+
+    for code, _ in Counter(codes).most_common(_MAX_CODES):
+        if cause := cause_among(codes == code):
             yield cause
+    # Failures that are too few under each code may be enough together.
+    errors = np.array([not sample.is_cancelled for sample in failed.sample], bool)
+    is_reported = any(cause.kind == "errors" for cause in inquiry.causes)
+    if not is_reported and len(set(codes[errors])) > 1 and (cause := cause_among(errors)):
+        yield cause
 
 
 def _at_present_rate(failures: Calls, everyone: Calls) -> Calls:
@@ -75,7 +86,8 @@ def _cause(inquiry: Inquiry, failures: Calls, successes: Calls, meanwhile: Calls
     first = int(np.searchsorted(successes.wall_ns, inquiry.traffic.since_ns))
     successes = pick(successes, slice(max(0, first - _EARLIER_SUCCESSES), None))
     latest, failed = failures.sample[-1], inquiry.traffic.failed[inquiry.traffic.model]
-    all_failures = pick(failed, np.array([s.code == latest.code for s in failed.sample], bool))
+    codes = [code for code, _ in Counter(s.code for s in failures.sample).most_common()]
+    all_failures = pick(failed, np.array([s.code in codes for s in failed.sample], bool))
     shared = shared_traits(failures, all_failures, successes, since(successes, onset_ns))
     least = _MIN_SHARE_WITH_TRAIT if shared else _MIN_SHARE
     if share < (_MIN_CANCELLED_SHARE if latest.is_cancelled else least):
@@ -83,7 +95,9 @@ def _cause(inquiry: Inquiry, failures: Calls, successes: Calls, meanwhile: Calls
     blamed = Counter(sample.blamed for sample in failures.sample).most_common(1)[0][0]
     model = blamed or inquiry.traffic.model
     ending = f"fail with `{latest.code}` in `{model}`"
-    if latest.is_cancelled or not latest.steps:
+    if len(codes) > 1:
+        ending = f"fail, with {name_list(codes)}"
+    elif latest.is_cancelled or not latest.steps:
         ending = "are cancelled" if latest.is_cancelled else f"are refused with `{latest.code}`"
     message = f"{wording.percent(share)} of the requests {ending}"
     hint = f"`clearspan why {latest.span_id}` explains one of them"
@@ -96,5 +110,5 @@ def _cause(inquiry: Inquiry, failures: Calls, successes: Calls, meanwhile: Calls
         f"that is about {wording.counted(round(failures.weight.sum()), 'request')}"
     )
     traits = {each.trait.field: each.trait.value for each in shared}
-    cause.context = {"code": latest.code, "shared": traits, "last_ns": int(last_ns)}
+    cause.context = {"code": codes[0], "codes": codes, "shared": traits, "last_ns": int(last_ns)}
     return cause

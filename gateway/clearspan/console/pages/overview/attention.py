@@ -60,7 +60,8 @@ def _diagnosed(visit: Visit, diagnoses: Mapping[str, Document]) -> Iterator[Elem
     """List each cause once, though it shows both in a step and in the services that use it."""
     affected: dict[tuple[str, ...], list[tuple[str, Document]]] = defaultdict(list)
     for model, diagnosis in diagnoses.items():
-        for cause in diagnosis["causes"]:
+        # `_failed_loads` lists the failed loads, with their messages.
+        for cause in (each for each in diagnosis["causes"] if each["kind"] != "load_failed"):
             affected[cause["kind"], cause["model"], cause["context"].get("code")].append(
                 (model, cause)
             )
