@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# The real tools that check the exported traces, the dashboards and deploy/. About 1.5 GB.
+# The real tools that check the exported traces, the dashboards, reflection and deploy/. About 1.5 GB.
 set -euo pipefail
 cd "$(dirname "$0")/../.."
 mkdir -p .tools/bin
@@ -22,6 +22,11 @@ if [[ ! -x .tools/conda/bin/otel-tui ]]; then
     docker-compose=5.5.1 otel-tui=0.7.1
 fi
 link .tools/conda/bin/{kube-apiserver,kubectl,helm,etcd,docker-compose,otel-tui}
+
+if [[ ! -x .tools/grpcurl/bin/grpcurl ]]; then
+  micromamba create -y -q -p "$PWD/.tools/grpcurl" -c conda-forge grpcurl=1.9.3
+fi
+link .tools/grpcurl/bin/grpcurl
 
 if [[ ! -x .venv-mlflow/bin/mlflow ]]; then
   "${PYTHON:-python3}" -m venv .venv-mlflow

@@ -18,7 +18,7 @@ from ...transport.refusals import malformed, too_large
 from ...transport.sniffing import Greeting
 from ..exchange import FrontendContext
 from ..wrong_port import WrongPortReporter
-from . import status, stream, unary
+from . import reflection, status, stream, unary
 from .management import APIS, PROBES
 from .methods import METHODS, AnswerMethod, MethodCall
 from .rpc import Metadata, Rpc
@@ -47,10 +47,13 @@ class GrpcServer(Listener):
         self._context = context
         self._keepalive = keepalive_policy(context.settings)
         self._streams: set[stream.ModelStreamInfer] = set()
+        self._reflections: set[reflection.ServerReflectionInfo] = set()
         routes = {
             unary.ROUTE: _GrpcRoute(unary.ModelInfer, "inference"),
             stream.ROUTE: _GrpcRoute(partial(stream.ModelStreamInfer, self._streams), "inference"),
         }
+        reflect = partial(reflection.ServerReflectionInfo, self._reflections)
+        routes |= dict.fromkeys(reflection.ROUTES, _GrpcRoute(reflect, "metadata"))
         for path, method in METHODS.items():
             call = partial(MethodCall, method, answer_method)
             routes[path] = _GrpcRoute(call, APIS[method.name], method.name in PROBES)
@@ -60,6 +63,8 @@ class GrpcServer(Listener):
         super().drain()
         for open_stream in list(self._streams):
             open_stream.end_if_idle()
+        for call in list(self._reflections):
+            call.drain()
 
     def _connect(self) -> asyncio.Protocol:
         limits = self._context.settings.connection_limits
@@ -110,7 +115,7 @@ class GrpcServer(Listener):
             finding = UNKNOWN_ROUTE(
                 f"there is no method `{path}`",
                 "call inference.GRPCInferenceService, as Triton's grpc_service.proto defines it; "
-                "the server has no reflection",
+                "server reflection lists its methods",
             )
             return Fault(finding.with_status("UNSUPPORTED"))
         if not route.is_probe and (crowded := self.tracker.turned_away.get(connection)):

@@ -71,7 +71,8 @@ class MethodCall(Rpc):
         self._task: asyncio.Task[None] | None = None
 
     def begin(self) -> None:
-        self._inbox.is_for_probe = self._method.name in PROBES
+        if self._method.name in PROBES:
+            self._inbox.small_call = "a health check"
 
     def refuse(self, finding: Finding) -> None:
         self.context.core.report(finding)

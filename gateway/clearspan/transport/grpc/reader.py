@@ -9,7 +9,8 @@ from ..refusals import malformed, too_large
 # Each message begins with a flag that says whether it is compressed, and with its length.
 PREFIX = struct.Struct(">BI")
 # A health check needs no key, so its message must be too small to count against any budget.
-_MAX_PROBE_BYTES = 4 << 10
+# Reflection has the same limit, because its requests hold only a name.
+MAX_SMALL_BYTES = 4 << 10
 
 
 class Message(Struct, gc=False):
@@ -22,11 +23,11 @@ class Message(Struct, gc=False):
 class Inbox:
     """Buffers the bytes of a call's request until they make up a message."""
 
-    __slots__ = ("_buffer", "_max_bytes", "_to_skip", "is_for_probe", "missing_bytes")
+    __slots__ = ("_buffer", "_max_bytes", "_to_skip", "missing_bytes", "small_call")
 
     def __init__(self, max_bytes: int) -> None:
         self._max_bytes = max_bytes
-        self.is_for_probe = False
+        self.small_call = ""  # If the call takes only small messages, this names it in the refusal.
         self._buffer: bytes | bytearray = b""
         self._to_skip = 0
         self.missing_bytes = 0  # The message that `take` found unfinished needs this many more.
@@ -63,9 +64,9 @@ class Inbox:
         if length > self._max_bytes:
             problem = f"the message has {length} bytes, which is more than {{}}"
             raise too_large(problem, "--max-request-bytes", self._max_bytes)
-        if self.is_for_probe and length > _MAX_PROBE_BYTES:
-            problem = f"a health check's message has {length} bytes, more than {_MAX_PROBE_BYTES}"
-            raise malformed(problem, "send an empty one")
+        if self.small_call and length > MAX_SMALL_BYTES:
+            problem = f"{self.small_call}'s message has {length} bytes, more than {MAX_SMALL_BYTES}"
+            raise malformed(problem, "send a shorter one")
         stop = PREFIX.size + length
         if stop > len(buffer):
             self.missing_bytes = stop - len(buffer)
