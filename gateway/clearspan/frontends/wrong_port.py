@@ -27,7 +27,7 @@ _CLIENTS = {
     "grpc": "a gRPC client",
     "unknown": "a client",
 }
-_API_ROOTS = (b"v1", b"v2", b"debug")
+_API_ROOTS = (b"v1", b"v2", b"debug", b"openapi.json")
 
 
 class WrongPortReporter:

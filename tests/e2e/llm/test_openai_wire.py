@@ -166,7 +166,7 @@ def test_models_without_the_tensors_are_not_offered(openai_client):
 
 
 @given(
-    st.dictionaries(st.sampled_from(requests._ChatBody.__struct_fields__), JSON_VALUES, max_size=3)
+    st.dictionaries(st.sampled_from(requests.ChatBody.__struct_fields__), JSON_VALUES, max_size=3)
 )
 def test_any_options_give_inputs_or_a_refusal(fields):
     try:

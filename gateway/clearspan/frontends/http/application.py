@@ -1,9 +1,10 @@
 """The FastAPI applications: all of the HTTP port but inference, and the metrics port."""
 
 from collections.abc import Iterable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
+import msgspec
 from fastapi import APIRouter, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
@@ -14,8 +15,9 @@ from clearspan_engines.protocol.openai import OPENAI_ROUTES
 
 from ..errors import HTTP_STATUS, ErrorFormat, advice_headers
 from ..exchange import FrontendContext
-from ..kserve_http.routes import json_response, management_routes, restrictions
-from ..management import Management
+from ..kserve_http.routes import group_router, json_response, management_routes
+from ..management import MANAGEMENT_QUEUE, Management
+from ..offload import leave_loop
 from ..openai.errors import error_for_path
 from ..openai.models import model_routes
 from ..scrape import Scraper
@@ -28,12 +30,27 @@ def main_application(
     """Make the application for all routes of the HTTP port but those of inference."""
     application = _application(context, "http")
     application.include_router(management_routes(context, api))
-    application.include_router(
-        model_routes(api.registry), dependencies=restrictions(context, "metadata")
-    )
+    metadata = group_router(context, "metadata")
+    metadata.include_router(model_routes(api.registry))
+    _add_openapi(metadata, context, application)
+    application.include_router(metadata)
     for router in debug_routers:
         application.include_router(router)
     return application
+
+
+def _add_openapi(router: APIRouter, context: FrontendContext, application: FastAPI) -> None:
+    @cache
+    def encoded() -> bytes:
+        leave_loop()
+        from .openapi.document import openapi_document  # Start-up need not pay for this.
+
+        return msgspec.json.encode(openapi_document(context, application.routes))
+
+    @router.get("/openapi.json")
+    async def openapi() -> Response:
+        body = await context.offloader.run(MANAGEMENT_QUEUE, encoded)
+        return Response(body, media_type="application/json")
 
 
 def metrics_application(scraper: Scraper, context: FrontendContext) -> FastAPI:

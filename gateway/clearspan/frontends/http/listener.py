@@ -28,12 +28,19 @@ from ..origins import OriginReader
 from ..wrong_port import WrongPortReporter
 from .asgi import Application, AsgiHandler
 
-_INFERENCE = re.compile(
-    rb"/v2/models/([^/?]+)(?:/versions/([^/?]+))?/(infer|generate|generate_stream)/?(?:\?.*)?"
-)
 _EXCHANGES = {b"infer": Infer, b"generate": Generate, b"generate_stream": GenerateStream}
+_INFERENCE = re.compile(
+    rb"/v2/models/([^/?]+)(?:/versions/([^/?]+))?/(%b)/?(?:\?.*)?" % b"|".join(_EXCHANGES)
+)
 _MAX_CACHED_TARGET_BYTES = 512
-_PROBES = (b"/v2/health/live", b"/v2/health/ready", b"/health")
+PROBES = (b"/v2/health/live", b"/v2/health/ready", b"/health")
+
+
+def inference_paths() -> list[str]:
+    """List the paths that `_route` knows, as templates."""
+    models = ("/v2/models/{model}", "/v2/models/{model}/versions/{version}")
+    kserve = [f"{model}/{action.decode()}" for action in _EXCHANGES for model in models]
+    return kserve + [route.template for route in OPENAI_ROUTES.values()]
 
 
 def _route(target: bytes) -> HttpRoute | None:
@@ -117,4 +124,4 @@ class HttpListener(Listener):
 
 def _needs_no_key(target: bytes) -> bool:
     """Say whether the target is a health probe, or the debug API, which has its own token."""
-    return target.partition(b"?")[0] in _PROBES or target.startswith(b"/debug/")
+    return target.partition(b"?")[0] in PROBES or target.startswith(b"/debug/")

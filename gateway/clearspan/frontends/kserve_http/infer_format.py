@@ -41,7 +41,9 @@ _NO_DATA = Raw()
 _NO_TAIL = memoryview(b"")
 
 
-class _InputEntry(Struct, gc=False):
+class InputEntry(Struct, gc=False):
+    """One of the `inputs` of a request."""
+
     name: str
     datatype: str
     shape: tuple[int, ...]
@@ -49,7 +51,9 @@ class _InputEntry(Struct, gc=False):
     parameters: dict[str, Any] | None = None
 
 
-class _RequestedEntry(Struct, gc=False):
+class RequestedEntry(Struct, gc=False):
+    """One of the `outputs` that a request asks for."""
+
     name: str
     parameters: dict[str, Any] | None = None
 
@@ -57,9 +61,9 @@ class _RequestedEntry(Struct, gc=False):
 class InferHead(Struct, gc=False):
     """The JSON part of a request, in which each input's data is still text."""
 
-    inputs: list[_InputEntry]
+    inputs: list[InputEntry]
     id: str | None = None
-    outputs: list[_RequestedEntry] | None = None
+    outputs: list[RequestedEntry] | None = None
     parameters: dict[str, Any] | None = None
 
 
@@ -103,7 +107,9 @@ class DecodedRequest(Struct, gc=False):
 
 
 @plain_writes
-class _OutputEntry(Struct, gc=False, omit_defaults=True):
+class OutputEntry(Struct, gc=False, omit_defaults=True):
+    """One of the `outputs` of a response."""
+
     name: str
     datatype: str
     shape: tuple[int, ...]
@@ -119,7 +125,7 @@ class InferReply(Struct, gc=False, omit_defaults=True):
     model_version: str
     id: str = ""
     parameters: Parameters | None = None
-    outputs: list[_OutputEntry] | None = None
+    outputs: list[OutputEntry] | None = None
 
 
 # The decoder is not strict, so that `1.0` is accepted as a size.
@@ -165,7 +171,7 @@ def _pack_head(
         _check_outline(outline, max_tensors)
         return _build_head(outline)
 
-    def pack(entry: _InputEntry) -> bytes:
+    def pack(entry: InputEntry) -> bytes:
         count = check_layout(entry.name[:200], entry.datatype, entry.shape, max_elements)
         return decode_data(entry.name, entry.datatype, entry.data, entry.shape, count)
 
@@ -286,7 +292,7 @@ def write_response(
     # Once the JSON grows large, the remaining tensors are left for another thread to encode.
     deferred, json_size = [], 0
     for tensor in outputs:
-        entry = _OutputEntry(tensor.name, tensor.datatype, tensor.shape)
+        entry = OutputEntry(tensor.name, tensor.datatype, tensor.shape)
         wanted = requested.get(tensor.name, AS_IS)
         if wanted.shared_memory is not None:
             pass  # Triton's C++ client takes any `parameters` to mean that binary data follows.
@@ -314,7 +320,7 @@ def json_outputs(
     return [tensor for tensor in outputs if is_json(requested.get(tensor.name, AS_IS))]
 
 
-def _encode_reply(reply: InferReply, as_json: list[tuple[_OutputEntry, Tensor]]) -> bytes:
+def _encode_reply(reply: InferReply, as_json: list[tuple[OutputEntry, Tensor]]) -> bytes:
     for entry, tensor in as_json:
         entry.data = Raw(encode_data(tensor, reply.model_name))
     return _encode(reply)

@@ -47,15 +47,16 @@ def _name_and_version(request: Request) -> tuple[str, str]:
     return request.path_params.get("model", ""), request.path_params.get("version", "")
 
 
-def restrictions(context: FrontendContext, group: str) -> list[Any]:
-    """Return the FastAPI dependencies that enforce --http-restricted-api on a group of routes."""
+def group_router(context: FrontendContext, group: str) -> APIRouter:
+    """Make a router for a group of --http-restricted-api. Its tag tells /openapi.json the group."""
 
     async def check(request: Request) -> None:
         if refusal := context.access.check_http(group, dict(request.scope["headers"])):
             context.core.report(refusal.finding)
             raise refusal
 
-    return [Depends(check)] if context.settings.http_restricted_api else []
+    checks = [Depends(check)] if context.settings.http_restricted_api else []
+    return APIRouter(dependencies=checks, tags=[group])
 
 
 def management_routes(context: FrontendContext, api: Management) -> APIRouter:
@@ -72,7 +73,7 @@ def management_routes(context: FrontendContext, api: Management) -> APIRouter:
         ("trace", partial(_add_trace, failures)),
         ("logging", partial(_add_logging, failures)),
     ):
-        router = APIRouter(dependencies=restrictions(context, group))
+        router = group_router(context, group)
         add(router, api)
         routes.include_router(router)
     return routes
@@ -113,7 +114,7 @@ def _add_statistics(router: APIRouter, api: Management) -> None:
 
 def _add_metadata(router: APIRouter, api: Management) -> None:
     @router.get("/v2")
-    @router.get("/v2/")
+    @router.get("/v2/", include_in_schema=False)
     async def server_metadata() -> Response:
         return json_response(api.server_metadata())
 
@@ -199,19 +200,24 @@ def _add_shared_memory(failures: ManagementFailures, router: APIRouter, api: Man
 
 
 def _add_trace(failures: ManagementFailures, router: APIRouter, api: Management) -> None:
-    @router.api_route("/v2/trace/setting", methods=["GET", "POST"])
-    @router.api_route(f"{_MODEL}/trace/setting", methods=["GET", "POST"])
+    @router.get("/v2/trace/setting")
+    @router.get(f"{_MODEL}/trace/setting")
     async def trace(request: Request) -> Response:
         model, _ = _name_and_version(request)
-        if request.method == "GET":
-            return json_response(api.update_trace_settings(model, {}))
+        return json_response(api.update_trace_settings(model, {}))
+
+    @router.post("/v2/trace/setting")
+    @router.post(f"{_MODEL}/trace/setting")
+    async def update_trace(request: Request) -> Response:
+        model, _ = _name_and_version(request)
         with failures.recorded("TraceSetting"):
             changes = await _body(api, request, dict[str, Any])
             return json_response(api.update_trace_settings(model, changes))
 
 
 def _add_logging(failures: ManagementFailures, router: APIRouter, api: Management) -> None:
-    @router.api_route("/v2/logging", methods=["GET", "POST"])
+    @router.get("/v2/logging")
+    @router.post("/v2/logging")
     async def logging(request: Request) -> Response:
         with failures.recorded("LogSettings"):
             changes = await _body(api, request, dict[str, Any]) if request.method == "POST" else {}

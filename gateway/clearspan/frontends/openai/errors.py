@@ -21,8 +21,12 @@ def openai_error(finding: Finding, record: Record | None, errors: ErrorFormat) -
     return {"error": theirs | ours}
 
 
+def is_openai_path(path: str) -> bool:
+    return path.startswith("/v1/") or path in OPENAI_ROUTES
+
+
 def error_for_path(path: str, finding: Finding, errors: ErrorFormat) -> dict[str, Any]:
     """Make the error body for a request that is not inference, as its path's clients expect."""
-    if path.startswith("/v1/") or path in OPENAI_ROUTES:
+    if is_openai_path(path):
         return openai_error(finding, None, errors)
     return errors.document(finding, None)

@@ -78,19 +78,25 @@ class _GenerationBody(_SamplingOptions, kw_only=True):
     user: str = ""  # This may name the client, and does not reach the model.
 
 
-class _CompletionBody(_GenerationBody, kw_only=True):
+class CompletionBody(_GenerationBody, kw_only=True):
+    """The body of POST /v1/completions."""
+
     prompt: Any
     logprobs: _TopLogprobs | None = None
 
 
-class _ChatBody(_GenerationBody, kw_only=True):
+class ChatBody(_GenerationBody, kw_only=True):
+    """The body of POST /v1/chat/completions."""
+
     messages: list[Any]  # The engine checks each message.
     max_completion_tokens: int | None = None
     logprobs: bool = False
     top_logprobs: _TopLogprobs | None = None
 
 
-class _EmbeddingBody(Struct, kw_only=True):
+class EmbeddingBody(Struct, kw_only=True):
+    """The body of POST /v1/embeddings."""
+
     model: str = ""
     input: str | list[Any]
     dimensions: int | None = None
@@ -122,7 +128,7 @@ def read_body(
 
 
 def read_completion(fields: dict[str, Any]) -> CompletionRequest:
-    request = _convert(fields, _CompletionBody)
+    request = _convert(fields, CompletionBody)
     prompt = request.prompt
     if isinstance(prompt, list) and len(prompt) == 1:
         (prompt,) = prompt
@@ -133,7 +139,7 @@ def read_completion(fields: dict[str, Any]) -> CompletionRequest:
 
 
 def read_chat(fields: dict[str, Any]) -> CompletionRequest:
-    request = _convert(fields, _ChatBody)
+    request = _convert(fields, ChatBody)
     if request.top_logprobs and not request.logprobs:
         hint = 'add `"logprobs": true`'
         raise malformed("`top_logprobs` needs `logprobs`", hint, parameter="top_logprobs")
@@ -150,7 +156,7 @@ def read_chat(fields: dict[str, Any]) -> CompletionRequest:
 
 
 def read_embedding(fields: dict[str, Any]) -> CompletionRequest:
-    request = _convert(fields, _EmbeddingBody)
+    request = _convert(fields, EmbeddingBody)
     pooling = {} if request.dimensions is None else {"dimensions": [request.dimensions]}
     document = msgspec.json.encode({"input": request.input, "pooling_params": pooling})
     return CompletionRequest(
