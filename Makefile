@@ -12,7 +12,7 @@ OTHER_TESTS := $(addprefix --ignore=,$(QUICK_TESTS))
 # Without bytecode, every server and worker that a test starts compiles its imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all test-frontends test-gpu test-slow bench lint format
+.PHONY: demo test test-all test-frontends test-gpu gpu-pack test-slow bench lint format
 
 demo: $(VENV)/.base
 	$(BIN)/clearspan demo
@@ -34,6 +34,10 @@ test-frontends: $(VENV)/.dev
 
 test-gpu: $(VENV)/.dev
 	$(BIN)/pytest -m gpu $(PYTEST_ARGS)
+
+# This is for a GPU host with no network. docs/tested.md says how to run from it.
+gpu-pack: | $(BIN)/python
+	$(BIN)/python .ci/offline.py pack
 
 test-slow: $(VENV)/.dev
 	$(BIN)/pytest -m slow $(PYTEST_ARGS)

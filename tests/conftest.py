@@ -23,6 +23,14 @@ SERIAL_FOLDERS = {
 }
 
 
+def pytest_ignore_collect(collection_path, config):
+    """Under `-m gpu`, import only the files with such tests. Others need tools a host may lack."""
+    if config.getoption("markexpr") != "gpu":
+        return None
+    files = collection_path.rglob("test_*.py") if collection_path.is_dir() else [collection_path]
+    return None if any(b"mark.gpu" in file.read_bytes() for file in files) else True
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
