@@ -87,9 +87,12 @@ class ServerPorts:
 
     async def _open_metrics(self) -> None:
         from ..frontends.http.application import metrics_application
+        from ..frontends.http.probes import probe_routes
 
         settings, context = self._settings, self._context
-        application = self._up_to_date("/", metrics_application(self._gateway.scraper, context))
+        routes = metrics_application(self._gateway.scraper, context)
+        routes.include_router(probe_routes(self._gateway.management))
+        application = self._up_to_date("/", routes)
         listen = partial(self._listen_here, HttpListener(context, application, inference=False))
         address = settings.metrics_address or settings.http_address
         await self._bind("metrics", listen, address, settings.metrics_port, False)

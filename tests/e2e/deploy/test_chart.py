@@ -4,7 +4,6 @@ import base64
 import json
 import secrets
 import ssl
-import subprocess
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -14,15 +13,13 @@ import yaml
 
 from clearspan.settings import Settings
 from harness import TIMEOUT, Server, ints, json_tensor, needs, scale
+from harness.chart import CLAIM, HELM, SMALLEST, helm_template, of_kind, render, run
 from harness.collector import Collector
 from harness.console import running_console
 from harness.launch import HOST, free_port, isolated_environment
 from harness.services import service
 
-HELM = needs.ROOT / "deploy/helm"
 EXAMPLE = yaml.safe_load((HELM / "example.yaml").read_text())
-CLAIM = {"volume": {"persistentVolumeClaim": {"claimName": "models"}}}
-SMALLEST = {"secrets": {"allowAnonymous": True}, "gateway": {"repository": CLAIM}}
 POOLS_ONLY = {
     "secrets": {"values": {"CLEARSPAN_API_KEY": 'k:"ey'}},
     "image": {"pullSecrets": [{"name": "registry"}]},
@@ -43,6 +40,21 @@ POOLS_ONLY = {
         }
     },
 }
+MUTUAL = ["--http-use-ssl-mutual", "--grpc-use-ssl-mutual"]
+LOCKED_DOWN = {
+    "secrets": {"existingSecret": "keys"},
+    "defaults": {"args": MUTUAL, "fsGroup": 1000690000},
+    "gateway": {"repository": {"url": "s3://bucket/path", "existingSecret": "store"}},
+    "pools": {
+        "chat": {
+            "models": ["chat"],
+            "repository": {"url": "gs://bucket/chat"},
+            "runtimeClassName": "nvidia",
+            "rollout": "stop-first",
+            "gatewayTls": {"clientCert": "/tls/client.crt", "clientKey": "/tls/client.key"},
+        }
+    },
+}
 WITH_CONSOLE = {
     "secrets": {"values": {"CLEARSPAN_API_KEY": "key", "CLEARSPAN_DEBUG_TOKEN": "the-token"}},
     "gateway": {"repository": CLAIM, "replicas": 1},
@@ -57,25 +69,6 @@ WITH_CONSOLE = {
         "volumeMounts": [{"name": "ca", "mountPath": "/ca"}],
     },
 }
-
-
-def run(*command, stdin=None):
-    return subprocess.run(command, input=stdin, capture_output=True, text=True, timeout=120)
-
-
-def helm_template(values, release="test"):
-    command = (needs.program("helm"), "template", release, HELM / "clearspan", "--values=-")
-    return run(*command, stdin=json.dumps(values))
-
-
-def render(values, release="test"):
-    result = helm_template(values, release)
-    assert result.returncode == 0, result.stderr
-    return [document for document in yaml.safe_load_all(result.stdout) if document]
-
-
-def of_kind(documents, kind):
-    return [document for document in documents if document["kind"] == kind]
 
 
 @pytest.fixture(scope="module")
@@ -133,8 +126,14 @@ def dry_run(tmp_path_factory):
 
 @pytest.mark.parametrize(
     ("values", "release"),
-    [(SMALLEST, "clearspan"), (EXAMPLE, "test"), (POOLS_ONLY, "r" * 53), (WITH_CONSOLE, "r" * 53)],
-    ids=["smallest", "example", "pools only", "console"],
+    [
+        (SMALLEST, "clearspan"),
+        (EXAMPLE, "test"),
+        (POOLS_ONLY, "r" * 53),
+        (WITH_CONSOLE, "r" * 53),
+        (LOCKED_DOWN, "test"),
+    ],
+    ids=["smallest", "example", "pools only", "console", "mutual TLS and object storage"],
 )
 def test_the_api_server_takes_it_under_the_restricted_profile(dry_run, values, release):
     documents = render(values, release)
@@ -199,6 +198,38 @@ def test_a_zero_overrides_a_default():
 
     assert [metric["type"] for metric in scaler["spec"]["metrics"]] == ["Resource"]
     assert "gpu" not in json.dumps(documents)
+    assert "fsGroup" not in json.dumps(render(SMALLEST | {"defaults": {"fsGroup": 0}}))
+
+
+def test_volumes_belong_to_the_pods_group_and_only_the_pool_has_its_runtime_class():
+    (plain,) = of_kind(render(SMALLEST), "Deployment")
+    security = plain["spec"]["template"]["spec"]["securityContext"]
+    gateway, pool = (
+        d["spec"]["template"]["spec"] for d in of_kind(render(LOCKED_DOWN), "Deployment")
+    )
+
+    assert security["fsGroup"] == security["runAsGroup"]
+    assert pool["securityContext"]["fsGroup"] == 1000690000
+    assert (gateway.get("runtimeClassName"), pool["runtimeClassName"]) == (None, "nvidia")
+
+
+def test_a_rollout_takes_a_pools_only_pod_first_only_if_asked_to():
+    pools = {
+        "one": ({"replicas": 1}, 0),
+        "scales-to-one": ({"autoscaling": {"enabled": True}}, 0),
+        "no-gpu": ({"gpus": 0}, 0),
+        "two": ({}, 1),
+        "scales-to-two": ({"replicas": 1, "autoscaling": {"enabled": True, "minReplicas": 2}}, 1),
+        "no-spare-gpu": ({"replicas": 1, "rollout": "stop-first"}, 1),
+        "spare-gpu": ({"rollout": "start-first"}, 0),
+    }
+    values = {name: given | {"repository": CLAIM} for name, (given, _) in pools.items()}
+    _, *deployments = of_kind(render(SMALLEST | {"pools": values}), "Deployment")
+
+    assert {
+        d["metadata"]["name"].partition("-pool-")[2]: d["spec"]["strategy"]["rollingUpdate"]
+        for d in deployments
+    } == {name: {"maxUnavailable": down, "maxSurge": 1} for name, (_, down) in pools.items()}
 
 
 @pytest.mark.parametrize(
@@ -213,6 +244,11 @@ def test_a_zero_overrides_a_default():
         (SMALLEST | {"console": {"enabled": True}}, "CLEARSPAN_DEBUG_TOKEN"),
         (WITH_CONSOLE | {"gateway": {"repository": CLAIM}}, "CLEARSPAN_REDIS_URL"),
         (WITH_CONSOLE | {"console": {"allowHosts": ["https://example.com"]}}, "allowHosts"),
+        (SMALLEST | {"defaults": {"rollout": "Recreate"}}, "stop-first"),
+        (SMALLEST | {"gateway": {"repository": {"url": "bucket/path"}}}, "repository/url"),
+        (SMALLEST | {"defaults": {"args": [*MUTUAL, "--allow-metrics=0"]}}, "need the metrics"),
+        (WITH_CONSOLE | {"defaults": {"args": MUTUAL}}, "console.url"),
+        (LOCKED_DOWN | {"pools": {"a": {"models": ["m"], "repository": CLAIM}}}, "gatewayTls"),
     ],
 )
 def test_bad_values_are_refused_by_name(values, naming):

@@ -18,11 +18,17 @@ app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
 app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{- end }}
 
+{{/* Takes a workload. */}}
 {{- define "clearspan.podSecurity" -}}
 runAsNonRoot: true
 runAsUser: 10001
 runAsGroup: 10001
 seccompProfile: {type: RuntimeDefault}
+{{- with .fsGroup }}
+fsGroup: {{ int . }}
+{{- /* Otherwise every start would walk through all of a volume's files. */}}
+fsGroupChangePolicy: OnRootMismatch
+{{- end }}
 {{- end }}
 
 {{- define "clearspan.containerSecurity" -}}
@@ -31,9 +37,14 @@ readOnlyRootFilesystem: true
 capabilities: {drop: [ALL]}
 {{- end }}
 
-{{/* Takes a workload, and says whether its HTTP port speaks http or https. */}}
-{{- define "clearspan.httpScheme" -}}
-{{- or (has "--http-use-ssl" .args) (has "--http-use-ssl=true" .args) | ternary "https" "http" -}}
+{{/*
+Takes a workload, and says how it rolls out. With every GPU taken, a new pod cannot start until an old
+one has gone. But the only pod must not go first unless the user asks for that.
+*/}}
+{{- define "clearspan.rollout" -}}
+{{- $fewest := .autoscaling.enabled | ternary .autoscaling.minReplicas .replicas -}}
+{{- $automatic := and (gt (int .gpus) 0) (gt (int $fewest) 1) | ternary "stop-first" "start-first" -}}
+{{- has .rollout (list "start-first" "stop-first") | ternary .rollout $automatic -}}
 {{- end }}
 
 {{- define "clearspan.secretName" -}}
@@ -54,18 +65,21 @@ capabilities: {drop: [ALL]}
 {{- $all := dict -}}
 {{- $gateway := mergeOverwrite (deepCopy .Values.defaults) (deepCopy .Values.gateway) -}}
 {{- $_ := set $gateway "tag" ($gateway.image.tag | default .Chart.AppVersion) -}}
-{{- if not (or $gateway.repository.volume .Values.pools) -}}
-{{- fail "there is nothing to serve: set gateway.repository.volume, or add pools" -}}
+{{- if not (or $gateway.repository.volume $gateway.repository.url .Values.pools) -}}
+{{- fail "there is nothing to serve: set gateway.repository.volume or gateway.repository.url, or add pools" -}}
 {{- end -}}
 {{- $_ := set $all "gateway" $gateway -}}
 {{- range $name, $given := .Values.pools -}}
 {{- $pool := mergeOverwrite (deepCopy $.Values.defaults) (dict "gpus" 1) (deepCopy $given) -}}
-{{- if not $pool.repository.volume -}}
-{{- fail (printf "pools.%s needs repository.volume" $name) -}}
+{{- if not (or $pool.repository.volume $pool.repository.url) -}}
+{{- fail (printf "pools.%s needs repository.volume or repository.url" $name) -}}
 {{- end -}}
 {{- $tag := printf "%s%s" $.Chart.AppVersion (empty $pool.gpus | ternary "" "-gpu") -}}
 {{- $_ := set $pool "tag" ($pool.image.tag | default $tag) -}}
 {{- $_ := set $all (printf "pool-%s" $name) $pool -}}
+{{- end -}}
+{{- range $all -}}
+{{- $_ := set . "switches" (include "clearspan.switches" (list . $.Values.secrets.values) | fromJson) -}}
 {{- end -}}
 {{- toJson $all -}}
 {{- end }}
@@ -77,6 +91,16 @@ capabilities: {drop: [ALL]}
 {{- $parameters := dict "endpoint" (printf "%s-%s.%s.svc:8001" (include "clearspan.name" $) $component $.Release.Namespace) "connect_secs" (int $pool.startupSeconds | toString) -}}
 {{- if not $.Values.secrets.allowAnonymous -}}
 {{- $_ := set $parameters "api_key_env" "CLEARSPAN_API_KEY" -}}
+{{- end -}}
+{{- $tls := $pool.gatewayTls | default dict -}}
+{{- if and $pool.models (get $pool.switches "grpc-use-ssl-mutual") (not $tls.clientCert) -}}
+{{- fail (printf "pools.%s has --grpc-use-ssl-mutual, so the gateways need a certificate: set its gatewayTls.clientCert and gatewayTls.clientKey" (trimPrefix "pool-" $component)) -}}
+{{- end -}}
+{{- if or (get $pool.switches "grpc-use-ssl") (get $pool.switches "grpc-use-ssl-mutual") -}}
+{{- $_ := set $parameters "tls" "true" -}}
+{{- end -}}
+{{- range $key, $path := $tls -}}
+{{- $_ := set $parameters (printf "tls_%s" (snakecase $key)) $path -}}
 {{- end -}}
 {{- $text := "backend: \"remote\"\n" -}}
 {{- range $key, $value := $parameters -}}

@@ -10,6 +10,9 @@
 {{- if and (gt (int $gateways) 1) (not (or $secrets.existingSecret $secrets.values.CLEARSPAN_REDIS_URL $console.url)) }}
 {{- fail "the console would show a different gateway on each page: set secrets.values.CLEARSPAN_REDIS_URL, or gateway.replicas=1" }}
 {{- end }}
+{{- if and (get $gateway.switches "http-use-ssl-mutual") (not $console.url) }}
+{{- fail "the console has no client certificate for the gateways' --http-use-ssl-mutual: set console.url to a proxy that has one, or console.enabled=false" }}
+{{- end }}
 {{- $url := $console.url | default (printf "%s://%s.%s.svc:8000" (include "clearspan.httpScheme" $gateway) $name .Release.Namespace) }}
 {{- $service := printf "%s-console" $name }}
 {{- $qualified := printf "%s.%s" $service .Release.Namespace }}
@@ -44,7 +47,7 @@ spec:
       {{ $key }}: {{- toYaml . | nindent 8 }}
       {{- end }}
       {{- end }}
-      securityContext: {{- include "clearspan.podSecurity" . | nindent 8 }}
+      securityContext: {{- include "clearspan.podSecurity" $gateway | nindent 8 }}
       containers:
         - name: console
           image: "{{ $gateway.image.repository | default .Values.image.repository }}:{{ $gateway.tag }}"

@@ -16,8 +16,7 @@ spec:
   progressDeadlineSeconds: {{ add $w.startupSeconds 600 }}
   strategy:
     rollingUpdate:
-      {{- /* With every GPU taken, a new pod cannot start until an old one has gone. */}}
-      maxUnavailable: {{ empty $w.gpus | ternary 0 1 }}
+      maxUnavailable: {{ include "clearspan.rollout" $w | eq "stop-first" | ternary 1 0 }}
       maxSurge: 1
   selector:
     matchLabels:
@@ -40,7 +39,7 @@ spec:
       {{- with $.Values.image.pullSecrets }}
       imagePullSecrets: {{- toYaml . | nindent 8 }}
       {{- end }}
-      {{- range $key := list "serviceAccountName" "nodeSelector" "affinity" }}
+      {{- range $key := list "serviceAccountName" "runtimeClassName" "nodeSelector" "affinity" }}
       {{- with get $w $key }}
       {{ $key }}: {{- toYaml . | nindent 8 }}
       {{- end }}
@@ -60,7 +59,7 @@ spec:
             matchLabels:
               {{- include "clearspan.selector" $ | nindent 14 }}
               app.kubernetes.io/component: {{ $component }}
-      securityContext: {{- include "clearspan.podSecurity" $ | nindent 8 }}
+      securityContext: {{- include "clearspan.podSecurity" $w | nindent 8 }}
       containers:
         - name: clearspan
           image: "{{ $w.image.repository | default $.Values.image.repository }}:{{ $w.tag }}"
@@ -70,6 +69,9 @@ spec:
             {{- if $w.repository.volume }}
             - --model-repository=/models
             {{- end }}
+            {{- with $w.repository.url }}
+            - {{ printf "--model-repository=%s" . | quote }}
+            {{- end }}
             {{- if $hasRemotes }}
             - --model-repository=/remote-models
             {{- end }}
@@ -78,9 +80,11 @@ spec:
             - --exit-timeout-secs={{ int $w.drainSeconds }}
             - --allow-client-shm=false
             {{- with $w.args }}{{ toYaml . | nindent 12 }}{{ end }}
-          {{- if $secret }}
+          {{- with list $secret $w.repository.existingSecret | compact | uniq }}
           envFrom:
-            - secretRef: {name: {{ $secret | quote }}}
+            {{- range . }}
+            - secretRef: {name: {{ quote . }}}
+            {{- end }}
           {{- end }}
           env:
             - name: POD_NAME
@@ -106,18 +110,18 @@ spec:
             - {name: http, containerPort: 8000}
             - {name: grpc, containerPort: 8001}
             - {name: metrics, containerPort: 8002}
-          {{- $scheme := include "clearspan.httpScheme" $w | upper }}
+          {{- $probes := include "clearspan.probes" (list $component $w) | fromYaml }}
           startupProbe:
-            httpGet: {path: /v2/health/ready, port: http, scheme: {{ $scheme }}}
+            httpGet: {{ toJson $probes.ready }}
             periodSeconds: 5
             timeoutSeconds: 5
             failureThreshold: {{ div $w.startupSeconds 5 }}
           readinessProbe:
-            httpGet: {path: /v2/health/ready, port: http, scheme: {{ $scheme }}}
+            httpGet: {{ toJson $probes.ready }}
             periodSeconds: 5
             timeoutSeconds: 5
           livenessProbe:
-            httpGet: {path: /v2/health/live, port: http, scheme: {{ $scheme }}}
+            httpGet: {{ toJson $probes.live }}
             periodSeconds: 10
             timeoutSeconds: 5
             failureThreshold: 6
