@@ -26,6 +26,6 @@ class GrowthAcrossCalls(CallDetector):
             if response.index != index:  # The record has left out the middle of a long stream.
                 return
             for name, _, _, size in response.outputs:
-                if series[name].add(size):
-                    producer, tensor = call.model.producer_of(name)
+                if series[name].add(size) and (made_by := call.model.producer_of(name, call.step)):
+                    producer, tensor = made_by
                     yield series[name].finding(producer.name, tensor, version=producer.version)

@@ -39,8 +39,8 @@ def _missing_outputs(call: Call) -> Iterator[Finding]:
     if sent and has_choices and not call.outputs:
         return
     for name in call.outputs or signature.outputs:
-        if name not in sent:
-            producer, tensor = call.model.producer_of(name)
+        if name not in sent and (made_by := call.model.producer_of(name, call.step)):
+            producer, tensor = made_by
             spec = producer.signature.outputs[tensor]
             lacking = "it" if producer is call.model else f"output `{name}` of `{signature.model}`"
             finding = codes.OUTPUT_MISSING(

@@ -10,7 +10,6 @@ counts it in the statistics. `Model.cancel` is the only other way in which a cal
 
 import asyncio
 import itertools
-from collections.abc import Mapping
 from functools import lru_cache, partial
 from time import monotonic_ns
 from typing import Any
@@ -30,7 +29,7 @@ from ..metrics.statistics import Statistics
 from ..storage.capture_recorder import CaptureRecorder
 from ..tracing import folding
 from ..tracing.recorder import Recorder
-from ..tracing.records import Origin, ResponseFact, Source, Step
+from ..tracing.records import ResponseFact, Source, Step
 from ..tracing.waits import begin_wait, end_wait
 from .cache import MAX_ENTRY_BYTES, ResponseCache, find_key
 from .validate_inputs import validate_inputs
@@ -90,13 +89,16 @@ class Model:
         """Return the names of an output's classes, for the classification extension."""
         return self.labels.get(output, [])
 
-    def producer_of(self, output: str) -> tuple["Model", str]:
-        """Return the model that makes an output, and the output's name there."""
+    def producer_of(self, output: str, step: Step | None) -> tuple["Model", str] | None:
+        """Return the model that makes an output of the call `step`, and the output's name there.
+
+        Returns None if no model was to make it, because an ensemble skipped its makers.
+        """
         return self, output
 
-    def sources_of(self, step: Origin) -> Mapping[str, Source]:
-        """Say which model made each input of one of this model's steps, if it has steps."""
-        return {}
+    def first_source(self, source: Source, step: Step) -> Source:
+        """Follow a tensor from a step below the call `step` into any ensembles nested there."""
+        return source
 
     def pending_count(self) -> int:
         """Count the calls that have not begun to execute."""
@@ -217,8 +219,10 @@ class Model:
         """Point a refusal at the model and the line that made the bad tensor, or made the call."""
         if call.origin is None:
             return refusal
+        sources = call.origin.sources or {}
+        if parent := call.parent:
+            sources = {k: parent.model.first_source(v, parent.step) for k, v in sources.items()}
         try:
-            sources = call.parent.model.sources_of(call.origin) if call.parent else {}
             validate_inputs(self.signature, call.input_facts, call.outputs, sources)
         except Fault as fault:
             refusal = fault.finding

@@ -5,7 +5,8 @@ from graphlib import CycleError
 
 from clearspan_engines.protocol.signature import Signature, TensorSpec
 
-from ..models.ensemble.graph import Node, Streams, in_running_order, producers, trace_streams
+from ..models.ensemble.branches import Branches, Places
+from ..models.ensemble.graph import Node, in_running_order, producers
 from .checks.wiring import nodes_of
 from .model_source import ModelSource, signature_of
 
@@ -13,14 +14,17 @@ from .model_source import ModelSource, signature_of
 def draw_ensemble(source: ModelSource, steps: Sequence[Signature | None]) -> Iterator[str]:
     """Yield the drawing's lines. Faulty wiring is drawn too, since a drawing then helps most."""
     own, nodes = signature_of(source, version=0), nodes_of(source, steps)
-    streams: dict[Node, Streams] = {}
+    streams: dict[Node, Places] = {}
     try:
-        streams, _ = trace_streams(nodes)
+        streams, _ = Branches(nodes).trace_streams()
         nodes = in_running_order(nodes)
     except CycleError:
         pass
     titles = {node.position: f"[{node.position + 1}] {node.signature.model}" for node in nodes}
-    origins = {tensor: titles[node.position] for tensor, node in producers(nodes).items()}
+    origins = {
+        tensor: " or ".join(titles[node.position] for node in makers)
+        for tensor, makers in producers(nodes).items()
+    }
     origins |= dict.fromkeys(own.inputs, "the request")
 
     def origin(tensor: str) -> str:
@@ -31,8 +35,10 @@ def draw_ensemble(source: ModelSource, steps: Sequence[Signature | None]) -> Ite
     yield from _table([("->", name, _type(spec), "") for name, spec in own.inputs.items()])
     for node in nodes:
         remarks = [f"version {node.version}"] if node.version else []
-        if above := streams.get(node):
-            remarks.append(f"runs for each response of {titles[above[-1]]}")
+        if node.condition:
+            remarks.append(f"only if {node.condition}, {origin(node.condition.tensor)}")
+        if above := dict.fromkeys(titles[each[-1]] for each in streams.get(node, ()) if each):
+            remarks.append(f"runs for each response of {' or '.join(above)}")
         if node.signature.decoupled:
             remarks.append("streams")
         if steps[node.position] is None:

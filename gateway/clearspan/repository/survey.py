@@ -9,12 +9,13 @@ import msgspec
 from clearspan_engines.findings.finding import Finding
 from clearspan_engines.protocol.signature import Signature
 
+from ..models.ensemble.graph import Node, has_branches
 from ..tracing.mutes import Mutes, as_muted
 from .checks.code import check_code
 from .checks.mutes import mute_rules
 from .checks.padding import check_padding
 from .checks.ragged import check_ragged
-from .checks.wiring import check_wiring, ensemble_cycle, missing_step
+from .checks.wiring import check_wiring, ensemble_cycle, missing_step, nodes_of
 from .inspection import files_to_inspect, inspect_files
 from .layout import models_by_name
 from .model_source import ModelSource, ReadOptions, signature_of
@@ -28,6 +29,8 @@ class Survey:
     models: dict[str, ModelSource]
     # Each readable ensemble has its steps' signatures here, or None where files do not give one.
     steps: dict[str, list[Signature | None]] = field(default_factory=dict)
+    # Each sound ensemble that has branches has its nodes here, for the ensembles around it.
+    branching: dict[str, list[Node]] = field(default_factory=dict)
     # This maps each model file that could not be read against its config to the reason.
     uninspected: dict[str, str] = field(default_factory=dict)
 
@@ -112,7 +115,11 @@ def _check_ensemble(survey: Survey, source: ModelSource) -> None:
         elif model.readable and model.versions and step.model_version not in (-1, *model.versions):
             source.findings.append(missing_step(source, position, survey.models, model.versions))
     if signatures:
-        source.findings += check_wiring(source, signatures)
+        steps = enumerate(source.config.ensemble_scheduling.step)
+        inner = {position: survey.branching.get(step.model_name, ()) for position, step in steps}
+        source.findings += check_wiring(source, signatures, inner)
+        if not source.failed and has_branches(nodes := nodes_of(source, signatures, inner)):
+            survey.branching[source.name] = nodes
     survey.steps[source.name] = signatures
 
 

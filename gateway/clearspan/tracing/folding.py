@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from clearspan_engines.protocol.events import Event
 
-from .records import Fold, Record, ResponseFact, Step
+from .records import Fold, Record, ResponseFact, Skip, Step
 from .token_totals import add_totals, totals_within
 
 _RESPONSE_ENDS = 16  # This many responses are kept at each end of a stream.
@@ -84,6 +84,17 @@ def _is_notable(event: Event) -> bool:
     return event.name == "finding" or "error" in facts or facts.get("state") in ("failed", "leaked")
 
 
+def add_skip(ensemble: Step, skip: Skip) -> None:
+    """Note that an ensemble skipped a step. Along a stream, the repeats are only counted."""
+    if ensemble.skips is None:
+        ensemble.skips = []
+    for known in ensemble.skips:
+        if (known.position, known.reason, known.gate) == (skip.position, skip.reason, skip.gate):
+            known.count += 1
+            return
+    ensemble.skips.append(skip)
+
+
 def add_child(parent: Step, child: Step) -> None:
     """Append a step below another, and fold the children if there are too many."""
     if parent.children is None:
@@ -142,6 +153,7 @@ def shrink(record: Record) -> None:
 def _document_bytes(step: Step) -> int:
     """Estimate the size of a step's JSON, without its children."""
     size = 2000 + 200 * len(step.inputs) + (2 * len(step.batch.members) if step.batch else 0)
+    size += 200 * len(step.skips or ())
     for response in step.responses:
         size += 120 + 100 * len(response.outputs)
     for event in step.events or ():

@@ -69,6 +69,13 @@ class Source(Struct, array_like=True, gc=False, frozen=True):
     tensor: str
 
 
+class Gate(Struct, array_like=True, gc=False, frozen=True):
+    """A tensor that decided whether an ensemble's step ran, and the steps that could make it."""
+
+    tensor: str
+    positions: tuple[int, ...]  # These index the list of steps. An ensemble's input has none.
+
+
 class Origin(Struct, array_like=True, gc=False, frozen=True):
     """Why a model was called, if not by the client."""
 
@@ -79,6 +86,23 @@ class Origin(Struct, array_like=True, gc=False, frozen=True):
     shared: bool = False  # A whole batch made the call, so each member's trace shows it.
     # A shared call's tokens count once, for the step that has this record's span ID and number.
     charged_to: tuple[str, int] | None = None
+    condition: str = ""  # A conditional step has `TENSOR` or `!TENSOR`, as in the config.
+    gate: Gate | None = None  # This is the condition's tensor.
+
+
+class Skip(Struct, array_like=True, gc=False):
+    """A step that an ensemble did not call, and how often that happened for one reason.
+
+    The reason is "condition" if the step's own condition was not met. It is "unset" if the step
+    needs the tensor of `gate`, and the steps that make it were skipped.
+    """
+
+    model: str
+    position: int
+    condition: str
+    reason: Literal["condition", "unset"]
+    gate: Gate
+    count: int = 1
 
 
 class TokenTotals(Struct, array_like=True, gc=False, frozen=True):
@@ -155,6 +179,8 @@ class Step(Struct, array_like=True, gc=False):
     tokens: TokenUsage | None = None  # Only a language model's engine gives this.
     # A remote step has the tokens that the other server counted for it.
     served_tokens: TokenTotals | None = None
+    # A skipped step is no call, so it is listed here and not among an ensemble's children.
+    skips: list[Skip] | None = None
 
     def walk(self) -> Iterator["Step"]:
         """Yield this step and all below it, parents first."""

@@ -11,7 +11,7 @@ from clearspan_engines.protocol.events import Event
 
 from . import token_times, waits
 from .ids import inner_span_id, parse_traceparent
-from .records import BatchFact, Fold, Record, Source, Step, TensorFact, TokenTotals
+from .records import BatchFact, Fold, Record, Skip, Source, Step, TensorFact, TokenTotals
 
 Span = dict[str, Any]
 _SPAN_ID_CHARS = 16
@@ -309,6 +309,18 @@ def _fold_document(fold: Fold) -> dict[str, Any]:
     return document
 
 
+def _skip_document(skip: Skip) -> dict[str, Any]:
+    return {
+        "model": skip.model,
+        "position": skip.position,
+        "condition": skip.condition or None,
+        "reason": skip.reason,
+        "tensor": skip.gate.tensor,
+        "producer_positions": list(skip.gate.positions),
+        "count": skip.count,
+    }
+
+
 def _model_attributes(step: Step) -> dict[str, Any]:
     origin = step.origin
     sources = (origin and origin.sources) or {}
@@ -339,6 +351,11 @@ def _model_attributes(step: Step) -> dict[str, Any]:
         attributes["clearspan.origin.where"] = origin.where
         attributes["clearspan.origin.shared"] = origin.shared or None
         attributes["clearspan.step.position"] = origin.position if origin.position >= 0 else None
+        if origin.gate is not None:
+            attributes["clearspan.step.condition"] = origin.condition
+            attributes["clearspan.step.condition_positions"] = list(origin.gate.positions) or None
+    if step.skips:
+        attributes["clearspan.skipped"] = [_skip_document(skip) for skip in step.skips]
     if step.served_by:
         attributes["clearspan.served_by"] = [
             {"model": model, "version": version, "hash": digest}

@@ -117,8 +117,26 @@ ENSEMBLE_WIRING = Code(
     "INVALID_ARG",
     "An ensemble's steps do not connect.",
     "In `input_map` and `output_map`, the key is the name that the step's model uses, and the "
-    "value is the ensemble's name for the tensor. Each tensor needs exactly one writer, and each "
-    "input that is not optional needs a tensor. A tensor that nothing reads is only a warning.",
+    "value is the ensemble's name for the tensor. Each tensor needs exactly one writer, unless "
+    "conditions let only one of its writers run. Each input that is not optional needs a tensor. "
+    "A tensor that nothing reads is only a warning.",
+)
+ENSEMBLE_CONDITION = Code(
+    "ensemble_condition",
+    "error",
+    "INVALID_ARG",
+    "The condition of an ensemble's step cannot be decided.",
+    "The parameter `CLEARSPAN_WHEN:MODEL` names a step's model. Its value is `TENSOR` or "
+    "`!TENSOR`, a BOOL tensor with one element. A step runs for a whole request, so a batch of "
+    "several rows cannot have a condition for each row. A step that no branch runs is a warning.",
+)
+OUTPUT_UNSET = Code(
+    "output_unset",
+    "warning",
+    "INVALID_ARG",
+    "On some branch of an ensemble, no step makes one of its outputs.",
+    "Responses on that branch lack the output, even if the client names it. If that is meant, add "
+    "`output_unset:OUTPUT` to the ensemble's parameter `CLEARSPAN_MUTE`.",
 )
 ENSEMBLE_BATCH = Code(
     "ensemble_batch",

@@ -20,7 +20,8 @@ from clearspan_engines.protocol.frames import Response
 from clearspan_engines.protocol.signature import Signature, TensorSpec, adapt_batch
 from clearspan_engines.protocol.tensors import Tensor, total_bytes
 
-from .graph import Streams
+from ...tracing.records import Skip, Source
+from .graph import Node, Streams
 from .plan import Plan, PlannedStep
 
 # A value of None means that the tensor is known to be absent.
@@ -47,11 +48,19 @@ class PauseStep(NamedTuple):
     paused: bool
 
 
-# A Response is the action of sending it to the ensemble's caller.
-Action = StepTask | PauseStep | Response
+class BadCondition(NamedTuple):
+    """The action of failing the request, because a step's condition is absent or not one value."""
+
+    node: Node
+    source: Source
+    tensor: Tensor | None
 
 
-class _Scope(Struct, eq=False):
+# A Response is the action of sending it to the ensemble's caller, and a Skip that of recording it.
+Action = StepTask | PauseStep | Response | Skip | BadCondition
+
+
+class Scope(Struct, eq=False):
     """The tensors visible to the whole request (the root), or to one response of a decoupled step.
 
     `below` maps the position of each decoupled step that has started here to its responses.
@@ -62,15 +71,15 @@ class _Scope(Struct, eq=False):
     values: Values
     size: int = 0
     started: set[PlannedStep] = field(default_factory=set)
-    below: dict[int, "_StepStream"] = field(default_factory=dict)
+    below: dict[int, "StepStream"] = field(default_factory=dict)
 
 
-class _StepStream(Struct, eq=False):
+class StepStream(Struct, eq=False):
     """The responses of one call of a decoupled step, until they have left the ensemble."""
 
     task: StepTask
     unopened: deque[list[Tensor]] = field(default_factory=deque)
-    scopes: deque[_Scope] = field(default_factory=deque)
+    scopes: deque[Scope] = field(default_factory=deque)
     count: int = 0
     held_bytes: int = 0
     is_paused: bool = False
@@ -87,8 +96,8 @@ class Dataflow:
         values: Values = dict.fromkeys(plan.signature.inputs)
         for tensor in inputs:
             values[tensor.name] = tensor
-        self._root = _Scope((), (), values)
-        self._running: dict[StepTask, _Scope] = {}
+        self._root = Scope((), (), values)
+        self._running: dict[StepTask, Scope] = {}
         self._actions: list[Action] = []
         self._is_paused = False
         self._walk = self._walk_scope(self._root) if plan.is_streaming else None
@@ -146,7 +155,7 @@ class Dataflow:
         actions += responses
         return actions
 
-    def _store(self, step: PlannedStep, values: Values, scope: _Scope) -> None:
+    def _store(self, step: PlannedStep, values: Values, scope: Scope) -> None:
         """Put a step's outputs in its scope, and in the scopes that have opened below that."""
         scope.values |= values
         self._start_ready(step.feeds, scope)
@@ -155,7 +164,7 @@ class Dataflow:
                 for child in stream.scopes:
                     self._store(step, values, child)
 
-    def _start_ready(self, steps: Iterable[PlannedStep], scope: _Scope) -> None:
+    def _start_ready(self, steps: Iterable[PlannedStep], scope: Scope) -> None:
         for step in steps:
             if (
                 step.streams == scope.streams
@@ -163,14 +172,14 @@ class Dataflow:
                 and scope.values.keys() >= step.needs
             ):
                 scope.started.add(step)
-                task = StepTask(step, _inputs_of(step, scope.values), scope.lineage)
+                task = StepTask(step, inputs_of(step, scope.values), scope.lineage)
                 self._running[task] = scope
                 self._actions.append(task)
                 if step.node.signature.decoupled:
-                    stream = scope.below[step.node.position] = _StepStream(task)
+                    stream = scope.below[step.node.position] = StepStream(task)
                     self._update_backpressure(stream)
 
-    def _open_scopes(self, stream: _StepStream, parent: _Scope) -> None:
+    def _open_scopes(self, stream: StepStream, parent: Scope) -> None:
         """Give a stream's waiting responses their scopes, as far as the limits allow."""
         step = stream.task.step
         while (
@@ -179,11 +188,12 @@ class Dataflow:
             and stream.held_bytes < _MAX_HELD_BYTES
         ):
             outputs = stream.unopened.popleft()
-            scope = _Scope(
+            scope = Scope(
                 (*parent.streams, step.node.position),
                 (*parent.lineage, stream.count),
                 parent.values | _values_of(step, outputs),
                 total_bytes(outputs),
+                parent.started.copy(),
             )
             stream.count += 1
             stream.held_bytes += scope.size
@@ -191,14 +201,14 @@ class Dataflow:
             self._start_ready(step.feeds, scope)
         self._update_backpressure(stream)
 
-    def _update_backpressure(self, stream: _StepStream) -> None:
+    def _update_backpressure(self, stream: StepStream) -> None:
         # A stream with no backlog is paused only by the caller, so the oldest always moves on.
         paused = self._is_paused or bool(stream.unopened)
         if paused != stream.is_paused and not stream.is_over:
             stream.is_paused = paused
             self._actions.append(PauseStep(stream.task, paused))
 
-    def _walk_scope(self, scope: _Scope) -> Walk:
+    def _walk_scope(self, scope: Scope) -> Walk:
         """Yield the responses that a scope and the streams below it add up to."""
         names = self._plan.outputs_at.get(scope.streams, ())
         positions = self._plan.streams_at.get(scope.streams, ())
@@ -221,7 +231,7 @@ class Dataflow:
             if not positions:
                 return
 
-    def _walk_stream(self, scope: _Scope, position: int) -> Walk:
+    def _walk_stream(self, scope: Scope, position: int) -> Walk:
         """Yield the responses of a stream's scopes in order, and free each scope afterwards."""
         while (stream := scope.below.get(position)) is None:
             yield None
@@ -233,25 +243,25 @@ class Dataflow:
             stream.held_bytes -= stream.scopes.popleft().size
             self._open_scopes(stream, scope)
 
-    def _outputs_of(self, scope: _Scope) -> list[Tensor]:
+    def _outputs_of(self, scope: Scope) -> list[Tensor]:
         signature = self._plan.signature
         outputs = []
         for name in self._plan.outputs_at.get(scope.streams, ()):
             if (tensor := scope.values[name]) is not None:
                 tensor = Tensor(name, tensor.datatype, tensor.shape, tensor.data)
                 if name in self._plan.rebatched_outputs:
-                    tensor = _rebatch(tensor, signature.outputs[name], signature)
+                    tensor = rebatch(tensor, signature.outputs[name], signature)
                 outputs.append(tensor)
         return outputs
 
 
-def _inputs_of(step: PlannedStep, values: Values) -> list[Tensor]:
+def inputs_of(step: PlannedStep, values: Values) -> list[Tensor]:
     node, inputs = step.node, []
     for name, source in node.input_map.items():
         if (tensor := values[source]) is not None:
             tensor = Tensor(name, tensor.datatype, tensor.shape, tensor.data)
             if name in step.rebatched:
-                tensor = _rebatch(tensor, node.signature.inputs[name], node.signature)
+                tensor = rebatch(tensor, node.signature.inputs[name], node.signature)
             inputs.append(tensor)
     return inputs
 
@@ -264,7 +274,7 @@ def _values_of(step: PlannedStep, outputs: Iterable[Tensor]) -> Values:
     return values
 
 
-def _rebatch(tensor: Tensor, spec: TensorSpec, consumer: Signature) -> Tensor:
+def rebatch(tensor: Tensor, spec: TensorSpec, consumer: Signature) -> Tensor:
     """Add or remove the batch dimension, between a model that batches and one that does not."""
     wants_batch = consumer.max_batch_size > 0
     return replace(

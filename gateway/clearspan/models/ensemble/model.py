@@ -6,7 +6,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import lru_cache, partial
 from typing import Any
@@ -16,9 +16,13 @@ from clearspan_engines.protocol.signature import Signature
 
 from ...calls import Call
 from ...tracing.recorder import Recorder
-from ...tracing.records import Origin, Source
+from ...tracing.records import Source, Step
 from ..model import Model
-from .graph import Node
+from .branches import sometimes_unset
+from .branching_dataflow import BranchingDataflow
+from .branching_plan import BranchingPlan
+from .dataflow import Dataflow
+from .graph import Node, has_branches
 from .plan import Plan
 from .run import EnsembleRun
 
@@ -44,7 +48,10 @@ class Ensemble(Model):
         self.nodes = nodes
         self._find_model = find_model
         max_inflight = config.ensemble_scheduling.max_inflight_requests
-        self._plan_for = lru_cache(_MAX_PLANS)(partial(Plan, signature, nodes, max_inflight))
+        self.has_branches = has_branches(nodes)
+        self._sometimes_unset = sometimes_unset(nodes) if self.has_branches else set()
+        make_plan = BranchingPlan if self.has_branches else Plan
+        self._plan_for = lru_cache(_MAX_PLANS)(partial(make_plan, signature, nodes, max_inflight))
         self._held_steps: dict[Node, Model] = {}  # `retire` fills this.
         self._latest_steps: dict[Node, Model] = {}
         self.note_steps()
@@ -80,37 +87,53 @@ class Ensemble(Model):
         return [self, *(part for step in self.steps() for part in step.parts())]
 
     def is_made_of(self, steps: Sequence[Model]) -> bool:
-        """Say whether these models have the signatures that the ensemble was wired for."""
-        return [step.signature for step in steps] == [node.signature for node in self.nodes]
+        """Say whether these models have the signatures and branches that it was wired for."""
+        wired_for = [(node.signature, node.inner) for node in self.nodes]
+        return [(step.signature, branching_nodes(step)) for step in steps] == wired_for
 
-    def producer_of(self, output: str) -> tuple[Model, str]:
-        step, name = self._step_that_makes(output)
-        return step.producer_of(name) if step else (self, output)
+    def producer_of(self, output: str, step: Step | None) -> tuple[Model, str] | None:
+        makers = self._makers_of(output)
+        # The record tells which maker ran. The latest call is the likeliest to be the one meant.
+        for child in reversed(step.children or ()) if step else ():
+            if child.origin and child.origin.position in makers:
+                model, name = makers[child.origin.position]
+                return model.producer_of(name, child)
+        if len(makers) > 1 or output in self._sometimes_unset:
+            return None
+        # A cached response ran no step.
+        for model, name in makers.values():
+            return model.producer_of(name, None)
+        return self, output
 
-    def sources_of(self, step: Origin) -> Mapping[str, Source]:
-        """Look into nested ensembles too, so that a finding names the real producer."""
-        sources = dict(step.sources or {})
-        for name, tensor in self.nodes[step.position].input_map.items():
-            producer, output = self.producer_of(tensor)
-            if producer is not self:
-                sources[name] = Source(producer.name, output)
-        return sources
+    def first_source(self, source: Source, step: Step) -> Source:
+        for child in reversed(step.children or ()):
+            if child.model == source.model and child.origin:
+                with suppress(Fault):
+                    model = self.step_at(self.nodes[child.origin.position])
+                    if made_by := model.producer_of(source.tensor, child):
+                        return Source(made_by[0].name, made_by[1])
+                break
+        return source
 
     def labels_of(self, output: str) -> list[str]:
-        """As in Triton, an output with no labels of its own has those of the step that makes it."""
+        """As in Triton, an output with no labels of its own has those of the step that makes it.
+
+        If several steps make it, they must agree, or one's classes would get another's names.
+        """
         if labels := self.labels.get(output):
             return labels
-        step, name = self._step_that_makes(output)
-        return step.labels_of(name) if step else []
+        each = [model.labels_of(name) for model, name in self._makers_of(output).values()]
+        return each[0] if each and each.count(each[0]) == len(each) else []
 
-    def _step_that_makes(self, output: str) -> tuple[Model | None, str]:
-        """Find the step that makes an output, and its own name for it. It is None if not loaded."""
+    def _makers_of(self, output: str) -> dict[int, tuple[Model, str]]:
+        """Map the position of each loaded step that makes an output to its model and its name."""
+        makers = {}
         for node in self.nodes:
             for name, target in node.output_map.items():
                 if target == output:
                     with suppress(Fault):
-                        return self.step_at(node), name
-        return None, ""
+                        makers[node.position] = self.step_at(node), name
+        return makers
 
     def is_up(self) -> bool:
         try:
@@ -123,5 +146,16 @@ class Ensemble(Model):
 
     def _start(self, call: Call, now_ns: int) -> None:
         self.statistics.executions += 1
-        call.execution = run = EnsembleRun(call, self._plan_for(call.outputs), self.step_at)
+        plan = self._plan_for(call.outputs)
+        if isinstance(plan, BranchingPlan):
+            is_nested = call.origin is not None and call.origin.kind == "step"
+            dataflow: Dataflow = BranchingDataflow(plan, call.inputs, is_nested=is_nested)
+        else:
+            dataflow = Dataflow(plan, call.inputs)
+        call.execution = run = EnsembleRun(call, dataflow, self.step_at)
         run.start()
+
+
+def branching_nodes(model: Model) -> Sequence[Node]:
+    """Return the steps of a model that is an ensemble with branches. Any other has none."""
+    return model.nodes if isinstance(model, Ensemble) and model.has_branches else ()

@@ -9,9 +9,11 @@ from clearspan_engines.findings.finding import Fault, Finding
 from clearspan_engines.protocol.frames import Response
 
 from ...calls import Call, Callee, cancellation
-from .dataflow import Action, Dataflow, StepTask
+from ...tracing.folding import add_skip
+from ...tracing.records import Skip
+from .conditions import bad_condition
+from .dataflow import Action, BadCondition, Dataflow, StepTask
 from .graph import Node
-from .plan import Plan
 
 
 class EnsembleRun:
@@ -19,10 +21,10 @@ class EnsembleRun:
 
     __slots__ = ("_call", "_dataflow", "_find_step", "_is_performing", "_pending", "step_calls")
 
-    def __init__(self, call: Call, plan: Plan, find_step: Callable[[Node], Callee]) -> None:
+    def __init__(self, call: Call, dataflow: Dataflow, find_step: Callable[[Node], Callee]) -> None:
         self._call = call
         self._find_step = find_step
-        self._dataflow = Dataflow(plan, call.inputs)
+        self._dataflow = dataflow
         self._pending: deque[Action] = deque()
         self._is_performing = False
         self.step_calls: dict[StepTask, Call] = {}
@@ -63,6 +65,10 @@ class EnsembleRun:
                     self._submit(action)
                 elif isinstance(action, Response):
                     self._call.respond(action)
+                elif isinstance(action, Skip):
+                    add_skip(self._call.step, action)
+                elif isinstance(action, BadCondition):
+                    self._fail(bad_condition(self._call, action))
                 elif call := self.step_calls.get(action.task):
                     call.pause(action.paused)
         finally:

@@ -18,8 +18,8 @@ A few detectors here are not in the list, because they run at another time:
 
 - `check_placeholders`, `absent_config` and `check_versions` run while the config is being read,
   even if it is broken.
-- wiring.py and connections.py need the signatures of an ensemble's steps, so they run after those
-  have been read or loaded.
+- wiring.py, connections.py, branches.py and `check_conditions` need the signatures of an ensemble's
+  steps, so they run after those have been read or loaded.
 - code.py runs only in `clearspan check`, since a server's workers meet the same faults themselves.
 """
 
@@ -29,6 +29,7 @@ from clearspan_engines.findings.finding import Finding
 
 from ..model_source import ModelSource
 from .backend import check_backend
+from .conditions import check_condition_keys
 from .devices import check_devices
 from .files import check_files
 from .ignored import check_ignored
@@ -54,6 +55,7 @@ CHECKS: list[Callable[[ModelSource], Iterable[Finding]]] = [
     check_sharing,
     check_files,
     check_ignored,
+    check_condition_keys,
     check_mutes,
 ]
 

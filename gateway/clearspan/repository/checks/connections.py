@@ -4,13 +4,16 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
 from clearspan_engines.findings.catalogue.configs import ENSEMBLE_WIRING
 from clearspan_engines.findings.catalogue.tensors import DTYPE_MISMATCH, SHAPE_MISMATCH
 from clearspan_engines.findings.finding import Finding, name_list, near_match
 from clearspan_engines.protocol.signature import TensorSpec, fits
 from clearspan_engines.protocol.tensors import Shape, describe
 
-from ...models.ensemble.graph import Node
+from ...models.ensemble.graph import Node, has_branches
+from ..config.conditions import conditions_of
 from ..config.schema import FieldPath
 from ..model_source import ModelSource, signature_of
 
@@ -52,15 +55,20 @@ def step_name(source: ModelSource, node: Node) -> str:
 def check_connections(source: ModelSource, nodes: Sequence[Node]) -> Iterator[Finding]:
     """Report tensors with no writer, two writers or no reader, and types or shapes that differ."""
     writers, readers = _tensor_ends(source, nodes)
-    unread = [tensor for tensor in writers if tensor not in readers]
+    conditions = conditions_of(source.config)
+    tested = {condition.tensor for condition in conditions.values()}
+    unread = [tensor for tensor in writers if tensor not in readers and tensor not in tested]
     unwritten = [tensor for tensor in readers if tensor not in writers]
     # A step that lacks a whole map is reported elsewhere, and explains any loose end here.
     all_mapped = all(node.input_map and node.output_map for node in nodes)
     for tensor, ends in writers.items():
-        for second in ends[1:]:
-            yield _two_writers(source, tensor, ends[0], second)
         if len(ends) == 1:
             yield from _disagreements(source, tensor, ends[0], readers.get(tensor, []))
+        elif (conditions or has_branches(nodes)) and _are_distinct_steps(ends):
+            # branches.py checks that only one of them runs.
+            yield from _shared_disagreements(source, tensor, ends, readers.get(tensor, []))
+        else:
+            yield from (_two_writers(source, tensor, ends[0], second) for second in ends[1:])
     for tensor in unwritten if all(node.output_map for node in nodes) else ():
         reader = readers[tensor][0]
         others = [name for name, ends in writers.items() if ends[0].node is not reader.node]
@@ -69,7 +77,9 @@ def check_connections(source: ModelSource, nodes: Sequence[Node]) -> Iterator[Fi
         if len(unwritten) == len(loose) == 1:
             guess = loose[0]
         yield _no_writer(source, tensor, reader, guess, writers)
-    if all_mapped and not unwritten and not any(_lacks_input(node) for node in nodes):
+    # A condition on an unknown tensor is reported elsewhere, and may be meant for a loose end.
+    all_found = not unwritten and tested <= writers.keys()
+    if all_mapped and all_found and not any(_lacks_input(node) for node in nodes):
         for tensor in unread:
             yield _no_reader(source, tensor, writers[tensor][0])
 
@@ -102,6 +112,10 @@ def _tensor_ends(source: ModelSource, nodes: Sequence[Node]) -> tuple[_Ends, _En
 def _lacks_input(node: Node) -> bool:
     required = (name for name, spec in node.signature.inputs.items() if not spec.optional)
     return any(name not in node.input_map for name in required)
+
+
+def _are_distinct_steps(ends: Sequence[_TensorEnd]) -> bool:
+    return len({end.node for end in ends} - {None}) == len(ends)
 
 
 def _two_writers(
@@ -182,6 +196,30 @@ def _disagreements(
             tensor=tensor,
             declared_at=wanted.where,
         )
+
+
+def _shared_disagreements(
+    source: ModelSource, tensor: str, writers: Sequence[_TensorEnd], readers: Sequence[_TensorEnd]
+) -> Iterator[Finding]:
+    """Report the writers of one tensor that do not fit its readers, at the one that is odd.
+
+    Writers may differ in a size that all readers leave free.
+    """
+    misfits = [next(_disagreements(source, tensor, each, readers), None) for each in writers]
+    pairs = list(zip(writers, misfits, strict=True))
+    fitting = next((each for each, misfit in pairs if each.spec and misfit is None), None)
+    for writer, misfit in pairs:
+        if misfit and fitting and fitting.spec:
+            agreed = describe(fitting.spec.datatype, fitting.shape)
+            line = source.text.line_of(writer.path)
+            yield replace(
+                misfit.with_context(where=source.text.place(line)),
+                message=f"{misfit.message}, and {fitting.owner} gives {agreed}",
+                source=source.text.excerpt(line),
+            )
+        elif misfit:
+            yield misfit
+            return
 
 
 def _is_complete(end: _TensorEnd) -> bool:

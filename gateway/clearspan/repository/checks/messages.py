@@ -32,6 +32,11 @@ def misspelt_parameters(source: ModelSource, known: Sequence[str]) -> Iterator[F
             yield ignored_parameter(source, key, f"did you mean `{meant}`?")
 
 
+def is_misspelling(key: str, meant: str) -> bool:
+    """Say whether a parameter's name is `meant`, or nearly so."""
+    return bool(get_close_matches(key.upper(), [meant], cutoff=_MISSPELLING_SIMILARITY))
+
+
 def unknown_tensor_hint(name: str, side: str, declared: Collection[str]) -> str:
     """Suggest the declared tensor that `name` resembles, or else list them all."""
     meant = near_match(name, declared)

@@ -1,11 +1,12 @@
 """Checks that an ensemble's steps connect, and builds the nodes of its graph.
 
 This module checks each step's maps, and looks for cycles and for streams that cannot be joined.
-connections.py checks the tensors between steps.
+connections.py checks the tensors between steps. conditions.py and branches.py check steps that run
+only on a condition.
 """
 
 import dataclasses
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from graphlib import CycleError
 
 from clearspan_engines.findings.catalogue.configs import (
@@ -18,14 +19,24 @@ from clearspan_engines.findings.catalogue.configs import (
 from clearspan_engines.findings.finding import Finding, name_list, near_match
 from clearspan_engines.protocol.signature import Signature
 
-from ...models.ensemble.graph import Node, in_running_order, trace_streams
+from ...models.ensemble.branches import Branches, Clash
+from ...models.ensemble.graph import Node, has_branches, in_running_order
 from ...models.sequence_inputs import sequence_hint
+from ..config.conditions import conditions_of, when_key
 from ..model_source import ModelSource
+from .branches import check_coverage, check_shared_tensors
+from .conditions import check_conditions
 from .connections import check_connections, step_name, step_path
 
+# This maps the position of each step that is an ensemble with branches to that ensemble's steps.
+InnerNodes = Mapping[int, Sequence[Node]]
 
-def nodes_of(source: ModelSource, steps: Sequence[Signature | None]) -> list[Node]:
+
+def nodes_of(
+    source: ModelSource, steps: Sequence[Signature | None], inner: InnerNodes | None = None
+) -> list[Node]:
     """Make a node for each step, in the config's order. An unknown signature has no tensors."""
+    conditions = conditions_of(source.config)
     return [
         Node(
             position,
@@ -33,6 +44,8 @@ def nodes_of(source: ModelSource, steps: Sequence[Signature | None]) -> list[Nod
             version="" if step.model_version == -1 else str(step.model_version),
             input_map=dict(sorted(step.input_map.items())),
             output_map=dict(sorted(step.output_map.items())),
+            condition=conditions.get(step.model_name),
+            inner=(inner or {}).get(position, ()),
         )
         for position, (step, signature) in enumerate(
             zip(source.config.ensemble_scheduling.step, steps, strict=True)
@@ -40,11 +53,13 @@ def nodes_of(source: ModelSource, steps: Sequence[Signature | None]) -> list[Nod
     ]
 
 
-def check_wiring(source: ModelSource, steps: Sequence[Signature | None]) -> list[Finding]:
+def check_wiring(
+    source: ModelSource, steps: Sequence[Signature | None], inner: InnerNodes
+) -> list[Finding]:
     """Find every fault in an ensemble's wiring. `steps` has None for an unknown signature."""
     findings: list[Finding] = []
     nodes = []
-    for node, signature in zip(nodes_of(source, steps), steps, strict=True):
+    for node, signature in zip(nodes_of(source, steps, inner), steps, strict=True):
         findings += _check_step(source, node)
         if signature:
             # Later checks see the maps as they were meant, so that one slip is reported once.
@@ -54,7 +69,11 @@ def check_wiring(source: ModelSource, steps: Sequence[Signature | None]) -> list
             findings += _check_required(source, node)
         nodes.append(node)
     findings += check_connections(source, nodes)
-    findings += _check_flow(source, nodes)
+    findings += check_conditions(source, nodes)
+    if conditions_of(source.config) or has_branches(nodes):
+        findings += _check_branching_flow(source, nodes, findings)
+    else:
+        findings += _check_flow(source, nodes)
     return findings
 
 
@@ -204,59 +223,97 @@ def _check_required(source: ModelSource, node: Node) -> Iterator[Finding]:
 
 
 def _check_flow(source: ModelSource, nodes: Sequence[Node]) -> Iterator[Finding]:
-    """Report cycles, and then streams. Each cycle is cut out, so that the rest can be checked."""
+    """Report cycles, and then streams."""
     # A tensor with several writers is reported elsewhere; here the first one counts.
     taken = {tensor.name for tensor in source.config.input}
     remaining = []
     for node in nodes:
-        outputs = {key: tensor for key, tensor in node.output_map.items() if tensor not in taken}
-        taken.update(outputs.values())
-        remaining.append(dataclasses.replace(node, output_map=outputs))
+        remaining.append(_without_outputs(node, taken))
+        taken.update(node.output_map.values())
+    cycles, remaining = _cut_cycles(source, remaining)
+    yield from cycles
+    yield from _check_streams(source, remaining, Branches(remaining))
+
+
+def _check_branching_flow(
+    source: ModelSource, nodes: Sequence[Node], known: Sequence[Finding]
+) -> list[Finding]:
+    """Report cycles, and then the branches' faults, unless a `known` error may be their cause."""
+    inputs = {tensor.name for tensor in source.config.input}
+    cycles, nodes = _cut_cycles(source, [_without_outputs(node, inputs) for node in nodes])
+    if cycles or any(finding.severity == "error" for finding in known):
+        return cycles
+    branches = Branches(nodes)
+    if overlaps := list(check_shared_tensors(source, nodes, branches)):
+        return overlaps
+    return [*_check_streams(source, nodes, branches), *check_coverage(source, nodes)]
+
+
+def _without_outputs(node: Node, tensors: set[str]) -> Node:
+    outputs = {key: tensor for key, tensor in node.output_map.items() if tensor not in tensors}
+    return dataclasses.replace(node, output_map=outputs)
+
+
+def _cut_cycles(source: ModelSource, nodes: list[Node]) -> tuple[list[Finding], list[Node]]:
+    """Return a finding for each cycle, and the steps outside them, which can still be checked."""
+    findings: list[Finding] = []
     while True:
         try:
-            in_running_order(remaining)
-            break
+            in_running_order(nodes)
+            return findings, nodes
         except CycleError as error:
             loop: list[Node] = error.args[1]
-        yield _step_cycle(source, loop)
-        remaining = [node for node in remaining if node not in loop]
-    yield from _check_streams(source, remaining)
+        findings.append(_step_cycle(source, loop))
+        nodes = [node for node in nodes if node not in loop]
 
 
 def _step_cycle(source: ModelSource, loop: Sequence[Node]) -> Finding:
     """Make the finding for a cycle. In `loop` each step feeds the next, and the first repeats."""
-    route = step_name(source, loop[0])
+    route, gated = step_name(source, loop[0]), None
     for index in range(1, len(loop)):
         made, reader = loop[index - 1].output_map.values(), loop[index]
-        key = next(key for key, tensor in reader.input_map.items() if tensor in made)
-        route += f" -> `{reader.input_map[key]}` -> {step_name(source, reader)}"
+        tensor = next(tensor for tensor in reversed(reader.reads) if tensor in made)
+        is_input = tensor in reader.input_map.values()
+        gated = gated if is_input else (reader, tensor)
+        role = "" if is_input else "the condition of "
+        route += f" -> `{tensor}` -> {role}{step_name(source, reader)}"
+    hint = "feed one of these steps from an ensemble input or from a step outside the cycle"
+    if gated:
+        reader, tensor = gated
+        model = reader.signature.model
+        hint = f"`{tensor}` must be known before any step of `{model}` runs, so make it earlier"
     return source.finding(
         ENSEMBLE_CYCLE,
-        step_path(reader.position, "input_map", key),
+        _read_path(reader, tensor),
         f"the steps of ensemble `{source.name}` form a cycle: {route}",
-        "feed one of these steps from an ensemble input or from a step outside the cycle",
+        hint,
     )
 
 
-def _check_streams(source: ModelSource, nodes: Sequence[Node]) -> Iterator[Finding]:
+def _read_path(node: Node, tensor: str) -> tuple[str | int, ...]:
+    """Return the config path at which a step reads a tensor, as an input or as its condition."""
+    for key, read in node.input_map.items():
+        if read == tensor:
+            return step_path(node.position, "input_map", key)
+    return ("parameters", when_key(node.signature.model))
+
+
+def _check_streams(
+    source: ModelSource, nodes: Sequence[Node], branches: Branches
+) -> Iterator[Finding]:
     """Report steps that read from two independent streams, whose responses cannot be paired."""
-    node_streams, tensor_streams = trace_streams(nodes)
     by_position = {node.position: node for node in nodes}
-    reported: set[frozenset[int]] = set()
-    for node, streams in node_streams.items():
-        for key, tensor in node.input_map.items():
-            pairs = zip(streams, tensor_streams.get(tensor, ()), strict=False)
-            clashing = next((frozenset(pair) for pair in pairs if pair[0] != pair[1]), None)
-            if not clashing or clashing in reported:
-                continue
-            reported.add(clashing)
-            first, second = (step_name(source, by_position[at]) for at in sorted(clashing))
-            yield source.finding(
-                ENSEMBLE_STREAMS,
-                step_path(node.position, "input_map", key),
-                f"{step_name(source, node)} of ensemble `{source.name}` takes tensors from two "
-                f"independent streams, those of {first} and {second}",
-                "feed one decoupled step from the other, or join them in one Python model",
-                tensor=tensor,
-                step=node.signature.model,
-            )
+    clashes: dict[frozenset[int], Clash] = {}
+    for clash in branches.trace_streams()[1]:
+        clashes.setdefault(clash.positions, clash)
+    for node, tensor, positions in clashes.values():
+        first, second = (step_name(source, by_position[at]) for at in sorted(positions))
+        yield source.finding(
+            ENSEMBLE_STREAMS,
+            _read_path(node, tensor),
+            f"{step_name(source, node)} of ensemble `{source.name}` takes tensors from two "
+            f"independent streams, those of {first} and {second}",
+            "feed one decoupled step from the other, or join them in one Python model",
+            tensor=tensor,
+            step=node.signature.model,
+        )

@@ -6,7 +6,7 @@ from clearspan_engines.findings.catalogue.configs import CONFIG_INVALID
 from clearspan_engines.findings.catalogue.workers import STEP_UNAVAILABLE
 from clearspan_engines.findings.finding import Fault, Finding
 
-from ...models.ensemble.model import Ensemble
+from ...models.ensemble.model import Ensemble, branching_nodes
 from ...models.model import Model
 from ...tracing.recorder import Recorder
 from ...tracing.records import Record
@@ -63,7 +63,8 @@ def assemble(
 ) -> list[Model]:
     """Make an ensemble for each version. This reports every wiring fault, and raises the first."""
     signatures = [step.signature for step in steps]
-    findings = check_wiring(source, signatures)
+    inner = dict(enumerate(map(branching_nodes, steps)))
+    findings = check_wiring(source, signatures, inner)
     decoupled = next((step for step in steps if step.signature.decoupled), None)
     if decoupled and source.config.response_cache.enable:
         name, hint = source.name, "remove `response_cache`"
@@ -74,7 +75,7 @@ def assemble(
     raise_first_error(findings)
     if decoupled or source.config.HasField("model_transaction_policy"):
         source.config.model_transaction_policy.decoupled = decoupled is not None
-    nodes = nodes_of(source, signatures)
+    nodes = nodes_of(source, signatures, inner)
     ensembles: list[Model] = []
     for version in source.versions:
         digest = fingerprint.digest(source, version)

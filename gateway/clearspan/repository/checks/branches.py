@@ -1,0 +1,87 @@
+"""Checks what can happen on each branch of an ensemble whose steps have conditions."""
+
+from collections.abc import Iterator, Sequence
+from itertools import combinations
+
+from clearspan_engines.findings.catalogue.configs import (
+    ENSEMBLE_CONDITION,
+    ENSEMBLE_WIRING,
+    OUTPUT_UNSET,
+)
+from clearspan_engines.findings.finding import Finding
+
+from ...models.ensemble.branches import Branches
+from ...models.ensemble.graph import Node, producers
+from ...models.ensemble.logic import ALWAYS, NEVER
+from ..config.conditions import when_key
+from ..model_source import ModelSource
+from .connections import step_name, step_path
+
+
+def check_shared_tensors(
+    source: ModelSource, nodes: Sequence[Node], branches: Branches
+) -> Iterator[Finding]:
+    """Report each tensor that two steps make on the same branch."""
+    for tensor, makers in producers(nodes).items():
+        for first, second in combinations(makers, 2):
+            both = branches.logic.all_of(*(branches.makes(n, tensor) for n in (first, second)))
+            if both == NEVER:
+                continue
+            hint = "give them opposite conditions, `TENSOR` and `!TENSOR`, or rename one's output"
+            if first.signature.model == second.signature.model:
+                hint = "a condition holds for all steps of a model, so wrap one in an ensemble"
+            yield source.finding(
+                ENSEMBLE_WIRING,
+                _output_path(second, tensor),
+                f"tensor `{tensor}` of ensemble `{source.name}` has two writers, "
+                f"{step_name(source, first)} and {step_name(source, second)}, "
+                f"which both run {branches.describe(both)}",
+                hint,
+                tensor=tensor,
+                declared_at=source.where(*_output_path(first, tensor)),
+            )
+            break
+
+
+def check_coverage(source: ModelSource, nodes: Sequence[Node]) -> Iterator[Finding]:
+    """Warn of steps that no branch runs, and of outputs that some branch leaves unset."""
+    # An input that only a load would show may be optional, and then its step is not skipped.
+    branches, made_by = Branches(nodes, unknown_is_optional=True), producers(nodes)
+    dead = [node for node in nodes if branches.runs[node] == NEVER]
+    for node in dead:
+        if not any(maker in dead for tensor in node.reads for maker in made_by.get(tensor, ())):
+            yield _never_runs(source, node)
+    for index, output in enumerate(source.config.output):
+        if (is_set := branches.is_set(output.name)) == ALWAYS:
+            continue
+        branch = branches.describe(branches.logic.negate(is_set))
+        makers = " or ".join(step_name(source, node) for node in made_by[output.name])
+        yield source.finding(
+            OUTPUT_UNSET,
+            ("output", index),
+            f"ensemble `{source.name}` leaves its output `{output.name}` unset {branch}, "
+            f"since it comes only from {makers}",
+            f"make `{output.name}` on that branch too or, if responses may lack it, add "
+            f"`{OUTPUT_UNSET.name}:{output.name}` to the parameter `CLEARSPAN_MUTE`",
+            tensor=output.name,
+            branch=branch.removeprefix("when "),
+        )
+
+
+def _never_runs(source: ModelSource, node: Node) -> Finding:
+    model = node.signature.model
+    return source.finding(
+        ENSEMBLE_CONDITION,
+        ("parameters", when_key(model)) if node.condition else step_path(node.position),
+        f"{step_name(source, node)} of ensemble `{source.name}` never runs, since no branch "
+        + ("meets its condition and " if node.condition else "")
+        + "sets all of its required inputs",
+        "let both branches make the same tensor, or make the inputs from them `optional`",
+        severity="warning",
+        step=model,
+    )
+
+
+def _output_path(node: Node, tensor: str) -> tuple[str | int, ...]:
+    key = next(key for key, target in node.output_map.items() if target == tensor)
+    return step_path(node.position, "output_map", key)
