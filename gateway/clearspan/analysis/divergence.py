@@ -239,7 +239,24 @@ def _diff_children(a: SpanNode, b: SpanNode) -> Iterator[Document]:
         a_calls = len(ours.get(key, ())) + _folded_count(a, key)
         b_calls = len(theirs.get(key, ())) + _folded_count(b, key)
         if a_calls != b_calls:
-            yield _difference((theirs.get(key) or ours[key])[0], "calls", a_calls, b_calls)
+            step = (theirs.get(key) or ours[key])[0]
+            sides = _branch(a, key, a_calls), _branch(b, key, b_calls)
+            if all(sides) and sides[0] != sides[1]:
+                yield _difference(step, "branch", *sides)
+            else:
+                yield _difference(step, "calls", a_calls, b_calls)
+
+
+def _branch(node: SpanNode, key: _Place, calls: int) -> str:
+    """Say whether an ensemble's step ran or was skipped, or return "" if it was never reached."""
+    if calls:
+        return "ran"
+    for skip in node.get("skipped", ()):
+        if (skip["model"], skip["position"]) == key:
+            is_own = skip["reason"] == "condition"
+            why = f"only if {skip['condition']}" if is_own else f"{skip['tensor']} unset"
+            return f"skipped ({why})"
+    return ""
 
 
 def _steps_by_place(node: SpanNode) -> dict[_Place, list[SpanNode]]:

@@ -76,9 +76,22 @@ def verdict_document(trace: Document, baseline: Document | None = None) -> Docum
         "bottleneck_step": slowest and _step_document(slowest, trace, baseline),
         "profile": _execution_profile(root, path, bottleneck),
         "inputs": next((node.get("inputs", []) for node in request.steps()), []),
+        "skipped": _skipped_steps(request),
     }
     held_by = _neighbours_of(slowest, baseline).get("held_by") if slowest else None
     return verdict | {"reason": reason_for(verdict, request, slowest, held_by)}
+
+
+def _skipped_steps(request: SpanNode) -> list[Document]:
+    """List the steps that ensembles skipped. The calls of one nested ensemble are added up."""
+    found: dict[tuple[object, ...], Document] = {}
+    for step in request.steps():
+        for skip in step.get("skipped", ()):
+            path = step.call_path()
+            key = (*path, skip["position"], skip["reason"], skip["tensor"])
+            total = found.setdefault(key, skip | {"call_path": path, "count": 0})
+            total["count"] += skip["count"]
+    return list(found.values())
 
 
 def blamed_step(root: SpanNode, finding: Document) -> SpanNode | None:

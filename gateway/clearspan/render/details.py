@@ -11,6 +11,7 @@ from ..analysis.tree import SpanNode
 from ..tracing.schema import Document
 from ..tracing.waits import QUEUE_WAITS
 from .profile_wording import line_behaviour, percent
+from .skip_wording import skip_line
 
 T = TypeVar("T")
 _KEPT_AT_EACH_END = 3
@@ -83,6 +84,8 @@ def _step(step: SpanNode, origin_ns: int, ends: int) -> Iterator[Detail]:
     if where := step.get("origin.where"):
         shared = ", for a whole batch" if step.get("origin.shared") else ""
         yield Detail("called", f"at {where}{shared}")
+    if condition := step.get("step.condition"):
+        yield Detail("only if", condition)
     for tensor in step.get("inputs", ()):
         producer = f" from {tensor['producer']}" if tensor.get("producer") else ""
         yield Detail("in", wording.tensor(tensor) + producer)
@@ -96,6 +99,7 @@ def _step(step: SpanNode, origin_ns: int, ends: int) -> Iterator[Detail]:
         yield from _stream(step, origin_ns, ends)
     else:
         yield from (Detail("out", wording.tensor(tensor)) for tensor in step.get("outputs", ()))
+    yield from (Detail("skipped", skip_line(skip)) for skip in step.get("skipped", ()))
     for fold in step.get("folded", ()):
         failed = f", {fold['failed']:,} failed" if fold["failed"] else ""
         mean, longest = fold["total_ns"] / fold["count"], fold["longest_ns"]

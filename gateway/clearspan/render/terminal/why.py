@@ -14,6 +14,7 @@ from ..explanation.evidence import (
 )
 from ..explanation.timing import time_matters
 from ..outline import finding_of
+from ..skip_wording import skip_line
 from .finding import add_finding
 from .headers import add_header, add_next_steps
 from .page import TextPage, cell, styled
@@ -37,6 +38,7 @@ def render_why(trace: Document, baseline: Document | None = None, flags: str = "
     _add_other_findings(page, [f for f in trace["findings"] if f is not cause])
     if time_matters(trace, verdict):
         add_timing(page, verdict)
+    _add_skips(page, verdict["skipped"])
     add_next_steps(page, next_steps(trace, verdict), flags)
     if command := remote_trace_command(trace, cause):
         page.blank_line()
@@ -64,6 +66,14 @@ def _add_evidence(page: TextPage, trace: Document, verdict: Document) -> None:
     if not trace["private"]:
         page.blank_line()
         page.faint("Source lines, tracebacks and logs need the debug token: give --token.")
+
+
+def _add_skips(page: TextPage, skips: list[Document]) -> None:
+    if skips:
+        page.heading("Skipped steps")
+    for skip in skips:
+        nesting = "".join(f"{name} > " for name in skip["call_path"][1:])
+        page.paragraph(nesting + skip_line(skip), lead="  ")
 
 
 def _add_excerpt(page: TextPage, title: str, lines: list[str], limit: int) -> None:

@@ -7,6 +7,7 @@ from xml.etree.ElementTree import Element
 from .... import wording
 from ....render.html.components import card
 from ....render.html.graph import GraphEdge, GraphNode, draw_graph
+from ....repository.config.conditions import conditions_of
 from ....repository.config.pbtxt.parser import parse
 from ....tracing.schema import Document
 from ...visit import Visit
@@ -63,14 +64,22 @@ def steps_card(visit: Visit, model: str, entry: Document | None, stats: Document
 
 def _wiring(config: str) -> tuple[dict[str, str], list[GraphEdge]]:
     """Return the model of each box by the box's key, and the edges. Only an ensemble has any."""
-    steps = parse(config).config.ensemble_scheduling.step
+    parsed = parse(config).config
+    steps, conditions = parsed.ensemble_scheduling.step, conditions_of(parsed)
     # One model may be several steps, so a key is a position. No model's name has a slash.
     by_key = {f"/{position}": step for position, step in enumerate(steps)}
-    makers = {tensor: key for key, step in by_key.items() for tensor in step.output_map.values()}
+    makers = defaultdict(list)
+    for key, step in by_key.items():
+        for tensor in step.output_map.values():
+            makers[tensor].append(key)
     tensors: dict[tuple[str, str], list[str]] = defaultdict(list)
     for key, step in by_key.items():
-        for tensor in sorted(set(step.input_map.values())):
-            tensors[makers.get(tensor, _INPUTS), key].append(tensor)
+        reads = [(tensor, tensor) for tensor in sorted(set(step.input_map.values()))]
+        if condition := conditions.get(step.model_name):
+            reads.append((condition.tensor, f"if {condition}"))
+        for tensor, label in reads:
+            for maker in makers.get(tensor, [_INPUTS]):
+                tensors[maker, key].append(label)
     names = {_INPUTS: ""} | {key: step.model_name for key, step in by_key.items()}
     return names if steps else {}, [GraphEdge(*ends, labels) for ends, labels in tensors.items()]
 
