@@ -9,12 +9,16 @@ the model so that it can decode the rest. From then on five messages pass:
     pause    front end -> core    the client of a stream has fallen behind, or caught up
     end      front end -> core    the last byte is written, so the trace is complete
 
+In on-demand mode, a request whose model `describe` does not find waits in `load`, and is then
+decoded again.
+
 Inference never touches a `Model` or a `Call`. `LocalCore` runs beside the models. Under
 --frontends, each front-end process has a `Core` that sends these messages to it; see
 `server/frontend_processes/`. The management and debug routes read the registry directly.
 """
 
 from time import monotonic_ns
+from typing import cast
 
 from msgspec import Struct
 
@@ -23,7 +27,7 @@ from clearspan_engines.protocol.frames import Options, Response
 from clearspan_engines.protocol.signature import Signature
 from clearspan_engines.protocol.tensors import Tensor
 
-from .calls import Account, Call, Receiver, SingleResponse
+from .calls import Account, AfterLoad, Call, ModelLoader, Receiver, SingleResponse, StopWaiting
 from .detectors.shared_memory_overlaps import SharedMemoryOverlaps, SliceUse
 from .repository.directory import Described, ModelDirectory
 from .repository.registry import Registry
@@ -79,6 +83,10 @@ class Core:
         """Open a request's trace, whose `span_id` names the request in `cancel` and `pause`."""
         raise NotImplementedError
 
+    def load(self, record: Record, resume: AfterLoad) -> None:
+        """Have a request's model loaded on demand. `resume` is called later, unless it ends."""
+        raise NotImplementedError
+
     def submit(self, request: Submit, receiver: Receiver, account: Account) -> None:
         """Start a request. `receiver` may get its last response before this returns."""
         raise NotImplementedError
@@ -107,8 +115,12 @@ class Core:
 class LocalCore(Core):
     """Turns the front ends' messages into calls to the models in the registry."""
 
-    def __init__(self, registry: Registry, recorder: Recorder) -> None:
+    def __init__(
+        self, registry: Registry, recorder: Recorder, on_demand: ModelLoader | None = None
+    ) -> None:
         super().__init__(registry)
+        self._on_demand = on_demand
+        self._waits: dict[str, StopWaiting] = {}
         self._registry = registry
         self._recorder = recorder
         self._calls: dict[str, Call] = {}
@@ -117,6 +129,14 @@ class LocalCore(Core):
 
     def begin(self, kind: Kind, route: str, model: str, parent: Parent | None = None) -> Record:
         return self._recorder.begin(kind, route, model, parent)
+
+    def must_load(self, model: str) -> bool:
+        """Say whether a request to this model has to wait in `load` before it is submitted."""
+        return self._on_demand is not None and self._on_demand.must_wait(model)
+
+    def load(self, record: Record, resume: AfterLoad) -> None:
+        loader = cast(ModelLoader, self._on_demand)
+        self._waits[record.span_id] = loader.wait(record.model, [record], resume)
 
     def submit(self, request: Submit, receiver: Receiver, account: Account) -> None:
         model, record = self._registry.find(request.model, request.version), request.record
@@ -137,6 +157,8 @@ class LocalCore(Core):
     def cancel(self, span_id: str, reason: Finding) -> None:
         if call := self._calls.get(span_id):
             call.cancel(reason)
+        else:
+            self._stop_waiting(span_id)
 
     def pause(self, span_id: str, paused: bool) -> None:
         if call := self._calls.get(span_id):
@@ -144,6 +166,8 @@ class LocalCore(Core):
 
     def end(self, record: Record, status: str, error: Finding | None) -> None:
         self._calls.pop(record.span_id, None)
+        if self._waits:
+            self._stop_waiting(record.span_id)
         if self._slice_users and (user := self._slice_users.pop(record.span_id, None)):
             user.release()
         self._recorder.end(record, status, error)
@@ -153,6 +177,10 @@ class LocalCore(Core):
 
     def report(self, finding: Finding) -> None:
         self._recorder.report_alone(finding)
+
+    def _stop_waiting(self, span_id: str) -> None:
+        if stop := self._waits.pop(span_id, None):
+            stop()
 
 
 class _SliceUser:

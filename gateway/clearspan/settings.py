@@ -115,12 +115,23 @@ class Settings:
     )
     model_control_mode: str = _MODELS.triton(
         "none",
-        one_of("none", "explicit", "poll"),
-        "When models load: all at the start (none), on request (explicit), or whenever their "
-        "files change (poll).",
+        one_of("none", "explicit", "poll", "on-demand"),
+        "When models load: all at the start (none), on a load request (explicit), whenever their "
+        "files change (poll), or when they are first called (on-demand).",
     )
     load_model: tuple[str, ...] = _MODELS.triton(
-        (), str, "In explicit mode, a model to load at the start, or * for all."
+        (),
+        str,
+        "In explicit and on-demand mode, a model to load at the start and keep, or * for all.",
+    )
+    idle_unload_secs: int = _MODELS.own(
+        300, count, "In on-demand mode, unload a model that is unused for this long; 0 is never."
+    )
+    max_model_memory_bytes: int | None = _MODELS.own(
+        None,
+        size,
+        "In on-demand mode, the host memory that all models may hold. To stay within it, the "
+        "least recently used are unloaded. Default: no limit.",
     )
     repository_poll_secs: int = _MODELS.triton(
         15, count, "In poll mode, the seconds between scans."
@@ -129,7 +140,8 @@ class Settings:
         False,
         boolean,
         "For development: load a model as soon as its files are saved, and print what broke. It "
-        "replaces the scans of poll mode, and in explicit mode follows only the loaded models.",
+        "replaces the scans of poll mode, and in explicit and on-demand mode follows only the "
+        "loaded models.",
     )
     model_config_name: str = _MODELS.triton(
         "", str, "Read each model's configs/NAME.pbtxt, if it has one, in place of config.pbtxt."
@@ -500,6 +512,15 @@ class Settings:
         """The name that tells this server from the others of a fleet."""
         port = self.http_port if self.allow_http else self.grpc_port
         return f"{socket.gethostname()}:{port}"
+
+    @property
+    def loads_on_demand(self) -> bool:
+        return self.model_control_mode == "on-demand"
+
+    @property
+    def loads_when_asked(self) -> bool:
+        """Whether only the models of --load-model load at the start, and the others later."""
+        return self.model_control_mode in ("explicit", "on-demand")
 
     @property
     def connection_limits(self) -> ConnectionLimits:

@@ -55,6 +55,7 @@ def read_flags(
     if problem := (
         _llm_contradiction(settings, for_vllm)
         or _contradiction(settings)
+        or _on_demand_contradiction(settings, values)
         or _access_contradiction(settings, values)
         or _console_contradiction(settings, values)
     ):
@@ -151,12 +152,20 @@ def _contradiction(settings: Settings) -> str:
         if path.parts[:1] in (("s3:",), ("gs:",), ("as:",))
     ]:
         return f"{remote[0].parts[0]}// repositories are not supported; copy or mount the folder"
-    if settings.load_model and settings.model_control_mode != "explicit":
-        return "--load-model needs --model-control-mode explicit"
+    if settings.load_model and not settings.loads_when_asked:
+        return "--load-model needs --model-control-mode explicit or on-demand"
     if not (settings.allow_http or settings.allow_grpc):
         return "--allow-http and --allow-grpc are both false, so nothing would be served"
     if settings.access_log and not settings.log_info:
         return "--access-log writes info lines, which --log-info=false turns off"
+    return ""
+
+
+def _on_demand_contradiction(settings: Settings, given: Mapping[str, Any]) -> str:
+    """Name a flag of on-demand mode that is given in another mode, or return "" if none is."""
+    stray = [name for name in ("idle_unload_secs", "max_model_memory_bytes") if name in given]
+    if stray and not settings.loads_on_demand:
+        return f"--{stray[0].replace('_', '-')} needs --model-control-mode on-demand"
     return ""
 
 

@@ -6,6 +6,9 @@ subclass's `write_response` or `write_error`. The subclass calls `finish` after 
 
 Decoding and encoding are first tried on the event loop. If either turns out to be heavy, it is done
 again on a thread, through `read_later` or `write_later`. The `offload` package explains how.
+
+In on-demand mode, decoding fails if the model is not loaded. `fail` then has it loaded, and the
+request is decoded again.
 """
 
 from __future__ import annotations
@@ -14,12 +17,13 @@ import asyncio
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from time import monotonic_ns
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from msgspec.structs import replace
 
+from clearspan_engines.findings.catalogue.requests import MODEL_UNAVAILABLE, UNKNOWN_MODEL
 from clearspan_engines.findings.finding import Fault, Finding
 from clearspan_engines.protocol.frames import Options, Response
 from clearspan_engines.protocol.signature import Signature
@@ -46,6 +50,16 @@ from .shared_memory import SharedMemoryInput, SharedMemoryRegions, SharedMemoryS
 T = TypeVar("T")
 
 _MAX_RECORDED_NAME_CHARS = 256
+_NOT_LOADED_CODES = (UNKNOWN_MODEL.name, MODEL_UNAVAILABLE.name)
+# An unload request may take a model away again before a request that waited for it is decoded.
+_MAX_LOAD_WAITS = 5
+
+
+class _Retry(NamedTuple):
+    """Starts a request again from its bytes, of which there are `size`."""
+
+    start: Callable[[], None]
+    size: int
 
 
 @dataclass(frozen=True)
@@ -66,6 +80,10 @@ class FrontendContext:
     json_tensors: JsonTensors = field(default_factory=JsonTensors)
     label_counts: LabelCounts = field(default_factory=LabelCounts)
 
+    @cached_property
+    def loads_on_demand(self) -> bool:
+        return self.settings.loads_on_demand
+
 
 class Exchange:
     """A client's side of one inference request. It is the receiver of that request's call."""
@@ -75,10 +93,12 @@ class Exchange:
         "_baggage",
         "_is_paused",
         "_labels",
+        "_retry",
         "asked_version",
         "context",
         "done",
         "is_submitted",
+        "load_waits",
         "record",
         "request_id",
         "requested",
@@ -102,6 +122,8 @@ class Exchange:
         self.requested: dict[str, RequestedOutput] = {}
         self.request_id = self.asked_version = ""
         self.is_submitted = self._is_paused = self.done = False
+        self.load_waits = 0
+        self._retry: _Retry | None = None
         # Responses wait here while an earlier one is encoded off the loop.
         self._backlog: deque[Response] | None = None
         context.exchanges.add(self)
@@ -129,6 +151,11 @@ class Exchange:
         if request_id:  # Otherwise the record keeps the ID from the header, if there was one.
             self.record.request_id = request_id[:_MAX_RECORDED_NAME_CHARS]
 
+    def allow_retry(self, start: Callable[[], None], size: int) -> None:
+        """Say how to start again if the model must be loaded first."""
+        if self.load_waits < _MAX_LOAD_WAITS:
+            self._retry = _Retry(start, size)
+
     def submit(
         self, inputs: list[Tensor], options: Options, *, streaming: bool, deadline_ns: int = 0
     ) -> None:
@@ -148,7 +175,7 @@ class Exchange:
         if uses_shared_memory:
             slices = self._slices([t.source for t in inputs if type(t) is SharedMemoryInput])
             inputs = [Tensor(t.name, t.datatype, t.shape, t.data) for t in inputs]
-        self.is_submitted = True
+        self.is_submitted, self._retry = True, None
         request = Submit(
             self.record,
             model,
@@ -215,6 +242,10 @@ class Exchange:
             return
         if not isinstance(error, Finding):
             error = error.finding if isinstance(error, Fault) else internal_error(error)
+        retry, self._retry = self._retry, None
+        if retry is not None and error.code in _NOT_LOADED_CODES:
+            self._wait_for_load(retry)
+            return
         self.cancel(error)
         self.write_error(error, final=True)
 
@@ -233,7 +264,7 @@ class Exchange:
 
     def finish(self, status: str, error: Finding | None = None) -> None:
         """Free the request's part of the budget, and close its trace."""
-        self.done = True
+        self.done, self._retry = True, None
         self.reservation.release()
         self.context.exchanges.discard(self)
         self.context.core.end(self.record, status, error)
@@ -253,6 +284,23 @@ class Exchange:
             self._catch_up(backlog)
 
         self._off_loop(("responses", self.signature.model), work, write)
+
+    def _wait_for_load(self, retry: _Retry) -> None:
+        """Hold the request, within the byte budget, until its model has loaded."""
+
+        def resume(refusal: Finding | None) -> None:
+            if refusal is not None:
+                self.fail(refusal)
+            elif not self.done:
+                retry.start()
+
+        try:
+            self.reservation.hold(retry.size, self.record.model)
+        except Fault as fault:
+            self.fail(fault)
+        else:
+            self.load_waits += 1
+            self.context.core.load(self.record, resume)
 
     def _fetch_labels(self) -> None:
         """Fetch the class labels now, because the model may be unloaded before it answers."""

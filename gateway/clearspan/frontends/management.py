@@ -68,6 +68,11 @@ class Management:
         version = package_version("clearspan")
         return {"name": self.settings.id, "version": version, "extensions": _EXTENSIONS}
 
+    async def load_on_demand(self, name: str) -> None:
+        """Load a model if that is done on demand, because its code may complete its config."""
+        if on_demand := self.repository.on_demand:
+            await on_demand.ensure_loaded(name)
+
     def model_metadata(self, name: str, version: str) -> Document:
         model = self.registry.find(name, version)
         shown = [model] if version else self.registry.entries[name].versions()
@@ -90,7 +95,7 @@ class Management:
 
     def repository_index(self, *, ready_only: bool) -> list[Document]:
         # In the other modes, the models are those that the start or the last poll found.
-        if self.settings.model_control_mode == "explicit":
+        if self.settings.loads_when_asked:
             self.registry.rescan()
         rows = self.registry.index(lambda failure: self.errors.visible(failure).message)
         return [row for row in rows if not ready_only or row.get("state") == "READY"]

@@ -47,6 +47,8 @@ class Listed(Protocol[Served]):
 class ModelDirectory(Generic[Served]):
     """Looks models up in `entries`, which its owner keeps up to date."""
 
+    loads_on_demand = False
+
     def __init__(self, entries: Mapping[str, Listed[Served]]) -> None:
         self.entries = entries
 
@@ -58,7 +60,7 @@ class ModelDirectory(Generic[Served]):
             entry = self.entries.get(name)
         if entry is not None and (model := entry.models.get(_canonical_version(version))):
             return model
-        raise Fault(self._why_not_serving(name, version))
+        raise Fault(self.why_not_serving(name, version))
 
     def resolve_alias(self, name: str) -> str:
         """Return the name of the model that `name` stands for, or `name` if it is no alias.
@@ -74,7 +76,7 @@ class ModelDirectory(Generic[Served]):
         return min(holders, key=lambda entry: (not entry.models, not entry.wanted, entry.name)).name
 
     def only_openai_model(self) -> str:
-        """Name the OpenAI model that is loaded or loading. With none or several, return ""."""
+        """Name the one model that takes OpenAI requests. With none or several, return ""."""
         names = [entry.name for entry in self.entries.values() if entry.serves_openai()]
         return names[0] if len(names) == 1 else ""
 
@@ -90,7 +92,8 @@ class ModelDirectory(Generic[Served]):
             near_match=meant,
         )
 
-    def _why_not_serving(self, name: str, version: str) -> Finding:
+    def why_not_serving(self, name: str, version: str) -> Finding:
+        """Make the finding for a model, or a version of one, that `find` does not find."""
         entry = self.entries.get(name)
         if entry is None:
             return self.not_in_repository(name)
@@ -115,6 +118,8 @@ class ModelDirectory(Generic[Served]):
             )
             return finding.with_origin_of(cause)
         hint = f"load it with POST /v2/repository/models/{name}/load, or with --load-model"
+        if self.loads_on_demand:
+            hint = "it loads when a request asks for an inference, its metadata or its config"
         return UNKNOWN_MODEL(f"model `{name}` is not loaded", hint, model=name)
 
 

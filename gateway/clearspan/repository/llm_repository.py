@@ -58,10 +58,11 @@ def llm_repository(settings: Settings) -> Iterator[Settings]:
         except OSError as error:
             raise SettingError(f"--llm needs a writable folder in TMPDIR: {error}") from None
         is_explicit = settings.model_control_mode == "explicit"
+        load_model = (*settings.load_model, name) if is_explicit else settings.load_model
         yield dataclasses.replace(
             settings,
             model_repository=(*settings.model_repository, repository),
-            load_model=(*settings.load_model, name) if is_explicit else (),
+            load_model=load_model,
         )
 
 

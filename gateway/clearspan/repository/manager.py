@@ -10,10 +10,13 @@ Every load takes the same way, in a task of its own and under the lock of the mo
 
 A load that fails leaves the old versions serving. Its finding stays in the entry, to explain the
 model's state in the repository index and to later requests.
+
+In on-demand mode, `on_demand/` makes those decisions, and calls on this module to carry them out.
 """
 
 import asyncio
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from time import monotonic
 
@@ -22,7 +25,7 @@ from clearspan_engines.findings.catalogue.requests import (
     MALFORMED_REQUEST,
     REQUEST_CANCELLED,
 )
-from clearspan_engines.findings.finding import Fault
+from clearspan_engines.findings.finding import Fault, Finding
 from clearspan_engines.protocol import queries
 
 from ..metrics.custom import CustomMetrics
@@ -31,7 +34,7 @@ from ..models.cache import ResponseCache
 from ..models.ensemble.model import Ensemble
 from ..settings import Settings
 from ..storage.capture_recorder import CaptureRecorder
-from ..tasks import Tasks
+from ..tasks import Tasks, rerun_on_error
 from ..tracing.recorder import Recorder, internal_error
 from ..workers.services import WorkerServices
 from .aliases import aliases_in
@@ -42,6 +45,9 @@ from .llm_repository import llm_model_name
 from .loading.ensembles import assemble, find_steps, refuse_cycle
 from .loading.versions import VersionLoader
 from .model_source import ModelSource, ReadOptions, raise_first_error
+from .on_demand.discovery import Discovery
+from .on_demand.loader import OnDemandLoader
+from .on_demand.unloader import Unloader
 from .publisher import Publisher
 from .reader import duplicate_model, read_model
 from .registry import ModelEntry, Registry
@@ -60,7 +66,11 @@ class Repository:
         cache: ResponseCache | None,
         capture_recorder: CaptureRecorder,
     ) -> None:
-        self.registry = Registry(settings.model_repository, llm_model_name(settings))
+        self.registry = Registry(
+            settings.model_repository,
+            llm_model_name(settings),
+            loads_on_demand=settings.loads_on_demand,
+        )
         self._entries = self.registry.entries
         self._control_mode = settings.model_control_mode
         self._recorder = recorder
@@ -68,15 +78,28 @@ class Repository:
         self._capture_recorder = capture_recorder
         self._options = options
         self._cache = cache
-        self._is_explicit = settings.model_control_mode == "explicit"
+        self._loads_when_asked = settings.loads_when_asked
         self._uploads = Uploads()
+        self._discovery = Discovery(self.registry, options, self.rescan)
+        self._unloader = Unloader(settings, self.registry, recorder, self._take_out_of_service)
+        self.on_demand = self._on_demand_loader() if settings.loads_on_demand else None
+        find, metrics = self.registry.find, self.custom_metrics
         self._versions = VersionLoader(
-            WorkerServices(settings, recorder, self.custom_metrics, self.registry.find, self.answer)
+            WorkerServices(settings, recorder, metrics, find, self.answer, self.on_demand)
         )
         self._publisher = Publisher(
             self.registry, recorder, metrics_config, cache, capture_recorder, self._uploads
         )
         self._loads = Tasks()
+
+    async def begin_on_demand(self) -> None:
+        """Learn what the models that are not loaded are called, and begin to unload idle ones."""
+        await self._discovery.read_new_configs()
+        self._loads.spawn(rerun_on_error(self._unloader.run))
+
+    async def rescan(self) -> None:
+        """Learn which models the repositories have now, on behalf of a request. Raises Fault."""
+        self.registry.rescan()
 
     async def load_all(self, names: list[str]) -> list[Fault]:
         """Load models side by side, and return the faults of those that failed."""
@@ -132,8 +155,10 @@ class Repository:
         As in Triton, this restarts a model even if none of its files has changed. A model may read
         data from outside its folder, and this is how it is told to read that again.
         """
-        self._require_explicit_mode("loaded")
-        self.registry.rescan()
+        self._require_control("loaded")
+        if self.on_demand and (config or files):
+            raise Fault(_override_would_be_lost(name))
+        await self.rescan()
         upload = None
         if files:
             if not config:
@@ -141,7 +166,7 @@ class Repository:
                 raise Fault(MALFORMED_REQUEST(message, "add the `config` parameter"))
             upload = await asyncio.to_thread(self._uploads.write, name, files)
             self.registry.ensure_entry(name)
-        if entry := self._entries.get(name):
+        if (entry := self._entries.get(name)) and not self.on_demand:
             entry.asked_for = True
         await self._load(name, config or None, upload, restart=True)
 
@@ -150,7 +175,7 @@ class Repository:
 
         With `dependents`, an ensemble's steps go too, unless something else needs them.
         """
-        self._require_explicit_mode("unloaded")
+        self._require_control("unloaded")
         if entry := self._entries.get(name):
             await self._unload(entry, dependents)
 
@@ -167,6 +192,8 @@ class Repository:
 
     async def close(self) -> None:
         """Cancel the loads, stop every model, and close the captures and the cache."""
+        if self.on_demand:
+            await self.on_demand.close()
         await self._loads.cancel()
         await self._publisher.close()
         await self._versions.close()
@@ -174,6 +201,17 @@ class Repository:
         await self._capture_recorder.close()
         if self._cache is not None:
             await self._cache.close()
+
+    def _on_demand_loader(self) -> OnDemandLoader:
+        return OnDemandLoader(
+            self.registry,
+            self._recorder,
+            self._discovery,
+            self._unloader,
+            partial(self._load_or_wait, restart=False),
+            # The version loader needs this one, so it is looked up only when it is called.
+            lambda: self._versions.lend_slot(),
+        )
 
     async def _load(
         self,
@@ -214,6 +252,7 @@ class Repository:
         self, entry: ModelEntry, directory: Path, config: str | None, restart: bool
     ) -> None:
         record = self._recorder.begin("load", f"load {entry.name}", entry.name)
+        entry.load_span_id = record.span_id
         try:
             source = await asyncio.to_thread(read_model, directory, self._options, config)
             if len(entry.directories) > 1:
@@ -229,8 +268,10 @@ class Repository:
                 steps = find_steps(source, self.registry)
                 models = assemble(source, steps, self.registry, self._recorder, record)
             else:
+                await self._unloader.make_room(source)
                 models = await self._versions.load(entry, source, record, may_keep=not restart)
             self._publisher.publish(entry, source, models, record)
+            self._unloader.note_loaded(entry.name)
         except asyncio.CancelledError:
             message = f"the load of model `{entry.name}` was cancelled"
             hint = "nothing, if its files were saved again or the server stopped"
@@ -242,8 +283,10 @@ class Repository:
             self._recorder.keep_change(load_failed(record))
             if entry.models and entry.source:  # The old versions go on, under their own config.
                 self._recorder.mutes.set_for_model(entry.name, mute_rules(entry.source))
-            if self._is_explicit:
+            if self._loads_when_asked:
                 entry.stamps.pop(None, None)  # The same request is worth another try.
+            if entry.on_demand and not (entry.models or entry.asked_for):
+                entry.wanted = False  # One client's broken model must not make the server unready.
             self._uploads.discard(directory)
             raise Fault(entry.failure) from None
         entry.overridden = config is not None
@@ -253,12 +296,16 @@ class Repository:
         """Load an ensemble's steps. Their failures are left for `find_steps` to explain."""
         await asyncio.to_thread(refuse_cycle, source, self.registry)
         steps = filter(None, map(self._entries.get, source.step_names))
-        loads = [self._load_step(step, restart) for step in steps]
+        loads = [self._load_or_wait(step, restart) for step in steps]
         await asyncio.gather(*loads, return_exceptions=True)
 
-    async def _load_step(self, entry: ModelEntry, restart: bool) -> None:
-        # In explicit mode a failed step is tried again. Otherwise its own load has just failed.
-        if not entry.loading and not entry.overridden and (self._is_explicit or not entry.wanted):
+    async def _load_or_wait(self, entry: ModelEntry, restart: bool) -> None:
+        """Load a model that an ensemble or a request needs, unless its load is under way."""
+        if entry.on_demand and entry.models and not restart:
+            return  # A request for an ensemble must not end the sequences of a step that serves.
+        # Where all models load at the start, one that is wanted and is down has just failed.
+        is_worth_trying = self._loads_when_asked or not entry.wanted
+        if is_worth_trying and not (entry.loading or entry.overridden):
             await self._load(entry.name, restart=restart)
         else:
             await asyncio.sleep(0)  # A load that has only just begun has yet to take the lock.
@@ -267,20 +314,42 @@ class Repository:
 
     async def _unload(self, entry: ModelEntry, dependents: bool = False) -> None:
         async with entry.lock:
-            entry.wanted = entry.asked_for = entry.overridden = False
-            entry.failure = None
-            entry.stamps.clear()
-            self._publisher.withdraw(entry)
-        self._publisher.refresh_ensembles(entry.name)
+            if entry.on_demand:
+                self._release_ensembles_over(entry.name)
+            self._take_out_of_service(entry)
         for name in entry.source.step_names if dependents and entry.source else ():
             step = self._entries.get(name)
             if step and not step.asked_for and not self.registry.ensembles_over(name):
                 await self._unload(step, dependents=True)
 
-    def _require_explicit_mode(self, verb: str) -> None:
-        if (mode := self._control_mode) != "explicit":
+    def _release_ensembles_over(self, name: str) -> None:
+        """Unload the ensembles that would fail without a step. A request brings them all back."""
+        for ensemble in self.registry.ensembles_over(name):
+            if not (ensemble.loading or ensemble.asked_for):
+                self._release_ensembles_over(ensemble.name)
+                self._take_out_of_service(ensemble)
+
+    def _take_out_of_service(self, entry: ModelEntry) -> None:
+        """Unload a model that no load is working on."""
+        entry.wanted = entry.asked_for = entry.overridden = False
+        entry.failure = None
+        entry.stamps.clear()
+        self._publisher.withdraw(entry)
+        self._publisher.refresh_ensembles(entry.name)
+
+    def _require_control(self, verb: str) -> None:
+        if not self._loads_when_asked:
+            mode = self._control_mode
             finding = FEATURE_UNAVAILABLE(
                 f"models cannot be {verb} on request, because --model-control-mode is {mode}",
                 "start the server with --model-control-mode explicit",
             )
             raise Fault(finding.with_status("UNAVAILABLE"))  # Triton gives this status too.
+
+
+def _override_would_be_lost(name: str) -> Finding:
+    return FEATURE_UNAVAILABLE(
+        f"the load request for model `{name[:200]}` has a config or files, which would be lost "
+        "when the model is next unloaded, because --model-control-mode is on-demand",
+        "put them in the repository, or use --model-control-mode explicit",
+    )

@@ -7,6 +7,7 @@ from time import monotonic
 from clearspan_engines.findings.catalogue.configs import SETTING_IGNORED
 from clearspan_engines.findings.finding import Fault
 
+from ..metrics.statistics import Statistics
 from ..metrics.triton import MetricsConfig
 from ..models.cache import ResponseCache
 from ..models.ensemble.model import Ensemble
@@ -47,7 +48,7 @@ class Publisher:
         new = [model for model in models if model not in old]
         try:
             for model in new:
-                self._configure(model, entry.models.get(model.version), source, record)
+                self._configure(model, entry.statistics.get(model.version), source, record)
         except Fault:
             entry.stamps.clear()  # They describe the files of the abandoned versions.
             for model in new:
@@ -103,13 +104,13 @@ class Publisher:
         await asyncio.gather(self._drains.wait(), *closings)
 
     def _configure(
-        self, model: Model, old: Model | None, source: ModelSource, record: Record
+        self, model: Model, earlier: Statistics | None, source: ModelSource, record: Record
     ) -> None:
         """Give a new model its labels, cache and captures, and its predecessor's statistics."""
         model.labels = read_labels(source, model.config)
         model.directory = str(source.directory)
         model.capture_recorder = self.capture_recorder if self.capture_recorder.is_on else None
-        model.statistics = old.statistics if old else self.metrics_config.new_statistics()
+        model.statistics = earlier or self.metrics_config.new_statistics()
         model.statistics.load_secs = monotonic() - record.start_ns / 1e9
         if model.config.response_cache.enable:
             model.cache = self.cache

@@ -10,6 +10,8 @@ from clearspan_engines.findings.catalogue.configs import FILE_INVALID
 from clearspan_engines.findings.catalogue.workers import STEP_UNAVAILABLE
 from clearspan_engines.findings.finding import Fault, Finding
 
+from ..metrics.statistics import Statistics
+from ..models.local import LocalModel
 from ..models.model import Model
 from .aliases import Aliases, is_language_model
 from .directory import ModelDirectory
@@ -36,6 +38,9 @@ class ModelEntry:
     - `draining` counts the sets of old versions that are finishing their requests.
     - `unloaded` has the versions that it used to serve.
     - `aliases` has its other names on the OpenAI routes. They are known as soon as a load begins.
+    - `load_span_id` names the trace of its latest load.
+    - `on_demand` means that a request loads it. `asked_for` then means that it stays loaded, and
+      `statistics` has each version's counts, which go on after an unload.
     """
 
     name: str
@@ -56,6 +61,9 @@ class ModelEntry:
     lock: asyncio.Lock = field(default_factory=asyncio.Lock)
     unloaded: list[str] = field(default_factory=list)
     aliases: Aliases = field(default_factory=Aliases)
+    load_span_id: str = ""
+    on_demand: bool = False
+    statistics: dict[str, Statistics] = field(default_factory=dict)
     on_change: Callable[[], None] | None = None
 
     def __setattr__(self, name: str, value: object) -> None:
@@ -67,14 +75,18 @@ class ModelEntry:
     def versions(self) -> list[Model]:
         return [model for version, model in self.models.items() if version]
 
+    def worker_pids(self) -> list[int]:
+        models = (model for model in self.versions() if isinstance(model, LocalModel))
+        return list({worker.process.pid for model in models for worker in model.pool.live()})
+
     def is_ensemble(self) -> bool:
         return self.source is not None and self.source.engine == "ensemble"
 
     def serves_openai(self) -> bool:
-        """Say whether it has a language model's tensors. While it loads, its config tells."""
+        """Say whether it has a language model's tensors. Before it serves, its config tells."""
         if self.models:
             return is_language_model(self.models[""].signature)
-        source = self.source if self.loading else None
+        source = self.source if self.loading or self.on_demand else None
         return source is not None and source.readable and is_language_model(signature_of(source, 1))
 
     def waits_for_step(self) -> bool:
@@ -89,6 +101,8 @@ class ModelEntry:
         since = {(old.version, old.digest): self.loaded_at[old.version] for old in self.versions()}
         self.loaded_at = {m.version: since.get((m.version, m.digest), time()) for m in models}
         self.models = {model.version: model for model in models}
+        if models or not self.on_demand:
+            self.statistics = {model.version: model.statistics for model in models}
         if models:
             self.models[""] = models[-1]
             self.last_load_secs = max(model.statistics.load_secs for model in models)
@@ -99,8 +113,11 @@ class Registry(ModelDirectory[Model]):
 
     entries: dict[str, ModelEntry]
 
-    def __init__(self, repositories: Sequence[Path], llm_name: str = "") -> None:
+    def __init__(
+        self, repositories: Sequence[Path], llm_name: str = "", *, loads_on_demand: bool = False
+    ) -> None:
         super().__init__({})
+        self.loads_on_demand = loads_on_demand
         self._repositories = repositories
         self.llm_name = llm_name  # This is the model that --llm made, if there is one.
         # This callback gets a model's name whenever its entry is added, changed or to be removed.
@@ -108,7 +125,9 @@ class Registry(ModelDirectory[Model]):
 
     def ensure_entry(self, name: str) -> None:
         if name not in self.entries:
-            self.entries[name] = ModelEntry(name, on_change=lambda: self.on_change(name))
+            self.entries[name] = ModelEntry(
+                name, on_demand=self.loads_on_demand, on_change=lambda: self.on_change(name)
+            )
 
     def scan(self) -> None:
         """Learn which model folders there are. Raises OSError."""
@@ -160,7 +179,7 @@ class Registry(ModelDirectory[Model]):
         return {
             entry.name: entry.failure is not None and not entry.waits_for_step()
             for entry in self.entries.values()
-            if entry.wanted
+            if entry.wanted or entry.failure
         }
 
     def ensembles_over(self, name: str) -> list[ModelEntry]:

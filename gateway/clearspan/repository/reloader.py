@@ -14,7 +14,6 @@ from time import monotonic, thread_time, time_ns
 from clearspan_engines.findings.finding import Fault, Finding
 
 from ..detectors import procfs
-from ..models.local import LocalModel
 from ..tasks import Tasks, rerun_on_error
 from ..tracing.recorder import Recorder
 from .manager import Repository
@@ -127,7 +126,7 @@ class Reloader:
         for name in self._watched.keys() - {entry.name for entry in entries}:
             del self._watched[name]
         targets = {
-            entry.name: (entry.directories, self._last_files(entry.name), _worker_pids(entry))
+            entry.name: (entry.directories, self._last_files(entry.name), entry.worker_pids())
             for entry in entries
         }
         began_ns = time_ns()
@@ -226,11 +225,6 @@ def _begin_watching(entry: ModelEntry, files: Snapshot) -> _WatchedFolder:
     load_began_ns = time_ns() - int((monotonic() - entry.loading_since) * 1e9)
     loaded_files = forget_code_changed_since(files, load_began_ns)
     return _WatchedFolder(SaveTracker(loaded_files), load_ended_ns=time_ns())
-
-
-def _worker_pids(entry: ModelEntry) -> list[int]:
-    models = (model for model in entry.versions() if isinstance(model, LocalModel))
-    return [worker.process.pid for model in models for worker in model.pool.live()]
 
 
 def _scan(

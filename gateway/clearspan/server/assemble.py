@@ -103,7 +103,8 @@ def assemble(settings: Settings) -> Gateway:
     registry, state, offloader = repository.registry, ServerState(), Offloader()
     errors = ErrorFormat(is_plain=settings.error_text == "plain")
     regions = SharedMemoryRegions(is_allowed=settings.allow_client_shm)
-    core, custom_metrics = LocalCore(registry, recorder), repository.custom_metrics
+    core = LocalCore(registry, recorder, repository.on_demand)
+    custom_metrics = repository.custom_metrics
     access = Access(settings)
     origins = OriginReader(settings, access, other_secrets=[token])
     pool = FrontendPool(settings, core, recorder, registry, regions) if settings.frontends else None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from dataclasses import dataclass, field
+from functools import partial
 
 from msgspec.structs import replace
 
@@ -14,7 +15,7 @@ from clearspan_engines.protocol.frames import Invoke, Load, Response
 from clearspan_engines.protocol.packets import ENCODING_ERRORS, explain_unencodable
 from clearspan_engines.protocol.tensors import Tensor
 
-from ..calls import Call, Callee, SingleResponse, cancellation
+from ..calls import Call, Callee, ModelLoader, SingleResponse, StopWaiting, cancellation
 from ..privacy.plain_errors import plain_finding
 from ..tasks import reporting_exceptions
 from ..tracing import folding
@@ -38,6 +39,16 @@ class DispatchedCall:
         self.dispatcher.forward(self, response)
 
 
+@dataclass(eq=False, slots=True)
+class _WaitingCall:
+    """A BLS call that has yet to be submitted, because its model is loading on demand."""
+
+    frame: Invoke
+    callers: list[Call]
+    request: str
+    stop: StopWaiting
+
+
 class BlsDispatcher:
     """Submits the calls that one worker makes, and sends their responses back to it."""
 
@@ -51,21 +62,31 @@ class BlsDispatcher:
         self._open_by_request: Counter[str] = Counter()
         # The instance waits for these calls before it takes other work.
         self.holding: set[DispatchedCall] = set()
+        self.waiting: dict[int, _WaitingCall] = {}
 
     def __len__(self) -> int:
-        return len(self._open)
+        return len(self._open) + len(self.waiting)
 
     def invoke(self, frame: Invoke, callers: list[Call]) -> None:
         """Submit the call that a frame asks for. It shows in the trace of each of `callers`."""
-        request = frame.request
-        parent = next((call for call in callers if not call.ended), callers[0] if callers else None)
-        route = f"call from {self._caller}"
-        record = parent.record if parent else self._recorder.begin("internal", route, frame.model)
+        parent, on_demand = _parent_among(callers), self._services.on_demand
         try:
-            model = self._find_callee(frame, parent)
+            self._check_limits(frame, parent)
         except Fault as fault:
-            self._refuse(frame, fault.finding, parent, record)
+            self._refuse(frame, fault.finding, parent)
             return
+        if on_demand is not None and on_demand.must_wait(frame.model):
+            self._wait_for_load(on_demand, frame, callers, parent)
+        else:
+            self._submit(frame, callers, parent)
+
+    def _submit(self, frame: Invoke, callers: list[Call], parent: Call | None) -> None:
+        try:
+            model = self._services.find_model(frame.model, frame.version)
+        except Fault as fault:
+            self._refuse(frame, fault.finding, parent)
+            return
+        request, record = frame.request, self._record_for(frame, parent)
         _restore_bf16(request.inputs, model)
         dispatched = DispatchedCall(self, request.call, callers, frame.blocks_loop)
         charged_to = (record.span_id, parent.step.number) if parent and len(callers) > 1 else None
@@ -95,9 +116,7 @@ class BlsDispatcher:
         self.holding.discard(dispatched)
         if response.final:
             del self._open[id]
-            request = _request_of(call.parent)
-            if left := self._open_by_request.pop(request) - 1:
-                self._open_by_request[request] = left
+            self._count_ended(_request_of(call.parent))
             if not dispatched.callers:
                 self._recorder.end(call.record, "", response.error)
             for caller in dispatched.callers:
@@ -106,6 +125,8 @@ class BlsDispatcher:
     def batch_executed(self) -> None:
         """Note that the instance is free again, unless the loop that runs `execute` is blocked."""
         self.holding = {dispatched for dispatched in self.holding if dispatched.blocks_loop}
+        for waiting in self.waiting.values():
+            waiting.frame.holds_instance &= waiting.frame.blocks_loop
 
     def is_held_for(self, caller: Call) -> bool:
         """Say whether the instance waits for a call that it made on behalf of `caller`."""
@@ -117,6 +138,9 @@ class BlsDispatcher:
             reason = cancellation(dispatched.call.model.name, why)
             dispatched.call.cancel(reason)
             self.forward(dispatched, Response(0, None, reason))
+        elif id in self.waiting:
+            waiting = self._end_wait(id)
+            self._send(Response(id, None, cancellation(waiting.frame.model, why)))
 
     def pause(self, id: int, paused: bool) -> None:
         if dispatched := self._open.get(id):
@@ -124,17 +148,50 @@ class BlsDispatcher:
 
     def caller_cancelled(self, caller: Call) -> None:
         """Cancel the calls that none of their callers waits for any more."""
-        for id, dispatched in list(self._open.items()):
-            if caller in dispatched.callers and all(other.ended for other in dispatched.callers):
+        for id, call in (self._open | self.waiting).items():
+            if caller in call.callers and all(other.ended for other in call.callers):
                 self.cancel(id, "the request that it served was cancelled")
 
     def cancel_all(self) -> None:
-        for id in list(self._open):
+        for id in [*self._open, *self.waiting]:
             with reporting_exceptions():
                 self.cancel(id, "the worker that made it is gone")
 
-    def _find_callee(self, frame: Invoke, parent: Call | None) -> Callee:
-        """Find the model to call. Raises Fault if there is none, or the call is over a limit."""
+    def _wait_for_load(
+        self, on_demand: ModelLoader, frame: Invoke, callers: list[Call], parent: Call | None
+    ) -> None:
+        id, request = frame.request.call, _request_of(parent)
+        steps = [caller.step for caller in callers]
+        stop = on_demand.wait(frame.model, steps, partial(self._after_load, id), self._caller)
+        self.waiting[id] = _WaitingCall(frame, callers, request, stop)
+        self._open_by_request[request] += 1
+
+    def _after_load(self, id: int, refusal: Finding | None) -> None:
+        waiting = self._end_wait(id)
+        parent = _parent_among(waiting.callers)
+        if refusal is None:
+            self._submit(waiting.frame, waiting.callers, parent)
+        else:
+            self._refuse(waiting.frame, refusal, parent)
+
+    def _end_wait(self, id: int) -> _WaitingCall:
+        waiting = self.waiting.pop(id)
+        waiting.stop()
+        self._count_ended(waiting.request)
+        return waiting
+
+    def _count_ended(self, request: str) -> None:
+        if left := self._open_by_request.pop(request) - 1:
+            self._open_by_request[request] = left
+
+    def _record_for(self, frame: Invoke, parent: Call | None) -> Record:
+        """Return the caller's record, or open one for a call from outside any request."""
+        if parent is not None:
+            return parent.record
+        return self._recorder.begin("internal", f"call from {self._caller}", frame.model)
+
+    def _check_limits(self, frame: Invoke, parent: Call | None) -> None:
+        """Raise Fault if a call is nested too deep, or its request has too many open."""
         limit = self._services.settings.max_call_depth
         if parent is not None and len(path := parent.path()) >= limit:
             raise Fault(
@@ -159,15 +216,14 @@ class BlsDispatcher:
                     limit=limit,
                 )
             )
-        return self._services.find_model(frame.model, frame.version)
 
-    def _refuse(self, frame: Invoke, finding: Finding, parent: Call | None, record: Record) -> None:
+    def _refuse(self, frame: Invoke, finding: Finding, parent: Call | None) -> None:
         """Report a call that was never submitted, and send the worker its error."""
         finding = finding.with_context(caller=self._caller)
         if frame.where and "where" not in finding.context:
             finding = finding.with_context(where=frame.where)
         if parent is None:
-            self._recorder.end(record, "", finding)
+            self._recorder.end(self._record_for(frame, None), "", finding)
         else:
             parent.model.report(parent, finding)
         self._send(Response(frame.request.call, None, finding))
@@ -190,6 +246,11 @@ def _restore_bf16(inputs: list[Tensor], callee: Callee) -> None:
         spec = callee.signature.inputs.get(tensor.name)
         if tensor.datatype == "UINT16" and spec is not None and spec.datatype == "BF16":
             tensor.datatype = "BF16"
+
+
+def _parent_among(callers: list[Call]) -> Call | None:
+    """Choose the caller in whose record a batch's call is made, preferring one that is open."""
+    return next((call for call in callers if not call.ended), callers[0] if callers else None)
 
 
 def _request_of(parent: Call | None) -> str:

@@ -250,7 +250,7 @@ class Instance:
         batch = self.batches.popleft()
         _record_times(batch, frame.begun_ns, frame.called_ns, frame.returned_ns, frame.ended_ns)
         self.free_since_ns = frame.ended_ns
-        if self.bls.holding:
+        if self.bls.holding or self.bls.waiting:
             self.bls.batch_executed()
         try:
             for response in frame.responses:

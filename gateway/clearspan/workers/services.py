@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from clearspan_engines.protocol.queries import RepositoryQuery
 
-from ..calls import Callee
+from ..calls import Callee, ModelLoader
 from ..metrics.custom import CustomMetrics
 from ..settings import Settings
 from ..tracing.recorder import Recorder
@@ -20,3 +20,4 @@ class WorkerServices:
     custom_metrics: CustomMetrics
     find_model: Callable[[str, str], Callee]
     ask_repository: Callable[[RepositoryQuery], Awaitable[bool | None]]
+    on_demand: ModelLoader | None = None

@@ -10,6 +10,15 @@ OUT_OF_MEMORY = Code(
     "The finding gives the shapes of the batch that was running, which show whether one large "
     "request or many small ones did it. That batch fails, and the model goes on serving.",
 )
+MODEL_MEMORY_EXCEEDED = Code(
+    "model_memory_exceeded",
+    "warning",
+    "INTERNAL",
+    "The models that are in use hold more memory than `--max-model-memory-bytes`.",
+    "A model is never evicted while it has open requests or sequences, is a step of one that has, "
+    "is named by `--load-model`, or is the most recently used. They go on serving. This is "
+    "reported each time that the limit is passed.",
+)
 CUDA_CONTEXT_LOST = Code(
     "cuda_context_lost",
     "error",

@@ -58,9 +58,11 @@ class ManagementMethods:
         return self._api.server_metadata()
 
     async def ModelMetadata(self, request: Any) -> Fields:
+        await self._api.load_on_demand(request.name)
         return self._api.model_metadata(request.name, request.version)
 
     async def ModelConfig(self, request: Any) -> Fields:
+        await self._api.load_on_demand(request.name)
         return {"config": self._api.registry.find(request.name, request.version).config}
 
     async def ModelStatistics(self, request: Any) -> Fields:

@@ -113,6 +113,8 @@ class HttpExchange(Exchange):
 
     def start(self, chunks: Chunks, size: int) -> None:
         """Decode the body and submit the request, at once unless it is large."""
+        if self.context.loads_on_demand:  # The list is copied, because decoding may empty it.
+            self.allow_retry(partial(self.start, chunks.copy(), size), size)
         try:
             try:
                 if self._headers.is_compressed or size > INLINE_COPY_BYTES:
@@ -139,7 +141,7 @@ class HttpExchange(Exchange):
 
     def end_early(self, finding: Finding) -> None:
         # Its body is still arriving, so it may not be its turn to answer.
-        if not self.is_submitted:
+        if not (self.is_submitted or self.load_waits):
             self._connection.abort()
         else:
             self.fail(finding)

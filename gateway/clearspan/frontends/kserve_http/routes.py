@@ -121,15 +121,18 @@ def _add_metadata(router: APIRouter, api: Management) -> None:
     @router.get(_MODEL)
     @router.get(_VERSION)
     async def metadata(request: Request) -> Response:
-        return json_response(api.model_metadata(*_name_and_version(request)))
+        name, version = _name_and_version(request)
+        await api.load_on_demand(name)
+        return json_response(api.model_metadata(name, version))
 
 
 def _add_config(router: APIRouter, api: Management) -> None:
     @router.get(f"{_MODEL}/config")
     @router.get(f"{_VERSION}/config")
     async def config(request: Request) -> Response:
-        model = api.registry.find(*_name_and_version(request))
-        return json_response(config_to_json(model.config))
+        name, version = _name_and_version(request)
+        await api.load_on_demand(name)
+        return json_response(config_to_json(api.registry.find(name, version).config))
 
 
 def _add_repository(failures: ManagementFailures, router: APIRouter, api: Management) -> None:

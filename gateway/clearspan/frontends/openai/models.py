@@ -23,7 +23,7 @@ def model_routes(registry: Registry) -> APIRouter:
 
     @router.get("/v1/models")
     async def list_models() -> Response:
-        served = [entry for entry in registry.entries.values() if entry.models]
+        served = [entry for entry in registry.entries.values() if entry.models or entry.on_demand]
         # Many clients take the first model in the list, so that is the one of --llm.
         served.sort(key=lambda entry: (entry.name != registry.llm_name, entry.name))
         cards = [
@@ -36,9 +36,11 @@ def model_routes(registry: Registry) -> APIRouter:
 
     @router.get("/v1/models/{name:path}")
     async def get_model(name: str) -> Response:
-        model = registry.find(registry.resolve_alias(name), "")
-        check_served(model.signature)
-        return json_response(describe(name, registry.entries[model.name]))
+        own_name = registry.resolve_alias(name)
+        entry = registry.entries.get(own_name)
+        if not (entry and entry.on_demand and entry.serves_openai()):
+            check_served(registry.find(own_name, "").signature)
+        return json_response(describe(name, registry.entries[own_name]))
 
     return router
 

@@ -1,10 +1,12 @@
 """Loads the versions of a local or remote model, and keeps those that are unchanged."""
 
 import asyncio
+from collections.abc import Callable
 
 from clearspan_engines.findings.finding import Fault
 
 from ...models.model import Model
+from ...tasks import Tasks
 from ...tracing.records import Record
 from ...workers.environment import Environments
 from ...workers.services import WorkerServices
@@ -25,6 +27,7 @@ class VersionLoader:
         self._template = Template(services.recorder.log) if may_fork else None
         self._environments = Environments(self._template)
         self._slots = asyncio.Semaphore(services.settings.model_load_thread_count)
+        self._repayments = Tasks()
 
     async def load(
         self, entry: ModelEntry, source: ModelSource, record: Record, *, may_keep: bool
@@ -50,7 +53,13 @@ class VersionLoader:
         entry.stamps |= stamps
         return models
 
+    def lend_slot(self) -> Callable[[], object]:
+        """Let one more model load at once, until the function that this returns is called."""
+        self._slots.release()
+        return lambda: self._repayments.spawn(self._slots.acquire())
+
     async def close(self) -> None:
+        await self._repayments.cancel()
         if self._template is not None:
             await self._template.close()
         self._environments.close()

@@ -14,7 +14,7 @@ from clearspan_engines.findings.catalogue.workers import VALUE_UNENCODABLE
 from clearspan_engines.findings.finding import Finding
 from clearspan_engines.protocol.frames import Frame, Response
 
-from ...calls import Account, Receiver
+from ...calls import Account, AfterLoad, Receiver
 from ...core import Core, Submit
 from ...frontends.admission import Reservation, SharedStream
 from ...frontends.exchange import Exchange
@@ -49,6 +49,7 @@ class CoreClient(Core):
         self._new_record = RecordMaker(server_name).new_record
         self._unannounced: dict[str, Record] = {}
         self._submitted: dict[str, _Submitted] = {}
+        self._after_loads: dict[str, AfterLoad] = {}
         # A stream's id is that of its object, which stays unique while it is held here.
         self._streams_behind: dict[int, SharedStream] = {}
         self._streams_written_to: dict[int, SharedStream] = {}
@@ -56,6 +57,7 @@ class CoreClient(Core):
         link.before_flush, link.substitute = self._before_flush, self._substitute
         link.handlers |= {
             messages.CallResponse: self._on_response,
+            messages.LoadEnded: self._on_load_ended,
             messages.Rerouted: self._on_rerouted,
             messages.SlotWaitChanged: self._on_slot_wait,
         }
@@ -65,6 +67,11 @@ class CoreClient(Core):
         self._unannounced[record.span_id] = record
         self._link.flush_soon()
         return record
+
+    def load(self, record: Record, resume: AfterLoad) -> None:
+        self._announce(record)
+        self._after_loads[record.span_id] = resume
+        self._link.send(messages.LoadModel(record.span_id))
 
     def submit(self, request: Submit, receiver: Receiver, account: Account) -> None:
         exchange, reservation = cast(Exchange, receiver), cast(Reservation, account)
@@ -93,6 +100,7 @@ class CoreClient(Core):
 
     def end(self, record: Record, status: str, error: Finding | None) -> None:
         if (submitted := self._submitted.pop(record.span_id, None)) is None:
+            self._after_loads.pop(record.span_id, None)
             self._announce(record)
         elif submitted.stream is not None:  # Its end lets out the answers that waited for it.
             self._streams_written_to[id(submitted.stream)] = submitted.stream
@@ -146,6 +154,10 @@ class CoreClient(Core):
         if stream is not None and stream.is_reader_behind():
             self._streams_written_to[id(stream)] = stream
             self._link.flush_soon()
+
+    def _on_load_ended(self, message: messages.LoadEnded) -> None:
+        if resume := self._after_loads.pop(message.span_id, None):
+            resume(message.refusal)
 
     def _on_rerouted(self, message: messages.Rerouted) -> None:
         if submitted := self._submitted.get(message.span_id):

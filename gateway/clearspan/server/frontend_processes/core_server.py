@@ -2,13 +2,14 @@
 
 from collections import deque
 from dataclasses import dataclass
+from functools import partial
 
 from clearspan_engines.findings.finding import Fault, Finding
 from clearspan_engines.protocol.frames import Frame, Response
 from clearspan_engines.protocol.shared_memory import MIN_BLOCK_BYTES
 from clearspan_engines.protocol.tensors import Tensor, total_bytes
 
-from ...core import Core
+from ...core import LocalCore
 from ...frontends.admission import Budget, Reservation
 from ...tracing.recorder import Recorder, internal_error
 from ...tracing.records import Record
@@ -28,7 +29,7 @@ _MAX_UNSEEN_BYTES = 32 << 20
 class SchedulerParts:
     """The scheduler's objects that every `CoreServer` shares."""
 
-    core: Core
+    core: LocalCore
     recorder: Recorder
     budget: Budget
     mirror: MirrorSource
@@ -122,6 +123,7 @@ class CoreServer:
         link.on_congestion, link.substitute = self._update_pauses, self._substitute
         link.handlers |= {
             messages.Announce: self._on_announce,
+            messages.LoadModel: self._on_load,
             messages.SubmitCall: self._on_submit,
             messages.CancelCall: lambda message: self._core.cancel(message.span_id, message.reason),
             messages.PauseCall: self._on_pause,
@@ -160,9 +162,16 @@ class CoreServer:
         else:
             self._announced[record.span_id] = self._recorder.running[record.span_id] = record
 
+    def _on_load(self, message: messages.LoadModel) -> None:
+        def answer(refusal: Finding | None) -> None:
+            self._mirror.publish()
+            self.link.send(messages.LoadEnded(message.span_id, refusal))
+
+        self._core.load(self._announced[message.span_id], answer)
+
     def _on_submit(self, message: messages.SubmitCall) -> None:
         self._pings.watch()
-        request, mirror = message.request, self._mirror
+        request = message.request
         span_id = request.record.span_id
         if self._announced and (known := self._announced.pop(span_id, None)):
             request.record = _update(known, request.record)
@@ -172,18 +181,31 @@ class CoreServer:
         call = self._calls[span_id] = _RelayedCall(self, message, reservation)
         if message.stream_id:
             reservation.stream = call
+        if self._core.must_load(request.model):  # It was unloaded while the request was on its way.
+            self._core.load(request.record, partial(self._start, call, message))
+        else:
+            self._start(call, message, None)
+
+    def _start(
+        self, call: _RelayedCall, message: messages.SubmitCall, refusal: Finding | None
+    ) -> None:
+        """Submit a request to the core. `refusal` says why its model could not be loaded."""
+        request, mirror = message.request, self._mirror
+        span_id = request.record.span_id
         try:
+            if refusal is not None:
+                raise Fault(refusal)
             if mirror.changed or message.generation != mirror.generation:
                 mirror.publish()
                 version = self._core.describe(request.model, request.version).version
                 self.link.send(messages.Rerouted(span_id, version))
-            self._core.submit(request, call, reservation)
+            self._core.submit(request, call, call.reservation)
         except Exception as error:
             finding = error.finding if isinstance(error, Fault) else internal_error(error)
             self._core.cancel(span_id, finding)
             call.respond(Response(0, None, finding))
         call.is_submitting = False
-        if self._is_behind and call.is_streaming:
+        if call.is_paused or (self._is_behind and call.is_streaming):
             self._core.pause(span_id, True)
 
     def _on_pause(self, message: messages.PauseCall) -> None:

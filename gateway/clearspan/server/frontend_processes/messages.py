@@ -25,6 +25,12 @@ class Announce(Frame):
     record: Record
 
 
+class LoadModel(Frame):
+    """See `Core.load`. The request has been announced."""
+
+    span_id: str
+
+
 class SubmitCall(Frame):
     """Start a request, which was decoded with the models of this `generation` of the mirror."""
 
@@ -141,6 +147,13 @@ class RegionRemoved(Frame):
     name: str
 
 
+class LoadEnded(Frame):
+    """The answer to LoadModel. Unless there is a `refusal`, the mirror has the model by now."""
+
+    span_id: str
+    refusal: Finding | None
+
+
 class Rerouted(Frame):
     """The models have changed since the request was decoded, and this version has taken it."""
 
@@ -197,6 +210,7 @@ class Drain(Frame):
 ToScheduler = (
     FrontendReady
     | Announce
+    | LoadModel
     | SubmitCall
     | CancelCall
     | PauseCall
@@ -215,6 +229,7 @@ ToFrontend = (
     | ModelsChanged
     | RegionAdded
     | RegionRemoved
+    | LoadEnded
     | Rerouted
     | CallResponse
     | SlotWaitChanged

@@ -13,7 +13,7 @@ from clearspan_engines.findings.catalogue.workers import FRONTEND_EXITED
 from clearspan_engines.findings.finding import Finding
 from clearspan_engines.protocol import shared_memory
 
-from ...core import Core
+from ...core import LocalCore
 from ...frontends.shared_memory import SharedMemoryRegion, SharedMemoryRegions
 from ...repository.registry import Registry
 from ...settings import Settings
@@ -47,7 +47,7 @@ class FrontendPool:
     def __init__(
         self,
         settings: Settings,
-        core: Core,
+        core: LocalCore,
         recorder: Recorder,
         registry: Registry,
         regions: SharedMemoryRegions,
