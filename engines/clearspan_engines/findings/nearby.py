@@ -11,6 +11,7 @@ from itertools import islice
 from pathlib import Path
 
 from .finding import name_list
+from .places import under_label
 
 # A model's folder may hold a data set or a whole environment, so a search gives up after this many.
 _MAX_VISITED = 2000
@@ -47,7 +48,7 @@ def describe_folder(root: Path, folder: Path, label: str) -> str:
     """Say what `folder` holds, or else its nearest parent that exists. `label` names `root`."""
     while folder != root and not os.path.isdir(folder):  # noqa: PTH112 - it must not raise
         folder = folder.parent
-    shown, names = Path(label, folder.relative_to(root)), visible_names(folder)
+    shown, names = under_label(label, folder.relative_to(root)), visible_names(folder)
     return f"{shown} holds {name_list(names, _MAX_LISTED)}" if names else f"{shown} is empty"
 
 

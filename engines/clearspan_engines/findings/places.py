@@ -22,5 +22,11 @@ def show_file(file: str, directory: str, label: str) -> str:
     return f"{label}{file[len(directory) :]}" if file.startswith(f"{directory}/") else file
 
 
+def under_label(label: str, relative: os.PathLike[str] | str) -> str:
+    """Show a path within a model's folder. `Path` would drop a slash if the label is a URL."""
+    path = os.fspath(relative)
+    return label if path == "." else os.path.join(label, path)  # noqa: PTH118
+
+
 def show_place(place: Place, directory: str, label: str) -> str:
     return f"{show_file(place[0], directory, label)}:{place[1]}"

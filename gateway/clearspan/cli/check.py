@@ -1,10 +1,13 @@
 """`clearspan check DIR...`: the faults of repositories, found without running any model."""
 
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, NoReturn
 
 import typer
 
+from ..repository.object_storage.urls import is_url
 from .output import remark, show_json, terminal
 
 if TYPE_CHECKING:
@@ -14,9 +17,13 @@ _LAYOUT_HINT = "A model repository holds a folder for each model, as in DIR/NAME
 
 
 def check(
-    directories: Annotated[
-        list[Path],
-        typer.Argument(metavar="DIR...", help="The repositories that one server would load."),
+    repositories: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="DIR...",
+            help="The repositories that one server would load: folders, or s3://, gs:// and as:// "
+            "URLs.",
+        ),
     ],
     as_json: Annotated[bool, typer.Option("--json", help="Print the findings as JSON.")] = False,
     graph: Annotated[bool, typer.Option("--graph", help="Draw each ensemble.")] = False,
@@ -35,26 +42,37 @@ def check(
             help="The time allowed for reading each ONNX or PyTorch file. With 0, none is opened.",
         ),
     ] = 60,
+    model_cache_dir: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="DIR",
+            envvar="CLEARSPAN_MODEL_CACHE_DIR",
+            help="Where models from object storage are kept. By default, where `serve` keeps them.",
+        ),
+    ] = None,
 ) -> None:
     """Find the faults in a model repository's files, without running any model.
 
-    Exits with 1 if there are errors, and with 2 if DIR is not a model repository.
+    Exits with 1 if there are errors, and with 2 if DIR is not a model repository or cannot be read.
     """
     from ..repository.gpus import find_gpus
     from ..repository.model_source import ReadOptions
     from ..repository.survey import apply_mutes, inspect_model_files, survey_repositories
 
     options = ReadOptions(model_config_name, gpus=find_gpus(), require_gpu=require_gpu)
+    directories = [Path(each) for each in repositories if not is_url(each)]
     try:
         for directory in directories:
             _require_repository(directory)
-        survey = survey_repositories(directories, options)
+        with _downloaded(list(filter(is_url, repositories)), model_cache_dir) as copies:
+            survey = survey_repositories([*directories, *copies], options)
+            if inspect_secs:
+                inspect_model_files(survey, inspect_secs)
     except OSError as error:
         _refuse(f"{error.filename} cannot be read: {error.strerror}.")
     if not survey.models:
-        _refuse(f"{directories[0]} holds no models. {_LAYOUT_HINT}")
-    if inspect_secs:
-        inspect_model_files(survey, inspect_secs)
+        first = directories[0] if directories else repositories[0].partition("?")[0]
+        _refuse(f"{first} holds no models. {_LAYOUT_HINT}")
     apply_mutes(survey)
     if as_json:
         _print_json(survey, graph)
@@ -62,6 +80,25 @@ def check(
         _print_text(survey, graph)
     if any(source.failed for source in survey.models.values()):
         raise typer.Exit(1)
+
+
+@contextmanager
+def _downloaded(urls: list[str], cache_dir: Path | None) -> Iterator[list[Path]]:
+    """Yield local copies of the repositories in object storage, or exit with the reason."""
+    from clearspan_engines.findings.finding import Fault
+
+    with ExitStack() as stack:
+        copies = []
+        if urls:
+            from .downloads import downloaded
+
+            try:
+                copies = stack.enter_context(downloaded(urls, cache_dir))
+            except ValueError as error:
+                _refuse(f"{error}.")
+            except Fault as fault:
+                _refuse(f"{fault}; {fault.finding.hint}.")
+        yield copies
 
 
 def _require_repository(directory: Path) -> None:

@@ -16,6 +16,7 @@ from time import monotonic
 
 import msgspec
 
+from clearspan_engines.findings.places import under_label
 from clearspan_engines.protocol.inspection import FileToInspect, Inspected
 
 from .config.json_form import config_to_json
@@ -36,7 +37,7 @@ def files_to_inspect(source: ModelSource) -> Iterator[FileToInspect]:
             model=source.name,
             version=str(version),
             file=str(source.model_file(version)),
-            where=str(Path(source.label, str(version), source.model_filename(version))),
+            where=under_label(source.label, Path(str(version), source.model_filename(version))),
             config=config_to_json(source.config),
             completes=source.options.auto_complete,
         )

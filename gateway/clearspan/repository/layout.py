@@ -15,27 +15,35 @@ _STRAY_FOLDERS = {
     "$RECYCLE.BIN",
     "System Volume Information",
 }
+# This file marks a folder of models that were downloaded, and holds their repository's URL.
+_ORIGIN_FILE = ".clearspan-origin"
 _VERSION = re.compile(r"0|[1-9][0-9]{0,17}")
 
 
 def model_directories(repository: Path) -> list[Path]:
     """List the model folders in order of name. Raises OSError if that cannot be done."""
-    return [
-        path
-        for path in sorted(repository.iterdir())
-        if not path.name.startswith(".") and path.name not in _STRAY_FOLDERS and is_folder(path)
-    ]
+    paths = sorted(repository.iterdir())
+    return [path for path in paths if is_model_name(path.name) and is_folder(path)]
 
 
-def models_by_name(repositories: Iterable[Path]) -> dict[str, list[Path]]:
+def is_model_name(name: str) -> bool:
+    return bool(name) and not name.startswith(".") and name not in _STRAY_FOLDERS
+
+
+def models_by_name(
+    repositories: Iterable[Path], remote_models: Iterable[Path] = ()
+) -> dict[str, list[Path]]:
     """Map each model's name to its folders, of which there are several only by mistake.
 
-    Raises OSError if a repository cannot be listed.
+    `remote_models` has the folders of those in object storage. Raises OSError if a repository
+    cannot be listed.
     """
     found: dict[str, list[Path]] = {}
     for repository in dict.fromkeys(path.absolute() for path in repositories):
         for directory in model_directories(repository):
             found.setdefault(directory.name, []).append(directory)
+    for directory in remote_models:
+        found.setdefault(directory.name, []).append(directory)
     return found
 
 
@@ -43,7 +51,19 @@ def label_of(directory: Path) -> str:
     """Return a model's folder as messages show it. Clients must not see the rest of its path."""
     # resolve() would follow a link, but a model is named by the link and not by its target.
     absolute = Path(os.path.normpath(directory.absolute()))
-    return f"{absolute.parent.name}/{absolute.name}"
+    return f"{origin_of(absolute.parent) or absolute.parent.name}/{absolute.name}"
+
+
+def origin_of(repository: Path) -> str:
+    """Return the URL from which a folder's models were downloaded, or "" if they are local."""
+    try:
+        return (repository / _ORIGIN_FILE).read_text(encoding="utf-8")
+    except (OSError, ValueError):
+        return ""
+
+
+def write_origin(repository: Path, url: str) -> None:
+    (repository / _ORIGIN_FILE).write_text(url, encoding="utf-8")
 
 
 def names_in(directory: Path) -> list[str]:

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..replay.errors import ReplayError
+from ..repository import layout
 from .knobs import Knobs, TunableModel
 from .pbtxt_editor import PbtxtEditor
 
@@ -106,6 +107,13 @@ def _diff_lines(file: ConfigFile, text: str, root: Path) -> Iterator[str]:
 
 def write_configs(texts: Mapping[ConfigFile, str]) -> None:
     """Replace each file in one step, once all are known to be unchanged and writable."""
+    for file in texts:
+        # The config is NAME/config.pbtxt, or NAME/configs/OTHER.pbtxt.
+        if origin := next(filter(None, map(layout.origin_of, file.path.parents[1:3])), ""):
+            raise ReplayError(
+                f"The models were downloaded from {origin}, so nothing was written. Apply the "
+                "diff to the configs that you upload there."
+            )
     with ExitStack() as cleanup:
         drafts = {}
         try:

@@ -7,6 +7,7 @@ from . import (
     lifecycles,
     llms,
     model_files,
+    object_storage,
     remotes,
     requests,
     telemetry,
@@ -19,6 +20,7 @@ AREAS: dict[str, list[Code]] = {
     title: [value for value in vars(module).values() if isinstance(value, Code)]
     for title, module in {
         "Configs and repositories": configs,
+        "Object storage": object_storage,
         "ONNX and PyTorch models": model_files,
         "Requests and limits": requests,
         "Tensors": tensors,

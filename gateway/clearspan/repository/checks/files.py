@@ -17,6 +17,7 @@ from clearspan_engines.findings.catalogue.configs import (
 )
 from clearspan_engines.findings.finding import Code, Finding, name_list, near_match
 from clearspan_engines.findings.nearby import describe_folder, find_file, visible_names
+from clearspan_engines.findings.places import under_label
 from clearspan_engines.protocol.tensors import byte_size
 
 from .. import layout
@@ -229,7 +230,7 @@ def _absent_hint(source: ModelSource, needed: _NeededFile, path: Path) -> str:
     root, path = source.directory, Path(os.path.normpath(path))
     if not path.is_relative_to(root) or path == root:
         return "add the file"
-    setting, folder = needed.field[-1], Path(source.label, path.parent.relative_to(root))
+    setting, folder = needed.field[-1], under_label(source.label, path.parent.relative_to(root))
     if found := find_file(root, (path.name,), needed.folder if needed.folder.isdigit() else ""):
         return f"move {source.label}/{found} into {folder}"
     beside = visible_names(path.parent)
