@@ -87,7 +87,9 @@ _GROUP = record(
     "Group",
     {"key": STRING, "count": INTEGER, "errors": INTEGER},
     dict.fromkeys(("rate", "p50_ns", "p90_ns", "p99_ns", "mean_ns", "busy_ns"), nullable(NUMBER))
-    | {"tokens": OBJECT, "trend": _OBJECTS},
+    | {"tokens": OBJECT, "trend": _OBJECTS, "callers": _STRINGS, **_EXTENT}
+    | dict.fromkeys(("instances", "direct", "cancelled"), INTEGER)
+    | dict.fromkeys(("busy", "critical_path_share", "queue_ns"), nullable(NUMBER)),
 )
 _CHANGES = array(
     record(

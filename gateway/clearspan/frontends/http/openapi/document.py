@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 from importlib.metadata import version
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from fastapi.openapi.utils import get_openapi
 from starlette.routing import BaseRoute
@@ -14,11 +14,11 @@ from ....tracing.schema import Document
 from ...exchange import FrontendContext
 from ...openai.errors import is_openai_path
 from ..listener import PROBES, inference_paths
-from . import debug, kserve, openai
+from . import debug, kserve, metrics_port, openai
 from .operation import JSON, Content, Operation
 from .schemas import STRING, Schema, hoist
 
-_OPERATIONS = kserve.OPERATIONS | openai.OPERATIONS | debug.OPERATIONS
+OPERATIONS = kserve.OPERATIONS | openai.OPERATIONS | debug.OPERATIONS | metrics_port.OPERATIONS
 _VERSION_PART = "/versions/{version}"
 _DESCRIPTION = (
     "KServe v2 with Triton's extensions, the OpenAI API, and the debug API. Every GET route also "
@@ -48,9 +48,9 @@ def openapi_document(context: FrontendContext, routes: Sequence[BaseRoute]) -> D
     """Describe this server, given the routes of its FastAPI application."""
     paths: dict[str, Document] = {}
     for route in _served_routes(routes):
-        paths.setdefault(route.path, {})[route.method] = _describe(route, context)
+        paths.setdefault(route.path, {})[route.method] = _describe(route, _security(route, context))
     if context.settings.allow_metrics:
-        paths["/metrics"] = _metrics_path(context)
+        paths.update(_metrics_port_paths(context))
     schemas: dict[str, Schema] = {}
     return {
         "openapi": "3.1.0",
@@ -76,8 +76,8 @@ def _served_routes(routes: Sequence[BaseRoute]) -> Iterator[_Route]:
             yield _Route(method, path, "".join(found.get("tags", ())), query)
 
 
-def _describe(route: _Route, context: FrontendContext) -> Document:
-    operation = _OPERATIONS[f"{route.method.upper()} {route.path.replace(_VERSION_PART, '')}"]
+def _describe(route: _Route, security: list[Document]) -> Document:
+    operation = OPERATIONS[f"{route.method.upper()} {route.path.replace(_VERSION_PART, '')}"]
     has_version = _VERSION_PART in route.path
     described = {
         "operationId": operation.id + ("ByVersion" if has_version else ""),
@@ -88,7 +88,7 @@ def _describe(route: _Route, context: FrontendContext) -> Document:
         "requestBody": operation.request
         and {"required": operation.needs_body, "content": _content(operation.request)},
         "responses": _responses(route, operation),
-        "security": _security(route, context),
+        "security": security,
     }
     return {key: value for key, value in described.items() if value}
 
@@ -142,7 +142,7 @@ def _responses(route: _Route, operation: Operation) -> Document:
     return responses
 
 
-def _security(route: _Route, context: FrontendContext) -> list[dict[str, list[Any]]]:
+def _security(route: _Route, context: FrontendContext) -> list[Document]:
     """List the sets of credentials that open a route. An empty set means that it needs none."""
     always = ["clientCertificate"] if context.settings.http_use_ssl_mutual else []
     for group in context.settings.http_restricted_api:
@@ -180,17 +180,11 @@ def _security_schemes(context: FrontendContext) -> Document:
     return schemes
 
 
-def _metrics_path(context: FrontendContext) -> Document:
+def _metrics_port_paths(context: FrontendContext) -> Iterator[tuple[str, Document]]:
     port = context.state.ports.get("metrics", context.settings.metrics_port)
     variables = {"host": {"default": "localhost"}, "port": {"default": str(port)}}
-    page = _content(dict.fromkeys(("text/plain", "application/openmetrics-text"), STRING))
-    return {
-        "servers": [{"url": "http://{host}:{port}", "variables": variables}],
-        "get": {
-            "operationId": "metrics",
-            "summary": "Get the Prometheus metrics, from the metrics port",
-            "tags": ["metrics"],
-            "responses": {"200": {"description": "Success.", "content": page}},
-            "security": [{}],
-        },
-    }
+    server = {"url": "http://{host}:{port}", "description": "The metrics port."}
+    for key in metrics_port.OPERATIONS:
+        method, path = key.lower().split()
+        operation = _describe(_Route(method, path, "metrics"), [{}])
+        yield path, {"servers": [server | {"variables": variables}], method: operation}

@@ -88,8 +88,9 @@ def _whole_or_events(whole: Schema, chunk: Schema) -> Content:
 
 
 def _results(title: str, key: str, item: Schema) -> Content:
-    items = array(record(f"{title}Item", {"index": INTEGER} | item))
-    return {JSON: record(title, {"model": STRING, key: items, "usage": _USAGE}, {"id": STRING})}
+    items = array(record(f"{title}Item", {"index": INTEGER} | item, {"object": STRING}))
+    optional = {"id": STRING, "object": STRING, "created": INTEGER}
+    return {JSON: record(title, {"model": STRING, key: items, "usage": _USAGE}, optional)}
 
 
 def _task(
