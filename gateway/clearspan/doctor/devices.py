@@ -43,7 +43,8 @@ def check_build(library: Library, gpus: Gpus) -> CheckResult:
         message = f"{version}, built without CUDA, so its models cannot use this machine's GPUs"
         return CheckResult(name, "warning", message, library.cuda_build_hint)
     message = f"{version}, built for CUDA {library.cuda}"
-    needed, supported = int(library.cuda.partition(".")[0]), gpus.cuda_version // 1000
+    major = library.cuda.partition(".")[0]
+    needed, supported = int(major) if major.isdecimal() else 0, gpus.cuda_version // 1000
     if not gpus.visible or needed <= supported:
         return CheckResult(name, "ok", message)
     oldest = _OLDEST_DRIVERS.get(needed)

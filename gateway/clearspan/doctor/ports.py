@@ -24,7 +24,7 @@ def check_ports(address: str, ports: Mapping[str, int]) -> Iterator[CheckResult]
         except (OSError, UnicodeError) as error:
             yield CheckResult(name, "failed", *_explain(error, address, port, choose))
         else:
-            yield CheckResult(name, "ok", f"{port} is free on {address}")
+            yield CheckResult(name, "ok", f"{port or 'some port'} is free on {address}")
 
 
 def _bind(address: str, port: int) -> None:

@@ -1,6 +1,7 @@
 """Serves one tiny model on one device, from a private server of its own, and judges its answer."""
 
 import json
+import re
 import tempfile
 from contextlib import suppress
 from pathlib import Path
@@ -12,8 +13,9 @@ from clearspan_engines.protocol.tensors import Array, Tensor
 from ..readers.base import ReadError
 from ..render.outline import finding_of
 from ..replay.errors import ModelsFailedError, ReplayError, without_trace
+from ..replay.outgoing import OutgoingCall
 from ..replay.private_server import PrivateServer, private_server
-from ..replay.resend import OutgoingCall, ReplaySender
+from ..replay.resend import ReplaySender
 from ..testing.arrays import to_arrays, to_tensors
 from .libraries import OFFLINE_VARIABLES
 from .results import CheckResult
@@ -21,6 +23,7 @@ from .tiny_models import TinyModel
 
 _MODEL = "tiny"
 _LOG_LINES = 8
+_COLOR_CODE = re.compile(r"\x1b\[[\d;]*m")  # ONNX Runtime writes these even to a pipe.
 _SLOW_HINT = "if the machine is only slow or busy, raise --timeout-secs"
 _REPORT_HINT = "install the engine's library again, and report a bug if that does not help"
 
@@ -100,5 +103,5 @@ def _last_words(log_file: Path) -> tuple[str, ...]:
             with suppress(ValueError):
                 event = json.loads(line)
                 if event.get("event") == "model_output":
-                    lines += str(event.get("text", "")).splitlines()
+                    lines += filter(None, _COLOR_CODE.sub("", event["text"]).splitlines())
     return tuple(lines[-_LOG_LINES:])

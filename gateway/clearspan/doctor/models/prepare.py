@@ -19,7 +19,9 @@ WORDS = ["<unk>", "</s>", *"abcdefghijklmnopqrstuvwxyz"]
 
 def cuda_of(module):
     if module.__name__ == "onnxruntime":
-        return getattr(module, "cuda_version", "") or ""
+        # A build from source may have the provider without recording its version of CUDA.
+        has_provider = "CUDAExecutionProvider" in module.get_available_providers()
+        return (getattr(module, "cuda_version", "") or "(version unknown)") if has_provider else ""
     return import_module("torch").version.cuda or ""
 
 
