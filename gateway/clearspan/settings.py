@@ -165,7 +165,9 @@ class Settings:
     backend_config: tuple[str, ...] = _MODELS.triton(
         (), str, "Has no effect but a warning: each model's config sets up its engine."
     )
-    require_gpu: bool = _MODELS.own(False, boolean, "Refuse to run KIND_GPU models on the CPU.")
+    require_gpu: bool = _MODELS.own(
+        False, boolean, "With no usable GPU, load only KIND_CPU models."
+    )
     share_weights: str = _MODELS.own(
         "auto",
         one_of("auto", "always", "never"),

@@ -127,10 +127,6 @@ typedef unsigned long long Count;
 struct Memory { unsigned version; Count total, reserved, free, used; };
 
 int nvmlInitWithFlags(unsigned flags) { return 0; }
-int nvmlSystemGetDriverVersion(char *version, unsigned size) {
-  snprintf(version, size, setting("FAKE_CUDA", 13000) < 13000 ? "570.86.15" : "580.65.06");
-  return 0;
-}
 int nvmlDeviceGetUUID(long device, char *uuid, unsigned size) {
   spell_uuid(device - 1, uuid);
   return 0;

@@ -93,8 +93,9 @@ GPU_MISSING = Code(
     "UNAVAILABLE",
     "A config asks for a GPU that this machine does not have.",
     "With no GPU at all, the instances run on the CPU, so that a repository can be tried on a "
-    "laptop; `--require-gpu` makes that an error. Naming an absent GPU on a machine that has "
-    "others is always an error.",
+    "laptop. If the driver fails, the finding says how, for every model that is not KIND_CPU. "
+    "Under `--require-gpu`, no such model loads without a GPU. Naming an absent GPU on a machine "
+    "that has others is always an error. `clearspan doctor` checks the driver and the devices.",
 )
 MODEL_DUPLICATED = Code(
     "model_duplicated",
