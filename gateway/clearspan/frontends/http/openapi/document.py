@@ -79,14 +79,14 @@ def _served_routes(routes: Sequence[BaseRoute]) -> Iterator[_Route]:
 def _describe(route: _Route, security: list[Document]) -> Document:
     operation = OPERATIONS[f"{route.method.upper()} {route.path.replace(_VERSION_PART, '')}"]
     has_version = _VERSION_PART in route.path
+    body = {"required": operation.needs_body, "content": _content(operation.request)}
     described = {
         "operationId": operation.id + ("ByVersion" if has_version else ""),
         "summary": operation.summary + (" (one version)" if has_version else ""),
         "description": operation.description,
         "tags": ["openai" if is_openai_path(route.path) else route.api or "debug"],
         "parameters": list(_parameters(route, operation)),
-        "requestBody": operation.request
-        and {"required": operation.needs_body, "content": _content(operation.request)},
+        "requestBody": body if operation.request else None,
         "responses": _responses(route, operation),
         "security": security,
     }
