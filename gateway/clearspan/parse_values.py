@@ -7,6 +7,7 @@ import ipaddress
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from pathlib import Path
 
 _SIZE = re.compile(r"(\d+(?:\.\d+)?) *(?:([kmg])i?)?b?", re.IGNORECASE)
 _SHARE = re.compile(r"((?:\d+\.?\d*|\.\d+)(?:e-\d+)?) *(%?)", re.ASCII)
@@ -133,6 +134,16 @@ def port(text: str) -> int:
     if not text.isdigit() or int(text) > 65535:
         raise ValueError("expected a port from 0 to 65535")
     return int(text)
+
+
+def is_url(text: str) -> bool:
+    """Tell a URL of any scheme from a folder's path."""
+    return re.match(r"[a-z][a-z0-9+]*://", text, re.IGNORECASE) is not None
+
+
+def folder_or_url(text: str) -> Path | str:
+    """Keep a URL as text, since a Path would drop one of its slashes."""
+    return text if is_url(text) else Path(text)
 
 
 def host(text: str) -> str:

@@ -24,6 +24,7 @@ from .parse_values import (
     count,
     depth,
     field_name,
+    folder_or_url,
     host,
     key,
     one_of,
@@ -107,11 +108,18 @@ _LOG = _Topic("Logging")
 class Settings:
     """Everything that a server can be told. It never changes once the server has started."""
 
-    model_repository: tuple[Path, ...] = _MODELS.triton(
+    model_repository: tuple[Path | str, ...] = _MODELS.triton(
         (),
-        Path,
-        "A folder that holds one folder for each model. It is required, unless --llm is given.",
+        folder_or_url,
+        "A folder that holds one folder for each model, or an s3://, gs:// or as:// URL of one. "
+        "It is required, unless --llm is given.",
         alias="--model-store",
+    )
+    model_cache_dir: Path | None = _MODELS.own(
+        None,
+        Path,
+        "The folder for models that are downloaded from object storage. Without it, that is "
+        "TRITON_AWS_MOUNT_DIRECTORY or its like, or else model-cache in --state-dir.",
     )
     model_control_mode: str = _MODELS.triton(
         "none",
@@ -514,6 +522,14 @@ class Settings:
         """The name that tells this server from the others of a fleet."""
         port = self.http_port if self.allow_http else self.grpc_port
         return f"{socket.gethostname()}:{port}"
+
+    @property
+    def repository_folders(self) -> list[Path]:
+        return [each for each in self.model_repository if isinstance(each, Path)]
+
+    @property
+    def repository_urls(self) -> list[str]:
+        return [each for each in self.model_repository if isinstance(each, str)]
 
     @property
     def loads_on_demand(self) -> bool:

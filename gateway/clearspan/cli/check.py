@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, NoReturn
 
 import typer
 
-from ..repository.object_storage.urls import is_url
+from ..parse_values import is_url
 from .output import remark, show_json, terminal
 
 if TYPE_CHECKING:

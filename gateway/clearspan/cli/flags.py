@@ -10,6 +10,7 @@ from clearspan_engines.checks.model_json import LISTENER_KEYS
 from clearspan_engines.findings.finding import Finding, near_match
 
 from ..parse_values import boolean, size
+from ..repository.object_storage.urls import parse_url
 from ..settings import FLAGS, Flag, Settings
 from .ignored_flags import IGNORED, flag_warnings
 
@@ -146,12 +147,13 @@ def _contradiction(settings: Settings) -> str:
             "--model-repository is required, or --llm for one language model; "
             "to try the bundled models, run `clearspan demo`"
         )
-    if remote := [
-        path
-        for path in settings.model_repository
-        if path.parts[:1] in (("s3:",), ("gs:",), ("as:",))
-    ]:
-        return f"{remote[0].parts[0]}// repositories are not supported; copy or mount the folder"
+    for url in settings.repository_urls:
+        try:
+            parse_url(url)
+        except ValueError as error:
+            return f"--model-repository: {error}"
+    if settings.reload and settings.repository_urls:
+        return "--reload watches local folders; to follow a URL, use --model-control-mode poll"
     if settings.load_model and not settings.loads_when_asked:
         return "--load-model needs --model-control-mode explicit or on-demand"
     if not (settings.allow_http or settings.allow_grpc):

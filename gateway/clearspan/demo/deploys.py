@@ -36,7 +36,7 @@ class RankerDeploys:
 
     def __init__(self, gateway: Gateway, healthy_secs: float) -> None:
         self._repository = gateway.repository
-        self._folder = gateway.settings.model_repository[-1]
+        self._folder = gateway.settings.repository_folders[-1]
         self._due_at = monotonic() + healthy_secs
 
     async def wait_until_due(self) -> None:

@@ -93,10 +93,10 @@ class Management:
             models = [found] if version else registry.entries[name].versions()
         return {"model_stats": [m.statistics.document(m.name, m.version) for m in models]}
 
-    def repository_index(self, *, ready_only: bool) -> list[Document]:
+    async def repository_index(self, *, ready_only: bool) -> list[Document]:
         # In the other modes, the models are those that the start or the last poll found.
         if self.settings.loads_when_asked:
-            self.registry.rescan()
+            await self.repository.rescan()
         rows = self.registry.index(lambda failure: self.errors.visible(failure).message)
         return [row for row in rows if not ready_only or row.get("state") == "READY"]
 

@@ -137,7 +137,7 @@ def _adapter(text: str) -> str:
 
 
 def _refuse_taken_name(name: str, settings: Settings) -> None:
-    for repository in settings.model_repository:
+    for repository in settings.repository_folders:
         if layout.is_folder(repository / name):
             raise SettingError(
                 f"--llm would make a model `{name}`, which {repository} has already; "

@@ -2,7 +2,8 @@
 
 Every load takes the same way, in a task of its own and under the lock of the model's entry:
 
-1. The folder's stamp is compared with the last one, and an unchanged model is left running.
+1. A model in object storage is downloaded. The folder's stamp is compared with the last one, and an
+   unchanged model is left running.
 2. `reader.py` reads and checks the config. Its findings go into the load's trace.
 3. `loading/` makes a model for each version. An ensemble loads its steps first.
 4. The `Publisher` puts the new models into the `Registry`, and drains the old ones.
@@ -15,6 +16,7 @@ In on-demand mode, `on_demand/` makes those decisions, and calls on this module 
 """
 
 import asyncio
+import os
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
@@ -36,6 +38,7 @@ from ..settings import Settings
 from ..storage.capture_recorder import CaptureRecorder
 from ..tasks import Tasks, rerun_on_error
 from ..tracing.recorder import Recorder, internal_error
+from ..tracing.records import Record
 from ..workers.services import WorkerServices
 from .aliases import aliases_in
 from .changes import load_failed
@@ -45,6 +48,7 @@ from .llm_repository import llm_model_name
 from .loading.ensembles import assemble, find_steps, refuse_cycle
 from .loading.versions import VersionLoader
 from .model_source import ModelSource, ReadOptions, raise_first_error
+from .object_storage.buckets import Buckets
 from .on_demand.discovery import Discovery
 from .on_demand.loader import OnDemandLoader
 from .on_demand.unloader import Unloader
@@ -52,6 +56,9 @@ from .publisher import Publisher
 from .reader import duplicate_model, read_model
 from .registry import ModelEntry, Registry
 from .uploads import Uploads
+
+# A request waits this long for object storage to list its models, and then gets the last listing.
+_LISTING_WAIT_SECS = 3.0
 
 
 class Repository:
@@ -66,10 +73,19 @@ class Repository:
         cache: ResponseCache | None,
         capture_recorder: CaptureRecorder,
     ) -> None:
+        self._buckets = Buckets(
+            settings.repository_urls,
+            settings.model_cache_dir,
+            settings.state_dir,
+            os.environ,
+            partial(recorder.log.write, "info"),
+            recorder.report_alone,
+        )
         self.registry = Registry(
-            settings.model_repository,
+            settings.repository_folders,
             llm_model_name(settings),
             loads_on_demand=settings.loads_on_demand,
+            remote_models=self._buckets.directories,
         )
         self._entries = self.registry.entries
         self._control_mode = settings.model_control_mode
@@ -88,9 +104,20 @@ class Repository:
             WorkerServices(settings, recorder, metrics, find, self.answer, self.on_demand)
         )
         self._publisher = Publisher(
-            self.registry, recorder, metrics_config, cache, capture_recorder, self._uploads
+            self.registry,
+            recorder,
+            metrics_config,
+            cache,
+            capture_recorder,
+            self._uploads,
+            self._release_copies,
         )
         self._loads = Tasks()
+
+    async def open(self) -> None:
+        """Learn which models there are, at the start. Raises Fault or OSError."""
+        await self._buckets.open()
+        self.registry.scan()
 
     async def begin_on_demand(self) -> None:
         """Learn what the models that are not loaded are called, and begin to unload idle ones."""
@@ -99,6 +126,7 @@ class Repository:
 
     async def rescan(self) -> None:
         """Learn which models the repositories have now, on behalf of a request. Raises Fault."""
+        await self._buckets.refresh(_LISTING_WAIT_SECS)
         self.registry.rescan()
 
     async def load_all(self, names: list[str]) -> list[Fault]:
@@ -111,13 +139,17 @@ class Repository:
 
     async def poll(self) -> None:
         """Follow the folders: load what is new or changed, and unload what is gone."""
+        await self._buckets.refresh()
         self.registry.scan()
-        changed = []
+        changed, remote = [], {}
         for entry in list(self._entries.values()):
             if not entry.directories:
                 await self._unload(entry)
+            elif self._buckets.holds(entry.directories[0]):
+                remote[entry.directories[0]] = None not in entry.stamps
             elif entry.stamps.get(None) != await asyncio.to_thread(stamp, entry.directories[0]):
                 changed.append(entry.name)
+        changed += await self._buckets.models_to_load(remote)
         failed = self.failed_ensembles()
         await self.load_all(changed)
         if changed:
@@ -159,6 +191,10 @@ class Repository:
         if self.on_demand and (config or files):
             raise Fault(_override_would_be_lost(name))
         await self.rescan()
+        if name not in self._entries and not files:
+            # The model may be in a repository whose listing is slow, or has failed.
+            await self._buckets.require_listings()
+            self.registry.rescan()
         upload = None
         if files:
             if not config:
@@ -198,6 +234,7 @@ class Repository:
         await self._publisher.close()
         await self._versions.close()
         self._uploads.close()
+        await self._buckets.close()
         await self._capture_recorder.close()
         if self._cache is not None:
             await self._cache.close()
@@ -238,6 +275,7 @@ class Repository:
         try:
             async with entry.lock:
                 entry.loading_since = monotonic()
+                directory = await self._fetch(entry, directory, restart)
                 current_stamp = await asyncio.to_thread(stamp, directory)
                 is_unchanged = current_stamp == entry.stamps.get(None) and not restart
                 # An unchanged ensemble is loaded all the same, since its steps may have changed.
@@ -246,13 +284,44 @@ class Repository:
                     await self._read_and_load(entry, directory, config, restart)
         finally:
             entry.loading -= 1
+            self._release_copies(entry)
         self._publisher.refresh_ensembles(entry.name)
+
+    async def _fetch(self, entry: ModelEntry, directory: Path, restart: bool) -> Path:
+        """Return the folder to load from, once a model in object storage has been downloaded."""
+        try:
+            # A load request is a deploy, which must not succeed with the old files.
+            return await self._buckets.fetch(directory, may_be_stale=not restart)
+        except Fault as fault:
+            # Each poll tries again, but the history needs only the first failure.
+            is_news = entry.failure is None or entry.failure.code != fault.finding.code
+            record = self._begin_record(entry)
+            self._note_failure(entry, record, fault.finding)
+            if is_news:
+                self._recorder.keep_change(load_failed(record))
+            entry.stamps.pop(None, None)
+            raise
+
+    def _release_copies(self, entry: ModelEntry) -> None:
+        """Let the cache prune the copies of a model that nothing reads any more."""
+        if not (entry.loading or entry.draining):
+            self._buckets.release(entry.name, entry.folders_in_use())
+
+    def _begin_record(self, entry: ModelEntry) -> Record:
+        record = self._recorder.begin("load", f"load {entry.name}", entry.name)
+        entry.load_span_id = record.span_id
+        return record
+
+    def _note_failure(self, entry: ModelEntry, record: Record, failure: Finding) -> None:
+        entry.failure = failure
+        self._recorder.end(record, "", failure)
+        if entry.on_demand and not (entry.models or entry.asked_for):
+            entry.wanted = False  # One client's broken model must not make the server unready.
 
     async def _read_and_load(
         self, entry: ModelEntry, directory: Path, config: str | None, restart: bool
     ) -> None:
-        record = self._recorder.begin("load", f"load {entry.name}", entry.name)
-        entry.load_span_id = record.span_id
+        record = self._begin_record(entry)
         try:
             source = await asyncio.to_thread(read_model, directory, self._options, config)
             if len(entry.directories) > 1:
@@ -278,17 +347,15 @@ class Repository:
             self._recorder.end(record, "", REQUEST_CANCELLED(message, hint, model=entry.name))
             raise
         except Exception as error:
-            entry.failure = error.finding if isinstance(error, Fault) else internal_error(error)
-            self._recorder.end(record, "", entry.failure)
+            failure = error.finding if isinstance(error, Fault) else internal_error(error)
+            self._note_failure(entry, record, failure)
             self._recorder.keep_change(load_failed(record))
             if entry.models and entry.source:  # The old versions go on, under their own config.
                 self._recorder.mutes.set_for_model(entry.name, mute_rules(entry.source))
             if self._loads_when_asked:
                 entry.stamps.pop(None, None)  # The same request is worth another try.
-            if entry.on_demand and not (entry.models or entry.asked_for):
-                entry.wanted = False  # One client's broken model must not make the server unready.
             self._uploads.discard(directory)
-            raise Fault(entry.failure) from None
+            raise Fault(failure) from None
         entry.overridden = config is not None
         entry.uploaded = self._uploads.holds(directory)
 
@@ -335,6 +402,7 @@ class Repository:
         entry.failure = None
         entry.stamps.clear()
         self._publisher.withdraw(entry)
+        self._release_copies(entry)
         self._publisher.refresh_ensembles(entry.name)
 
     def _require_control(self, verb: str) -> None:

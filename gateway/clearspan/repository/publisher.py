@@ -1,6 +1,7 @@
 """Puts models into service and takes them out. A new version serves before the old one stops."""
 
 import asyncio
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from time import monotonic
 
@@ -37,6 +38,7 @@ class Publisher:
     cache: ResponseCache | None
     capture_recorder: CaptureRecorder
     uploads: Uploads
+    on_drained: Callable[[ModelEntry], None]
     _drains: Tasks = field(default_factory=Tasks, init=False)
     _is_closing: bool = field(default=False, init=False)
 
@@ -54,6 +56,11 @@ class Publisher:
             for model in new:
                 self._drains.spawn(model.close())
             raise
+        # Captures name this folder. A copy from object storage may be pruned, so they get its link.
+        is_listed = entry.directories and not self.uploads.holds(source.directory)
+        for model in new:
+            model.directory = str(entry.directories[0] if is_listed else source.directory)
+            entry.loaded_from[model.version] = source.directory
         self._retire(entry, [model for model in old if model not in models], source)
         entry.serve(models)
         entry.source, entry.failure = source, None
@@ -108,7 +115,6 @@ class Publisher:
     ) -> None:
         """Give a new model its labels, cache and captures, and its predecessor's statistics."""
         model.labels = read_labels(source, model.config)
-        model.directory = str(source.directory)
         model.capture_recorder = self.capture_recorder if self.capture_recorder.is_on else None
         model.statistics = earlier or self.metrics_config.new_statistics()
         model.statistics.load_secs = monotonic() - record.start_ns / 1e9
@@ -135,6 +141,7 @@ class Publisher:
             if old and (successor is None or successor.directory != old.directory):
                 self.uploads.discard(old.directory)
             entry.draining -= 1
+            self.on_drained(entry)
 
         for model in models:
             model.retire()

@@ -1,7 +1,7 @@
 """Which models the repositories have, which of them serve, and why the others do not."""
 
 import asyncio
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from time import monotonic, time
@@ -27,6 +27,8 @@ class ModelEntry:
     - `directories` has the folders of this name. More than one is a mistake.
     - `models` has the serving versions, and the latest once more under the empty version.
     - `loaded_at` has the time since which each version has served with its present digest.
+    - `loaded_from` has the folder that each version was loaded from. For a model in object storage,
+      that is a copy in the cache.
     - `stamps` has the state of each version's files when it loaded, and under None the folder's.
     - `failure` says why the last load failed.
     - `wanted` means that it should be serving, and `asked_for` that this is not just as a step.
@@ -47,6 +49,7 @@ class ModelEntry:
     directories: list[Path] = field(default_factory=list)
     models: dict[str, Model] = field(default_factory=dict)
     loaded_at: dict[str, float] = field(default_factory=dict)
+    loaded_from: dict[str, Path] = field(default_factory=dict)
     source: ModelSource | None = None
     stamps: dict[int | None, Stamp] = field(default_factory=dict)
     failure: Finding | None = None
@@ -78,6 +81,11 @@ class ModelEntry:
     def worker_pids(self) -> list[int]:
         models = (model for model in self.versions() if isinstance(model, LocalModel))
         return list({worker.process.pid for model in models for worker in model.pool.live()})
+
+    def folders_in_use(self) -> set[Path]:
+        """Return the folders that the serving versions, or an ensemble that waits, may read."""
+        folders = {self.loaded_from[model.version] for model in self.versions()}
+        return folders | ({self.source.directory} if self.source and self.wanted else set())
 
     def is_ensemble(self) -> bool:
         return self.source is not None and self.source.engine == "ensemble"
@@ -114,11 +122,18 @@ class Registry(ModelDirectory[Model]):
     entries: dict[str, ModelEntry]
 
     def __init__(
-        self, repositories: Sequence[Path], llm_name: str = "", *, loads_on_demand: bool = False
+        self,
+        repositories: Sequence[Path],
+        llm_name: str = "",
+        *,
+        loads_on_demand: bool = False,
+        remote_models: Callable[[], Iterable[Path]] = tuple,
     ) -> None:
+        """`remote_models` gives the folders of the models in object storage, as last listed."""
         super().__init__({})
         self.loads_on_demand = loads_on_demand
         self._repositories = repositories
+        self._remote_models = remote_models
         self.llm_name = llm_name  # This is the model that --llm made, if there is one.
         # This callback gets a model's name whenever its entry is added, changed or to be removed.
         self.on_change: Callable[[str], None] = lambda name: None
@@ -131,7 +146,7 @@ class Registry(ModelDirectory[Model]):
 
     def scan(self) -> None:
         """Learn which model folders there are. Raises OSError."""
-        found = models_by_name(self._repositories)
+        found = models_by_name(self._repositories, self._remote_models())
         for name in found:
             self.ensure_entry(name)
         for name, entry in list(self.entries.items()):

@@ -69,7 +69,7 @@ class ManagementMethods:
         return self._api.model_statistics(request.name, request.version)
 
     async def RepositoryIndex(self, request: Any) -> Fields:
-        return {"models": self._api.repository_index(ready_only=request.ready)}
+        return {"models": await self._api.repository_index(ready_only=request.ready)}
 
     async def RepositoryModelLoad(self, request: Any) -> Fields:
         await self._api.load_model(request.model_name, request.parameters)

@@ -140,7 +140,7 @@ def _add_repository(failures: ManagementFailures, router: APIRouter, api: Manage
     async def index(request: Request) -> Response:
         with failures.recorded("RepositoryIndex"):
             ready_only = (await _body(api, request, IndexRequest)).ready
-            return json_response(api.repository_index(ready_only=ready_only))
+            return json_response(await api.repository_index(ready_only=ready_only))
 
     @router.post("/v2/repository/models/{model}/load")
     async def load(model: str, request: Request) -> Response:

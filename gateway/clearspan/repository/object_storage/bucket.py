@@ -74,6 +74,10 @@ class Bucket:
                 self._log("repository_recovered", url=str(self.url))
             self.names, self.failure = list(filter(layout.is_model_name, folders)), None
 
+    async def wait_for_listing(self) -> None:
+        async with self._listing:
+            pass
+
     async def has_changed(self, model: str) -> bool:
         """Say whether a model differs from its last fetch. Raises Fault."""
         return await self._contents(model) != self._fetched.get(model)

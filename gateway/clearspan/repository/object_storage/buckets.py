@@ -6,6 +6,7 @@ has been downloaded. `fetch` exchanges that path for the folder of an unchanging
 
 import asyncio
 from collections.abc import Callable, Collection, Iterable, Mapping
+from itertools import compress
 from pathlib import Path
 
 from clearspan_engines.findings.catalogue.object_storage import MODEL_CACHE_UNUSABLE
@@ -67,23 +68,32 @@ class Buckets:
     def holds(self, directory: Path) -> bool:
         return directory.parent in self._buckets
 
-    def failure(self) -> Fault | None:
-        """Say why some repository's last listing failed, if one did."""
-        failures = (bucket.failure for bucket in self._buckets.values() if bucket.failure)
-        return next(map(Fault, failures), None)
-
     async def refresh(self, wait_secs: float | None = None) -> None:
         """List the repositories again. After `wait_secs`, that goes on in the background."""
         if listings := [self._tasks.spawn(self._refresh(each)) for each in self._buckets.values()]:
             await asyncio.wait(listings, timeout=wait_secs)
 
-    async def needs_load(self, directory: Path, *, is_retry: bool) -> bool:
-        """Say whether a poll should load a model. During an outage, it should load none."""
-        bucket = self._buckets[directory.parent]
-        try:
-            return not bucket.failure and (is_retry or await bucket.has_changed(directory.name))
-        except Fault:
-            return True  # The load fails in the same way, and reports that.
+    async def require_listings(self) -> None:
+        """Wait for the listings that are under way. Raises Fault if a repository's has failed."""
+        for bucket in self._buckets.values():
+            await bucket.wait_for_listing()
+            if bucket.failure:
+                raise Fault(bucket.failure)
+
+    async def models_to_load(self, directories: Mapping[Path, bool]) -> list[str]:
+        """Name the models that have changed, or that map to True. An outage leaves out its own."""
+
+        async def is_due(directory: Path) -> bool:
+            bucket = self._buckets[directory.parent]
+            if bucket.failure:
+                return False
+            try:
+                return directories[directory] or await bucket.has_changed(directory.name)
+            except Fault:
+                return True  # The load fails in the same way, and reports that.
+
+        answers = await asyncio.gather(*map(is_due, directories))
+        return [directory.name for directory in compress(directories, answers)]
 
     async def fetch(self, directory: Path, *, may_be_stale: bool = False) -> Path:
         """Return a folder with the model's present files. A local one is returned as it is.

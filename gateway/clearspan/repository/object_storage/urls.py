@@ -40,11 +40,6 @@ class BucketUrl:
         return f"{self.scheme}://{'/'.join(filter(None, parts))}"
 
 
-def is_url(text: str) -> bool:
-    """Tell a URL of any scheme from a folder's path."""
-    return re.match(r"[a-z][a-z0-9+]*://", text, re.IGNORECASE) is not None
-
-
 def parse_url(text: str) -> BucketUrl:
     """Raises ValueError, whose message never quotes the URL, since it may hold a secret."""
     scheme, _, rest = text.partition("://")

@@ -253,7 +253,7 @@ def test_an_outage_keeps_the_names_and_the_last_copy(store, start):
 
     process.run(process.buckets.refresh())
 
-    assert not process.run(process.buckets.needs_load(process.path(), is_retry=True))
+    assert process.run(process.buckets.models_to_load({process.path(): True})) == []
     assert process.fetch(may_be_stale=True) == folder
     assert [(f.code, f.severity) for f in process.findings] == [
         ("repository_unavailable", "warning")

@@ -2,7 +2,8 @@
 
 import pytest
 
-from clearspan.repository.object_storage.urls import BucketUrl, is_url, parse_url
+from clearspan.parse_values import is_url
+from clearspan.repository.object_storage.urls import BucketUrl, parse_url
 
 
 @pytest.mark.parametrize(
