@@ -1,7 +1,7 @@
 """The chart's probes, TLS settings and repositories, against real servers with the pods' flags."""
 
 import ssl
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import httpx
 import pytest
@@ -11,6 +11,7 @@ from harness import NUMBERS, TIMEOUT, ints, json_tensor, python_model, scale, wa
 from harness.certificates import AUTHORITY, SIGNED, make_certificate
 from harness.chart import CLAIM, SMALLEST, of_kind, render
 from harness.launch import ServerProcess
+from harness.s3_server import CREDENTIALS, S3Server
 
 PROBES = ("startupProbe", "readinessProbe", "livenessProbe")
 FILES = ["--http-server-cert=c", "--http-server-key=k", "--http-root-cert=r"]
@@ -158,6 +159,21 @@ def test_flags_in_a_secret_can_move_the_probes_too(values):
     assert {container[probe]["httpGet"]["port"] for probe in PROBES} == {"metrics"}
 
 
+def test_probes_pass_while_the_metrics_port_has_no_room_for_a_scraper(tmp_path):
+    values = {"probePort": "metrics", "args": ["--max-connections=2"]}
+    (container,) = containers(render(SMALLEST | {"defaults": values}))
+
+    with pod(tmp_path, container) as server, ExitStack() as scrapers:
+        wait_started(server, container)
+
+        def is_full():
+            scraper = scrapers.enter_context(httpx.Client(trust_env=False, timeout=TIMEOUT))
+            return scraper.get(f"http://{server.address['metrics']}/metrics").status_code == 503
+
+        wait_until(is_full, "a scraper is refused")
+        assert [passes(server, container, probe) for probe in PROBES] == [True, True, True]
+
+
 def test_a_gateway_reaches_a_pool_when_both_have_mutual_tls(tmp_path, pki):
     files = {"rootCert": "ca.crt", "clientCert": "client.crt", "clientKey": "client.key"}
     flags = [flag for port in ("http", "grpc") for flag in tls_flags(pki, port, "use-ssl-mutual")]
@@ -184,3 +200,28 @@ def test_a_gateway_reaches_a_pool_when_both_have_mutual_tls(tmp_path, pki):
             )
 
     assert answer.json()["outputs"][0]["data"] == [42]
+
+
+def test_a_pod_serves_a_bucket_with_the_secrets_keys_and_caches_it_on_a_writable_volume(tmp_path):
+    scale("double", 2).write(tmp_path / "upload")
+    home = "/var/lib/clearspan"
+    with S3Server(tmp_path / "s3") as s3:
+        s3.upload(tmp_path / "upload", "models")
+        repository = {"url": s3.url("models"), "existingSecret": "store"}
+        documents = render(SMALLEST | {"gateway": {"repository": repository}})
+        (container,), (deployment,) = containers(documents), of_kind(documents, "Deployment")
+        assert container["envFrom"] == [{"secretRef": {"name": "store"}}]
+
+        # The image sets this variable to a folder of its user's home.
+        env = CREDENTIALS | {"CLEARSPAN_STATE_DIR": f"{tmp_path}/pod{home}/state"}
+        with pod(tmp_path / "pod", container, env=env) as server:
+            wait_started(server, container)
+            url = f"http://{server.address['http']}/v2/models/double/infer"
+            answer = httpx.post(url, json=TWENTY_ONE, trust_env=False, timeout=TIMEOUT)
+            copies = list((tmp_path / f"pod{home}").rglob("model.py"))
+
+    assert answer.json()["outputs"][0]["data"] == [42]
+    assert copies
+    assert {"name": "home", "mountPath": home} in container["volumeMounts"]
+    volumes = deployment["spec"]["template"]["spec"]["volumes"]
+    assert volumes == [{"name": name, "emptyDir": {}} for name in ("home", "tmp")]

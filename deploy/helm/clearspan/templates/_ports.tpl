@@ -37,8 +37,9 @@ The kubelet has no client certificate, so it cannot always ask the HTTP port.
 {{- $switches := $workload.switches -}}
 {{- $isClosed := or (get $switches "http-use-ssl-mutual") (get $switches "restricts-health") (not (get $switches "allow-http")) -}}
 {{- if or (eq $workload.probePort "metrics") (and (ne $workload.probePort "http") $isClosed) -}}
-{{- if not (get $switches "allow-metrics") -}}
-{{- fail (printf "the probes of %s need the metrics port, so remove --allow-metrics=false; they cannot ask an HTTP port that is off, restricted or under mutual TLS" (first .)) -}}
+{{- $isLoopback := join " " $workload.args | regexMatch `--metrics-address[= ](127\.|localhost|::1)` -}}
+{{- if or $isLoopback (not (get $switches "allow-metrics")) -}}
+{{- fail (printf "the probes of %s need the metrics port, so it must be on, and not only on loopback; they cannot ask an HTTP port that is off, restricted or under mutual TLS" (first .)) -}}
 {{- end -}}
 ready: {path: /readyz, port: metrics, scheme: HTTP}
 live: {path: /livez, port: metrics, scheme: HTTP}

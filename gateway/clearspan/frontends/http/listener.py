@@ -33,7 +33,7 @@ _INFERENCE = re.compile(
     rb"/v2/models/([^/?]+)(?:/versions/([^/?]+))?/(%b)/?(?:\?.*)?" % b"|".join(_EXCHANGES)
 )
 _MAX_CACHED_TARGET_BYTES = 512
-PROBES = (b"/v2/health/live", b"/v2/health/ready", b"/health")
+PROBES = (b"/v2/health/live", b"/v2/health/ready", b"/health", b"/livez", b"/readyz")
 
 
 def inference_paths() -> list[str]:
