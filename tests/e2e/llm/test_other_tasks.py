@@ -5,6 +5,7 @@ import subprocess
 import pytest
 
 from harness.needs import program
+from harness.openapi import Contract
 
 from .support import (
     RERANKING_MODEL,
@@ -105,3 +106,17 @@ def test_a_bad_upload_is_refused_with_its_cause(server, request_, code, words):
 
     assert (reply.status_code, reply.json()["error"]["code"]) == (400, code), reply.text
     assert words in reply.json()["error"]["message"]
+
+
+def test_the_replies_are_as_the_openapi_document_says(server, speech):
+    contract = Contract(server.http.get("/openapi.json").json())
+    audio = {"files": {"file": speech.read_bytes()}}
+    calls = [
+        ("/rerank", {"json": {"model": "ranker", "query": QUERY, "documents": DOCUMENTS}}),
+        ("/score", {"json": {"model": "ranker", "queries": QUERY, "documents": DOCUMENTS}}),
+        ("/classify", {"json": {"model": "ranker", "input": QUERY}}),
+        ("/v1/audio/transcriptions", audio | {"data": {"model": "whisper"}}),
+        ("/v1/audio/translations", audio | {"data": {"model": "whisper", "stream": "true"}}),
+    ]
+    for path, request in calls:
+        assert contract.check(server.http.post(path, **request)).status_code == 200, path
