@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import pairwise
 
+from ..tracing import cold_starts
 from ..tracing.waits import QUEUE_WAITS
 from .model_queue import is_model_queue, stages_in_true_order
 from .tree import SpanNode
@@ -34,6 +35,7 @@ SEQUENCE_SLOT = "sequence_slot"
 SEQUENCE_ORDER = "sequence_order"
 RESPONSE_ORDER = "response_order"
 MODEL_QUEUE = "model_queue"
+COLD_START = cold_starts.COLD_START
 # In these stages, a step waits for something other than the work on its own request.
 WAITS = frozenset(
     (
@@ -46,6 +48,7 @@ WAITS = frozenset(
         SEQUENCE_SLOT,
         SEQUENCE_ORDER,
         RESPONSE_ORDER,
+        COLD_START,
     )
 )
 STAGES = WAITS | {RECEIVE, EXECUTE, TRANSFER, REPLY, GATEWAY, REMOTE, CACHE}
@@ -149,7 +152,7 @@ def _own_times(node: SpanNode, own_ns: int) -> Iterator[StageTime]:
         taken_ns = min(own_ns, ns)
         own_ns -= taken_ns
         yield StageTime(owner, stage, taken_ns, node)
-    yield StageTime(node.model, rest, own_ns, node)
+    yield StageTime(node.get("cold_start.model", node.model), rest, own_ns, node)
 
 
 def _measured_stages(node: SpanNode) -> tuple[list[_Share], str]:

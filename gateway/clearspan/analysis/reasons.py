@@ -34,6 +34,7 @@ Reason = Literal[
     "preempted",
     "prefix_not_kept",
     "prefix_differs",
+    "cold_start",
 ]
 _RECORDED: dict[str, Reason] = {
     stages.RESTART: "restart",
@@ -42,6 +43,7 @@ _RECORDED: dict[str, Reason] = {
     stages.BACKPRESSURE: "backpressure",
     stages.BATCHING: "batching_delay",
     stages.MODEL_QUEUE: "model_queue",
+    stages.COLD_START: "cold_start",
 }
 # A slower model lengthens these waits, so after a bad deploy they are only its symptoms.
 _SYMPTOMS = (

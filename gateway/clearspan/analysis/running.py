@@ -48,4 +48,6 @@ def _server_rates(earlier: Document, later: Document) -> list[Document]:
 def state_without_steps(request: Document) -> str:
     if request["kind"] == "load":
         return "loading"
+    if request.get("cold_start"):  # A server of an earlier release does not send this.
+        return "cold"
     return "replying" if request["responses"] else "receiving"

@@ -14,7 +14,7 @@ from collections import Counter
 from statistics import median_low
 
 from ..tracing.schema import SCHEMA, Document
-from .critical_path import critical_path, is_execution
+from .critical_path import COLD_START, critical_path, is_execution
 from .peers import MIN_EXCESS_NS, MIN_SAMPLE
 from .profile import profile_summary
 from .reasons import reason_for
@@ -65,6 +65,7 @@ def verdict_document(trace: Document, baseline: Document | None = None) -> Docum
         "large": bool(usual and _is_large(request, usual, tokens)),
         "expected_ns": expected and expected["median_ns"],
         "tokens": tokens,
+        "cold_start": _cold_start(request),
         "cause": cause,
         "findings": trace["findings"],
         # A server of an earlier release sends only some of these.
@@ -156,6 +157,15 @@ def _is_large(request: SpanNode, usual: Document, tokens: Document | None) -> bo
     # If requests of its own size are about as quick as the rest, then size explains nothing.
     took_ns = usual["median_ns"] if usual["like_size"] and has_more else request.duration_ns
     return bool((has_more or made_more) and took_ns > long_ns)
+
+
+def _cold_start(request: SpanNode) -> Document | None:
+    """Describe the request's longest wait for a model that was loading on demand."""
+    waits = (node for node in request.walk() if node.kind == COLD_START)
+    if (wait := max(waits, key=lambda node: node.duration_ns, default=None)) is None:
+        return None
+    facts = {key: wait.get(f"cold_start.{key}") for key in ("model", "reason", "load_span_id")}
+    return facts | {"ns": wait.duration_ns}
 
 
 def _step_of(root: SpanNode, part: Document | None) -> SpanNode | None:

@@ -14,6 +14,7 @@ from clearspan_engines.findings.catalogue.waste import SLOW_FIRST_REQUEST
 from clearspan_engines.findings.finding import Finding
 
 from ..calls import Call
+from ..tracing.cold_starts import cold_start_ns
 from ..tracing.records import Step
 from ..tracing.waits import FIRST_USE_EVENT, has_event
 from ..wording import duration
@@ -150,7 +151,7 @@ def _own_time_ns(step: Step) -> int:
     if not step.begun_ns:  # It was cancelled before it began.
         return 0
     until_ns = step.responses[0].at_ns if step.responses else max(step.returned_ns, step.end_ns)
-    waited_ns = sum(fold.total_ns for fold in step.folds or ())
+    waited_ns = cold_start_ns(step) + sum(fold.total_ns for fold in step.folds or ())
     for child in step.children or ():
         waited_ns += max(0, min(child.end_ns or until_ns, until_ns) - child.start_ns)
     return max(0, until_ns - step.begun_ns - waited_ns)

@@ -87,6 +87,8 @@ def title_of(node: SpanNode) -> tuple[str, str]:
     lineage = f" #{'.'.join(map(str, indexes))}" if (indexes := node.get("lineage")) else ""
     if node.kind == "request" and node.get("request.kind") != "load":
         return "remote request" if node.parent else "request", ""
+    if model := node.get("cold_start.model"):
+        return "cold start", f" of {model}"
     return node.name, version + lineage
 
 

@@ -20,6 +20,7 @@ _PHRASES = {
     stages.SEQUENCE_ORDER: "waiting for an earlier request of its sequence in `{model}`",
     stages.BACKPRESSURE: "backpressure, which held `{model}` back until responses were read",
     stages.RESPONSE_ORDER: "waiting for earlier requests to `{model}`, to answer in order",
+    stages.COLD_START: "a cold start, waiting for `{model}` to load",
 }
 RESTART_ADVICE = (
     "`clearspan findings` says why its worker was lost; a quick load shortens a restart"

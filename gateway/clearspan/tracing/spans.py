@@ -10,6 +10,7 @@ from msgspec.structs import asdict
 from clearspan_engines.protocol.events import Event
 
 from . import token_times, waits
+from .cold_starts import COLD_START, cold_starts, wait_end_ns
 from .ids import inner_span_id, parse_traceparent
 from .records import BatchFact, Fold, Record, Skip, Source, Step, TensorFact, TokenTotals
 
@@ -19,7 +20,13 @@ _MODEL_QUEUE_NS = "clearspan.queue.model_queue_ns"
 # These show what a model printed and how its code is built, so they need the debug token.
 PRIVATE_EVENTS = ("log", "profile")
 # These become spans or attributes, and so are not shown as events too.
-_CONVERTED_EVENTS = ("span", waits.WAIT_EVENT, waits.FIRST_USE_EVENT, waits.SHAPE_SPLIT_EVENT)
+_CONVERTED_EVENTS = (
+    "span",
+    COLD_START,
+    waits.WAIT_EVENT,
+    waits.FIRST_USE_EVENT,
+    waits.SHAPE_SPLIT_EVENT,
+)
 
 
 def spans_of(record: Record, *, private: bool) -> list[Span]:
@@ -56,6 +63,7 @@ class _SpanBuilder:
             self._events(record.events),
             links,
         )
+        yield from self._cold_starts(record, 0, record.span_id)
         for step in record.steps:
             yield from self._step(step, record.span_id)
 
@@ -107,6 +115,7 @@ class _SpanBuilder:
             yield from self._stages(step, span_id)
         if step.events:
             yield from self._own_spans(step, span_id)
+            yield from self._cold_starts(step, step.number, span_id)
         for child in step.children or ():
             yield from self._step(child, span_id)
 
@@ -186,6 +195,19 @@ class _SpanBuilder:
                 span.get("error", ""),
                 span["attributes"] | ours,
             )
+
+    def _cold_starts(self, trace: Record | Step, number: int, parent_id: str) -> Iterator[Span]:
+        """Yield a span for each wait for a model that was loading on demand."""
+        for index, event in enumerate(cold_starts(trace)):
+            span_id = inner_span_id(self._record.span_id, number, f"{COLD_START}/{index}")
+            facts = event.attributes
+            attributes = {
+                f"clearspan.cold_start.{key}": facts[key]
+                for key in ("model", "reason", "load_span_id")
+            }
+            attributes["clearspan.span.kind"] = COLD_START
+            times = (event.at_ns, wait_end_ns(event, trace))
+            yield self._span((span_id, parent_id), COLD_START, times, "", attributes)
 
     def _events(self, events: list[Event] | None) -> list[dict[str, Any]]:
         return [

@@ -39,6 +39,8 @@ _CALLER = """
             ).exec()
             if response.has_error():
                 report = dict(error=response.error().message())
+                with open("error-{target}", "w") as file:
+                    file.write(report["error"])
             else:
                 report = dict(OUT=response.output_tensors()[0].as_numpy().tolist())
             return [pb_utils.InferenceResponse([support.report(report)])]

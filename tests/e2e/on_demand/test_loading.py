@@ -187,8 +187,8 @@ def test_calls_during_a_warm_up_do_not_deadlock(server):
         assert client.infer("warm_caller", {"IN": ints([3])}).report == {"OUT": [6]}
     assert server.http.get("/v2/models/self_caller").status_code == 200
 
-    (finding,) = server.findings("model_unavailable", "self_caller")
-    assert "cannot serve until `self_caller` has loaded" in finding["message"]
+    error = (server.directory / "error-self_caller").read_text()
+    assert "cannot serve until `self_caller` has loaded" in error
 
 
 def test_a_client_that_gives_up_leaves_the_load_running(server):

@@ -44,6 +44,13 @@ def time_breakdown(traffic: Traffic) -> list[Document]:
             times[reason] = np.array([s.held_ns * (s.held_for == reason) for s in calls.step])
         on_path = calls.path_ns / np.maximum(1, np.maximum(calls.own_ns, sum(times.values())))
         sums |= {(model, stage): calls.weight @ (ns * on_path) for stage, ns in times.items()}
+    # The wait for the client's own model comes before its call, so no step has it.
+    cold_ns = [
+        0 if step.parent else sample.cold_start_ns
+        for step, sample in zip(requests.step, requests.sample, strict=True)
+    ]
+    key = (traffic.model, stages.COLD_START)
+    sums[key] = sums.get(key, 0) + requests.weight @ cold_ns
     sums[None, stages.GATEWAY] = total_ns - sum(sums.values())
     return [
         {"model": model, "stage": stage, "ns": round(ns / count), "share": float(ns / total_ns)}

@@ -278,4 +278,4 @@ def time_in_gateway(sample: Sample) -> float:
             if step.own_ns
         ]
     )
-    return max(0.0, sample.total_ns - in_models_ns)
+    return max(0.0, sample.total_ns - sample.cold_start_ns - in_models_ns)

@@ -11,6 +11,7 @@ from ...analysis.documents import summary_document
 from ...models.local import LocalModel
 from ...models.model import Model
 from ...repository.registry import Registry
+from ...tracing.cold_starts import cold_starts, wait_end_ns
 from ...tracing.recorder import Recorder
 from ...tracing.records import Record, Step
 from ...tracing.schema import SCHEMA, Document
@@ -81,6 +82,7 @@ def _request(record: Record, locations: dict[int, _CallLocation], now_ns: int) -
     unknown = _CallLocation("", False)
     return summary_document(record, now_ns) | {
         "where": stalls.get(record.model) or None,
+        "cold_start": any(not wait_end_ns(wait, record) for wait in cold_starts(record)),
         "steps": [
             _step(step, locations.get(step.number, unknown), stalls.get(step.model, ""), now_ns)
             for step in active[:_MAX_STEPS]

@@ -10,6 +10,7 @@ from ...tracing.schema import Document
 from ..outline import NON_REQUEST_KINDS
 from ..stage_wording import RESTART_ADVICE, stage_advice, stage_phrase
 from .changes import change_advice, change_notes
+from .cold_starts import cold_start_advice, cold_start_notes
 from .neighbours import padding_notes, size_notes, slowness_notes
 from .profile import profile_notes
 from .tokens import token_hints, token_notes
@@ -107,6 +108,7 @@ def _notes(verdict: Document, clock: Callable[[int], str]) -> Iterator[str]:
         yield from change_notes(change, clock)
         if change["slowed"] and verdict["reason"] != "deploy":
             yield "that deploy is not the main reason why this request was slow"
+    yield from cold_start_notes(verdict)
     yield from profile_notes(verdict["profile"])
     yield from size_notes(verdict)
     yield from token_notes(verdict)
@@ -131,6 +133,8 @@ def _advice(verdict: Document) -> str:
     part, reason = verdict["bottleneck"], verdict["reason"]
     if reason == "deploy":
         return change_advice(verdict["change"])
+    if reason == "cold_start":
+        return cold_start_advice(verdict)
     if reason in _REASON_ADVICE:
         return _REASON_ADVICE[reason].format(**part)
     tokens = verdict["tokens"]

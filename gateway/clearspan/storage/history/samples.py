@@ -10,7 +10,9 @@ from functools import lru_cache
 from msgspec import Struct
 
 from clearspan_engines.findings.finding import clip
+from clearspan_engines.protocol.events import Event
 
+from ...tracing.cold_starts import COLD_START, cold_start_ns, cold_starts
 from ...tracing.records import Record, ServedModel, Step, TensorFact, TokenTotals
 from ...tracing.token_totals import add_totals, own_totals
 from ...tracing.waits import SHAPE_SPLIT_EVENT, has_event, model_queue_waits, queue_waits
@@ -84,6 +86,9 @@ class Sample(Struct, array_like=True, gc=False, omit_defaults=True):
     blamed: str = ""  # This is the model that the error blames.
     is_cancelled: bool = False
     busiest_process: str = ""  # This names the process of that loop. See `BusiestLoop`.
+    cold_start_ns: int = 0  # It waited this long for its own model to load on demand.
+    # If it or a step waited for a load, this is that model, and why it was not loaded.
+    cold_start: tuple[str, str] | None = None
 
 
 def sample_of(record: Record, loop: BusiestLoop = IDLE_LOOP) -> Sample:
@@ -95,6 +100,9 @@ def sample_of(record: Record, loop: BusiestLoop = IDLE_LOOP) -> Sample:
     client, steps = clip(record.client, MAX_NAME_CHARS), reducer.samples()
     sample = Sample(record.span_id, record.wall_ns, took_ns, client, steps, loop.percent)
     sample.busiest_process = loop.process
+    if waits := cold_starts(record) or reducer.cold_starts:
+        sample.cold_start_ns = cold_start_ns(record)
+        sample.cold_start = waits[0].attributes["model"], waits[0].attributes["reason"]
     if (error := record.error) is not None:
         sample.code, sample.is_cancelled = error.code, record.outcome == "cancelled"
         sample.blamed = clip(str(error.context.get("model", "")), MAX_NAME_CHARS)
@@ -135,6 +143,7 @@ class _StepReducer:
         self._by_model: dict[str, StepSample] = {}
         self._longest_ns: dict[str, int] = {}
         self._folded: Counter[str] = Counter()
+        self.cold_starts: list[Event] = []
 
     def end_of(self, step: Step) -> int:
         return max(step.start_ns, step.end_ns or self._end_ns)
@@ -228,7 +237,13 @@ class _StepReducer:
         freed_ns = step.returned_ns + step.output_ns if step.returned_ns else end_ns
         # A decoupled model works on after `execute` has returned and freed its instance.
         worked_ns = max(freed_ns, step.responses[-1].at_ns) if step.responses else end_ns
-        sample.work_ns += max(0, min(worked_ns, end_ns) - step.begun_ns - below_ns - step.paused_ns)
+        work_ns = max(0, min(worked_ns, end_ns) - step.begun_ns - below_ns - step.paused_ns)
+        if step.events and (cold_ns := min(work_ns, cold_start_ns(step))):
+            self.cold_starts += cold_starts(step)
+            if cold_ns > sample.held_ns:
+                sample.held_for = COLD_START
+            sample.held_ns, work_ns = sample.held_ns + cold_ns, work_ns - cold_ns
+        sample.work_ns += work_ns
         if step.tokens:
             freed_ns = slots_freed_ns(step, end_ns)
         sample.busy_ns += max(0, freed_ns - step.begun_ns) // (step.batch.size if step.batch else 1)

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable
 from .base import Cause, Inquiry
 from .batching import find_batching_faults
 from .clients import find_heavy_clients
+from .cold_starts import find_cold_starts
 from .crowded_engine import find_crowded_engines, find_preemptions
 from .deploys import find_deploys
 from .errors import find_errors
@@ -26,6 +27,7 @@ from .stragglers import find_slow_instances, find_slow_servers
 from .token_growth import find_missed_prefix_caches, find_token_growth
 
 FINDERS: list[Callable[[Inquiry], Iterable[Cause]]] = [
+    find_cold_starts,
     find_deploys,
     find_slow_servers,
     find_slow_instances,

@@ -26,6 +26,7 @@ CauseKind = Literal[
     "fanout",
     "restarts",
     "prefix_cache",
+    "cold_starts",
 ]
 
 MILLISECOND_NS = 10**6
