@@ -24,7 +24,7 @@ class SpanNode:
     parent: "SpanNode | None" = field(default=None, repr=False)
     children: list["SpanNode"] = field(default_factory=list, repr=False)
     depth: int = 0
-    # This is request, model, queue, execute, cold_start, or inner for a span that a worker recorded.
+    # This is request, model, queue, execute, cold_start, or inner for a worker's own span.
     kind: str = field(init=False)
 
     def __post_init__(self) -> None:
