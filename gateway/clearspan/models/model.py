@@ -32,6 +32,7 @@ from ..tracing.recorder import Recorder
 from ..tracing.records import ResponseFact, Source, Step
 from ..tracing.waits import begin_wait, end_wait
 from .cache import MAX_ENTRY_BYTES, ResponseCache, find_key
+from .misspelt_outputs import with_misspelling
 from .validate_inputs import validate_inputs
 
 _MAX_REMEMBERED_LAYOUTS = 1024
@@ -225,7 +226,7 @@ class Model:
         try:
             validate_inputs(self.signature, call.input_facts, call.outputs, sources)
         except Fault as fault:
-            refusal = fault.finding
+            refusal = with_misspelling(fault.finding, call.record)
         subject = (refusal.context.get("model"), refusal.context.get("tensor"))
         for warning in call.record.findings or ():
             context = warning.context

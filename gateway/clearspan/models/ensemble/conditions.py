@@ -8,6 +8,7 @@ from clearspan_engines.findings.finding import Finding
 
 from ...calls import Call
 from ...tracing.records import Source
+from ..misspelt_outputs import with_misspelling
 from .dataflow import BadCondition
 
 
@@ -19,7 +20,8 @@ def bad_condition(call: Call, fault: BadCondition) -> Finding:
     context = {"model": source.model or ensemble, "tensor": source.tensor, "consumer": step}
     if fault.tensor is None:
         message = f"step `{source.model}` left `{source.tensor}` out, but it is {role}"
-        return OUTPUT_MISSING(message, f"make `{source.model}` send it every time", **context)
+        missing = OUTPUT_MISSING(message, f"make `{source.model}` send it every time", **context)
+        return with_misspelling(missing, call.record)
     shape = list(fault.tensor.shape)
     problem = f"with shape {shape}, which has {prod(shape)} elements, but {role} needs exactly one"
     if source.model:
