@@ -227,7 +227,7 @@ def _earlier_in_sequence(plan: Reproduction, source: CaptureSource) -> list[Capt
             "--capture all keeps whole sequences"
         )
     # A request that failed, or was refused, would end the test before the one in question.
-    sent = [request for request in reversed(earlier) if not request.call.error]
+    sent = [request for request in reversed(earlier) if request.call.status in ("ok", "flagged")]
     if failed := len(earlier) - len(sent):
         left_out = wording.counted(failed, "failed request")
         plan.notes.append(f"it leaves out {left_out} of its sequence, so the state may differ")

@@ -124,6 +124,18 @@ def test_an_older_capture_gets_the_start_of_its_sequence(plan):
     assert plan(later, start).earlier == [start.request]
 
 
+def test_an_older_capture_leaves_out_the_failed_requests_of_its_sequence(plan):
+    start = capture("a", call(options=Options(sequence_id=7, flags=SEQUENCE_START)), status="")
+    failed = capture("b", call(options=Options(sequence_id=7), start_ns=1, blamed=True), status="")
+    failed.request.answers = Answers()
+    later = capture("c", call(options=Options(sequence_id=7), start_ns=2), status="")
+
+    planned = plan(later, start, failed)
+
+    assert planned.earlier == [start.request]
+    assert "leaves out 1 failed request" in " ".join(planned.notes)
+
+
 def test_data_that_fits_no_array_is_refused(plan):
     with pytest.raises(ReplayError, match="does not fit"):
         plan(capture("a", call(inputs=[Tensor("IN", "INT32", (1,), b"x")])))
