@@ -1,9 +1,5 @@
 """`clearspan findings`: everything that has gone wrong, grouped and counted."""
 
-from typing import Annotated
-
-import typer
-
 from . import options
 from .output import remark, show, show_json
 
@@ -12,9 +8,7 @@ def findings(
     model: options.Model = "",
     code: options.Code = "",
     since: options.Since = None,
-    local: Annotated[
-        bool, typer.Option("--local", help="Only this server's, though it shares a Redis.")
-    ] = False,
+    local: options.Local = False,
     url: options.Url = None,
     token: options.Token = None,
     state_dir: options.StateDir = None,

@@ -25,10 +25,7 @@ def make_test(
         typer.Option("--output", "-o", metavar="FILE", help="The .py file, or a folder for it."),
     ] = Path(),
     force: Annotated[bool, typer.Option("--force", help="Overwrite existing files.")] = False,
-    model_repository: Annotated[
-        Path | None,
-        typer.Option(metavar="DIR", help="Where the models are. [default: as on the server]"),
-    ] = None,
+    model_repository: options.ModelRepository = None,
     url: options.Url = None,
     token: options.Token = None,
     state_dir: options.StateDir = None,

@@ -9,12 +9,21 @@ from ..readers.server import ServerReader
 from .output import CommandError, errors_as_sentences
 
 
+def check_one_source(url: str | None, state_dir: Path | None) -> None:
+    if url is not None and state_dir is not None:
+        raise CommandError("Give --url or --state-dir, not both.")
+
+
+def check_api_key(api_key: str) -> None:
+    if not (api_key.isascii() and api_key.isprintable()):
+        raise CommandError("The API key holds characters that a header cannot carry.")
+
+
 def reader_for(url: str | None, token: str | None, state_dir: Path | None = None) -> Reader:
     """Make the reader that the flags ask for."""
+    check_one_source(url, state_dir)
     if state_dir is None:
         return ServerReader(url, token)
-    if url is not None:
-        raise CommandError("Give --url or --state-dir, not both.")
     from ..readers.folder import FolderReader
 
     return FolderReader(state_dir)

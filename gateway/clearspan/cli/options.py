@@ -54,6 +54,13 @@ Token = Annotated[
 StateDir = Annotated[
     Path | None, typer.Option(metavar="DIR", help="Read a stopped server's state folder.")
 ]
+ModelRepository = Annotated[
+    Path | None,
+    typer.Option(metavar="DIR", help="Where the models are. [default: as on the server]"),
+]
+Local = Annotated[
+    bool, typer.Option("--local", help="Only this server's, though it shares a Redis.")
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Model = Annotated[
     str, typer.Option(metavar="NAME", help="Only where this model took part.", show_default=False)

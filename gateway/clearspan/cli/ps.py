@@ -26,9 +26,7 @@ def ps(
         bool, typer.Option("--watch", "-w", help="Keep it live, with each model's rates.")
     ] = False,
     limit: options.Limit = 20,
-    local: Annotated[
-        bool, typer.Option("--local", help="Only this server's, though it shares a Redis.")
-    ] = False,
+    local: options.Local = False,
     url: options.Url = None,
     token: options.Token = None,
     as_json: options.AsJson = False,

@@ -27,10 +27,12 @@ from ..replay.comparison import compare, compare_outputs
 from ..replay.differences import Tolerance, word_difference
 from ..replay.errors import ReplayError
 from ..replay.lookup import FoundCapture
-from ..replay.resend import OutgoingCall, ReplaySender
+from ..replay.outgoing import OutgoingCall
+from ..replay.resend import ReplaySender
 from ..storage.captures import Capture, CapturedCall
 from ..tracing.schema import SCHEMA, Document
 from ..tracing.spans import tensor_document
+from .open_reader import check_api_key
 from .output import CommandError, remark, show, show_json
 
 _TRACE_END_WAIT_SECS = 5
@@ -59,8 +61,7 @@ class Replayer:
             host = parts.netloc.removesuffix(f":{parts.port}")
             return f"{parts.scheme}://{host}:{port}"
 
-        if not (api_key.isascii() and api_key.isprintable()):
-            raise CommandError("The API key holds characters that a header cannot carry.")
+        check_api_key(api_key)
         return ReplaySender(self.server.url, lambda: grpc_url or find_grpc(), api_key, timeout_secs)
 
     def resend(self, sender: ReplaySender) -> bool:
@@ -124,9 +125,8 @@ class Replayer:
             remark(f"error: `{own.model}` does not load in this process ({sys.executable}).")
             show(render_finding(fault.finding))
             exit_process(1)
-        outputs = [
-            tensor_document((t.name, t.datatype, t.shape, len(t.data))) for t in result.last_outputs
-        ]
+        last = result.responses[-1] if result.responses else []
+        outputs = [tensor_document((t.name, t.datatype, t.shape, len(t.data))) for t in last]
         failed = any(finding.severity == "error" for finding in result.findings)
         document = {
             "schema": SCHEMA,

@@ -4,7 +4,6 @@ import math
 import sys
 import time
 from contextlib import suppress
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -85,10 +84,7 @@ def tune(
         float | None,
         typer.Option(metavar="X", callback=_check_tolerance, help="As for `verify`."),
     ] = None,
-    model_repository: Annotated[
-        Path | None,
-        typer.Option(metavar="DIR", help="Where the models are. [default: as on the server]"),
-    ] = None,
+    model_repository: options.ModelRepository = None,
     server_flag: Annotated[
         list[str] | None,
         typer.Option(metavar="FLAG", help="A flag of `serve` for the private server. Repeatable."),
@@ -116,9 +112,9 @@ def tune(
         from ..tune.config_files import write_configs
         from ..tune.search import TuneLimits
         from ..tune.tuner import TuneOptions, Tuner
+        from .open_reader import check_one_source
 
-        if url is not None and state_dir is not None:
-            raise CommandError("Give --url or --state-dir, not both.")
+        check_one_source(url, state_dir)
         if not model:
             raise CommandError("Give a model's name with --model.")
         if any(flag.startswith("--cache-config") for flag in server_flag or ()):

@@ -126,10 +126,10 @@ def verify(
 def _check_flags(
     url: str | None, state_dir: Path | None, api_key: str, tolerances: tuple[float | None, ...]
 ) -> None:
-    if url is not None and state_dir is not None:
-        raise CommandError("Give --url or --state-dir, not both.")
-    if not (api_key.isascii() and api_key.isprintable()):
-        raise CommandError("The API key holds characters that a header cannot carry.")
+    from .open_reader import check_api_key, check_one_source
+
+    check_one_source(url, state_dir)
+    check_api_key(api_key)
     if not all(math.isfinite(each or 0) for each in tolerances):
         raise CommandError("--rtol and --atol must be finite numbers.")
 

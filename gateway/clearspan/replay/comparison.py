@@ -2,7 +2,7 @@
 
 from clearspan_engines.protocol.tensors import Tensor
 
-from ..storage.captures import Answers, Capture, CapturedCall
+from ..storage.captures import Capture, CapturedCall, checksums_of
 from ..tracing.schema import SCHEMA, Document
 from .differences import Responses, Tolerance, compare_responses, difference_document
 from .lookup import FoundCapture
@@ -10,7 +10,7 @@ from .lookup import FoundCapture
 
 def compare_outputs(original: CapturedCall, replayed: Responses, tolerance: Tolerance) -> Document:
     """Say which outputs differ, and by how much if the original's values were kept."""
-    before, after = original.answers.checksums, _checksums(replayed)
+    before, after = original.answers.checksums, checksums_of(replayed)
     differing = [name for name in before | after if before.get(name) != after.get(name)]
     differences = None
     if not differing:
@@ -65,13 +65,6 @@ def compare(
         "replay": after,
         "notes": notes,
     }
-
-
-def _checksums(responses: Responses) -> dict[str, int]:
-    answers = Answers()
-    for outputs in responses:
-        answers.add(outputs)
-    return answers.checksums
 
 
 def _side(trace: Document, responses: int) -> Document:

@@ -21,7 +21,7 @@ from clearspan_engines.protocol.tensors import (
 )
 
 from .. import wording
-from ..storage.captures import Answers
+from ..storage.captures import checksums_of
 from ..tracing.schema import Document
 
 Responses = Sequence[Sequence[Tensor]]
@@ -142,7 +142,7 @@ def _compare_output(
         old_layout, new_layout = (_layout(side[0]) if side else "" for side in (olds, news))
         return TensorDifference(name, "missing", before=old_layout, after=new_layout)
     if name == _OPENAI_OUTPUT and all(each.datatype == "BYTES" for each in (*olds, *news)):
-        is_same = _checksums(olds) == _checksums(news)
+        is_same = checksums_of([olds]) == checksums_of([news])
         return None if is_same else TensorDifference(name, "values", differing=1, elements=1)
     if len(olds) != len(news):
         return TensorDifference(name, "responses", before=str(len(olds)), after=str(len(news)))
@@ -160,12 +160,6 @@ def _compare_output(
 
 def _layout(tensor: Tensor) -> str:
     return describe(tensor.datatype, tensor.shape)
-
-
-def _checksums(tensors: list[Tensor]) -> dict[str, int]:
-    answers = Answers()
-    answers.add(tensors)
-    return answers.checksums
 
 
 def _joined(parts: list[TensorDifference], elements: int) -> TensorDifference | None:

@@ -8,8 +8,6 @@ from .outgoing import OutgoingCall
 from .over_grpc import GrpcUnreachableError, send_over_grpc
 from .over_http import send_over_http
 
-__all__ = ["OutgoingCall", "ReplaySender"]
-
 
 @dataclass(frozen=True)
 class ReplaySender:

@@ -8,7 +8,7 @@ import sys
 import threading
 from collections.abc import Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 from clearspan_engines.findings.catalogue.configs import GPU_MISSING
@@ -20,7 +20,7 @@ from clearspan_engines.protocol.tensors import Tensor
 from ..repository.gpus import find_gpus
 from ..repository.model_source import ModelSource, ReadOptions, raise_first_error
 from ..repository.reader import read_model
-from ..storage.captures import Answers, CapturedCall
+from ..storage.captures import CapturedCall
 from ..text import printable
 from .debugger import debug_execute
 from .errors import ReplayError
@@ -34,11 +34,9 @@ from .resend import ReplaySender
 class StepResult:
     """The responses and findings of the replayed call. Those of its batch mates are dropped."""
 
-    answers: Answers = field(default_factory=Answers)
-    last_outputs: list[Tensor] = field(default_factory=list)
-    findings: list[Finding] = field(default_factory=list)
-    responses: list[list[Tensor]] = field(default_factory=list)
-    version: str = ""  # This is the version that ran.
+    findings: list[Finding]
+    responses: list[list[Tensor]]
+    version: str  # This is the version that ran.
 
 
 def run_step(
@@ -108,13 +106,8 @@ def _result(
 ) -> StepResult:
     answer = next(answer for call, answer in answers if call is own)
     answer.ended.wait()
-    result = StepResult(findings=[*answer.findings, *unattached], version=str(version))
-    for response in answer.responses:
-        if response.outputs:
-            result.answers.add(response.outputs)
-            result.responses.append(response.outputs)
-            result.last_outputs = response.outputs
-    return result
+    responses = [response.outputs for response in answer.responses if response.outputs]
+    return StepResult([*answer.findings, *unattached], responses, str(version))
 
 
 def _print_log(frame: frames.Logged) -> None:

@@ -7,9 +7,7 @@ from clearspan_engines.protocol.frames import SEQUENCE_END, SEQUENCE_START
 
 from .. import wording
 from ..storage.captures import Capture, CapturedCall
-from .capture_source import CaptureSource as CaptureSource
-from .capture_source import explain_no_captures, list_captures
-from .capture_source import read_capture as read_capture
+from .capture_source import CaptureSource, explain_no_captures, list_captures, read_capture
 from .errors import ReplayError
 
 # At most this many captures are fetched beyond the limit, to reach the starts of sequences.

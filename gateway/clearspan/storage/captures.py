@@ -62,6 +62,14 @@ class Answers(Struct):
             self.checksums[tensor.name] = zlib.crc32(tensor.data, so_far)
 
 
+def checksums_of(responses: Iterable[Iterable[Tensor]]) -> dict[str, int]:
+    """Return the checksums that a capture of these responses would have."""
+    answers = Answers()
+    for outputs in responses:
+        answers.add(outputs)
+    return answers.checksums
+
+
 class SequencePlace(Struct):
     """Where a call stands among those that one model got in one sequence."""
 

@@ -23,8 +23,9 @@ from ..frontends.inference import read_options
 from ..readers.base import ReadError
 from ..render.outline import finding_of
 from ..replay.errors import ModelsFailedError, ReplayError
+from ..replay.outgoing import OutgoingCall
 from ..replay.private_server import PrivateServer, only_models, private_server
-from ..replay.resend import OutgoingCall, ReplaySender
+from ..replay.resend import ReplaySender
 from ..tracing.schema import Document
 from .arrays import Inputs, Outputs, to_tensors
 from .errors import FindingError

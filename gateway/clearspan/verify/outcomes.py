@@ -13,7 +13,8 @@ from clearspan_engines.protocol.frames import SEQUENCE_END, SEQUENCE_START, Opti
 from clearspan_engines.protocol.tensors import Tensor
 
 from ..replay.errors import without_trace
-from ..replay.resend import OutgoingCall, ReplaySender
+from ..replay.outgoing import OutgoingCall
+from ..replay.resend import ReplaySender
 from ..replay.traffic import Case
 from ..storage.captures import CapturedCall
 
