@@ -20,7 +20,6 @@ from .blocks import BusyError, StoreError, newer_format
 
 FILE_NAME = "traces.sqlite"
 _DAMAGED_SUFFIX = ".damaged"
-DAMAGED_FILE_NAME = FILE_NAME + _DAMAGED_SUFFIX
 PAGE_BYTES = 4096
 _BUSY_SECS = 2
 # No single operation reads or writes more than some megabytes, so one this slow is stuck.

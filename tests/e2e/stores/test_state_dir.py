@@ -12,12 +12,13 @@ import httpx
 import pytest
 
 from clearspan.storage.queries import TraceFilter, search
-from clearspan.storage.sqlite_file import DAMAGED_FILE_NAME, FILE_NAME
+from clearspan.storage.sqlite_file import FILE_NAME
 from clearspan.storage.sqlite_store import SqliteStore
 from e2e.stores.samples import PICKY, ask, put, record, stored, times_found
 from harness import Server, Stream, ints, wait_until
 
 MODELS = [PICKY]
+DAMAGED_FILE_NAME = f"{FILE_NAME}.damaged"
 NOISE = random.Random(0).randbytes(64 << 10)
 
 

@@ -15,7 +15,7 @@ import numpy as np
 
 from clearspan_engines.findings.finding import clip
 
-from ...tracing.records import Record, Step, TensorFact, TokenTotals
+from ...tracing.records import CLIENT_KINDS, Record, Step, TensorFact, TokenTotals
 from ...tracing.token_totals import add_totals, is_charged, own_totals
 from .loop_load import IDLE_LOOP, BusiestLoop
 from .samples import MAX_NAME_CHARS, largest_inputs, sample_of, slots_freed_ns
@@ -40,7 +40,6 @@ from .token_tally import TokenTally, pack_tokens, tally_tokens
 SAMPLE_SIZE = 128
 # Any gRPC client can claim to be a gateway, and each name would get a summary of its own.
 _MAX_CALLERS = 64
-REQUEST_KINDS = frozenset(("http", "grpc", "grpc_stream"))
 _TIME_COLUMNS = 7
 _pack_times = struct.Struct(f"{_TIME_COLUMNS}q").pack
 _NO_STEP = Step(0, "", "", "", 0, (), [])
@@ -117,7 +116,7 @@ class Collector:
         """Count the clients' requests among these finished records."""
         cells = self._cells
         for record in records:
-            if record.kind not in REQUEST_KINDS:
+            if record.kind not in CLIENT_KINDS:
                 continue
             step = record.steps[0] if record.steps else _NO_STEP
             key = (

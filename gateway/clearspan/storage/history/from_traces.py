@@ -4,12 +4,12 @@ from collections import defaultdict
 from collections.abc import Iterator
 from itertools import islice
 
-from ...tracing.records import Record
+from ...tracing.records import CLIENT_KINDS, Record
 from ..blocks import BlockFilter, Store
 from ..distributed_trace import latest_copies
 from ..packing import label
 from ..queries import TraceFilter
-from .collector import REQUEST_KINDS, Collector
+from .collector import Collector
 from .samples import Sample, sample_of
 from .summaries import Summary
 
@@ -24,7 +24,7 @@ def sample_traces(store: Store, wanted: TraceFilter) -> Iterator[tuple[str, Samp
     """Yield the server and the sample of each of the latest requests that pass a filter."""
     records = (record for hit in store.scan(wanted.for_blocks()) for record in hit.read())
     for record in islice(records, _MAX_SAMPLED_RECORDS):
-        if record.kind in REQUEST_KINDS and wanted.admits(record):
+        if record.kind in CLIENT_KINDS and wanted.admits(record):
             yield record.server, sample_of(record)
 
 
