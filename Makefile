@@ -43,7 +43,7 @@ test-slow: $(VENV)/.dev
 	$(BIN)/pytest -m slow $(PYTEST_ARGS)
 
 # Each of these exits 1 if it misses its target.
-BENCHMARKS ?= race frontends latency embeddings padding shared_weights rivals observability footprint many_models growth history profiling false_alarms console llm_streams tuning
+BENCHMARKS ?= race frontends latency embeddings padding branches shared_weights rivals observability footprint many_models growth history profiling false_alarms console llm_streams tuning
 bench: $(VENV)/.dev
 	@$(BIN)/python examples/embeddings/download.py >/dev/null
 	@missed=; for name in $(BENCHMARKS); do \

@@ -109,4 +109,20 @@ def fleet(rng):
     )
 
 
-KINDS = (steady, bursts, mixed_sizes, daily_cycle, few_requests, harmless_deploys, fleet)
+def branches(rng):
+    """A steady share of the requests, which may be one client's, takes a far slower branch."""
+    secs, rate, length = _draw(rng)
+    share, noise, by_client = 10 ** rng.uniform(-2, -0.2), rng.uniform(0.03, 0.5), rng.random()
+    requests = arrivals(rng, 0, length, rate, client=_client(rng))
+    hard = {
+        r.at for r in requests if (r.client == "maps" if by_client < 0.3 else rng.random() < share)
+    }
+    stages = (
+        Stage("router", lambda *_: secs / 20, noise=noise),
+        Stage("large", lambda *_: secs, noise=noise, runs=lambda request: request.at in hard),
+        Stage("small", lambda *_: secs / 20, noise=noise, runs=lambda r: r.at not in hard),
+    )
+    return simulate(rng, requests, *stages, model=MODEL)
+
+
+KINDS = (steady, bursts, mixed_sizes, daily_cycle, few_requests, harmless_deploys, fleet, branches)

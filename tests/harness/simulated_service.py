@@ -38,6 +38,7 @@ class Stage:
     version: Callable = lambda request: "1"
     digest: Callable = lambda request: ""
     fails: Callable = lambda request: False
+    runs: Callable = lambda request: True  # An ensemble skips the stage for other requests.
     batching_secs: Callable = lambda request: 0
     served_by: Callable = lambda request: ()
     dispatch: str = "unbatched"
@@ -60,7 +61,7 @@ def simulate(rng, requests, *stages, model=None):
     for stage in stages:
         free = defaultdict(lambda count=stage.instances: [0.0] * count)
         for flight in sorted(flights, key=lambda flight: flight.now):
-            if not flight.failed_in:
+            if not flight.failed_in and stage.runs(flight.request):
                 _run(rng, stage, flight, free[flight.request.server])
     return [_record(rng, flight, model) for flight in flights]
 

@@ -4,13 +4,13 @@ from ..tracing.schema import Document
 
 
 def skip_reason(skip: Document) -> str:
-    tensor = skip["tensor"]
     if skip["reason"] == "unset":
-        return f"it needs {tensor}, which a skipped step left unset"
-    found = "true" if skip["condition"].startswith("!") else "false"
-    return f"it runs only if {skip['condition']}, and {tensor} was {found}"
+        return f"{skip['tensor']} was unset"
+    return f"{skip['tensor']} was {'true' if skip['condition'].startswith('!') else 'false'}"
 
 
 def skip_line(skip: Document) -> str:
     times = f", {skip['count']:,} times" if skip["count"] > 1 else ""
-    return f"{skip['model']}{times}: {skip_reason(skip)}"
+    if skip["reason"] == "unset":
+        return f"{skip['model']}{times}: it needs {skip['tensor']}, which a skipped step left unset"
+    return f"{skip['model']}{times}: it runs only if {skip['condition']}, and {skip_reason(skip)}"

@@ -33,7 +33,7 @@ def graph_section(report: RequestReport) -> Element | None:
         *(step_figure(run, "", _draw_ensemble(report, run)) for run in shown),
         left_out(len(runs) - len(shown), "more ensemble"),
         id="graph",
-        note="The steps that ran, and the shapes of the tensors that each was first given.",
+        note="The steps that ran or were skipped, and the shapes that each was first given.",
     )
 
 
