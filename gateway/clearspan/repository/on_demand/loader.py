@@ -49,7 +49,7 @@ class _Demand:
 
 
 @dataclass(frozen=True)
-class _FailedLoad:
+class _LastFailure:
     at: float
     stamps: list[Stamp]
 
@@ -78,7 +78,7 @@ class OnDemandLoader:
         self._load = load
         self._lend_load_slot = lend_load_slot
         self._demands: dict[str, _Demand] = {}
-        self._failures: dict[str, _FailedLoad] = {}
+        self._failures: dict[str, _LastFailure] = {}
         self._tasks = Tasks()
 
     def must_wait(self, name: str) -> bool:
@@ -153,7 +153,7 @@ class OnDemandLoader:
                     demand.cold_start.add_wait(waiter.traces, waiter.since_ns)
             await self._load_or_evict(entry)
         if _has_failed(entry):
-            self._failures[name] = _FailedLoad(monotonic(), stamps)
+            self._failures[name] = _LastFailure(monotonic(), stamps)
             raise Fault(self._load_failure(name, RETRY_SECS))
         self._failures.pop(name, None)
 

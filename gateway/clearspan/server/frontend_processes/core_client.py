@@ -71,7 +71,7 @@ class CoreClient(Core):
     def load(self, record: Record, resume: AfterLoad) -> None:
         self._announce(record)
         self._after_loads[record.span_id] = resume
-        self._link.send(messages.LoadModel(record.span_id))
+        self._link.send(messages.AwaitLoad(record.span_id))
 
     def submit(self, request: Submit, receiver: Receiver, account: Account) -> None:
         exchange, reservation = cast(Exchange, receiver), cast(Reservation, account)

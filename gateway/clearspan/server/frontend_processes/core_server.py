@@ -123,7 +123,7 @@ class CoreServer:
         link.on_congestion, link.substitute = self._update_pauses, self._substitute
         link.handlers |= {
             messages.Announce: self._on_announce,
-            messages.LoadModel: self._on_load,
+            messages.AwaitLoad: self._on_load,
             messages.SubmitCall: self._on_submit,
             messages.CancelCall: lambda message: self._core.cancel(message.span_id, message.reason),
             messages.PauseCall: self._on_pause,
@@ -162,7 +162,7 @@ class CoreServer:
         else:
             self._announced[record.span_id] = self._recorder.running[record.span_id] = record
 
-    def _on_load(self, message: messages.LoadModel) -> None:
+    def _on_load(self, message: messages.AwaitLoad) -> None:
         def answer(refusal: Finding | None) -> None:
             self._mirror.publish()
             self.link.send(messages.LoadEnded(message.span_id, refusal))

@@ -25,7 +25,7 @@ class Announce(Frame):
     record: Record
 
 
-class LoadModel(Frame):
+class AwaitLoad(Frame):
     """See `Core.load`. The request has been announced."""
 
     span_id: str
@@ -148,7 +148,7 @@ class RegionRemoved(Frame):
 
 
 class LoadEnded(Frame):
-    """The answer to LoadModel. Unless there is a `refusal`, the mirror has the model by now."""
+    """The answer to AwaitLoad. Unless there is a `refusal`, the mirror has the model by now."""
 
     span_id: str
     refusal: Finding | None
@@ -210,7 +210,7 @@ class Drain(Frame):
 ToScheduler = (
     FrontendReady
     | Announce
-    | LoadModel
+    | AwaitLoad
     | SubmitCall
     | CancelCall
     | PauseCall
