@@ -1,4 +1,4 @@
-{{- if .Values.console.enabled }}
+{{- if (.Values.console).enabled }}
 {{- $name := include "clearspan.name" . }}
 {{- $console := .Values.console }}
 {{- $secrets := .Values.secrets }}
