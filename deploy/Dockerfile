@@ -1,14 +1,17 @@
 # For CPUs. From the repository's root: docker build -f deploy/Dockerfile -t clearspan:0.1.0 .
-FROM python:3.11-slim-bookworm AS build
+# BASE may be any Debian or Ubuntu image whose `python3` is 3.11 or later and has `venv`.
+ARG BASE=python:3.11-slim-bookworm
+
+FROM ${BASE} AS build
 ARG EXTRAS=onnx
 WORKDIR /source
 COPY pyproject.toml constraints.txt README.md LICENSE ./
 COPY engines engines
 COPY gateway gateway
-RUN python -m venv /opt/clearspan \
+RUN python3 -m venv /opt/clearspan \
     && /opt/clearspan/bin/pip install --no-cache-dir -c constraints.txt ".[${EXTRAS}]"
 
-FROM python:3.11-slim-bookworm
+FROM ${BASE}
 # tini reaps the processes that a killed worker leaves behind.
 RUN apt-get update \
     && apt-get install -y --no-install-recommends tini \
