@@ -1,6 +1,7 @@
 """A real S3 server (MinIO) on loopback, which a test may kill and start again."""
 
 import os
+import ssl
 import subprocess
 from pathlib import Path
 from urllib.parse import quote
@@ -8,6 +9,7 @@ from urllib.parse import quote
 import httpx
 from obstore.store import S3Store
 
+from .certificates import AUTHORITY, SIGNED, make_certificate
 from .launch import HOST, free_port
 from .needs import program
 from .util import TIMEOUT, wait_until
@@ -30,21 +32,25 @@ _SETTINGS = {
 class S3Server:
     """As a context manager, it is up on entry and gone on exit. Its objects outlast a restart."""
 
-    def __init__(self, directory):
+    def __init__(self, directory, *, tls=False):
+        """With `tls`, it speaks HTTPS, and `authority` is the certificate to trust."""
         self.address = f"{HOST}:{free_port()}"
         self.process = None
         self._directory = Path(directory)
         (self._directory / "data" / BUCKET).mkdir(parents=True)
+        self.authority = self._make_certificates() if tls else None
+        self._endpoint = f"{'https' if tls else 'http'}://{self.address}"
+        trust = {"root_certificate": self.authority.read_text()} if tls else {}
         self.store = S3Store(
             BUCKET,
-            endpoint=f"http://{self.address}",
+            endpoint=self._endpoint,
             access_key_id=KEY_ID,
             secret_access_key=SECRET,
-            client_options={"allow_http": True},
+            client_options={"allow_http": True, **trust},
         )
 
     def url(self, prefix):
-        return f"s3://{self.address}/{BUCKET}/{prefix}"
+        return f"s3://{self._endpoint.removeprefix('http://')}/{BUCKET}/{prefix}"
 
     def upload(self, folder, prefix):
         for path in Path(folder).rglob("*"):
@@ -85,10 +91,20 @@ class S3Server:
     def __exit__(self, *_):
         self.kill()
 
+    def _make_certificates(self):
+        folder = self._directory / ".minio/certs"
+        folder.mkdir(parents=True)
+        make_certificate(folder, "ca", AUTHORITY)
+        make_certificate(folder, "public", f"{SIGNED} -addext subjectAltName=IP:{HOST}")
+        (folder / "public.key").rename(folder / "private.key")
+        return folder / "ca.crt"
+
     def _answers(self):
         assert self.process.poll() is None, "MinIO exited"
         try:
-            health = httpx.get(f"http://{self.address}/minio/health/cluster", trust_env=False)
+            trust = ssl.create_default_context(cafile=self.authority) if self.authority else True
+            url = f"{self._endpoint}/minio/health/cluster"
+            health = httpx.get(url, verify=trust, trust_env=False)
         except httpx.TransportError:
             return False
         return health.status_code == 200

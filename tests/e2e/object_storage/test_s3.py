@@ -8,7 +8,10 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+from typer.testing import CliRunner
 
+from clearspan.cli.app import app
+from clearspan.cli.flags import read_flags
 from harness.clients import json_tensor
 from harness.launch import CLEARSPAN, HOST, free_port, isolated_environment
 from harness.repository import NUMBERS, Model, ensemble, python_model, scale, step
@@ -42,6 +45,17 @@ def chain(name, first, second):
 def s3(tmp_path_factory):
     with S3Server(tmp_path_factory.mktemp("s3")) as s3:
         yield s3
+
+
+@pytest.fixture
+def check(tmp_path, monkeypatch):
+    """Runs `clearspan check` in this process, which spares the start of an interpreter."""
+    monkeypatch.chdir(tmp_path)
+
+    def check(*arguments, env=CREDENTIALS):
+        return CliRunner().invoke(app, ["check", *arguments], env=env)
+
+    return check
 
 
 def upload(s3, prefix, *models):
@@ -224,7 +238,7 @@ def test_check_reads_every_page_of_a_listing_and_points_at_urls(s3, tmp_path):
     assert len(list(tmp_path.glob(".clearspan/model-cache/*/*/models/many/a/*"))) == 1001
 
 
-def test_check_names_each_mistake(s3, tmp_path):
+def test_check_names_each_mistake(s3, tmp_path, check):
     url = upload(s3, "mistakes", scale("double", 2))
     s3.put_raw("odd/m/1/a%0Ab", b"x")
     s3.put_folder_marker("empty/")
@@ -241,14 +255,56 @@ def test_check_names_each_mistake(s3, tmp_path):
         "cannot be written (Not a directory)": ([url, "--model-cache-dir=file"], CREDENTIALS),
     }
 
-    with ThreadPoolExecutor(2) as pool:
-        results = pool.map(
-            lambda case: run(tmp_path, "check", *case[0], env=case[1]), cases.values()
-        )
+    for expected, (arguments, env) in cases.items():
+        result = check(*arguments, env=env)
+        assert (result.exit_code, expected in result.stderr) == (2, True), result.output
+        assert SECRET not in result.output
 
-    for expected, result in zip(cases, results, strict=True):
-        assert (result.returncode, expected in result.stderr) == (2, True), result.stderr
-        assert SECRET not in result.stderr
+
+def test_https_needs_a_trusted_certificate(tmp_path, check):
+    with S3Server(tmp_path / "s3", tls=True) as s3:
+        url = upload(s3, "models", scale("double", 2))
+        assert url.startswith("s3://https://")
+
+        assert "a certificate that is not trusted" in check(url).stderr
+        trusting = CREDENTIALS | {"SSL_CERT_FILE": str(s3.authority)}
+        assert "Checked 1 model: no faults" in check(url, env=trusting).stdout
+
+
+def test_a_version_that_is_unchanged_goes_on_running_from_its_old_copy(s3, tmp_path):
+    def model(*values):
+        code = reader(0).files["1/model.py"]
+        files = {f"{n}/model.py": code for n in values}
+        files |= {f"{n}/value #1 é.txt": str(n) for n in values}
+        return Model("reader", "echo.py", NUMBERS + "version_policy { all {} }", (), files)
+
+    with serve(tmp_path, upload(s3, "versions", model(1)), *POLL) as server:
+        (first,) = tmp_path.glob(".clearspan/model-cache/*/*/copies/reader/*/reader")
+        for version in (2, 3):
+            for name, text in model(version).files.items():
+                s3.store.put(f"versions/reader/{name}", text.encode())
+            wait_until(lambda n=version: answer(server, "reader") == n, "the new version serves")
+        assert (answer(server, "reader/versions/1"), first.exists()) == (1, True)
+
+        s3.delete("versions/reader/1")
+        wait_until(lambda: not first.exists(), "the copy that version 1 ran from is pruned")
+        assert answer(server, "reader") == 3
+
+
+@pytest.mark.parametrize(
+    ("flags", "advice"),
+    [
+        ([f"s3://{HOST}:9/bucket", "--reload"], "use --model-control-mode poll"),
+        ([f"s3://{KEY_ID}:{SECRET}@{HOST}:9/bucket"], "not in the URL"),
+    ],
+)
+def test_flags_that_cannot_work_with_a_url_are_refused(flags, advice, capsys):
+    with pytest.raises(SystemExit):
+        read_flags(["--model-repository", *flags], {})
+
+    message = capsys.readouterr().err
+    assert advice in message
+    assert SECRET not in message
 
 
 def test_a_server_that_cannot_list_its_repository_stops_and_says_why(tmp_path):

@@ -57,6 +57,9 @@ class Bucket:
                 unavailable(self.url, "", "it is one model's folder, not a repository", hint)
             )
         self.names = list(filter(layout.is_model_name, folders))
+        if not self.names:
+            hint = "a repository holds a folder for each model"
+            self._log("repository_empty", url=str(self.url), hint=hint)
 
     async def refresh(self) -> None:
         """List the models again. Callers that wait for the same listing share the next one."""
