@@ -18,7 +18,9 @@ from harness import ensemble, inp, out, param, python_model, step
 GIVEN, MADE = inp("X", "FP32", list(SMALL)), out("Y", "FP32", list(SMALL))
 FUNCTION = """
     def call(model, output, request):
-        reply = pb_utils.InferenceRequest(model, [output], request.inputs()).exec()
+        reply = pb_utils.InferenceRequest(
+            model_name=model, requested_output_names=[output], inputs=request.inputs()
+        ).exec()
         return pb_utils.get_output_tensor_by_name(reply, output).as_numpy()
 
     def answer(request):
