@@ -125,6 +125,7 @@ _RUNNING = extended(
     "RunningRequest",
     _SUMMARY,
     {"where": nullable(STRING), "steps": _OBJECTS, "more_steps": INTEGER},
+    {"cold_start": described(BOOLEAN, "Whether it waits for its model to load on demand.")},
 )
 
 
