@@ -21,6 +21,7 @@ import tempfile
 import tomllib
 import venv
 import zipfile
+import zlib
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -87,14 +88,17 @@ def uncompressed(wheel):
 
 
 def install():
-    """Make the virtualenv, unless it is newer than all that it is made from."""
+    """Make the virtualenv, unless this Python has made it here from the same files."""
     version = "{}.{}".format(*sys.version_info)
     if version != HOST_PYTHON:
         sys.exit(f"the pack is for Python {HOST_PYTHON}, but {sys.executable} is {version}")
     if not PACK.exists():
         sys.exit(f"{PACK} is missing: run `make gpu-pack` where there is a network, and copy it")
-    stamp, sources = VENV / ".installed", (PACK, ROOT / "pyproject.toml", ROOT / "constraints.txt")
-    if stamp.exists() and all(stamp.stat().st_mtime > file.stat().st_mtime for file in sources):
+    sources = (PACK, ROOT / "pyproject.toml", ROOT / "constraints.txt")
+    # A copy to the host may not keep the files' times, so their contents are compared.
+    origin = repr([sys.prefix, str(ROOT), *(zlib.crc32(file.read_bytes()) for file in sources)])
+    stamp = VENV / ".installed"
+    if stamp.exists() and stamp.read_text() == origin:
         return
     print(f"Installing clearspan from the pack into {VENV.name}", file=sys.stderr)
     # Some systems' Python lacks `ensurepip`, so the host's own pip does the installing.
@@ -110,7 +114,7 @@ def install():
     lines = "".join(f"import site; site.addsitedir({folder!r})\n" for folder in folders)
     # Python reads these files in order of name, and this checkout must come before the host's.
     (VENV / f"lib/python{HOST_PYTHON}/site-packages/zz_host.pth").write_text(lines)
-    stamp.touch()
+    stamp.write_text(origin)
 
 
 def run_pip(*arguments):

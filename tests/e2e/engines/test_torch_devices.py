@@ -42,7 +42,7 @@ def relabelled(archive_bytes):
     """Return an archive, or a pickle's archive within one, as a GPU would have written it."""
 
     def on_gpu(value):
-        is_device = value == {"type": "cpu", "index": None}
+        is_device = value.get("type") == "cpu"
         return {"type": "cuda", "index": ABSENT_GPU} if is_device else value
 
     def pickled(text):
