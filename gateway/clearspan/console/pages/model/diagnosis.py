@@ -29,11 +29,16 @@ _MAX_STAGES = 4
 
 
 def diagnosis_card(visit: Visit, diagnosis: Document) -> Element:
-    if not (diagnosis["causes"] or diagnosis.get("warnings") or diagnosis["requests"]["count"]):
+    # The top of the page explains the model's own failed load, and in full.
+    own_load = "load_failed", diagnosis["model"]
+    shown = [cause for cause in diagnosis["causes"] if (cause["kind"], cause["model"]) != own_load]
+    if not (shown or diagnosis.get("warnings") or diagnosis["requests"]["count"]):
         return element("div", id="diagnosis", hidden=True)
-    causes = [_cause(visit, cause) for cause in diagnosis["causes"]] or [
-        _no_cause(visit, diagnosis)
-    ]
+    causes = [_cause(visit, cause) for cause in shown]
+    if not diagnosis["causes"]:
+        causes.append(_no_cause(visit, diagnosis))
+    elif not shown:
+        causes.append(notice("plain", "Nothing but the failed load was found"))
     if diagnosis["ended"]:
         causes.append(element("h3.later", "Earlier in the range, and over now"))
         causes += [_cause(visit, cause) for cause in diagnosis["ended"]]
