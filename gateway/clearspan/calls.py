@@ -109,7 +109,7 @@ class ModelLoader(Protocol):
     ) -> StopWaiting:
         """Have a model loaded, and call `resume` later. `traces` get the wait as a cold start.
 
-        `caller` is the model that makes the call, if it is not a client.
+        If a model makes the call, `caller` is the first in the chain of calls that led to it.
         """
 
 

@@ -24,6 +24,8 @@ from clearspan_engines.protocol.tensors import (
 
 # This metadata key makes a stream's `traceparent` the parent of its requests, not a link.
 ONE_TRACE = "clearspan-one-trace"
+# With this metadata key, ModelReady also says yes for a model that a request would load on demand.
+COLD_IS_READY = "clearspan-cold-is-ready"
 CHANNEL_OPTIONS = [
     ("grpc.max_send_message_length", -1),
     ("grpc.max_receive_message_length", -1),

@@ -144,6 +144,10 @@ class Exchange:
         """Say whether the reply is made partly from the record's steps."""
         return self.context.settings.server_timing or bool(self.record.caller)
 
+    def has_alias_resolved(self) -> bool:
+        """Say whether the unknown name that the client gave is now another name of some model."""
+        return False
+
     def identify(self, model: str, request_id: str) -> None:
         """Put the names that the client gave in the trace, so that even a refusal is found."""
         self.request_id = request_id
@@ -289,7 +293,7 @@ class Exchange:
         """Hold the request, within the byte budget, until its model has loaded."""
 
         def resume(refusal: Finding | None) -> None:
-            if refusal is not None:
+            if refusal is not None and not self.has_alias_resolved():
                 self.fail(refusal)
             elif not self.done:
                 retry.start()

@@ -73,6 +73,10 @@ class Management:
         if on_demand := self.repository.on_demand:
             await on_demand.ensure_loaded(name)
 
+    def would_load_on_demand(self, name: str) -> bool:
+        on_demand = self.repository.on_demand
+        return on_demand is not None and not self.state.is_starting() and on_demand.would_load(name)
+
     def model_metadata(self, name: str, version: str) -> Document:
         model = self.registry.find(name, version)
         shown = [model] if version else self.registry.entries[name].versions()

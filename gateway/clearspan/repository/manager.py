@@ -316,7 +316,7 @@ class Repository:
         entry.failure = failure
         self._recorder.end(record, "", failure)
         if entry.on_demand and not (entry.models or entry.asked_for):
-            entry.wanted = False  # One client's broken model must not make the server unready.
+            entry.wanted = False  # It is cold again, so only a request tries another load.
 
     async def _read_and_load(
         self, entry: ModelEntry, directory: Path, config: str | None, restart: bool
@@ -361,6 +361,8 @@ class Repository:
 
     async def _load_steps(self, source: ModelSource, restart: bool) -> None:
         """Load an ensemble's steps. Their failures are left for `find_steps` to explain."""
+        if self.on_demand and any(name not in self._entries for name in source.step_names):
+            await self._discovery.refresh()  # The step's folder may be new.
         await asyncio.to_thread(refuse_cycle, source, self.registry)
         steps = filter(None, map(self._entries.get, source.step_names))
         loads = [self._load_or_wait(step, restart) for step in steps]
@@ -398,7 +400,9 @@ class Repository:
 
     def _take_out_of_service(self, entry: ModelEntry) -> None:
         """Unload a model that no load is working on."""
-        entry.wanted = entry.asked_for = entry.overridden = False
+        entry.wanted = entry.overridden = False
+        # On demand, a model of --load-model is kept again as soon as it is back.
+        entry.asked_for = entry.asked_for and entry.on_demand
         entry.failure = None
         entry.stamps.clear()
         self._publisher.withdraw(entry)

@@ -182,8 +182,13 @@ class Registry(ModelDirectory[Model]):
             return False
 
     def all_are_up(self) -> bool:
-        """Say whether every model that should be serving is up, or is still loading."""
-        wanted = [e for e in self.entries.values() if e.wanted and not e.waits_for_step()]
+        """Say whether every model that should be serving is up, or is still loading.
+
+        One that a request has loaded on demand does not count. It would otherwise keep all the
+        other models' traffic away, and with it the request that would load it again.
+        """
+        needed = (e for e in self.entries.values() if e.asked_for or not e.on_demand)
+        wanted = [e for e in needed if e.wanted and not e.waits_for_step()]
         return all(
             all(model.is_up() for model in entry.versions()) if entry.models else entry.loading
             for entry in wanted

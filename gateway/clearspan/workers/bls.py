@@ -23,6 +23,9 @@ from ..tracing.records import Origin, Record
 from .connection import WorkerConnection
 from .services import WorkerServices
 
+# The route of a call from outside any request is this, and then the name of the calling model.
+_CALL_FROM = "call from "
+
 
 @dataclass(eq=False, slots=True)
 class DispatchedCall:
@@ -67,15 +70,18 @@ class BlsDispatcher:
     def __len__(self) -> int:
         return len(self._open) + len(self.waiting)
 
-    def invoke(self, frame: Invoke, callers: list[Call]) -> None:
-        """Submit the call that a frame asks for. It shows in the trace of each of `callers`."""
+    def invoke(self, frame: Invoke, callers: list[Call], *, may_load: bool) -> None:
+        """Submit the call that a frame asks for. It shows in the trace of each of `callers`.
+
+        In on-demand mode, a model that is cold is loaded first only if `may_load` is set.
+        """
         parent, on_demand = _parent_among(callers), self._services.on_demand
         try:
             self._check_limits(frame, parent)
         except Fault as fault:
             self._refuse(frame, fault.finding, parent)
             return
-        if on_demand is not None and on_demand.must_wait(frame.model):
+        if on_demand is not None and may_load and on_demand.must_wait(frame.model):
             self._wait_for_load(on_demand, frame, callers, parent)
         else:
             self._submit(frame, callers, parent)
@@ -162,7 +168,8 @@ class BlsDispatcher:
     ) -> None:
         id, request = frame.request.call, _request_of(parent)
         steps = [caller.step for caller in callers]
-        stop = on_demand.wait(frame.model, steps, partial(self._after_load, id), self._caller)
+        first_caller = _first_model_in(parent.record) if parent else self._caller
+        stop = on_demand.wait(frame.model, steps, partial(self._after_load, id), first_caller)
         self.waiting[id] = _WaitingCall(frame, callers, request, stop)
         self._open_by_request[request] += 1
 
@@ -188,7 +195,7 @@ class BlsDispatcher:
         """Return the caller's record, or open one for a call from outside any request."""
         if parent is not None:
             return parent.record
-        return self._recorder.begin("internal", f"call from {self._caller}", frame.model)
+        return self._recorder.begin("internal", _CALL_FROM + self._caller, frame.model)
 
     def _check_limits(self, frame: Invoke, parent: Call | None) -> None:
         """Raise Fault if a call is nested too deep, or its request has too many open."""
@@ -251,6 +258,11 @@ def _restore_bf16(inputs: list[Tensor], callee: Callee) -> None:
 def _parent_among(callers: list[Call]) -> Call | None:
     """Choose the caller in whose record a batch's call is made, preferring one that is open."""
     return next((call for call in callers if not call.ended), callers[0] if callers else None)
+
+
+def _first_model_in(record: Record) -> str:
+    """Name the model whose request, warm-up or own call a record is about."""
+    return record.route.removeprefix(_CALL_FROM) if record.kind == "internal" else record.model
 
 
 def _request_of(parent: Call | None) -> str:

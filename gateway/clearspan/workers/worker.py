@@ -308,7 +308,8 @@ class Worker:
             self._recorder.report_alone(finding)
 
     def _on_invoke(self, frame: frames.Invoke) -> None:
-        self.bls.invoke(frame, self.instance.calls_for(frame.calls))
+        # A call from `finalize` loads nothing, because loads may be waiting for this worker's exit.
+        self.bls.invoke(frame, self.instance.calls_for(frame.calls), may_load=not self.is_stopping)
 
     def _on_answer(self, answer: frames.Answer) -> None:
         if (waiter := self._open_queries.get(answer.id)) and not waiter.done():

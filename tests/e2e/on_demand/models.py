@@ -45,12 +45,42 @@ _CALLER = """
                 report = dict(OUT=response.output_tensors()[0].as_numpy().tolist())
             return [pb_utils.InferenceResponse([support.report(report)])]
 """
+_RELAY = """
+    import pathlib
+
+    def call_in(method):
+        if method == "{method}":
+            response = pb_utils.InferenceRequest(
+                model_name="{target}",
+                requested_output_names=["OUT"],
+                inputs=[pb_utils.Tensor("IN", np.int32([1]))],
+            ).exec()
+            said = response.error().message() if response.has_error() else "ok"
+            pathlib.Path("said-{name}").write_text(said)
+
+    class TritonPythonModel:
+        def initialize(self, args):
+            call_in("initialize")
+
+        def execute(self, requests):
+            call_in("execute")
+            return [pb_utils.InferenceResponse([pb_utils.Tensor("OUT", np.int32([1]))])]
+
+        def finalize(self):
+            call_in("finalize")
+"""
 
 
 def caller(name, target, config=""):
     """A model that calls `target`, and reports its answer or its error."""
     config += inp("IN", "INT32", [-1]) + out("REPORT", "STRING", [1])
     return python_model(name, config, _CALLER.format(target=target))
+
+
+def relay(name, target, method="execute", config=""):
+    """A model that calls `target` in one of its methods, and writes the outcome to `said-NAME`."""
+    source = _RELAY.format(name=name, target=target, method=method)
+    return python_model(name, NUMBERS + config, source)
 
 
 def doubler(name, config="", mib=0):
@@ -68,6 +98,10 @@ def hold(server, what, model):
     gate = Path(server.directory, f"hold-{what}-{model}")
     gate.touch()
     return gate
+
+
+def said(server, model):
+    return (server.directory / f"said-{model}").read_text()
 
 
 def loaded(server):

@@ -25,7 +25,18 @@ from harness import (
 )
 from harness.openai_models import whole_request_model
 
-from .models import ON_DEMAND, caller, doubler, hold, load_count, loaded, post, wait_open
+from .models import (
+    ON_DEMAND,
+    caller,
+    doubler,
+    hold,
+    load_count,
+    loaded,
+    post,
+    relay,
+    said,
+    wait_open,
+)
 
 BROKEN = """
     class TritonPythonModel:
@@ -66,6 +77,14 @@ def server(request, tmp_path_factory):
         caller("warm_caller", "warm_callee", WARM_UP),
         caller("self_caller", "self_caller", WARM_UP),
         caller("lost_caller", "nothing"),
+        *(relay(f"{name}_middle", f"{name}_end") for name in ("warming", "starting")),
+        *map(doubler, ("warming_end", "starting_end", "changing")),
+        relay("warming", "warming_middle", config=WARM_UP),
+        relay("starting", "starting_middle", "initialize"),
+        relay("circling", "calls_back", config=WARM_UP),
+        relay("calls_back", "circling"),
+        pipeline("growing", "first", "first"),
+        pipeline("over_changing", "changing", "changing"),
         chat,
     ]
     flags = [*ON_DEMAND, f"--frontends={request.param}", "--model-load-thread-count=1"]
@@ -189,6 +208,48 @@ def test_calls_during_a_warm_up_do_not_deadlock(server):
 
     error = (server.directory / "error-self_caller").read_text()
     assert "cannot serve until `self_caller` has loaded" in error
+
+
+@pytest.mark.parametrize("model", ["warming", "starting"])
+def test_a_loading_model_reaches_a_cold_one_through_one_that_serves(server, model):
+    assert server.http.get(f"/v2/models/{model}_middle").status_code == 200
+
+    assert server.http.get(f"/v2/models/{model}").status_code == 200
+    assert said(server, f"{model}_middle") == "ok"
+
+
+def test_a_call_that_comes_back_to_a_loading_model_is_refused(server):
+    assert server.http.get("/v2/models/circling").status_code == 200
+
+    assert "cannot serve until `circling` has loaded" in said(server, "calls_back")
+
+
+def test_the_first_request_finds_a_step_that_was_added(server):
+    doubler("added_step").write(server.repository)
+    pipeline("growing", "first", "added_step").write(server.repository)
+
+    assert post(server, "growing").json()["outputs"][0]["data"] == [4]
+
+
+def test_the_first_request_finds_an_added_model_by_its_other_name(server):
+    (server.repository / "added_chat").mkdir()
+    assert post(server, "nothing").status_code == 404  # This scan meets a half-copied folder.
+    chat = whole_request_model("added_chat")
+    chat.config += param("CLEARSPAN_OPENAI_NAMES", "newcomer")
+    chat.write(server.repository)
+
+    body = {"model": "newcomer", "type": "text/plain", "pieces": ["hello"]}
+    assert server.http.post("/v1/chat/completions", json=body).text == "hello"
+
+
+def test_the_server_stays_ready_when_a_step_no_longer_fits_its_ensemble(server):
+    assert post(server, "over_changing").status_code == 200
+    config = server.repository / "changing/config.pbtxt"
+    config.write_text(config.read_text().replace("TYPE_INT32", "TYPE_FP32"))
+    assert server.http.post("/v2/repository/models/changing/load").status_code == 200
+
+    assert not server.model_ready("over_changing")
+    assert server.http.get("/v2/health/ready").status_code == 200
 
 
 def test_a_client_that_gives_up_leaves_the_load_running(server):

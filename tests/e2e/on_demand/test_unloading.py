@@ -18,7 +18,7 @@ from harness import (
     wait_until,
 )
 
-from .models import ON_DEMAND, doubler, hold, load_count, loaded, post, wait_loaded
+from .models import ON_DEMAND, doubler, hold, load_count, loaded, post, relay, said, wait_loaded
 
 SEQUENCES = "sequence_batching { max_sequence_idle_microseconds: 600000000 }"
 # Two models of this size fit the limit, with their interpreters, and three do not.
@@ -70,6 +70,8 @@ def test_idle_models_go_but_not_busy_or_kept_ones_or_open_sequences(tmp_path):
     kept = ("kept", "kept_pipeline", "kept_step")
     flags = [*ON_DEMAND, "--idle-unload-secs=1", *(f"--load-model={name}" for name in kept[:2])]
     with Server(tmp_path, models, flags) as server, Client(server, "grpc") as client:
+        client.raw.unload_model("kept")
+        assert post(server, "kept").status_code == 200
         client.infer("total", {"IN": ints([5])}, sequence_id=1, sequence_start=True)
         answer, gate = begin_call(server, "busy")
         assert post(server, "idle").status_code == post(server, "pipeline").status_code == 200
@@ -85,6 +87,32 @@ def test_idle_models_go_but_not_busy_or_kept_ones_or_open_sequences(tmp_path):
         assert load_count(server, "idle") == 2
         assert server.http.get("/v2/health/ready").status_code == 200
         assert [f for f in server.findings() if f["severity"] != "info"] == []
+
+
+def test_a_sequence_keeps_the_ensemble_that_it_runs_through(tmp_path):
+    steps = step("first", {"IN": "IN"}, {"OUT": "x"}), step("total", {"IN": "x"}, {"OUT": "OUT"})
+    models = [
+        *map(doubler, ("first", "idle")),
+        Model("total", "accumulate.py", NUMBERS + SEQUENCES),
+        ensemble("pipeline", NUMBERS, *steps),
+    ]
+    flags = [*ON_DEMAND, "--idle-unload-secs=1"]
+    with Server(tmp_path, models, flags) as server, Client(server, "grpc") as client:
+        client.infer("pipeline", {"IN": ints([5])}, sequence_id=1, sequence_start=True)
+        assert post(server, "idle").status_code == 200
+        wait_loaded(server, "pipeline", "first", "total")
+
+        total = client.infer("pipeline", {"IN": ints([2])}, sequence_id=1, sequence_end=True)
+        assert total.lists() == {"OUT": [14]}
+        wait_loaded(server)
+
+
+def test_an_eviction_is_not_held_up_by_a_call_from_finalize(tmp_path):
+    models = [relay("leaving", "cold", "finalize"), doubler("cold"), doubler("next")]
+    with Server(tmp_path, models, [*ON_DEMAND, "--max-model-memory-bytes=1MiB"]) as server:
+        assert [post(server, name).status_code for name in ("leaving", "next")] == [200] * 2
+
+        assert "model `cold` is not loaded" in said(server, "leaving")
 
 
 def test_the_least_recently_used_model_is_evicted(tmp_path):
@@ -108,7 +136,8 @@ def test_the_least_recently_used_model_is_evicted(tmp_path):
 
 
 def test_models_in_use_are_not_evicted_and_a_further_load_is_refused(tmp_path):
-    with Server(tmp_path, [doubler(n, mib=MIB) for n in "abcd"], [*ON_DEMAND, LIMIT]) as server:
+    models = [*(doubler(name, mib=MIB) for name in "abcd"), over("pipeline", "a")]
+    with Server(tmp_path, models, [*ON_DEMAND, LIMIT]) as server:
         calls = [begin_call(server, name) for name in "abc"]
 
         refusal = post(server, "d")
@@ -117,6 +146,7 @@ def test_models_in_use_are_not_evicted_and_a_further_load_is_refused(tmp_path):
         (warning,) = wait_until(lambda: server.findings("model_memory_exceeded"), "a warning")
         assert warning["context"]["memory_bytes"] > 3 * MIB << 20
         assert loaded(server) == {"a", "b", "c"}
+        assert server.http.get("/v2/models/pipeline").status_code == 200  # It needs no memory.
 
         for answer, gate in calls:
             gate.unlink()

@@ -52,6 +52,8 @@ class ManagementMethods:
         return {"status": "SERVING" if self._api.is_ready() else "NOT_SERVING"}
 
     async def ModelReady(self, request: Any) -> Fields:
+        if request.cold_is_ready and self._api.would_load_on_demand(request.name):
+            return {"ready": True}
         return {"ready": await self._api.is_model_ready(request.name, request.version)}
 
     async def ServerMetadata(self, request: Any) -> Fields:

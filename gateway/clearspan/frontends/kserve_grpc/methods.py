@@ -13,6 +13,7 @@ from tritonclient.grpc import service_pb2
 
 from clearspan_engines.findings.finding import Fault, Finding
 
+from ...kserve import COLD_IS_READY
 from ...tasks import start_task
 from ...tracing.recorder import internal_error
 from ...transport.grpc.reader import Message
@@ -104,6 +105,8 @@ class MethodCall(Rpc):
     async def _answer(self, message: Message, reservation: Reservation) -> None:
         try:
             request = await self._read_off_loop(message, reservation)
+            if self._method.name == "ModelReady":
+                request.cold_is_ready = COLD_IS_READY.encode() in self.metadata
             self.outbox.put([await self._answer_method(self._method.name, request)])
             self.end(status.OK)
         except Fault as fault:

@@ -54,6 +54,9 @@ class _OpenAiExchange(GenerateStream):
             body = reply.take(final=True)
             HttpExchange.write_response(self, [Tensor("", "UINT8", (len(body),), body)], response)
 
+    def has_alias_resolved(self) -> bool:
+        return self.context.core.resolve_openai_name(self.record.model) != self.record.model
+
     def _likely_model(self, chunks: Chunks) -> str:
         # The body is not parsed yet, so this looks for `"model"` near its two ends. After a wrong
         # guess, the request merely waits in another offload queue.

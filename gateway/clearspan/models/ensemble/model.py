@@ -135,6 +135,10 @@ class Ensemble(Model):
                         makers[node.position] = self.step_at(node), name
         return makers
 
+    def has_open_sequences(self) -> bool:
+        """A step's sequence may run through this ensemble, and then needs all the other steps."""
+        return any(step.has_open_sequences() for step in self._latest_steps.values())
+
     def is_up(self) -> bool:
         try:
             return all(step.is_up() for step in self.steps())

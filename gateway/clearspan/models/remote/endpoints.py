@@ -10,7 +10,7 @@ from typing import Any
 import grpc
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
-from ...kserve import CHANNEL_OPTIONS
+from ...kserve import CHANNEL_OPTIONS, COLD_IS_READY
 from ...tasks import Tasks, reporting_exceptions, rerun_on_error
 
 _CHECK_SECS = 1.0
@@ -151,9 +151,10 @@ class Endpoints:
     async def _find_problem(self, endpoint: Endpoint) -> str:
         target = self._target
         request = service_pb2.ModelReadyRequest(name=target.model, version=target.version)
+        metadata = (*target.metadata, (COLD_IS_READY, "true"))
         try:
             answer = await endpoint.stub.ModelReady(
-                request, timeout=_CHECK_TIMEOUT_SECS, metadata=target.metadata
+                request, timeout=_CHECK_TIMEOUT_SECS, metadata=metadata
             )
         except grpc.aio.AioRpcError as error:
             return describe_failure(error)

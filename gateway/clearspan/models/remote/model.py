@@ -40,6 +40,8 @@ from .endpoints import Endpoint, Endpoints, Target
 from .errors import read_failure
 
 _MAX_SEQUENCES = 1 << 16
+# The remote server does not say when a sequence expires, so one that is idle this long is taken to.
+_ABANDONED_NS = 3600 * 10**9
 _STREAM_METADATA = (
     ("triton_grpc_error", "true"),
     (kserve.ONE_TRACE, "true"),
@@ -68,6 +70,7 @@ class _PinnedSequence:
     endpoint: Endpoint | None = None
     latest: asyncio.Task[None] | None = None
     all_ended: asyncio.Task[None] | None = None
+    called_ns: int = 0
 
 
 class RemoteModel(Model):
@@ -103,14 +106,15 @@ class RemoteModel(Model):
         await self._endpoints.close()
 
     def has_open_sequences(self) -> bool:
-        return bool(self._sequences)
+        latest = next(reversed(self._sequences.values()), None)
+        return latest is not None and monotonic_ns() - latest.called_ns < _ABANDONED_NS
 
     def _start(self, call: Call, now_ns: int) -> None:
         sequence = earlier = None
         if id := call.options.sequence_id:
             sequence = self._sequences.setdefault(id, _PinnedSequence())
             self._sequences.move_to_end(id)
-            earlier = sequence.all_ended
+            earlier, sequence.called_ns = sequence.all_ended, now_ns
             if len(self._sequences) > _MAX_SEQUENCES:
                 self._sequences.popitem(last=False)
         call.step.queued = True

@@ -7,7 +7,7 @@ from time import monotonic
 from ..aliases import aliases_in
 from ..model_source import ReadOptions
 from ..reader import read_model
-from ..registry import Registry
+from ..registry import ModelEntry, Registry
 
 # Any client can ask for an unknown name, so scans may take only this share of the time.
 _MAX_SCAN_SHARE = 0.05
@@ -42,10 +42,15 @@ class Discovery:
     async def read_new_configs(self) -> None:
         """Read each unseen model's config, which gives its steps and its names on the OpenAI API.
 
+        One that had a fault is read again, because its folder may have been half copied.
         A config's faults are reported when the model loads, and not here.
         """
         for entry in list(self._registry.entries.values()):
-            if entry.source is None and entry.directories and entry.directories[0].is_dir():
+            if _is_unread(entry) and entry.directories and entry.directories[0].is_dir():
                 source = await asyncio.to_thread(read_model, entry.directories[0], self._options)
-                if entry.source is None:  # A load may have read it meanwhile.
+                if _is_unread(entry):  # A load may have read it meanwhile.
                     entry.source, entry.aliases = source, aliases_in(source.config)
+
+
+def _is_unread(entry: ModelEntry) -> bool:
+    return entry.source is None or (entry.source.failed and not entry.load_span_id)

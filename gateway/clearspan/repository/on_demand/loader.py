@@ -25,7 +25,7 @@ from ...workers.retry_after import with_retry_after
 from ..fingerprint import Stamp, stamp
 from ..registry import ModelEntry, Registry
 from .discovery import Discovery
-from .unloader import Unloader
+from .unloader import Unloader, has_workers
 
 # After a failed load, requests are refused for this long, unless the model's files change.
 RETRY_SECS = 10.0
@@ -38,7 +38,7 @@ _MAX_ATTEMPTS = 5
 class _Waiter:
     traces: Sequence[Record | Step]
     resume: AfterLoad
-    caller: str  # This is the model that makes the call, or "" for a client.
+    caller: str  # This is the model whose work led to the call, or "" for a client.
     since_ns: int = field(default_factory=monotonic_ns)
 
 
@@ -85,6 +85,13 @@ class OnDemandLoader:
         entry = self._entries.get(name)
         return entry is None or not entry.models or name in self._demands
 
+    def would_load(self, name: str) -> bool:
+        """Say whether a model is cold, and a request for it would not be refused for a failure."""
+        entry, failed = self._entries.get(name), self._failures.get(name)
+        if entry is None or entry.models:
+            return False
+        return failed is None or monotonic() > failed.at + RETRY_SECS
+
     def wait(
         self, name: str, traces: Sequence[Record | Step], resume: AfterLoad, caller: str = ""
     ) -> StopWaiting:
@@ -117,7 +124,7 @@ class OnDemandLoader:
             # An unload request may come between the end of a load and this task's next turn.
             for _ in range(_MAX_ATTEMPTS):
                 await self._load_if_cold(name, demand)
-                if self._entries[name].models:
+                if (entry := self._entries.get(name)) and entry.models:
                     break
         except Fault as fault:
             refusal = fault.finding
@@ -146,6 +153,7 @@ class OnDemandLoader:
             raise Fault(self._load_failure(name, pause_secs))
         # A model that calls another is running already, and must be able to finish.
         may_refuse = not (entry.loading or any(waiter.caller for waiter in demand.waiters))
+        may_refuse = may_refuse and self._needs_memory(name)
         async with self._unloader.admitted(entry, may_refuse=may_refuse):
             if demand.cold_start is None:
                 demand.cold_start = ColdStart(name, self._unloader.why_cold(name))
@@ -179,6 +187,11 @@ class OnDemandLoader:
                 return
             evictions *= 2
 
+    def _needs_memory(self, name: str) -> bool:
+        """Say whether loading a model would start a worker, for itself or for one of its steps."""
+        entries = filter(None, map(self._entries.get, self._reachable(name, self._steps_of)))
+        return any(has_workers(entry.source) and not entry.models for entry in entries)
+
     def _pause_after_failure(self, entry: ModelEntry, stamps: list[Stamp]) -> float:
         """Return the seconds until a load that failed is worth another try."""
         failed = self._failures.get(entry.name)
@@ -200,7 +213,7 @@ class OnDemandLoader:
         return entry is not None and entry.loading > 0
 
     async def _avoid_deadlock(self, name: str, demand: _Demand, waiter: _Waiter) -> None:
-        """Look after a call from a model that is itself loading, as its warm-up may make.
+        """Look after a call for which a model that is itself loading waits, as in its warm-up.
 
         That model holds one of the slots of --model-load-thread-count, which the callee may need.
         The callee's load may also be waiting for the caller's.
@@ -242,8 +255,8 @@ def _has_failed(entry: ModelEntry) -> bool:
 
 def _load_cycle(caller: str, callee: str) -> Finding:
     return MODEL_UNAVAILABLE(
-        f"model `{caller}` called `{callee}` while it was loading, but `{callee}` cannot serve "
-        f"until `{caller}` has loaded",
+        f"the load of model `{caller}` led to a call to `{callee}`, which cannot serve until "
+        f"`{caller}` has loaded",
         "do not make that call in `initialize` or during the warm-up",
         model=callee,
     )

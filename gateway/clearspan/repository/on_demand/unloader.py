@@ -161,11 +161,13 @@ class Unloader:
     def _resident(self, entry: ModelEntry, *, is_wanted: bool) -> Resident:
         usage, versions = self._usage(entry.name), entry.versions()
         is_busy = any(m.open_calls or m.holders or m.has_open_sequences() for m in versions)
+        # Old versions that are draining have open requests, which an eviction would wait for.
+        is_changing = entry.loading > 0 or entry.draining > 0
         return Resident(
             entry.name,
             max([usage.touched_ns, *(model.statistics.last_finished_ns for model in versions)]),
             usage.memory_bytes,
-            is_in_use=is_wanted or is_busy or entry.asked_for or entry.loading > 0,
+            is_in_use=is_wanted or is_busy or is_changing or entry.asked_for,
             steps=tuple(entry.source.step_names) if entry.source else (),
         )
 
@@ -176,7 +178,7 @@ class Unloader:
         return self._usages.setdefault(name, _Usage())
 
     async def _estimate(self, source: ModelSource | None) -> None:
-        if source and source.engine not in ("ensemble", "remote"):
+        if source and has_workers(source):
             usage = self._usage(source.name)
             usage.memory_bytes = usage.memory_bytes or await asyncio.to_thread(_guess, source)
 
@@ -186,6 +188,11 @@ class Unloader:
             # A model that was unloaded meanwhile keeps the size that it had.
             if self._is_serving(name):
                 self._usage(name).memory_bytes = size
+
+
+def has_workers(source: ModelSource | None) -> bool:
+    """Say whether a model takes memory of its own. One whose config is unread may."""
+    return source is None or source.engine not in ("ensemble", "remote")
 
 
 def _guess(source: ModelSource) -> int:
