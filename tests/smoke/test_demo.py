@@ -6,6 +6,11 @@ import shlex
 import httpx
 import pytest
 
+from clearspan.demo.server_settings import MODELS
+from clearspan.repository.gpus import Gpus
+from clearspan.repository.loading.placement import placements
+from clearspan.repository.model_source import ReadOptions
+from clearspan.repository.reader import read_model
 from harness import TIMEOUT
 from harness.demo import ANY_PORTS, run, running_demo
 from harness.launch import CLEARSPAN
@@ -59,6 +64,14 @@ def test_the_tour_shows_each_founding_fault(tour, fault):
     (chapter,) = [text for text in tour.split("\n\n") if text.startswith(f"{fault}. ")]
     for sight in SIGHTS[fault]:
         assert sight in chapter
+
+
+def test_its_models_stay_on_the_cpu_of_a_machine_with_gpus():
+    """With an instance on each GPU, the tour's requests would not meet in one worker."""
+    configs = list(MODELS.parent.glob("*/*/config.pbtxt"))
+    sources = [read_model(config.parent, ReadOptions(gpus=Gpus(4))) for config in configs]
+    places = [place for source in sources for place in placements(source.config)]
+    assert {place.device_kind for place in places} == {"CPU"}
 
 
 def test_one_diagnosis_is_printed_and_all_fits_80_columns(tour):
