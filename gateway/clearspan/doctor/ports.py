@@ -1,6 +1,7 @@
 """Checks that the server's ports can be bound. Nothing listens on them, or connects to them."""
 
 import errno
+import re
 import socket
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -8,6 +9,9 @@ from contextlib import suppress
 import psutil
 
 from .results import CheckResult
+
+# This matches Python's arguments in the `clearspan` command, and in its front ends and console.
+_CLEARSPAN_COMMAND = re.compile(r"(-\w+ )*(-m clearspan\.|(\S*/)?clearspan )")
 
 
 def check_ports(address: str, ports: Mapping[str, int]) -> Iterator[CheckResult]:
@@ -22,7 +26,11 @@ def check_ports(address: str, ports: Mapping[str, int]) -> Iterator[CheckResult]
         try:
             _bind(address, port)
         except (OSError, UnicodeError) as error:
-            yield CheckResult(name, "failed", *_explain(error, address, port, choose))
+            if getattr(error, "errno", None) == errno.EADDRINUSE:
+                # A server opens the console's port only under --ui.
+                yield _judge_busy_port(name, port, choose, is_optional=service == "ui")
+            else:
+                yield CheckResult(name, "failed", *_explain(error, address, port, choose))
         else:
             yield CheckResult(name, "ok", f"{port or 'some port'} is free on {address}")
 
@@ -38,20 +46,32 @@ def _bind(address: str, port: int) -> None:
 
 
 def _explain(error: Exception, address: str, port: int, choose: str) -> tuple[str, str]:
-    number = getattr(error, "errno", None)
-    if number == errno.EADDRINUSE:
-        hint = f"if that is not the server that you mean to run, stop it, or {choose}"
-        return f"{port} is in use{_holder(port)}", hint
     message = f"{port} cannot be bound on {address}: {getattr(error, 'strerror', error)}"
-    if number == errno.EACCES:
+    if getattr(error, "errno", None) == errno.EACCES:
         return message, f"a port below 1024 needs privileges; {choose}"
     return message, "give --address an address of this machine"
 
 
-def _holder(port: int) -> str:
-    """Name the process that listens on a port, without its arguments, which may hold a key."""
+def _judge_busy_port(name: str, port: int, choose: str, is_optional: bool) -> CheckResult:
+    """Fail only if the port is known to keep a server from starting.
+
+    People who report a bug run the doctor beside their server, and often as another user.
+    """
+    hint = f"stop that program, or {choose}"
     with suppress(psutil.Error, OSError):
-        for each in psutil.net_connections("tcp"):
-            if each.status == psutil.CONN_LISTEN and each.pid and each.laddr[1:] == (port,):
-                return f" by `{psutil.Process(each.pid).name()}` (process {each.pid})"
-    return ""
+        if holder := _holder(port):
+            if _CLEARSPAN_COMMAND.match(" ".join(holder.cmdline()[1:])):
+                message = f"{port} is served by clearspan (process {holder.pid})"
+                return CheckResult(name, "ok", message)
+            # The arguments are left out, since they may hold a key.
+            message = f"{port} is in use by `{holder.name()}` (process {holder.pid})"
+            return CheckResult(name, "warning" if is_optional else "failed", message, hint)
+    message = f"{port} is in use by a process of another user or container"
+    return CheckResult(name, "warning", message, f"unless that is your server, {hint}")
+
+
+def _holder(port: int) -> psutil.Process | None:
+    for each in psutil.net_connections("tcp"):
+        if each.status == psutil.CONN_LISTEN and each.pid and each.laddr[1:] == (port,):
+            return psutil.Process(each.pid)
+    return None

@@ -10,12 +10,13 @@ from pathlib import Path
 import psutil
 import pytest
 
+from clearspan.doctor.ports import check_ports
 from clearspan.doctor.tiny_models import python_models
 from clearspan.doctor.trials import run_trial
 from clearspan.repository.gpus import find_gpus
-from harness import TIMEOUT, wait_until
+from harness import TIMEOUT, Server, wait_until
 from harness.gpus import fake_gpus, fake_uuid, need_gpu
-from harness.launch import HOST, isolated_environment
+from harness.launch import HOST, free_port, isolated_environment
 
 from .support import NO_GPU, checks_of, command, doctor, statuses, with_modules
 
@@ -87,6 +88,17 @@ def test_a_busy_port_and_broken_libraries_fail_alone_in_a_report_with_no_secrets
     assert "ok Python on CPU the answer matches numpy's" in lines
     assert lines[-1].startswith("3 failed")
     assert not any(text in done.stdout for text in ("hf_0123", "not-for-the-report", "\x1b"))
+
+
+def test_the_ports_of_a_running_server_are_no_fault(tmp_path):
+    console_port = free_port()
+    flags = ["--frontends=1", "--ui", f"--ui-port={console_port}"]
+    with Server(tmp_path, [], flags) as server:
+        ports = {name: int(address.split(":")[1]) for name, address in server.address.items()}
+        results = list(check_ports(HOST, ports | {"ui": console_port}))
+
+    assert [result.status for result in results] == ["ok"] * 4
+    assert all("is served by clearspan" in result.message for result in results)
 
 
 def test_an_import_that_hangs_does_not_stop_the_rest(tmp_path):

@@ -5,6 +5,7 @@ import socket
 
 import numpy as np
 import onnx
+import psutil
 import pytest
 from onnx.reference import ReferenceEvaluator
 
@@ -92,6 +93,19 @@ def test_a_port_cannot_serve_twice_unless_the_system_chooses_it():
         results = list(check_ports("127.0.0.1", {"http": port, "grpc": port, "a": 0, "b": 0}))
     assert [result.status for result in results] == ["ok", "failed", "ok", "ok"]
     assert results[1].message == f"{port} is the http port too"
+
+
+def test_a_busy_port_fails_only_if_it_is_needed_and_known_to_be_anothers(monkeypatch):
+    with socket.create_server(("127.0.0.1", 0)) as busy:
+
+        def status(service):
+            (result,) = check_ports("127.0.0.1", {service: busy.getsockname()[1]})
+            assert f"--{service}-port" in result.hint
+            return result.status
+
+        assert (status("http"), status("ui")) == ("failed", "warning")
+        monkeypatch.setattr(psutil, "net_connections", lambda kind: [])
+        assert status("http") == "warning"
 
 
 def test_a_malformed_address_is_a_failure_and_not_a_crash():
