@@ -141,7 +141,7 @@ int nvmlDeviceGetHandleByUUID(const char *wanted, long *device) {
 }
 int nvmlDeviceIsMigDeviceHandle(long device, unsigned *answer) {
   *answer = is_mig(device - 1);
-  return 0;
+  return getenv("FAKE_MIG") ? 0 : NOT_SUPPORTED; /* nvml.h allows this of a GPU without MIG. */
 }
 int nvmlDeviceGetDeviceHandleFromMigDeviceHandle(long device, long *whole) {
   *whole = SPLIT_GPU + 1;

@@ -90,8 +90,10 @@ def _match_devices(cuda_uuids: Sequence[str]) -> tuple[_Handles, _Handles]:
     for uuid, prefix in product(cuda_uuids, ("GPU-", "MIG-")):
         with suppress(pynvml.NVMLError):
             device = pynvml.nvmlDeviceGetHandleByUUID(prefix + uuid)
-            devices[pynvml.nvmlDeviceGetUUID(device)] = device
-            if pynvml.nvmlDeviceIsMigDeviceHandle(device):
+            label = pynvml.nvmlDeviceGetUUID(device)
+            devices[label] = device
+            # `nvmlDeviceIsMigDeviceHandle` would not do, as a GPU from before Ampere may refuse it.
+            if label.startswith("MIG-"):
                 device = pynvml.nvmlDeviceGetDeviceHandleFromMigDeviceHandle(device)
             whole_gpus[pynvml.nvmlDeviceGetUUID(device)] = device
     return devices, whole_gpus
