@@ -305,6 +305,19 @@ def test_a_model_that_could_use_a_gpu_never_loses_an_expected_one_in_silence(rep
         assert "the driver hung" in finding.message
 
 
+@pytest.mark.parametrize(
+    "config",
+    [
+        'backend: "remote" parameters { key: "endpoint" value { string_value: "far:8001" } }',
+        """platform: "ensemble" ensemble_scheduling { step { model_name: "a" model_version: -1
+        input_map { key: "IN" value: "IN" } output_map { key: "OUT" value: "OUT" } } }""",
+    ],
+)
+def test_a_model_with_no_workers_needs_no_gpu_even_if_gpus_are_required(repository, config):
+    source = repository.read(TENSORS + config, {}, gpus=Gpus(0, "it hung"), require_gpu=True)
+    assert source.findings == []
+
+
 def test_a_cpu_model_needs_no_gpu_even_if_gpus_are_required(repository):
     config = TENSORS + "instance_group { kind: KIND_CPU }"
     assert repository.read(config, gpus=Gpus(0, "it hung"), require_gpu=True).findings == []
