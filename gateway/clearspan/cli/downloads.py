@@ -24,6 +24,7 @@ def downloaded(urls: Sequence[str], cache_dir: Path | None) -> Iterator[list[Pat
 
     async def fetch_all() -> list[Path]:
         await buckets.open()
+        await buckets.drop_empty_folders()
         return await asyncio.gather(*map(buckets.fetch, buckets.directories()))
 
     with asyncio.Runner() as runner:

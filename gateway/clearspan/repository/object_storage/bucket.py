@@ -4,18 +4,20 @@ import asyncio
 import errno
 from collections.abc import Collection
 from contextlib import suppress
+from itertools import compress
 from pathlib import Path
 from time import monotonic
 from typing import BinaryIO
 
 from clearspan_engines.findings.finding import Fault, Finding
 
+from ...text import printable
 from .. import layout
 from .cache import Cache, Copy
 from .client import Client, ObjectChangedError
 from .contents import Contents, split_listing
 from .download import PARALLEL_RANGES, Download, EventLog
-from .failures import cache_failed, unavailable, unusable_key
+from .failures import OutageError, cache_failed, unavailable, unusable_key
 
 # A model that is being uploaded is downloaded again this many times at most, after a pause.
 _ATTEMPTS = 4
@@ -26,7 +28,9 @@ _PARALLEL_LISTINGS = 16
 class Bucket:
     """`names` has the models of the last listing that worked, so an outage removes none.
 
-    `failure` says why the last listing did not work, if it did not.
+    `failure` says why the last listing did not work, if it did not. Stores with real folders, such
+    as SeaweedFS, go on listing one whose objects have been deleted. A name that proves to be such a
+    folder is left out until it has objects again.
     """
 
     def __init__(self, client: Client, cache: Cache, log: EventLog) -> None:
@@ -41,6 +45,7 @@ class Bucket:
         self._listing_slots = asyncio.Semaphore(_PARALLEL_LISTINGS)
         self._download_slots = asyncio.Semaphore(PARALLEL_RANGES)
         self._fetched: dict[str, Contents] = {}
+        self._empty_folders: set[str] = set()
         self._pins: dict[str, dict[Path, BinaryIO]] = {}
 
     async def open(self) -> None:
@@ -61,6 +66,10 @@ class Bucket:
             hint = "a repository holds a folder for each model"
             self._log("repository_empty", url=str(self.url), hint=hint)
 
+    async def drop_empty_folders(self) -> None:
+        """Leave out the names with no objects, which takes a listing of each."""
+        self._leave_out(await self._empty_among(self.names))
+
     async def refresh(self) -> None:
         """List the models again. Callers that wait for the same listing share the next one."""
         asked_at = monotonic()
@@ -70,12 +79,17 @@ class Bucket:
             self._listed_at = monotonic()
             try:
                 folders, _ = await self._client.list_folder("")
+                for model in set(self.names).difference(folders):
+                    await self._confirm_deleted(model)
             except Fault as fault:
                 self.failure = fault.finding
                 return
+            still_empty = await self._empty_among(self._empty_folders.intersection(folders))
             if self.failure:
                 self._log("repository_recovered", url=str(self.url))
             self.names, self.failure = list(filter(layout.is_model_name, folders)), None
+            self._empty_folders.clear()
+            self._leave_out(still_empty)
 
     async def wait_for_listing(self) -> None:
         async with self._listing:
@@ -143,10 +157,44 @@ class Bucket:
         inside = await self._client.list_folder(versions[-1])
         return any(name.startswith("model.") for names in inside for name in names)
 
+    def _leave_out(self, empty_folders: set[str]) -> None:
+        self._empty_folders |= empty_folders
+        self.names = [name for name in self.names if name not in empty_folders]
+
+    async def _empty_among(self, models: Collection[str]) -> set[str]:
+        async def is_empty(model: str) -> bool:
+            with suppress(Fault):  # The model's load fails in the same way, and reports that.
+                async with self._listing_slots:
+                    return not await self._client.list_objects(model)
+            return False
+
+        return set(compress(models, await asyncio.gather(*map(is_empty, models))))
+
+    async def _confirm_deleted(self, model: str) -> None:
+        """Raise OutageError if a listing lacks a fetched model whose files can still be read.
+
+        A listing can be wrong. For example, a proxy's maintenance page reads as an empty one.
+        """
+        files = (path for path, revision in self._fetched.get(model, {}).items() if revision.size)
+        if (path := next(files, None)) is None:
+            return
+        try:
+            is_there = await self._client.has_object(f"{model}/{path}")
+        except OutageError:
+            raise
+        except Fault:
+            return  # Under some policies, S3 answers 403 and not 404 for a missing key.
+        if is_there:
+            cause = f"its listing lacks the model `{printable(model)}`, which is still there"
+            hint = "check the server, and any proxy in front of it"
+            raise OutageError(unavailable(self.url, "", cause, hint))
+
     async def _contents(self, model: str) -> Contents:
         async with self._listing_slots:
             objects = await self._client.list_objects(model)
             if not objects:
+                await self._confirm_deleted(model)
+                self._leave_out({model})
                 hint = "upload the model again"
                 raise Fault(unavailable(self.url, model, "its objects have been deleted", hint))
             contents, also_folders = await asyncio.to_thread(

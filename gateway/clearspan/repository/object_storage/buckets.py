@@ -61,6 +61,11 @@ class Buckets:
             for model in await asyncio.to_thread(bucket.cache.model_names):
                 self._tasks.spawn(bucket.prune(model))
 
+    async def drop_empty_folders(self) -> None:
+        """Forget the folders that deleted models have left behind, before every model is loaded."""
+        for bucket in self._buckets.values():
+            await bucket.drop_empty_folders()
+
     def directories(self) -> list[Path]:
         """Return the path of each model in the last listings."""
         return [path / name for path, bucket in self._buckets.items() for name in bucket.names]
@@ -88,9 +93,10 @@ class Buckets:
             if bucket.failure:
                 return False
             try:
-                return directories[directory] or await bucket.has_changed(directory.name)
+                return await bucket.has_changed(directory.name) or directories[directory]
             except Fault:
-                return True  # The load fails in the same way, and reports that.
+                # Unless the model is gone, its load fails in the same way and reports that.
+                return directory.name in bucket.names
 
         answers = await asyncio.gather(*map(is_due, directories))
         return [directory.name for directory in compress(directories, answers)]

@@ -31,6 +31,7 @@ class Store:
         self.reads = []
         self.on_read = lambda key: None
         self.is_down = False
+        self.listed_folders = None  # If set, these are listed whatever the objects are.
 
     def put(self, files):
         for path, data in files.items():
@@ -40,6 +41,12 @@ class Store:
         if self.is_down:
             raise GenericError("ConnectionRefused")
         return getattr(self.memory, name)
+
+    async def list_with_delimiter_async(self, prefix):
+        listing = await self.__getattr__("list_with_delimiter_async")(prefix)
+        if self.listed_folders is not None:
+            listing["common_prefixes"] = [f"r/{name}" for name in self.listed_folders]
+        return listing
 
     async def get_async(self, key, options):
         self.reads.append(key.removeprefix("r/"))
@@ -60,6 +67,10 @@ class Process:
 
     def path(self, model="m"):
         return next(path for path in self.buckets.directories() if path.name == model)
+
+    def names(self):
+        self.run(self.buckets.refresh())
+        return [path.name for path in self.buckets.directories()]
 
     def fetch(self, model="m", **options):
         return self.run(self.buckets.fetch(self.path(model), **options))
@@ -274,6 +285,45 @@ def test_a_model_that_left_the_bucket_leaves_the_cache_once_it_has_stopped(store
     process.release()
     assert not folder.exists()
     assert not link.is_symlink()
+
+
+@pytest.mark.parametrize("listed", [[], ["other"]])
+def test_a_listing_that_lacks_a_model_which_is_still_there_is_an_outage(store, start, listed):
+    store.put({"other/1/model.py": b"x"})
+    process = start()
+    folder = process.fetch()
+    process.release()
+    store.listed_folders = listed
+
+    assert process.names() == ["m", "other"]
+    assert "lacks the model `m`, which is still there" in process.findings[0].message
+    assert folder.exists()
+
+
+def test_a_models_own_listing_that_is_wrongly_empty_is_an_outage(store, start):
+    process = start()
+    folder = process.fetch()
+    store.list = MemoryStore().list
+
+    assert process.fetch(may_be_stale=True) == folder
+    assert process.names() == ["m"]
+
+
+def test_a_folder_that_outlasts_its_objects_is_no_model_until_it_has_some_again(store, start):
+    """SeaweedFS lists such folders."""
+    store.listed_folders = ["long-gone", "m"]
+    process = start()
+    process.run(process.buckets.drop_empty_folders())
+    assert process.names() == ["m"]
+    link = process.path()
+    process.fetch()
+
+    store.memory.delete(["r/m/config.pbtxt", "r/m/1/model.py"])
+    assert process.run(process.buckets.models_to_load({link: False})) == []
+    assert (process.names(), process.findings) == ([], [])
+
+    store.put({"m/1/model.py": b"back"})
+    assert process.names() == ["m"]
 
 
 def test_a_cache_of_format_1_is_read(store, start, tmp_path):
