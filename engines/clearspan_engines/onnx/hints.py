@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from ..sdk import Load, describe_folder, find_file
+from ..sdk import Load, describe_folder, find_file, under_label
 from ..sdk.file_hints import custom_operator_hint, damaged_file_hint
 from .model_file import UnreadableModel, read_model
 from .options import ARENA_SHRINKAGE
@@ -76,7 +76,8 @@ def _external_data_hint(text: str, file: Path, load: Load) -> str | None:
     except (OSError, UnreadableModel):
         return None
     root = Path(load.directory)
-    beside = Path(load.label, file.parent.relative_to(root)) if file.is_relative_to(root) else None
+    is_inside = file.is_relative_to(root)
+    beside = under_label(load.label, file.parent.relative_to(root)) if is_inside else None
     for location in locations if beside else ():
         if Path(location).is_absolute() or ".." in Path(location).parts:
             return f"save the model again with its external data inside {beside}"

@@ -26,7 +26,7 @@ The submodules are imported only by the engines that need them:
 
 from ..findings.finding import Code, Fault, Finding, clip, name_list, near_match
 from ..findings.nearby import describe_folder, find_file
-from ..findings.places import python_source
+from ..findings.places import python_source, under_label
 from ..protocol import queries
 from ..protocol.events import Event, LogLevel, span_event
 from ..protocol.frames import SEQUENCE_END, SEQUENCE_START, Load, Options, Parameters, Response
@@ -64,5 +64,5 @@ __all__ = [
     "embedded_worker", "find_file", "fits", "name_list", "near_match", "pad_inputs",
     "python_source", "queries",
     "remember_source", "response_cost", "root_cause", "span_event", "start_own_thread", "summarize",
-    "to_array", "to_bytes", "unpack_elements",
+    "to_array", "to_bytes", "under_label", "unpack_elements",
 ]  # fmt: skip

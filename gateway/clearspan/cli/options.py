@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from .. import time_arguments
+from ..parse_values import is_url
 from ..readers.base import DEFAULT_URL
 
 ID_HELP = "A span or trace id, the first few characters of one, a request id or an X-Request-Id."
@@ -26,6 +27,16 @@ def _option_parser(parse: Callable[[str], int]) -> Callable[[str], int]:
 
 parse_time = _option_parser(time_arguments.parse_time)
 parse_duration = _option_parser(time_arguments.parse_duration)
+
+
+def parse_folder(text: str) -> Path:
+    """Refuse a URL, without quoting it, since it may hold a secret."""
+    if is_url(text):
+        raise typer.BadParameter(
+            "it takes a folder, and not a URL. On the server's machine, leave it out to use the "
+            "cached models. Elsewhere, download them first."
+        )
+    return Path(text)
 
 
 def complete_code(incomplete: str) -> list[str]:
@@ -56,7 +67,9 @@ StateDir = Annotated[
 ]
 ModelRepository = Annotated[
     Path | None,
-    typer.Option(metavar="DIR", help="Where the models are. [default: as on the server]"),
+    typer.Option(
+        metavar="DIR", parser=parse_folder, help="Where the models are. [default: as on the server]"
+    ),
 ]
 Local = Annotated[
     bool, typer.Option("--local", help="Only this server's, though it shares a Redis.")

@@ -25,7 +25,11 @@ def replay(
     ] = False,
     model_repository: Annotated[
         Path | None,
-        typer.Option(metavar="DIR", help="Where the step's code is. [default: as on the server]"),
+        typer.Option(
+            metavar="DIR",
+            parser=options.parse_folder,
+            help="Where the step's code is. [default: as on the server]",
+        ),
     ] = None,
     rtol: Annotated[
         float | None,

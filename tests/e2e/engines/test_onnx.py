@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import ml_dtypes
+import msgspec
 import numpy as np
 import onnx
 import onnxruntime
@@ -297,6 +298,16 @@ def test_each_refusal_of_the_library_has_its_own_hint(tmp_path, save, words):
     with pytest.raises(Exception, match="ONNXRuntimeError") as caught:
         onnxruntime.InferenceSession(str(file))
     assert words in load_hint(str(caught.value), file, worker.reporter.load, "1.0")
+
+
+def test_a_hint_keeps_both_slashes_of_a_buckets_url(tmp_path):
+    SavedModel("m", None, save_with_misplaced_data).write(tmp_path)
+    load = FakeWorker(directory=str(tmp_path / "m")).reporter.load
+    load = msgspec.structs.replace(load, label="s3://bucket/m")
+
+    hint = load_hint("", tmp_path / "m/1/model.onnx", load, "1.0")
+
+    assert "put its external data at s3://bucket/m/1/weights" in hint
 
 
 def test_the_gateway_imports_no_model_library(server):

@@ -307,6 +307,17 @@ def test_flags_that_cannot_work_with_a_url_are_refused(flags, advice, capsys):
     assert SECRET not in message
 
 
+@pytest.mark.parametrize("command", ["tune --model=m", "replay 1234", "make-test 1234"])
+def test_commands_that_take_only_a_folder_say_what_to_do_about_a_url(command):
+    url = f"s3://{KEY_ID}:{SECRET}@{HOST}:9/bucket"
+
+    result = CliRunner().invoke(app, [*command.split(), "--model-repository", url])
+
+    assert result.exit_code == 2
+    assert "it takes a folder, and not a URL" in result.output
+    assert SECRET not in result.output
+
+
 def test_a_server_that_cannot_list_its_repository_stops_and_says_why(tmp_path):
     address = f"{HOST}:{free_port()}"
 
