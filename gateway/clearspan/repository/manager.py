@@ -95,8 +95,9 @@ class Repository:
         self._options = options
         self._cache = cache
         self._loads_when_asked = settings.loads_when_asked
+        self._loads_all = not settings.loads_when_asked or "*" in settings.load_model
         self._uploads = Uploads()
-        self._discovery = Discovery(self.registry, options, self.rescan)
+        self._discovery = Discovery(self.registry, options, self.rescan, self._finish_rescan)
         self._unloader = Unloader(settings, self.registry, recorder, self._take_out_of_service)
         self.on_demand = self._on_demand_loader() if settings.loads_on_demand else None
         find, metrics = self.registry.find, self.custom_metrics
@@ -117,6 +118,8 @@ class Repository:
     async def open(self) -> None:
         """Learn which models there are, at the start. Raises Fault or OSError."""
         await self._buckets.open()
+        if self._loads_all:
+            await self._buckets.drop_empty_folders()
         self.registry.scan()
 
     async def begin_on_demand(self) -> None:
@@ -192,9 +195,7 @@ class Repository:
             raise Fault(_override_would_be_lost(name))
         await self.rescan()
         if name not in self._entries and not files:
-            # The model may be in a repository whose listing is slow, or has failed.
-            await self._buckets.require_listings()
-            self.registry.rescan()
+            await self._finish_rescan()
         upload = None
         if files:
             if not config:
@@ -238,6 +239,14 @@ class Repository:
         await self._capture_recorder.close()
         if self._cache is not None:
             await self._cache.close()
+
+    async def _finish_rescan(self) -> None:
+        """Wait for slow listings, which may have a model that `rescan` did not find.
+
+        Raises Fault if one has failed, since the model cannot then be called unknown.
+        """
+        if await self._buckets.require_listings():
+            self.registry.rescan()
 
     def _on_demand_loader(self) -> OnDemandLoader:
         return OnDemandLoader(
@@ -362,7 +371,7 @@ class Repository:
     async def _load_steps(self, source: ModelSource, restart: bool) -> None:
         """Load an ensemble's steps. Their failures are left for `find_steps` to explain."""
         if self.on_demand and any(name not in self._entries for name in source.step_names):
-            await self._discovery.refresh()  # The step's folder may be new.
+            await self._discovery.look_for(source.step_names)  # The step's folder may be new.
         await asyncio.to_thread(refuse_cycle, source, self.registry)
         steps = filter(None, map(self._entries.get, source.step_names))
         loads = [self._load_or_wait(step, restart) for step in steps]

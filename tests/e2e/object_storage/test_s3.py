@@ -210,6 +210,7 @@ def test_on_demand_mode_downloads_at_the_first_request_and_uses_its_copy_in_an_o
             s3.process.send_signal(signal.SIGSTOP)  # A store that hangs must not hang the index.
             assert set(index(server)) == {"reader", "never", "late"}
             s3.kill()
+            assert infer(server, "unlisted").json()["code"] == "repository_unavailable"
             assert server.http.post("/v2/repository/models/reader/unload").is_success
             assert answer(server, "reader") == 1
             refused = infer(server, "never")
@@ -219,6 +220,22 @@ def test_on_demand_mode_downloads_at_the_first_request_and_uses_its_copy_in_an_o
             assert load(server, "reader").json()["code"] == "repository_unavailable"
             assert load(server, "unlisted").json()["code"] == "repository_unavailable"
             assert answer(server, "reader") == 1
+
+
+def test_on_demand_mode_waits_for_a_slow_listing_before_it_calls_a_model_unknown(s3, tmp_path):
+    url = upload(s3, "slow", scale("double", 2))
+    with serve(tmp_path, url, "--model-control-mode=on-demand") as server:
+        upload(s3, "slow", scale("late", 5))
+        with ThreadPoolExecutor(1) as pool:
+            s3.process.send_signal(signal.SIGSTOP)
+            try:
+                late = pool.submit(answer, server, "late")
+                # Each index gives up on the listing, and so takes as long as the request's scan.
+                assert [set(index(server)) for _ in range(2)] == [{"double"}] * 2
+            finally:
+                s3.process.send_signal(signal.SIGCONT)
+            assert late.result() == 5
+        assert infer(server, "absent").status_code == 404
 
 
 def test_check_reads_every_page_of_a_listing_and_points_at_urls(s3, tmp_path):

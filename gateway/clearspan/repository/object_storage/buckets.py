@@ -78,12 +78,16 @@ class Buckets:
         if listings := [self._tasks.spawn(self._refresh(each)) for each in self._buckets.values()]:
             await asyncio.wait(listings, timeout=wait_secs)
 
-    async def require_listings(self) -> None:
-        """Wait for the listings that are under way. Raises Fault if a repository's has failed."""
+    async def require_listings(self) -> bool:
+        """Wait for the listings that are under way. Raises Fault if a repository's has failed.
+
+        Returns False if there is no repository to list.
+        """
         for bucket in self._buckets.values():
             await bucket.wait_for_listing()
             if bucket.failure:
                 raise Fault(bucket.failure)
+        return bool(self._buckets)
 
     async def models_to_load(self, directories: Mapping[Path, bool]) -> list[str]:
         """Name the models that have changed, or that map to True. An outage leaves out its own."""

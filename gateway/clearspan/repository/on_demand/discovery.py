@@ -1,7 +1,7 @@
 """Finds the models that could be loaded, so that a new folder needs no restart."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from time import monotonic
 
 from ..aliases import aliases_in
@@ -18,15 +18,27 @@ class Discovery:
     """Scans the repositories when asked. Those who ask at the same time share one scan."""
 
     def __init__(
-        self, registry: Registry, options: ReadOptions, rescan: Callable[[], Awaitable[None]]
+        self,
+        registry: Registry,
+        options: ReadOptions,
+        rescan: Callable[[], Awaitable[None]],
+        finish_rescan: Callable[[], Awaitable[None]],
     ) -> None:
+        """`rescan` does not wait long for object storage, and `finish_rescan` does."""
         self._registry = registry
         self._options = options
         self._rescan = rescan
+        self._finish_rescan = finish_rescan
         self._lock = asyncio.Lock()
         self._scanned_at = self._next_scan_at = 0.0
 
-    async def refresh(self) -> None:
+    async def look_for(self, names: Iterable[str]) -> None:
+        """Scan, so that a name which still has no entry is in no repository. Raises Fault."""
+        await self._refresh()
+        if any(name not in self._registry.entries for name in names):
+            await self._finish_rescan()
+
+    async def _refresh(self) -> None:
         """Return after a scan that began later than this call. Raises Fault."""
         asked_at = monotonic()
         async with self._lock:

@@ -169,7 +169,7 @@ class OnDemandLoader:
         entry = self._entries.get(name)
         # An ensemble that failed may have lacked a step whose folder has been added since.
         if entry is None or entry.failure or not any(path.is_dir() for path in entry.directories):
-            await self._discovery.refresh()
+            await self._discovery.look_for([name])
         if (entry := self._entries.get(name)) is None:
             raise Fault(self._registry.not_in_repository(name))
         return entry
