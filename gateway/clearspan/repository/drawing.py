@@ -1,12 +1,14 @@
 """Draws an ensemble for `check --graph`: its steps in running order, and their tensors."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from graphlib import CycleError
 
 from clearspan_engines.protocol.signature import Signature, TensorSpec
 
 from ..models.ensemble.branches import Branches, Places
 from ..models.ensemble.graph import Node, in_running_order, producers
+from ..models.ensemble.logic import TooManyBranchesError
 from .checks.wiring import nodes_of
 from .model_source import ModelSource, signature_of
 
@@ -15,11 +17,9 @@ def draw_ensemble(source: ModelSource, steps: Sequence[Signature | None]) -> Ite
     """Yield the drawing's lines. Faulty wiring is drawn too, since a drawing then helps most."""
     own, nodes = signature_of(source, version=0), nodes_of(source, steps)
     streams: dict[Node, Places] = {}
-    try:
-        streams, _ = Branches(nodes).trace_streams()
+    with suppress(CycleError, TooManyBranchesError):
         nodes = in_running_order(nodes)
-    except CycleError:
-        pass
+        streams, _ = Branches(nodes).trace_streams()
     titles = {node.position: f"[{node.position + 1}] {node.signature.model}" for node in nodes}
     origins = {
         tensor: " or ".join(titles[node.position] for node in makers)

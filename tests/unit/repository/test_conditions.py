@@ -2,6 +2,7 @@
 
 import pytest
 
+from clearspan.models.ensemble import logic
 from clearspan.repository.drawing import draw_ensemble
 from clearspan.repository.survey import apply_mutes
 from harness import DECOUPLED, inp, out, param, step
@@ -239,6 +240,46 @@ def test_many_conditions_are_checked_without_trying_each_combination(repository,
             parameters += when(**{model: f"{sign}c{number}"})
 
     assert ensemble(parameters, *steps) == []
+
+
+def features(repository, count):
+    """Make the config of a step `merge` that needs a tensor from each of many two-level choices."""
+    ends, parameters, steps = ENDS, "", []
+    for number in range(count):
+        ends += inp(f"a{number}", "BOOL", [1])
+        for kind, condition, made in (("look", "a", "b"), ("use", "b", "t"), ("fill", "!a", "t")):
+            output = out("OUT", "BOOL", [1]) if made == "b" else out("OUT", "FP32", [4])
+            repository.add(f"{kind}{number}", inp("IN", "FP32", [4]) + output)
+            steps.append(call(f"{kind}{number}", "X", f"{made}{number}"))
+            parameters += when(**{f"{kind}{number}": f"{condition}{number}"})
+    names = {f"t{number}": f"t{number}" for number in range(count)}
+    repository.add("merge", "".join(inp(n, "FP32", [4]) for n in names) + out("OUT", "FP32", [4]))
+    return ends, parameters, [*steps, step("merge", names, {"OUT": "Y"})]
+
+
+def test_many_choices_side_by_side_are_checked_alone_and_nested(repository, ensemble):
+    ends, parameters, steps = features(repository, 30)
+    ensemble(parameters, *steps, ends=ends, name="inner")
+    passed = {name: name for name in ("X", *(f"a{number}" for number in range(30)))}
+
+    found = ensemble("", step("inner", passed, {"Y": "Y"}), ends=ends)
+
+    assert sorted((f.context["model"], f.code) for f in found) == [
+        ("e", "output_unset"),
+        ("inner", "output_unset"),
+    ]
+
+
+def test_conditions_that_are_too_tangled_to_check_are_refused(repository, ensemble, monkeypatch):
+    monkeypatch.setattr(logic, "_MAX_CHOICES", 50)
+    ends, parameters, steps = features(repository, 10)
+
+    (finding,) = ensemble(parameters, *steps, ends=ends)
+
+    assert (finding.code, finding.severity) == ("ensemble_condition", "error")
+    assert "too many ways" in finding.message
+    survey = repository.survey()
+    assert "  [31] merge" in draw_ensemble(survey.models["e"], survey.steps["e"])
 
 
 def test_the_drawing_shows_conditions_and_both_makers(repository, ensemble):

@@ -6,11 +6,12 @@ ensembles are followed, so a condition that is passed into one is still known to
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from itertools import product
 from typing import NamedTuple
 
-from .graph import Node, Streams, in_running_order, producers
+from .graph import Node, Streams, depth_first, producers
 from .logic import ALWAYS, NEVER, Formula, Logic
 
 # This maps each nesting of streams in which something can be to the branches on which it is there.
@@ -42,7 +43,7 @@ class Branches:
         unknown_is_optional: bool = False,
         logic: Logic | None = None,
         path: tuple[Node, ...] = (),
-        given: Mapping[str, Formula] | None = None,
+        given: Callable[[str], Formula] | None = None,
     ) -> None:
         """`unknown_is_optional` is assumed of the inputs that a step's signature does not have.
 
@@ -51,10 +52,11 @@ class Branches:
         self.logic = logic or Logic()
         self.runs: dict[Node, Formula] = {}
         self._unknown_is_optional = unknown_is_optional
-        self._path, self._given = path, given or {}
+        self._path, self._given = path, given
         self._made_by = producers(nodes)
         self._nested: dict[Node, Branches] = {}
-        for node in in_running_order(nodes):
+        # Formulas stay small only if the conditions of one line of steps are numbered together.
+        for node in depth_first(nodes):
             self._add_step(node)
 
     def makes(self, node: Node, tensor: str) -> Formula:
@@ -115,23 +117,19 @@ class Branches:
             needs += [self.is_set(tensor), is_true if value else logic.negate(is_true)]
         self.runs[node] = logic.all_of(*needs)
         if node.inner:
-            given = dict.fromkeys(specs, NEVER)
-            given |= {name: self._is_true(tensor) for name, tensor in node.input_map.items()}
             self._nested[node] = Branches(
                 node.inner,
                 unknown_is_optional=self._unknown_is_optional,
                 logic=logic,
                 path=(*self._path, node),
-                given=given,
+                given=partial(self._is_true_for, node),
             )
 
     def _is_true(self, tensor: str) -> Formula:
         """Return the branches on which a tensor is set, and true."""
-        if tensor in self._given:
-            return self._given[tensor]
         variable = _Variable(self._path, tensor)
         if tensor not in self._made_by:
-            return self.logic.variable(variable)
+            return self._given(tensor) if self._given else self.logic.variable(variable)
         options = []
         for node in self._made_by[tensor]:
             if nested := self._nested.get(node):
@@ -140,6 +138,10 @@ class Branches:
                 value = self.logic.variable(variable)
             options.append(self.logic.all_of(self.runs[node], value))
         return self.logic.any_of(options)
+
+    def _is_true_for(self, node: Node, name: str) -> Formula:
+        """Return the branches on which one of a step's inputs is given, and true."""
+        return self._is_true(node.input_map[name]) if name in node.input_map else NEVER
 
     def _places_of_outputs(self, node: Node, places: Places) -> Places:
         if not node.signature.decoupled:

@@ -65,6 +65,21 @@ def in_running_order(nodes: Sequence[Node]) -> list[Node]:
     return list(TopologicalSorter(feeds).static_order())
 
 
+def depth_first(nodes: Sequence[Node]) -> list[Node]:
+    """Sort as `in_running_order` does, but finish each line of steps before the next begins."""
+    made_by = producers(nodes)
+    read = {tensor for node in in_running_order(nodes) for tensor in node.reads}
+    stack = [node for node in reversed(nodes) if read.isdisjoint(node.output_map.values())]
+    done: dict[Node, None] = {}
+    while stack:
+        makers = (maker for tensor in stack[-1].reads for maker in made_by.get(tensor, ()))
+        if waiting := next((maker for maker in makers if maker not in done), None):
+            stack.append(waiting)
+        else:
+            done[stack.pop()] = None
+    return list(done)
+
+
 def trace_streams(nodes: Sequence[Node]) -> tuple[dict[Node, Streams], dict[str, Streams]]:
     """Find the streams above each step, and above each tensor that a step makes.
 

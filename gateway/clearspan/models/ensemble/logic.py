@@ -12,6 +12,12 @@ from typing import NamedTuple
 # A formula is an index into the decisions of the `Logic` that made it.
 Formula = int
 NEVER, ALWAYS = 0, 1
+# Some formulas double in size with each variable. This much work takes about a second.
+_MAX_CHOICES = 200_000
+
+
+class TooManyBranchesError(Exception):
+    """The formulas have grown too large to work out."""
 
 
 class _Decision(NamedTuple):
@@ -57,6 +63,8 @@ class Logic:
             return then if test else otherwise
         key = (test, then, otherwise)
         if key not in self._choices:
+            if len(self._choices) > _MAX_CHOICES:
+                raise TooManyBranchesError
             first = min(self._decisions[formula].variable for formula in key)
             if_false, if_true = zip(*(self._split(formula, first) for formula in key), strict=True)
             decision = _Decision(first, self._choose(*if_false), self._choose(*if_true))

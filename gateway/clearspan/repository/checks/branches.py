@@ -1,7 +1,6 @@
 """Checks what can happen on each branch of an ensemble whose steps have conditions."""
 
 from collections.abc import Iterator, Sequence
-from itertools import combinations
 
 from clearspan_engines.findings.catalogue.configs import (
     ENSEMBLE_CONDITION,
@@ -12,7 +11,7 @@ from clearspan_engines.findings.finding import Finding
 
 from ...models.ensemble.branches import Branches
 from ...models.ensemble.graph import Node, producers
-from ...models.ensemble.logic import ALWAYS, NEVER
+from ...models.ensemble.logic import ALWAYS, NEVER, Formula
 from ..config.conditions import when_key
 from ..model_source import ModelSource
 from .connections import step_name, step_path
@@ -23,10 +22,8 @@ def check_shared_tensors(
 ) -> Iterator[Finding]:
     """Report each tensor that two steps make on the same branch."""
     for tensor, makers in producers(nodes).items():
-        for first, second in combinations(makers, 2):
-            both = branches.logic.all_of(*(branches.makes(n, tensor) for n in (first, second)))
-            if both == NEVER:
-                continue
+        if overlap := _first_overlap(branches, tensor, makers):
+            first, second, both = overlap
             hint = "give them opposite conditions, `TENSOR` and `!TENSOR`, or rename one's output"
             if first.signature.model == second.signature.model:
                 hint = "a condition holds for all steps of a model, so wrap one in an ensemble"
@@ -40,7 +37,22 @@ def check_shared_tensors(
                 tensor=tensor,
                 declared_at=source.where(*_output_path(first, tensor)),
             )
-            break
+
+
+def _first_overlap(
+    branches: Branches, tensor: str, makers: Sequence[Node]
+) -> tuple[Node, Node, Formula] | None:
+    """Find two steps that both make a tensor, and the branches on which they do."""
+    logic, made = branches.logic, NEVER
+    for second in makers:
+        makes = branches.makes(second, tensor)
+        # Trying every pair instead would take too long for a cascade of many steps.
+        if logic.all_of(made, makes) != NEVER:
+            for first in makers:
+                if (both := logic.all_of(branches.makes(first, tensor), makes)) != NEVER:
+                    return first, second, both
+        made = logic.any_of((made, makes))
+    return None
 
 
 def check_coverage(source: ModelSource, nodes: Sequence[Node]) -> Iterator[Finding]:
@@ -66,6 +78,15 @@ def check_coverage(source: ModelSource, nodes: Sequence[Node]) -> Iterator[Findi
             tensor=output.name,
             branch=branch.removeprefix("when "),
         )
+
+
+def too_many_branches(source: ModelSource) -> Finding:
+    return source.finding(
+        ENSEMBLE_CONDITION,
+        ("ensemble_scheduling",),
+        f"the conditions of ensemble `{source.name}` combine in too many ways to be checked",
+        "use fewer conditions, or move some of the branches into a Python model",
+    )
 
 
 def _never_runs(source: ModelSource, node: Node) -> Finding:

@@ -21,10 +21,11 @@ from clearspan_engines.protocol.signature import Signature
 
 from ...models.ensemble.branches import Branches, Clash
 from ...models.ensemble.graph import Node, has_branches, in_running_order
+from ...models.ensemble.logic import TooManyBranchesError
 from ...models.sequence_inputs import sequence_hint
 from ..config.conditions import conditions_of, when_key
 from ..model_source import ModelSource
-from .branches import check_coverage, check_shared_tensors
+from .branches import check_coverage, check_shared_tensors, too_many_branches
 from .conditions import check_conditions
 from .connections import check_connections, step_name, step_path
 
@@ -243,10 +244,13 @@ def _check_branching_flow(
     cycles, nodes = _cut_cycles(source, [_without_outputs(node, inputs) for node in nodes])
     if cycles or any(finding.severity == "error" for finding in known):
         return cycles
-    branches = Branches(nodes)
-    if overlaps := list(check_shared_tensors(source, nodes, branches)):
-        return overlaps
-    return [*_check_streams(source, nodes, branches), *check_coverage(source, nodes)]
+    try:
+        branches = Branches(nodes)
+        if overlaps := list(check_shared_tensors(source, nodes, branches)):
+            return overlaps
+        return [*_check_streams(source, nodes, branches), *check_coverage(source, nodes)]
+    except TooManyBranchesError:
+        return [too_many_branches(source)]
 
 
 def _without_outputs(node: Node, tensors: set[str]) -> Node:
