@@ -8,7 +8,7 @@ from hypothesis import settings
 
 pytest.register_assert_rewrite("harness")
 
-from harness.launch import NO_TELEMETRY  # noqa: E402
+from harness.launch import GPU_VARIABLES, NO_TELEMETRY  # noqa: E402
 
 pytest_plugins = ["harness.fixtures", "harness.needs"]
 
@@ -36,3 +36,14 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.path.parent in SERIAL_FOLDERS:
             item.add_marker("serial")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    """Show the GPUs only to a `gpu` test's children, since a model gets an instance on each.
+
+    This process keeps its own variable, because CUDA reads that only once.
+    """
+    GPU_VARIABLES.clear()
+    if not item.get_closest_marker("gpu"):
+        GPU_VARIABLES["CUDA_VISIBLE_DEVICES"] = ""

@@ -21,6 +21,8 @@ LENIENT = ("--exit-on-error=false", "--strict-readiness=false")
 
 _handed_out = set()
 _lock = threading.Lock()
+# conftest.py fills this before each test. It stays empty in the benchmarks, which need the GPUs.
+GPU_VARIABLES = {}
 
 
 def free_port():
@@ -45,7 +47,8 @@ def server_command(text=None):
 def isolated_environment(directory):
     """Keeps a process away from the user's own clearspan settings and debug token."""
     kept = {key: value for key, value in os.environ.items() if not key.startswith("CLEARSPAN_")}
-    return kept | NO_TELEMETRY | {"XDG_CONFIG_HOME": str(Path(directory, "config"))}
+    config = {"XDG_CONFIG_HOME": str(Path(directory, "config"))}
+    return kept | NO_TELEMETRY | GPU_VARIABLES | config
 
 
 class ServerProcess:
