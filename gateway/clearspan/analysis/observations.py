@@ -55,6 +55,8 @@ class Observation:
     source: Record | Sample
     # These are the input and output tokens of each call to a language model.
     tokens: tuple[tuple[int, int], ...] = ()
+    # Ensembles skipped these models, and nothing else called them.
+    skipped: frozenset[str] = frozenset()
 
     @cached_property
     def steps(self) -> dict[str, StepSample]:
@@ -67,6 +69,10 @@ class Observation:
             self.wall_ns <= other.wall_ns + other.duration_ns
             and other.wall_ns <= self.wall_ns + self.duration_ns
         )
+
+    def skipped_part_of(self, other: "Observation") -> bool:
+        """Whether this request took a branch that leaves out a model which the other called."""
+        return bool(self.skipped) and any(each.model in self.skipped for each in other.builds)
 
     def has_like_input(self, other: "Observation") -> bool:
         """Whether two requests are of like size. A language model's work is its tokens."""
@@ -89,6 +95,7 @@ Observations = Sequence[Observation]
 def observe_record(record: Record) -> Observation:
     """Reduce a record, which must have a step and an end."""
     steps = list(record.walk())
+    skipped = frozenset(skip.model for step in steps for skip in step.skips or ())
     return Observation(
         record.span_id,
         record.wall_ns,
@@ -99,6 +106,7 @@ def observe_record(record: Record) -> Observation:
         frozenset(step.model for step in steps if step.queued),
         record,
         _token_counts(step.tokens or step.served_tokens for step in steps),
+        skipped.difference(step.model for step in steps),
     )
 
 
@@ -114,6 +122,7 @@ def observe_sample(sample: Sample) -> Observation:
         frozenset(step.model for step in sample.steps if step.dispatch),
         sample,
         _token_counts(step.tokens for step in sample.steps),
+        frozenset(sample.skipped),
     )
 
 

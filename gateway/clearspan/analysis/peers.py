@@ -50,13 +50,17 @@ class _FasterRelease:
 def choose_peers(own: Observation, others: Sequence[Observation]) -> Peers | None:
     """Choose the peers of `own` from `others`. Returns None if none will do."""
     others = sorted(others, key=lambda each: each.wall_ns)
-    *earlier, current = releases = releases_up_to(own, others)
+    releases = releases_up_to(own, others)
+    if peers := _before_a_deploy(own, releases, _any_size(own, releases)):
+        return peers
+    # Unless a deploy moved requests off it, a cheap branch is no measure of a costly one.
+    if any(each.skipped_part_of(own) for each in others):
+        others = [each for each in others if not each.skipped_part_of(own)]
+        releases = releases_up_to(own, others)
+    *earlier, current = releases
+    any_size = _any_size(own, releases)
     # Those that ran beside it may have been slowed by the same cause.
     apart = [each for each in current.requests if not each.overlaps(own)]
-    sizeable = next((r for r in releases if len(r.requests) >= MIN_SAMPLE), current)
-    any_size = [each for each in sizeable.requests if each is not own][:MAX_COMPARED]
-    if peers := _before_a_deploy(own, releases, any_size):
-        return peers
     if len(apart) >= MIN_SAMPLE:
         is_like = _strictest(_likenesses(own, current, current), apart)
         nearby = _nearest(own, list(filter(is_like, apart)))
@@ -73,6 +77,11 @@ def choose_peers(own: Observation, others: Sequence[Observation]) -> Peers | Non
     is_untested = sum(map(is_like, current.requests)) < _MIN_CONFIRMING
     deploy = Deploy(previous, current, changed) if previous and changed and is_untested else None
     return Peers(_nearest(own, list(filter(is_like, pool))), any_size, deploy)
+
+
+def _any_size(own: Observation, releases: list[Release]) -> Observations:
+    sizeable = next((r for r in releases if len(r.requests) >= MIN_SAMPLE), releases[-1])
+    return [each for each in sizeable.requests if each is not own][:MAX_COMPARED]
 
 
 def _before_a_deploy(

@@ -22,7 +22,7 @@ from clearspan.storage.history.summaries import Reservoir
 from clearspan.storage.packing import decode_records, make_blocks
 from clearspan.storage.queries import Match
 from clearspan.tracing.durations import RecentMean
-from clearspan.tracing.records import BatchFact, Record, Step
+from clearspan.tracing.records import BatchFact, Gate, Record, Skip, Step
 from clearspan.tracing.waits import FIRST_USE_EVENT
 from clearspan_engines.findings.catalogue.tensors import NAN_OUTPUT
 from clearspan_engines.protocol.events import Event
@@ -50,6 +50,7 @@ class Stage:
 
 TOKENIZE, RANK = Stage(2), Stage(8)
 SLOW_RANK = Stage(60, "2", "bbb")
+SKIPPED = None
 
 
 def request(number, length=8, noise=1.0, warns=False, **stages):
@@ -58,6 +59,9 @@ def request(number, length=8, noise=1.0, warns=False, **stages):
     inputs = (("X", "FP32", (length,), 4 * length),)
     top = Step(0, "search", "1", "eee", start_ns, inputs, [], children=[], response_count=1)
     for name, stage in ({"tokenize": TOKENIZE, "rank": RANK} | stages).items():
+        if stage is SKIPPED:
+            top.skips = [Skip(name, 1, "is_hard", "condition", Gate("is_hard", (0,)))]
+            continue
         step = Step(len(top.children) + 1, name, stage.version, stage.digest, now_ns, inputs, [])
         step.queued, step.instance = True, f"{name}_{number % stage.instances}"
         step.batch = BatchFact(
@@ -451,6 +455,47 @@ def test_a_deploy_that_slows_only_large_requests_is_found(mixed):
 
     assert mixed.why()["reason"] == "deploy"
     assert mixed.why(mixed.records[-2])["change"] is None
+
+
+@pytest.mark.parametrize("earlier", [0, 1, 4, 5])
+@pytest.mark.parametrize("source", ["traces", "history"])
+def test_a_rare_and_costly_branch_is_not_slow(source, earlier):
+    traffic = Traffic()
+    traffic.send(50, rank=SKIPPED)
+    traffic.send(earlier, rank=Stage(200))
+    if source == "history":
+        traffic.evict(keep_history=True)
+    traffic.send(1, rank=Stage(200))
+
+    verdict = traffic.why()
+
+    assert (verdict["verdict"], verdict["change"]) == ("ok", None)
+    assert (verdict["usual"] or {"requests": 0})["requests"] == earlier
+
+
+@pytest.mark.parametrize(("rank", "model"), [(Stage(3000), "rank"), (SKIPPED, "tokenize")])
+def test_a_request_can_be_slow_for_its_branch(rank, model):
+    traffic = Traffic()
+    traffic.send(50, rank=SKIPPED)
+    traffic.send(2, rank=Stage(200))
+    traffic.send(1, tokenize=Stage(50), rank=rank)
+
+    verdict = traffic.why()
+
+    assert (verdict["verdict"], verdict["bottleneck"]["model"]) == ("slow", model)
+
+
+@pytest.mark.parametrize(("moved", "expected"), [(4, "ok"), (100, "slow")])
+def test_a_deploy_is_blamed_for_a_costly_branch_only_if_most_requests_now_take_it(moved, expected):
+    traffic, router = Traffic(), Stage(2, "2", "bbb")
+    traffic.send(150, rank=SKIPPED)
+    traffic.send(100 - moved, tokenize=router, rank=SKIPPED)
+    traffic.send(moved, tokenize=router, rank=Stage(200))
+
+    verdict = traffic.why()
+
+    assert verdict["verdict"] == expected
+    assert ("`tokenize` version 2 replaced version 1" in verdict["text"]) == (expected == "slow")
 
 
 def test_requests_with_a_standing_warning_are_a_baseline_for_each_other():

@@ -89,6 +89,7 @@ class Sample(Struct, array_like=True, gc=False, omit_defaults=True):
     cold_start_ns: int = 0  # It waited this long for its own model to load on demand.
     # If it or a step waited for a load, this is that model, and why it was not loaded.
     cold_start: tuple[str, str] | None = None
+    skipped: tuple[str, ...] = ()  # Ensembles skipped these models, and nothing else called them.
 
 
 def sample_of(record: Record, loop: BusiestLoop = IDLE_LOOP) -> Sample:
@@ -100,6 +101,8 @@ def sample_of(record: Record, loop: BusiestLoop = IDLE_LOOP) -> Sample:
     client, steps = clip(record.client, MAX_NAME_CHARS), reducer.samples()
     sample = Sample(record.span_id, record.wall_ns, took_ns, client, steps, loop.percent)
     sample.busiest_process = loop.process
+    if reducer.skipped:
+        sample.skipped = tuple(sorted(reducer.skipped - {step.model for step in steps}))
     if waits := cold_starts(record) or reducer.cold_starts:
         sample.cold_start_ns = cold_start_ns(record)
         sample.cold_start = waits[0].attributes["model"], waits[0].attributes["reason"]
@@ -144,6 +147,7 @@ class _StepReducer:
         self._longest_ns: dict[str, int] = {}
         self._folded: Counter[str] = Counter()
         self.cold_starts: list[Event] = []
+        self.skipped: set[str] = set()
 
     def end_of(self, step: Step) -> int:
         return max(step.start_ns, step.end_ns or self._end_ns)
@@ -152,6 +156,8 @@ class _StepReducer:
         """Add a step and all below it. The request waited for it from `from_ns` to `to_ns`."""
         total_ns = self.end_of(step) - step.start_ns
         sample = self._sample_for(step, parent, total_ns)
+        if step.skips:
+            self.skipped.update(skip.model for skip in step.skips)
         below_ns = path_below_ns = 0
         if step.children:
             below_ns = sum(to - at for _, at, to in self._waits(step, step.start_ns, self._end_ns))
