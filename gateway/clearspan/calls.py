@@ -112,6 +112,9 @@ class ModelLoader(Protocol):
         If a model makes the call, `caller` is the first in the chain of calls that led to it.
         """
 
+    def lend_slot_of(self, name: str) -> Callable[[], object] | None:
+        """If a model is loading, lend its load slot out until the returned function is called."""
+
 
 @plain_writes
 class Call(Struct, eq=False, gc=False):

@@ -44,6 +44,7 @@ from .aliases import aliases_in
 from .changes import load_failed
 from .checks.mutes import mute_rules
 from .fingerprint import stamp
+from .layout import is_folder
 from .llm_repository import llm_model_name
 from .loading.ensembles import assemble, find_steps, refuse_cycle
 from .loading.versions import VersionLoader
@@ -370,12 +371,17 @@ class Repository:
 
     async def _load_steps(self, source: ModelSource, restart: bool) -> None:
         """Load an ensemble's steps. Their failures are left for `find_steps` to explain."""
-        if self.on_demand and any(name not in self._entries for name in source.step_names):
-            await self._discovery.look_for(source.step_names)  # The step's folder may be new.
+        if self.on_demand and not all(map(self._has_folder, source.step_names)):
+            await self._discovery.look_for(source.step_names)  # A step may be new, or gone.
         await asyncio.to_thread(refuse_cycle, source, self.registry)
         steps = filter(None, map(self._entries.get, source.step_names))
         loads = [self._load_or_wait(step, restart) for step in steps]
         await asyncio.gather(*loads, return_exceptions=True)
+
+    def _has_folder(self, name: str) -> bool:
+        """Say whether the last scan found a model, and its folder has not been deleted since."""
+        folders = self._entries[name].directories if name in self._entries else []
+        return any(self._buckets.holds(folder) or is_folder(folder) for folder in folders)
 
     async def _load_or_wait(self, entry: ModelEntry, restart: bool) -> None:
         """Load a model that an ensemble or a request needs, unless its load is under way."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -66,6 +67,7 @@ class BlsDispatcher:
         # The instance waits for these calls before it takes other work.
         self.holding: set[DispatchedCall] = set()
         self.waiting: dict[int, _WaitingCall] = {}
+        self._take_slot_back: Callable[[], object] | None = None
 
     def __len__(self) -> int:
         return len(self._open) + len(self.waiting)
@@ -85,6 +87,10 @@ class BlsDispatcher:
             self._wait_for_load(on_demand, frame, callers, parent)
         else:
             self._submit(frame, callers, parent)
+        # A model that is loading holds a slot of --model-load-thread-count. Its call may have to
+        # wait for another load, however indirectly, so it lends that slot while it has open calls.
+        if on_demand is not None and self._open_by_request and self._take_slot_back is None:
+            self._take_slot_back = on_demand.lend_slot_of(self._caller)
 
     def _submit(self, frame: Invoke, callers: list[Call], parent: Call | None) -> None:
         try:
@@ -190,6 +196,9 @@ class BlsDispatcher:
     def _count_ended(self, request: str) -> None:
         if left := self._open_by_request.pop(request) - 1:
             self._open_by_request[request] = left
+        elif self._take_slot_back is not None and not self._open_by_request:
+            self._take_slot_back()
+            self._take_slot_back = None
 
     def _record_for(self, frame: Invoke, parent: Call | None) -> Record:
         """Return the caller's record, or open one for a call from outside any request."""

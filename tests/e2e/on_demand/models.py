@@ -46,7 +46,7 @@ _CALLER = """
             return [pb_utils.InferenceResponse([support.report(report)])]
 """
 _RELAY = """
-    import pathlib
+    import pathlib, time
 
     def call_in(method):
         if method == "{method}":
@@ -60,6 +60,9 @@ _RELAY = """
 
     class TritonPythonModel:
         def initialize(self, args):
+            pathlib.Path("loads-{name}").write_text("x")
+            while pathlib.Path("hold-load-{name}").exists():
+                time.sleep(0.01)
             call_in("initialize")
 
         def execute(self, requests):

@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import shutil
 import signal
 
 import numpy as np
@@ -61,6 +62,10 @@ def pipeline(name, first, second):
     return ensemble(name, NUMBERS, *steps)
 
 
+def loading(server):
+    return {r["model"] for r in server.debug("running")["requests"] if r["kind"] == "load"}
+
+
 @pytest.fixture(scope="module", params=[0, 2], ids=["one process", "front ends"])
 def server(request, tmp_path_factory):
     chat = whole_request_model("chat")
@@ -82,6 +87,10 @@ def server(request, tmp_path_factory):
         relay("warming", "warming_middle", config=WARM_UP),
         relay("starting", "starting_middle", "initialize"),
         relay("circling", "calls_back", config=WARM_UP),
+        relay("late_caller", "router", config=WARM_UP),
+        relay("router", "routed"),
+        *map(doubler, ("routed", "deleted")),
+        pipeline("over_deleted", "deleted", "deleted"),
         relay("calls_back", "circling"),
         pipeline("growing", "first", "first"),
         pipeline("over_changing", "changing", "changing"),
@@ -218,10 +227,29 @@ def test_a_loading_model_reaches_a_cold_one_through_one_that_serves(server, mode
     assert said(server, f"{model}_middle") == "ok"
 
 
+def test_a_loading_model_may_queue_at_one_that_waits_for_a_load_slot(server):
+    assert server.http.get("/v2/models/router").status_code == 200
+    gate = hold(server, "load", "late_caller")
+    with Client(server, "http") as client:
+        late = client.submit("late_caller", {"IN": ints([1])})
+        wait_until(lambda: load_count(server, "late_caller"), "it has the only slot")
+        routed = client.submit("router", {"IN": ints([1])})
+    wait_until(lambda: "routed" in loading(server), "the router waits for a load")
+    gate.unlink()
+
+    assert routed.result(TIMEOUT).lists() == late.result(TIMEOUT).lists() == {"OUT": [1]}
+
+
 def test_a_call_that_comes_back_to_a_loading_model_is_refused(server):
     assert server.http.get("/v2/models/circling").status_code == 200
 
     assert "cannot serve until `circling` has loaded" in said(server, "calls_back")
+
+
+def test_a_step_whose_folder_was_deleted_is_said_to_be_missing(server):
+    shutil.rmtree(server.repository / "deleted")
+
+    assert "which is not in the repository" in post(server, "over_deleted").json()["error"]
 
 
 def test_the_first_request_finds_a_step_that_was_added(server):

@@ -103,8 +103,11 @@ class OnDemandLoader:
         if demand.cold_start is not None:
             demand.cold_start.add_wait(traces, waiter.since_ns)
         if self._is_starting(caller):
-            self._tasks.spawn(self._avoid_deadlock(name, demand, waiter))
+            self._tasks.spawn(self._refuse_cycle(name, demand, waiter))
         return partial(demand.waiters.pop, waiter, None)
+
+    def lend_slot_of(self, name: str) -> Callable[[], object] | None:
+        return self._lend_load_slot() if self._is_starting(name) else None
 
     async def ensure_loaded(self, name: str) -> None:
         """Load a model for a request that runs no inference. Raises Fault."""
@@ -212,21 +215,13 @@ class OnDemandLoader:
         entry = self._entries.get(name)
         return entry is not None and entry.loading > 0
 
-    async def _avoid_deadlock(self, name: str, demand: _Demand, waiter: _Waiter) -> None:
-        """Look after a call for which a model that is itself loading waits, as in its warm-up.
-
-        That model holds one of the slots of --model-load-thread-count, which the callee may need.
-        The callee's load may also be waiting for the caller's.
-        """
-        take_slot_back = self._lend_load_slot()
-        try:
-            while waiter in demand.waiters:
-                awaited = self._reachable(name, self._awaited_by)
-                if waiter.caller in awaited and not self._entries[waiter.caller].models:
-                    self._resume(demand, waiter, _load_cycle(waiter.caller, name))
-                await asyncio.sleep(_CYCLE_CHECK_SECS)
-        finally:
-            take_slot_back()
+    async def _refuse_cycle(self, name: str, demand: _Demand, waiter: _Waiter) -> None:
+        """Refuse a call for which a loading model waits, if the callee is waiting for that load."""
+        while waiter in demand.waiters:
+            awaited = self._reachable(name, self._awaited_by)
+            if waiter.caller in awaited and not self._entries[waiter.caller].models:
+                self._resume(demand, waiter, _load_cycle(waiter.caller, name))
+            await asyncio.sleep(_CYCLE_CHECK_SECS)
 
     def _steps_of(self, name: str) -> Sequence[str]:
         entry = self._entries.get(name)
