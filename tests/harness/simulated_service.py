@@ -12,7 +12,7 @@ from clearspan.storage.history.collector import Collector
 from clearspan.storage.history.loop_load import IDLE_LOOP
 from clearspan.storage.history.rows import change_row, summary_row
 from clearspan.storage.history.source import HistorySource
-from clearspan.tracing.records import BatchFact, Record, ResponseFact, Step
+from clearspan.tracing.records import BatchFact, Gate, Record, ResponseFact, Skip, Step
 from clearspan_engines.findings.catalogue.lifecycles import EXECUTE_RAISED
 
 SECOND_NS = 10**9
@@ -58,11 +58,15 @@ def arrivals(rng, start, end, rate, **fields):
 def simulate(rng, requests, *stages, model=None):
     """Pass the requests through the stages in turn. With a `model`, they are its ensemble."""
     flights = [_Flight(request, request.at + HOP_SECS) for request in requests]
-    for stage in stages:
+    for position, stage in enumerate(stages):
         free = defaultdict(lambda count=stage.instances: [0.0] * count)
         for flight in sorted(flights, key=lambda flight: flight.now):
-            if not flight.failed_in and stage.runs(flight.request):
+            if flight.failed_in:
+                continue
+            if stage.runs(flight.request):
                 _run(rng, stage, flight, free[flight.request.server])
+            else:
+                flight.skips.append(Skip(stage.model, position, "c", "condition", Gate("c", ())))
     return [_record(rng, flight, model) for flight in flights]
 
 
@@ -72,6 +76,7 @@ class _Flight:
     now: float
     steps: list = field(default_factory=list)
     failed_in: str = ""
+    skips: list = field(default_factory=list)
 
 
 def ns(secs):
@@ -109,6 +114,7 @@ def _record(rng, flight, model):
     if model:
         top = Step(0, model, "1", "hash1", top.start_ns, _inputs(request), [])
         top.children, top.end_ns = flight.steps, flight.steps[-1].end_ns
+        top.skips = flight.skips or None
     ids = rng.randbytes(8).hex(), rng.randbytes(16).hex()
     wall_ns = EPOCH_NS + round(request.at * SECOND_NS)
     record = Record(*ids, "http", "/infer", top.model, wall_ns, ns(request.at), [top])

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable
 
 from .base import Cause, Inquiry
 from .batching import find_batching_faults
+from .branch_shares import find_busier_branches
 from .clients import find_heavy_clients
 from .cold_starts import find_cold_starts
 from .crowded_engine import find_crowded_engines, find_preemptions
@@ -37,6 +38,7 @@ FINDERS: list[Callable[[Inquiry], Iterable[Cause]]] = [
     find_token_growth,
     find_grown_inputs,
     find_fanout,
+    find_busier_branches,
     find_restarts,
     find_busy_gateway,
     find_preemptions,

@@ -1,0 +1,59 @@
+"""Finds a conditional step of an ensemble that runs for a larger share of requests than it did."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from .... import wording
+from ..change_points import latest_rise_in_mean
+from ..traffic import mean, pick
+from . import evidence
+from .base import MILLISECOND_NS, Cause, Inquiry, is_material, is_sustained
+
+_FACTOR = 1.5
+_MIN_EXCESS_NS = 2 * MILLISECOND_NS
+_MIN_SHARE = 0.3
+# A rare branch is sometimes taken several times in a row by chance.
+_MIN_REQUESTS = 20
+
+
+def find_busier_branches(inquiry: Inquiry) -> Iterator[Cause]:
+    skipped = {model for sample in inquiry.traffic.requests.sample for model in sample.skipped}
+    for model, _ in inquiry.unexplained():
+        if model in skipped and (cause := _cause(inquiry, model)):
+            yield cause
+
+
+def _cause(inquiry: Inquiry, model: str) -> Cause | None:
+    traffic = inquiry.traffic
+    requests, calls = traffic.requests, traffic.succeeded[model]
+    ran = np.isin(requests.wall_ns, calls.wall_ns)
+    onset = latest_rise_in_mean(1.0 * ran, _FACTOR)
+    is_before = np.arange(len(requests)) < onset
+    is_present = ~is_before & (requests.wall_ns >= traffic.since_ns)
+    before, present = pick(requests, is_before), pick(requests, is_present)
+    examples = pick(requests, is_present & ran)
+    if min(len(before), len(examples)) < _MIN_REQUESTS or not is_sustained(examples):
+        return None
+    was, now = mean(before, ran[is_before]), mean(present, ran[is_present])
+    # The branch that requests have left may have cost as much, so they must be slower as a whole.
+    lost_ns = mean(present, present.request_ns) - mean(before, before.request_ns)
+    size_ns = min(lost_ns, (now - was) * mean(calls, calls.total_ns))
+    if now < _FACTOR * was or size_ns < _MIN_EXCESS_NS:
+        return None
+    if not is_material(size_ns, before, _MIN_SHARE):
+        return None
+    caller, during = traffic.parent_of(model), pick(requests, ~is_before)
+    message = (
+        f"`{caller}` runs its step `{model}` for {wording.percent(now)} of the requests, "
+        f"up from {wording.percent(was)}"
+    )
+    hint = "find out whether the requests have changed, or the step that makes the condition"
+    cause = Cause("fanout", model, message, hint, during, examples, size_ns)
+    cause.also_explains = [caller]
+    cause.evidence += [
+        *evidence.before_and_after(before, present),
+        *evidence.changes_at_onset(inquiry, before, during),
+    ]
+    cause.context = {"caller": caller, "before_calls": was, "after_calls": now}
+    return cause
