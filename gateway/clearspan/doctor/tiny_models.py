@@ -1,7 +1,7 @@
 """The tiny model of each engine: its config and files, a request, and the right answer.
 
 All but vLLM's compute relu(conv(image, kernel)) @ matrix, which on a GPU needs both cuDNN and
-cuBLAS. The inputs are small integers, so that even TF32 gives the CPU's answer almost exactly.
+cuBLAS. The inputs are small integers, so that even TF32 comes close to the CPU's answer.
 """
 
 import json
@@ -17,7 +17,9 @@ from .onnx_file import onnx_file
 
 _SHAPES = {"image": (1, 2, 8, 8), "kernel": (4, 2, 3, 3), "matrix": (6, 5)}
 _RESULT_SHAPE = (1, 4, 6, 5)
-_TOLERANCE = 1e-3  # This is a share of the largest element of the right answer.
+# The right answer is all integers. Winograd's convolution in TF32, which cuDNN may choose, can be
+# off by 0.5.
+_TOLERANCE = 0.9
 _PROMPT, _CONTINUATION = "a b c", "d e f g"
 
 
@@ -114,7 +116,7 @@ def judge_array(outputs: Mapping[str, Array]) -> str:
     expected, found = expected_result(), outputs.get("result")
     if found is None or found.shape != expected.shape:
         return f"there is no `result` of shape {list(expected.shape)}"
-    wrong = ~np.isclose(found, expected, rtol=0, atol=_TOLERANCE * np.abs(expected).max())
+    wrong = ~np.isclose(found, expected, rtol=0, atol=_TOLERANCE)
     if not wrong.any():
         return ""
     return (

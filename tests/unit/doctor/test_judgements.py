@@ -121,7 +121,7 @@ def test_the_onnx_file_is_valid_and_gives_the_expected_answer():
     np.testing.assert_array_equal(result, tiny_models.expected_result())
 
 
-@pytest.mark.parametrize(("error", "passes"), [(0.01, True), (1, False), (np.nan, False)])
+@pytest.mark.parametrize(("error", "passes"), [(0.5, True), (1, False), (np.nan, False)])
 def test_rounding_is_forgiven_but_one_wrong_value_is_not(error, passes):
     result = tiny_models.expected_result().astype(np.float32)
     result[0, 3, 5, 4] += error
