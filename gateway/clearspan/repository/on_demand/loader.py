@@ -24,11 +24,10 @@ from ...tracing.records import Record, Step
 from ...workers.retry_after import with_retry_after
 from ..fingerprint import Stamp, stamp
 from ..registry import ModelEntry, Registry
+from .backoff import LoadBackoff
 from .discovery import Discovery
 from .unloader import Unloader, has_workers
 
-# After a failed load, requests are refused for this long, unless the model's files change.
-RETRY_SECS = 10.0
 # An ensemble's steps are known only once its load has read them, so cycles are sought this often.
 _CYCLE_CHECK_SECS = 0.25
 _MAX_ATTEMPTS = 5
@@ -46,12 +45,6 @@ class _Waiter:
 class _Demand:
     waiters: dict[_Waiter, None] = field(default_factory=dict)
     cold_start: ColdStart | None = None  # This is set once it is clear that a load is needed.
-
-
-@dataclass(frozen=True)
-class _LastFailure:
-    at: float
-    stamps: list[Stamp]
 
 
 class OnDemandLoader:
@@ -78,7 +71,7 @@ class OnDemandLoader:
         self._load = load
         self._lend_load_slot = lend_load_slot
         self._demands: dict[str, _Demand] = {}
-        self._failures: dict[str, _LastFailure] = {}
+        self._backoff = LoadBackoff()
         self._tasks = Tasks()
 
     def must_wait(self, name: str) -> bool:
@@ -87,10 +80,9 @@ class OnDemandLoader:
 
     def would_load(self, name: str) -> bool:
         """Say whether a model is cold, and a request for it would not be refused for a failure."""
-        entry, failed = self._entries.get(name), self._failures.get(name)
-        if entry is None or entry.models:
-            return False
-        return failed is None or monotonic() > failed.at + RETRY_SECS
+        entry = self._entries.get(name)
+        is_cold = entry is not None and not entry.models
+        return is_cold and not self._backoff.secs_left(name, monotonic())
 
     def wait(
         self, name: str, traces: Sequence[Record | Step], resume: AfterLoad, caller: str = ""
@@ -152,8 +144,7 @@ class OnDemandLoader:
         if entry.models:
             return
         stamps = await self._stamps(entry)
-        if (pause_secs := self._pause_after_failure(entry, stamps)) > 0:
-            raise Fault(self._load_failure(name, pause_secs))
+        self._refuse_if_paused(entry, stamps)
         # A model that calls another is running already, and must be able to finish.
         may_refuse = not (entry.loading or any(waiter.caller for waiter in demand.waiters))
         may_refuse = may_refuse and self._needs_memory(name)
@@ -162,11 +153,11 @@ class OnDemandLoader:
                 demand.cold_start = ColdStart(name, self._unloader.why_cold(name))
                 for waiter in demand.waiters:
                     demand.cold_start.add_wait(waiter.traces, waiter.since_ns)
-            await self._load_or_evict(entry)
+            has_evicted = await self._load_or_evict(entry)
         if _has_failed(entry):
-            self._failures[name] = _LastFailure(monotonic(), stamps)
-            raise Fault(self._load_failure(name, RETRY_SECS))
-        self._failures.pop(name, None)
+            self._backoff.failed(name, stamps, monotonic(), has_evicted=has_evicted)
+            raise Fault(self._load_failure(name))
+        self._backoff.succeeded(name)
 
     async def _find_entry(self, name: str) -> ModelEntry:
         entry = self._entries.get(name)
@@ -177,32 +168,33 @@ class OnDemandLoader:
             raise Fault(self._registry.not_in_repository(name))
         return entry
 
-    async def _load_or_evict(self, entry: ModelEntry) -> None:
-        """Load a model. If memory runs out, as on a full GPU, evict ever more and try again."""
-        evictions = 1
+    async def _load_or_evict(self, entry: ModelEntry) -> bool:
+        """Load a model. If memory runs out, as on a full GPU, evict ever more and try again.
+
+        Returns whether any model was evicted for it.
+        """
+        rounds = 0
         while True:
             with suppress(Fault):  # The entry keeps the failure.
                 await self._load(entry)
             failure = None if entry.models else entry.failure
-            if failure is None or failure.context.get("cause", failure.code) != OUT_OF_MEMORY.name:
-                return
-            if not await self._unloader.evict_oldest(evictions):
-                return
-            evictions *= 2
+            cause = failure and failure.context.get("cause", failure.code)
+            if cause != OUT_OF_MEMORY.name or not await self._unloader.evict_oldest(2**rounds):
+                return rounds > 0
+            rounds += 1
 
     def _needs_memory(self, name: str) -> bool:
         """Say whether loading a model would start a worker, for itself or for one of its steps."""
         entries = filter(None, map(self._entries.get, self._reachable(name, self._steps_of)))
         return any(has_workers(entry.source) and not entry.models for entry in entries)
 
-    def _pause_after_failure(self, entry: ModelEntry, stamps: list[Stamp]) -> float:
-        """Return the seconds until a load that failed is worth another try."""
-        failed = self._failures.get(entry.name)
-        if failed is None or not _has_failed(entry) or entry.loading or failed.stamps != stamps:
-            return 0
-        return failed.at + RETRY_SECS - monotonic()
+    def _refuse_if_paused(self, entry: ModelEntry, stamps: list[Stamp]) -> None:
+        is_paused = self._backoff.secs_left(entry.name, monotonic(), stamps) > 0
+        if is_paused and _has_failed(entry) and not entry.loading:
+            raise Fault(self._load_failure(entry.name))
 
-    def _load_failure(self, name: str, retry_secs: float) -> Finding:
+    def _load_failure(self, name: str) -> Finding:
+        retry_secs = self._backoff.secs_left(name, monotonic())
         return with_retry_after(self._registry.why_not_serving(name, ""), retry_secs)
 
     async def _stamps(self, entry: ModelEntry) -> list[Stamp]:
