@@ -91,8 +91,8 @@ class ServerReader(Reader):
     def _unreachable(self, error: Exception) -> ReadError:
         reason = getattr(error, "strerror", None) or str(error)
         return ReadError(
-            f"No server answers at {self.url} ({reason}). Give its HTTP address with --url, or "
-            "read a stopped server's traces with --state-dir.",
+            f"No server answers at {self.url} ({reason}). Give its HTTP address with --url. "
+            "Commands that read traces also take a stopped server's --state-dir.",
             UNREACHABLE,
         )
 
