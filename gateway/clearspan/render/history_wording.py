@@ -93,4 +93,7 @@ def _what_happened(change: Document) -> str:
 def _plain_loads(loads: Sequence[Document]) -> str:
     names = list(dict.fromkeys(f"`{load['model']}`" for load in loads))
     more = f" and {len(names) - _MODELS_NAMED:,} more" if len(names) > _MODELS_NAMED else ""
-    return f"{', '.join(names[:_MODELS_NAMED])}{more} loaded"
+    # The line bears the time of the last load, which on demand may be long after the first.
+    first, last = (wording.clock(load["time_ns"]) for load in (loads[0], loads[-1]))
+    since = "" if first == last else f" (the first at {first})"
+    return f"{', '.join(names[:_MODELS_NAMED])}{more} loaded{since}"

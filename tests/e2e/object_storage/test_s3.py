@@ -209,6 +209,11 @@ def test_on_demand_mode_downloads_at_the_first_request_and_uses_its_copy_in_an_o
 
             s3.process.send_signal(signal.SIGSTOP)  # A store that hangs must not hang the index.
             assert set(index(server)) == {"reader", "never", "late"}
+            assert server.http.post("/v2/repository/models/reader/unload").is_success
+            verdict = server.cli("why", infer(server, "reader").headers["x-span-id"], "--json")
+            load_trace = server.trace(json.loads(verdict.stdout)["cold_start"]["load_span_id"])
+            assert "did not list it within 3 s" in load_trace["findings"][0]["message"]
+            assert "fetched" in [event["name"] for event in load_trace["spans"][0]["events"]]
             s3.kill()
             assert infer(server, "unlisted").json()["code"] == "repository_unavailable"
             assert server.http.post("/v2/repository/models/reader/unload").is_success

@@ -92,6 +92,15 @@ MODELS = [
         step("each_word", {"TEXT": "TEXT"}, {"SCORE": "SCORE"}),
         step("small", {"TEXT": "TEXT"}, {"SCORE": "SCORE"}),
     ),
+    function("halve", ROWS + out("OUT", "INT32", [1]), "OUT", "x // 2"),
+    function("remainder", ROWS + out("ODD", "BOOL", [1]), "ODD", "x % 2"),
+    ensemble(
+        "by_remainder",
+        ROWS + out("OUT", "INT32", [1]) + when(triple="odd", halve="!odd"),
+        step("remainder", {"IN": "IN"}, {"ODD": "odd"}),
+        step("halve", {"IN": "IN"}, {"OUT": "OUT"}),
+        step("triple", {"IN": "IN"}, {"OUT": "OUT"}),
+    ),
     ensemble(
         "odd_only",
         ROWS + out("OUT", "INT32", [1]) + when(triple="odd"),
@@ -154,6 +163,16 @@ def test_a_batch_of_two_fails_and_names_the_conditions_producer(server):
     assert "step `is_odd` produced `ODD` with shape [2, 1]" in error["error"]
     assert error["context"]["model"] == "is_odd" and "one row" in error["hint"]
     assert "odd_only > is_odd" in run(server, "why", error["span_id"])
+
+
+def test_a_condition_of_another_dtype_is_called_that(server):
+    body = {"inputs": [json_tensor("IN", ints([[1]]))]}
+    reply = server.http.post("/v2/models/by_remainder/infer", json=body)
+
+    error = reply.json()
+    assert (reply.status_code, error["code"]) == (500, "ensemble_condition")
+    assert "step `remainder` produced `ODD` as a value of 4 bytes" in error["error"]
+    assert "dtype bool" in error["hint"]
 
 
 def test_trace_why_and_otlp_show_the_skipped_step_and_its_condition(server, ids):

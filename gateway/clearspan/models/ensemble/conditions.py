@@ -23,6 +23,13 @@ def bad_condition(call: Call, fault: BadCondition) -> Finding:
         missing = OUTPUT_MISSING(message, f"make `{source.model}` send it every time", **context)
         return with_misspelling(missing, call.record)
     shape = list(fault.tensor.shape)
+    if prod(shape) == 1:  # The bytes are of another type than the BOOL that the config declares.
+        message = (
+            f"step `{source.model}` produced `{source.tensor}` as a value of "
+            f"{len(fault.tensor.data)} bytes, but {role} needs a BOOL, which has one"
+        )
+        hint = f"make `{source.model}` give an array of dtype bool, as with `.astype(bool)`"
+        return ENSEMBLE_CONDITION(message, hint, **context).with_status("INTERNAL")
     problem = f"with shape {shape}, which has {prod(shape)} elements, but {role} needs exactly one"
     if source.model:
         message = f"step `{source.model}` produced `{source.tensor}` {problem}"

@@ -54,7 +54,9 @@ class Bucket:
         # A folder marker, or a bucket's root, is an empty repository. Anything else is a mistake.
         if self.url.prefix and not (folders or objects):
             hint = "check the URL; a repository holds a folder for each model"
-            raise Fault(unavailable(self.url, "", "there is no object under that prefix", hint))
+            server = f" on the server at {self.url.endpoint}" if self.url.endpoint else ""
+            cause = f"there is no object under that prefix{server}"
+            raise Fault(unavailable(self.url, "", cause, hint))
         if await self._is_one_model(folders, objects):
             parent = self.url.typed.partition("?")[0].rstrip("/").rpartition("/")[0]
             hint = f"give {parent}" if self.url.prefix else "move its objects into a folder"
@@ -99,9 +101,18 @@ class Bucket:
         """Say whether a model differs from its last fetch. Raises Fault."""
         return await self._contents(model) != self._fetched.get(model)
 
-    async def fetch(self, model: str) -> Path:
-        """Return a folder with the model as it is now, pinned until `release`. Raises Fault."""
-        contents = await self._contents(model)
+    async def fetch(self, model: str, listing_secs: float | None = None) -> Path:
+        """Return a folder with the model as it is now, pinned until `release`. Raises Fault.
+
+        If the model has been fetched before, a listing that takes `listing_secs` is an outage.
+        """
+        try:
+            async with asyncio.timeout(listing_secs if model in self._fetched else None):
+                contents = await self._contents(model)
+        except TimeoutError:
+            cause = f"the store did not list it within {listing_secs:g} s"
+            hint = "check the server and the network"
+            raise OutageError(unavailable(self.url, model, cause, hint)) from None
         try:
             async with self.cache.locked(model):
                 copy = await asyncio.to_thread(self.cache.whole_copy, model, contents)

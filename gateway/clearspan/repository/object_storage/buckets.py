@@ -105,23 +105,30 @@ class Buckets:
         answers = await asyncio.gather(*map(is_due, directories))
         return [directory.name for directory in compress(directories, answers)]
 
-    async def fetch(self, directory: Path, *, may_be_stale: bool = False) -> Path:
+    async def fetch(self, directory: Path, listing_secs: float | None = None) -> Path:
         """Return a folder with the model's present files. A local one is returned as it is.
 
-        With `may_be_stale`, an outage gives the files of the last fetch. Raises Fault.
+        Raises Fault, which is an OutageError if the store is to blame.
         """
         if (bucket := self._buckets.get(directory.parent)) is None:
             return directory
-        model = directory.name
         try:
-            return await bucket.fetch(model)
+            return await bucket.fetch(directory.name, listing_secs)
         except Fault as fault:
-            finding = fault.finding.with_context(model=model)
-            is_forgivable = may_be_stale and isinstance(fault, OutageError)
-            if is_forgivable and (folder := await bucket.last_fetched(model)):
-                self._report(finding.with_severity("warning"))
-                return folder
-            raise Fault(finding) from None
+            raise type(fault)(fault.finding.with_context(model=directory.name)) from None
+
+    async def fetch_or_reuse(
+        self, directory: Path, warn: Callable[[Finding], None], listing_secs: float | None = None
+    ) -> Path:
+        """Like `fetch`, but an outage gives the files of the last fetch, with a warning."""
+        try:
+            return await self.fetch(directory, listing_secs)
+        except OutageError as outage:
+            folder = await self._buckets[directory.parent].last_fetched(directory.name)
+            if folder is None:
+                raise
+            warn(outage.finding.with_severity("warning"))
+            return folder
 
     def release(self, model: str, in_use: Collection[Path]) -> None:
         """Let a model's copies be pruned, except for those in `in_use`."""

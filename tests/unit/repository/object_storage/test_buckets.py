@@ -72,8 +72,11 @@ class Process:
         self.run(self.buckets.refresh())
         return [path.name for path in self.buckets.directories()]
 
-    def fetch(self, model="m", **options):
-        return self.run(self.buckets.fetch(self.path(model), **options))
+    def fetch(self, model="m"):
+        return self.run(self.buckets.fetch(self.path(model)))
+
+    def fetch_or_reuse(self):
+        return self.run(self.buckets.fetch_or_reuse(self.path(), self.findings.append))
 
     def release(self, *in_use):
         async def release():
@@ -265,7 +268,7 @@ def test_an_outage_keeps_the_names_and_the_last_copy(store, start):
     process.run(process.buckets.refresh())
 
     assert process.run(process.buckets.models_to_load({process.path(): True})) == []
-    assert process.fetch(may_be_stale=True) == folder
+    assert process.fetch_or_reuse() == folder
     assert [(f.code, f.severity) for f in process.findings] == [
         ("repository_unavailable", "warning")
     ] * 2
@@ -305,7 +308,7 @@ def test_a_models_own_listing_that_is_wrongly_empty_is_an_outage(store, start):
     folder = process.fetch()
     store.list = MemoryStore().list
 
-    assert process.fetch(may_be_stale=True) == folder
+    assert process.fetch_or_reuse() == folder
     assert process.names() == ["m"]
 
 
