@@ -7,14 +7,14 @@ import pytest
 from harness.simulated_service import SimulatedHistory, Stage, arrivals, simulate
 
 
-def causes(shares, large_secs=0.06, small_secs=0.002):
+def causes(shares, large_secs=0.06, small_secs=0.002, fails=lambda request: False):
     """Diagnose an ensemble that sends each share in turn to `large`, for 100 s each."""
     rng = random.Random(0)
     requests = arrivals(rng, 0, 100 * len(shares), 5)
     hard = {r.at for r in requests if rng.random() < shares[int(r.at // 100)]}
     stages = (
         Stage("router", lambda *_: 0.002),
-        Stage("large", lambda *_: large_secs, 4, runs=lambda r: r.at in hard),
+        Stage("large", lambda *_: large_secs, 4, runs=lambda r: r.at in hard, fails=fails),
         Stage("small", lambda *_: small_secs, 4, runs=lambda r: r.at not in hard),
     )
     records = simulate(rng, requests, *stages, model="score")
@@ -38,3 +38,8 @@ def test_a_share_that_fell_or_came_back_or_barely_moved_is_no_cause(shares):
 
 def test_a_move_between_branches_of_equal_cost_is_no_cause():
     assert causes([0.05, 0.8], small_secs=0.06) == []
+
+
+@pytest.mark.parametrize("share", [0.2, 0.4])
+def test_a_branch_that_has_stopped_failing_has_not_become_busier(share):
+    assert causes([share, share], fails=lambda r: r.at < 100 and r.at % 1 < 0.8) == []

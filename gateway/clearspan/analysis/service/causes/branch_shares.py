@@ -5,8 +5,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from .... import wording
+from ....storage.history.samples import Sample
 from ..change_points import latest_rise_in_mean
-from ..traffic import mean, pick
+from ..traffic import Calls, Traffic, mean, pick
 from . import evidence
 from .base import MILLISECOND_NS, Cause, Inquiry, is_material, is_sustained
 
@@ -26,8 +27,8 @@ def find_busier_branches(inquiry: Inquiry) -> Iterator[Cause]:
 
 def _cause(inquiry: Inquiry, model: str) -> Cause | None:
     traffic = inquiry.traffic
-    requests, calls = traffic.requests, traffic.succeeded[model]
-    ran = np.isin(requests.wall_ns, calls.wall_ns)
+    requests, calls = _with_failures(traffic, model), traffic.succeeded[model]
+    ran = np.array([_has_run(sample, model) for sample in requests.sample], bool)
     onset = latest_rise_in_mean(1.0 * ran, _FACTOR)
     is_before = np.arange(len(requests)) < onset
     is_present = ~is_before & (requests.wall_ns >= traffic.since_ns)
@@ -57,3 +58,21 @@ def _cause(inquiry: Inquiry, model: str) -> Cause | None:
     ]
     cause.context = {"caller": caller, "before_calls": was, "after_calls": now}
     return cause
+
+
+def _with_failures(traffic: Traffic, model: str) -> Calls:
+    """Return the requests, including the failed ones that ran or skipped a step.
+
+    Without those, a branch that stops failing would seem to be taken more often.
+    """
+    failed = traffic.failed[traffic.model]
+    # Cancelled requests are in both tables.
+    chosen = [
+        not s.is_cancelled and (model in s.skipped or _has_run(s, model)) for s in failed.sample
+    ]
+    requests = np.concatenate([traffic.requests, pick(failed, np.array(chosen, bool))])
+    return pick(requests.view(np.recarray), requests["wall_ns"].argsort())
+
+
+def _has_run(sample: Sample, model: str) -> bool:
+    return any(step.model == model for step in sample.steps)
