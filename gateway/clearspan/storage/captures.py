@@ -109,8 +109,9 @@ class CapturedCall(Struct):
         """Say how the call ended, in the words that a trace uses."""
         if self.error:
             return "cancelled" if self.cancelled else "error"
-        if self.blamed:  # An older capture has no `error`, but a call that sent nothing had one.
-            return "flagged" if self.answers.count else "error"
+        if self.blamed:
+            # An older capture has no `error` or `responses`, but a call that sent nothing failed.
+            return "flagged" if self.answers.count or self.responses is not None else "error"
         return "ok"
 
     def why_no_outputs(self) -> str:

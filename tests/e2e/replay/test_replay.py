@@ -115,6 +115,7 @@ MODELS = [
     python_model(
         "zeros", NUMBERS, DIVIDE.replace('array([share], "i4")', 'zeros(divisor + 6, "i4")')
     ),
+    python_model("misnames", NUMBERS, DIVIDE.replace('"OUT"', '"OTU"')),
     python_model("takes_two", inp("IN", "INT32", [2]) + out("OUT", "INT32", [-1]), DIVIDE),
     ensemble(
         "sized",
@@ -360,6 +361,16 @@ def test_a_fault_that_only_the_next_step_sees_is_not_called_gone(server):
 
     assert server.trace("miswired")["status"] == "error"
     assert "Not reproduced" not in text and "identical to the original's" in text
+
+
+def test_a_warning_that_left_no_output_is_not_called_a_failure_that_is_gone(server):
+    id = send(server, "misnames", [7])
+
+    text = replay(server, id, "--step", "misnames")
+    document = replay(server, id, "--step", "misnames", "--json")
+
+    assert "Not reproduced" not in text and "output_undeclared" in text
+    assert document["original_status"] == document["status"] == "flagged"
 
 
 def test_what_cannot_be_replayed_gets_a_sentence(server, tmp_path):

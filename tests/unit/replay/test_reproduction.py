@@ -127,7 +127,7 @@ def test_an_older_capture_gets_the_start_of_its_sequence(plan):
 def test_an_older_capture_leaves_out_the_failed_requests_of_its_sequence(plan):
     start = capture("a", call(options=Options(sequence_id=7, flags=SEQUENCE_START)), status="")
     failed = capture("b", call(options=Options(sequence_id=7), start_ns=1, blamed=True), status="")
-    failed.request.answers = Answers()
+    failed.request.answers, failed.request.responses = Answers(), None
     later = capture("c", call(options=Options(sequence_id=7), start_ns=2), status="")
 
     planned = plan(later, start, failed)
