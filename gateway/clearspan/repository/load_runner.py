@@ -18,9 +18,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from time import monotonic, monotonic_ns
 
-from clearspan_engines.findings.catalogue.requests import (
-    REQUEST_CANCELLED,
-)
+from clearspan_engines.findings.catalogue.requests import REQUEST_CANCELLED
 from clearspan_engines.findings.finding import Fault, Finding
 from clearspan_engines.protocol.events import Event
 
@@ -119,6 +117,9 @@ class LoadRunner:
                     entry.stamps[None] = current_stamp
                     record = self._begin_record(entry, fetch)
                     await self._read_and_load(entry, record, directory, config, restart)
+                else:  # With no load, there is no trace to carry the fetch's warnings.
+                    for warning in fetch.warnings:
+                        self.recorder.report_alone(warning)
         finally:
             entry.loading -= 1
             self.release_copies(entry)

@@ -104,10 +104,12 @@ class Bucket:
     async def fetch(self, model: str, listing_secs: float | None = None) -> Path:
         """Return a folder with the model as it is now, pinned until `release`. Raises Fault.
 
-        If the model has been fetched before, a listing that takes `listing_secs` is an outage.
+        If the cache still has its last fetch, a listing that takes `listing_secs` is an outage.
         """
+        if listing_secs is not None and not await self.last_fetched(model):
+            listing_secs = None
         try:
-            async with asyncio.timeout(listing_secs if model in self._fetched else None):
+            async with asyncio.timeout(listing_secs):
                 contents = await self._contents(model)
         except TimeoutError:
             cause = f"the store did not list it within {listing_secs:g} s"

@@ -6,7 +6,9 @@ import json
 import os
 import random
 import shutil
+from dataclasses import fields
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 from obstore.exceptions import GenericError
@@ -14,8 +16,11 @@ from obstore.store import MemoryStore
 
 from clearspan.replay.errors import ReplayError
 from clearspan.repository import layout
+from clearspan.repository.fingerprint import stamp
+from clearspan.repository.load_runner import LoadRunner
 from clearspan.repository.object_storage import bucket, client, download
 from clearspan.repository.object_storage.buckets import Buckets
+from clearspan.repository.registry import ModelEntry
 from clearspan.tune.config_files import ConfigFile, write_configs
 from clearspan_engines.findings.finding import Fault
 
@@ -274,6 +279,34 @@ def test_an_outage_keeps_the_names_and_the_last_copy(store, start):
     ] * 2
     with pytest.raises(Fault, match="refuses connections"):
         process.fetch()
+
+
+def test_a_slow_listing_is_given_up_only_if_there_is_a_copy_to_use_instead(store, start):
+    process, warnings = start(), []
+    folder = process.fetch()
+
+    def fetch_with_no_patience():
+        return process.run(process.buckets.fetch_or_reuse(process.path(), warnings.append, 0))
+
+    assert (fetch_with_no_patience(), len(warnings)) == (folder, 1)
+    shutil.rmtree(folder.parent)
+    assert files_in(fetch_with_no_patience())["1/model.py"] == b"one"
+    assert len(warnings) == 1
+
+
+def test_an_outage_is_reported_even_if_the_old_copy_needs_no_load(store, start):
+    process, recorder = start(), Mock()
+    entry = ModelEntry("m", [process.path()], models={"": object()})
+    entry.stamps[None] = stamp(process.fetch())
+    parts = {field.name: Mock() for field in fields(LoadRunner) if field.init}
+    runner = LoadRunner(**parts | {"buckets": process.buckets, "recorder": recorder})
+    runner.registry.entries = {"m": entry}
+    store.list = MemoryStore().list
+
+    process.run(runner.load("m"))
+
+    (warning,) = recorder.report_alone.call_args.args
+    assert (warning.code, warning.severity) == ("repository_unavailable", "warning")
 
 
 def test_a_model_that_left_the_bucket_leaves_the_cache_once_it_has_stopped(store, start):
