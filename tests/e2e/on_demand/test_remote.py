@@ -2,6 +2,7 @@
 
 import pytest
 
+from clearspan.kserve import COLD_IS_READY
 from harness import NUMBERS, Client, Server, python_model, wait_until
 from harness.remotes import remote
 
@@ -24,3 +25,14 @@ def test_a_cold_endpoint_gets_requests_unless_its_load_has_just_failed(tmp_path,
 
             assert "RuntimeError" in post(near, "broken").json()["error"]
             wait_until(lambda: not near.model_ready("broken"), "the endpoint counts as down")
+
+
+def test_a_cold_model_counts_as_ready_again_once_a_load_request_has_mended_it(tmp_path):
+    broken = python_model("mended", NUMBERS, "raise RuntimeError")
+    with Server(tmp_path / "far", [broken], ON_DEMAND) as far, Client(far, "grpc") as client:
+        assert not post(far, "mended").is_success
+        doubler("mended").write(far.repository)
+        for action in ("load", "unload"):
+            assert far.http.post(f"/v2/repository/models/mended/{action}").is_success
+
+        assert client.raw.is_model_ready("mended", headers={COLD_IS_READY: "1"})

@@ -81,8 +81,10 @@ class OnDemandLoader:
     def would_load(self, name: str) -> bool:
         """Say whether a model is cold, and a request for it would not be refused for a failure."""
         entry = self._entries.get(name)
-        is_cold = entry is not None and not entry.models
-        return is_cold and not self._backoff.secs_left(name, monotonic())
+        if entry is None or entry.models:
+            return False
+        # A load or unload request clears the failure, and that ends its pause.
+        return not (_has_failed(entry) and self._backoff.secs_left(name, monotonic()))
 
     def wait(
         self, name: str, traces: Sequence[Record | Step], resume: AfterLoad, caller: str = ""
