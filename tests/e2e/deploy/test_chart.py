@@ -248,6 +248,7 @@ def test_a_rollout_takes_a_pools_only_pod_first_only_if_asked_to():
         (SMALLEST | {"gateway": {"repository": {"url": "bucket/path"}}}, "repository/url"),
         (SMALLEST | {"defaults": {"args": [*MUTUAL, "--allow-metrics=0"]}}, "need the metrics"),
         (SMALLEST | {"defaults": {"args": [*MUTUAL, "--metrics-address=::1"]}}, "loopback"),
+        (SMALLEST | {"defaults": {"args": [*MUTUAL, "--http-address=::1"]}}, "loopback"),
         (WITH_CONSOLE | {"defaults": {"args": MUTUAL}}, "console.url"),
         (LOCKED_DOWN | {"pools": {"a": {"models": ["m"], "repository": CLAIM}}}, "gatewayTls"),
     ],

@@ -37,7 +37,10 @@ The kubelet has no client certificate, so it cannot always ask the HTTP port.
 {{- $switches := $workload.switches -}}
 {{- $isClosed := or (get $switches "http-use-ssl-mutual") (get $switches "restricts-health") (not (get $switches "allow-http")) -}}
 {{- if or (eq $workload.probePort "metrics") (and (ne $workload.probePort "http") $isClosed) -}}
-{{- $isLoopback := join " " $workload.args | regexMatch `--metrics-address[= ](127\.|localhost|::1)` -}}
+{{- /* Unless it is given an address of its own, the metrics port takes that of HTTP. */ -}}
+{{- $line := join " " $workload.args -}}
+{{- $flag := contains "--metrics-address" $line | ternary "metrics" "http" -}}
+{{- $isLoopback := regexMatch (printf `--%s-address[= ](127\.|localhost|::1)` $flag) $line -}}
 {{- if or $isLoopback (not (get $switches "allow-metrics")) -}}
 {{- fail (printf "the probes of %s need the metrics port, so it must be on, and not only on loopback; they cannot ask an HTTP port that is off, restricted or under mutual TLS" (first .)) -}}
 {{- end -}}
