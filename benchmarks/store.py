@@ -23,8 +23,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 
 from clearspan.settings import Settings
 from clearspan.storage.queries import TraceFilter, search
-from clearspan.storage.sqlite_file import FILE_NAME
-from clearspan.storage.sqlite_store import SqliteStore
+from clearspan.storage.sqlite_store import FILE_NAME, SqliteStore
 from clearspan.storage.trace_store import open_trace_store
 from e2e.stores.samples import PICKY, ask
 from harness import Server

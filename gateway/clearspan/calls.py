@@ -46,7 +46,7 @@ class Receiver(Protocol):
     """Takes the responses of one call."""
 
     def respond(self, response: Response) -> None:
-        """Take the next response. None follows one that is `final`."""
+        """Take the next response. One that is `final` is the last."""
 
 
 class Execution(Protocol):

@@ -67,7 +67,7 @@ class Core:
     def resolve_openai_name(self, name: str) -> str:
         """Return the name of the model that an OpenAI request means. An unknown one is unchanged.
 
-        An empty name means the only model that serves that API, and gives "" if there is no one.
+        An empty name means the only model that serves that API, or "" unless there is just one.
         """
         return self._directory.resolve_alias(name) if name else self._directory.only_openai_model()
 

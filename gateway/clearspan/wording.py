@@ -42,7 +42,7 @@ def times(ratio: float) -> str:
 
 
 def percent(share: float) -> str:
-    """Format a share. One that is not quite nothing or everything is not rounded to either."""
+    """Format a share. One near nothing or everything gets a decimal, and a tiny one is not 0%."""
     if 0 < share < 0.0005:
         return "<0.1%"
     return f"{share:.1%}" if 0 < share < 0.0095 or 0.995 <= share < 0.9995 else f"{share:.0%}"

@@ -13,7 +13,7 @@ from time import monotonic_ns
 from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily, Metric
 
 from ..tracing.records import CLIENT_KINDS, Record
-from .histogram import PENDING_LIMIT, Histogram
+from .histogram import Histogram
 from .requests import OUTCOMES, RequestMeter, outcome_of
 
 OTHER = "(other)"
@@ -50,9 +50,7 @@ class ClientMeter(RequestMeter):
             return
         use = self._uses[self._label(record.model), self._client_label(record)]
         use.outcomes[outcome_of(record.error) if record.error else "ok"] += 1
-        use.durations.pending.append(record.end_ns - record.start_ns)
-        if len(use.durations.pending) > PENDING_LIMIT:
-            use.durations.flush()
+        use.durations.observe(record.end_ns - record.start_ns)
 
     def families(self, serving: set[str]) -> Iterator[Metric]:
         yield from super().families(serving)

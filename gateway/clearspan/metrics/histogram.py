@@ -25,7 +25,7 @@ def exemplar(record: Record, value: float) -> Exemplar:
 
 
 class Histogram:
-    """Counts durations. The hot path appends to `pending`, and calls `flush` when that is long."""
+    """Counts durations. The hottest paths repeat the lines of `observe`, to save a call."""
 
     __slots__ = ("_counts", "_exemplars", "_total_secs", "pending")
 
@@ -34,6 +34,11 @@ class Histogram:
         self._counts = np.zeros(len(_BOUND_LABELS), np.int64)
         self._total_secs = 0.0
         self._exemplars: dict[int, Exemplar] = {}  # The key is a bucket's index.
+
+    def observe(self, duration_ns: int) -> None:
+        self.pending.append(duration_ns)
+        if len(self.pending) > PENDING_LIMIT:
+            self.flush()
 
     def add(self, durations_ns: NDArray[np.int64]) -> None:
         buckets = np.searchsorted(_BOUNDS_NS, durations_ns)

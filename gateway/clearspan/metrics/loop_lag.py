@@ -5,7 +5,7 @@ from time import monotonic_ns
 
 from prometheus_client.core import HistogramMetricFamily, Metric
 
-from .histogram import PENDING_LIMIT, Histogram
+from .histogram import Histogram
 
 _PERIOD_NS = 100_000_000
 
@@ -30,6 +30,4 @@ class LoopLag:
 
     def _fire(self, due_ns: int) -> None:
         self._arm()  # This comes first, so that an exception below does not stop the timer.
-        self._lags.pending.append(monotonic_ns() - due_ns)
-        if len(self._lags.pending) > PENDING_LIMIT:
-            self._lags.flush()
+        self._lags.observe(monotonic_ns() - due_ns)

@@ -35,7 +35,7 @@ class _ExemplarCount:
 
 
 class RequestMeter(Meter):
-    """The recorder's meter. A name that is no model's, such as a typo, counts under model ""."""
+    """Counts by model. A name that is no model's, such as a typo, counts under model ""."""
 
     def __init__(self, is_model: Callable[[str], bool]) -> None:
         self._is_model = is_model

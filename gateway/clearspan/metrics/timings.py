@@ -30,9 +30,7 @@ class Timings:
 
     def add_unserved_wait(self, step: Step) -> None:
         """Count the wait of a call that ended in a queue, as the longest waits often do."""
-        self.queue.pending.append(step.end_ns - step.start_ns)
-        if len(self.queue.pending) > PENDING_LIMIT:
-            self.queue.flush()
+        self.queue.observe(step.end_ns - step.start_ns)
 
     def add_response(self, step: Step, at_ns: int) -> None:
         """Call this for each response of a stream, before it is added to the step."""

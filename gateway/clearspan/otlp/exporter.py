@@ -21,8 +21,7 @@ from clearspan_engines.findings.finding import Finding
 
 from ..tasks import rerun_on_error, start_task
 from ..tracing.durations import recent_means
-from ..tracing.records import Record
-from ..tracing.spans import batch_mates
+from ..tracing.records import Record, batch_mates
 from .backlog import ExportBacklog
 from .config import ExportConfig
 from .link import SenderLink

@@ -1,1 +1,1 @@
-"""Keeps traces and captures, in SQLite and Redis."""
+"""Keeps traces and their history in SQLite and Redis, and captures in SQLite."""

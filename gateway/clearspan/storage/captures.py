@@ -276,7 +276,11 @@ def not_captured(span_id: str, mode: str = "") -> Finding:
 
 
 class CaptureStore:
-    """The captures' SQLite file. Each use opens it anew, so it may be removed or replaced."""
+    """The captures' SQLite file. Each use opens it anew, so it may be removed or replaced.
+
+    It is not a `SqliteFile`, which would refuse it for having no application ID. That class also
+    keeps freed pages and damaged files, where tensors' values would outlast their captures.
+    """
 
     def __init__(self, state_dir: Path, max_bytes: int = 0) -> None:
         self._file = state_dir / FILE_NAME

@@ -16,8 +16,7 @@ from clearspan_engines.protocol.tensors import total_bytes
 
 from ..calls import Call
 from ..mute_rules import MuteRule
-from ..tracing.records import Record, Step
-from ..tracing.spans import batch_mates
+from ..tracing.records import Record, Step, batch_mates
 from .captures import Answers, Capture, CapturedCall, SequencePlace
 
 _CALL_OVERHEAD_BYTES = 1024

@@ -160,7 +160,7 @@ return {{redis.call('HGET', bodies, ARGV[2] .. ':records') or ''}}
 
 
 class RedisStore:
-    """A `DurableStore` in Redis. It connects on demand, and no error of its holds the password."""
+    """A `DurableStore` in Redis. It connects on demand, and its errors never hold the password."""
 
     max_append_bytes = 1 << 20
 

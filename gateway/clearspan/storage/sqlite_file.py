@@ -18,7 +18,6 @@ from time import monotonic
 
 from .blocks import BusyError, StoreError, newer_format
 
-FILE_NAME = "traces.sqlite"
 _DAMAGED_SUFFIX = ".damaged"
 PAGE_BYTES = 4096
 _BUSY_SECS = 2
@@ -180,3 +179,9 @@ def pragma(db: sqlite3.Connection, name: str) -> int:
 
 def used_bytes(db: sqlite3.Connection) -> int:
     return (pragma(db, "page_count") - pragma(db, "freelist_count")) * PAGE_BYTES
+
+
+def vacuum_if_over(db: sqlite3.Connection, max_bytes: int) -> None:
+    """Give free pages back if the file is over its cap, as it is after the cap was lowered."""
+    if pragma(db, "page_count") * PAGE_BYTES > max_bytes:
+        db.executescript("PRAGMA incremental_vacuum")

@@ -25,16 +25,9 @@ from .blocks import (
     tier_to_drop,
 )
 from .packing import join_labels, pack, unpack
-from .sqlite_file import (
-    FILE_NAME,
-    PAGE_BYTES,
-    DamageError,
-    FileFormat,
-    SqliteFile,
-    pragma,
-    used_bytes,
-)
+from .sqlite_file import PAGE_BYTES, DamageError, FileFormat, SqliteFile, used_bytes, vacuum_if_over
 
+FILE_NAME = "traces.sqlite"
 _FORMAT = FileFormat(
     FILE_NAME,
     application_id=int.from_bytes(b"clsp"),
@@ -121,8 +114,7 @@ class SqliteStore:
                 for _, of_tier in groupby(rows, lambda block: block.tier):
                     self._add(db, list(of_tier))
                 dropped += self._make_room(db, 0)
-            if pragma(db, "page_count") * PAGE_BYTES > self._max_file_bytes:
-                db.executescript("PRAGMA incremental_vacuum")  # The cap may have been lowered.
+            vacuum_if_over(db, self._max_file_bytes)
             return dropped
 
     def scan(self, wanted: BlockFilter) -> Iterator[Hit]:

@@ -17,9 +17,8 @@ class Change(Struct, omit_defaults=True):
     version: str = ""
     digest: str = ""  # This is the hash of the config and the code, as steps have it.
     config: str = ""  # This is the text of the model's config, for a load.
-    serving: tuple[
-        str, ...
-    ] = ()  # These are all the versions of the model that serve after a load.
+    # These are all the versions of the model that serve after a load.
+    serving: tuple[str, ...] = ()
     max_batch_size: int = 0
     span_id: str = ""  # This names the trace of the load or the restart.
     detail: str = ""  # This is the instance that restarted, or the code of a load's error.

@@ -30,6 +30,7 @@ Kind = Literal["http", "grpc", "grpc_stream", "load", "internal", "event"]
 # These kinds are requests that came in through a front end.
 CLIENT_KINDS = frozenset(("http", "grpc", "grpc_stream"))
 Outcome = Literal["ok", "flagged", "error", "cancelled", "running"]
+_SPAN_ID_CHARS = 16
 
 
 class ResponseFact(Struct, array_like=True, gc=False):
@@ -60,6 +61,13 @@ class BatchFact(Struct, array_like=True, gc=False):
     # If several requests shared the batch, this is their root span IDs, concatenated.
     members: str = ""
     padding: PaddingFact | None = None
+
+
+def batch_mates(batch: BatchFact, own_span_id: str) -> list[str]:
+    """Return the root span IDs of the other requests in a batch."""
+    starts = range(0, len(batch.members), _SPAN_ID_CHARS)
+    members = dict.fromkeys(batch.members[start : start + _SPAN_ID_CHARS] for start in starts)
+    return [span_id for span_id in members if span_id != own_span_id]
 
 
 class Source(Struct, array_like=True, gc=False, frozen=True):

@@ -2,8 +2,8 @@
 
 The gateway sends its own name and its client's. A node that was told a gateway's name answers with
 a trailer that lists the models it ran, so that the gateway's trace shows a deploy on the node.
-Another has the call's tokens, if a language model took part. Metadata must be printable ASCII, so
-every name is percent-encoded. Triton ignores all of this.
+A second trailer has the call's tokens, if a language model took part. Metadata must be printable
+ASCII, so every name is percent-encoded. Triton ignores all of this.
 """
 
 from collections.abc import Iterable, Iterator

@@ -1,4 +1,4 @@
-"""Turns a record into spans. Every span, event and attribute name is spelled here."""
+"""Turns a record into spans. The names of its spans and their attributes are spelled here."""
 
 from collections.abc import Iterator
 from math import prod
@@ -12,10 +12,19 @@ from clearspan_engines.protocol.events import Event
 from . import token_times, waits
 from .cold_starts import COLD_START, cold_starts, wait_end_ns
 from .ids import inner_span_id, parse_traceparent
-from .records import BatchFact, Fold, Record, Skip, Source, Step, TensorFact, TokenTotals
+from .records import (
+    BatchFact,
+    Fold,
+    Record,
+    Skip,
+    Source,
+    Step,
+    TensorFact,
+    TokenTotals,
+    batch_mates,
+)
 
 Span = dict[str, Any]
-_SPAN_ID_CHARS = 16
 _MODEL_QUEUE_NS = "clearspan.queue.model_queue_ns"
 # These show what a model printed and how its code is built, so they need the debug token.
 PRIVATE_EVENTS = ("log", "profile")
@@ -247,13 +256,6 @@ class _SpanBuilder:
             "events": events or [],
             "links": links or [],
         }
-
-
-def batch_mates(batch: BatchFact, own_span_id: str) -> list[str]:
-    """Return the root span IDs of the other requests in a batch."""
-    starts = range(0, len(batch.members), _SPAN_ID_CHARS)
-    members = dict.fromkeys(batch.members[start : start + _SPAN_ID_CHARS] for start in starts)
-    return [span_id for span_id in members if span_id != own_span_id]
 
 
 def _execution_times(step: Step) -> tuple[int, int] | None:

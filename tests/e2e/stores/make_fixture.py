@@ -20,8 +20,7 @@ from clearspan.analysis.documents import trace_document
 from clearspan.storage.blocks import FORMAT_VERSION, BlockFilter
 from clearspan.storage.packing import make_blocks
 from clearspan.storage.queries import TraceFilter, find, search
-from clearspan.storage.sqlite_file import FILE_NAME
-from clearspan.storage.sqlite_store import SqliteStore
+from clearspan.storage.sqlite_store import FILE_NAME, SqliteStore
 from clearspan.tracing.records import Record
 from e2e.stores.samples import PICKY, ask
 from harness import (

@@ -15,8 +15,7 @@ from clearspan.storage.blocks import BLOCKS_PER_PAGE, BlockFilter, StoreError, T
 from clearspan.storage.packing import make_blocks
 from clearspan.storage.queries import TraceFilter, find, search
 from clearspan.storage.redis_store import PREFIX, RedisStore
-from clearspan.storage.sqlite_file import FILE_NAME
-from clearspan.storage.sqlite_store import SqliteStore
+from clearspan.storage.sqlite_store import FILE_NAME, SqliteStore
 from e2e.stores.samples import EPOCH_NS, callee_of, put, record
 from harness.redis_process import RedisProcess
 

@@ -12,8 +12,7 @@ import httpx
 import pytest
 
 from clearspan.storage.queries import TraceFilter, search
-from clearspan.storage.sqlite_file import FILE_NAME
-from clearspan.storage.sqlite_store import SqliteStore
+from clearspan.storage.sqlite_store import FILE_NAME, SqliteStore
 from e2e.stores.samples import PICKY, ask, put, record, stored, times_found
 from harness import Server, Stream, ints, wait_until
 

@@ -50,7 +50,7 @@ def test_a_scan_that_lets_go_of_the_file_between_turns_misses_nothing(store, mon
 
 
 def test_a_file_that_a_stopped_server_left_without_tables_is_taken_as_new(store, tmp_path):
-    with closing(sqlite3.connect(tmp_path / sqlite_file.FILE_NAME)) as db:
+    with closing(sqlite3.connect(tmp_path / sqlite_store.FILE_NAME)) as db:
         db.execute("PRAGMA auto_vacuum = INCREMENTAL")
 
     put(store, [wanted := record()])

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from clearspan_engines.findings.catalogue.requests import REQUEST_CANCELLED
 from clearspan_engines.findings.finding import clip
 
 from ...tracing.records import CLIENT_KINDS, Record, Step, TensorFact, TokenTotals
@@ -243,7 +244,7 @@ def _ending(record: Record) -> tuple[str, str] | None:
 def _step_ending(step: Step) -> tuple[str, str]:
     if not step.error:
         return "flagged", ""
-    return "cancelled" if step.error == "request_cancelled" else "error", step.error
+    return "cancelled" if step.error == REQUEST_CANCELLED.name else "error", step.error
 
 
 def _summary(series: Series, cells: _SeriesCells, loop: BusiestLoop) -> Summary:

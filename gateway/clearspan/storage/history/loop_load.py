@@ -1,4 +1,4 @@
-"""Measures how busy the server's event loops are, so that a diagnosis can find one the limit."""
+"""Measures how busy the server's event loops are, since a saturated one limits throughput."""
 
 from collections.abc import Sequence
 from contextlib import suppress

@@ -4,7 +4,7 @@ import sqlite3
 from collections.abc import Sequence
 from pathlib import Path
 
-from ..sqlite_file import PAGE_BYTES, FileFormat, SqliteFile, pragma, used_bytes
+from ..sqlite_file import FileFormat, SqliteFile, used_bytes, vacuum_if_over
 from .rows import FORMAT_VERSION, Head, Row, RowFilter, RowLevel
 from .summaries import Series
 
@@ -71,8 +71,7 @@ class SqliteHistory:
                 places = ",".join("?" * 10)
                 db.executemany(f"INSERT OR IGNORE INTO rows VALUES ({places})", map(_values, rows))
                 self._make_room(db)
-            if pragma(db, "page_count") * PAGE_BYTES > self._max_file_bytes:
-                db.executescript("PRAGMA incremental_vacuum")
+            vacuum_if_over(db, self._max_file_bytes)
 
     def close(self) -> None:
         """Do nothing, because the file is not held open between operations."""
