@@ -4,6 +4,7 @@ Each parser raises ValueError for bad text. `serve --help` shows a flag's parser
 """
 
 import ipaddress
+import math
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -52,9 +53,10 @@ def boolean(text: str) -> bool:
 
 def size(text: str) -> int:
     match = _SIZE.fullmatch(text.strip())
-    if not match or not float(match[1]):
+    total = float(match[1]) * 1024 ** " kmg".index((match[2] or " ").lower()) if match else 0
+    if not 1 <= total < math.inf:
         raise ValueError("expected a number of bytes above 0, such as 1048576 or 64MiB")
-    return int(float(match[1]) * 1024 ** " kmg".index((match[2] or " ").lower()))
+    return int(total)
 
 
 def seconds(text: str) -> float:
