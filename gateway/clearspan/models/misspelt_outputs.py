@@ -20,6 +20,11 @@ def with_misspelling(finding: Finding, record: Record) -> Finding:
         context = warning.context
         if (warning.code, context.get("model"), context.get("near_match")) == wanted:
             hint = f"it sent `{context['tensor']}`, which its config lacks; {warning.hint}"
-            place = {key: context[key] for key in ("version", "where") if key in context}
-            return replace(finding.with_context(**place), hint=hint, source=warning.source)
+            return replace(with_place_of(finding, warning), hint=hint)
     return finding
+
+
+def with_place_of(finding: Finding, warning: Finding) -> Finding:
+    """Point a finding at the version and the line of code that an earlier warning blames."""
+    place = {key: warning.context[key] for key in ("version", "where") if key in warning.context}
+    return replace(finding.with_context(**place), source=warning.source)

@@ -32,7 +32,7 @@ from ..tracing.recorder import Recorder
 from ..tracing.records import ResponseFact, Source, Step
 from ..tracing.waits import begin_wait, end_wait
 from .cache import MAX_ENTRY_BYTES, ResponseCache, find_key
-from .misspelt_outputs import with_misspelling
+from .misspelt_outputs import with_misspelling, with_place_of
 from .validate_inputs import validate_inputs
 
 _MAX_REMEMBERED_LAYOUTS = 1024
@@ -231,8 +231,7 @@ class Model:
         for warning in call.record.findings or ():
             context = warning.context
             if (context.get("model"), context.get("tensor")) == subject:
-                place = {key: context[key] for key in ("version", "where") if key in context}
-                return replace(refusal.with_context(**place), source=warning.source)
+                return with_place_of(refusal, warning)
         return refusal.with_context(where=call.origin.where) if call.origin.where else refusal
 
     def _try_cache(self, cache: ResponseCache, call: Call) -> None:

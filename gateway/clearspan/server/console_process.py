@@ -27,6 +27,7 @@ _MODULE = "clearspan.cli.ui_beside_server"
 _CERTIFICATE = re.compile(r"-----BEGIN CERTIFICATE-----[^-]+-----END CERTIFICATE-----")
 _FIRST_RESTART_SECS = 1
 _LONGEST_RESTART_SECS = 60
+_DYING_SECS = 1
 
 
 class ConsoleProcess:
@@ -104,7 +105,7 @@ class ConsoleProcess:
             process.stdin.close()
             process.kill()  # It only reads, so it has nothing to save.
             with suppress(subprocess.TimeoutExpired):
-                await asyncio.to_thread(process.wait, _FIRST_RESTART_SECS)
+                await asyncio.to_thread(process.wait, _DYING_SECS)
 
     def _log_output(self, text: str) -> None:
         self._log.write("warning", "console_output", text=text.replace(self._token, "<token>"))

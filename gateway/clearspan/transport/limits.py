@@ -2,6 +2,10 @@
 
 from dataclasses import dataclass
 
+# RFC 9113 counts this much for each header, beside its name and value. HTTP/1.1 heads are measured
+# in the same way, so that the limit on their size also bounds the number of headers.
+HEADER_OVERHEAD_BYTES = 32
+
 
 @dataclass(frozen=True)
 class ConnectionLimits:

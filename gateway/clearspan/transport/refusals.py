@@ -14,13 +14,12 @@ def malformed(message: str, hint: str, **context: Any) -> Fault:
     return Fault(MALFORMED_REQUEST(message, hint, **context))
 
 
-def too_large(problem: str, flag: str, limit: int) -> Fault:
+def too_large(problem: str, flag: str, limit: int, **context: Any) -> Fault:
     """Refuse what is larger than a flag allows. `problem` has `{}` where the limit goes."""
     before, _, after = problem.rpartition("{}")
     message = f"{before}{limit}{after}, the value of {flag}"
-    return Fault(
-        REQUEST_TOO_LARGE(message, f"send less, or raise {flag}", setting=flag, limit=limit)
-    )
+    hint = f"send less, or raise {flag}"
+    return Fault(REQUEST_TOO_LARGE(message, hint, setting=flag, limit=limit, **context))
 
 
 def half_sent(problem: str, limit_secs: float) -> Finding:

@@ -32,10 +32,14 @@ def read_activity(pid: int) -> Activity:
     return activity
 
 
-def _add(process: psutil.Process, activity: Activity) -> None:
+def cpu_secs_of(process: psutil.Process) -> float:
+    """Return a process's CPU time, with that of its children that have ended."""
     times = process.cpu_times()
-    # The time of a child that has ended is in its parent's `children_*` fields.
-    activity.cpu_secs += times.user + times.system + times.children_user + times.children_system
+    return float(times.user + times.system + times.children_user + times.children_system)
+
+
+def _add(process: psutil.Process, activity: Activity) -> None:
+    activity.cpu_secs += cpu_secs_of(process)
     if hasattr(process, "io_counters"):  # The kernel may have been built without them.
         counters = process.io_counters()
         activity.io_bytes += counters.read_chars + counters.write_chars

@@ -266,7 +266,8 @@ class Instance:
             self.note_begun()
         unbegun = [sent.call for sent in self.unbegun() if not sent.is_rescheduled]
         open_calls = [sent.call for sent in self._unanswered.values() if not sent.call.ended]
-        # A sequence's step may not be run twice. Any other request of an ONNX or PyTorch model may.
+        # Only ONNX and PyTorch instances share a process. They keep no state outside sequences, so
+        # a bystander's other requests are safe to run again, even if they had begun.
         if self.is_bystander and "sequence_batching" not in self._load.config:
             unbegun = open_calls
             for call in unbegun:

@@ -14,6 +14,7 @@ import psutil
 
 from ..tasks import start_task
 from ..tracing.log import Log
+from .activity import cpu_secs_of
 from .worker import Worker
 
 _SAMPLE_SECS = 2
@@ -106,8 +107,7 @@ def sample_load(pids: Sequence[int]) -> LoadSample:
 
 
 def _add(process: psutil.Process, sample: LoadSample) -> None:
-    times = process.cpu_times()
-    sample.cpu_secs += times.user + times.system + times.children_user + times.children_system
+    sample.cpu_secs += cpu_secs_of(process)
     sample.memory_bytes += process.memory_info().rss
     sample.is_compiling |= process.name() in _COMPILERS
     if hasattr(process, "io_counters"):  # The kernel may have been built without them.

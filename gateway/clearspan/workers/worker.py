@@ -3,7 +3,7 @@
 Loading takes two round trips: `import_model` starts the process and lets the model complete its
 config, and `initialize` gives it the final config.
 
-The `WorkerConnection` below moves frames and reports the exit. It is a process, or a thread of one
+Its `WorkerConnection` moves frames and reports the exit. It is a process, or a thread of one
 (`shared_process.py`). This class routes each frame: those about batches go to its `Instance`, calls
 to other models go to its `BlsDispatcher`, and logs, events, findings and queries are handled here.
 """

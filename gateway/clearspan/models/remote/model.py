@@ -40,7 +40,7 @@ from .endpoints import Endpoint, Endpoints, Target
 from .errors import read_failure
 
 _MAX_SEQUENCES = 1 << 16
-# The remote server does not say when a sequence expires, so one that is idle this long is taken to.
+# A sequence that is idle this long counts as ended, since the remote server never reports expiry.
 _ABANDONED_NS = 3600 * 10**9
 _STREAM_METADATA = (
     ("triton_grpc_error", "true"),
@@ -252,21 +252,23 @@ class RemoteModel(Model):
         if counted := parameters.pop(relay.TOKENS, None):
             call.step.served_tokens = relay.parse_tokens(counted, call.step.called_ns)
         if "span_id" in parameters and "trace_id" in parameters:
-            ids = {f"x-{key}-id": parameters.pop(f"{key}_id") for key in ("span", "trace")}
-            self._link_remote_trace(call, endpoint, ids)
+            del parameters["trace_id"]
+            self._link_remote_trace(call, endpoint, parameters.pop("span_id"))
         warnings = [self._nan(tensor, endpoint) for tensor in outputs if holds_nan(tensor)]
         return Response(0, outputs, None, final, 0, parameters or None, warnings or None)
 
     def _read_trailers(self, call: Call, endpoint: Endpoint, trailers: Any) -> None:
-        self._link_remote_trace(call, endpoint, trailers)
-        if trailers and (listed := trailers.get(relay.SERVED_BY)):
+        if not trailers:
+            return
+        self._link_remote_trace(call, endpoint, trailers.get("x-span-id"))
+        if listed := trailers.get(relay.SERVED_BY):
             call.step.served_by = relay.parse_served_by(listed)
-        if trailers and (counted := trailers.get(relay.TOKENS)):
+        if counted := trailers.get(relay.TOKENS):
             call.step.served_tokens = relay.parse_tokens(counted, call.step.called_ns)
 
-    def _link_remote_trace(self, call: Call, endpoint: Endpoint, trailers: Any) -> None:
+    def _link_remote_trace(self, call: Call, endpoint: Endpoint, span_id: object) -> None:
         """Note the id of the remote server's span in the call's trace, once."""
-        if trailers and (span_id := trailers.get("x-span-id")):
+        if span_id:
             attributes = {"endpoint": endpoint.address, "span_id": str(span_id)[:16]}
             if not any(event.attributes == attributes for event in call.step.events or ()):
                 call.note("remote", monotonic_ns(), **attributes)

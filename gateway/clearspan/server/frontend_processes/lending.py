@@ -17,7 +17,7 @@ from clearspan_engines.protocol.tensors import Tensor
 from .link import ProcessLink
 from .messages import Loan, LoanReturned
 
-# The front end needs a descriptor for each loan, so any further outputs are copied too.
+# Each loan holds a descriptor in the front end, so outputs beyond this many are copied instead.
 _MAX_LOANS = 128
 
 

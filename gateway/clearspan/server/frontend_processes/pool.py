@@ -140,7 +140,7 @@ class FrontendPool:
         finally:
             self._mirror.publish()
             for process in self._ready():
-                await process.has_state()
+                await process.wait_for_state()
 
     async def _keep_running(self, row: int) -> None:
         pause_secs = _FIRST_RESTART_SECS

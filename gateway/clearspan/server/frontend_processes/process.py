@@ -79,14 +79,14 @@ class FrontendProcess:
         self.pings.ping()
 
     def send_state(self, message: Frame, descriptor: int | None = None) -> None:
-        """Send a change for which `has_state` is to wait. This takes the descriptor over."""
+        """Send a change that `wait_for_state` waits for. This takes the descriptor over."""
         if descriptor is not None:
             self._descriptors.send(descriptor)
         self.link.send(message)
         if self.is_ready:  # Until then it has no client, and may be too busy to answer.
             self._last_state_ping = self.pings.ping()
 
-    async def has_state(self) -> None:
+    async def wait_for_state(self) -> None:
         """Wait until the process has applied every change so far."""
         await self.pings.wait_for(self._last_state_ping)
 

@@ -5,14 +5,12 @@ from typing import Any, Protocol
 
 import httptools
 
-from clearspan_engines.findings.catalogue.requests import REQUEST_TOO_LARGE
 from clearspan_engines.findings.finding import Fault
 
-from ..refusals import malformed
+from ..limits import HEADER_OVERHEAD_BYTES
+from ..refusals import malformed, too_large
 from .heads import Headers, RequestHead
 from .validation import not_http, split_target, validate_head
-
-_HEADER_OVERHEAD_BYTES = 32  # HTTP/2 adds this to each header too. It bounds their number.
 
 
 class ParserEvents(Protocol):
@@ -84,7 +82,7 @@ class RequestParser:
             raise self._too_large()
 
     def on_header(self, name: bytes, value: bytes) -> None:
-        self._head_bytes += len(name) + len(value) + _HEADER_OVERHEAD_BYTES
+        self._head_bytes += len(name) + len(value) + HEADER_OVERHEAD_BYTES
         if self._head_bytes > self._max_head_bytes:
             raise self._too_large()
         # A trailer is not a header: it comes after the checks, ours and a proxy's.
@@ -135,15 +133,12 @@ class RequestParser:
         self._parser.feed_data(b"%b %b HTTP/%b\r\n%b\r\n" % (method, self._target, version, lines))
 
     def _too_large(self) -> Fault:
-        limit, flag = self._max_head_bytes, "--max-header-bytes"
+        limit = self._max_head_bytes
         if self._is_in_body:
             part, subject = "trailers", "trailers or chunk extensions are"
         elif len(self._target) > limit // 2:
             part, subject = "target", "URL is"
         else:
             part, subject = "headers", "headers are"
-        message = f"the request's {subject} larger than {limit} bytes, the value of {flag}"
-        hint = f"send less, or raise {flag}"
-        return Fault(
-            REQUEST_TOO_LARGE(message, hint, setting=flag, limit=limit, oversized_part=part)
-        )
+        problem = f"the request's {subject} larger than {{}} bytes"
+        return too_large(problem, "--max-header-bytes", limit, oversized_part=part)

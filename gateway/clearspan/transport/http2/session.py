@@ -14,6 +14,8 @@ from typing import Protocol
 import ngh2
 from ngh2 import ErrorCode as ErrorCode
 
+from ..limits import HEADER_OVERHEAD_BYTES
+
 HeaderFields = tuple[tuple[bytes, bytes], ...]
 
 MAX_STREAMS = 10_000  # A client holds further calls back by itself.
@@ -24,7 +26,6 @@ _SETTINGS: dict[int, int] = {
     ngh2.Setting.INITIAL_WINDOW_SIZE: STREAM_WINDOW_BYTES,
     ngh2.Setting.MAX_FRAME_SIZE: 64 << 10,
 }
-_FIELD_OVERHEAD_BYTES = 32  # RFC 9113 counts this much for each header, beside its name and value.
 _GONE = (ngh2.StreamProtocolError, ngh2.ConnectionStateError)
 
 
@@ -67,7 +68,7 @@ class Http2Session:
         max_list_bytes = 2 * max_header_bytes + (16 << 10)
         configuration = ngh2.Configuration(
             max_inbound_header_list_size=max_list_bytes,
-            max_inbound_header_count=max_list_bytes // _FIELD_OVERHEAD_BYTES,
+            max_inbound_header_count=max_list_bytes // HEADER_OVERHEAD_BYTES,
             max_continuations=1024,
             max_outbound_ack=50_000,
             # It is normal for a gRPC client to cancel thousands of calls at once.
@@ -101,7 +102,7 @@ class Http2Session:
                 streams.on_data(event.stream_id, event.data, event.end_stream)
             elif type(event) is ngh2.RequestReceived:
                 fields = event.headers
-                size = len(b"".join(chain(*fields))) + _FIELD_OVERHEAD_BYTES * len(fields)
+                size = len(b"".join(chain(*fields))) + HEADER_OVERHEAD_BYTES * len(fields)
                 streams.on_request(event.stream_id, dict(fields), size, event.end_stream)
             elif type(event) is ngh2.StreamClosed:
                 # A stream that was answered or cancelled has been closed for that reason already.
