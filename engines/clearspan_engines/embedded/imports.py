@@ -14,9 +14,8 @@ from pathlib import Path
 from typing import Any
 
 from ..python import for_children
-from ..python.importing import import_model
+from ..python.importing import BACKEND_MODULES, import_model
 
-_BACKEND_MODULES = ("triton_python_backend_utils", "c_python_backend_utils")
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 
 
@@ -53,7 +52,7 @@ class ImportScope:
             for name in self._own_names
             if not name.isdigit() and self._folders_of(name) & set(self._folders)
         }
-        taken = {*self._own_names - shared, *map(_top_level, self._modules), *_BACKEND_MODULES}
+        taken = {*self._own_names - shared, *map(_top_level, self._modules), *BACKEND_MODULES}
         names = [name for name in list(sys.modules) if _top_level(name) in taken]
         self._hidden = {name: sys.modules.pop(name) for name in names}
         self._host_modules, self._host_path = set(sys.modules), sys.path.copy()
@@ -78,7 +77,7 @@ class ImportScope:
         added = {*self._path_before, *self._path_after} - {""}
         own_folders = {str(Path(entry).absolute()) for entry in added} | set(self._folders)
         own = {name for name, folders in folders_of.items() if folders & own_folders}
-        own = {name for name in own if name not in self._host_modules} | set(_BACKEND_MODULES)
+        own = {name for name in own if name not in self._host_modules} | set(BACKEND_MODULES)
         self._modules = {
             name: sys.modules.pop(name) for name in new_names if _top_level(name) in own
         }

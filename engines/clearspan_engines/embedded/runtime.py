@@ -48,7 +48,7 @@ class EmbeddedRuntime(WorkerRuntime):
         super().__init__(self._memory_link, load, None, detectors=())
         self._context.values.due_ns = sys.maxsize
         self._reporter.on_blame = self._keep_exception
-        # Each comes after the `traceback` of the finding that it became.
+        # Each exception is paired with its finding's `traceback`, by which it is looked up.
         self._exceptions: list[tuple[str, BaseException]] = []
         # This is called on the model's thread, before each batch.
         self.before_execute: Callable[[], None] = lambda: None

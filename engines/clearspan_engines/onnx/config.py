@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from ..sdk import Shape, Signature, TensorSpec, describe, fits, name_list, near_match
 from ..sdk.ragged import RaggedBatching, ragged_inputs
-from ..sdk.tensor_engine import sequence_outputs, supplied_inputs
+from ..sdk.server_tensors import sequence_outputs, supplied_inputs
 
 _DATATYPES = {
     "float": "FP32",
@@ -196,7 +196,7 @@ def _compare(
             f"the ONNX graph has no {kind} `{spec.name}`; it has {name_list(tensors)}",
             f"rename it to `{meant}`" if meant else "use one of the graph's names",
         )
-    shape = spec.shape if spec.reshape is None else spec.reshape
+    shape = spec.model_shape
     # ONNX Runtime gives an unknown rank as an empty shape.
     if in_graph.datatype == spec.datatype and (not in_graph.shape or fits(shape, in_graph.shape)):
         return None

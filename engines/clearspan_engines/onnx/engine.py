@@ -10,7 +10,8 @@ from ..sdk import Array, PrivateMemory, WorkerCall, WorkerContext, summarize
 from ..sdk.codes import OUT_OF_MEMORY
 from ..sdk.extras import import_extra, install_command
 from ..sdk.inspection import Flaw
-from ..sdk.tensor_engine import Arrays, TensorEngine, supplied_inputs
+from ..sdk.server_tensors import supplied_inputs
+from ..sdk.tensor_engine import Arrays, TensorEngine
 from .arena import ArenaWatch
 from .config import complete, disagreements, flat_inputs, read_graph
 from .hints import load_hint, refuses_option, run_hint

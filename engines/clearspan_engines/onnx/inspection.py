@@ -6,7 +6,7 @@ from typing import Any
 
 from ..sdk.batch_flow import fixed_reshapes, reshape_flaws
 from ..sdk.inspection import CannotInspect, Flaw, fixed_input_flaws, input_ranks, training_flaws
-from ..sdk.tensor_engine import supplied_inputs
+from ..sdk.server_tensors import supplied_inputs
 from .config import Graph, GraphTensor, complete
 from .constants import constants_of
 from .model_file import ModelFile, UnreadableModel, graph_path, read_model

@@ -22,6 +22,11 @@ class TensorSpec(Struct, frozen=True):
     ragged: bool = False
     where: str = ""
 
+    @property
+    def model_shape(self) -> Shape:
+        """The shape that the model sees."""
+        return self.shape if self.reshape is None else self.reshape
+
     def __str__(self) -> str:
         return describe(self.datatype, self.shape)
 

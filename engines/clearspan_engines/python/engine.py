@@ -21,7 +21,7 @@ from ..sdk import (
 )
 from ..sdk.codes import BAD_EXECUTE_RETURN, LOAD_FAILED
 from . import for_children, pb_utils
-from .importing import import_model
+from .importing import BACKEND_MODULES, import_model
 from .pb_utils import InferenceRequest, InferenceResponse, _state
 from .pb_utils._request import received_request
 
@@ -35,7 +35,7 @@ class PythonEngine(Engine):
         super().__init__(context)
         if embedded_worker.get() is None:
             _state.worker = context
-        for name in ("triton_python_backend_utils", "c_python_backend_utils"):
+        for name in BACKEND_MODULES:
             sys.modules[name] = pb_utils
         sys.path += for_children.__path__
         self.model_file = Path(python_source(str(self.model_file)))

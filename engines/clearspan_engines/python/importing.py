@@ -9,6 +9,9 @@ from typing import Any
 
 from ..sdk import remember_source
 
+# A model may import `pb_utils` under either of Triton's names for it.
+BACKEND_MODULES = ("triton_python_backend_utils", "c_python_backend_utils")
+
 
 class _UncachedLoader(machinery.SourceFileLoader):
     """Leaves no __pycache__ in the repository, where it could also outlive a quick edit."""

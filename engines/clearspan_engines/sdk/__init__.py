@@ -16,6 +16,7 @@ The submodules are imported only by the engines that need them:
 
 - `tensor_engine` batches and times a model that is a plain function of tensors. Start there.
 - `ragged` has `batch_input` and `batch_output`, which the tensor engine applies.
+- `server_tensors` names the inputs that the server adds, and the outputs that it keeps.
 - `inspection` and `batch_flow` help to read a model's file against its config.
 - `file_hints` has hints for a file that does not open.
 - `parameters` reads the config's `parameters`.
@@ -42,7 +43,7 @@ from ..protocol.tensors import (
     to_bytes,
     unpack_elements,
 )
-from ..worker.bls import BlsCall, BlsClient, response_cost
+from ..worker.bls import BlsCall, response_cost
 from ..worker.context import WorkerContext
 from ..worker.detectors.memory_growth import PrivateMemory
 from ..worker.engine import Engine
@@ -56,13 +57,12 @@ from ..worker.state import NamedArray, WorkerCall, WorkerState, active_batch, cu
 from ..worker.threads import embedded_worker, start_own_thread
 
 __all__ = [
-    "DTYPES", "SEQUENCE_END", "SEQUENCE_START", "Array", "BlsCall", "BlsClient", "CallHolder",
-    "Code", "Engine", "Event", "Fault", "Finding", "Load", "LogLevel", "NamedArray", "Options",
+    "DTYPES", "SEQUENCE_END", "SEQUENCE_START", "Array", "BlsCall", "CallHolder", "Code",
+    "Engine", "Event", "Fault", "Finding", "Load", "LogLevel", "NamedArray", "Options",
     "Parameters", "PrivateMemory", "QueryToGateway", "Reporter", "Responder", "Response",
     "SendRefused", "Shape", "Signature", "TensorSpec", "WorkerCall", "WorkerContext", "WorkerState",
     "active_batch", "clip", "current_batch", "datatype_of", "describe", "describe_folder",
     "embedded_worker", "find_file", "fits", "name_list", "near_match", "pad_inputs",
-    "python_source", "queries",
-    "remember_source", "response_cost", "root_cause", "span_event", "start_own_thread", "summarize",
-    "to_array", "to_bytes", "under_label", "unpack_elements",
+    "python_source", "queries", "remember_source", "response_cost", "root_cause", "span_event",
+    "start_own_thread", "summarize", "to_array", "to_bytes", "under_label", "unpack_elements",
 ]  # fmt: skip

@@ -11,6 +11,7 @@ from typing import Any, Literal, NamedTuple
 from ..findings.catalogue.model_files import BATCH_SIZE_FIXED, TRAINING_MODE
 from ..findings.finding import Code, Finding, name_list
 from .ragged import RaggedBatching
+from .server_tensors import sequence_states
 
 _MAX_NAMED = 3
 _TRAINING_EFFECTS = {
@@ -77,8 +78,7 @@ def fixed_input_flaws(
 
 def input_ranks(config: dict[str, Any]) -> dict[str, int]:
     """Return the rank of each input that has the batch as its first dimension."""
-    states = config.get("sequence_batching", {}).get("state", ())
-    ranks = {state["input_name"]: 1 + len(state["dims"]) for state in states}
+    ranks = {state["input_name"]: 1 + len(state["dims"]) for state in sequence_states(config)}
     flattened = RaggedBatching(config).flattened
     for tensor in config["input"]:
         if not tensor.get("is_shape_tensor") and tensor["name"] not in flattened:

@@ -97,12 +97,11 @@ class RaggedBatching:
         self, signature: Signature, name: str, array: Array, inputs: Sequence[Mapping[str, Array]]
     ) -> list[Array]:
         spec, source = signature.outputs[name], self.scattered[name]
-        pattern = spec.shape if spec.reshape is None else spec.reshape
         # A variable dimension takes the size of the input's dimension in the same place.
         shapes = [
             [
                 arrays[source].shape[axis] if size == -1 else size
-                for axis, size in enumerate(pattern)
+                for axis, size in enumerate(spec.model_shape)
             ]
             for arrays in inputs
         ]

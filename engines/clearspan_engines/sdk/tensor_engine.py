@@ -272,15 +272,3 @@ class TensorEngine(Engine):
                 expected_rows=rows,
             )
             raise Fault(finding.with_status("INTERNAL"))
-
-
-def supplied_inputs(config: dict[str, Any]) -> list[str]:
-    """Return the inputs that the server adds: a sequence's controls, its state, batch inputs."""
-    sequences = config.get("sequence_batching", {})
-    controls = [control["name"] for control in sequences.get("control_input", ())]
-    states = [state["input_name"] for state in sequences.get("state", ())]
-    return [*controls, *states, *RaggedBatching(config).batch_inputs]
-
-
-def sequence_outputs(config: dict[str, Any]) -> list[str]:
-    return [state["output_name"] for state in config.get("sequence_batching", {}).get("state", ())]

@@ -10,11 +10,12 @@ from ..sdk import Array, Fault, WorkerContext, name_list, near_match, summarize
 from ..sdk.codes import BAD_EXECUTE_RETURN
 from ..sdk.extras import import_extra
 from ..sdk.parameters import switch, whole_number
-from ..sdk.tensor_engine import Arrays, TensorEngine, sequence_outputs, supplied_inputs
+from ..sdk.server_tensors import sequence_states, supplied_inputs
+from ..sdk.tensor_engine import Arrays, TensorEngine
 from .hints import load_hint, run_hint
 from .inspection import find_flaws
 from .modules import Module, NotAModule, kind_of_file
-from .naming import NamingError, match_inputs, positions
+from .naming import NamingError, match_inputs, output_positions
 
 _IGNORED = dict.fromkeys(
     ("ENABLE_JIT_EXECUTOR", "ENABLE_JIT_PROFILING", "ENABLE_TENSOR_FUSER", "ENABLE_NVFUSER"),
@@ -50,13 +51,11 @@ class TorchEngine(TensorEngine):
     def initialize(self, config: dict[str, Any]) -> None:
         super().initialize(config)
         module, signature = self._module, self.state.signature
-        declared = [output["name"] for output in config["output"]]
-        outputs = list(dict.fromkeys(declared + sequence_outputs(config)))
-        if not outputs:
+        self._position_of_output = output_positions(config)
+        if not self._position_of_output:
             hint = "list its inputs and outputs in config.pbtxt: a PyTorch file does not name them"
             raise self.load_fault("its config has no outputs", hint)
-        self._position_of_output = dict(zip(outputs, positions(outputs), strict=True))
-        states = config.get("sequence_batching", {}).get("state", ())
+        states = sequence_states(config)
         self._bf16_inputs = {s.name for s in signature.inputs.values() if s.datatype == "BF16"}
         self._bf16_inputs |= {s["input_name"] for s in states if s["data_type"] == "TYPE_BF16"}
         if not module.takes_dict:
@@ -182,7 +181,7 @@ class TorchEngine(TensorEngine):
             return array
         if _is_text(value) or (value == [] and spec.datatype == "BYTES"):
             array = np.array(value, dtype=object)
-            shape = spec.shape if spec.reshape is None else spec.reshape
+            shape = spec.model_shape
             return array.reshape(shape) if len(shape) > 1 and shape.count(-1) < 2 else array
         hint = "wrap the module so that `forward` returns a flat tuple or dict of tensors"
         raise self._bad_result(name, f"a {type(value).__name__} in its place", hint)

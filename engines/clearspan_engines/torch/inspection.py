@@ -9,10 +9,10 @@ from typing import Any
 from ..sdk.batch_flow import fixed_reshapes, reshape_flaws
 from ..sdk.codes import LOAD_FAILED
 from ..sdk.inspection import CannotInspect, Flaw, fixed_input_flaws, input_ranks, training_flaws
-from ..sdk.tensor_engine import sequence_outputs, supplied_inputs
+from ..sdk.server_tensors import supplied_inputs
 from .misbinding import misbinding_flaws
 from .modules import Module, NotAModule, kind_of_file
-from .naming import NamingError, match_inputs, positions
+from .naming import NamingError, match_inputs, output_positions
 from .operators import Computed, Program
 from .steps import step_of
 from .training import training_operations
@@ -39,9 +39,7 @@ def find_flaws(name: str, module: Module, config: dict[str, Any]) -> Iterator[Fl
     bound = {} if module.takes_dict else match_inputs(inputs, module.arguments, module.required)
     yield from misbinding_flaws(name, "input", bound, module.arguments)
 
-    declared = [tensor["name"] for tensor in config["output"]]
-    outputs = list(dict.fromkeys(declared + sequence_outputs(config)))
-    places = dict(zip(outputs, positions(outputs), strict=True))
+    places = output_positions(config)
     results = module.result_names()
     taken = {output: results[place] for output, place in places.items() if place < len(results)}
     yield from misbinding_flaws(name, "output", taken, results)

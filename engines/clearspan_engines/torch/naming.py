@@ -2,8 +2,10 @@
 
 import re
 from collections.abc import Sequence
+from typing import Any
 
 from ..sdk import name_list
+from ..sdk.server_tensors import sequence_outputs
 
 _INDEXED = re.compile(r".+__([0-9]{1,9})")
 _NAMING_HINT = "name each input after its argument, or as NAME__INDEX, counting from 0"
@@ -26,6 +28,13 @@ def positions(names: Sequence[str]) -> list[int]:
     matches = [_INDEXED.fullmatch(name) for name in names]
     indexes = [int(match[1]) for match in matches if match]
     return indexes if len(indexes) == len(names) else list(range(len(names)))
+
+
+def output_positions(config: dict[str, Any]) -> dict[str, int]:
+    """Map each output, a sequence's state included, to its place among `forward`'s results."""
+    declared = [output["name"] for output in config["output"]]
+    outputs = list(dict.fromkeys(declared + sequence_outputs(config)))
+    return dict(zip(outputs, positions(outputs), strict=True))
 
 
 def match_inputs(names: Sequence[str], arguments: Sequence[str], required: int) -> dict[str, str]:

@@ -37,7 +37,7 @@ _RETIRED = {
     "use_v2_block_manager": _NO_EFFECT,
     "worker_use_ray": 'use `"distributed_executor_backend": "ray"`',
 }
-# These are about that server too, but nothing is exposed or broken if they are dropped.
+# Like LISTENER_KEYS, these configure vLLM's own HTTP server, but they are safe to drop.
 _WITHOUT_EFFECT = (
     "allow_credentials", "allowed_headers", "allowed_methods", "allowed_origins", "root_path",
     "enable_ssl_refresh", "ssl_ciphers", "grpc_port", "enable_tokenizer_info_endpoint",

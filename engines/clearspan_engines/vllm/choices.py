@@ -45,9 +45,6 @@ class Choices:
                 choice.logprobs += delta.logprobs
                 choice.cumulative_logprob = delta.cumulative_logprob
 
-    def finish_reasons(self, unfinished: str) -> list[str]:
-        return [choice.finish_reason or unfinished for choice in self._choices]
-
     def take(self) -> list[NamedArray]:
         """Return the outputs for all that was added since the last response."""
         outputs = [tensor(name, self._values(name)) for name in self._wanted]
@@ -61,7 +58,7 @@ class Choices:
             case "text_output":
                 return [choice.text.encode(errors="replace") for choice in choices]
             case "finish_reason":
-                return self.finish_reasons(UNFINISHED)
+                return [choice.finish_reason or UNFINISHED for choice in choices]
             case "cumulative_logprob":
                 return [choice.cumulative_logprob for choice in choices]
             case "logprobs":

@@ -19,6 +19,8 @@ from ..sdk.codes import (
 )
 from .request import ServingError, Unacceptable, UnsupportedOption
 
+GENERATION_FAILED = "vLLM ended the generation with the finish reason `error`"
+
 _MAX_OUTPUT_CHARS = 12_000
 # This matches the last line of a traceback, after any prefixes that vLLM adds.
 _EXCEPTION = re.compile(r"(?:^|[\])] )(?:\w+\.)*(\w*(?:Error|Exception): .+)$", re.MULTILINE)
@@ -94,7 +96,7 @@ def failed_request(reporter: Reporter, error: Exception) -> Finding:
     # When a generation fails in a stream of /v1/responses, vLLM builds an error event that its own
     # types refuse. That is no fault of the request.
     if "ValidationError" in _kinds(error) and "ResponseCreatedEvent" in getattr(error, "title", ""):
-        error = RuntimeError("vLLM ended the generation with the finish reason `error`")
+        error = RuntimeError(GENERATION_FAILED)
     if _kinds(error) & {"RequestValidationError", "ValidationError"} and hasattr(error, "errors"):
         error = _invalid_field(error)
     if isinstance(error, Unacceptable):

@@ -9,12 +9,12 @@ from .choices import tensor
 from .request import ServingError, wait_for_reader
 from .timeline import Timeline
 
-# This is a JSON field as vLLM writes it, and as the client expects it. A model's text cannot look
-# like one, since its quotes are escaped.
+# An edit pairs a JSON field as vLLM writes it with the same field as the client expects it. A
+# model's text cannot look like such a field, since its quotes are escaped.
 Edit = tuple[bytes, bytes]
 
 _ERROR_EVENT = b'data: {"error"'
-# Every chunk has this key for other models, so clients may read it without a check.
+# The gateway's own chunks, for other models, all have `usage`, so clients may read it unchecked.
 _NO_USAGE = b',"usage":null}\n\n'
 
 

@@ -9,6 +9,7 @@ import msgspec
 
 from ..sdk import NamedArray, Responder, WorkerCall
 from .choices import Choices, tensor
+from .explain import GENERATION_FAILED
 from .library import SAMPLING_TYPES, STRUCTURE_TYPES, Vllm
 from .media import decode_image, read_messages
 from .request import Inputs, Unacceptable, find_adapter, typed, wait_for_reader
@@ -62,7 +63,7 @@ class VllmRunner:
                     return choices.take()
             if not timeline.begin_retry():
                 break
-        raise RuntimeError("vLLM ended the generation with the finish reason `error`")
+        raise RuntimeError(GENERATION_FAILED)
 
     async def _follow(self, outputs: Any, choices: Choices, stream: WorkerCall | None) -> bool:
         """Gather the deltas, and send them if there is a `stream`. Return False if vLLM gave up."""

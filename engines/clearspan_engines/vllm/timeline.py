@@ -116,7 +116,7 @@ class Timeline:
         return True
 
     def finish(self, model: str, error: str) -> Iterator[Event]:
-        """Report the last token counts, and return the spans. `error` is the call's finding."""
+        """Report the last token counts, and return the spans. `error` is a finding's code."""
         self.check_scheduled()
         usage = self._usage()
         if self._submissions:

@@ -62,8 +62,7 @@ class Tensor(NamedArray):
         return list(self.array.shape)
 
     def triton_dtype(self) -> int:
-        datatype = datatype_of(self.array.dtype)
-        return _TYPE_NAMES.index(datatype) + 1 if datatype else 0
+        return numpy_to_triton_type(self.array.dtype) or 0
 
     def is_cpu(self) -> bool:
         return True
