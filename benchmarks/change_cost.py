@@ -11,7 +11,15 @@ import sys
 import tempfile
 from pathlib import Path
 
-from loads import HERE, HTTP_BATCHED, HTTP_LARGE, HTTP_SMALL, measure_interleaved, serving
+from loads import (
+    HERE,
+    HTTP_BATCHED,
+    HTTP_LARGE,
+    HTTP_SMALL,
+    measure_interleaved,
+    only_model,
+    serving,
+)
 
 SECS = 5
 WORKLOADS = (HTTP_SMALL, HTTP_BATCHED, HTTP_LARGE)
@@ -31,7 +39,7 @@ def cpu_ratio(work, before, after, *, is_swapped):
     """Return the CPU for a request after, over that before. `is_swapped` starts `after` first."""
     if is_swapped:
         return 1 / cpu_ratio(work, after, before, is_swapped=False)
-    flags = ["--model-control-mode=explicit", f"--load-model={work.model}"]
+    flags = only_model(work.model)
     with serving(flags=flags, env=before) as old, serving(flags=flags, env=after) as new:
         (_, old_micros), (_, new_micros) = measure_interleaved(work, (old, new), SECS)
     return new_micros / old_micros

@@ -13,11 +13,20 @@ from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
-from loads import HERE, TRITON, Workload, in_turns, run, serving, timing_options
+from loads import (
+    EMBEDDINGS_EXAMPLE,
+    HERE,
+    TRITON,
+    Workload,
+    in_turns,
+    require_minilm,
+    run,
+    serving,
+    timing_options,
+)
 
 from harness import json_tensor, strings
 
-EXAMPLE = HERE.parent / "examples/embeddings/models"
 TEXT = strings([[b"A stream that never ends is hard to debug without a trace of each request."]])
 
 
@@ -35,7 +44,7 @@ class Sentences(Workload):
 
 
 def for_triton(folder):
-    models = shutil.copytree(EXAMPLE, folder / "models")
+    models = shutil.copytree(EMBEDDINGS_EXAMPLE, folder / "models")
     config = models / "minilm/config.pbtxt"
     config.write_text(config.read_text().replace('"onnxruntime"', '"python"'))
     shutil.copyfile(HERE / "peers/onnx_in_python.py", models / "minilm/1/model.py")
@@ -48,12 +57,11 @@ def for_triton(folder):
 
 def main():
     arguments = timing_options(argparse.ArgumentParser(description=__doc__), rounds=5)
-    if not (EXAMPLE / "minilm/1/model.onnx").exists():
-        sys.exit("run examples/embeddings/download.py first")
+    require_minilm()
     ratios = []
     with (
         tempfile.TemporaryDirectory() as scratch,
-        serving(models=EXAMPLE) as ours,
+        serving(models=EMBEDDINGS_EXAMPLE) as ours,
         serving(TRITON, for_triton(Path(scratch))) as peer,
     ):
         for clients in (1, 32):

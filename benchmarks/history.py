@@ -17,7 +17,7 @@ import time
 from pathlib import Path
 
 import numpy as np
-from loads import HERE, HTTP_SMALL, measure_interleaved, serving
+from loads import HERE, HTTP_SMALL, measure_interleaved, only_model, serving
 from msgspec.structs import replace
 
 from clearspan.storage.history.compaction import RESOLUTIONS, compact
@@ -151,7 +151,7 @@ def size(folder):
 
 def cost(_):
     """Each round starts new servers, because one can stay a few percent slower than its twin."""
-    flags = ["--model-control-mode=explicit", f"--load-model={HTTP_SMALL.model}"]
+    flags = only_model(HTTP_SMALL.model)
     bare, ratios = {"PYTHONPATH": str(HERE / "peers/no_history")}, []
     for _ in range(COST_ROUNDS):
         with (

@@ -11,14 +11,12 @@ import resource
 import socket
 import sys
 import tempfile
-import time
 from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
 import psutil
-
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+from loads import process_seconds
 
 from harness import TIMEOUT, Client, Server, Stream, ensemble, inp, ints, out, python_model, step
 
@@ -201,10 +199,6 @@ CASES = {
 }
 
 
-def cpu_secs(pid):
-    return time.clock_gettime(~pid << 3 | 2)  # what clock_getcpuclockid gives
-
-
 def peak_mib(pid):
     status = Path(f"/proc/{pid}/status").read_text()
     return int(status.partition("VmHWM:")[2].split()[0]) / 1024
@@ -217,12 +211,12 @@ def measure(models, send, size):
         pids = [process.pid for process in (gateway, *gateway.children())]
         for pid in pids:
             Path(f"/proc/{pid}/clear_refs").write_text("5")  # resets the peak
-        before = sum(map(cpu_secs, pids)), sum(map(peak_mib, pids))
+        before = sum(map(process_seconds, pids)), sum(map(peak_mib, pids))
         send(server, size)
         server.debug("traces", limit=1)  # which waits for the traces to be stored
         # A helper process that the request has started counts whole, with its own start-up.
         pids = [process.pid for process in (gateway, *gateway.children())]
-        return sum(map(cpu_secs, pids)) - before[0], sum(map(peak_mib, pids)) - before[1]
+        return sum(map(process_seconds, pids)) - before[0], sum(map(peak_mib, pids)) - before[1]
 
 
 def main():

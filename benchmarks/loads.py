@@ -32,6 +32,10 @@ from harness.launch import server_command  # noqa: E402
 TRITON = os.environ.get("PEER_CMD", str(HERE / "tritonserver"))
 SMALL = (1, 16)
 TURN_SECS = 0.1
+EMBEDDINGS_EXAMPLE = HERE.parent / "examples/embeddings/models"
+MINILM_WEIGHTS = EMBEDDINGS_EXAMPLE / "minilm/1/model.onnx"
+# Linux forms the id of a process's CPU clock from the complement of its pid and these flags.
+CPUCLOCK_FLAG_BITS, CPUCLOCK_SCHED = 3, 2
 
 
 @dataclass(frozen=True)
@@ -109,6 +113,16 @@ def serving(command=None, models=HERE / "models", written=(), flags=(), env=None
             yield server
 
 
+def only_model(name):
+    """The flags with which a server loads this model and no other."""
+    return ["--model-control-mode=explicit", f"--load-model={name}"]
+
+
+def require_minilm():
+    if not MINILM_WEIGHTS.exists():
+        sys.exit("run examples/embeddings/download.py first")
+
+
 def processes(server):
     root = psutil.Process(server.process.pid)
     return [root, *root.children(recursive=True)]
@@ -120,6 +134,11 @@ def cpu_seconds(server):
         with suppress(psutil.NoSuchProcess):
             total += sum(process.cpu_times()[:2])
     return total
+
+
+def process_seconds(pid):
+    """The CPU time of all of a process's threads, to the nanosecond. psutil rounds to 10 ms."""
+    return time.clock_gettime(~pid << CPUCLOCK_FLAG_BITS | CPUCLOCK_SCHED)
 
 
 def run(*command):
@@ -231,7 +250,7 @@ class Result:
 
 
 def in_turns(contenders, arguments):
-    """Each contender is a workload and a server. Taking turns spreads the machine's moods."""
+    """Measure each pair of a workload and a server in turn, so that all see the same noise."""
     rounds = [
         [measure(work, server, arguments.seconds) for work, server in contenders]
         for _ in range(arguments.rounds)

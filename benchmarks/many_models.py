@@ -1,14 +1,13 @@
 """What small Python models cost beside Triton: memory for each, CPU to start, and CPU when idle."""
 
 import argparse
-import ctypes
 import sys
 import time
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import psutil
-from loads import HERE, HTTP_SMALL, TRITON, processes, serving
+from loads import HERE, HTTP_SMALL, TRITON, process_seconds, processes, serving
 
 from harness import Model, inp, out
 
@@ -16,7 +15,6 @@ TENSORS = inp("X", "FP32", [-1, -1]) + out("Y", "FP32", [-1, -1])
 MAX_MIB_EACH, MAX_START_RATIO, MAX_IDLE_PERCENT = 10, 0.33, 1
 # After its last request, a server stores traces and gives memory back for a few seconds.
 SETTLING_SECS = 5
-LIBC = ctypes.CDLL(None)
 
 
 @dataclass
@@ -28,11 +26,10 @@ class Cost:
 
 def live_cpu_secs(server):
     """Read each process's CPU clock, since /proc rounds to 10 ms and an idle worker uses less."""
-    total, clock = 0, ctypes.c_int()
+    total = 0
     for process in processes(server):
-        if LIBC.clock_getcpuclockid(process.pid, ctypes.byref(clock)) == 0:
-            with suppress(OSError):
-                total += time.clock_gettime(clock.value)
+        with suppress(OSError):  # The process has ended.
+            total += process_seconds(process.pid)
     return total
 
 

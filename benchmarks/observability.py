@@ -13,7 +13,7 @@ from harness.collector import Collector
 
 class Sink(Collector):
     def _take(self, request, headers):
-        """Reading the spans would take the server's cores."""
+        """Drop the spans, since reading them would take CPU from the server."""
 
 
 def exporting(sink, share):
@@ -26,7 +26,7 @@ def exporting(sink, share):
 
 
 def main():
-    # The differences are smaller than the machine's moods, so the turns are many and short.
+    # The differences are smaller than the machine's noise, so the turns are many and short.
     arguments = timing_options(argparse.ArgumentParser(description=__doc__), rounds=25, seconds=1)
 
     def against_default(env):

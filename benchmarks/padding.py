@@ -15,11 +15,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
-from loads import HERE, cpu_seconds, serving, timing_options
+from loads import EMBEDDINGS_EXAMPLE, HERE, cpu_seconds, require_minilm, serving, timing_options
 
 from harness import grpc_request, strings
 
-EXAMPLE = HERE.parent / "examples/embeddings/models"
 CLIENTS = 32
 TARGET_MEAN_BATCH = 4
 MAX_DIFFERENCE = 1e-5
@@ -98,7 +97,7 @@ def padding_share(server):
 
 
 def without_padding(folder):
-    models = shutil.copytree(EXAMPLE, folder / "models")
+    models = shutil.copytree(EMBEDDINGS_EXAMPLE, folder / "models")
     config = models / "minilm/config.pbtxt"
     config.write_text(re.sub(r"parameters \{.*?\}\s*\}", "", config.read_text(), flags=re.DOTALL))
     return models
@@ -106,12 +105,11 @@ def without_padding(folder):
 
 def main():
     arguments = timing_options(argparse.ArgumentParser(description=__doc__), seconds=6)
-    if not (EXAMPLE / "minilm/1/model.onnx").exists():
-        sys.exit("run examples/embeddings/download.py first")
+    require_minilm()
     requests, padded, unpadded = sentences(), Side("padded"), Side("unpadded")
     with (
         tempfile.TemporaryDirectory() as scratch,
-        serving(models=EXAMPLE) as ours,
+        serving(models=EMBEDDINGS_EXAMPLE) as ours,
         serving(models=without_padding(Path(scratch))) as plain,
     ):
         expected = [embed(plain, request) for request in requests]

@@ -16,14 +16,20 @@ from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
-from loads import HTTP_SMALL, measure, processes, serving, timing_options
+from loads import (
+    HTTP_SMALL,
+    measure,
+    only_model,
+    process_seconds,
+    processes,
+    serving,
+    timing_options,
+)
 
 from harness import NUMBERS, ints, json_tensor, python_model
 
 COMPUTE_SECS = 0.1
 TRIAL_STEPS = 500_000
-# Linux forms the id of a process's CPU clock from the complement of its pid and these flags.
-CPUCLOCK_FLAG_BITS, CPUCLOCK_SCHED = 3, 2
 # The loop uses only small integers, which Python does not allocate. The speed of one that allocates
 # depends by 10% and more on the state of the heap, which would hide what is being measured.
 COMPUTES = python_model(
@@ -43,11 +49,6 @@ COMPUTES = python_model(
             return [pb_utils.InferenceResponse([pb_utils.Tensor("OUT", np.int32([total]))])]
     """,
 )
-
-
-def process_seconds(pid):
-    """The CPU time of all of a process's threads, read from Linux's clock of that id."""
-    return time.clock_gettime(~pid << CPUCLOCK_FLAG_BITS | CPUCLOCK_SCHED)
 
 
 def main_thread_seconds(pid):
@@ -89,7 +90,7 @@ def computing_round(server, steps):
 @contextmanager
 def new_servers(model):
     """A server that samples and one that does not, each with only this model."""
-    flags = ["--model-control-mode=explicit", f"--load-model={model}"]
+    flags = only_model(model)
     with (
         serving(written=[COMPUTES], flags=flags) as on,
         serving(written=[COMPUTES], flags=[*flags, "--profile-after-ms=0"]) as off,

@@ -14,12 +14,20 @@ from contextlib import ExitStack
 
 import numpy as np
 import psutil
-from loads import HERE, Workload, in_turns, measure, processes, serving, timing_options
+from loads import (
+    MINILM_WEIGHTS,
+    Workload,
+    in_turns,
+    measure,
+    processes,
+    require_minilm,
+    serving,
+    timing_options,
+)
 
 from harness import inp, json_tensor, out
 from harness.saved_models import SavedModel
 
-WEIGHTS = HERE.parent / "examples/embeddings/models/minilm/1/model.onnx"
 TARGET = 1.3
 TOKENS = np.arange(1000, 1032)[None]
 INPUTS = {
@@ -57,7 +65,7 @@ def serving_minilm(count, flags):
     config += "".join(inp(name, "INT64", [-1]) for name in INPUTS)
     config += out("last_hidden_state", "FP32", [-1, 384])
     config += f"instance_group {{ kind: KIND_CPU count: {count} }}"
-    model = SavedModel("minilm", config, lambda folder: shutil.copy(WEIGHTS, folder))
+    model = SavedModel("minilm", config, lambda folder: shutil.copy(MINILM_WEIGHTS, folder))
     return serving(models=None, written=[model], flags=flags)
 
 
@@ -76,8 +84,7 @@ def memory_after_load(work, setup):
 
 def main():
     arguments = timing_options(argparse.ArgumentParser(description=__doc__), rounds=5, seconds=2)
-    if not WEIGHTS.exists():
-        sys.exit("run examples/embeddings/download.py first")
+    require_minilm()
     busy, alone = (Tokens("minilm", "json", "minilm", clients=count) for count in (16, 1))
     memory = {name: memory_after_load(busy, setup) for name, setup in SETUPS.items()}
     for name, (workers, whole) in memory.items():

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from promql import (
     MODEL,
     SERVERS,
+    STARTED,
     WHOLE_RANGE,
     count_in_range,
     mean,
@@ -110,7 +111,7 @@ OVERVIEW_FIGURES = [
         "Servers",
         "short",
         "Servers that answered their last scrape.",
-        f"count(clearspan_process_start_time_seconds{{{SERVERS}}})",
+        f"count({STARTED})",
     ),
     Figure(
         "Models down",
@@ -472,7 +473,7 @@ def findings(severity: str) -> dict[str, str]:
 def finding_count(severity: str) -> str:
     """A code has no series before its first finding, so any live server makes the count 0."""
     count = count_in_range("clearspan_findings_total", f'{MODEL}, severity="{severity}"')
-    return f"{count} or 0 * count(clearspan_process_start_time_seconds{{{SERVERS}}})"
+    return f"{count} or 0 * count({STARTED})"
 
 
 HEALTH_FIGURES = [

@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 SERVERS = 'job=~"$job", instance=~"$instance"'
 MODEL = f'{SERVERS}, model=~"$model"'
+STARTED = f"clearspan_process_start_time_seconds{{{SERVERS}}}"  # Each live server has one series.
 
 _REQUEST_METRICS = ("clearspan_requests_", "clearspan_request_duration_")
 _CALL_METRICS = (
@@ -28,7 +29,6 @@ _CALL_METRICS = (
     "nv_inference_",
 )
 _REMOTES = f'clearspan_model_info{{{MODEL}, kind="remote"}}'
-_STARTED = f"clearspan_process_start_time_seconds{{{SERVERS}}}"
 
 
 class Window(NamedTuple):
@@ -115,8 +115,8 @@ def _new_series(series: str, window: Window) -> str:
     must be missing from some scrape of its server, and the server's start counts as such a scrape.
     """
     during = f"[{window.duration}]"
-    has_started = f"(max_over_time({_STARTED}{during}) > bool time() - {window.secs})"
-    scrapes = f"(count_over_time({_STARTED}{during}) + {has_started})"
+    has_started = f"(max_over_time({STARTED}{during}) > bool time() - {window.secs})"
+    scrapes = f"(count_over_time({STARTED}{during}) + {has_started})"
     return (
         f"(max_over_time({series}{during})"
         f" and count_over_time({series}{during}) < on (job, instance) group_left () {scrapes}"

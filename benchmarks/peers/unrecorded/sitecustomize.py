@@ -25,10 +25,10 @@ if "worker/launch.py" in sys.orig_argv[1]:
     blank(watchdog.Watchdog, "_tick")
 else:
     from clearspan.metrics import requests, timings
-    from clearspan.storage import trace_store as archive
+    from clearspan.storage import trace_store
     from clearspan.tracing import folding
 
-    blank(archive.TraceStore, "keep")
+    blank(trace_store.TraceStore, "keep")
     blank(folding, "add_response")
     blank(requests.RequestMeter, "ended")
     blank(timings.Timings, "add_calls")
