@@ -5,7 +5,6 @@ from contextlib import contextmanager
 from typing import Annotated
 
 from fastapi import APIRouter, Query, Request, Response
-from msgspec import json
 
 from clearspan_engines.findings.catalogue.requests import TOKEN_REQUIRED
 from clearspan_engines.findings.catalogue.workers import STORE_DEGRADED
@@ -15,7 +14,7 @@ from ...storage.blocks import StoreError
 from ...storage.capture_recorder import CaptureRecorder
 from ...storage.captures import MAX_LISTED, not_captured
 from ...tracing.schema import SCHEMA
-from ..kserve_http.routes import json_response
+from ..json_response import json_response
 from ..server_state import ServerState
 from .access import DebugAccess, guarded_router, has_token
 
@@ -45,8 +44,7 @@ def capture_routes(
     ) -> Response:
         with reading(request):
             found = await captures.summaries(model, limit, id)
-        document = {"schema": SCHEMA, "mode": mode, "captures": found}
-        return Response(json.encode(document), media_type="application/json")
+        return json_response({"schema": SCHEMA, "mode": mode, "captures": found})
 
     @router.get("/captures/{span_id}")
     async def capture(span_id: str, request: Request) -> Response:

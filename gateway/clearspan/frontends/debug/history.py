@@ -27,7 +27,7 @@ from ...repository.registry import Registry
 from ...storage.trace_store import TraceStore
 from ...tracing.recorder import Recorder
 from ...tracing.schema import Document
-from ..kserve_http.routes import json_response
+from ..json_response import json_response
 from ..offload import Offloader
 from .access import DebugAccess, guarded_router, has_token
 

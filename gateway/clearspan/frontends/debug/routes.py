@@ -17,7 +17,7 @@ from ...storage.trace_store import TraceStore
 from ...tracing.recorder import Recorder
 from ...tracing.records import Kind, Outcome
 from ...tracing.schema import Document
-from ..kserve_http.routes import json_response
+from ..json_response import json_response
 from .access import DebugAccess, guarded_router, has_token
 from .fleet import Fleet, FleetSurvey, Reply
 from .fleet_documents import merged_findings, merged_running

@@ -15,7 +15,8 @@ from clearspan_engines.protocol.openai import OPENAI_ROUTES
 
 from ..errors import HTTP_STATUS, ErrorFormat, advice_headers
 from ..exchange import FrontendContext
-from ..kserve_http.routes import group_router, json_response, management_routes
+from ..json_response import json_response
+from ..kserve_http.routes import group_router, management_routes
 from ..management import MANAGEMENT_QUEUE, Management
 from ..offload import leave_loop
 from ..openai.errors import error_for_path

@@ -27,7 +27,6 @@ _UTF16_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 _NON_FINITE = re.compile(rb"NaN|-Infinity|Infinity")
 # This matches the start of an array or an object that has at least one member.
 _NOT_EMPTY = re.compile(rb"[\[{]\s*+[^\]}]")
-_decode_any = msgspec.json.Decoder().decode
 _decode_object = msgspec.json.Decoder(dict[str, Any]).decode
 _decode_members = msgspec.json.Decoder(dict[str, Raw]).decode
 
@@ -82,7 +81,7 @@ def build_values(fields: dict[str, Any]) -> dict[str, Any]:
     texts = {key: value for key, value in fields.items() if type(value) is Raw}
     check_value_count(count_values(b",".join(texts.values())))
     try:
-        return fields | {key: _decode_any(text) for key, text in texts.items()}
+        return fields | {key: msgspec.json.decode(text) for key, text in texts.items()}
     except (msgspec.DecodeError, UnicodeError) as error:
         raise _refusal(error) from None
 
@@ -108,7 +107,7 @@ def _decode_small(text: bytes) -> dict[str, Any]:
 def _decode_shallow(text: bytes) -> dict[str, Any]:
     check_value_count(count_keys(text))
     return {
-        key: raw if _NOT_EMPTY.match(memoryview(raw)) else _decode_any(raw)
+        key: raw if _NOT_EMPTY.match(memoryview(raw)) else msgspec.json.decode(raw)
         for key, raw in _decode_members(text).items()
     }
 

@@ -43,15 +43,13 @@ _PIECE_ELEMENTS = 8192
 # Up to this many elements, a list of Python numbers is faster to encode than an array.
 _FEW_ELEMENTS = 256
 _NON_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
-_decode_any = msgspec.json.Decoder().decode
-_encode = msgspec.json.Encoder().encode
 
 
 def decode_data(name: str, datatype: str, text: msgspec.Raw, shape: Shape, count: int) -> bytes:
     """Pack a JSON array, nested or flat, which must have `count` elements. Raises Fault."""
     if count and len(text) <= _PIECE_BYTES and datatype in _PLAIN_TYPES:
         try:
-            return _packer(datatype, count)(*_decode_any(text))
+            return _packer(datatype, count)(*msgspec.json.decode(text))
         except (struct.error, OverflowError, TypeError, ValueError):
             pass  # The array is nested or wrong, and the general path below handles both.
     if not len(text):
@@ -97,7 +95,7 @@ def _decode_piece(piece: bytes) -> Any:
     if b'"' not in piece:
         try:
             # Dropping the brackets is much quicker than building nested lists and flattening them.
-            return _decode_any(b"[%b]" % piece.translate(None, b"[]"))
+            return msgspec.json.decode(b"[%b]" % piece.translate(None, b"[]"))
         except msgspec.DecodeError:
             pass  # An empty list has left a stray comma.
     return _decode_elements(piece)
@@ -105,7 +103,7 @@ def _decode_piece(piece: bytes) -> Any:
 
 def _decode_elements(text: bytes | msgspec.Raw) -> Any:
     try:
-        return _decode_any(text)
+        return msgspec.json.decode(text)
     except msgspec.ValidationError:
         # A number is beyond FP64. msgspec would give its place in this piece, not in the tensor.
         return msgspec.json.Decoder(float_hook=_keep_overflow).decode(text)
@@ -215,8 +213,10 @@ def encode_data(tensor: Tensor, model: str) -> bytes:
     else:
         values = to_array(tensor).ravel()
         values = widen_bf16(values) if tensor.datatype == "BF16" else values
-    if len(values) <= _FEW_ELEMENTS and _N_OF_NULL not in (text := _encode(values.tolist())):
-        return text
+    if len(values) <= _FEW_ELEMENTS:
+        text = msgspec.json.encode(values.tolist())
+        if _N_OF_NULL not in text:
+            return text
     values = np.asarray(values)
     starts = range(0, len(values), _PIECE_ELEMENTS)
     return _join_arrays(write_numbers(values[at : at + _PIECE_ELEMENTS]) for at in starts)
@@ -238,8 +238,9 @@ def _encode_text(tensor: Tensor, model: str) -> bytes:
     data = tensor.data
     try:
         if len(data) <= _PIECE_BYTES:
-            return _encode([str(data[start:stop], "utf-8") for start, stop in element_bounds(data)])
-        return _join_arrays(map(_encode, _text_pieces(data)))
+            texts = [str(data[start:stop], "utf-8") for start, stop in element_bounds(data)]
+            return msgspec.json.encode(texts)
+        return _join_arrays(map(msgspec.json.encode, _text_pieces(data)))
     except UnicodeDecodeError:
         message = f"output `{tensor.name}` of model `{model}` is not UTF-8, so JSON cannot hold it"
         hint = "ask for it with `binary_data: true`, or use gRPC"

@@ -34,7 +34,7 @@ class StreamFlow:
         self.held_bytes = 0
         self._budget = budget
         self._buffer_bytes = settings.max_stream_buffer_bytes
-        self._max_bytes = min(settings.max_model_inflight_bytes, settings.max_inflight_bytes) // 2
+        self._max_bytes = budget.lowest_limit // 2
         self.max_unread_bytes = min(self._max_bytes, _STOP_READING_ABOVE_BYTES)
 
     def is_reader_behind(self) -> bool:

@@ -140,7 +140,7 @@ class HttpExchange(Exchange):
         self.abandon("the client closed its connection", "499")
 
     def end_early(self, finding: Finding) -> None:
-        # Its body is still arriving, so it may not be its turn to answer.
+        # A pipelined request whose body is still arriving may not be next in line to be answered.
         if not (self.is_submitted or self.load_waits):
             self._connection.abort()
         else:

@@ -18,9 +18,7 @@ from ..json_codec.documents import compact, is_raw_object, read_fields, read_nes
 from ..json_codec.structure import leading_shape
 from ..json_codec.tensors import encode_data, pack_text, pack_values
 from ..offload import catch_fault
-from .infer_format import DecodedRequest
-
-_encode = msgspec.json.Encoder().encode
+from .infer_format import DecodedRequest, one_row_shape
 
 
 def read_body(
@@ -94,12 +92,12 @@ def _tensor(signature: Signature, spec: TensorSpec, value: Any) -> Tensor:
     if type(value) is msgspec.Raw:
         data, count, written = _pack_raw(spec, value)
     else:
-        # vLLM's `sampling_parameters` is one.
+        # An object is passed as its JSON text, which is how vLLM takes `sampling_parameters`.
         if spec.datatype == "BYTES" and isinstance(value, dict):
-            value = _encode(value).decode()
+            value = msgspec.json.encode(value).decode()
         data, count = pack_values(spec.name, spec.datatype, value)
         written = _nesting(value)
-    pattern = (1, *spec.shape[1:]) if signature.max_batch_size else spec.shape
+    pattern = one_row_shape(signature, spec)
     if math.prod(written) == count:
         for shape in (written, (1, *written)):
             if fits(shape, pattern) or (shape is written and fits(shape, spec.shape)):
@@ -147,7 +145,7 @@ def write_response(envelope: dict[str, Any], outputs: list[Tensor]) -> bytes:
     for tensor in outputs:
         text = encode_data(tensor, model)
         envelope[tensor.name] = msgspec.Raw(text[1:-1] if math.prod(tensor.shape) == 1 else text)
-    return _encode(envelope)
+    return msgspec.json.encode(envelope)
 
 
 def write_event(envelope: dict[str, Any], outputs: list[Tensor]) -> bytes:

@@ -11,9 +11,9 @@ from clearspan_engines.findings.catalogue.requests import INPUT_MISMATCH
 from clearspan_engines.findings.catalogue.tensors import BYTE_SIZE_MISMATCH
 from clearspan_engines.findings.finding import Fault, Finding
 from clearspan_engines.protocol.frames import Parameters
-from clearspan_engines.protocol.signature import Signature
+from clearspan_engines.protocol.signature import Signature, TensorSpec
 from clearspan_engines.protocol.structs import plain_writes
-from clearspan_engines.protocol.tensors import ITEM_BYTES, Tensor, pack_elements
+from clearspan_engines.protocol.tensors import ITEM_BYTES, Shape, Tensor, pack_elements
 
 from ...settings import Settings
 from ...transport.refusals import malformed
@@ -131,7 +131,6 @@ class InferReply(Struct, gc=False, omit_defaults=True):
 # The decoder is not strict, so that `1.0` is accepted as a size.
 _decode_head = msgspec.json.Decoder(InferHead, strict=False).decode
 _decode_outline = msgspec.json.Decoder(_Outline).decode
-_encode = msgspec.json.Encoder().encode
 
 
 def split_body(
@@ -192,7 +191,7 @@ def _check_outline(outline: _Outline, max_tensors: int) -> None:
 def _build_head(outline: _Outline) -> InferHead:
     """Decode the rest of a head, without a second pass over the text of its tensors."""
     bare_inputs = [replace(entry, data=_NO_DATA) for entry in outline.inputs]
-    head = _decode_head(_encode(replace(outline, inputs=bare_inputs)))
+    head = _decode_head(msgspec.json.encode(replace(outline, inputs=bare_inputs)))
     for entry, outlined in zip(head.inputs, outline.inputs, strict=True):
         entry.data = outlined.data
     return head
@@ -253,6 +252,11 @@ def _wrong_binary_size(name: str, declared: Any, left: int) -> Fault:
     )
 
 
+def one_row_shape(signature: Signature, spec: TensorSpec) -> Shape:
+    """Return an input's declared shape, with a batch size of 1 if the model batches."""
+    return (1, *spec.shape[1:]) if signature.max_batch_size else spec.shape
+
+
 def read_raw_request(signature: Signature, body: memoryview) -> DecodedRequest:
     """Take the body as the model's one input, whose size gives the one free dimension."""
 
@@ -264,7 +268,7 @@ def read_raw_request(signature: Signature, body: memoryview) -> DecodedRequest:
     if len(signature.inputs) != 1:
         raise refusal(f"it has {len(signature.inputs)} inputs, not one")
     (spec,) = signature.inputs.values()
-    pattern = (1, *spec.shape[1:]) if signature.max_batch_size else spec.shape
+    pattern = one_row_shape(signature, spec)
     data: bytes | memoryview = body
     if spec.datatype == "BYTES":
         # A raw request has no JSON, so `body.obj` is the same bytes. Unlike a view, they can be
@@ -304,7 +308,10 @@ def write_response(
         else:
             deferred.append((entry, tensor))
         entries.append(entry)
-    parts[0] = compute(json_size, _encode_reply, reply, deferred) if deferred else _encode(reply)
+    if deferred:
+        parts[0] = compute(json_size, _encode_reply, reply, deferred)
+    else:
+        parts[0] = msgspec.json.encode(reply)
     return parts
 
 
@@ -323,4 +330,4 @@ def json_outputs(
 def _encode_reply(reply: InferReply, as_json: list[tuple[OutputEntry, Tensor]]) -> bytes:
     for entry, tensor in as_json:
         entry.data = Raw(encode_data(tensor, reply.model_name))
-    return _encode(reply)
+    return msgspec.json.encode(reply)

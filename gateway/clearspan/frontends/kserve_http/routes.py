@@ -4,7 +4,6 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar
 
-import msgspec
 from fastapi import APIRouter, Depends, Request, Response
 
 from clearspan_engines.findings.catalogue.requests import MODEL_UNAVAILABLE
@@ -12,6 +11,7 @@ from clearspan_engines.findings.finding import Fault
 
 from ...repository.config.json_form import config_to_json
 from ..exchange import FrontendContext
+from ..json_response import json_response
 from ..management import MANAGEMENT_QUEUE, Management, no_cuda_shared_memory
 from ..management_failures import ManagementFailures
 from ..offload import compute
@@ -26,10 +26,6 @@ from .management_format import (
 T = TypeVar("T")
 _MODEL = "/v2/models/{model}"
 _VERSION = "/v2/models/{model}/versions/{version}"
-
-
-def json_response(document: Any, status: int = 200) -> Response:
-    return Response(msgspec.json.encode(document), status, media_type="application/json")
 
 
 async def _read(api: Management, request: Request, read: Callable[[bytes, int], T]) -> T:
@@ -65,7 +61,8 @@ def management_routes(context: FrontendContext, api: Management) -> APIRouter:
     failures = ManagementFailures(context.core.report, api.registry)
     for group, add in (
         ("health", _add_health),
-        ("statistics", _add_statistics),  # Metadata would take `stats` for a model's name.
+        # This precedes metadata, which would take /v2/models/stats for a model called `stats`.
+        ("statistics", _add_statistics),
         ("metadata", _add_metadata),
         ("model-config", _add_config),
         ("model-repository", partial(_add_repository, failures)),

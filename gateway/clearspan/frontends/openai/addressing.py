@@ -22,6 +22,11 @@ class Addressing(NamedTuple):
     user: str
 
 
+def bad_model_field(problem: str) -> Fault:
+    hint = "name one of those that GET /v1/models lists"
+    return malformed(f"`model` {problem}", hint, parameter="model")
+
+
 def read_json_addressing(body: bytes, max_depth: int) -> Addressing:
     try:
         fields = read_fields(body, max_depth)
@@ -32,8 +37,7 @@ def read_json_addressing(body: bytes, max_depth: int) -> Addressing:
         raise Fault(replace(fault.finding, hint="send one JSON object, in UTF-8")) from None
     model, user = fields.get("model"), fields.get("user")
     if not isinstance(model, str | None):
-        hint = "name one of those that GET /v1/models lists"
-        raise malformed("`model` is not a string", hint, parameter="model")
+        raise bad_model_field("is not a string")
     return Addressing(model or "", user[:_MAX_CHARS] if isinstance(user, str) else "")
 
 

@@ -10,12 +10,11 @@ from clearspan_engines.protocol.openai import OPENAI_ROUTES
 from clearspan_engines.protocol.tensors import Tensor, total_bytes
 
 from ...transport.http1.body import Body, Chunks
-from ...transport.refusals import malformed
 from ..kserve_http.exchanges import GenerateStream, HttpExchange, HttpRoute
 from ..kserve_http.infer_format import DecodedRequest
 from ..offload import compute
 from . import replies, requests
-from .addressing import read_form_addressing, read_json_addressing
+from .addressing import bad_model_field, read_form_addressing, read_json_addressing
 from .errors import openai_error
 from .passthrough import PassthroughReply
 from .tensors import input_tensors, route_unsupported, takes_whole_requests
@@ -75,8 +74,7 @@ class _OpenAiExchange(GenerateStream):
         if settings.client_openai_user and not self.record.client:
             self.record.client = self.context.origins.name(user)
         if not (name := self.context.core.resolve_openai_name(asked)):
-            hint = "name one of those that GET /v1/models lists"
-            raise malformed("`model` is missing", hint, parameter="model")
+            raise bad_model_field("is missing")
         # The reply's id is also the request's, so `clearspan why` takes it.
         self._find_model(name, route.id_prefix + self.record.span_id)
         if takes_whole_requests(self.signature):

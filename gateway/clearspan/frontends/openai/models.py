@@ -7,7 +7,7 @@ from typing import Any
 from fastapi import APIRouter, Response
 
 from ...repository.registry import ModelEntry, Registry
-from ..kserve_http.routes import json_response
+from ..json_response import json_response
 from .tensors import check_served
 
 

@@ -1,4 +1,4 @@
-"""A vLLM model's outputs, as OpenAI's reply bodies."""
+"""The output tensors of Triton's vLLM backend, as OpenAI's reply bodies."""
 
 import base64
 from collections import defaultdict
@@ -179,7 +179,7 @@ def write_whole(reply: OpenAiReply, outputs: list[Tensor]) -> bytes:
 def write_events(
     reply: CompletionReply, outputs: list[Tensor], final: bool
 ) -> tuple[bytes, CompletionReply]:
-    """Return one response's events, and the reply, of which a helper process changes a copy."""
+    """Return one response's events and the updated reply, since a helper process gets a copy."""
     events = [event(msgspec.json.encode(chunk)) for chunk in reply.chunks(outputs, final)]
     return b"".join([*events, event(b"[DONE]")] if final else events), reply
 
