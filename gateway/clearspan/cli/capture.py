@@ -1,7 +1,5 @@
 """`clearspan capture [ID]`: lists captured requests, or shows or saves the tensors of one."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -11,7 +9,6 @@ from . import options
 from .output import CommandError, remark, show, show_json
 
 if TYPE_CHECKING:
-    from ..readers.base import Reader
     from ..replay.capture_source import CaptureSource
     from ..storage.captures import CapturedCall
 
@@ -38,6 +35,7 @@ def capture(
     from ..render.terminal.captures import PREVIEW_VALUES, render_capture
     from ..replay.capture_document import capture_document
     from ..replay.lookup import find_capture
+    from .open_reader import open_captures
 
     if id is None and (step or npz):
         raise typer.BadParameter("--step and --npz need an ID. Without them, IDs are listed.")
@@ -59,22 +57,6 @@ def capture(
         from ..render.terminal.page import styled
 
         show(styled(f"Saved {name_list(keys)} to {npz}."))
-
-
-@contextmanager
-def open_captures(
-    url: str | None, token: str | None, state_dir: Path | None
-) -> Iterator[tuple["Reader", "CaptureSource"]]:
-    """Open the traces and the captures. Inside, a failure ends the command in a sentence."""
-    from ..readers.server import ServerReader
-    from ..replay.errors import ReplayError
-    from .open_reader import open_reader
-
-    with open_reader(url, token, state_dir) as reader:
-        try:
-            yield reader, state_dir or ServerReader(url, token)
-        except ReplayError as error:
-            raise CommandError(str(error)) from None
 
 
 def _list(source: "CaptureSource", model: str, limit: int, flags: str, *, as_json: bool) -> None:

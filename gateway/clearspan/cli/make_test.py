@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from . import options
-from .capture import open_captures
 from .output import CommandError, show, show_json
 
 if TYPE_CHECKING:
@@ -40,6 +39,7 @@ def make_test(
     from ..replay.lookup import find_capture
     from ..replay.reproduction import plan_reproduction
     from ..tracing.schema import SCHEMA
+    from .open_reader import open_captures
 
     with open_captures(url, token, state_dir) as (reader, source):
         found = find_capture(reader, source, id)

@@ -3,10 +3,14 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ..readers.base import Reader
 from ..readers.server import ServerReader
 from .output import CommandError, errors_as_sentences
+
+if TYPE_CHECKING:
+    from ..replay.capture_source import CaptureSource
 
 
 def check_one_source(url: str | None, state_dir: Path | None) -> None:
@@ -36,3 +40,17 @@ def open_reader(
     """Open the reader that the flags ask for. Inside, a failure ends the command in a sentence."""
     with errors_as_sentences():
         yield reader_for(url, token, state_dir)
+
+
+@contextmanager
+def open_captures(
+    url: str | None, token: str | None, state_dir: Path | None
+) -> Iterator[tuple[Reader, "CaptureSource"]]:
+    """Open the traces and the captures. Inside, a failure ends the command in a sentence."""
+    from ..replay.errors import ReplayError
+
+    with open_reader(url, token, state_dir) as reader:
+        try:
+            yield reader, state_dir or ServerReader(url, token)
+        except ReplayError as error:
+            raise CommandError(str(error)) from None

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from .. import time_arguments
-from ..parse_values import is_url
+from ..parse_values import is_url, size
 from ..readers.base import DEFAULT_URL
 
 ID_HELP = "A span or trace id, the first few characters of one, a request id or an X-Request-Id."
@@ -27,6 +27,7 @@ def _option_parser(parse: Callable[[str], int]) -> Callable[[str], int]:
 
 parse_time = _option_parser(time_arguments.parse_time)
 parse_duration = _option_parser(time_arguments.parse_duration)
+parse_size = _option_parser(size)
 
 
 def parse_folder(text: str) -> Path:

@@ -7,7 +7,6 @@ from typing import Annotated
 import typer
 
 from . import options
-from .capture import open_captures
 
 
 def replay(
@@ -65,6 +64,7 @@ def replay(
     from ..readers.server import ServerReader
     from ..replay.differences import Tolerance
     from ..replay.lookup import find_capture
+    from .open_reader import open_captures
     from .replaying import Replayer
 
     if any(map(math.isnan, (rtol or 0, atol or 0))):

@@ -32,12 +32,7 @@ def _parse_latency(text: str) -> int:
 
 
 def _parse_size(text: str) -> int:
-    from ..parse_values import size
-
-    try:
-        return max(1, size(text))
-    except ValueError as error:
-        raise typer.BadParameter(str(error)) from None
+    return max(1, options.parse_size(text))
 
 
 def _check_tolerance(value: float | None) -> float | None:
