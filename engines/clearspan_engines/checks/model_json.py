@@ -40,7 +40,7 @@ class ModelJson:
         if not isinstance(self.values.get("model"), str):
             hint = "set it to a Hugging Face model's name, or to a folder of weights"
             raise Fault(self.finding(CONFIG_INVALID, file, "has no `model`", hint))
-        # These are the folders of the LoRA adapters by name. There are none while LoRA is off.
+        # These are the folders of the LoRA adapters by name, from either file.
         self.adapters = self._read_adapters()
 
     def locate(self, name: str) -> str:

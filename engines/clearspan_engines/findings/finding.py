@@ -23,6 +23,7 @@ Status = Literal[
     "FORBIDDEN",
 ]
 
+MAX_TRACEBACK_CHARS = 16_000
 _MAX_MESSAGE_CHARS = 4000
 _MAX_CONTEXT_CHARS = 500
 
@@ -53,6 +54,7 @@ class Finding(Struct, frozen=True, omit_defaults=True):
 
     @property
     def key(self) -> tuple[str, ...]:
+        """The value that is equal for findings of one code about the same thing."""
         facts = (self.context.get(name, "") for name in ("model", "version", "tensor", "where"))
         return (self.code, *map(str, facts))
 

@@ -1,9 +1,10 @@
 """The messages between the gateway and a worker.
 
-A packet is a 4-byte length and a msgpack list of frames. There are two sockets. The worker's main
-thread reads work from the first. The second, the side socket, carries what must arrive while
+A packet is a 4-byte length and a msgpack list of frames. Packets travel on two sockets. The
+worker's main thread reads from the work socket. The side socket carries what must arrive while
 `execute` is running: cancellations, pauses and answers. All that the worker says goes back on the
-side socket, in order: on the first, each read by the gateway would wake the main thread in vain.
+side socket, in order: on the work socket, each read by the gateway would wake the main thread in
+vain. A third socket carries only descriptors, for `input_loans.py`.
 """
 
 import struct
@@ -23,7 +24,7 @@ from .values import ValueRange
 PACKET_LENGTH = struct.Struct("<I")
 # These bytes, which begin no packet, carry the descriptors of an instance that is to be a thread.
 NEW_THREAD = PACKET_LENGTH.pack(0)
-SEQUENCE_START, SEQUENCE_END = 1, 2
+SEQUENCE_START, SEQUENCE_END = 1, 2  # These are the bits of `Options.flags`.
 
 Parameters = dict[str, bool | int | float | str]
 

@@ -10,8 +10,8 @@ Side = Literal["input", "output"]
 class ValueRange(Struct, array_like=True, gc=False, frozen=True):
     """The typical values of one tensor, over `calls` sampled calls that had different inputs.
 
-    `low`, `high` and `mean` are averages over the calls, of each one's least, greatest and mean
-    finite value. The true extremes are not kept, because each would be one client's value.
+    `low`, `high` and `mean` are interquartile means over the calls, of each one's least, greatest
+    and mean finite value. The true extremes are not kept, because each would be one client's value.
     """
 
     side: Side

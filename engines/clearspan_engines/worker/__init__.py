@@ -1,4 +1,4 @@
-"""The worker process, which runs one instance of one model.
+"""The worker process, which runs one instance of one model, or several that share weights.
 
 `main.py` has its threads, and `context.py` puts its parts together. A batch takes this path:
 

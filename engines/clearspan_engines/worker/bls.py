@@ -25,6 +25,7 @@ from .state import NamedArray, TrackedFuture, WorkerBatch, WorkerCall, WorkerSta
 
 # A stream that the model does not read is paused at this many unread bytes.
 _MAX_UNREAD_BYTES = 16 << 20
+# Each response counts for this much beside its data, so that a stream of tiny ones is paused too.
 _RESPONSE_OVERHEAD_BYTES = 4096
 
 

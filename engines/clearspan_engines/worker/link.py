@@ -31,6 +31,7 @@ class Link:
         self._open(self._side.sendall)
 
     def _open(self, write: Callable[[bytes], object]) -> None:
+        """Set up sending. An embedded worker's link has no sockets, and calls only this."""
         self._write = write
         self._outbox: deque[Frame] = deque()
         self._lock = threading.RLock()

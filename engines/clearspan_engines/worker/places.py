@@ -11,11 +11,9 @@ from types import FrameType
 
 from msgspec.structs import replace
 
-from ..findings.finding import Finding, clip
+from ..findings.finding import MAX_TRACEBACK_CHARS, Finding, clip
 from ..findings.places import Place, is_models_file, show_file, show_place
 from .snapshots import StackSnapshot
-
-_MAX_TRACEBACK_CHARS = 16_000
 
 
 class Places:
@@ -56,13 +54,12 @@ class Places:
         """Return the model's innermost line in an exception's traceback."""
         if isinstance(error, SyntaxError) and self.is_model_file(error.filename or ""):
             return (error.filename or "", error.lineno or 1)
-        return self._innermost(reversed(list(traceback.walk_tb(error.__traceback__))))
+        frames = reversed(list(traceback.walk_tb(error.__traceback__)))
+        return self._first_of_model((frame.f_code.co_filename, line) for frame, line in frames)
 
     def caller(self) -> Place | None:
         """Return the model's innermost line on the calling thread's stack."""
-        return self.in_stack(sys._getframe(1))
-
-    def in_stack(self, frame: FrameType | None) -> Place | None:
+        frame: FrameType | None = sys._getframe(1)
         while frame is not None:
             if self.is_model_file(frame.f_code.co_filename):
                 return (frame.f_code.co_filename, frame.f_lineno)
@@ -71,14 +68,10 @@ class Places:
 
     def in_snapshot(self, stack: StackSnapshot) -> Place | None:
         """Return the model's innermost line in the stack of another thread or of a task."""
-        places = ((frame.code.co_filename, frame.line) for frame in reversed(stack))
-        return next((place for place in places if self.is_model_file(place[0])), None)
+        return self._first_of_model((each.code.co_filename, each.line) for each in reversed(stack))
 
-    def _innermost(self, frames: Iterable[tuple[FrameType, int]]) -> Place | None:
-        for frame, line in frames:
-            if self.is_model_file(frame.f_code.co_filename):
-                return (frame.f_code.co_filename, line)
-        return None
+    def _first_of_model(self, places: Iterable[Place]) -> Place | None:
+        return next((place for place in places if self.is_model_file(place[0])), None)
 
 
 def is_our_own(frame: FrameType) -> bool:
@@ -128,4 +121,4 @@ def _format_traceback(error: BaseException) -> str:
     while frames and is_our_own(frames.tb_frame):
         frames = frames.tb_next
     text = "".join(traceback.format_exception(type(error), error, frames or error.__traceback__))
-    return clip(text[-_MAX_TRACEBACK_CHARS:], _MAX_TRACEBACK_CHARS)
+    return clip(text[-MAX_TRACEBACK_CHARS:], MAX_TRACEBACK_CHARS)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
 
-start_untracked = threading.Thread.start  # This is taken before the hooks replace it.
+_start_untracked = threading.Thread.start  # This is taken before the hooks replace it.
 # A process may hold several workers (see `embedded/` and `instance_threads.py`). This is then the
 # `WorkerContext` that the running code belongs to, and is carried into threads. Else it is None.
 embedded_worker: ContextVar[Any] = ContextVar("embedded_worker", default=None)
@@ -29,5 +29,5 @@ def start_own_thread(
             report_bug(error)
 
     thread = threading.Thread(target=run, name=f"clearspan-{name}", daemon=True)
-    start_untracked(thread)
+    _start_untracked(thread)
     return thread

@@ -10,7 +10,14 @@ from msgspec.structs import replace
 
 from clearspan_engines.findings.catalogue.lifecycles import MODEL_ERROR
 from clearspan_engines.findings.catalogue.requests import UNKNOWN_MODEL, UNKNOWN_TENSOR
-from clearspan_engines.findings.finding import Fault, Finding, clip, name_list, near_match
+from clearspan_engines.findings.finding import (
+    MAX_TRACEBACK_CHARS,
+    Fault,
+    Finding,
+    clip,
+    name_list,
+    near_match,
+)
 from clearspan_engines.protocol import queries
 from clearspan_engines.protocol.frames import Invoke
 from clearspan_engines.protocol.tensors import Array, Tensor
@@ -22,7 +29,6 @@ from .errors import FindingError
 StandIn = Callable[
     [dict[str, Array]], Inputs | Iterable[Inputs] | Awaitable[Inputs] | AsyncIterator[Inputs]
 ]
-_MAX_TRACEBACK_CHARS = 16_000
 
 
 class StandIns:
@@ -85,7 +91,7 @@ def _guarded(frame: Invoke, function: Callable[..., Any], *arguments: Any) -> An
         # A model with a fallback must not swallow an assertion of the test's own.
         is_verdict = isinstance(error, AssertionError) or not isinstance(error, Exception)
         kind = ReportedFault if is_verdict else Fault
-        raise kind(replace(finding, traceback=clip(text, _MAX_TRACEBACK_CHARS))) from None
+        raise kind(replace(finding, traceback=clip(text, MAX_TRACEBACK_CHARS))) from None
 
 
 def _blocking(responses: AsyncIterator[Any]) -> Iterator[Any]:

@@ -27,7 +27,7 @@ class TruncatedBytesDetector(OutputDetector):
 
 
 def _stripped_element(array: Array) -> bytes | None:
-    """An element of an `S` array that seems to have lost zeros. Padding after text is no loss."""
+    """Return an element that seems to have lost zero bytes. Padding after text is no loss."""
     elements: list[bytes] = array.ravel().tolist()
     longest = max(elements, key=len, default=b"")
     if len(longest) < array.itemsize:
