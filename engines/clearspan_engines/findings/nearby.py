@@ -13,6 +13,8 @@ from pathlib import Path
 from .finding import name_list
 from .places import under_label
 
+# A clone without Git LFS has a stub that begins like this in place of each large file.
+LFS_POINTER = b"version https://git-lfs"
 # A model's folder may hold a data set or a whole environment, so a search gives up after this many.
 _MAX_VISITED = 2000
 _MAX_LISTED = 8

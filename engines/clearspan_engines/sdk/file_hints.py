@@ -2,10 +2,8 @@
 
 from pathlib import Path
 
-from ..findings.nearby import describe_folder, find_file, visible_names
+from ..findings.nearby import LFS_POINTER, describe_folder, find_file, visible_names
 from ..protocol.frames import Load
-
-_LFS_POINTER = b"version https://git-lfs"
 
 
 def damaged_file_hint(file: Path) -> str | None:
@@ -17,7 +15,7 @@ def damaged_file_hint(file: Path) -> str | None:
         return None
     if not head:
         return "the file is empty; copy it again"
-    if head.startswith(_LFS_POINTER):
+    if head.startswith(LFS_POINTER):
         return "the file is only a Git LFS pointer; run `git lfs pull`"
     if head.lstrip().lower().startswith((b"<!doctype", b"<html")):
         return "the file is a web page; download the raw file instead"

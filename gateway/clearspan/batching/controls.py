@@ -13,10 +13,11 @@ from clearspan_engines.protocol.frames import SEQUENCE_END, SEQUENCE_START
 from clearspan_engines.protocol.signature import Signature, TensorSpec
 from clearspan_engines.protocol.tensors import DTYPES, Shape, Tensor, byte_size, to_bytes
 
-_FLAG_VALUES = {"int32_false_true": "INT32", "fp32_false_true": "FP32", "bool_false_true": "BOOL"}
+# These fields of a control hold its false and true values, each in the datatype given here.
+FLAG_FIELDS = {"int32_false_true": "INT32", "fp32_false_true": "FP32", "bool_false_true": "BOOL"}
 
 
-def datatype_in(message: Any) -> str:
+def _datatype_in(message: Any) -> str:
     """Return the KServe name of a config message's `data_type`, such as "FP32"."""
     enum = message.DESCRIPTOR.fields_by_name["data_type"].enum_type
     name: str = enum.values_by_number[message.data_type].name
@@ -60,7 +61,7 @@ class Controls:
         self.state_inputs = {state.output_name: state.input_name for state in settings.state}
         self.state_outputs = {
             state.output_name: TensorSpec(
-                state.output_name, datatype_in(state), (*(-1 for _ in batch), *state.dims)
+                state.output_name, _datatype_in(state), (*(-1 for _ in batch), *state.dims)
             )
             for state in settings.state
         }
@@ -95,14 +96,14 @@ class Controls:
 
 def _read_control(name: str, control: Any) -> _ControlInput:
     kind = type(control).Kind.Name(control.kind).removeprefix("CONTROL_SEQUENCE_")
-    for field, datatype in _FLAG_VALUES.items():
+    for field, datatype in FLAG_FIELDS.items():
         if values := getattr(control, field):
             return _ControlInput(name, kind, datatype, list(values))
-    return _ControlInput(name, kind, datatype_in(control), ())
+    return _ControlInput(name, kind, _datatype_in(control), ())
 
 
 def _initial_state(state: Any, batch: Shape, read: Callable[[str], bytes]) -> Tensor:
-    name, datatype = state.input_name, datatype_in(state)
+    name, datatype = state.input_name, _datatype_in(state)
     if not state.initial_state:
         return zeros(name, datatype, (*batch, *(abs(size) for size in state.dims)))
     initial = state.initial_state[0]

@@ -100,6 +100,11 @@ def plan_batch(waiting: Iterable[Waiting], now_ns: int, policy: BatchPolicy) -> 
 
 
 @lru_cache(maxsize=4096)
-def layout_of(inputs: tuple[TensorFact, ...], ragged: frozenset[str]) -> Hashable:
-    """Return what must be equal within a batch: input names, and shapes that are not ragged."""
-    return frozenset((name, None if name in ragged else shape[1:]) for name, _, shape, _ in inputs)
+def layout_of(inputs: tuple[TensorFact, ...], may_differ: frozenset[str]) -> Hashable:
+    """Return what must be equal within a batch: the inputs' names, and their shapes.
+
+    `may_differ` names the ragged and padded inputs, whose shapes are left out.
+    """
+    return frozenset(
+        (name, None if name in may_differ else shape[1:]) for name, _, shape, _ in inputs
+    )

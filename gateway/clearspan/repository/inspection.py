@@ -22,14 +22,15 @@ from clearspan_engines.protocol.inspection import FileToInspect, Inspected
 from .config.json_form import config_to_json
 from .model_source import ModelSource
 
-_ENGINES = ("onnx", "torch")
+# Each of these engines has an `inspection` module, which the child imports.
+_INSPECTED_ENGINES = ("onnx", "torch")
 # With -P, a file in the working directory cannot stand in for a library.
 CHILD_COMMAND = (sys.executable, "-P", "-m", "clearspan_engines.sdk.inspect_main")
 
 
 def files_to_inspect(source: ModelSource) -> Iterator[FileToInspect]:
     """Yield the served versions of a model, unless an error already keeps it from loading."""
-    if source.engine not in _ENGINES or source.failed:
+    if source.engine not in _INSPECTED_ENGINES or source.failed:
         return
     for version in source.versions:
         yield FileToInspect(

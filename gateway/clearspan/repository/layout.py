@@ -79,7 +79,7 @@ def is_folder(path: Path) -> bool:
 
 
 def exists(path: Path) -> bool:
-    return os.path.exists(path)  # noqa: PTH110 - so does Path.exists
+    return os.path.exists(path)  # noqa: PTH110 - Path.exists raises on such paths too
 
 
 def versions_on_disk(directory: Path) -> list[int]:

@@ -88,7 +88,7 @@ class ModelSource:
 
     @property
     def has_workers(self) -> bool:
-        """False for an ensemble or a remote model, which needs no version folder."""
+        """Whether it runs in workers here. Ensembles and remote models do not."""
         return self.engine not in ("ensemble", "remote")
 
     def model_filename(self, version: int) -> str:

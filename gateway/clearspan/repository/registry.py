@@ -8,7 +8,7 @@ from time import monotonic, time
 
 from clearspan_engines.findings.catalogue.configs import FILE_INVALID
 from clearspan_engines.findings.catalogue.workers import STEP_UNAVAILABLE
-from clearspan_engines.findings.finding import Fault, Finding
+from clearspan_engines.findings.finding import Code, Fault, Finding
 
 from ..metrics.statistics import Statistics
 from ..models.local import LocalModel
@@ -99,9 +99,13 @@ class ModelEntry:
 
     def waits_for_step(self) -> bool:
         """Say whether this ensemble is down only because a step, however deep, was unloaded."""
+        return self.is_down_because_of(STEP_UNAVAILABLE)
+
+    def is_down_because_of(self, code: Code) -> bool:
+        """Say whether no version serves, and the root cause of the last failure has this code."""
         failure = None if self.models else self.failure
         cause = failure and failure.context.get("cause", failure.code)
-        return cause == STEP_UNAVAILABLE.name
+        return cause == code.name
 
     def serve(self, models: list[Model]) -> None:
         """Replace the serving versions. The last in the list is the latest."""

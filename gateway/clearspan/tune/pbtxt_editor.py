@@ -7,11 +7,9 @@ a repeated field, an index follows the name.
 import re
 from dataclasses import dataclass, field
 
-from ..repository.config.pbtxt.tokens import tokenize
+from ..repository.config.pbtxt.tokens import CLOSERS, tokenize
 
 EditPath = tuple[str | int, ...]
-
-_CLOSERS = {"{": "}", "<": ">", "[": "]"}
 
 
 @dataclass
@@ -132,8 +130,8 @@ def _read_spans(text: str) -> _FieldSpan:
     def read_value(name: str) -> _FieldSpan:
         word, start = take()
         span = _FieldSpan(name, value_start=start)
-        if word in _CLOSERS:
-            span.children = read_fields(_CLOSERS[word])
+        if word in CLOSERS:
+            span.children = read_fields(CLOSERS[word])
         elif word == "-":
             take()
         while word[0] in "\"'" and tokens[-1][0][:1] in ("'", '"'):  # Adjacent strings are one.

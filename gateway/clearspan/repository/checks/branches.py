@@ -13,8 +13,10 @@ from ...models.ensemble.branches import Branches
 from ...models.ensemble.graph import Node, producers
 from ...models.ensemble.logic import ALWAYS, NEVER, Formula
 from ..config.conditions import when_key
+from ..config.schema import FieldPath
 from ..model_source import ModelSource
 from .connections import step_name, step_path
+from .mutes import MUTE_PARAMETER
 
 
 def check_shared_tensors(
@@ -74,7 +76,7 @@ def check_coverage(source: ModelSource, nodes: Sequence[Node]) -> Iterator[Findi
             f"ensemble `{source.name}` leaves its output `{output.name}` unset {branch}, "
             f"since it comes only from {makers}",
             f"make `{output.name}` on that branch too or, if responses may lack it, add "
-            f"`{OUTPUT_UNSET.name}:{output.name}` to the parameter `CLEARSPAN_MUTE`",
+            f"`{OUTPUT_UNSET.name}:{output.name}` to the parameter `{MUTE_PARAMETER}`",
             tensor=output.name,
             branch=branch.removeprefix("when "),
         )
@@ -103,6 +105,6 @@ def _never_runs(source: ModelSource, node: Node) -> Finding:
     )
 
 
-def _output_path(node: Node, tensor: str) -> tuple[str | int, ...]:
+def _output_path(node: Node, tensor: str) -> FieldPath:
     key = next(key for key, target in node.output_map.items() if target == tensor)
     return step_path(node.position, "output_map", key)

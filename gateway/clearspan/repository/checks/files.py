@@ -16,7 +16,7 @@ from clearspan_engines.findings.catalogue.configs import (
     VERSION_MISSING,
 )
 from clearspan_engines.findings.finding import Code, Finding, name_list, near_match
-from clearspan_engines.findings.nearby import describe_folder, find_file, visible_names
+from clearspan_engines.findings.nearby import LFS_POINTER, describe_folder, find_file, visible_names
 from clearspan_engines.findings.places import under_label
 from clearspan_engines.protocol.tensors import byte_size
 
@@ -25,7 +25,6 @@ from ..config.backends import BACKENDS, REMOTE_ADVICE
 from ..config.schema import FieldPath, Message, protocol_type
 from ..model_source import ModelSource
 
-_LFS_POINTER = b"version https://git-lfs"
 _MODEL_DIRECTORY = "$$TRITON_MODEL_DIRECTORY/"
 _TEMPLATE_NAME = re.compile(r"templ|tmpl|tpl|jinja|example|sample|\.(j2|in)$", re.IGNORECASE)
 
@@ -204,11 +203,11 @@ def _file_problem(source: ModelSource, needed: _NeededFile) -> tuple[Code, str, 
         if not path.is_file():
             return FILE_MISSING, *_why_absent(source, needed, path)
         with path.open("rb") as file:
-            start = file.read(len(_LFS_POINTER))
+            start = file.read(len(LFS_POINTER))
         size = path.stat().st_size
     except OSError as error:
         return FILE_INVALID, f"cannot be read: {error.strerror}", "check its name and permissions"
-    if start == _LFS_POINTER:
+    if start == LFS_POINTER:
         return FILE_INVALID, "is only a Git LFS pointer", "run `git lfs pull`"
     if size < needed.min_bytes:
         problem = f"has {size} bytes, but its type and dims need {needed.min_bytes}"

@@ -20,6 +20,7 @@ from .messages import (
     parameter_finding,
     unknown_tensor_hint,
 )
+from .mutes import MUTE_PARAMETER
 
 _PARAMETERS = (PAD_PARAMETER, TRIM_PARAMETER)
 _ELSEWHERE = {
@@ -163,7 +164,7 @@ def _untrimmed(source: ModelSource) -> Iterator[Finding]:
             problem = f"is not in `{TRIM_PARAMETER}`, so clients may get it with the padding"
             hint = (
                 f"add `{name}={first_padded}` to `{TRIM_PARAMETER}`; if its size does not follow "
-                f"an input's, add `{OUTPUT_NOT_TRIMMED.name}:{name}` to `CLEARSPAN_MUTE`"
+                f"an input's, add `{OUTPUT_NOT_TRIMMED.name}:{name}` to `{MUTE_PARAMETER}`"
             )
         message = f"output `{name}` of model `{source.name}` has dims {dims}, but {problem}"
         yield source.finding(OUTPUT_NOT_TRIMMED, ("output", index), message, hint, tensor=name)

@@ -6,13 +6,13 @@ from clearspan_engines.findings.catalogue.configs import CONFIG_INVALID
 from clearspan_engines.findings.finding import Finding, name_list
 from clearspan_engines.protocol.signature import fits
 
+from ...batching.controls import FLAG_FIELDS
 from ..config.schema import FieldPath, Message, ModelConfig, type_name
 from ..model_source import ModelSource
 
 # Each item is the field at fault, a problem that completes "model `name` ...", and a hint.
 _Problems = Iterator[tuple[FieldPath, str, str]]
 
-_FLAG_FIELDS = ("int32_false_true", "fp32_false_true", "bool_false_true")
 _CORRELATION_TYPES = ("TYPE_UINT64", "TYPE_INT64", "TYPE_UINT32", "TYPE_INT32", "TYPE_STRING")
 
 
@@ -94,11 +94,11 @@ def _controls(batcher: Message) -> _Problems:
             if kind in kinds:
                 yield here, f"has two controls of kind {kind}", "keep one, or correct its `kind`"
             kinds.add(kind)
-            flags = [getattr(control, name) for name in _FLAG_FIELDS if getattr(control, name)]
+            flags = [getattr(control, name) for name in FLAG_FIELDS if getattr(control, name)]
             if kind != "CONTROL_SEQUENCE_CORRID":
                 if [len(values) for values in flags] != [2]:
                     problem = f"does not give control `{tensor.name}` one false and one true value"
-                    yield here, problem, f"set one of {name_list(_FLAG_FIELDS)} to two values"
+                    yield here, problem, f"set one of {name_list(FLAG_FIELDS)} to two values"
             elif flags:
                 problem = f"gives false and true values to `{tensor.name}`, a sequence id"
                 yield here, problem, "give it a `data_type` only"

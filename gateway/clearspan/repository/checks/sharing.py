@@ -9,6 +9,7 @@ from ...parse_values import boolean
 from ..model_source import ModelSource
 from .messages import ignored_parameter, misspelt_parameters
 
+# These engines can run several instances as threads of one process, on one copy of the weights.
 SHARING_ENGINES = ("onnx", "torch")
 _OWN_PARAMETER = "CLEARSPAN_SHARE_WEIGHTS"
 # The second is the name that Triton's PyTorch backend uses.

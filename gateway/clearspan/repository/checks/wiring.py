@@ -24,6 +24,7 @@ from ...models.ensemble.graph import Node, has_branches, in_running_order
 from ...models.ensemble.logic import TooManyBranchesError
 from ...models.sequence_inputs import sequence_hint
 from ..config.conditions import conditions_of, when_key
+from ..config.schema import FieldPath
 from ..model_source import ModelSource
 from .branches import check_coverage, check_shared_tensors, too_many_branches
 from .conditions import check_conditions
@@ -294,7 +295,7 @@ def _step_cycle(source: ModelSource, loop: Sequence[Node]) -> Finding:
     )
 
 
-def _read_path(node: Node, tensor: str) -> tuple[str | int, ...]:
+def _read_path(node: Node, tensor: str) -> FieldPath:
     """Return the config path at which a step reads a tensor, as an input or as its condition."""
     for key, read in node.input_map.items():
         if read == tensor:

@@ -21,13 +21,14 @@ from clearspan_engines.protocol.tensors import (
     unpack_elements,
 )
 
-from ...batching.controls import datatype_in, zeros
+from ...batching.controls import zeros
 from ...batching.scheduler import Dispatch
 from ...calls import Call
 from ...models.model import Model
 from ...tracing.recorder import Recorder
 from ...tracing.records import Origin, Record
 from ...workers.instance import Instance, InstanceOwner, SentBatch
+from ..config.schema import protocol_type
 from ..model_source import ModelSource
 
 
@@ -133,7 +134,7 @@ def _with_controls(signature: Signature, source: ModelSource, inputs: list[Tenso
 
 
 def _sample_tensor(source: ModelSource, signature: Signature, name: str, sample: Any) -> Tensor:
-    datatype = datatype_in(sample)
+    datatype = protocol_type(sample.data_type)
     shape = (*((1,) if signature.max_batch_size else ()), *sample.dims)
     spec = signature.inputs.get(name)
     reshape = spec.reshape if spec else None

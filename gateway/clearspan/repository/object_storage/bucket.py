@@ -26,11 +26,13 @@ _PARALLEL_LISTINGS = 16
 
 
 class Bucket:
-    """`names` has the models of the last listing that worked, so an outage removes none.
+    """Lists one repository's models, and downloads them into its cache.
 
-    `failure` says why the last listing did not work, if it did not. Stores with real folders, such
-    as SeaweedFS, go on listing one whose objects have been deleted. A name that proves to be such a
-    folder is left out until it has objects again.
+    `names` has the models of the last listing that worked, so an outage removes none. `failure`
+    says why the last listing did not work, if it did not.
+
+    Stores with real folders, such as SeaweedFS, go on listing one whose objects have been deleted.
+    A name that proves to be such a folder is left out until it has objects again.
     """
 
     def __init__(self, client: Client, cache: Cache, log: EventLog) -> None:

@@ -28,7 +28,10 @@ _MOUNT_VARIABLES = {
 
 
 class Buckets:
-    """`report` is given a warning whenever a listing fails and the last one is used instead."""
+    """Lists and fetches the models of every repository URL, each through its `Bucket`.
+
+    `report` is given a warning whenever a listing fails and the last one is used instead.
+    """
 
     def __init__(
         self,
@@ -90,7 +93,11 @@ class Buckets:
         return bool(self._buckets)
 
     async def models_to_load(self, directories: Mapping[Path, bool]) -> list[str]:
-        """Name the models that have changed, or that map to True. An outage leaves out its own."""
+        """Name the models that a poll should load: those that have changed since their last fetch.
+
+        A directory that maps to True is named even if it is unchanged. No model is named from a
+        repository whose last listing failed.
+        """
 
         async def is_due(directory: Path) -> bool:
             bucket = self._buckets[directory.parent]

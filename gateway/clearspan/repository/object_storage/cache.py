@@ -71,7 +71,10 @@ class Copy:
 
 
 class Cache:
-    """Its methods raise OSError. Those that take a model's name need that model's lock."""
+    """Makes, finds and removes the copies of one repository's models.
+
+    Its methods raise OSError. Those that take a model's name need that model's lock.
+    """
 
     def __init__(self, directory: Path, url: BucketUrl) -> None:
         place = blake2b(f"{url.endpoint} {url}".encode(), digest_size=6).hexdigest()

@@ -31,7 +31,10 @@ class ObjectChangedError(Exception):
 
 
 class Client:
-    """Paths are relative to the repository. Each method raises Fault if its request fails."""
+    """Lists and reads one repository's objects.
+
+    Paths are relative to the repository. Each method raises Fault if its request fails.
+    """
 
     def __init__(self, url: BucketUrl, environment: Mapping[str, str]) -> None:
         self.url = url
@@ -88,7 +91,10 @@ class Client:
 
     @asynccontextmanager
     async def _request(self, path: str, *, may_reconnect: bool = False) -> AsyncIterator["Store"]:
-        """With `may_reconnect`, the credentials are read again, so that new ones take effect."""
+        """Yield the store for one request, and turn obstore's errors into a Fault.
+
+        With `may_reconnect`, the credentials are read again, so that new ones take effect.
+        """
         async with self._connecting:
             if may_reconnect or self._connection is None:
                 self._connection = await asyncio.to_thread(self._connect, path)
@@ -128,9 +134,8 @@ def open_store(url: BucketUrl, credentials: Credentials) -> "Store":
     if url.scheme == "as":
         return AzureStore(url.bucket, **options)
     if url.endpoint:
-        options["aws_endpoint_url_s3"] = (
-            url.endpoint
-        )  # Unlike `endpoint`, no variable overrides it.
+        # An environment variable would override the option `endpoint`, but not this one.
+        options["aws_endpoint_url_s3"] = url.endpoint
     if "access_key_id" in options:
         # As options, the keys would be sent with any session token that is in the environment.
         names = ("access_key_id", "secret_access_key", "token", "expires_at")

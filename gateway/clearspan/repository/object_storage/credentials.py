@@ -39,14 +39,17 @@ class CredentialError(Exception):
 
 @dataclass(frozen=True)
 class Credentials:
-    """`options` has obstore's names. With no keys among them, it uses the machine's identity."""
+    """What obstore needs to sign in to one repository's store.
+
+    `options` has obstore's names. With no keys among them, it uses the machine's identity.
+    """
 
     origin: str  # This says where they came from, for the hint when they are refused.
     options: Mapping[str, str] = field(repr=False)
 
 
 def find_credentials(url: BucketUrl, environment: Mapping[str, str]) -> Credentials:
-    """Raises CredentialError."""
+    """Read a URL's credentials from the file or the environment. Raises CredentialError."""
     if path := environment.get(CREDENTIAL_FILE):
         given, origin = _file_entry(Path(path), url), f"its entry in the {CREDENTIAL_FILE} file"
     else:

@@ -27,7 +27,10 @@ class EventLog(Protocol):
 
 
 class Download:
-    """`slots` is shared by a repository's downloads, which bounds the memory that they take."""
+    """One attempt to fill a copy of a model.
+
+    `slots` is shared by a repository's downloads, which bounds the memory that they take.
+    """
 
     def __init__(
         self, client: Client, model: str, copy: Copy, slots: asyncio.Semaphore, log: EventLog

@@ -41,7 +41,10 @@ class BucketUrl:
 
 
 def parse_url(text: str) -> BucketUrl:
-    """Raises ValueError, whose message never quotes the URL, since it may hold a secret."""
+    """Parse a repository's URL.
+
+    Raises ValueError, whose message never quotes the URL, since it may hold a secret.
+    """
     scheme, _, rest = text.partition("://")
     if scheme not in _FORMS:
         raise ValueError(

@@ -26,7 +26,7 @@ from ..fingerprint import Stamp, stamp
 from ..registry import ModelEntry, Registry
 from .backoff import LoadBackoff
 from .discovery import Discovery
-from .unloader import Unloader, has_workers
+from .unloader import Unloader
 
 # An ensemble's steps are known only once its load has read them, so cycles are sought this often.
 _CYCLE_CHECK_SECS = 0.25
@@ -179,16 +179,17 @@ class OnDemandLoader:
         while True:
             with suppress(Fault):  # The entry keeps the failure.
                 await self._load(entry)
-            failure = None if entry.models else entry.failure
-            cause = failure and failure.context.get("cause", failure.code)
-            if cause != OUT_OF_MEMORY.name or not await self._unloader.evict_oldest(2**rounds):
+            is_out_of_memory = entry.is_down_because_of(OUT_OF_MEMORY)
+            if not is_out_of_memory or not await self._unloader.evict_oldest(2**rounds):
                 return rounds > 0
             rounds += 1
 
     def _needs_memory(self, name: str) -> bool:
         """Say whether loading a model would start a worker, for itself or for one of its steps."""
         entries = filter(None, map(self._entries.get, self._reachable(name, self._steps_of)))
-        return any(has_workers(entry.source) and not entry.models for entry in entries)
+        sources = (entry.source for entry in entries if not entry.models)
+        # A model whose config has not been read yet may turn out to have workers.
+        return any(source is None or source.has_workers for source in sources)
 
     def _refuse_if_paused(self, entry: ModelEntry, stamps: list[Stamp]) -> None:
         is_paused = self._backoff.secs_left(entry.name, monotonic(), stamps) > 0

@@ -178,7 +178,7 @@ class Unloader:
         return self._usages.setdefault(name, _Usage())
 
     async def _estimate(self, source: ModelSource | None) -> None:
-        if source and has_workers(source):
+        if source and source.has_workers:
             usage = self._usage(source.name)
             usage.memory_bytes = usage.memory_bytes or await asyncio.to_thread(_guess, source)
 
@@ -188,11 +188,6 @@ class Unloader:
             # A model that was unloaded meanwhile keeps the size that it had.
             if self._is_serving(name):
                 self._usage(name).memory_bytes = size
-
-
-def has_workers(source: ModelSource | None) -> bool:
-    """Say whether a model takes memory of its own. One whose config is unread may."""
-    return source is None or source.engine not in ("ensemble", "remote")
 
 
 def _guess(source: ModelSource) -> int:

@@ -11,9 +11,8 @@ from typing import Any, NoReturn
 from .. import schema
 from ..schema import Field, FieldPath, Message, ModelConfig
 from .scalars import BadLiteralError, literal_value
-from .tokens import Token, tokenize
+from .tokens import CLOSERS, Token, tokenize
 
-_CLOSERS = {"{": "}", "<": ">", "[": "]"}
 _MAX_FAULTS = 100
 _STRAY_MARK_HINTS = {
     **dict.fromkeys("\u201c\u201d\u201e\u2018\u2019`", 'use plain quotes: "'),
@@ -74,11 +73,11 @@ class _ConfigParser:
 
     def read_fields(self, message: Message, path: FieldPath, opener: Token | None) -> None:
         """Read fields until the bracket that closes `opener`, or with no opener until the end."""
-        while not (self._accept(_CLOSERS[opener.text]) if opener else self._next.kind == "end"):
+        while not (self._accept(CLOSERS[opener.text]) if opener else self._next.kind == "end"):
             name = self._take()
             if name.kind == "placeholder":
                 self._placeholder(name, path)
-                if self._next.text == ":" or self._next.text in _CLOSERS:
+                if self._next.text == ":" or self._next.text in CLOSERS:
                     self._skip_value()
             elif name.kind != "word" or not name.text.isidentifier():
                 self._unexpected(name, "a field name", opener)
@@ -225,7 +224,7 @@ class _ConfigParser:
             self._stop(name, problem, self._bracket_hint(opener))
         advice = schema.field_advice(name.text, message.DESCRIPTOR)
         # This looks like prose, so more words will follow.
-        if self._next.text not in (":", "=", *_CLOSERS):
+        if self._next.text not in (":", "=", *CLOSERS):
             self._stop(name, problem, f"a comment starts with `#`; if it is a field, {advice}")
         self._fault(name, problem, advice, schema.dotted((*path, name.text)))
         self._skip_value()
@@ -249,7 +248,7 @@ class _ConfigParser:
             self._stop(token, "a string is not closed on its line", "add the closing quote")
         if token.kind == "end" and opener:
             problem = f"{opener} is never closed"
-            self._stop(opener, problem, f"add the matching `{_CLOSERS[opener.text]}`")
+            self._stop(opener, problem, f"add the matching `{CLOSERS[opener.text]}`")
         hint = _STRAY_MARK_HINTS.get(token.text, "a field is `name: value` or `name { ... }`")
         if token.kind == "string" and wanted == "a field name":
             hint = "config.pbtxt is not JSON: field names have no quotes"
@@ -264,7 +263,7 @@ class _ConfigParser:
             return "the file closes more brackets than it opens; look at or just before this place"
         if opener is None:
             return "the file opens more brackets than it closes"
-        return f"is the `{_CLOSERS[opener.text]}` missing for the {opener} of line {opener.line}?"
+        return f"is the `{CLOSERS[opener.text]}` missing for the {opener} of line {opener.line}?"
 
     def _fault(
         self, token: Token, problem: str, hint: str, field: str = "", *, lossy: bool = True
@@ -294,7 +293,7 @@ class _ConfigParser:
 
 def _nesting(token: Token) -> int:
     """Return 1 for an opening bracket, -1 for a closing one, and otherwise 0."""
-    return (token.text in _CLOSERS) - (token.text in _CLOSERS.values())
+    return (token.text in CLOSERS) - (token.text in CLOSERS.values())
 
 
 def _are_adjacent(first: Token, second: Token) -> bool:

@@ -4,6 +4,8 @@ import codecs
 import re
 from typing import NamedTuple
 
+# This maps each opening bracket to the one that closes it.
+CLOSERS = {"{": "}", "<": ">", "[": "]"}
 _TOKEN = re.compile(
     r"""
       (?P<blank>[\s\ufeff\u200b]+|\#[^\n]*)
