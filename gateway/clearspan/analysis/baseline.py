@@ -1,9 +1,9 @@
 """Builds a request's baseline from the store, which /debug/surroundings/ID serves.
 
-A trace alone cannot say whether it is unusual. The baseline adds what is `usual` for it, and any
-`change` since the time from which that comes. For its failed and longest steps it also adds their
-neighbours: the other requests in the same batch (`mates`), and those that held the instance
-(`ahead`).
+A trace alone cannot say whether it is unusual. The baseline adds what is `usual` for comparable
+requests, its peers, and any `change`, such as a deploy, between them and it. For its failed and
+longest steps it also adds their neighbours: the other requests in the same batch (`mates`), and
+those that held the instance (`ahead`).
 
 probe_store.py and probe_history.py sample the model's past, peers.py chooses from that sample, and
 usual.py sums it up.

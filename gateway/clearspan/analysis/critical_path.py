@@ -19,9 +19,8 @@ SLOW_READER = "slow_reader"
 REPLY = "reply"
 # This is the server's own work: between an ensemble's steps, or for a request that ran no model.
 GATEWAY = "gateway"
-REMOTE = (
-    "remote_call"  # This is all the time of a remote step that the remote's spans do not cover.
-)
+# This is all the time of a remote step that the remote's spans do not cover.
+REMOTE = "remote_call"
 # These are the spans in which a language model reads its prompt, and generates the rest.
 PREFILL = "prefill"
 DECODE = "decode"

@@ -120,7 +120,7 @@ class _TierProbe:
             count += len(self._decoded.get(index, ()))
 
     def _bisect_changes(self) -> bool:
-        """Take one step towards each change of code, the latest first. Returns whether any was."""
+        """Bisect once towards each change of code. Returns whether that decoded any block."""
         before = len(self._decoded)
         filled = sorted((i for i, block in self._decoded.items() if block), reverse=True)
         for later, earlier in pairwise(filled):

@@ -52,7 +52,7 @@ _WORD = re.compile(
 
 
 def plain_finding(finding: Finding) -> Finding:
-    """Returns a copy with no place, in which all that looks like a path or address is masked."""
+    """Return a copy without _LOCATION_KEYS, and mask all that looks like a path or an address."""
     context = finding.context
     names = [name for key in _NAME_KEYS if isinstance(name := context.get(key), str)]
     message = finding.message
@@ -71,7 +71,7 @@ def plain_finding(finding: Finding) -> Finding:
 
 
 def mask_locations(text: str, names: Collection[str] = ()) -> str:
-    """Replaces each path with `<path>` and each address with `<address>`, except for `names`."""
+    """Replace each path with `<path>` and each address with `<address>`, except for `names`."""
 
     def mask(match: re.Match[str]) -> str:
         word = match[0].rstrip(".:!?")

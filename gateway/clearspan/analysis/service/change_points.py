@@ -11,7 +11,7 @@ from .shifts import MIN_GROUP, MIN_SIGMAS, Shift, find_shift
 _MAX_DEPTH = 5
 _MIN_PRESENT = 20
 _MIN_BASELINE = 20
-# A tail is made of the values that are so many times the median.
+# A tail is made of the values that exceed the median by one of these factors.
 _TAIL_FACTORS = (2, 4, 10)
 # A climb is followed back for as long as each regime is this much lower than the next.
 _CLIMB_FACTOR = 1.05

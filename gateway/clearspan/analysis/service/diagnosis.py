@@ -20,8 +20,8 @@ from .causes.base import Cause, Inquiry
 from .causes.failed_loads import FailedLoad, failed_load_cause
 from .change_points import regimes
 from .changes import change_documents
-from .relays import split_relayed
-from .stats import changes_in, check_model, totals_document
+from .history_queries import changes_in, direct_summaries
+from .stats import totals_document
 from .traffic import Traffic, is_remote, traffic_of
 from .value_ranges import ValueHistory
 from .warnings import standing_warnings
@@ -53,9 +53,7 @@ def diagnosis_document(
     failed loads. The caller passes in `findings` too, because the history lacks their messages.
     """
     reach = Window(max(0, window.since_ns - LOOKBACK_NS), window.until_ns)
-    summaries = split_relayed(history.summaries(model, *reach))[0]
-    if not summaries:
-        check_model(history, model)
+    summaries = direct_summaries(history, model, reach)
     changes = history.changes(until_ns=window.until_ns)
     traffic = traffic_of(model, summaries, window.since_ns).until(window.until_ns)
     causes = find_causes(traffic, changes, private=private)

@@ -13,9 +13,9 @@ from ...storage.history.sketch import durations_in
 from ...storage.history.source import HistorySource
 from ...storage.history.summaries import TOTAL, Summary, Tally
 from ...tracing.schema import SCHEMA, Document
-from .relays import split_relayed
+from .history_queries import changes_in, direct_summaries
 from .sampled_calls import SampledCall, calls_among
-from .stats import changes_in, check_model, shown_rate, totals_document
+from .stats import shown_rate, totals_document
 from .window import Window
 
 _SECOND_NS = 10**9
@@ -32,9 +32,7 @@ def heat_map_document(
     history: HistorySource, model: str, window: Window, *, private: bool, is_live: bool
 ) -> Document:
     """Count a model's requests in a grid. Raises Fault for a model that the history lacks."""
-    summaries = split_relayed(history.summaries(model, *window))[0]
-    if not summaries:
-        check_model(history, model)
+    summaries = direct_summaries(history, model, window)
     parents = {step: by for each in summaries for step, by in each.counts.parents.items()}
     below = _models_below(model, parents)
     totals = totals_document(summaries, model)

@@ -12,9 +12,8 @@ from ...storage.queries import TraceFilter
 from ...tracing.schema import SCHEMA, Document
 from .breakdown import time_breakdown
 from .call_contrasts import contrasts
-from .relays import split_relayed
+from .history_queries import direct_summaries
 from .sampled_calls import SampledCall, calls_among, sampled_calls
-from .stats import check_model
 from .traffic import traffic_from
 from .window import Window
 
@@ -57,9 +56,7 @@ def selection_document(
     history: HistorySource, model: str, window: Window, region: Region
 ) -> Document:
     """Compare a region with the rest of the window. Raises Fault for an unknown model."""
-    summaries = split_relayed(history.summaries(model, *window))[0]
-    if not summaries:
-        check_model(history, model)
+    summaries = direct_summaries(history, model, window)
     during = sampled_calls(model, list(filter(region.overlaps, summaries)), _SEARCHED_SAMPLES)
     outside = [summary for summary in summaries if not region.overlaps(summary)]
     selected = list(filter(region.holds, during))

@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from clearspan_engines.findings.catalogue.requests import MALFORMED_REQUEST, UNKNOWN_MODEL
-from clearspan_engines.findings.finding import Fault, clip, near_match
+from clearspan_engines.findings.catalogue.requests import MALFORMED_REQUEST
+from clearspan_engines.findings.finding import Fault, clip
 
 from ...storage.history.sketch import Sketch, percentiles
 from ...storage.history.source import HistorySource
@@ -20,7 +20,7 @@ from ...storage.history.summaries import (
 from ...storage.history.token_tally import add_token_tallies
 from ...tracing.schema import SCHEMA, Document
 from .breakdown import path_shares
-from .changes import change_documents
+from .history_queries import changes_in, check_model
 from .relays import split_relayed
 from .window import Window
 
@@ -30,7 +30,6 @@ FIELDS = (*_REQUEST_FIELDS, "step", *_CALL_FIELDS, f"{INPUT_PREFIX}NAME")
 _PERCENTILES = {"p50_ns": 0.5, "p90_ns": 0.9, "p99_ns": 0.99}
 _TREND_BINS = 20
 _MAX_GROUPS = 1000
-_MAX_CHANGES = 200
 _SECOND_NS = 10**9
 
 
@@ -52,15 +51,6 @@ def check_field(field: str) -> None:
     if field not in FIELDS and not (field.startswith(INPUT_PREFIX) and field != INPUT_PREFIX):
         message = f"statistics cannot be grouped by `{clip(field, 100)}`"
         raise Fault(MALFORMED_REQUEST(message, f"choose one of {', '.join(FIELDS)}"))
-
-
-def check_model(history: HistorySource, model: str) -> None:
-    """Raise Fault if no server has ever loaded a model, so that a typo is not taken for quiet."""
-    known = {change.model for change in history.changes()} - {""}
-    if known and model not in known and not history.gaps:
-        near = near_match(model, known)
-        hint = f"did you mean `{near}`?" if near else "`clearspan stats` lists those in use"
-        raise Fault(UNKNOWN_MODEL(f"the history has no model `{clip(model, 200)}`", hint))
 
 
 def stats_document(
@@ -145,17 +135,6 @@ def totals_document(summaries: Sequence[Summary], model: str) -> Document:
     cancelled = _group(summaries, model, "status").get("cancelled", [])
     document["cancelled"] = sum(member.tally.count for member in cancelled)
     return document | {"first_ns": first_ns or None, "last_ns": last_ns or None}
-
-
-def changes_in(
-    history: HistorySource, window: Window, models: set[str] | None, private: bool
-) -> list[Document]:
-    """List the latest changes in a window, of these models or of all."""
-    # The earlier ones are read too, since a load is described by how it differs from the last.
-    changes = history.changes(until_ns=window.until_ns)
-    wanted = [c for c in changes if models is None or c.model in models or not c.model]
-    documents = change_documents(wanted, private=private)
-    return [each for each in documents if each["time_ns"] >= window.since_ns][-_MAX_CHANGES:]
 
 
 def _members_of(model: str, summaries: Sequence[Summary]) -> list[_GroupMember]:

@@ -8,10 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from .traffic import Calls, instance_count, mean, pick
+from .traffic import Calls, idle_gaps_ns, instance_count, mean, pause_threshold_ns, pick
 
 _SECOND_NS = 10**9
-_IDLE_GAP_NS = 5 * _SECOND_NS
 # An engine counts as full if this share of its slots is in use on average.
 FULL_SHARE = 0.75
 # A KV cache counts as too small if this share of the calls is preempted.
@@ -91,15 +90,8 @@ def preempted_share(calls: Calls) -> float:
     return mean(calls, calls.preemptions > 0)
 
 
-def idle_gaps_ns(calls: Calls) -> tuple[Any, float]:
-    """Return how long no call was open before each later arrival, and the time that all took."""
-    starts = calls.wall_ns - calls.wall_ns[0]
-    ends = np.maximum.accumulate(starts + calls.request_ns)
-    return (starts[1:] - ends[:-1]).clip(0), float(ends[-1])
-
-
 def _instance_ns(calls: Calls) -> float:
     """Return the time from the first arrival to the last end, less pauses, for all instances."""
     gaps, whole_ns = idle_gaps_ns(calls)
-    longest = max(_IDLE_GAP_NS, 20 * np.quantile(np.diff(calls.wall_ns), 0.9)) if len(gaps) else 0
+    longest = pause_threshold_ns(calls) if len(gaps) else 0
     return float(max(1, whole_ns - gaps[gaps > longest].sum()) * instance_count(calls))

@@ -19,7 +19,8 @@ _TOKEN_COLUMNS = (
     *("preemptions", "prefill_ns", "decode_ns", "decode_steps"),
 )
 _NO_TOKENS = (0,) * len(_TOKEN_COLUMNS) + (False,)
-# A cancelled call's last count may have come too late. It has not if it covers this much of it.
+# A cancelled call's last report of tokens may be missing. So its tokens count as timed only if
+# their prefill and decode cover this share of its work.
 _MIN_TIMED_SHARE = 0.8
 # A table has a row for each sampled request that called the model, in the order of their arrival.
 Calls = np.recarray[Any, Any]
@@ -52,6 +53,9 @@ _COLUMNS = np.dtype(
 _WINDOW_SAMPLES = 6000
 _EARLIER_SAMPLES = 4000
 _SECOND_NS = 10**9
+_MIN_PAUSE_NS = 5 * _SECOND_NS
+# Instances whose `utilization` is at least this high have no time to spare.
+SATURATED = 0.85
 _NOT_REACHED = StepSample("", "", "", "", "", (), 0, "")
 
 
@@ -132,6 +136,18 @@ def since(calls: Calls, wall_ns: int) -> Calls:
 def span_ns(calls: Calls) -> float:
     """Return the time from the first arrival to the last."""
     return float(calls.wall_ns[-1] - calls.wall_ns[0]) if len(calls) else 0.0
+
+
+def idle_gaps_ns(calls: Calls) -> tuple[Any, float]:
+    """Return how long no call was open before each later arrival, and the time that all took."""
+    starts = calls.wall_ns - calls.wall_ns[0]
+    ends = np.maximum.accumulate(starts + calls.request_ns)
+    return (starts[1:] - ends[:-1]).clip(0), float(ends[-1])
+
+
+def pause_threshold_ns(calls: Calls) -> float:
+    """Return the gap beyond which traffic counts as having paused. This needs two calls."""
+    return float(max(_MIN_PAUSE_NS, 20 * np.quantile(np.diff(calls.wall_ns), 0.9)))
 
 
 def rate(calls: Calls) -> float:

@@ -1,8 +1,11 @@
-"""The finders of causes, one in each file. To add one, write it and put it in the list.
+"""The finders of causes, a file for each topic. To add one, write it and put it in the list.
 
 A finder takes an `Inquiry` and yields causes. The order matters: each sees what the earlier ones
 found, and passes over a model whose slowness is explained. So a queue behind a bad deploy is put
 down to the deploy, and not to a lack of instances.
+
+stalls.py, outages.py and failed_loads.py are in no list. They report a running server's present
+state, which the history does not have.
 """
 
 from collections.abc import Callable, Iterable

@@ -9,8 +9,8 @@ from msgspec import to_builtins
 
 from ....tracing.changes import Change
 from ....tracing.schema import Document
-from ..shifts import MIN_GROUP
-from ..traffic import Calls, Traffic, mean, pick, span_ns, that_ran
+from ..shifts import MIN_GROUP, Shift
+from ..traffic import Calls, Traffic, mean, pause_threshold_ns, pick, span_ns, that_ran
 
 CauseKind = Literal[
     "deploy",
@@ -30,15 +30,14 @@ CauseKind = Literal[
 ]
 
 MILLISECOND_NS = 10**6
+MAX_EXAMPLES = 3  # A cause names at most this many requests as its examples.
 # A cause must add this much to the mean request, or it is not worth anyone's attention.
 _MIN_SHARE = 0.1
-# A burst is over within this time, and overload is not. With so many calls, half the time will do.
+# A burst is over within this time, and overload is not. From `_MANY_CALLS` on, half of it will do.
 _SUSTAINED_NS = 1500 * MILLISECOND_NS
 _MANY_CALLS = 200
-_IDLE_GAP_NS = 5000 * MILLISECOND_NS
 # In the ranking, one request in ten failing weighs as much as all the time that requests take.
 _ERROR_WEIGHT = 10
-_EXAMPLES = 3
 _DRAINED_SHARE = 0.4
 
 
@@ -80,8 +79,7 @@ class Cause:
             "since_ns": int(self.during.wall_ns[0]) if self.has_onset else None,
             "evidence": self.evidence,
             "context": self.context,
-            # The newest are the likeliest to be in the trace store still.
-            "example_ids": [sample.span_id for sample in self.examples.sample[::-1][:_EXAMPLES]],
+            "example_ids": newest_span_ids(self.examples),
         }
         return dict(to_builtins(document, enc_hook=lambda number: number.item()))
 
@@ -131,8 +129,7 @@ def waited_on_path_ns(calls: Calls, waits_ns: Any) -> float:
 
 def latest_run(calls: Calls, holds: Any) -> Calls:
     """Return the latest calls among which a condition mostly holds, with no long pause in them."""
-    gaps = np.diff(calls.wall_ns)
-    pauses = np.flatnonzero(gaps > max(_IDLE_GAP_NS, 20 * np.quantile(gaps, 0.9)))
+    pauses = np.flatnonzero(np.diff(calls.wall_ns) > pause_threshold_ns(calls))
     first = pauses[-1] + 1 if len(pauses) else 0
     # Each call for which it fails cancels two for which it holds.
     scores = np.cumsum(np.where(holds[first:], 1, -2)[::-1])
@@ -153,3 +150,17 @@ def is_draining(run: Calls) -> bool:
 
 def slowest_half(calls: Calls, values: Any) -> Calls:
     return pick(calls, values >= np.median(values))
+
+
+def newest_span_ids(calls: Calls) -> list[str]:
+    """Choose a few examples. The newest are the likeliest to be in the trace store still."""
+    return [sample.span_id for sample in calls.sample[::-1][:MAX_EXAMPLES]]
+
+
+def shift_context(shift: Shift) -> Document:
+    """Describe a rise in time, for a cause's context."""
+    return {
+        "before_ns": round(shift.before),
+        "after_ns": round(shift.after),
+        "percentile": round(100 * shift.percentile),
+    }

@@ -11,7 +11,7 @@ from ....tracing.schema import Document
 from .. import token_load
 from ..change_points import latest_rise_in_mean
 from ..shifts import MIN_GROUP, find_outliers, find_shift
-from ..traffic import Calls, mean, pick, rate, since, utilization
+from ..traffic import SATURATED, Calls, mean, pick, rate, since, utilization
 from . import evidence
 from .base import (
     MILLISECOND_NS,
@@ -19,6 +19,7 @@ from .base import (
     Inquiry,
     is_material,
     is_sustained,
+    newest_span_ids,
     slowest_half,
     waited_on_path_ns,
 )
@@ -33,7 +34,6 @@ _HEAVY_FACTOR = 3
 _GROWTH_FACTOR = 2
 # With no better past to compare with, the others must wait this many times as long as they run.
 _STANDING_WAIT_FACTOR = 2
-_SATURATED = 0.85
 _ONSET_FACTOR = 1.3
 _MIN_RECENT = 100
 _MAX_BASELINE = 1000
@@ -62,7 +62,7 @@ def victims_context(others: Calls, waits_ns: Any) -> Document:
     longest_waits = pick(others, waits_ns >= np.quantile(waits_ns, 0.9))
     return {
         "waiting_clients": sorted(waits, key=lambda name: -waits[name])[:_VICTIMS_NAMED],
-        "waiting_ids": [sample.span_id for sample in longest_waits.sample[::-1][:3]],
+        "waiting_ids": newest_span_ids(longest_waits),
     }
 
 
@@ -180,7 +180,7 @@ def _by_rate(client: str, present: Calls, before: Calls) -> tuple[str, str] | No
         return None
     runner_up = max(count for name, count in counts.items() if name != client)
     is_dominant = counts[client] >= _HEAVY_FACTOR * runner_up
-    return (sends, hint) if is_dominant and utilization(present) >= _SATURATED else None
+    return (sends, hint) if is_dominant and utilization(present) >= SATURATED else None
 
 
 def _growth(now: Calls, then: Calls) -> float:

@@ -16,7 +16,7 @@ from ..shifts import MIN_OUTLIERS
 from ..sizes import Slowdown, expected_ns, slower_for_size, times_for_size
 from ..traffic import Calls, mean, pick, since
 from . import evidence
-from .base import MILLISECOND_NS, Cause, Inquiry, added_ns, is_material
+from .base import MILLISECOND_NS, Cause, Inquiry, added_ns, is_material, shift_context
 
 _FACTOR = 1.3
 _MIN_EXCESS_NS = MILLISECOND_NS
@@ -83,7 +83,7 @@ def _cause(inquiry: Inquiry, model: str, epochs: list[Epoch]) -> Cause | None:
 
 
 def _as_it_ended(calls: Calls) -> Calls:
-    """Return a build's last steady stretch, or the next would be blamed for its slowdown."""
+    """Return a build's last steady stretch, so that the next build is not blamed for its decay."""
     calls = pick(calls, slice(-_MAX_COMPARED, None))
     return pick(calls, steady_stretches(times_for_size(calls, "work_ns"))[-1])
 
@@ -179,9 +179,7 @@ def _describe(
         "hash": digest,
         "previous_version": old_version,
         "previous_hash": old_digest,
-        "before_ns": round(how.shift.before),
-        "after_ns": round(how.shift.after),
-        "percentile": round(100 * how.shift.percentile),
+        **shift_context(how.shift),
     }
     if diff and inquiry.private:
         cause.context["config_diff"] = diff

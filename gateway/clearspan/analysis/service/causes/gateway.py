@@ -7,12 +7,11 @@ from typing import Any
 import numpy as np
 
 from .... import wording
-from ..traffic import Calls, mean, pick, rate, since, utilization
+from ..traffic import SATURATED, Calls, mean, pick, rate, since, utilization
 from .base import Cause, Inquiry, is_sustained, latest_run, slowest_half
 
 _BUSY_PERCENT = 85
 _MIN_REQUESTS = 30
-_SATURATED = 0.85
 _LARGER_REQUESTS = "send fewer and larger requests, with binary tensors and not JSON"
 # For each process that can be the busiest, this has its core in words, and what would help.
 _ADVICE = {
@@ -47,7 +46,7 @@ def find_busy_gateway(inquiry: Inquiry) -> Iterator[Cause]:
         )
         meanwhile = [since(calls, run.wall_ns[0]) for calls in tables]
         busiest = max(utilization(calls) for calls in meanwhile if len(calls))
-        if busiest >= _SATURATED:
+        if busiest >= SATURATED:
             continue
         share = mean(run, _percents(run)) / 100
         model, name = (

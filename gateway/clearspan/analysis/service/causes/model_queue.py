@@ -12,7 +12,7 @@ import numpy as np
 from .... import wording
 from .. import token_load
 from ..shifts import MIN_GROUP
-from ..traffic import Calls, instance_count, mean, pick, rate, span_ns, that_ran
+from ..traffic import Calls, idle_gaps_ns, instance_count, mean, pick, rate, span_ns, that_ran
 from . import evidence
 from .base import (
     MILLISECOND_NS,
@@ -89,7 +89,7 @@ def _is_standing(run: Calls, everything: Calls) -> bool:
 
 def _idle_share(run: Calls) -> float:
     """Return the share of the time in which the model had no call, as it has between bursts."""
-    gaps, whole_ns = token_load.idle_gaps_ns(run)
+    gaps, whole_ns = idle_gaps_ns(run)
     weights = np.maximum(run.weight[1:], run.weight[:-1])
     usual_gap_ns = np.median(np.diff(run.wall_ns) / weights)
     least = _SAMPLED_GAP_FACTOR * usual_gap_ns * weights * (weights > 1)

@@ -6,7 +6,7 @@ import numpy as np
 
 from .... import wording
 from ..shifts import MIN_GROUP
-from ..traffic import Calls, instance_count, mean, pick, rate, utilization
+from ..traffic import SATURATED, Calls, idle_gaps_ns, instance_count, mean, pick, rate, utilization
 from . import evidence
 from .base import (
     MILLISECOND_NS,
@@ -19,7 +19,6 @@ from .base import (
     waited_on_path_ns,
 )
 
-_SATURATED = 0.85
 # On average, this many batches must be waiting, and for this share of a request's time.
 _MIN_QUEUE_LENGTH = 2
 _MIN_WAIT_SHARE = 0.35
@@ -55,15 +54,14 @@ def is_overloaded(run: Calls) -> bool:
     busy = utilization(run)
     turn_ns = mean(run, run.work_ns * run.calls) / instance_count(run)
     return mean(run, run.queue_ns) >= _MIN_QUEUE_LENGTH * turn_ns and (
-        busy >= _SATURATED or (busy >= _BUSY_BETWEEN_PAUSES and _occupancy(run) >= _NEVER_EMPTY)
+        busy >= SATURATED or (busy >= _BUSY_BETWEEN_PAUSES and _occupancy(run) >= _NEVER_EMPTY)
     )
 
 
 def _occupancy(calls: Calls) -> float:
     """Return the share of the time in which at least one of these requests was in the server."""
-    starts = calls.wall_ns - calls.wall_ns[0]
-    ends = np.maximum.accumulate(starts + calls.request_ns)
-    return float(1 - (starts[1:] - ends[:-1]).clip(0).sum() / ends[-1])
+    gaps, whole_ns = idle_gaps_ns(calls)
+    return float(1 - gaps.sum() / whole_ns)
 
 
 def find_saturation(inquiry: Inquiry) -> Iterator[Cause]:

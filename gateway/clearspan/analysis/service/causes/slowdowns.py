@@ -9,7 +9,7 @@ from ..change_points import latest_rise
 from ..sizes import slower_for_size, times_for_size
 from ..traffic import Calls, is_remote, mean, pick, span_ns
 from . import evidence
-from .base import MILLISECOND_NS, Cause, CauseKind, Inquiry, added_ns, is_material
+from .base import MILLISECOND_NS, Cause, CauseKind, Inquiry, added_ns, is_material, shift_context
 
 # Nothing else points to this cause, so it must be larger than the others need to be.
 _FACTOR = 1.6
@@ -34,7 +34,10 @@ def _cause(inquiry: Inquiry, model: str, calls: Calls) -> Cause | None:
     before, during = pick(calls, rise.baseline), pick(calls, rise.since)
     present = inquiry.traffic.in_window(pick(calls, rise.present))
     slowdown = slower_for_size(before, present, "service_ns", _FACTOR, _MIN_EXCESS_NS)
-    if slowdown is None or not is_material(added_ns(before, present, slowdown.excess_ns), before):
+    if slowdown is None:
+        return None
+    size_ns = added_ns(before, present, slowdown.excess_ns)
+    if not is_material(size_ns, before):
         return None
     has_tokens = token_load.has_tokens(present)
     # A long prompt slows all the calls beside it, so neither a tail nor a short stretch counts.
@@ -71,17 +74,11 @@ def _cause(inquiry: Inquiry, model: str, calls: Calls) -> Cause | None:
         hint = "look at what it depends on: a service that it calls, its data, or the machine"
         if has_tokens:
             hint = "look at its GPU or CPU: at what else runs there, and at throttling"
-    cause = Cause(kind, model, message, hint, during, present)
-    cause.examples = slowdown.affected
-    cause.size_ns = added_ns(before, present, slowdown.excess_ns)
+    cause = Cause(kind, model, message, hint, during, slowdown.affected, size_ns)
     cause.evidence += [
         *evidence.before_and_after(before, present),
         *evidence.hottest_line(inquiry, slowdown.affected),
         *evidence.changes_at_onset(inquiry, before, during),
     ]
-    cause.context = {
-        "before_ns": round(slowdown.shift.before),
-        "after_ns": round(slowdown.shift.after),
-        "percentile": round(100 * slowdown.shift.percentile),
-    }
+    cause.context = shift_context(slowdown.shift)
     return cause

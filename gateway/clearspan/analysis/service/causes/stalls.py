@@ -9,8 +9,7 @@ from clearspan_engines.findings.finding import Finding
 from .... import wording
 from ....tracing.records import Record, Step
 from ....tracing.schema import Document
-
-_EXAMPLES = 3
+from .base import MAX_EXAMPLES
 
 
 class Stall(NamedTuple):
@@ -58,5 +57,5 @@ def stall_causes(stalls: Sequence[Stall]) -> Iterator[Document]:
             "since_ns": oldest.wall_ns,
             "evidence": [f"a request has been running for {wording.duration(oldest.age_ns)}"],
             "context": {"where": where} if where else {},
-            "example_ids": [stall.span_id for stall in (oldest, *others)][:_EXAMPLES],
+            "example_ids": [stall.span_id for stall in (oldest, *others)][:MAX_EXAMPLES],
         }

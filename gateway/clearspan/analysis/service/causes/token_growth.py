@@ -12,7 +12,7 @@ from ..shifts import MIN_GROUP, Shift, find_shift
 from ..sizes import slower_for_size
 from ..traffic import Calls, mean, pick
 from . import evidence
-from .base import MILLISECOND_NS, Cause, Inquiry, is_material, waited_on_path_ns
+from .base import MILLISECOND_NS, Cause, Inquiry, is_material, shift_context, waited_on_path_ns
 from .inputs import sender_of
 from .long_prompts import advice_on_long_prompts
 from .model_queue import KV_CACHE_ADVICE
@@ -167,9 +167,7 @@ def _answers(inquiry: Inquiry, model: str, calls: Calls) -> Cause | None:
     hint = "find out why its answers are longer; limit `max_tokens`, or size it for them"
     cause = Cause("fanout", model, message, hint, growth.during, growth.large)
     cause.context = {
-        "before_ns": round(growth.shift.before),
-        "after_ns": round(growth.shift.after),
-        "percentile": round(100 * growth.shift.percentile),
+        **shift_context(growth.shift),
         "output_tokens": round(longer),
         "usual_output_tokens": round(usual),
     }
