@@ -1,6 +1,7 @@
 """Lines for a terminal. Whatever goes in is text: never markup, and never a control character."""
 
 import re
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from rich.console import Console, ConsoleOptions, RenderResult
@@ -21,8 +22,9 @@ STATUS_STYLES = {
     "running": "blue",
 }
 SEVERITY_STYLES = {"error": "bold red", "warning": "bold yellow", "info": "bold cyan"}
-_TO_ASCII = str.maketrans("│├└─█░▏…·×▁▂▃▄▅▆▇", "||`-#.|~-x_.:-=+*")  # noqa: RUF001
+_TO_ASCII = str.maketrans("│├└─█░▏…·×▁▂▃▄▅▆▇µ", "||`-#.|~-x_.:-=+*u")  # noqa: RUF001
 _MIN_BODY_COLUMNS = 20
+_LABEL_COLUMNS = 9
 _BEFORE_UNIT = re.compile(r"(?<=\d) (?=(?:m?s|[KMG]iB|B)\b)")
 # This stands in for a space that must not break a line. Rich breaks even at U+00A0.
 _NO_BREAK = "\ue000"
@@ -97,6 +99,16 @@ class TextPage:
     def heading(self, title: str) -> None:
         self.blank_line()
         self.paragraph((title, "bold"))
+
+    def labelled_facts(self, title: str, facts: Sequence[tuple[str, str]]) -> None:
+        """Add facts beside their labels, if there are any. A label that repeats is shown once."""
+        if facts:
+            self.heading(title)
+        previous = ""
+        for label, fact in facts:
+            shown = "" if label == previous else label
+            self.paragraph(fact, lead=styled("  ", cell((shown, "dim"), _LABEL_COLUMNS)))
+            previous = label
 
     def unwrapped(self) -> Text:
         return Text("\n").join(line.lead + line.body for line in self._lines)
