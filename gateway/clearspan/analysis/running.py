@@ -1,5 +1,7 @@
 """Derives each model's rates, and each request's state, from /debug/running."""
 
+from collections.abc import Iterable
+
 from ..tracing.schema import Document
 
 _COUNTERS = ("successes", "failures", "success_ns", "queue_ns")
@@ -16,6 +18,11 @@ def rates_between(earlier: Document, later: Document) -> list[Document]:
         for server in servers_of(later)
         for rate in _server_rates(before.get(server.get("id"), server), server)
     ]
+
+
+def busiest_first(rates: Iterable[Document]) -> list[Document]:
+    """Sort models' rates by the requests in progress, and then by the requests per second."""
+    return sorted(rates, key=lambda rate: (-rate["running"], -(rate["requests_per_s"] or 0)))
 
 
 def servers_of(running: Document) -> list[Document]:

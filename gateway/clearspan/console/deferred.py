@@ -23,6 +23,11 @@ def placeholder(visit: Visit, id: str, title: str) -> Element:
     return refreshing(waiting, visit.here(part=id), 0)
 
 
+def empty_section(id: str) -> Element:
+    """Make a section that shows nothing. The browser needs its ID in order to replace a region."""
+    return element("div", id=id, hidden=True)
+
+
 def section_if_in_time(
     visit: Visit, id: str, title: str, build: Callable[[], Element | None]
 ) -> Element:
@@ -30,4 +35,4 @@ def section_if_in_time(
     if visit.part != id and visit.elapsed_secs > _BUDGET_SECS:
         return placeholder(visit, id, title)
     section = build()
-    return element("div", id=id, hidden=True) if section is None else section
+    return empty_section(id) if section is None else section

@@ -77,11 +77,11 @@ class Visit:
         """Link to this page, with some parameters changed. None removes one."""
         return _url(self.path, {**self.parameters, **changes})
 
-    def model_url(self, model: str, **parameters: object) -> str:
-        return self.url(f"/models/{model}", **parameters) if model else ""
+    def model_url(self, model: str) -> str:
+        return self.url(f"/models/{model}") if model else ""
 
-    def request_url(self, id: str, **parameters: object) -> str:
-        return self.url(f"/traces/{id}", **parameters) if id else ""
+    def request_url(self, id: str) -> str:
+        return self.url(f"/traces/{id}") if id else ""
 
     def finding_url(self, code: str) -> str:
         return self.url("/findings", code=code)
@@ -99,11 +99,11 @@ def time_parameter(wall_ns: int) -> str:
     return exact.replace(".000", "").replace("+00:00", "Z")
 
 
+def duration_parameter(ns: int) -> str:
+    return f"{ns / 1e6:f}".rstrip("0").rstrip(".") + "ms"
+
+
 def _url(path: str, parameters: Mapping[str, object]) -> str:
     given = {name: value for name, value in parameters.items() if value not in (None, "")}
     query = urlencode(given, safe=":", errors="replace")
     return quote(path, errors="replace") + (f"?{query}" if query else "")
-
-
-def duration_parameter(ns: int) -> str:
-    return f"{ns / 1e6:f}".rstrip("0").rstrip(".") + "ms"

@@ -10,7 +10,7 @@ from ..analysis.profile import profile_summary
 from ..analysis.tree import SpanNode
 from ..tracing.schema import Document
 from ..tracing.waits import QUEUE_WAITS
-from .profile_wording import line_behaviour, percent
+from .profile_wording import line_behaviour, percent, sample_extent
 from .skip_wording import skip_line
 
 T = TypeVar("T")
@@ -144,7 +144,7 @@ def _tokens(step: SpanNode) -> Iterator[str]:
         yield f"preempted {wording.how_often(count)}"
 
 
-def stream_summary(step: SpanNode) -> str:
+def _stream_summary(step: SpanNode) -> str:
     return (
         f"{wording.counted(step.get('responses.count', 0), 'response')}, "
         f"{wording.size(step.get('responses.bytes', 0))} · "
@@ -154,7 +154,7 @@ def stream_summary(step: SpanNode) -> str:
 
 
 def _stream(step: SpanNode, origin_ns: int, ends: int) -> Iterator[Detail]:
-    yield Detail("out", stream_summary(step))
+    yield Detail("out", _stream_summary(step))
     expected = 0
     for event in abridged(step.events("response"), lambda e: bool(e["attributes"]["codes"]), ends):
         if isinstance(event, int):
@@ -171,9 +171,7 @@ def _stream(step: SpanNode, origin_ns: int, ends: int) -> Iterator[Detail]:
 def _profile(step: SpanNode, everything: bool) -> Iterator[Detail]:
     if (profile := profile_summary(step)) is None:
         return
-    samples = wording.counted(profile["samples"], "sample")
-    covered = f"{samples} over {wording.duration(profile['sampled_ns'])}"
-    yield Detail("profile", covered + _shared_suffix(profile), "faint")
+    yield Detail("profile", sample_extent(profile) + _shared_suffix(profile), "faint")
     for line in profile["lines"][: None if everything else _PROFILE_LINES]:
         text = f"{percent(line['share'])} {wording.duration(line['ns'])} {line['where']} "
         text += line_behaviour(line)

@@ -1,4 +1,4 @@
-"""Words for one line of a profile's summary, which `why` and `trace` share."""
+"""Words for a profile's summary and its lines, which `why` and `trace` share."""
 
 from .. import wording
 from ..analysis import profile
@@ -10,6 +10,11 @@ _NOTABLE_SHARE = 0.3
 
 def percent(share: float) -> str:
     return f"{share:.0%}"
+
+
+def sample_extent(summary: Document) -> str:
+    samples = wording.counted(summary["samples"], "sample")
+    return f"{samples} over {wording.duration(summary['sampled_ns'])}"
 
 
 def is_notable(line: Document, ns: int) -> bool:

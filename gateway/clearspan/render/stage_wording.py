@@ -22,9 +22,6 @@ _PHRASES = {
     stages.RESPONSE_ORDER: "waiting for earlier requests to `{model}`, to answer in order",
     stages.COLD_START: "a cold start, waiting for `{model}` to load",
 }
-RESTART_ADVICE = (
-    "`clearspan findings` says why its worker was lost; a quick load shortens a restart"
-)
 _ADVICE = {
     stages.RECEIVE: "look at the client's link, and send large tensors as binary data, not JSON",
     stages.BATCHING: "lower `max_queue_delay_microseconds` in the config of `{model}`",

@@ -26,6 +26,7 @@ from ...render.html.components import (
 from ...render.html.elements import Content, element, preformatted
 from ...tracing.schema import Document
 from ..charts.trends import burst_trend, count_trend
+from ..deferred import empty_section
 from ..layout import refreshing
 from ..parts import gap_notices, page_title, request_link, what_to_do
 from ..visit import View, Visit, time_parameter
@@ -62,9 +63,7 @@ def findings_page(visit: Visit) -> View:
     elif visit.reader.is_live and not model:
         # Few servers have any of these, and finding out is slow, so the browser asks afterwards.
         listed = {entry["code"] for entry in entries}
-        waiting = refreshing(
-            element("div", id="earlier", hidden=True), visit.here(part="earlier"), 0
-        )
+        waiting = refreshing(empty_section("earlier"), visit.here(part="earlier"), 0)
         content.append(_from_history(visit, listed) if visit.part else waiting)
     return View(code or "Findings", content)
 
@@ -194,6 +193,6 @@ def _from_history(visit: Visit, listed: set[str]) -> Element:
     ]
     columns = [TableColumn("Code"), TableColumn("Requests", "number"), TableColumn("Over time")]
     if not rows:
-        return element("div", id="earlier", hidden=True)
+        return empty_section("earlier")
     note = "The history counted these in this range. Each code leads to its stored requests."
     return card("From before a restart", table(columns, rows), id="earlier", note=note)

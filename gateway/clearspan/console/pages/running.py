@@ -6,7 +6,7 @@ from time import monotonic
 from xml.etree.ElementTree import Element
 
 from ... import wording
-from ...analysis.running import rates_between, servers_of, state_without_steps
+from ...analysis.running import busiest_first, rates_between, servers_of, state_without_steps
 from ...render.html.components import TableColumn, badge, card, empty, link, table
 from ...render.html.elements import Content, element
 from ...tracing.schema import Document
@@ -92,8 +92,7 @@ def _rows(visit: Visit, request: Document, is_fleet: bool) -> Iterator[list[Cont
 
 
 def _rates_card(visit: Visit, rates: Sequence[Document], is_fleet: bool) -> Element:
-    active = [rate for rate in rates if rate["running"] or rate["requests_per_s"]]
-    active.sort(key=lambda rate: (-rate["running"], -(rate["requests_per_s"] or 0)))
+    active = busiest_first(rate for rate in rates if rate["running"] or rate["requests_per_s"])
     titles = ("In progress", "Of those, queued", "Per second", "Failures", "Mean time", "Mean wait")
     columns = [TableColumn("Model"), *(TableColumn(title, "number") for title in titles)]
     rows = (

@@ -35,8 +35,12 @@ def remote_trace_command(trace: Document, cause: Document | None) -> str:
     """If the cause is on a server whose spans the trace lacks, say how to ask that server."""
     remote_id = cause and cause["context"].get("remote_span_id")
     if remote_id and all(span["span_id"] != remote_id for span in trace["spans"]):
-        return f"clearspan why {remote_id} --url ITS_HTTP_ADDRESS"
+        return remote_why_command(remote_id)
     return ""
+
+
+def remote_why_command(span_id: str) -> str:
+    return f"clearspan why {span_id} --url ITS_HTTP_ADDRESS"
 
 
 def traceback_lines(finding: Document) -> list[str]:

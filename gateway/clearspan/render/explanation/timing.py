@@ -8,9 +8,10 @@ from ...analysis.peers import MIN_EXCESS_NS
 from ...analysis.reasons import is_judged_by_tokens
 from ...tracing.schema import Document
 from ..outline import NON_REQUEST_KINDS
-from ..stage_wording import RESTART_ADVICE, stage_advice, stage_phrase
+from ..stage_wording import stage_advice, stage_phrase
 from .changes import change_advice, change_notes
 from .cold_starts import cold_start_advice, cold_start_notes
+from .evidence import remote_why_command
 from .neighbours import padding_notes, size_notes, slowness_notes
 from .profile import profile_notes
 from .tokens import token_hints, token_notes
@@ -20,7 +21,7 @@ _REASON_ADVICE = {
     "own_calls": "make fewer and larger calls to `{model}`, or let it batch them",
     "shapes": "pad the inputs of `{model}` with its parameter `CLEARSPAN_PAD` or, if it is a "
     "Python model, set `allow_ragged_batch` on them",
-    "restart": RESTART_ADVICE,
+    "restart": "`clearspan findings` says why its worker was lost; a quick load shortens a restart",
     "first_use": "add `model_warmup` to the config of `{model}`, or do that work in `initialize`",
     "large_input": "the time grows with the input: limit its size, or split it",
 }
@@ -116,7 +117,7 @@ def _notes(verdict: Document, clock: Callable[[int], str]) -> Iterator[str]:
         yield from slowness_notes(verdict)
         yield from padding_notes(step)
         if verdict["bottleneck"]["stage"] == REMOTE and (id := step["remote_span_id"]):
-            yield f"that server has its own trace: clearspan why {id} --url ITS_HTTP_ADDRESS"
+            yield f"that server has its own trace: {remote_why_command(id)}"
 
 
 def _needs_advice(verdict: Document) -> bool:

@@ -140,8 +140,8 @@ def _cause_notes(cause: Document, tokens: Document) -> Iterator[str]:
             )
             for first in cause["requests"][:1]:
                 counts = f", with {counts}" if (counts := token_counts(first)) else ""
-                held_ns = wording.duration(first["held_ns"])
-                yield f"request {caller_name(first)} held one longest, for {held_ns}{counts}"
+                took = wording.duration(first["held_ns"])
+                yield f"request {caller_name(first)} held one longest, for {took}{counts}"
         case "preempted":
             how_often = wording.how_often(tokens["preemptions"])
             yield (

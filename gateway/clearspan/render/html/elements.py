@@ -13,15 +13,15 @@ _VOID_TAGS = frozenset(("br", "col", "hr", "img", "input", "link", "meta", "wbr"
 def element(tag: str, *content: Content, **attributes: object) -> Element:
     """Make an element. `tag` may carry classes, as in "div.row.error".
 
-    In an attribute's name, _ stands for -, and a final _ is dropped, as in `for_`. Content that is
-    None is skipped, and so is an attribute that is None or False.
+    In an attribute's name, _ stands for -. Content that is None is skipped, and so is an attribute
+    that is None or False.
     """
     name, *classes = tag.split(".")
     made = Element(name)
     for key, value in attributes.items():
         if value is not None and value is not False:
             text = "" if value is True else printable(str(value))
-            made.set(key.removesuffix("_").replace("_", "-"), text)
+            made.set(key.replace("_", "-"), text)
     if names := " ".join(filter(None, classes)):
         made.set("class", names)
     for item in content:

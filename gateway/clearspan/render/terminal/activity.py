@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from rich.cells import cell_len
 
 from ... import wording
-from ...analysis.running import servers_of, state_without_steps
+from ...analysis.running import busiest_first, servers_of, state_without_steps
 from ...tracing.schema import Document
 from .name_column import NameColumn
 from .page import ID_STYLE, Piece, TextPage, cell, styled
@@ -20,7 +20,7 @@ _RATE_COLUMNS = 54
 def add_rates(page: TextPage, rates: Sequence[Document], width: int | None, limit: int) -> None:
     """Add a table of the models' rates. If there are more than `limit`, show the busiest."""
     if len(rates) > limit:
-        rates = sorted(rates, key=lambda rate: (-rate["running"], -(rate["requests_per_s"] or 0)))
+        rates = busiest_first(rates)
     names = [f"{rate['model']} v{rate['version']}" for rate in rates[:limit]]
     servers = {rate["server"] for rate in rates}
     server_column = NameColumn(servers if len(servers) > 1 else (), width)

@@ -102,12 +102,12 @@ def _value(value: Any, datatype: str) -> str:
     if datatype != "BYTES":
         return f"{value:.7g}" if isinstance(value, float) else str(value)
     if isinstance(value, str):
-        size, shown = len(value.encode()), repr(value[:_PREVIEW_CHARS])
+        size, limit = len(value.encode()), _PREVIEW_CHARS
     else:
         value = base64.b64decode(value["base64"])
-        size, shown = len(value), repr(value[: _PREVIEW_CHARS // 4])
-    is_cut = len(value) > (_PREVIEW_CHARS if isinstance(value, str) else _PREVIEW_CHARS // 4)
-    return f"{shown}... ({wording.size(size)})" if is_cut else shown
+        size, limit = len(value), _PREVIEW_CHARS // 4  # An escaped byte takes four characters.
+    shown = repr(value[:limit])
+    return f"{shown}... ({wording.size(size)})" if len(value) > limit else shown
 
 
 def _remarks(document: Document, flags: str) -> Iterator[tuple[str, str]]:

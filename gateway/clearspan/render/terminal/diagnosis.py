@@ -7,10 +7,10 @@ from ...tracing.schema import Document
 from ..history_wording import JUMPS_TITLE, cause_extent, jump_sentence, period
 from ..stage_wording import stage_label
 from ..token_wording import token_time
-from .finding import add_remark
+from .finding import add_remark, code_label
 from .headers import add_next_steps
 from .history import add_changes, add_config_diff, add_gaps
-from .page import ID_STYLE, SEVERITY_STYLES, TextPage, cell
+from .page import ID_STYLE, TextPage, cell
 
 _VERDICTS = {
     "healthy": ("looks healthy: no cause of slowness or failure was found", "bold green"),
@@ -99,7 +99,7 @@ def _add_cause(page: TextPage, cause: Document, number: str, style: str) -> None
 
 def _add_warning(page: TextPage, warning: Document) -> None:
     page.blank_line()
-    label = (f"warning[{warning['code']}]", SEVERITY_STYLES["warning"])
+    label = code_label("warning", warning["code"])
     page.paragraph(label, f": {warning['message']}", hang="   ")
     add_remark(page, "help", warning["hint"])
 

@@ -9,7 +9,7 @@ from clearspan_engines.findings.finding import Finding
 
 from ...text import printable
 from ..outline import finding_notes
-from .page import SEVERITY_STYLES, TextPage, styled
+from .page import SEVERITY_STYLES, Piece, TextPage, styled
 
 _MARGIN_STYLE = "bold blue"
 _EXCERPT_CHARS = 110
@@ -45,8 +45,13 @@ def add_finding(page: TextPage, finding: Finding) -> None:
         add_remark(page, "help", finding.hint, margin)
 
 
+def code_label(severity: str, code: str) -> Piece:
+    """Make a label such as `error[shape_mismatch]`, in its severity's colour."""
+    return f"{severity}[{code}]", SEVERITY_STYLES.get(severity, "bold")
+
+
 def add_headline(page: TextPage, finding: Finding) -> None:
-    label = (f"{finding.severity}[{finding.code}]", SEVERITY_STYLES.get(finding.severity, "bold"))
+    label = code_label(finding.severity, finding.code)
     page.paragraph(label, (f": {finding.message}", "bold"), hang="  ")
 
 

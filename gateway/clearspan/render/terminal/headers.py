@@ -1,4 +1,4 @@
-"""The lines that say which request a page is about."""
+"""The two ends of a page: which request it is about, and which commands to run next."""
 
 from ... import wording
 from ...tracing.schema import Document

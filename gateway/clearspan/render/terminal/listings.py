@@ -10,8 +10,9 @@ from ... import wording
 from ...analysis.finding_groups import finding_groups
 from ...tracing.schema import Document
 from ..history_wording import period
+from .finding import code_label
 from .name_column import NameColumn
-from .page import ID_STYLE, SEVERITY_STYLES, STATUS_STYLES, Piece, TextPage, cell, styled
+from .page import ID_STYLE, STATUS_STYLES, Piece, TextPage, cell, styled
 
 _MIN_WIDTH_FOR_FULL_IDS = 100
 _SPAN_ID_CHARS = 16
@@ -120,7 +121,7 @@ def render_findings(
     page = TextPage()
     for group in finding_groups(findings):
         page.blank_line()
-        label = (f"{group.severity}[{group.code}]", SEVERITY_STYLES[group.severity])
+        label = code_label(group.severity, group.code)
         page.paragraph(label, f" {wording.how_often(group.total)}")
         for finding in group.entries:
             _add_entry(page, finding)

@@ -6,6 +6,7 @@ from clearspan_engines.findings.catalogue import AREAS
 from clearspan_engines.findings.finding import Code
 
 from ...tracing.schema import SCHEMA, Document
+from .finding import code_label
 from .page import SEVERITY_STYLES, TextPage, cell, styled
 
 _MARKDOWN_COLUMNS = 100
@@ -44,7 +45,7 @@ def _entry(code: Code) -> Document:
 
 def render_code(code: Code) -> TextPage:
     page = TextPage()
-    label = (f"{code.severity}[{code.name}]", SEVERITY_STYLES[code.severity])
+    label = code_label(code.severity, code.name)
     page.paragraph(label, (f": {code.summary}", "bold"), hang="  ")
     page.blank_line()
     page.paragraph(code.explanation)

@@ -6,13 +6,12 @@ from ..explanation.timing import baseline_note, main_stages, timing_headline, ti
 from ..explanation.tokens import token_facts
 from ..stage_wording import stage_label
 from .finding import add_remark
-from .page import TextPage, cell, styled
+from .page import TextPage, cell
 
 _MODEL_COLUMNS = 22
 _STAGE_COLUMNS = 16
 _TIME_COLUMNS = 9
 _BAR_COLUMNS = 16
-_LABEL_COLUMNS = 9
 
 
 def add_timing(page: TextPage, verdict: Document) -> None:
@@ -27,9 +26,7 @@ def add_timing(page: TextPage, verdict: Document) -> None:
     page.blank_line()
     _add_critical_path(page, verdict)
     if facts := token_facts(verdict):
-        page.heading(f"Tokens of {verdict['tokens']['model']}")
-    for label, fact in facts:
-        page.paragraph(fact, lead=styled("  ", cell((label, "dim"), _LABEL_COLUMNS)))
+        page.labelled_facts(f"Tokens of {verdict['tokens']['model']}", facts)
 
 
 def _add_critical_path(page: TextPage, verdict: Document) -> None:

@@ -17,12 +17,11 @@ from ..outline import finding_of
 from ..skip_wording import skip_line
 from .finding import add_finding
 from .headers import add_header, add_next_steps
-from .page import TextPage, cell, styled
+from .page import TextPage
 from .timing import add_timing
 
 _TRACEBACK_LINES = 12
 _LOG_LINES = 5
-_LABEL_COLUMNS = 9
 _MAX_OTHER_FINDINGS = 3
 
 
@@ -51,14 +50,7 @@ def _add_evidence(page: TextPage, trace: Document, verdict: Document) -> None:
     cause = verdict["cause"]
     root = tree_of(trace)
     step = blamed_step(root, cause)
-    facts = evidence_facts(verdict, step)
-    if facts:
-        page.heading("Evidence")
-    previous = ""
-    for label, fact in facts:
-        shown = "" if label == previous else label
-        page.paragraph(fact, lead=styled("  ", cell((shown, "dim"), _LABEL_COLUMNS)))
-        previous = label
+    page.labelled_facts("Evidence", evidence_facts(verdict, step))
     _add_excerpt(page, "Traceback", traceback_lines(cause), _TRACEBACK_LINES)
     logs = [log["attributes"]["text"] for log in (step or root).events("log")]
     printed = [line for text in logs for line in text.splitlines()]

@@ -20,6 +20,7 @@ from ....render.html.components import (
 )
 from ....render.html.elements import Content, element
 from ....tracing.schema import Document
+from ...deferred import empty_section
 from ...parts import request_link, stage_cell, what_to_do
 from ...visit import Visit
 from .values import jumps_notice, ranges_table
@@ -33,7 +34,7 @@ def diagnosis_card(visit: Visit, diagnosis: Document) -> Element:
     own_load = "load_failed", diagnosis["model"]
     shown = [cause for cause in diagnosis["causes"] if (cause["kind"], cause["model"]) != own_load]
     if not (shown or diagnosis.get("warnings") or diagnosis["requests"]["count"]):
-        return element("div", id="diagnosis", hidden=True)
+        return empty_section("diagnosis")
     causes = [_cause(visit, cause) for cause in shown]
     if not diagnosis["causes"]:
         causes.append(_no_cause(visit, diagnosis))

@@ -1,15 +1,14 @@
 """A finding as a page shows it: the message, the source line, notes, help and the traceback."""
 
-from collections.abc import Iterable
 from xml.etree.ElementTree import Element
 
 from ....tracing.schema import Document
 from ...explanation.evidence import traceback_lines
 from ...outline import finding_notes, finding_of
 from ..components import badge, link, prose, sentence
-from ..elements import Content, element, preformatted
+from ..elements import element, preformatted
 from .facts import RequestReport
-from .parts import disclosure, labelled
+from .parts import disclosure, remark_list
 
 _TONES = {"error": "error", "warning": "warning"}
 
@@ -34,12 +33,6 @@ def finding_notice(report: RequestReport, document: Document) -> Element:
         remark_list(remarks),
         disclosure("Traceback", preformatted(traceback)) if traceback else None,
     )
-
-
-def remark_list(remarks: Iterable[tuple[str, list[Content]]]) -> Element | None:
-    """List notes and help, each under its label."""
-    made = labelled("remarks", remarks)
-    return made if len(made) else None
 
 
 def _source(where: str, source: str) -> Element | None:

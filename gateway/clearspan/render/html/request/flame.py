@@ -8,7 +8,7 @@ from .... import wording
 from ....analysis.profile import profile_summary
 from ....analysis.tree import SpanNode
 from ....tracing.schema import Document
-from ...profile_wording import line_behaviour
+from ...profile_wording import line_behaviour, sample_extent
 from ..components import TableColumn, card, prose, share_with_meter, table
 from ..elements import Content, element
 from .facts import RequestReport
@@ -56,8 +56,7 @@ def profile_section(report: RequestReport) -> Element | None:
 
 
 def _profile(step: SpanNode, summary: Document) -> Element:
-    samples = wording.counted(summary["samples"], "sample")
-    caption = f"{samples} over {wording.duration(summary['sampled_ns'])}"
+    caption = sample_extent(summary)
     caption += ", shared with its batch" if summary["shared"] else ""
     root = _merged_stacks(step)
     placed = list(_placed(root, 0, 0, _MIN_SHARE * root.ns))

@@ -23,6 +23,12 @@ def labelled(kind: str, pairs: Iterable[tuple[str, Sequence[Content]]]) -> Eleme
     return made
 
 
+def remark_list(remarks: Iterable[tuple[str, list[Content]]]) -> Element | None:
+    """List notes and help, each under its label."""
+    made = labelled("remarks", remarks)
+    return made if len(made) else None
+
+
 def breakable(name: str) -> list[Content]:
     """Let a long name wrap after an underscore, and not in the middle of a word."""
     pieces = re.split(r"(?<=_)(?=[^_])", name)

@@ -12,8 +12,8 @@ from ...stage_wording import stage_label
 from ..components import TableColumn, badge, card, link, notice, prose, share_with_meter, table
 from ..elements import Content, element
 from .facts import RequestReport
-from .finding import finding_notice, remark_list
-from .parts import breakable, disclosure, labelled, request_link
+from .finding import finding_notice
+from .parts import breakable, disclosure, labelled, remark_list, request_link
 
 _SHOWN_FINDINGS = 3
 _SHORT_ID = re.compile(rf"\b([0-9a-f]{{{wording.SHORT_ID_CHARS}}})\b")
