@@ -1,5 +1,7 @@
 """The load checks, one at a time and in memory. test_source.py runs them together, on files."""
 
+import pytest
+
 from clearspan.repository import checks
 from clearspan.repository.checks.devices import check_devices
 from clearspan.repository.checks.mutes import check_mutes
@@ -82,3 +84,14 @@ def test_a_mute_with_a_slip_in_its_tensor_is_pointed_out(model_source):
     findings = check_mutes(model_source(NUMBERS + param("CLEARSPAN_MUTE", rules)))
 
     assert [each.hint[:13] for each in findings] == ["leave out the"] * 2 + ["did you mean "]
+
+
+@pytest.mark.parametrize(
+    "key", ["CLEARSPAN_PAD", "CLEARSPAN_TRIM", "CLEARSPAN_SHARE_WEIGHTS", "CLEARSPAN_WHEN:step"]
+)
+def test_a_remote_model_is_told_once_of_a_parameter_for_local_ones(model_source, key):
+    config = 'backend: "remote"\n' + param("endpoint", "node:8001") + param(key, "true")
+
+    (finding,) = checks.run_checks(model_source(config))
+
+    assert finding.code == "setting_ignored" and key in finding.message

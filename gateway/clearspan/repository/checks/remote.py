@@ -7,8 +7,11 @@ from clearspan_engines.findings.catalogue.configs import CONFIG_INVALID, SETTING
 from clearspan_engines.findings.finding import Finding, name_list, near_match
 
 from ..aliases import ALIAS_PARAMETERS
+from ..config.conditions import WHEN_PARAMETER
+from ..config.padding import PAD_PARAMETER, TRIM_PARAMETER
 from ..model_source import ModelSource
 from .mutes import MUTE_PARAMETER
+from .sharing import SHARE_PARAMETER
 
 _PARAMETERS = (
     "endpoint",
@@ -21,6 +24,8 @@ _PARAMETERS = (
     "tls_client_cert",
     "tls_client_key",
 )
+# Other checks look at these, and a second warning would only repeat theirs.
+_CHECKED_ELSEWHERE = (MUTE_PARAMETER, PAD_PARAMETER, TRIM_PARAMETER, SHARE_PARAMETER)
 _HOST_AND_PORT = re.compile(r"(?:\[([0-9a-fA-F:.]+)\]|([\w.-]+)):([0-9]{1,5})", re.ASCII)
 
 
@@ -44,7 +49,9 @@ def check_remote(source: ModelSource) -> Iterator[Finding]:
         message = f"remote model `{source.name}` {problem}"
         return source.finding(CONFIG_INVALID, ("parameters", key), message, hint)
 
-    for key in sorted(given.keys() - {*_PARAMETERS, *ALIAS_PARAMETERS, MUTE_PARAMETER}):
+    for key in sorted(given.keys() - {*_PARAMETERS, *ALIAS_PARAMETERS, *_CHECKED_ELSEWHERE}):
+        if key.startswith(WHEN_PARAMETER):  # `check_condition_keys` warns of it.
+            continue
         # A misspelling is an error: ignoring `TLS` would send everything in the clear.
         if meant := near_match(key, _PARAMETERS):
             yield invalid(key, f"has the unknown parameter `{key}`", f"did you mean `{meant}`?")

@@ -11,9 +11,9 @@ from .messages import ignored_parameter, misspelt_parameters
 
 # These engines can run several instances as threads of one process, on one copy of the weights.
 SHARING_ENGINES = ("onnx", "torch")
-_OWN_PARAMETER = "CLEARSPAN_SHARE_WEIGHTS"
+SHARE_PARAMETER = "CLEARSPAN_SHARE_WEIGHTS"
 # The second is the name that Triton's PyTorch backend uses.
-_PARAMETERS = (_OWN_PARAMETER, "ENABLE_WEIGHT_SHARING")
+_PARAMETERS = (SHARE_PARAMETER, "ENABLE_WEIGHT_SHARING")
 
 
 def asks_to_share(source: ModelSource) -> bool | None:
@@ -33,6 +33,6 @@ def check_sharing(source: ModelSource) -> Iterator[Finding]:
                 hint = "make it true or false"
                 yield source.finding(CONFIG_INVALID, ("parameters", key), message, hint, field=key)
     # Triton's name is not flagged, since a Python model may read it for itself.
-    elif source.engine and _OWN_PARAMETER in source.parameters:
+    elif source.engine and SHARE_PARAMETER in source.parameters:
         hint = "only the instances of an ONNX or PyTorch model can share their weights"
-        yield ignored_parameter(source, _OWN_PARAMETER, hint)
+        yield ignored_parameter(source, SHARE_PARAMETER, hint)
