@@ -15,3 +15,10 @@ def make_certificate(folder, name, options=""):
         f" -keyout {name}.key -out {name}.crt {options}"
     )
     subprocess.run([program("openssl"), *command.split()], cwd=folder, check=True)
+
+
+def make_mutual_tls_certificates(folder):
+    """Write a `ca`, and a loopback `server` and a `client` that it has signed."""
+    make_certificate(folder, "ca", AUTHORITY)
+    make_certificate(folder, "server", f"{SIGNED} -addext subjectAltName=IP:127.0.0.1")
+    make_certificate(folder, "client", SIGNED)

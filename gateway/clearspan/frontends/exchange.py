@@ -17,7 +17,7 @@ import asyncio
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import partial
 from time import monotonic_ns
 from typing import NamedTuple, TypeVar
 
@@ -79,10 +79,6 @@ class FrontendContext:
     exchanges: set[Exchange] = field(default_factory=set)
     json_tensors: JsonTensors = field(default_factory=JsonTensors)
     label_counts: LabelCounts = field(default_factory=LabelCounts)
-
-    @cached_property
-    def loads_on_demand(self) -> bool:
-        return self.settings.loads_on_demand
 
 
 class Exchange:

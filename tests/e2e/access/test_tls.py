@@ -13,7 +13,7 @@ import pytest
 from tritonclient.grpc import service_pb2_grpc
 
 from harness import LENIENT, TIMEOUT, Model, Server, grpc_request, inp, ints, out, wait_until
-from harness.certificates import AUTHORITY, SIGNED, make_certificate
+from harness.certificates import make_certificate, make_mutual_tls_certificates
 from harness.launch import CLEARSPAN
 from harness.remotes import remote
 from harness.server import CHANNEL_OPTIONS
@@ -25,9 +25,7 @@ MODELS = [Model("echo", "echo.py", inp("IN_X", "INT32", [-1]) + out("OUT_X", "IN
 def pki(tmp_path_factory):
     """A CA, a server and a client that it signed, and a stranger that signed itself."""
     folder = tmp_path_factory.mktemp("pki")
-    make_certificate(folder, "ca", AUTHORITY)
-    make_certificate(folder, "server", f"{SIGNED} -addext subjectAltName=IP:127.0.0.1")
-    make_certificate(folder, "client", SIGNED)
+    make_mutual_tls_certificates(folder)
     make_certificate(folder, "stranger")
     return folder
 

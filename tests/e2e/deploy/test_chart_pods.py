@@ -8,7 +8,7 @@ import pytest
 
 from clearspan.cli.flags import read_flags
 from harness import NUMBERS, TIMEOUT, ints, json_tensor, python_model, scale, wait_until
-from harness.certificates import AUTHORITY, SIGNED, make_certificate
+from harness.certificates import make_mutual_tls_certificates
 from harness.chart import CLAIM, SMALLEST, of_kind, render
 from harness.launch import ServerProcess
 from harness.s3_server import CREDENTIALS, S3Server
@@ -36,9 +36,7 @@ GATED = python_model(
 @pytest.fixture(scope="module")
 def pki(tmp_path_factory):
     folder = tmp_path_factory.mktemp("pki")
-    make_certificate(folder, "ca", AUTHORITY)
-    make_certificate(folder, "server", f"{SIGNED} -addext subjectAltName=IP:127.0.0.1")
-    make_certificate(folder, "client", SIGNED)
+    make_mutual_tls_certificates(folder)
     return folder
 
 

@@ -89,9 +89,7 @@ class Relay:
         core = CoreClient(far, BlockBorrower(far, lambda: None), directory, "server")
         budget = FrontendBudget(settings, directory, tables[1], directory.numbers)
         budget.on_room = core.note_room
-        self.context = SimpleNamespace(
-            settings=settings, core=core, budget=budget, exchanges=set(), loads_on_demand=False
-        )
+        self.context = SimpleNamespace(settings=settings, core=core, budget=budget, exchanges=set())
         far.handlers[messages.ModelsChanged] = directory.apply
         far.handlers[messages.Ping] = lambda ping: far.send(messages.Pong(ping.number))
 

@@ -28,7 +28,7 @@ class GrpcExchange(Exchange):
     def accept(self, message: Message, reservation: Reservation | None, metadata: Metadata) -> None:
         """Read a message and submit it, at once unless it is large."""
         self.reservation = reservation or self.reservation
-        if self.context.loads_on_demand:
+        if self.context.settings.loads_on_demand:
             self.allow_retry(partial(self.accept, message, None, metadata), len(message.data))
         try:
             try:

@@ -113,7 +113,8 @@ class HttpExchange(Exchange):
 
     def start(self, chunks: Chunks, size: int) -> None:
         """Decode the body and submit the request, at once unless it is large."""
-        if self.context.loads_on_demand:  # The list is copied, because decoding may empty it.
+        if self.context.settings.loads_on_demand:
+            # The list is copied, because decoding may empty it.
             self.allow_retry(partial(self.start, chunks.copy(), size), size)
         try:
             try:

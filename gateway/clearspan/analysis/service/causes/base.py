@@ -7,7 +7,7 @@ from typing import Any, Literal
 import numpy as np
 from msgspec import to_builtins
 
-from ....tracing.changes import Change
+from ....tracing.changes import Change, ChangeKind
 from ....tracing.schema import Document
 from ..shifts import MIN_GROUP, Shift
 from ..traffic import Calls, Traffic, mean, pause_threshold_ns, pick, span_ns, that_ran
@@ -39,6 +39,8 @@ _MANY_CALLS = 200
 # In the ranking, one request in ten failing weighs as much as all the time that requests take.
 _ERROR_WEIGHT = 10
 _DRAINED_SHARE = 0.4
+# Recurring events have stopped if the gap after the last is this many times their usual gap.
+_STOPPED_GAP_FACTOR = 3
 
 
 @dataclass
@@ -100,6 +102,15 @@ class Inquiry:
             if model not in self._explained() and len(self.traffic.in_window(calls)) >= MIN_GROUP:
                 yield model, calls
 
+    def changes_to(self, model: str, kind: ChangeKind, end_ns: float) -> list[Change]:
+        """List a model's changes of one kind, from the start of the window until `end_ns`."""
+        return [
+            change
+            for change in self.changes
+            if (change.kind, change.model) == (kind, model)
+            and self.traffic.since_ns <= change.wall_ns <= end_ns
+        ]
+
     def is_explained_below(self, model: str) -> bool:
         return not self._explained().isdisjoint(self.traffic.called_by(model))
 
@@ -140,6 +151,11 @@ def latest_run(calls: Calls, holds: Any) -> Calls:
 def is_sustained(calls: Calls) -> bool:
     """Say whether these calls have gone on for longer than a burst would."""
     return span_ns(calls) >= _SUSTAINED_NS / (2 if calls.weight.sum() >= _MANY_CALLS else 1)
+
+
+def have_stopped(times_ns: Sequence[int], end_ns: float) -> bool:
+    """Say whether an event that recurred at these times, two or more, has ceased by `end_ns`."""
+    return bool(end_ns - times_ns[-1] > _STOPPED_GAP_FACTOR * np.median(np.diff(times_ns)))
 
 
 def is_draining(run: Calls) -> bool:

@@ -9,12 +9,10 @@ from .... import wording
 from ....storage.history.samples import Sample
 from ....tracing.cold_starts import ADVICE, COLD_START
 from ..traffic import mean, pick, since
-from .base import Cause, Inquiry
+from .base import Cause, Inquiry, have_stopped
 
 _MIN_LOADS = 3
 _MIN_WAIT_SHARE = 0.35
-# The cold starts have stopped if the gap after the last is this many times their usual gap.
-_GAP_FACTOR = 3
 
 
 def find_cold_starts(inquiry: Inquiry) -> Iterator[Cause]:
@@ -25,21 +23,18 @@ def find_cold_starts(inquiry: Inquiry) -> Iterator[Cause]:
         return
     model, reason = Counter(sample.cold_start for sample in waited.sample).most_common(1)[0][0]
     end_ns = requests.wall_ns[-1] + requests.request_ns[-1]
-    # Each server must load a model once, so only its later loads count.
-    loads = {
-        change.span_id: change
-        for change in inquiry.changes
-        if (change.kind, change.model) == ("load", model)
-        and traffic.since_ns <= change.wall_ns <= end_ns
-    }.values()
+    # A load has a change for each version, and those share its trace.
+    loads = {load.span_id: load for load in inquiry.changes_to(model, "load", end_ns)}.values()
     times_ns = [load.wall_ns for load in loads]
+    # Each server must load a model once, so only its later loads count.
     reloads = len(loads) - len({load.server for load in loads})
     if reason == "not_loaded" or reloads < _MIN_LOADS - 1:
         return
     during = since(requests, waited.wall_ns[0])
     size_ns = mean(during, _waits_ns(during.sample))
-    has_stopped = end_ns - times_ns[-1] > _GAP_FACTOR * np.median(np.diff(times_ns))
-    if has_stopped or size_ns < _MIN_WAIT_SHARE * mean(during, during.request_ns):
+    if have_stopped(times_ns, end_ns) or size_ns < _MIN_WAIT_SHARE * mean(
+        during, during.request_ns
+    ):
         return
     why = "it is unloaded when idle" if reason == "idle" else "it is evicted to make room"
     message = f"requests wait for cold starts of `{model}`: {why}, and loaded {len(loads):,} times"

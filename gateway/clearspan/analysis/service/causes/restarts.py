@@ -6,28 +6,21 @@ import numpy as np
 
 from .... import wording
 from ..traffic import pick, since
-from .base import Cause, Inquiry, is_material, waited_on_path_ns
+from .base import Cause, Inquiry, have_stopped, is_material, waited_on_path_ns
 
 _MIN_RESTARTS = 2
-# The restarts have stopped if the gap after the last is this many times their usual gap.
-_GAP_FACTOR = 3
 
 
 def find_restarts(inquiry: Inquiry) -> Iterator[Cause]:
     for model, calls in inquiry.unexplained():
         calls = inquiry.traffic.in_window(calls)
         end_ns = calls.wall_ns[-1] + calls.request_ns[-1]
-        times_ns = [
-            change.wall_ns
-            for change in inquiry.changes
-            if (change.kind, change.model) == ("restart", model)
-            and inquiry.traffic.since_ns <= change.wall_ns <= end_ns
-        ]
+        times_ns = [change.wall_ns for change in inquiry.changes_to(model, "restart", end_ns)]
         if len(times_ns) < _MIN_RESTARTS:
             continue
         gap_ns = np.median(np.diff(times_ns))
         waited = pick(calls, np.array([s.held_for == "instance_restart" for s in calls.step]))
-        if not len(waited) or end_ns - times_ns[-1] > _GAP_FACTOR * gap_ns:
+        if not len(waited) or have_stopped(times_ns, end_ns):
             continue
         during = since(calls, waited.wall_ns[0])
         size_ns = waited_on_path_ns(during, np.array([step.held_ns for step in during.step]))
