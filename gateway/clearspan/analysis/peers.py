@@ -53,7 +53,7 @@ def choose_peers(own: Observation, others: Sequence[Observation]) -> Peers | Non
     releases = releases_up_to(own, others)
     if peers := _before_a_deploy(own, releases, _any_size(own, releases)):
         return peers
-    # Unless a deploy moved requests off it, a cheap branch is no measure of a costly one.
+    # Requests that skipped a step which this one ran are quicker for that, and so are no baseline.
     if any(each.skipped_part_of(own) for each in others):
         others = [each for each in others if not each.skipped_part_of(own)]
         releases = releases_up_to(own, others)

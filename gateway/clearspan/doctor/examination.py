@@ -21,7 +21,8 @@ from .results import CheckResult
 from .scrubbing import scrub
 from .trials import run_trial
 
-# Each engine is named as its extra is. The Python engine has no library.
+# This maps each engine's name, which is also that of its pip extra, to the library that it imports.
+# The Python engine needs no library.
 _MODULES = {"onnx": "onnxruntime", "torch": "torch", "vllm": "vllm"}
 _MAX_TEXT_CHARS = 1000
 

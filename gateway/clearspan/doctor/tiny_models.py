@@ -69,7 +69,7 @@ def vllm_models(folder: Path, environment: Path | None, on_gpu: bool) -> list[Ti
         "max_model_len": 256,
         "max_num_seqs": 1,
         "enforce_eager": True,
-        # These two leave the device to whatever else is running on it.
+        # These two limits keep vLLM from taking GPU memory that a running server needs.
         "kv_cache_memory_bytes": 16 << 20,
         "gpu_memory_utilization": 0.05,
     }

@@ -56,7 +56,7 @@ _MAX_LOAD_WAITS = 5
 
 
 class _Retry(NamedTuple):
-    """Starts a request again from its bytes, of which there are `size`."""
+    """How to decode a request again once its model has loaded. `size` is its size in bytes."""
 
     start: Callable[[], None]
     size: int
@@ -152,7 +152,7 @@ class Exchange:
             self.record.request_id = request_id[:_MAX_RECORDED_NAME_CHARS]
 
     def allow_retry(self, start: Callable[[], None], size: int) -> None:
-        """Say how to start again if the model must be loaded first."""
+        """Register the function that restarts this request, in case its model must load first."""
         if self.load_waits < _MAX_LOAD_WAITS:
             self._retry = _Retry(start, size)
 

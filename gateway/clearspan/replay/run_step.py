@@ -36,7 +36,7 @@ class StepResult:
 
     findings: list[Finding]
     responses: list[list[Tensor]]
-    version: str  # This is the version that ran.
+    version: str  # This is the model version that the replay ran.
 
 
 def run_step(
@@ -54,7 +54,8 @@ def run_step(
     source = read_model(directory, ReadOptions(gpus=find_gpus()))
     raise_first_error(source.findings)
     for finding in source.findings:
-        if finding.code == GPU_MISSING.name:  # The answer may differ from the server's for this.
+        # On the CPU, the answer may differ from the one that the server gave on a GPU.
+        if finding.code == GPU_MISSING.name:
             print(printable(f"warning: {finding.message}"), file=sys.stderr, flush=True)
     if source.engine != "python":
         kind = "an ensemble" if source.engine == "ensemble" else "not a Python model"

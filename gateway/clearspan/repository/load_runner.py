@@ -235,7 +235,7 @@ class LoadRunner:
                 pass
 
     async def unload(self, entry: ModelEntry, dependents: bool = False) -> None:
-        """Unload a model. With `dependents`, so go the steps that nothing else needs."""
+        """Unload a model. With `dependents`, also unload its steps that nothing else needs."""
         async with entry.lock:
             if entry.on_demand:
                 self._release_ensembles_over(entry.name)

@@ -10,7 +10,7 @@ from .records import Record, Step
 
 # This names the event, the span that is made of it, and that stage of the critical path.
 COLD_START = "cold_start"
-# This says why the model was not loaded. Spans have the word, so traces promise it.
+# This says why the model was not loaded. Spans carry these values, so they must not change.
 ColdStartReason = Literal["not_loaded", "idle", "evicted"]
 ADVICE: dict[str, str] = {
     "not_loaded": "to have `{model}` loaded before its first request, name it in --load-model",

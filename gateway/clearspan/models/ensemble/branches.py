@@ -14,7 +14,8 @@ from typing import NamedTuple
 from .graph import Node, Streams, depth_first, producers
 from .logic import ALWAYS, NEVER, Formula, Logic
 
-# This maps each nesting of streams in which something can be to the branches on which it is there.
+# A step or a tensor may be below different streams on different branches. This maps each such
+# nesting of streams to the branches on which it applies.
 Places = dict[Streams, Formula]
 
 
@@ -45,7 +46,7 @@ class Branches:
         path: tuple[Node, ...] = (),
         given: Callable[[str], Formula] | None = None,
     ) -> None:
-        """`unknown_is_optional` is assumed of the inputs that a step's signature does not have.
+        """With `unknown_is_optional`, an input that a step's signature lacks counts as optional.
 
         The other options are for a nested ensemble. `given` says when each of its inputs is true.
         """
@@ -55,7 +56,7 @@ class Branches:
         self._path, self._given = path, given
         self._made_by = producers(nodes)
         self._nested: dict[Node, Branches] = {}
-        # Formulas stay small only if the conditions of one line of steps are numbered together.
+        # Formulas stay small only if the conditions of one chain of steps are numbered together.
         for node in depth_first(nodes):
             self._add_step(node)
 
@@ -152,7 +153,10 @@ class Branches:
         return self._merge(streamed + skipped)
 
     def _join(self, one: Places, other: Places, met: set[frozenset[int]]) -> Places:
-        """Return the inner of two places on each branch. Independent streams are added to `met`."""
+        """Return, for each branch, the deeper of two nestings of streams.
+
+        Streams of which neither is inside the other are added to `met`.
+        """
         joined = []
         for (ours, our_when), (theirs, their_when) in product(one.items(), other.items()):
             if (when := self.logic.all_of(our_when, their_when)) != NEVER:

@@ -36,7 +36,7 @@ class BranchingDataflow(Dataflow):
     _plan: BranchingPlan
 
     def __init__(self, plan: BranchingPlan, inputs: Iterable[Tensor], *, is_nested: bool) -> None:
-        """A response with no output is sent only if `is_nested`, for the outer steps to act on."""
+        """A nested ensemble sends even responses with no output, so the outer one can skip."""
         super().__init__(plan, inputs)
         self._is_nested = is_nested
         # These are the skipped steps whose readers have yet to be told.
@@ -47,7 +47,8 @@ class BranchingDataflow(Dataflow):
         last = actions[-1] if actions else None
         is_empty_end = isinstance(last, Response) and last.final and last.outputs == []
         if is_empty_end and self._is_nested and self._plan.signature.decoupled:
-            # The outer ensemble would take that for a bare FINAL.
+            # The outer ensemble would take an empty final response for the mere end of the
+            # stream. So the response and the end are sent apart.
             actions[-1:] = [Response(0, [], None, False), Response(0, None)]
         return actions
 

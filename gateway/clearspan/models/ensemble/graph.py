@@ -66,7 +66,7 @@ def in_running_order(nodes: Sequence[Node]) -> list[Node]:
 
 
 def depth_first(nodes: Sequence[Node]) -> list[Node]:
-    """Sort as `in_running_order` does, but finish each line of steps before the next begins."""
+    """Sort as `in_running_order` does, but finish each chain of steps before the next begins."""
     made_by = producers(nodes)
     read = {tensor for node in in_running_order(nodes) for tensor in node.reads}
     stack = [node for node in reversed(nodes) if read.isdisjoint(node.output_map.values())]

@@ -77,7 +77,8 @@ def check_connections(source: ModelSource, nodes: Sequence[Node]) -> Iterator[Fi
         if len(unwritten) == len(loose) == 1:
             guess = loose[0]
         yield _no_writer(source, tensor, reader, guess, writers)
-    # A condition on an unknown tensor is reported elsewhere, and may be meant for a loose end.
+    # A condition's unknown tensor is reported elsewhere. It may be a misspelling of one that
+    # nothing reads, which should then not be reported too.
     all_found = not unwritten and tested <= writers.keys()
     if all_mapped and all_found and not any(_lacks_input(node) for node in nodes):
         for tensor in unread:

@@ -44,7 +44,7 @@ _LOCK_POLL_SECS = 0.05
 
 @dataclass(frozen=True)
 class Copy:
-    """One state of a model's files, whole or not."""
+    """A local copy of one state of a model's files. Its download may not have finished."""
 
     folder: Path
     contents: Contents

@@ -1,4 +1,4 @@
-"""Turns the listing of a model's prefix into its files. No path that passes can leave a folder."""
+"""Turns the listing of a model's prefix into its files. No path can leave the model's folder."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -36,7 +36,8 @@ def split_listing(
         path = key.removeprefix(f"{root}/")
         if path == key or "\0" in path or {"", ".", ".."} & set(path.split("/")):
             raise unusable_key(url, key, "would lie outside its model's folder")
-        found[path] = max(revision, found.get(path, revision))  # A file wins over a marker.
+        # A file and a folder's marker can be listed under one path. The larger is the file.
+        found[path] = max(revision, found.get(path, revision))
     folders = {path[:at] for path in found for at, letter in enumerate(path) if letter == "/"}
     files = {path: revision for path, revision in found.items() if path not in folders}
     return files, sorted(path for path in found.keys() & folders if found[path].size)

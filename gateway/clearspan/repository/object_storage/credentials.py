@@ -120,7 +120,8 @@ def _for_s3(given: dict[str, str], origin: str, environment: Mapping[str, str]) 
 
 def _aws_profile(name: str, environment: Mapping[str, str]) -> dict[str, str]:
     """Read a profile from the files that `aws configure` writes, which obstore does not read."""
-    home = environment.get("HOME") or os.path.expanduser("~")  # noqa: PTH111 - Path's would raise
+    # `Path.expanduser` would raise for a user with no home folder, as in many containers.
+    home = environment.get("HOME") or os.path.expanduser("~")  # noqa: PTH111
     profile: dict[str, str] = {}
     for variable, file, section in (
         ("AWS_CONFIG_FILE", "config", name if name == "default" else f"profile {name}"),

@@ -107,6 +107,7 @@ def _write_at(path: Path, offset: int, data: memoryview) -> None:
 
 
 def _mark_whole(path: Path, revision: Revision) -> None:
+    # The modification time marks a file as whole, so its data must reach the disk first.
     with path.open("r+b") as file:
-        os.fsync(file)  # After a power cut, the time must not vouch for data that was lost.
+        os.fsync(file)
     os.utime(path, (revision.modified_secs, revision.modified_secs))

@@ -16,13 +16,13 @@ class _LastFailure:
 
 
 class LoadBackoff:
-    """Keeps each request from repeating a failed load. `stamps` are of the model's files."""
+    """Pauses after a failed load, until time passes or the `stamps` of its files change."""
 
     def __init__(self) -> None:
         self._failures: dict[str, _LastFailure] = {}
 
     def failed(self, name: str, stamps: list[Stamp], now: float, *, has_evicted: bool) -> None:
-        """Begin a pause. It grows while each try costs other models their place in memory."""
+        """Begin a pause. It doubles if the failed load evicted other models in vain."""
         last, pause_secs = self._failures.get(name), _PAUSE_SECS
         if has_evicted and last is not None and last.stamps == stamps:
             pause_secs = min(2 * last.pause_secs, _MAX_PAUSE_SECS)

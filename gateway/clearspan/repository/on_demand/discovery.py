@@ -33,7 +33,7 @@ class Discovery:
         self._scanned_at = self._next_scan_at = 0.0
 
     async def look_for(self, names: Iterable[str]) -> None:
-        """Scan, so that a name which still has no entry is in no repository. Raises Fault."""
+        """Scan for these models. One with no entry afterwards does not exist. Raises Fault."""
         await self._refresh()
         if any(name not in self._registry.entries for name in names):
             await self._finish_rescan()

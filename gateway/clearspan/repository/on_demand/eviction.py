@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Resident:
-    """A model that is loaded, or is about to be. An ensemble holds no memory, but keeps `steps`."""
+    """A model that is loaded, or is about to be. An ensemble needs its `steps` to stay loaded."""
 
     name: str
     used_ns: int
@@ -38,7 +38,11 @@ def total_bytes(residents: Iterable[Resident]) -> int:
 def _choose(
     residents: Sequence[Resident], should_go: Callable[[Resident, list[Resident]], bool]
 ) -> list[str]:
-    """Take away the least recently used model that nothing needs, for as long as it `should_go`."""
+    """Choose models to unload, least recently used first, until `should_go` refuses one.
+
+    `should_go` is given a candidate and the models that are still loaded. A model that is in use,
+    or is a step of an ensemble that is still loaded, is no candidate.
+    """
     staying = sorted(residents, key=lambda model: model.used_ns)
     chosen: list[str] = []
     while True:

@@ -37,7 +37,8 @@ def _cause(inquiry: Inquiry, model: str) -> Cause | None:
     if min(len(before), len(examples)) < _MIN_REQUESTS or not is_sustained(examples):
         return None
     was, now = mean(before, ran[is_before]), mean(present, ran[is_present])
-    # The branch that requests have left may have cost as much, so they must be slower as a whole.
+    # Requests may have moved here from an equally costly branch. So the cost is capped at how
+    # much slower they have really become.
     lost_ns = mean(present, present.request_ns) - mean(before, before.request_ns)
     size_ns = min(lost_ns, (now - was) * mean(calls, calls.total_ns))
     if now < _FACTOR * was or size_ns < _MIN_EXCESS_NS:

@@ -32,9 +32,8 @@ def find_cold_starts(inquiry: Inquiry) -> Iterator[Cause]:
         return
     during = since(requests, waited.wall_ns[0])
     size_ns = mean(during, _waits_ns(during.sample))
-    if have_stopped(times_ns, end_ns) or size_ns < _MIN_WAIT_SHARE * mean(
-        during, during.request_ns
-    ):
+    is_costly = size_ns >= _MIN_WAIT_SHARE * mean(during, during.request_ns)
+    if not is_costly or have_stopped(times_ns, end_ns):
         return
     why = "it is unloaded when idle" if reason == "idle" else "it is evicted to make room"
     message = f"requests wait for cold starts of `{model}`: {why}, and loaded {len(loads):,} times"
