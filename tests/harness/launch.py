@@ -1,6 +1,7 @@
 """Starts and ends a server process. Every suite and benchmark goes through this."""
 
 import contextlib
+import fcntl
 import os
 import random
 import shlex
@@ -9,6 +10,7 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import threading
 from pathlib import Path
 
@@ -21,17 +23,26 @@ LENIENT = ("--exit-on-error=false", "--strict-readiness=false")
 
 _handed_out = set()
 _lock = threading.Lock()
+# A process reserves port N by locking byte N of this file. The locks last until it exits.
+_RESERVATIONS_PATH = Path(tempfile.gettempdir(), f"clearspan-test-ports-{os.getuid()}")
+_reservations = os.open(_RESERVATIONS_PATH, os.O_RDWR | os.O_CREAT, 0o600)
 # conftest.py fills this before each test. It stays empty in the benchmarks, which need the GPUs.
 GPU_VARIABLES = {}
 
 
 def free_port():
-    """A port below the ephemeral range, where no outgoing connection can take it."""
+    """Reserve a port below the ephemeral range, where no outgoing connection can take it.
+
+    A server takes a second to bind its port. Without the reservation, a test in another process
+    could choose the same one in that time.
+    """
     while True:
         port = random.SystemRandom().randrange(20000, 32000)
         with _lock, socket.socket() as sock, contextlib.suppress(OSError):
-            sock.bind((HOST, port))
             if port not in _handed_out:
+                # The lock comes first, since even this brief bind could fail its owner's server.
+                fcntl.lockf(_reservations, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, port)
+                sock.bind((HOST, port))
                 _handed_out.add(port)
                 return port
 
