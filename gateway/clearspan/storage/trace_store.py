@@ -44,6 +44,7 @@ T = TypeVar("T")
 
 _FLUSH_SECS = 0.25
 _CLOSE_SECS = 10
+# A small store gets the same backlog, because a backlog is not compressed and must hold a burst.
 _MAX_BACKLOG_BYTES = 64 << 20
 _TOO_QUICK_TO_BE_LARGE_NS = 50_000_000
 
@@ -56,12 +57,11 @@ def open_trace_store(settings: Settings, report: Callable[[Finding], None]) -> "
         with suppress(RuntimeError):  # The loop may have closed.
             loop.call_soon_threadsafe(report, finding)
 
-    backlog_bytes = min(settings.max_store_bytes, _MAX_BACKLOG_BYTES)
     writers = [
         StoreWriter(
             "store",
             SqliteStore(settings.state_dir, settings.max_store_bytes),
-            backlog_bytes,
+            _MAX_BACKLOG_BYTES,
             lambda problem: report_soon(_local_finding(settings, problem)),
         )
     ]
@@ -77,7 +77,7 @@ def open_trace_store(settings: Settings, report: Callable[[Finding], None]) -> "
                 StoreWriter(
                     "redis",
                     shared,
-                    backlog_bytes,
+                    _MAX_BACKLOG_BYTES,
                     lambda problem: report_soon(_redis_finding(shared.address, problem)),
                     slow_to_fail=True,
                 )

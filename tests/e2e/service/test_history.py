@@ -43,7 +43,10 @@ def test_counts_outlive_their_traces_a_restart_and_the_server(tmp_path):
     models, flags = [sleeper("quick", "0.03 * (x.size == 5)")], ["--max-store-bytes=128KiB"]
     with Server(tmp_path, models, flags) as server:
         send(server, "quick", 2000, shape=lambda n: [8 if n % 50 else 5])
-        assert server.metric("clearspan_traces_dropped_total", reason="store_full")
+        wait_until(
+            lambda: server.metric("clearspan_traces_dropped_total", reason="store_full"),
+            "the store has dropped traces",
+        )
     with Server(tmp_path, models, flags) as server:
         send(server, "quick", 1)
         (group,) = stats(server).values()

@@ -190,7 +190,21 @@ def test_after_sigkill_all_but_the_last_second_can_be_read(tmp_path):
 
 
 def test_in_a_soak_the_store_stays_under_the_cap(tmp_path):
+    """The burst is many times the cap. Old traces make room, and none is lost on the way."""
     cap, state, sizes = 512 << 10, tmp_path / ".clearspan", []
+
+    def measure_store():
+        with suppress(FileNotFoundError):  # The journal comes and goes.
+            sizes.append(sum(file.stat().st_size for file in trace_files(state)))
+
+    def dropped(reason):
+        return server.metric("clearspan_traces_dropped_total", reason=reason)
+
+    def has_made_room():
+        measure_store()
+        assert dropped("store_backlog") == 0
+        return dropped("store_full") > 10_000
+
     with Server(tmp_path, MODELS, ["--max-store-bytes", str(cap)]) as server:
         failed = ask(server, -1)
         with Stream(server) as stream:
@@ -200,12 +214,11 @@ def test_in_a_soak_the_store_stays_under_the_cap(tmp_path):
                 for number in range(200):
                     assert not stream.read().error
                     if number % 20 == 0:
-                        with suppress(FileNotFoundError):  # the journal comes and goes
-                            sizes.append(sum(file.stat().st_size for file in trace_files(state)))
+                        measure_store()
+        wait_until(has_made_room, "the store has dropped half of the requests")
 
         assert cap // 2 < max(sizes) <= cap
         assert server.trace(failed)["status"] == "error"
-        assert server.metric("clearspan_traces_dropped_total", reason="store_full") > 10_000
 
 
 def test_one_damaged_block_spoils_no_other(tmp_path):
