@@ -88,8 +88,9 @@ def test_a_file_damaged_in_mid_run_is_set_aside(server, state, damage):
     assert times_found(server, "store_degraded") > warned
 
 
-def test_a_deleted_folder_is_made_again_and_private(server, state):
-    shutil.rmtree(state)
+def test_a_deleted_folder_is_made_again_and_private(server, state, tmp_path):
+    # The folder is moved first, because a write to the history would make `rmtree` fail halfway.
+    shutil.rmtree(state.rename(tmp_path / "deleted"))
 
     ids = assert_serves_and_explains(server)
 
@@ -112,6 +113,9 @@ def test_a_file_that_another_program_has_locked_delays_only_storage(server, stat
 def test_a_locked_file_makes_a_lookup_say_so_and_never_that_the_request_is_unknown(server, state):
     id = ask(server)
     wait_until(lambda: stored(state, id), "the request is stored")
+    # A request stays in memory for a moment after it is stored, but not beyond the next write.
+    later = ask(server)
+    wait_until(lambda: stored(state, later), "the writer has moved on")
     with closing(sqlite3.connect(state / FILE_NAME, timeout=60)) as db:
         db.execute("BEGIN EXCLUSIVE")
         reply = server.http.get(f"/debug/traces/{id}")
