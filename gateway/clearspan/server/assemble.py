@@ -30,8 +30,9 @@ from ..repository.gpus import find_gpus
 from ..repository.manager import Repository
 from ..repository.model_source import ReadOptions
 from ..settings import Settings
+from ..storage.blocks import StoreError
 from ..storage.capture_recorder import CaptureRecorder
-from ..storage.captures import CaptureStore
+from ..storage.captures import CaptureStore, store_hint
 from ..storage.debug_token import ensure_token
 from ..storage.pending_capture import CapturePolicy
 from ..storage.trace_store import open_trace_store
@@ -156,10 +157,10 @@ def _open_log(settings: Settings) -> Log:
     return Log(lambda: descriptor, is_terminal=os.isatty(descriptor), redact=redact)
 
 
-def _captures_lost(settings: Settings, error: str) -> Finding:
+def _captures_lost(settings: Settings, error: StoreError) -> Finding:
     return STORE_DEGRADED(
         f"captures cannot be written to {settings.state_dir} ({error})",
-        "give --state-dir a folder that is writable and has room",
+        store_hint(error),
         where="captures",
     )
 

@@ -35,7 +35,7 @@ class CaptureRecorder:
     """Follows calls, and decides which requests to write to the `CaptureStore`."""
 
     def __init__(
-        self, policy: CapturePolicy, store: CaptureStore, on_error: Callable[[str], None]
+        self, policy: CapturePolicy, store: CaptureStore, on_error: Callable[[StoreError], None]
     ) -> None:
         self.is_on = policy.mode != "none"
         self._policy = policy
@@ -172,7 +172,7 @@ class CaptureRecorder:
         try:
             result.result()
         except StoreError as error:
-            self._on_error(str(error))
+            self._on_error(error)
 
 
 def _other_beneficiaries(call: Call) -> Iterator[tuple[str, tuple[str, ...]]]:

@@ -20,6 +20,7 @@ from clearspan_engines.protocol.frames import Options
 from clearspan_engines.protocol.tensors import Tensor, unpack_elements
 
 from .blocks import StoreError
+from .sqlite_file import DamageError, is_damage
 
 FORMAT_VERSION = 1
 FILE_NAME = "captures.sqlite"
@@ -275,6 +276,13 @@ def not_captured(span_id: str, mode: str = "") -> Finding:
     return UNKNOWN_TRACE(f"the inputs of request {span_id[:40]} were not captured", hint)
 
 
+def store_hint(error: StoreError) -> str:
+    """Say what to do about an error from a server's `CaptureStore`."""
+    if isinstance(error, DamageError):
+        return f"move or delete {FILE_NAME}, and the server starts a new one with no restart"
+    return "give --state-dir a folder that is writable and has room"
+
+
 class CaptureStore:
     """The captures' SQLite file. Each use opens it anew, so it may be removed or replaced.
 
@@ -347,4 +355,6 @@ class CaptureStore:
                     )
                 yield db
         except (sqlite3.Error, OSError) as error:
+            if is_damage(error):
+                raise DamageError(f"{FILE_NAME} is damaged: {error}") from error
             raise StoreError(f"{FILE_NAME}: {error}") from error

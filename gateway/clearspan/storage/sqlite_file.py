@@ -49,7 +49,7 @@ COMMIT;
 
 
 class DamageError(StoreError):
-    """The file is corrupt. A writer sets it aside, and starts a new one."""
+    """The file is corrupt. A `SqliteFile` that may write sets it aside, and starts a new one."""
 
 
 class _StuckAwareLock:
@@ -141,10 +141,9 @@ class SqliteFile:
                     db.executescript(self._format.schema)
                 yield db
         except sqlite3.Error as error:
-            name = getattr(error, "sqlite_errorname", "")
-            if name.startswith("SQLITE_BUSY"):
+            if getattr(error, "sqlite_errorname", "").startswith("SQLITE_BUSY"):
                 raise BusyError("another process has it locked") from error
-            raise (DamageError if name.startswith(_DAMAGE) else StoreError)(str(error)) from error
+            raise (DamageError if is_damage(error) else StoreError)(str(error)) from error
 
     def _set_aside(self, identity: os.stat_result) -> None:
         """Rename the damaged file, unless a server that shares the folder has replaced it."""
@@ -171,6 +170,11 @@ def _check_format(header: bytes, format: FileFormat) -> None:
     # With a write-ahead log, the true version may be in the log.
     if not (is_blank or application == format.application_id) or header[18] == 2:
         raise StoreError("it is from a newer clearspan, or from another program")
+
+
+def is_damage(error: Exception) -> bool:
+    """Say whether an error from SQLite means that the file is corrupt."""
+    return getattr(error, "sqlite_errorname", "").startswith(_DAMAGE)
 
 
 def pragma(db: sqlite3.Connection, name: str) -> int:

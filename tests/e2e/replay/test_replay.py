@@ -404,6 +404,20 @@ def test_captures_stay_private_and_under_their_cap_and_failures_go_last(tmp_path
     assert file.stat().st_size <= 1 << 20 and stat.S_IMODE(file.stat().st_mode) == 0o600
 
 
+def test_a_damaged_captures_file_is_named_and_deleting_it_is_enough(tmp_path):
+    file = tmp_path / ".clearspan/captures.sqlite"
+    file.parent.mkdir()
+    file.write_bytes(b"x" * 9000)
+
+    with Server(tmp_path, PIPELINE, FLAGS) as server:
+        assert "delete captures.sqlite" in refusal(server, send(server, "pipeline", [3]))
+        (finding,) = wait_until(lambda: server.findings("store_degraded"), "the server has said so")
+        assert "is damaged" in finding["message"] and "delete captures.sqlite" in finding["hint"]
+
+        file.unlink()
+        assert replay(server, send(server, "pipeline", [3]), "--json")["same"]
+
+
 def test_captures_of_a_newer_format_are_left_untouched(tmp_path):
     file = tmp_path / ".clearspan/captures.sqlite"
     file.parent.mkdir()

@@ -12,7 +12,7 @@ from clearspan_engines.findings.finding import Fault
 
 from ...storage.blocks import StoreError
 from ...storage.capture_recorder import CaptureRecorder
-from ...storage.captures import MAX_LISTED, not_captured
+from ...storage.captures import MAX_LISTED, not_captured, store_hint
 from ...tracing.schema import SCHEMA
 from ..json_response import json_response
 from ..server_state import ServerState
@@ -33,7 +33,7 @@ def capture_routes(
             yield
         except StoreError as error:
             message = f"the captures cannot be read: {error}"
-            raise Fault(STORE_DEGRADED(message, "check the disk under --state-dir")) from error
+            raise Fault(STORE_DEGRADED(message, store_hint(error))) from error
 
     @router.get("/captures")
     async def listing(
