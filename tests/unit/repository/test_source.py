@@ -199,6 +199,7 @@ INTS = "data_type: TYPE_INT32 dims: 2"
         (control("kind: CONTROL_SEQUENCE_CORRID"), "error config_invalid", "TYPE_UINT64"),
         ("sequence_batching {} response_cache { enable: true }", "error config_invalid", "caches"),
         (state("data_type: TYPE_INT32 dims: 3 zero_data: true"), "error config_invalid", "[3]"),
+        ('sequence_batching { state { input_name: "S" } }', "warning config_invalid", "data_type"),
         (state(f'{INTS} data_file: "s"'), "error file_missing", "initial_state/s"),
         (warmup(INTS), "error config_invalid", "no data"),
         (warmup("data_type: TYPE_BOOL dims: -1 zero_data: true"), "error config_invalid", "[-1]"),

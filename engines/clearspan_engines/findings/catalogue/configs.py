@@ -33,7 +33,8 @@ CONFIG_INVALID = Code(
     "error",
     "INVALID_ARG",
     "A config can be read, but a setting is missing, out of range or at odds with another.",
-    "The finding points at the setting and says what it may be. Triton refuses the same settings.",
+    "The finding points at the setting and says what it may be. Where it is an error, Triton "
+    "refuses the same setting.",
 )
 SETTING_IGNORED = Code(
     "setting_ignored",

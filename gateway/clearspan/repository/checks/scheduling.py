@@ -27,6 +27,10 @@ def check_scheduling(source: ModelSource) -> Iterator[Finding]:
         *_warmup(source),
     ):
         yield source.finding(CONFIG_INVALID, path, f"model `{source.name}` {problem}", hint)
+    # These are only warnings, because Triton loads such a model and serves the others beside it.
+    for path, problem, hint in _untyped_states(config.sequence_batching):
+        message = f"model `{source.name}` {problem}"
+        yield source.finding(CONFIG_INVALID, path, message, hint, severity="warning")
 
 
 def _batch_sizes(source: ModelSource) -> _Problems:
@@ -133,6 +137,14 @@ def _states(batcher: Message) -> _Problems:
                 yield (*here, "dims"), f"{subject} with dims {dims}", hint
             if not initial.WhichOneof("state_data"):
                 yield here, f"{subject} with no data", "add `zero_data: true` or a `data_file`"
+
+
+def _untyped_states(batcher: Message) -> _Problems:
+    for index, state in enumerate(batcher.state):
+        if not state.data_type and not state.initial_state:
+            problem = f"has no data_type for the state `{state.input_name}`, so its requests fail"
+            hint = "add one, such as `data_type: TYPE_FP32`"
+            yield ("sequence_batching", "state", index), problem, hint
 
 
 def _cache(config: ModelConfig) -> _Problems:
