@@ -163,7 +163,8 @@ def _load_http(work, server, seconds):
     script.write_text("\n".join(lines))
     url = f"http://{server.address['http']}{work.path()}"
     report = run("wrk", "-t1", f"-c{work.clients}", f"-d{seconds}", "-s", str(script), url)
-    if "Non-2xx" in report:
+    # wrk's timeouts are left out, because it counts a request that was slow but answered as one.
+    if re.search(r"Non-2xx|Socket errors:.*(connect|read|write) [1-9]", report):
         sys.exit(f"{work.name}: requests failed under load")
     return int(re.findall(r"(\d+) requests in", report)[0])
 
