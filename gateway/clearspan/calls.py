@@ -36,7 +36,7 @@ from .tracing.recorder import Recorder
 from .tracing.records import Origin, Record, Source, Step, TensorFact
 
 Resume = Callable[[], None]
-# This is given None once a model serves, or else the finding that says why it does not.
+# This callback runs when a load ends. It gets None on success, or the finding of the failure.
 AfterLoad = Callable[[Finding | None], None]
 StopWaiting = Callable[[], object]
 _SET_BY_SUBMIT: Any = None

@@ -165,7 +165,7 @@ class LoadRunner:
         entry.failure = failure
         self.recorder.end(record, "", failure)
         if entry.on_demand and not (entry.models or entry.asked_for):
-            entry.wanted = False  # It is cold again, so only a request tries another load.
+            entry.wanted = False  # The model is cold again, so only a request retries it.
 
     async def _read_and_load(
         self, entry: ModelEntry, record: Record, directory: Path, config: str | None, restart: bool
@@ -224,8 +224,8 @@ class LoadRunner:
     async def load_or_wait(self, entry: ModelEntry, restart: bool) -> None:
         """Load a model that an ensemble or a request needs, unless its load is under way."""
         if entry.on_demand and entry.models and not restart:
-            return  # A request for an ensemble must not end the sequences of a step that serves.
-        # Where all models load at the start, one that is wanted and is down has just failed.
+            return  # Reloading a model that is already serving would end its open sequences.
+        # If all models load at the start, a wanted one that is down has failed, and is not retried.
         is_worth_trying = self.settings.loads_when_asked or not entry.wanted
         if is_worth_trying and not (entry.loading or entry.overridden):
             await self.load(entry.name, restart=restart)
@@ -255,7 +255,7 @@ class LoadRunner:
     def take_out_of_service(self, entry: ModelEntry) -> None:
         """Unload a model that no load is working on."""
         entry.wanted = entry.overridden = False
-        # On demand, a model of --load-model is kept again as soon as it is back.
+        # In on-demand mode, --load-model still keeps the model loaded once a request reloads it.
         entry.asked_for = entry.asked_for and entry.on_demand
         entry.failure = None
         entry.stamps.clear()

@@ -101,7 +101,8 @@ class SaveTracker:
         elif is_suspect_new and activity.has_failed:  # It may be the file that the load lacked.
             self._spend_patience(_NEW_FILES, name, saves)
         elif is_suspect_new or (is_first_load and not is_code(name)):
-            # The model probably wrote it, so this is no save. Only code gets a second chance.
+            # The model probably wrote this file itself, so the change is not a user's save. Only a
+            # code file keeps some patience, since a user may well edit it next.
             self._patience[name] = 1 if is_code(name) else -1
         else:
             self._spend_patience(name, name, saves)

@@ -44,7 +44,7 @@ T = TypeVar("T")
 
 _FLUSH_SECS = 0.25
 _CLOSE_SECS = 10
-# A small store gets the same backlog, because a backlog is not compressed and must hold a burst.
+# This does not shrink with --max-store-bytes, because a burst waits here before it is compressed.
 _MAX_BACKLOG_BYTES = 64 << 20
 _TOO_QUICK_TO_BE_LARGE_NS = 50_000_000
 

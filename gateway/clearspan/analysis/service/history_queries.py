@@ -14,7 +14,10 @@ _MAX_CHANGES = 200
 
 
 def direct_summaries(history: HistorySource, model: str, window: Window) -> list[Summary]:
-    """Return a model's summaries, less the relayed ones. Raises Fault for an unknown model."""
+    """Return the summaries of clients' own requests to a model, and not of those a gateway relayed.
+
+    Raises Fault for an unknown model.
+    """
     summaries = split_relayed(history.summaries(model, *window))[0]
     if not summaries:
         check_model(history, model)
@@ -22,7 +25,7 @@ def direct_summaries(history: HistorySource, model: str, window: Window) -> list
 
 
 def check_model(history: HistorySource, model: str) -> None:
-    """Raise Fault if no server has ever loaded a model, so that a typo is not taken for quiet."""
+    """Raise Fault if no server ever loaded this model, or a typo would look like no traffic."""
     known = {change.model for change in history.changes()} - {""}
     if known and model not in known and not history.gaps:
         near = near_match(model, known)

@@ -52,7 +52,7 @@ class ServerReflectionInfo(Rpc):
             self.drain()
 
     def drain(self) -> None:
-        """End the call, which clients keep open for as long as they run and which has no work."""
+        """End the call at once, since clients keep it open and it has no work to finish."""
         hint = "ask again, on a new connection"
         self.fail(SERVER_STOPPING("the server is stopping", hint), None)
 

@@ -132,7 +132,7 @@ class OnDemandLoader:
             entry = self._entries.get(name)
             demand.cold_start.end(monotonic_ns(), entry.load_span_id if entry else "")
         for waiter in list(demand.waiters):
-            if waiter in demand.waiters:  # An earlier one's failure may have cancelled it.
+            if waiter in demand.waiters:  # An earlier waiter's failure may cancel this one.
                 self._resume(demand, waiter, refusal)
 
     def _resume(self, demand: _Demand, waiter: _Waiter, refusal: Finding | None) -> None:

@@ -86,8 +86,8 @@ class Sample(Struct, array_like=True, gc=False, omit_defaults=True):
     blamed: str = ""  # This is the model that the error blames.
     is_cancelled: bool = False
     busiest_process: str = ""  # This names the process of that loop. See `BusiestLoop`.
-    cold_start_ns: int = 0  # It waited this long for its own model to load on demand.
-    # If it or a step waited for a load, this is that model, and why it was not loaded.
+    cold_start_ns: int = 0  # The request waited this long for its model to load on demand.
+    # If the request or a step waited for a load, this names the model and the reason it was cold.
     cold_start: tuple[str, str] | None = None
     skipped: tuple[str, ...] = ()  # Ensembles skipped these models, and nothing else called them.
 

@@ -33,7 +33,8 @@ MILLISECOND_NS = 10**6
 MAX_EXAMPLES = 3  # A cause names at most this many requests as its examples.
 # A cause must add this much to the mean request, or it is not worth anyone's attention.
 _MIN_SHARE = 0.1
-# A burst is over within this time, and overload is not. From `_MANY_CALLS` on, half of it will do.
+# A burst is over within this time, and overload is not. With `_MANY_CALLS` calls or more, half of
+# this time is enough to tell them apart.
 _SUSTAINED_NS = 1500 * MILLISECOND_NS
 _MANY_CALLS = 200
 # In the ranking, one request in ten failing weighs as much as all the time that requests take.
